@@ -11,23 +11,27 @@ from launcher.workspace import Workspace
 
 from .. import common
 from . import binary
-from .masks import drop_masks
+from .masks import drop_masks, has_prediction_heads
 from .source import Source
 
 CONVERTED = "model.gguf"
 PLAIN_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 QUANTIZED_TYPES = {"8bit": "Q8_0", "4bit": "Q4_K_M"}
+# transformers saves these without their multi-token prediction heads, and the converter must then be told.
+WITH_PREDICTION_HEADS = ("qwen3_5", "qwen3_next")
 
 
 @dataclass(frozen=True)
 class GgufConverter:
     needs: tuple[Needs, ...]
+    expects_prediction_heads: bool = False
 
     @classmethod
     def for_job(cls, job: Job) -> "GgufConverter":
         extra = "transformers4" if common.has_old_code(job.model) else "transformers"
         accepts = ("torch>=2.6", "transformers>=4.57", "sentencepiece", "protobuf", "requests")
-        return cls((PythonNeeds.from_extras(on_the_host(job), (extra,), accepts, for_a_tool=True), Source()))
+        python = PythonNeeds.from_extras(on_the_host(job), (extra,), accepts, for_a_tool=True)
+        return cls((python, Source()), job.model.text_type.startswith(WITH_PREDICTION_HEADS))
 
     def target(self, setup: Setup) -> str:
         return f"GGUF {QUANTIZED_TYPES.get(setup.quantize or '') or PLAIN_TYPES[setup.dtype].upper()}"
@@ -50,9 +54,11 @@ class GgufConverter:
         env = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(source / "modules"), "CUDA_VISIBLE_DEVICES": ""}
         with workspace.reporter.stage("convert", f"Converting to {self.target(setup)}") as stage:
             drop_masks(source)
+            lacks_heads = self.expects_prediction_heads and not has_prediction_heads(source)
+            flags = common.options(outfile=first, outtype=kind, no_mtp=lacks_heads)
             try:
                 run_task(
-                    [python, script, str(source), "--outfile", str(first), "--outtype", kind],
+                    [python, script, str(source), *flags],
                     workspace,
                     stage,
                     cause="conversion-failed",

@@ -26,6 +26,12 @@ def drop_masks(folder: Path) -> None:
         )
 
 
+def has_prediction_heads(folder: Path) -> bool:
+    source = Source.from_folder(str(folder), folder)
+    tensors = (tensor for path in folder.glob("*.safetensors") for tensor in read_safetensors(source, path.name))
+    return any("mtp" in tensor.name.split(".") for tensor in tensors)
+
+
 def _rewrite(path: Path, tensors: list[Tensor]) -> None:
     header, end = {}, 0
     for tensor in tensors:

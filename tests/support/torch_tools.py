@@ -150,6 +150,21 @@ def make_random(tokenizer_from, folder, kind, sizes):
     ).save_pretrained(folder)
 
 
+def make_full_size(tokenizer_from, folder, config):
+    """Random weights in a real model's shapes. Rows past the tokenizer's end are zero, so they are never picked."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_from)
+    ends = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, **ends))
+    model.get_output_embeddings().weight.data[len(tokenizer) :] = 0
+    model.save_pretrained(folder, max_shard_size="4GB")
+    for path in Path(tokenizer_from).glob("tokenizer*.json"):
+        shutil.copyfile(path, Path(folder, path.name))
+
+
 def damage(source, folder, how):
     folder, weights = start_from(source, folder)
     if how == "nan":
