@@ -112,7 +112,9 @@ def publish(name, *blocks, machine=None):
     """Prints the result and, with --write, puts it between that section's markers."""
     cpu, flags = host.cpu_name_and_flags(Path("/"))
     cores, has_bf16 = host.usable_cores(Path("/")), "avx512_bf16" in flags
-    machine = machine or f"{cpu}, {cores} core{'s' * (cores > 1)}, {'with' if has_bf16 else 'no'} AVX-512 bf16"
+    machine = (
+        machine or f"{cpu}, {cores} core{'s' * (cores > 1)}, {'with' if has_bf16 else 'no'} AVX-512 bf16"
+    )
     text = "\n\n".join([*blocks, f"Measured on: {machine}."])
     print(text)
     if "--write" in sys.argv:

@@ -28,7 +28,9 @@ def drop_masks(folder: Path) -> None:
 
 def has_prediction_heads(folder: Path) -> bool:
     source = Source.from_folder(str(folder), folder)
-    tensors = (tensor for path in folder.glob("*.safetensors") for tensor in read_safetensors(source, path.name))
+    tensors = (
+        tensor for path in folder.glob("*.safetensors") for tensor in read_safetensors(source, path.name)
+    )
     return any("mtp" in tensor.name.split(".") for tensor in tensors)
 
 

@@ -65,7 +65,7 @@ def llamacpp(get, folder):
 
 @contextmanager
 def house(get, folder):
-    source = shutil.copytree(ROOT / "examples/outside_backend", folder / "source")
+    source = shutil.copytree(ROOT / "tests/release/075da35/outside_backend", folder / "source")
     uv("pip", "install", "--python", sys.executable, "--target", folder / "site", source)
     yield [get("smollm_gguf")], {"PYTHONPATH": str(folder / "site"), "HOUSE_SERVER": str(get("llama_server"))}
 
