@@ -1,1 +1,1 @@
-"""The built-in engines. Each states only its differences; launcher/backend.py is the protocol."""
+"""The built-in engines. Each states only its differences; launcher.backend is all that they import."""

@@ -2,12 +2,22 @@
 
 import math
 
-from launcher import workers
-from launcher.backend import Api, Backend, Job, Launch, Memory, Setup, Site, Support
-from launcher.environments.requirements import PythonNeeds
-from launcher.errors import StokerError
-from launcher.models.model import Model
-from launcher.units import GIB, dotted
+from launcher.backend import (
+    GIB,
+    Api,
+    Backend,
+    Job,
+    Launch,
+    Memory,
+    Model,
+    PythonNeeds,
+    Setup,
+    Site,
+    Support,
+    options,
+    require,
+    worker_command,
+)
 
 from . import common
 
@@ -15,7 +25,6 @@ RUNTIME = GIB  # the CUDA context and captured graphs; an estimate
 BLOCK_TOKENS = 64
 FEWEST_BLOCKS = 16
 STEP_TOKENS = 2048
-NEWEST_PYTHON = (3, 13)
 TOOL_PARSERS = {"qwen3-xml": "qwen3coder", "llama3": "llama3"}
 TOOL_PARSERS_BY_TYPE = {
     "qwen2": "qwen2d5",
@@ -46,17 +55,13 @@ class Lmdeploy(Backend):
 
     def support(self, job: Job) -> Support:
         model = job.model
-        common.refuse_gguf(job)
-        common.require_capability(job, (7, 5))
+        require.not_gguf(job)
+        require.capability(job, (7, 5))
         for name in _class_names(model):
-            common.require_architecture(job, name, name in common.architectures("lmdeploy"))
-        common.require_quantization(job, _reads_quantization(job))
-        common.require_compiler(job)
-        if job.machine.python > NEWEST_PYTHON and not job.settings.engine_python:
-            message = f"It has no wheel for Python {dotted(job.machine.python)}."
-            raise StokerError(
-                "dependency-conflict", message, f"Run Stoker with Python {dotted(NEWEST_PYTHON)}."
-            )
+            require.architecture(job, name, name in common.architectures("lmdeploy"))
+        require.quantization(job, _reads_quantization(job))
+        require.compiler(job)
+        require.python(job, (3, 10), (3, 13))
         extras = ("lmdeploy", "transformers4" if common.has_old_code(model) else "transformers")
         is_awq = model.weights.quantization and model.weights.quantization.method == "awq"
         return Support(
@@ -71,16 +76,12 @@ class Lmdeploy(Backend):
         cache = setup.tensor_parallel_cache_bytes(model) * _blocks(job, setup) * BLOCK_TOKENS // setup.context
         logits = 2 * STEP_TOKENS * model.shape.vocabulary
         overhead = RUNTIME + logits + common.activation_bytes(model, setup, STEP_TOKENS)
-        return Memory(
-            setup.weight_bytes(model, support.dequantize),
-            cache,
-            overhead,
-            host=(2 + 2 * len(setup.devices)) * GIB,
-        )
+        host = (2 + 2 * len(setup.devices)) * GIB
+        return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
-        settings, dialect = job.settings, common.tool_dialect(job.model)
-        arguments = common.options(
+        settings, dialect = job.settings, job.model.tool_format
+        arguments = options(
             backend="pytorch",
             server_name="127.0.0.1",
             server_port=site.port,
@@ -97,13 +98,7 @@ class Lmdeploy(Backend):
             trust_remote_code=settings.trust_remote_code,
             disable_fastapi_docs=True,
         )
-        program = (
-            str(site.environment.executable),
-            str(workers.FOLDER),
-            "lmdeploy_server",
-            "serve",
-            "api_server",
-        )
+        program = (*worker_command(site.environment.executable, "lmdeploy_server"), "serve", "api_server")
         command = (*program, str(site.model), *arguments, *settings.engine_args)
         # On several GPUs it would ask Ray for 30% of the host's memory, more than a pod's /dev/shm.
         env = {"STOKER_ENGINE_KEY": site.key, "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(GIB)}
@@ -111,7 +106,7 @@ class Lmdeploy(Backend):
 
 
 def _class_names(model: Model) -> list[str]:
-    """It looks up the class that auto_map names, and for InternVL the language model's as well."""
+    """lmdeploy looks up the class that auto_map names, and for InternVL the language model's as well."""
     brought = (model.config.get("auto_map") or {}).get("AutoModelForCausalLM")
     inner = (model.config.get("llm_config") or {}).get("architectures") or []
     return [str(brought).rpartition(".")[2] if brought else model.architecture, *inner[:1]]
@@ -133,5 +128,5 @@ def _reads_quantization(job: Job) -> bool:
 
 
 def _blocks(job: Job, setup: Setup) -> int:
-    """It cuts the context to the cache without a word, so the cache has a spare block for each request."""
+    """lmdeploy silently cuts the context to the cache, so the cache has a spare block for each request."""
     return max(FEWEST_BLOCKS, math.ceil(setup.context / BLOCK_TOKENS) + job.settings.concurrency)

@@ -3,31 +3,30 @@
 import math
 from dataclasses import replace
 
-from launcher import workers
-from launcher.backend import Api, Backend, Job, Launch, Memory, Setup, Site, Support
-from launcher.environments.requirements import PythonNeeds
-from launcher.models.model import Model
-from launcher.runtime.jit.builds import toolkit_mismatch
-from launcher.settings import Dtype
-from launcher.units import GIB, dotted
-from launcher.workers.sizes import STEP_TOKENS
+from launcher.backend import (
+    GIB,
+    WORKER_STEP_TOKENS,
+    Api,
+    Backend,
+    Dtype,
+    Job,
+    Launch,
+    Memory,
+    Model,
+    PythonNeeds,
+    Setup,
+    Site,
+    Support,
+    dotted,
+    options,
+    require,
+    worker_command,
+)
 
 from . import common
 
 RUNTIME = GIB  # the CUDA context and its fixed buffers; an estimate
-MODEL_TYPES = (
-    "opt",
-    "llama",
-    "mistral",
-    "mixtral",
-    "falcon",
-    "phi",
-    "phi3",
-    "qwen",
-    "qwen2",
-    "qwen2_moe",
-    "exaone4",
-)
+MODEL_TYPES = "opt llama mistral mixtral falcon phi phi3 qwen qwen2 qwen2_moe exaone4".split()
 HEAD_SIZES = (64, 80, 96, 128)
 GROUP_SIZES = (1, 2, 4, 5, 6, 7, 8, 16, 29, 35, 36, 71)
 GROUP_SIZES_WITHOUT_ROTARY = (1, 2, 4, 5, 8)
@@ -42,15 +41,15 @@ class Mii(Backend):
 
     def support(self, job: Job) -> Support:
         model = job.model
-        common.refuse_gguf(job)
-        common.require_capability(job, (8, 0))
+        require.not_gguf(job)
+        require.capability(job, (8, 0))
         if job.device.capability > NEWEST_CAPABILITY or job.machine.arch != "x86_64":
-            message = "Its kernels are built for x86-64, and compute capabilities 8.0 to 9.0."
-            job.predict_failure("device-unsupported", message, common.ANOTHER_ENGINE)
+            message = "mii supports only x86-64, and compute capabilities 8.0 to 9.0."
+            job.predict_failure("device-unsupported", message)
         if unsupported := _unsupported(model):
-            common.require_architecture(job, unsupported, is_known=False)
-        common.require_quantization(job, is_readable=False)
-        common.require_compiler(job)
+            require.architecture(job, unsupported, is_supported=False)
+        require.quantization(job, is_supported=False)
+        require.compiler(job)
         dtypes: tuple[Dtype, ...] = (
             ("float16",) if model.model_type.startswith("qwen2") else ("bfloat16", "float16")
         )
@@ -69,13 +68,13 @@ class Mii(Backend):
         cache = model.shape.kv_bytes_per_token * _blocks(job, setup) * _block_tokens(model)
         # Unlike most engines it holds tied weights twice, and reads the whole model into main memory.
         output_layer = model.shape.vocabulary * model.shape.hidden * setup.value_bytes
-        overhead = RUNTIME + output_layer + common.activation_bytes(model, setup, STEP_TOKENS)
+        overhead = RUNTIME + output_layer + common.activation_bytes(model, setup, WORKER_STEP_TOKENS)
         host = 2 * GIB + model.weights.stored_bytes
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         settings = job.settings
-        arguments = common.options(
+        arguments = options(
             name=site.name,
             port=site.port,
             context=setup.context,
@@ -83,13 +82,7 @@ class Mii(Backend):
             blocks=_blocks(job, setup),
             trust_remote_code=settings.trust_remote_code,
         )
-        command = (
-            str(site.environment.executable),
-            str(workers.FOLDER),
-            "ragged",
-            str(site.model),
-            *arguments,
-        )
+        command = (*worker_command(site.environment.executable, "mii_engine"), str(site.model), *arguments)
         return Launch(
             (*command, *settings.engine_args), {"STOKER_ENGINE_KEY": site.key, "NCCL_SOCKET_IFNAME": "lo"}
         )
@@ -115,7 +108,7 @@ def _unsupported(model: Model) -> str | None:
 
 
 def _needs(job: Job) -> PythonNeeds:
-    """It compiles its kernels, so its torch must match the toolkit as well as the driver."""
+    """mii compiles its kernels, so its torch must match the toolkit as well as the driver."""
     machine, toolkit = job.machine, job.machine.cuda_toolkit
     # A driver runs older CUDA too: take the torch that the toolkit can build for, where there is one.
     newest = min(machine.driver_cuda, max(toolkit, (12, 0))) if toolkit else machine.driver_cuda
@@ -129,10 +122,10 @@ def _needs(job: Job) -> PythonNeeds:
     fix = f"Install CUDA toolkit {dotted(torch_cuda[:1]) or 12}.x and set CUDA_HOME, or leave out --backend."
     if not toolkit:
         job.predict_failure(
-            "toolkit-mismatch", "It compiles CUDA kernels, and there is no CUDA toolkit.", fix
+            "toolkit-mismatch", "mii compiles CUDA kernels, and there is no CUDA toolkit.", fix
         )
-    if mismatch := toolkit_mismatch(machine, torch_cuda):
-        job.predict_failure("toolkit-mismatch", f"It compiles CUDA kernels. {mismatch}", fix)
+    if mismatch := machine.toolkit_mismatch(torch_cuda):
+        job.predict_failure("toolkit-mismatch", f"mii compiles CUDA kernels. {mismatch}", fix)
     return needs
 
 

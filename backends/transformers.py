@@ -1,14 +1,27 @@
-"""The embedded engine: our own worker around transformers' models, for nearly any model and device."""
+"""Our own worker around transformers' models, for nearly any model and device."""
 
-from launcher import workers
-from launcher.backend import Api, Backend, Change, Job, Launch, Memory, Setup, Site, Support
-from launcher.environments.requirements import PythonNeeds
-from launcher.environments.torch_builds import npu_build
-from launcher.errors import StokerError
-from launcher.hardware.ascend import with_ascend_variables
-from launcher.models.model import Model
-from launcher.units import GIB, MIB, parse_version
-from launcher.workers.sizes import STEP_TOKENS
+from launcher.backend import (
+    GIB,
+    MIB,
+    WORKER_STEP_TOKENS,
+    Api,
+    Backend,
+    Change,
+    Job,
+    Launch,
+    Memory,
+    Model,
+    PythonNeeds,
+    Setup,
+    Site,
+    StokerError,
+    Support,
+    options,
+    parse_version,
+    require,
+    with_ascend_variables,
+    worker_command,
+)
 
 from . import common
 
@@ -33,36 +46,28 @@ class Transformers(Backend):
 
     def support(self, job: Job) -> Support:
         model, settings = job.model, job.settings
-        common.refuse_gguf(job)
+        require.not_gguf(job)
         if not model.native and not model.needs_code and not settings.engine_python:
-            message = f"It does not know the model_type {model.model_type!r}, and the model brings no code."
+            message = f"transformers does not support {model.model_type!r}, and the model brings no code."
             job.predict_failure(
                 "architecture-unsupported", message, "Give --engine-python a newer transformers."
             )
         has_bitsandbytes = _has_bitsandbytes(job)
         stored = model.weights.quantization
         if stored and stored.method != "bitsandbytes":
-            message = f"It has no kernels for {stored.method} weights, and Stoker never alters those."
+            message = f"transformers does not support {stored.method} weights."
             raise StokerError(
                 "quantization-unsupported", message, "Use the model's 16-bit checkpoint with --quantize 4bit."
             )
         if stored and not stored.legacy and not has_bitsandbytes:
-            message = f"bitsandbytes does not run on the {job.device.name}."
+            message = f"transformers does not support bitsandbytes on the {job.device.name}."
             job.predict_failure("quantization-unsupported", message, "Use the model's 16-bit checkpoint.")
         # LLM.int8() passes activations through float16, whatever the dtype.
         quantizes = ("4bit",) if model.overflows_float16 else ("8bit", "4bit")
         if model.shape.experts and not _has_plain_experts(model):
             has_bitsandbytes = has_bitsandbytes and stored is not None
-        notes = []
-        if model.vision and not model.native:
-            notes.append(
-                Change(
-                    "images",
-                    "accepted",
-                    "text only",
-                    "only lmdeploy and vLLM drive this model's own image code",
-                )
-            )
+        why = "only lmdeploy and vLLM run this model's own image code"
+        notes = (Change("images", "accepted", "text only", why),) if model.vision and not model.native else ()
         needs = _needs(job, with_bitsandbytes=bool(stored) and has_bitsandbytes)
         found = needs.pick(job)
         return Support(
@@ -74,7 +79,7 @@ class Transformers(Backend):
             needs_to_quantize=_needs(job, with_bitsandbytes=True) if has_bitsandbytes else None,
             splits_heads=False,
             dequantize=bool(stored and stored.legacy and not has_bitsandbytes),
-            notes=tuple(notes),
+            notes=notes,
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
@@ -83,7 +88,7 @@ class Transformers(Backend):
         largest = model.weights.largest_values
         overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + _step_bytes(job, setup)
         if setup.quantize or model.weights.quantization:
-            overhead += (12 if on_cpu else 4) * shape.hidden * shape.intermediate  # one layer, widened again
+            overhead += (12 if on_cpu else 4) * shape.hidden * shape.intermediate  # one layer, dequantised
         if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
             overhead += 4 * largest
         if setup.shares > 1:
@@ -96,7 +101,7 @@ class Transformers(Backend):
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, kind = job.model, job.settings, setup.device.kind
-        arguments = common.options(
+        arguments = options(
             name=site.name,
             port=site.port,
             device="cuda" if kind == "rocm" else kind,
@@ -111,7 +116,7 @@ class Transformers(Backend):
             model_code=model.needs_code and not model.native,
             trust_remote_code=settings.trust_remote_code,
         )
-        program = (str(site.environment.executable), str(workers.FOLDER), "embedded.main", str(site.model))
+        program = (*worker_command(site.environment.executable, "transformers_engine.main"), str(site.model))
         command = (*program, *arguments, *settings.engine_args)
         env = {"STOKER_ENGINE_KEY": site.key, **DEVICE_VARIABLES.get(kind, {})}
         return Launch(with_ascend_variables(command) if kind == "npu" else command, env)
@@ -120,23 +125,19 @@ class Transformers(Backend):
 def _needs(job: Job, with_bitsandbytes: bool) -> PythonNeeds:
     model = job.model
     is_old_code = common.has_old_code(model) or (with_bitsandbytes and _has_plain_experts(model))
-    is_old_npu = (
-        job.device.kind == "npu"
-        and not job.settings.engine_python
-        and parse_version(npu_build(job.machine).version) < OLDEST_TORCH_FOR_5
-    )
-    extra, versions = (
-        ("transformers4", ">=4.57,<5") if is_old_code or is_old_npu else ("transformers", ">=4.57,<6")
-    )
-    optional = ("bitsandbytes",) * with_bitsandbytes
-    accepts = ("torch>=2.2", f"transformers{versions}", *optional)
-    needs_accelerate = with_bitsandbytes or (job.device.kind != "cpu" and len(job.devices) > 1)
-    return PythonNeeds.from_extras(job, (extra, *optional), (*accepts, *("accelerate",) * needs_accelerate))
+    torch = PythonNeeds.from_extras(job, ("transformers4",), ()).torch if job.device.kind == "npu" else None
+    is_old_npu = torch and parse_version(torch.version) < OLDEST_TORCH_FOR_5
+    extra, below = ("transformers4", 5) if is_old_code or is_old_npu else ("transformers", 6)
+    optional = ("bitsandbytes",) if with_bitsandbytes else ()
+    accepts = ("torch>=2.2", f"transformers>=4.57,<{below}", *optional)
+    if with_bitsandbytes or (job.device.kind != "cpu" and len(job.devices) > 1):
+        accepts += ("accelerate",)
+    return PythonNeeds.from_extras(job, (extra, *optional), accepts)
 
 
 def _has_bitsandbytes(job: Job) -> bool:
     device = job.device
-    named = common.named_environment(job)
+    named = job.named_environment
     if named and not {"bitsandbytes", "accelerate"} <= named.packages.keys():
         return False
     return device.kind in ("cpu", "rocm") or (device.kind == "cuda" and device.capability >= (6, 0))
@@ -159,12 +160,12 @@ def _batches(model: Model) -> bool:
 
 
 def _step_bytes(job: Job, setup: Setup) -> int:
-    """The largest forward pass: a piece of a prompt in a batch, and otherwise a whole one."""
+    """The largest forward pass: a chunk of a prompt in a batch, and otherwise a whole one."""
     shape = job.model.shape
     per_token = 4 * (3 * shape.intermediate + 4 * shape.hidden)
     if not _batches(job.model):
         logits = 0 if job.model.native else 4 * shape.vocabulary  # old code computes them for every token
         return setup.context * (per_token // 2 + logits)
     groups = shape.heads // max(1, shape.kv_heads)
-    mask = STEP_TOKENS * setup.context * ((groups + 1) * setup.value_bytes + 3)
-    return 3 * STEP_TOKENS * per_token + mask + 16 * job.settings.concurrency * shape.vocabulary
+    mask = WORKER_STEP_TOKENS * setup.context * ((groups + 1) * setup.value_bytes + 3)
+    return 3 * WORKER_STEP_TOKENS * per_token + mask + 16 * job.settings.concurrency * shape.vocabulary

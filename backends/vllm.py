@@ -2,11 +2,24 @@
 
 from dataclasses import dataclass
 
-from launcher.backend import Api, Backend, Job, Launch, Memory, Setup, Site, Support
-from launcher.environments.requirements import PythonNeeds
-from launcher.errors import StokerError
-from launcher.settings import Dtype
-from launcher.units import GIB, Version, dotted, parse_version
+from launcher.backend import (
+    GIB,
+    Api,
+    Backend,
+    Dtype,
+    Job,
+    Launch,
+    Memory,
+    PythonNeeds,
+    Setup,
+    Site,
+    StokerError,
+    Support,
+    Version,
+    options,
+    parse_version,
+    require,
+)
 
 from . import common
 
@@ -37,7 +50,7 @@ TOOL_PARSERS_BY_TYPE = {
 class Release:
     extra: str
     architectures: str
-    stands_for: str  # the releases of a user's own that we take to be like it
+    accepts: str  # the versions in a user's own environment that are treated like this one
     python: tuple[Version, Version]
     gptq_bits: tuple[int, ...]
 
@@ -53,19 +66,16 @@ class Vllm(Backend):
     api = Api(extra_routes=frozenset({"/v1/embeddings", "/v1/responses", "/v1/messages"}))
 
     def support(self, job: Job) -> Support:
-        common.refuse_gguf(job)
-        common.require_capability(job, (7, 5))
-        common.require_compiler(job)
+        require.not_gguf(job)
+        require.capability(job, (7, 5))
+        require.compiler(job)
         needs = _choose_release(job)
         if job.device.kind == "rocm" and not needs.pick(job):
-            message = "It publishes no wheel for ROCm that Stoker can install."
+            message = "vllm has no wheel for ROCm that Stoker can install."
             raise StokerError("device-unsupported", message, "Give --engine-python a ROCm build of vLLM.")
         stored = job.model.weights.quantization
-        only_float16 = (
-            stored
-            and stored.method in ("awq", "gptq")
-            and (job.device.capability < (8, 0) or stored.bits < 4)
-        )
+        is_integer = stored is not None and stored.method in ("awq", "gptq")
+        only_float16 = stored and is_integer and (job.device.capability < (8, 0) or stored.bits < 4)
         needs_float32 = job.settings.dtype == "float32" or (
             job.model.overflows_float16 and not job.machine.has_bfloat16(job.device)
         )
@@ -81,27 +91,20 @@ class Vllm(Backend):
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model = job.model
         cache = setup.tensor_parallel_cache_bytes(model) * (setup.context + SPARE_TOKENS) // setup.context
-        cache += GIB * model.shape.hybrid  # Recurrent states share the cache's memory.
+        cache += GIB if model.shape.hybrid else 0  # Recurrent states share the cache's memory.
         overhead = RUNTIME + common.activation_bytes(model, setup, STEP_TOKENS)
-        return Memory(
-            setup.weight_bytes(model, support.dequantize),
-            cache,
-            overhead,
-            host=(1 + 3 * len(setup.devices)) * GIB,
-        )
+        host = (1 + 3 * len(setup.devices)) * GIB
+        return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, memory = job.model, job.settings, self.memory(job, support, setup)
-        parser = TOOL_PARSERS_BY_TYPE.get(model.text_type) or TOOL_PARSERS.get(
-            common.tool_dialect(model) or ""
-        )
+        parser = TOOL_PARSERS_BY_TYPE.get(model.text_type) or TOOL_PARSERS.get(model.tool_format or "")
         installed = parse_version(site.environment.packages.get("vllm", ""))
-        is_newest = (
-            installed >= (0, 24) if installed else getattr(support.needs, "engine", "") == NEWEST.extra
-        )
+        assert isinstance(support.needs, PythonNeeds)
+        is_newest = installed >= (0, 24) if installed else support.needs.engine == NEWEST.extra
         # With a fixed cache the share is only checked against what is free, so it must not exceed that.
         share = min(min(memory.total, device.memory_free) / device.memory_total for device in setup.devices)
-        arguments = common.options(
+        arguments = options(
             host="127.0.0.1",
             port=site.port,
             served_model_name=site.name,
@@ -122,7 +125,7 @@ class Vllm(Backend):
             arguments += _kernels_that_need_no_nvcc(job)
         if setup.nodes > 1:
             rank = settings.node_rank or 0
-            arguments += common.options(
+            arguments += options(
                 pipeline_parallel_size=setup.nodes,
                 nnodes=setup.nodes,
                 node_rank=rank,
@@ -152,7 +155,7 @@ def _kernels_that_need_no_nvcc(job: Job) -> tuple[str, ...]:
     """In these cases it would take FlashInfer's, which are compiled on first use."""
     shape, capability = job.model.shape, job.device.capability
     is_latent = shape.kv_bytes_per_token != shape.expanded_kv_bytes_per_token  # it has kernels of its own
-    return common.options(
+    return options(
         attention_backend="TRITON_ATTN" if capability < (8, 0) and not is_latent else None,
         gdn_prefill_backend="triton" if shape.hybrid else None,
     )
@@ -161,7 +164,7 @@ def _kernels_that_need_no_nvcc(job: Job) -> tuple[str, ...]:
 def _choose_release(job: Job) -> PythonNeeds:
     """An installed release that will do; otherwise the newest that will."""
     releases = [NEWEST, FOR_CUDA_12]
-    if named := common.named_environment(job):
+    if named := job.named_environment:
         releases = [NEWEST if parse_version(named.packages.get("vllm", "")) >= (0, 24) else FOR_CUDA_12]
     usable, refusals = [], []
     for release in releases:
@@ -176,28 +179,20 @@ def _choose_release(job: Job) -> PythonNeeds:
 
 def _needs(job: Job, release: Release) -> PythonNeeds:
     model, device, stored = job.model, job.device, job.model.weights.quantization
-    common.require_architecture(
+    require.architecture(
         job, model.architecture, model.architecture in common.architectures(release.architectures)
     )
     if stored:
-        has_kernels = (
-            stored.method in ON_ROCM
-            if device.kind == "rocm"
-            else device.capability >= OLDEST_FOR.get(stored.method, (99,))
-        )
+        has_cuda_kernels = device.capability >= OLDEST_FOR.get(stored.method, (99,))
+        has_kernels = stored.method in ON_ROCM if device.kind == "rocm" else has_cuda_kernels
         is_plain_gptq = stored.method == "gptq" and (
             stored.bits not in release.gptq_bits or (release is NEWEST and stored.options.get("sym") is False)
         )
-        common.require_quantization(job, has_kernels and not is_plain_gptq)
+        require.quantization(job, has_kernels and not is_plain_gptq)
     if release is FOR_CUDA_12 and not device.selector.isdigit():
-        message = f"Its CUDA 12 release cannot use a device that has only a UUID, such as {device.selector}."
-        job.predict_failure("device-unsupported", message, common.ANOTHER_ENGINE)
-    oldest, newest = release.python
-    if not oldest <= job.machine.python <= newest and not job.settings.engine_python:
         message = (
-            f"It needs Python {dotted(oldest)} to {dotted(newest)}, and this is {dotted(job.machine.python)}."
+            f"vllm for CUDA 12 does not support a device that has only a UUID, such as {device.selector}."
         )
-        raise StokerError(
-            "dependency-conflict", message, "Run Stoker with such a Python, or give --engine-python."
-        )
-    return PythonNeeds.from_extras(job, (release.extra,), (f"vllm{release.stands_for}",), extra_bytes=4 * GIB)
+        job.predict_failure("device-unsupported", message)
+    require.python(job, *release.python)
+    return PythonNeeds.from_extras(job, (release.extra,), (f"vllm{release.accepts}",), extra_bytes=4 * GIB)

@@ -11,7 +11,6 @@ from collections import defaultdict, namedtuple
 from contextlib import ExitStack
 from pathlib import Path
 
-from embedded import peer_command
 from harness import (
     PAGE,
     commands,
@@ -29,8 +28,9 @@ from harness import (
     tokens_per_second,
     verdict,
 )
+from transformers_engine import peer_command
 
-from launcher.runtime.site import free_port
+from launcher.server.site import free_port
 
 Server = namedtuple("Server", "command url model env", defaults=[None])
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from launcher.errors import ExitCode, StokerError
+from launcher.causes import ExitCode
+from launcher.errors import StokerError, during
+from launcher.flags import options as as_flags
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,7 +67,7 @@ class Plan:
     model: Mapping[str, Any]
     memory: Mapping[str, int]
     changes: Sequence[Mapping[str, Any]]
-    rejected: Sequence[Mapping[str, str]]
+    rejected: Sequence[Mapping[str, Any]]
     _document: Mapping[str, Any] = field(repr=False)
 
     def to_json(self) -> dict[str, Any]:
@@ -83,15 +85,14 @@ class Server:
 
 def plan(model: StrPath, **options: "Unpack[Options]") -> Plan:
     """What `serve` would do. Raises StokerError if it would refuse."""
-    from launcher.errors import from_os_error
+    from launcher.planning.gather import gather_facts
     from launcher.planning.planner import make_plan
-    from launcher.planning.survey import survey
     from launcher.settings import load_settings
 
-    try:
-        return _as_plan(make_plan(survey(fspath(model), load_settings(options), to_run=False)).to_json())
-    except OSError as error:
-        raise from_os_error(error) from error
+    with during("plan"):
+        return _as_plan(
+            make_plan(gather_facts(fspath(model), load_settings(options), to_run=False)).to_json()
+        )
 
 
 @contextmanager
@@ -101,12 +102,14 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
     It is a process of its own, so this works inside a running event loop. It ends with the block, or with
     this interpreter. Its messages go to the "stoker" logger. Raises StokerError if it cannot start.
     """
+    from launcher.process.kept import KeptProcess, child_environment, python_module
     from launcher.report import Reporter
-    from launcher.runtime.process import KeptProcess, child_environment, python_module
     from launcher.settings import load_settings
     from launcher.workspace import Workspace
 
     settings = load_settings({"port": 0, **options})
+    # As flags where possible, so that a refusal can suggest leaving one out.
+    flags = {name: value for name, value in settings.flags().items() if value}
     answers: list[dict[str, Any]] = []
 
     def on_line(line: str) -> None:
@@ -116,8 +119,8 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
             logger.info(line)
 
     with KeptProcess(
-        [*python_module("launcher"), "run", fspath(model), "--json"],
-        {**child_environment(), **_as_variables(settings)},
+        [*python_module("launcher"), "run", fspath(model), "--json", *as_flags(**flags)],
+        {**child_environment(), **_as_variables(settings, flags)},
         log=Workspace(settings, Reporter()).new_log("server"),
         on_line=on_line,
         stop_signal=signal.SIGTERM,
@@ -129,13 +132,8 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
         if code is not None:
             raise _as_error(answers[0] if answers else {}, code, str(process.log))
         ready = answers[0]
-        yield Server(
-            ready["url"],
-            ready["name"],
-            ready["pid"],
-            ready["engine_pid"],
-            ready["plan"] and _as_plan(ready["plan"]),
-        )
+        made = ready["plan"] and _as_plan(ready["plan"])
+        yield Server(ready["url"], ready["name"], ready["pid"], ready["engine_pid"], made)
 
 
 def _as_plan(document: Mapping[str, Any]) -> Plan:
@@ -149,15 +147,16 @@ def _as_error(document: Mapping[str, Any], code: int, log: str) -> StokerError:
         "cause": "engine-failed",
         "message": f"The server ended with code {code}.",
         "fix": f"See {log}.",
+        "phase": "start",
     }
     details = {key: value for key, value in document.items() if key not in ("ok", "error")}
     exit_code = ExitCode(code) if code in list(ExitCode) else ExitCode.ENGINE_FAILED
     return StokerError(**document.get("error", unexplained), exit_code=exit_code, details=details)
 
 
-def _as_variables(settings: "Settings") -> dict[str, str]:
+def _as_variables(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, str]:
     """Variables, so that the key stays out of the process list."""
-    values = settings.model_dump(mode="json", exclude_none=True, exclude={"api_key"})
+    values = settings.model_dump(mode="json", exclude_none=True, exclude={"api_key", *flags})
     values |= {key: ",".join(map(str, values[key])) for key in ("devices", "allow_origin") if key in values}
     if settings.api_key:
         values["api_key"] = settings.api_key.get_secret_value()

@@ -1,85 +1,74 @@
 """The one error type that library code raises."""
 
 import errno
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
-from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
-# The causes that only Stoker itself reports. The ones that a log can show are in diagnosis/causes.py.
-OWN_CAUSES = {
-    "auth-required": "The server would listen beyond loopback without a key.",
-    "command-failed": "A program could not be run at all.",
-    "compiler-missing": "llama.cpp must be built, and there is no C++ compiler.",
-    "config-invalid": "A config file of the model is not usable.",
-    "container-runtime-missing": "The engine needs docker or podman.",
-    "conversion-failed": "The engine's converter could not convert the model.",
-    "engine-failed": "The engine failed, and its output shows no known cause.",
-    "engine-not-found": "The engine is one that Stoker cannot install, and it is missing or incomplete.",
-    "engine-not-installed": "The engine is missing, and installing it was forbidden or not asked for.",
-    "engine-too-old": "The installed release cannot be run without changing its files.",
-    "format-unsupported": "The engine does not read this file format.",
-    "install-failed": "Setting up Stoker or an engine failed.",
-    "io-error": "A file could not be read or written.",
-    "lock-timeout": "Another process held a lock for longer than --lock-timeout.",
-    "no-ranges": "The Hub's mirror does not send parts of files.",
-    "output-exists": "--out names a folder with files that Stoker did not write.",
-    "request-refused": "The server refused a request from `serve chat`.",
-    "server-not-found": "No such server is running.",
-    "stalled": "A process made no progress for --stall-timeout.",
-    "start-timeout": "The engine was not ready within --start-timeout.",
-    "toolkit-mismatch": "The CUDA toolkit is missing, or is not of torch's major version.",
-    "usage": "A flag, a setting or a profile is wrong.",
-}
+from launcher.causes import ExitCode, Scope, find_cause
 
+Phase = Literal["plan", "install", "download", "prepare", "start", "serve"]
+OS_CAUSES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "disk-full")
+OS_CAUSES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "permission-denied")
 
-class ExitCode(IntEnum):
-    USAGE = 2
-    REFUSED = 3
-    ENGINE_FAILED = 4
-    DEADLINE = 5
+_phase: ContextVar[Phase] = ContextVar("phase", default="plan")
 
 
 class StokerError(Exception):
     """A failure with a stable `cause` id, a `message` that says what happened, and a `fix`.
 
-    `details` are further top-level fields of the JSON document, such as `rejected` or `evidence`.
+    `fix` and `exit_code` default to those of the cause. `details` are further fields of the JSON document.
+    `phase` is the step that failed, and `commands` are `serve ...` lines that would work instead.
     """
+
+    returncode: int | None = None  # of the process that failed, if one did
 
     def __init__(
         self,
         cause: str,
         message: str,
-        fix: str,
-        exit_code: ExitCode = ExitCode.REFUSED,
+        fix: str | None = None,
+        exit_code: ExitCode | None = None,
         details: Mapping[str, Any] | None = None,
+        phase: Phase | None = None,
+        commands: Sequence[str] = (),
     ) -> None:
         super().__init__(message)
-        self.cause = cause
-        self.message = message
-        self.fix = fix
-        self.exit_code = exit_code
-        self.details = dict(details or {})
+        self.cause, self.message, self.fix = cause, message, fix or find_cause(cause).fix
+        self.exit_code = exit_code or find_cause(cause).exit_code or ExitCode.REFUSED
+        self.details, self.phase, self.commands = dict(details or {}), phase or _phase.get(), list(commands)
+
+    @property
+    def scope(self) -> Scope:
+        """Whose fault it is: "engine", "model" or "host". A download is never an engine's."""
+        cause = find_cause(self.cause)
+        if cause.varies_by_engine and self.phase == "start":
+            return "engine"
+        return "host" if cause.scope == "engine" and self.phase == "download" else cause.scope
 
     def to_json(self) -> dict[str, Any]:
-        error = {"cause": self.cause, "message": self.message, "fix": self.fix}
+        error = {key: getattr(self, key) for key in ("cause", "message", "fix", "phase", "commands")}
         return {"ok": False, "error": error, **self.details}
 
 
+@contextmanager
+def during(phase: Phase) -> Iterator[None]:
+    """Errors made inside get this phase, and an OSError becomes a StokerError."""
+    token = _phase.set(phase)
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        cause = OS_CAUSES.get(error.errno or 0, "io-error")
+        raise StokerError(cause, f"{error.strerror or error}{where}.") from error
+    finally:
+        _phase.reset(token)
+
+
 def usage_error(message: str, fix: str) -> StokerError:
-    return StokerError("usage", message, fix, ExitCode.USAGE)
-
-
-def from_os_error(error: OSError) -> StokerError:
-    where = f" ({error.filename})" if error.filename else ""
-    message = f"{error.strerror or error}{where}."
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        fix = "Free some space (`serve cache` shows what Stoker holds), or move STOKER_HOME or HF_HOME."
-        return StokerError("disk-full", message, fix)
-    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        fix = "Correct the permissions, or point STOKER_HOME and HF_HOME at folders that you can write to."
-        return StokerError("permission-denied", message, fix)
-    return StokerError("io-error", message, "Check the path, and the disk that it is on.")
+    return StokerError("usage", message, fix)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

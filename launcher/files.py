@@ -63,6 +63,7 @@ def read_record(path: Path, version: int) -> dict[str, Any] | None:
 
 
 def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
+    """Write the whole file, or leave it as it was."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "w", encoding="utf-8") as file:
@@ -81,6 +82,7 @@ def write_json(path: Path, document: Any) -> None:
 
 
 def digest(*parts: Any) -> str:
+    """A short, stable hash of JSON values, for naming a folder."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 

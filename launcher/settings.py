@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_cache_path, user_config_path
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode
 
 from launcher.errors import usage_error
@@ -19,6 +19,13 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 FORMAT = 1
 FROM_LEADER_WORKER_SET = {"node_rank": "LWS_WORKER_INDEX", "leader": "LWS_LEADER_ADDRESS"}
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None}
+# The settings that have flags, grouped as --help shows them. Every command also has --log-format.
+PLANNING = """
+    backend dtype context concurrency quantize devices revision name trust_remote_code strict force no_install
+    offline engine_python image nodes profile
+""".split()
+SERVING = "host port api_key_file no_auth allow_origin allow_image_urls attach node_rank leader".split()
+DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
 
 
 class Settings(BaseModel):
@@ -80,6 +87,9 @@ class Settings(BaseModel):
     )
     engine_args: tuple[str, ...] = Field((), description="Passed on to the engine: the arguments after `--`.")
 
+    _inherited: "Settings | None" = PrivateAttr(None)  # from the variables and the file alone
+    _file: Path | None = PrivateAttr(None)  # given by --config
+
     @field_validator("backend", "dtype", "quantize", "log_format", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
@@ -114,6 +124,22 @@ class Settings(BaseModel):
         """A node that computes for the first one, and has no API of its own."""
         return self.nodes > 1 and bool(self.node_rank)
 
+    def changed(self, **values: object) -> "Settings":
+        return self.model_copy(update=values)
+
+    def flags(self) -> dict[str, Any]:
+        """The flags that lead to these settings, on top of the user's variables and settings file."""
+        inherited = dict(self._inherited or Settings.model_construct())
+        values = {name: getattr(self, name) for name in (*PLANNING, *SERVING, *DEADLINES, "log_format")}
+        return {name: value for name, value in values.items() if value != inherited[name]} | {
+            "config": self._file
+        }
+
+    def without_flags(self, *names: str) -> "Settings":
+        return self.changed(
+            **{name: getattr(self._inherited or Settings.model_construct(), name) for name in names}
+        )
+
     def key(self) -> str | None:
         if self.api_key_file is None:
             return self.api_key.get_secret_value().strip() if self.api_key else None
@@ -138,12 +164,14 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
         "the options": {key: value for key, value in flags.items() if value is not None},
     }
     merged: dict[str, Any] = {}
+    settings = Settings.model_construct()
     for where, layer in layers.items():
         try:
-            settings = Settings(**{**merged, **layer})
+            inherited, settings = settings, Settings(**{**merged, **layer})
         except ValidationError as error:
             raise explain_invalid(error, where, Settings.model_fields) from error
         merged |= layer
+    settings._inherited, settings._file = inherited, file
     if settings.nodes > 1 and (settings.node_rank or 0) >= settings.nodes:
         raise usage_error(
             f"--node-rank is {settings.node_rank}, of {settings.nodes} nodes.", "Ranks count from 0."

@@ -10,6 +10,7 @@ Version = tuple[int, ...]
 
 
 def size(amount: float) -> str:
+    """Bytes as text, such as "1.5 GiB"."""
     if abs(amount) >= GIB:
         return f"{amount / GIB:.1f} GiB"
     if abs(amount) >= MIB:
@@ -28,4 +29,5 @@ def parse_version(text: str) -> Version:
 
 
 def dotted(version: Version) -> str:
+    """(12, 1) gives "12.1"."""
     return ".".join(map(str, version))

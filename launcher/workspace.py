@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.errors import ExitCode, StokerError
+from launcher.errors import StokerError
 from launcher.files import slug
 from launcher.report import Reporter
 from launcher.settings import Settings
@@ -19,6 +19,8 @@ LOGS_KEPT = 100
 
 @dataclass(frozen=True)
 class Workspace:
+    """Given to every slow step. `with reporter.stage(name, title) as stage` shows one to the user."""
+
     settings: Settings
     reporter: Reporter
 
@@ -38,7 +40,7 @@ class Workspace:
 
     @contextmanager
     def lock(self, path: Path, what: str) -> Iterator[None]:
-        """Hold a lock that the kernel releases when its owner dies. Waits aloud, up to --lock-timeout."""
+        """Hold a lock that the kernel releases if its owner dies. Reports a wait, up to --lock-timeout."""
         from filelock import FileLock, Timeout  # A plan needs no lock, and this import is slow.
 
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,10 +59,9 @@ class Workspace:
                     lock.acquire(timeout=self.settings.lock_timeout)
             except Timeout:
                 message = f"Gave up after {self.settings.lock_timeout:g} s: {owner()} is still {what}."
-                fix = "Let it finish, stop it, or raise --lock-timeout."
-                raise StokerError("lock-timeout", message, fix, ExitCode.DEADLINE) from None
+                raise StokerError("lock-timeout", message) from None
         try:
-            with suppress(OSError):  # The note is a courtesy; a full disk is reported by the real work.
+            with suppress(OSError):  # The note is optional; the real work will report a full disk.
                 owner_note.write_text(f"pid {os.getpid()} on {socket.gethostname()}")
             yield
         finally:

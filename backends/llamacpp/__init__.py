@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from launcher import workers
 from launcher.backend import (
+    GIB,
+    MIB,
     UNOPTIMISED,
     Api,
     Backend,
@@ -13,23 +14,26 @@ from launcher.backend import (
     Environment,
     Job,
     Launch,
+    Machine,
     Memory,
+    Model,
+    Settings,
     Setup,
     Site,
+    StokerError,
     Support,
+    command_output,
+    options,
+    require,
+    template_for,
+    worker_command,
 )
-from launcher.errors import StokerError
-from launcher.hardware import probe
-from launcher.hardware.machine import Machine
-from launcher.models.model import Model
-from launcher.settings import Settings
-from launcher.units import GIB, MIB
-from launcher.weights.chat_templates import template_for
 
 from .. import common
 from . import binary
-from .build import NativeBuild
+from .build import NativeBuild, find_builds
 from .convert import CONVERTED, GgufConverter
+from .source import find_source
 
 PROCESS = 60 * MIB
 DEVICE_RUNTIME = 500 * MIB  # an estimate
@@ -57,15 +61,17 @@ class LlamaCpp(Backend):
         model, is_gguf = job.model, job.model.weights.format == "gguf"
         if not is_gguf:
             _require_convertible(job)
-        needs = NativeBuild.for_job(job)
+        needs = NativeBuild(job.machine, job.device.kind)
         found = needs.pick(job)
         if found is None:
             needs.require_toolchain(job)
-        notes = [Change("images", "accepted", "text only", "no projector is converted")] * model.vision
+        notes = (
+            [Change("images", "accepted", "text only", "no projector is converted")] if model.vision else []
+        )
         if found and UNOPTIMISED in found.features:
             why = f"{found.executable} lacks this CPU's vector instructions; run `serve install llamacpp`"
             notes.append(Change("speed", "native", "several times slower", why))
-        can_quantize = found is None or binary.QUANTIZER in found.features
+        can_quantize = found is None or found.has_quantizer
         return Support(
             needs,
             quantizes=() if is_gguf else ("8bit", "4bit") if can_quantize else ("8bit",),
@@ -94,7 +100,7 @@ class LlamaCpp(Backend):
         model, settings, on_cpu = job.model, job.settings, setup.device.kind == "cpu"
         template = template_for(model) if support.converter is None else None
         template_file = site.scratch / "chat.jinja"
-        required = common.options(
+        required = options(
             model=_files(job, support, site)[0],
             alias=_alias(site.name),
             host="127.0.0.1",
@@ -117,10 +123,10 @@ class LlamaCpp(Backend):
             ("--no-warmup",),  # Our first answer is the warm-up.
             ("--no-webui",),
             ("--no-slots",),
-            ("--sse-ping-interval", "-1"),  # A ping would pass for progress.
+            ("--sse-ping-interval", "-1"),  # The watchdog would count a ping as progress.
         )
         return Launch(
-            (*binary.program(site.environment), *required, *optional, *settings.engine_args),
+            (*binary.program(site.environment.executable), *required, *optional, *settings.engine_args),
             {"LLAMA_API_KEY": site.key},
             {template_file: template.jinja} if template else {},
             model_name=_alias(site.name),
@@ -130,11 +136,11 @@ class LlamaCpp(Backend):
 
     def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
         if sys.platform == "linux" and setup.device.kind == "cpu" and not _is_quantized(job, setup):
-            # Only for speed, so whatever goes wrong is left for the engine to meet.
-            probe.output(sys.executable, "-I", workers.FOLDER, "huge_pages", *_files(job, support, site))
+            # Only for speed, so a failure is ignored.
+            command_output(*worker_command(sys.executable, "huge_pages"), *_files(job, support, site))
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
-        return binary.find_on_path(machine)
+        return (*find_builds(machine, settings), *find_source(settings), *binary.find_on_path(machine))
 
 
 def _files(job: Job, support: Support, site: Site) -> list[Path]:
@@ -148,17 +154,12 @@ def _is_quantized(job: Job, setup: Setup) -> bool:
 def _require_convertible(job: Job) -> None:
     model = job.model
     if stored := model.weights.quantization:
-        message = f"It does not convert {stored.label} checkpoints."
+        message = f"llamacpp does not support {stored.label} checkpoints."
         raise StokerError("quantization-unsupported", message, "Use a GGUF file of this model.")
-    common.require_architecture(
-        job, model.architecture, model.architecture in common.architectures("llamacpp")
-    )
+    require.architecture(job, model.architecture, model.architecture in common.architectures("llamacpp"))
     if model.vision and not job.settings.backend:
-        raise StokerError(
-            "architecture-unsupported",
-            "It would serve this model without its images.",
-            "Use --backend llamacpp.",
-        )
+        message = "llamacpp would serve this model without its images."
+        raise StokerError("architecture-unsupported", message, "Use --backend llamacpp.")
 
 
 def _weight_bytes(model: Model, setup: Setup) -> int:

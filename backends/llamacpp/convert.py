@@ -3,15 +3,21 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import Environment, Job, Needs, Setup
-from launcher.environments.requirements import PythonNeeds
-from launcher.errors import StokerError
-from launcher.weights.tools import on_the_host
-from launcher.workspace import Workspace
+from launcher.backend import (
+    Environment,
+    Job,
+    Needs,
+    PythonNeeds,
+    Setup,
+    StokerError,
+    Workspace,
+    options,
+    run_task,
+)
 
 from .. import common
 from . import binary
-from .masks import drop_masks, has_prediction_heads
+from .checkpoint import drop_masks, has_prediction_heads
 from .source import Source
 
 CONVERTED = "model.gguf"
@@ -30,7 +36,7 @@ class GgufConverter:
     def for_job(cls, job: Job) -> "GgufConverter":
         extra = "transformers4" if common.has_old_code(job.model) else "transformers"
         accepts = ("torch>=2.6", "transformers>=4.57", "sentencepiece", "protobuf", "requests")
-        python = PythonNeeds.from_extras(on_the_host(job), (extra,), accepts, for_a_tool=True)
+        python = PythonNeeds.for_tool(job, extra, accepts)
         return cls((python, Source()), job.model.text_type.startswith(WITH_PREDICTION_HEADS))
 
     def target(self, setup: Setup) -> str:
@@ -45,8 +51,6 @@ class GgufConverter:
         engine: Environment,
         workspace: Workspace,
     ) -> None:
-        from launcher.runtime.task import run_task
-
         python, script = (str(tool.executable) for tool in tools)
         # The converter writes Q8_0 itself; K-quants take a second pass.
         first = source / "whole.gguf" if setup.quantize == "4bit" else out / CONVERTED
@@ -55,24 +59,19 @@ class GgufConverter:
         with workspace.reporter.stage("convert", f"Converting to {self.target(setup)}") as stage:
             drop_masks(source)
             lacks_heads = self.expects_prediction_heads and not has_prediction_heads(source)
-            flags = common.options(outfile=first, outtype=kind, no_mtp=lacks_heads)
+            flags = options(outfile=first, outtype=kind, no_mtp=lacks_heads)
             try:
-                run_task(
-                    [python, script, str(source), *flags],
-                    workspace,
-                    stage,
-                    cause="conversion-failed",
-                    env=env,
-                )
+                command = [python, script, str(source), *flags]
+                run_task(command, workspace, stage, cause="conversion-failed", env=env, cwd=out)
             except StokerError as error:
                 # What this converter calls a missing or misshapen tensor, another engine may load.
-                error.cause = error.cause if error.cause in ("disk-full", "stalled") else "conversion-failed"
+                error.cause = error.cause if error.scope == "host" else "conversion-failed"
                 raise
             if setup.quantize == "4bit":
-                quantize = [
-                    *binary.quantizer(engine),
+                command = [
+                    *binary.quantizer(engine.executable),
                     str(first),
                     str(out / CONVERTED),
                     QUANTIZED_TYPES["4bit"],
                 ]
-                run_task(quantize, workspace, stage, cause="conversion-failed")
+                run_task(command, workspace, stage, cause="conversion-failed", cwd=out)

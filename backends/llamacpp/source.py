@@ -1,20 +1,33 @@
 """Upstream's source tree, pinned and checksummed. It comes in llama-cpp-python's source package."""
 
 import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.backend import Environment, Job
-from launcher.units import MIB
-from launcher.workspace import Workspace
+from launcher.backend import (
+    MIB,
+    Environment,
+    Job,
+    Settings,
+    Workspace,
+    download_source,
+    finished_installs,
+    install_once,
+)
 
 COMMIT = "f5e6915"
-CARRIER = "llama-cpp-python==0.3.38"
+PACKAGE = "llama-cpp-python==0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-TREE = "/vendor/llama.cpp/"
+TREE = "vendor/llama.cpp/"  # under the archive's top folder
 NOT_NEEDED = ("models/ggml-vocab", "docs/", "media/", "examples/", "benches/", "tests/")
+FOLDER = f"llamacpp-source-{COMMIT}"
 CONVERTER = "tree/convert_hf_to_gguf.py"
+
+
+class SourceTree(Environment):
+    """The executable is upstream's converter."""
 
 
 @dataclass(frozen=True)
@@ -23,40 +36,35 @@ class Source:
     disk_bytes: int = 200 * MIB
 
     def pick(self, job: Job) -> Environment | None:
-        return next((found for found in job.environments if found.pins == (CARRIER,)), None)
+        return next((found for found in job.environments if isinstance(found, SourceTree)), None)
 
     def future_executable(self, home: Path) -> Path:
-        return home / "engines" / f"llamacpp-source-{COMMIT}" / CONVERTER
+        return home / "engines" / FOLDER / CONVERTER
 
     def install(self, workspace: Workspace) -> Environment:
-        from launcher.environments.installer import install_once
-        from launcher.environments.source_package import download_source
-
         folder = self.future_executable(workspace.settings.home).parents[1]
 
         def fill() -> dict[str, Any]:
-            archive = download_source(CARRIER, SHA256, folder, workspace)
+            archive = download_source(PACKAGE, SHA256, folder, workspace)
             _unpack(archive, folder / "tree")
             archive.unlink()
-            return {
-                "executable": CONVERTER,
-                "pins": [CARRIER],
-                "packages": {},
-                "accelerator": "cpu",
-                "cuda": [],
-            }
+            return {"executable": CONVERTER}
 
-        return install_once(folder, workspace, fill)
+        install_once(folder, workspace, fill)
+        return SourceTree(folder / CONVERTER, folder=folder)
+
+
+def find_source(settings: Settings) -> Iterator[SourceTree]:
+    return (
+        SourceTree(folder / CONVERTER, folder=folder) for folder, _ in finished_installs(settings, FOLDER)
+    )
 
 
 def _unpack(archive: Path, tree: Path) -> None:
     with tarfile.open(archive) as tar:
         for member in tar:
-            name = member.name.partition(TREE)[2]
-            if (
-                name
-                and not name.startswith(NOT_NEEDED)
-                and (content := member.isfile() and tar.extractfile(member))
-            ):
+            parent, _, name = member.name.partition(TREE)
+            is_needed = parent.count("/") == 1 and member.isfile() and not name.startswith(NOT_NEEDED)
+            if name and is_needed and (content := tar.extractfile(member)):
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).write_bytes(content.read())

@@ -5,13 +5,24 @@ import signal
 from collections.abc import Iterable
 from dataclasses import replace
 
-from launcher.backend import Api, Backend, Environment, Job, Launch, Memory, Setup, Site, Support
-from launcher.errors import StokerError
-from launcher.files import slug
-from launcher.hardware.ascend import CANN_SCRIPTS, with_ascend_variables
-from launcher.hardware.machine import Machine
-from launcher.settings import Settings
-from launcher.units import GIB
+from launcher.backend import (
+    GIB,
+    Api,
+    Backend,
+    Environment,
+    Job,
+    Launch,
+    Machine,
+    Memory,
+    Settings,
+    Setup,
+    Site,
+    StokerError,
+    Support,
+    require,
+    slug,
+    with_ascend_variables,
+)
 
 from .. import common
 from . import config, install, staging
@@ -22,16 +33,10 @@ MODEL_TYPES = frozenset(
     """
     baichuan bloom chatglm deepseek deepseekv2 ernie_moe glm4_moe hunyuan internlm2 internlm3 kimi_k2 llama
     minicpm mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe telechat
-    """.split()  # noqa: SIM905
+    """.split()
 )
 ALIASES = {"deepseek_v2": "deepseekv2", "deepseek_v3": "deepseekv2", "ernie4_5_moe": "ernie_moe"}
-SCRIPTS = (
-    *CANN_SCRIPTS,
-    "nnal/atb/set_env.sh",
-    "atb-models/set_env.sh",
-    "llm_model/set_env.sh",
-    "mindie/set_env.sh",
-)
+SCRIPTS = ("nnal/atb/set_env.sh", "atb-models/set_env.sh", "llm_model/set_env.sh", "mindie/set_env.sh")
 # These would move it to other addresses, or make it look for other machines.
 UNSET = ("MIES_CONTAINER_IP", "MIES_CONTAINER_MANAGEMENT_IP", "RANK_TABLE_FILE", "WORLD_SIZE")
 IGNORE_PRIVATE_CONFIG = ("1.0.rc1", "1.0.rc2")
@@ -51,24 +56,23 @@ class Mindie(Backend):
 
     def support(self, job: Job) -> Support:
         model, device, version = job.model, job.device, job.machine.mindie
-        common.refuse_gguf(job)
+        require.not_gguf(job)
         if device.ascend_family not in FAMILIES:
-            message = f"It does not support the {device.name}: it loads there, and then fails in warm-up."
+            message = f"mindie does not support the {device.name}: it loads there, and then fails in warm-up."
             job.predict_failure(
                 "device-unsupported", message, "Use --backend transformers, which runs on the NPU."
             )
         found = install.Installed().pick(job)
         if found is None:
-            raise StokerError("engine-not-found", "It is not installed.", install.HOW_TO_GET)
-        model_types = found.features or MODEL_TYPES
-        common.require_architecture(
+            raise StokerError("engine-not-found", "mindie is not installed.", install.HOW_TO_GET)
+        model_types = found.model_types or MODEL_TYPES
+        require.architecture(
             job, model.architecture, ALIASES.get(model.model_type, model.model_type) in model_types
         )
-        common.require_quantization(job, is_readable=False)
-        if (version or "").lower().startswith(
-            IGNORE_PRIVATE_CONFIG
-        ) and REPLACE_CONFIG not in job.settings.engine_args:
-            message = f"MindIE {version} reads only its install's own config, and that is not ours to edit."
+        require.quantization(job, is_supported=False)
+        ignores_config = (version or "").lower().startswith(IGNORE_PRIVATE_CONFIG)
+        if ignores_config and REPLACE_CONFIG not in job.settings.engine_args:
+            message = f"mindie {version} reads only its installed config, which Stoker may not edit unasked."
             job.predict_failure(
                 "engine-too-old", message, f"Upgrade it, or add: --backend mindie -- {REPLACE_CONFIG}"
             )
@@ -89,24 +93,16 @@ class Mindie(Backend):
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         stage = staging.folder_for(site)
-        variables = {
-            "MIES_CONFIG_JSON_PATH": stage / "config.json",
-            "MINDIE_LOG_TO_STDOUT": 1,
-            "MINDIE_LOG_PATH": stage,
-        }
+        variables = [f"MIES_CONFIG_JSON_PATH={stage}/config.json", f"MINDIE_LOG_PATH={stage}"]
         # Set after its scripts have run, because those turn console logging off.
-        env = (
-            "env",
-            *(f"--unset={name}" for name in UNSET),
-            *(f"{name}={value}" for name, value in variables.items()),
-        )
+        env = ("env", *(f"--unset={name}" for name in UNSET), *variables, "MINDIE_LOG_TO_STDOUT=1")
         arguments = [word for word in job.settings.engine_args if word != REPLACE_CONFIG]
         scripts = (*SCRIPTS, *map(str, install.own_scripts(site.environment)))
         replaced = (
             install.stock_config(site.environment) if REPLACE_CONFIG in job.settings.engine_args else None
         )
         return Launch(
-            with_ascend_variables((*env, str(site.environment.executable), *arguments), scripts),
+            with_ascend_variables((*env, str(site.environment.executable), *arguments), *scripts),
             health="/v1/models",
             model_name=_model_name(site),
             stop_signal=signal.SIGTERM,

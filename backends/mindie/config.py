@@ -4,10 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from launcher.backend import Setup
-from launcher.errors import StokerError
-from launcher.files import decode, write_atomically
-from launcher.settings import Settings
+from launcher.backend import Settings, Setup, StokerError, decode, write_atomically
 
 BLOCK_TOKENS = 128
 REINSTALL = "Restore that file from MindIE's package."
@@ -62,13 +59,8 @@ def _sections(document: dict[str, Any]) -> tuple[dict[str, Any], ...]:
     try:
         if "OtherParam" in document:
             deploy = document["ModelDeployParam"]
-            return (
-                document["OtherParam"]["ServeParam"],
-                deploy,
-                deploy,
-                deploy["ModelParam"][0],
-                document["ScheduleParam"],
-            )
+            server, schedule = document["OtherParam"]["ServeParam"], document["ScheduleParam"]
+            return server, deploy, deploy, deploy["ModelParam"][0], schedule
         backend = document["BackendConfig"]
         deploy = backend["ModelDeployConfig"]
         return document["ServerConfig"], backend, deploy, deploy["ModelConfig"][0], backend["ScheduleConfig"]

@@ -2,26 +2,29 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import Environment, Job
-from launcher.errors import StokerError
-from launcher.hardware.ascend import install_roots
-from launcher.workspace import Workspace
+from launcher.backend import Environment, Job, StokerError, Workspace, ascend_folders
 
 DAEMON = "mindie/latest/mindie-service/bin/mindieservice_daemon"
 WHEEL_COMMAND = "mindie_llm_server"
 HOW_TO_GET = "Install MindIE from Huawei, or use --backend transformers."
 
 
+@dataclass(frozen=True)
+class MindieInstall(Environment):
+    model_types: frozenset[str] = frozenset()  # empty if they are not known
+
+
 class Installed:
     summary = "MindIE"
     disk_bytes = 0
 
-    def pick(self, job: Job) -> Environment | None:
-        found = next((found for found in job.environments if "mindie" in found.packages), None)
-        is_promised = job.machine.is_profile and job.machine.mindie
-        return found or (Environment(self.future_executable(Path())) if is_promised else None)
+    def pick(self, job: Job) -> MindieInstall | None:
+        found = next((found for found in job.environments if isinstance(found, MindieInstall)), None)
+        is_in_profile = job.machine.is_profile and job.machine.mindie
+        return found or (MindieInstall(self.future_executable(Path())) if is_in_profile else None)
 
     def future_executable(self, home: Path) -> Path:
         return Path("/usr/local/Ascend", DAEMON)
@@ -31,19 +34,14 @@ class Installed:
 
 
 def find() -> Iterator[Environment]:
-    """Its features are the model types that this install has."""
-    roots = install_roots()
-    folders = [
-        root / name / "atb_llm/models"
-        for root in (*roots, Path("/opt"))
-        for name in ("atb-models", "llm_model")
-    ]
+    roots = ascend_folders()
+    bases = (*roots, Path("/opt"))
+    folders = [base / name / "atb_llm/models" for base in bases for name in ("atb-models", "llm_model")]
     model_types = frozenset(model.name for folder in folders for model in folder.glob("*") if model.is_dir())
-    programs = [root / DAEMON for root in roots] + [
-        Path(path) for path in [shutil.which(WHEEL_COMMAND)] if path
-    ]
+    programs = [root / DAEMON for root in roots]
+    programs += [Path(on_path)] if (on_path := shutil.which(WHEEL_COMMAND)) else []
     for program in filter(Path.is_file, programs):
-        yield Environment(program, {"mindie": ""}, "npu", features=model_types)
+        yield MindieInstall(program, {"mindie": ""}, "npu", model_types=model_types)
 
 
 def stock_config(environment: Environment) -> Path:

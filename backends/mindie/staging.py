@@ -16,13 +16,9 @@ BACKUP_SUFFIX = ".before-stoker"
 
 def folder_for(site: Site) -> Path:
     """STOKER_HOME may have a space or a Chinese name in its path."""
-    places = (
-        site.scratch.resolve() / "mindie",
-        Path(tempfile.gettempdir()).resolve() / f"stoker-{site.scratch.name}",
-    )
-    return next(
-        (place for place in places if ALLOWED_PATH.fullmatch(str(place))), Path("/tmp", places[1].name)
-    )
+    name = f"stoker-{site.scratch.name}"
+    places = (site.scratch.resolve() / "mindie", Path(tempfile.gettempdir()).resolve() / name)
+    return next((place for place in places if ALLOWED_PATH.fullmatch(str(place))), Path("/tmp", name))
 
 
 def stage_model(site: Site) -> Path:
@@ -31,9 +27,8 @@ def stage_model(site: Site) -> Path:
     (stage / MODEL).mkdir(0o750)
     for path in site.model.iterdir():
         if path.is_file() and path.suffix not in (".bin", ".pt", ".pth", ".pkl", ".gguf"):
-            (_link_weights if path.suffix == ".safetensors" else _copy)(
-                path.resolve(), stage / MODEL / path.name
-            )
+            place = _link_weights if path.suffix == ".safetensors" else _copy
+            place(path.resolve(), stage / MODEL / path.name)
     return stage
 
 

@@ -3,11 +3,25 @@
 import signal
 from collections.abc import Iterable
 
-from launcher.backend import Api, Backend, Environment, Job, Launch, Memory, Setup, Site, Support
-from launcher.errors import StokerError
-from launcher.hardware.machine import Machine
-from launcher.settings import Settings
-from launcher.units import GIB, dotted, parse_version
+from launcher.backend import (
+    GIB,
+    Api,
+    Backend,
+    Environment,
+    Job,
+    Launch,
+    Machine,
+    Memory,
+    Settings,
+    Setup,
+    Site,
+    StokerError,
+    Support,
+    dotted,
+    options,
+    parse_version,
+    require,
+)
 
 from .. import common
 from . import container
@@ -22,7 +36,7 @@ NATIVE_TYPES = frozenset(
     baichuan bloom cohere dbrx deepseek_v2 deepseek_v3 falcon galactica gemma gemma2 gemma3 gemma3_text gpt2
     gpt_bigcode gpt_neox gptj granite idefics idefics2 idefics3 llama llama4 llava_next mamba mistral
     mixtral mllama mpt opt paligemma phi phi3 phimoe qwen2 qwen2_vl qwen2_5_vl santacoder starcoder2
-    """.split()  # noqa: SIM905
+    """.split()
 )
 READS = ("gptq", "awq", "marlin", "compressed-tensors", "fp8")
 # It takes presence_penalty plus 2 for a repetition penalty, and has its own shape for response_format.
@@ -46,24 +60,21 @@ class Tgi(Backend):
 
     def support(self, job: Job) -> Support:
         model, stored, on_nvidia = job.model, job.model.weights.quantization, job.device.kind == "cuda"
-        common.refuse_gguf(job)
+        require.not_gguf(job)
         _require_machine(job)
         is_native = model.model_type in NATIVE_TYPES
         written_for = parse_version(str(model.config.get("transformers_version") or ""))[:2]
         loads_anyway = (model.needs_code or written_for <= BUNDLED_TRANSFORMERS) and not model.vision
-        common.require_architecture(job, model.architecture, is_native or loads_anyway)
+        require.architecture(job, model.architecture, is_native or loads_anyway)
         has_kernels = stored is not None and stored.method in READS and stored.bits in (4, 8)
-        common.require_quantization(
+        require.quantization(
             job, is_native and has_kernels and (on_nvidia or stored is None or stored.method != "awq")
         )
+        only_float16 = stored and stored.method in ("gptq", "awq", "marlin")
+        image = job.settings.image or (IMAGE if on_nvidia else f"{IMAGE}-rocm")
         return Support(
-            container.Image(
-                job.machine.container_runtime or "docker",
-                job.settings.image or IMAGE + "-rocm" * (not on_nvidia),
-            ),
-            dtypes=("float16",)
-            if stored and stored.method in ("gptq", "awq", "marlin")
-            else ("bfloat16", "float16"),
+            container.Image(job.machine.container_runtime or "docker", image),
+            dtypes=("float16",) if only_float16 else ("bfloat16", "float16"),
             quantizes=tuple(QUANTIZERS) if is_native and on_nvidia else (),
             most_devices=None if is_native else 1,
             flash_attention=True,
@@ -76,30 +87,17 @@ class Tgi(Backend):
         # Its warm-up reads one whole context in a single pass, as two requests with a full cache each.
         overhead = RUNTIME + common.activation_bytes(model, setup, setup.context)
         cache = 2 * setup.tensor_parallel_cache_bytes(model)
-        return Memory(
-            setup.weight_bytes(model, support.dequantize),
-            cache,
-            overhead,
-            host=(1 + 3 * len(setup.devices)) * GIB,
-        )
+        host = (1 + 3 * len(setup.devices)) * GIB
+        return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         assert isinstance(support.needs, container.Image)
-        image = next(iter(site.environment.packages), support.needs.name)
-        runtime, name = support.needs.runtime, container.name_of(site)
-        arguments = (
-            *server_arguments(job, support, setup, self.memory(job, support, setup), container.MODEL),
-            "--hostname",
-            "0.0.0.0",
-            "--port",
-            "80",
-        )
+        found, runtime, name = site.environment, support.needs.runtime, container.name_of(site)
+        image = found.image if isinstance(found, container.PulledImage) else support.needs.name
+        arguments = server_arguments(job, support, setup, self.memory(job, support, setup), container.MODEL)
+        run = container.run_command(runtime, image, setup.devices, site, SERVER_VARIABLES)
         return Launch(
-            (
-                *container.run_command(runtime, image, setup.devices, site, SERVER_VARIABLES),
-                *arguments,
-                *job.settings.engine_args,
-            ),
+            (*run, *arguments, *options(hostname="0.0.0.0", port=80), *job.settings.engine_args),
             stop_signal=signal.SIGTERM,
             cleanup=(runtime, "rm", "--force", name),
             pid_command=(runtime, "inspect", "--format", "{{.State.Pid}}", name),
@@ -115,14 +113,11 @@ class Tgi(Backend):
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         runtime = machine.container_runtime
-        return (
-            container.pulled_images(runtime, settings.image or IMAGE)
-            if runtime and machine.accelerators
-            else ()
-        )
+        image = settings.image or IMAGE
+        return container.pulled_images(runtime, image) if runtime and machine.accelerators else ()
 
     def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
-        container.sweep(job.machine.container_runtime or "docker", site)
+        container.remove_abandoned(job.machine.container_runtime or "docker", site)
 
 
 # Variables, because tags that predate the flags ignore these.
@@ -134,7 +129,7 @@ def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, m
     share = min(
         min(memory.total * 1.05, device.memory_free) / device.memory_total for device in setup.devices
     )
-    return common.options(
+    return options(
         model_id=model,
         num_shard=len(setup.devices),
         # With any stored quantisation, --dtype is fatal.
@@ -153,22 +148,13 @@ def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, m
 def _require_machine(job: Job) -> None:
     machine, device = job.machine, job.device
     if not machine.container_runtime:
-        message = "It runs in a container, and neither docker nor podman is usable here."
-        raise StokerError(
-            "container-runtime-missing", message, "Install one, with the NVIDIA Container Toolkit."
-        )
-    if (
-        machine.arch != "x86_64"
-        or (device.kind == "rocm" and device.gfx not in ROCM_CARDS)
-        or device.capability >= (10,)
-    ):
-        job.predict_failure(
-            "device-unsupported", f"It has no image for the {device.name} here.", common.ANOTHER_ENGINE
-        )
+        message = "tgi runs in a container, and neither docker nor podman is usable here."
+        raise StokerError("container-runtime-missing", message)
+    has_image = device.gfx in ROCM_CARDS if device.kind == "rocm" else device.capability < (10,)
+    if machine.arch != "x86_64" or not has_image:
+        job.predict_failure("device-unsupported", f"tgi has no image for the {device.name} here.")
     # Its documentation lists the T4, but its kernels are built from 8.0.
-    common.require_capability(job, (7, 5) if job.settings.backend else (8, 0))
+    require.capability(job, (7, 5) if job.settings.backend else (8, 0))
     if device.kind == "cuda" and machine.driver_cuda < OLDEST_DRIVER:
-        message = (
-            f"Its image needs a driver for CUDA {dotted(OLDEST_DRIVER)}, not {dotted(machine.driver_cuda)}."
-        )
+        message = f"tgi needs a driver for CUDA {dotted(OLDEST_DRIVER)}, not {dotted(machine.driver_cuda)}."
         job.predict_failure("driver-too-old", message, machine.driver_update)

@@ -7,17 +7,28 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import Environment, Job, Site
-from launcher.errors import StokerError
-from launcher.files import digest
-from launcher.hardware import probe
-from launcher.hardware.machine import Device
-from launcher.units import GIB
-from launcher.workspace import Workspace
+from launcher.backend import (
+    GIB,
+    Device,
+    Environment,
+    Job,
+    Site,
+    StokerError,
+    Workspace,
+    command_output,
+    digest,
+    options,
+    run_task,
+)
 
 MODEL = "/model"  # The image's entry point splits its arguments on spaces, so the path is a plain one.
 OWNER_LABEL = "stoker.home"
 PREFIX = "stoker-"
+
+
+@dataclass(frozen=True)
+class PulledImage(Environment):
+    image: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,47 +43,38 @@ class Image:
 
     def pick(self, job: Job) -> Environment | None:
         """A name without its registry matches the same image from any registry."""
-        for found in job.environments:
-            if any(
-                name == self.name or name.endswith((f"/{self.name}", f"{self.name}:latest"))
-                for name in found.packages
-            ):
-                return found
-        return None
+        endings = (f"/{self.name}", f"{self.name}:latest")
+        pulled = (found for found in job.environments if isinstance(found, PulledImage))
+        return next(
+            (found for found in pulled if found.image == self.name or found.image.endswith(endings)), None
+        )
 
     def future_executable(self, home: Path) -> Path:
         return Path(self.runtime)
 
     def install(self, workspace: Workspace) -> Environment:
-        from launcher.runtime.task import run_task
-
         with workspace.reporter.stage("install", f"Pulling {self.name}") as stage:
             try:
                 # docker's daemon does the work, and its client says nothing while a large layer arrives.
-                run_task(
-                    [self.runtime, "pull", "--", self.name],
-                    workspace,
-                    stage,
-                    show_output=True,
-                    is_silent=True,
-                )
+                pull = [self.runtime, "pull", "--", self.name]
+                run_task(pull, workspace, stage, show_output=True, is_silent=True)
             except StokerError as error:
-                if error.cause == "disk-full":
+                if error.cause in ("disk-full", "killed", "stalled"):
                     raise
                 fix = "Give --image its full name on GitHub's container registry, or on a mirror."
                 raise StokerError(
                     "install-failed", f"{self.name} could not be pulled.", fix, details=error.details
                 ) from error
-        return Environment(Path(self.runtime), {self.name: ""})
+        return PulledImage(Path(self.runtime), image=self.name)
 
 
 def pulled_images(runtime: str, wanted: str) -> Iterator[Environment]:
     stem = wanted.partition("@")[0]
-    for name in probe.output(runtime, "images", "--format", "{{.Repository}}:{{.Tag}}").split():
+    for name in command_output(runtime, "images", "--format", "{{.Repository}}:{{.Tag}}").split():
         if stem in name:
-            yield Environment(Path(runtime), {name: ""})
-    if "@" in wanted and probe.output(runtime, "image", "inspect", "--format", "{{.Id}}", "--", wanted):
-        yield Environment(Path(runtime), {wanted: ""})
+            yield PulledImage(Path(runtime), image=name)
+    if "@" in wanted and command_output(runtime, "image", "inspect", "--format", "{{.Id}}", "--", wanted):
+        yield PulledImage(Path(runtime), image=wanted)
 
 
 def name_of(site: Site) -> str:
@@ -82,24 +84,22 @@ def name_of(site: Site) -> str:
 def run_command(
     runtime: str, image: str, devices: tuple[Device, ...], site: Site, variables: Mapping[str, str]
 ) -> tuple[str, ...]:
-    return (
-        *(runtime, "run", "--rm", "--pull", "never", "--stop-timeout", "1"),
-        *("--name", name_of(site), "--label", _owner(site)),
-        *("--publish", f"127.0.0.1:{site.port}:80", "--shm-size", "1g"),
-        *_device_flags(runtime, devices),
-        *(word for source, target in _mounts(site.model) for word in ("--mount", _read_only(source, target))),
-        *(word for name, value in variables.items() for word in ("--env", f"{name}={value}")),
-        *("--", image),
-    )
+    flags = options(rm=True, pull="never", stop_timeout=1, name=name_of(site), label=_owner(site))
+    flags += options(publish=f"127.0.0.1:{site.port}:80", shm_size="1g") + _device_flags(runtime, devices)
+    for source, target in _mounts(site.model):
+        flags += options(mount=_read_only(source, target))
+    for name, value in variables.items():
+        flags += options(env=f"{name}={value}")
+    return (runtime, "run", *flags, "--", image)
 
 
-def sweep(runtime: str, site: Site) -> None:
+def remove_abandoned(runtime: str, site: Site) -> None:
     """Remove containers whose launcher and keeper were both killed. Their private folders are gone by now."""
-    for name in probe.output(
+    for name in command_output(
         runtime, "ps", "--all", "--filter", f"label={_owner(site)}", "--format", "{{.Names}}"
     ).split():
         if not site.scratch.with_name(name.removeprefix(PREFIX)).exists():
-            probe.output(runtime, "rm", "--force", name)
+            command_output(runtime, "rm", "--force", name)
 
 
 def _owner(site: Site) -> str:
@@ -109,16 +109,8 @@ def _owner(site: Site) -> str:
 def _device_flags(runtime: str, devices: tuple[Device, ...]) -> tuple[str, ...]:
     selectors = ",".join(device.selector for device in devices)
     if devices[0].kind == "rocm":
-        return (
-            "--device",
-            "/dev/kfd",
-            "--device",
-            "/dev/dri",
-            "--group-add",
-            "video",
-            "--env",
-            f"HIP_VISIBLE_DEVICES={selectors}",
-        )
+        access = options(group_add="video", env=f"HIP_VISIBLE_DEVICES={selectors}")
+        return ("--device", "/dev/kfd", "--device", "/dev/dri", *access)
     if runtime == "docker":
         return ("--gpus", f'"device={selectors}"')  # The quotes are docker's own: the value is CSV.
     return tuple(word for device in devices for word in ("--device", f"nvidia.com/gpu={device.selector}"))

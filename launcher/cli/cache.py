@@ -1,5 +1,6 @@
 """serve cache"""
 
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -17,7 +18,7 @@ def cache(
     clean: Annotated[bool, typer.Option("--clean", help="Remove those that are not in use.")] = False,
 ) -> None:
     """List prepared models and installed engines, with their sizes."""
-    from launcher.cache import KINDS, list_entries, remove
+    from launcher.provisioning.cache import KINDS, list_entries, remove
 
     entries = list(list_entries(session.settings.home))
     known = {*KINDS.values(), *(entry.path.name for entry in entries)}
@@ -26,19 +27,11 @@ def cache(
     entries = [entry for entry in entries if not names or entry.kind in names or entry.path.name in names]
     removed = [entry for entry in entries if clean and remove(entry)]
     rows = [
-        (e.kind, e.path.name, size(e.bytes), "removed" if e in removed else "in use" * e.in_use)
+        (e.kind, e.path.name, size(e.bytes), "removed" if e in removed else "in use" if e.in_use else "")
         for e in entries
     ]
     listed = [
-        {
-            "kind": e.kind,
-            "name": e.path.name,
-            "path": str(e.path),
-            "bytes": e.bytes,
-            "in_use": e.in_use,
-            "removed": e in removed,
-        }
-        for e in entries
+        {**asdict(e), "name": e.path.name, "path": str(e.path), "removed": e in removed} for e in entries
     ]
     session.answer(
         {"entries": listed},

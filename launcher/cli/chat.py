@@ -8,28 +8,27 @@ from typing import Annotated, Any
 
 import typer
 
+from launcher.causes import ExitCode
 from launcher.cli.command import Session, with_settings
 from launcher.cli.output import CONTROL_CODES, show
-from launcher.errors import ExitCode, StokerError
+from launcher.errors import StokerError, during
 
 
 @with_settings("api_key_file", "stall_timeout")
+@during("serve")
 def chat(
     session: Session,
     server: Annotated[
-        str | None, typer.Argument(help="Its name, port, pid or URL, if several are running.")
+        str | None, typer.Argument(help="A name, port, pid or URL, if several are running.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = 1024,
 ) -> None:
     """Chat with a running server. /clear forgets the conversation, and Ctrl-D ends it."""
-    from launcher.runtime.registry import find_server
+    from launcher.server.registry import find_server
 
-    url = (
-        server.rstrip("/").removesuffix("/v1")
-        if server and "://" in server
-        else find_server(session.settings.home, server).url
-    )
+    url = server if server and "://" in server else find_server(session.settings.home, server).url
+    url = url.rstrip("/").removesuffix("/v1")
     opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)
     for line in _lines():
@@ -89,8 +88,6 @@ def _stream(url: str, body: dict[str, Any], session: Session) -> Iterator[str]:
     except urllib.error.HTTPError as error:
         fixes = {400: "/clear starts a new conversation.", 401: "Set STOKER_API_KEY, or give --api-key-file."}
         message = f"The server answered {error.code}: {error.read().decode(errors='replace')[:500]}"
-        raise StokerError("request-refused", message, fixes.get(error.code, "Try again shortly.")) from error
+        raise StokerError("request-refused", message, fixes.get(error.code)) from error
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise StokerError(
-            "server-not-found", f"Cannot talk to {url}: {error}.", "`serve ps` lists the servers."
-        ) from error
+        raise StokerError("server-not-found", f"Cannot talk to {url}: {error}.") from error

@@ -11,22 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from launcher.cli.output import PlainReporter, make_reporter, show
-from launcher.settings import Settings, load_settings
+from launcher.settings import DEADLINES, PLANNING, SERVING, Settings, load_settings
 from launcher.workspace import Workspace
 
-GROUPS = {
-    "Planning": (
-        *("backend", "dtype", "context", "concurrency", "quantize", "devices", "revision", "name"),
-        *("trust_remote_code", "strict", "force", "no_install", "offline", "engine_python", "image"),
-        *("nodes", "profile"),
-    ),
-    "Serving": (
-        *("host", "port", "api_key_file", "no_auth", "allow_origin", "allow_image_urls"),
-        *("attach", "node_rank", "leader"),
-    ),
-    "Deadlines": ("lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"),
-}
-PLANNING, SERVING, DEADLINES = GROUPS.values()
+GROUPS = {"Planning": PLANNING, "Serving": SERVING, "Deadlines": DEADLINES}
 METAVARS = {
     "N": ("context", "concurrency", "nodes", "port", "node_rank"),
     "SECONDS": DEADLINES,
@@ -93,21 +81,18 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
 
 
 def _option(name: str) -> inspect.Parameter:
-    """Its value stays text, and None when it is not given: the settings check it and supply the default."""
+    """The value stays text, and None when it is not given: the settings check it and supply the default."""
     setting = Settings.model_fields[name]
     is_switch = setting.annotation is bool
+    metavar = next((word for word, names in METAVARS.items() if name in names), "TEXT")
     option = typer.Option(
         f"--{name.replace('_', '-')}",
         help=setting.description,
-        metavar=None
-        if is_switch
-        else next((word for word, names in METAVARS.items() if name in names), "TEXT"),
+        metavar=None if is_switch else metavar,
         show_default=str(setting.default) if setting.default else False,
         rich_help_panel=next((group for group, names in GROUPS.items() if name in names), None),
     )
-    return _keyword(
-        name, Annotated[bool | None, option] if is_switch else Annotated[str | None, option], None
-    )
+    return _keyword(name, Annotated[(bool if is_switch else str) | None, option], None)
 
 
 def _common_options() -> Iterable[inspect.Parameter]:

@@ -8,11 +8,12 @@ import sys
 
 import typer
 
+from launcher.causes import ExitCode
 from launcher.cli.command import Session
 from launcher.cli.output import show, write
-from launcher.errors import ExitCode, StokerError
-from launcher.runtime.process import python_module
-from launcher.runtime.registry import LOG_VARIABLE
+from launcher.errors import StokerError
+from launcher.process.kept import python_module
+from launcher.server.registry import LOG_VARIABLE
 
 
 def run_detached(session: Session) -> None:
@@ -33,14 +34,14 @@ def run_detached(session: Session) -> None:
             has_answered = False
             while not has_answered:
                 has_answered = bool(select.select([server.stdout], [], [], 0.1)[0])
-                if said := reading.read().rstrip("\n"):
-                    write(sys.stderr, said)
+                if output := reading.read().rstrip("\n"):
+                    write(sys.stderr, output)
         except KeyboardInterrupt:
             server.terminate()
             raise
     if not (answer := server.stdout.readline().decode().strip()):
         message = f"The server ended with code {server.wait()} before it was ready."
-        raise StokerError("engine-failed", message, f"See {log}.", ExitCode.ENGINE_FAILED)
+        raise StokerError("engine-failed", message, f"See {log}.", ExitCode.ENGINE_FAILED, phase="start")
     if invocation.wants_json:
         show(answer)
     if not json.loads(answer)["ok"]:

@@ -23,11 +23,11 @@ def doctor(
     ] = None,
 ) -> None:
     """Show the machine, the state of each engine, and what is wrong."""
-    from launcher import checkup
+    from launcher.cli import checkup
     from launcher.hardware.profiles import to_toml
-    from launcher.planning.typical import typical_facts
+    from launcher.planning.sample_model import sample_facts
 
-    facts = typical_facts(session.settings)
+    facts = sample_facts(session.settings)
     engines, problems = list(checkup.engine_states(facts)), list(checkup.problems(facts))
     if save_profile:
         write_atomically(save_profile, to_toml(facts.machine))
@@ -65,20 +65,16 @@ def _describe(machine: "Machine") -> list[tuple[str, str]]:
         return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items() if value)
 
     shm, disk = (amount is not None and size(amount) for amount in (machine.shm, machine.disk_free))
+    wsl = " under WSL2" if machine.wsl else ""
     lines = [
-        (
-            "System",
-            f"{machine.os} {machine.arch}{' under WSL2' * machine.wsl}, Python {dotted(machine.python)}",
-        ),
+        ("System", f"{machine.os} {machine.arch}{wsl}, Python {dotted(machine.python)}"),
         ("CPU", f"{machine.cpu}, {machine.cores} cores ({' '.join(sorted(machine.cpu_flags))})"),
         ("Memory", f"{size(machine.memory_free)} of {size(machine.memory_total)} free"),
         ("Free", listed(disk=disk, shared_memory=shm)),
     ]
     for index, device in enumerate(machine.accelerators):
-        traits = [
-            dotted(device.capability) or device.gfx,
-            "bfloat16" if machine.has_bfloat16(device) else "no bfloat16",
-        ]
+        bfloat16 = "bfloat16" if machine.has_bfloat16(device) else "no bfloat16"
+        traits = [dotted(device.capability) or device.gfx, bfloat16]
         memory = f"{size(device.memory_free)} of {size(device.memory_total)} free"
         lines.append((f"Device {index}", f"{device.name} ({', '.join(filter(None, traits))}), {memory}"))
     driver = listed(version=machine.driver, for_CUDA=dotted(machine.driver_cuda), ROCm=dotted(machine.rocm))

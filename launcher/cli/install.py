@@ -16,15 +16,15 @@ def install(
 ) -> None:
     """Install an engine now. With --quantize or --trust-remote-code, install what such a model needs."""
     from launcher.backend import UNOPTIMISED
-    from launcher.planning.typical import typical_facts, typical_plan
-    from launcher.runtime.provision import Provisioner
+    from launcher.planning.sample_model import sample_facts, sample_plan
+    from launcher.provisioning.provisioner import Provisioner
 
-    facts = typical_facts(session.settings)
+    facts = sample_facts(session.settings)
     facts = replace(facts, environments=tuple(e for e in facts.environments if UNOPTIMISED not in e.features))
-    plan = typical_plan(backend.lower(), facts)
+    plan = sample_plan(backend.lower(), facts)
     with ExitStack() as held:
         provisioner = Provisioner(facts, session, held)
-        environment = provisioner.engine_of(plan)
+        environment = provisioner.install_engine(plan)
         for needs in plan.support.converter.needs if plan.support.converter else ():
             provisioner.provide(needs, plan)
     document = {

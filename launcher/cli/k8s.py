@@ -4,20 +4,15 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.command import DEADLINES, PLANNING, ModelArgument, Session, with_settings
+from launcher.cli.command import ModelArgument, Session, with_settings
 from launcher.cli.output import show
 from launcher.errors import usage_error
+from launcher.settings import DEADLINES, PLANNING
 
-NOT_FOR_A_POD = ("image", "engine_python", "no_install")
+FOR_A_POD = [name for name in PLANNING if name not in ("image", "engine_python", "no_install")]
 
 
-@with_settings(
-    *(name for name in PLANNING if name not in NOT_FOR_A_POD),
-    "no_auth",
-    "allow_origin",
-    "allow_image_urls",
-    *DEADLINES,
-)
+@with_settings(*FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", *DEADLINES)
 def k8s(
     session: Session,
     model: ModelArgument,
@@ -47,13 +42,13 @@ def k8s(
     """Print Kubernetes manifests that pin the plan for --profile."""
     from launcher.deploy.manifests import caveats, manifests, setup_commands, to_yaml
     from launcher.deploy.target import Target, parse_labels, plan_for_cluster
-    from launcher.planning.survey import survey
+    from launcher.planning.gather import gather_facts
 
     if not session.settings.profile:
         fix = "Give --profile: one from `serve profiles`, or from `serve doctor --save-profile` on a node."
         raise usage_error("Manifests are made for a kind of node, and none is named.", fix)
-    for_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}
-    plan = plan_for_cluster(survey(model, session.settings.model_copy(update=for_a_pod), to_run=False))
+    settings = session.settings.changed(image=engine_image, engine_python=None, no_install=False)
+    plan = plan_for_cluster(gather_facts(model, settings, to_run=False))
     target = Target(
         plan, image, replicas, namespace, parse_labels(node_selector or []), cache_claim, model_claim, secret
     )

@@ -1,12 +1,14 @@
 """serve locks, and serve guard"""
 
+import shutil
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from launcher.cli.command import Session, with_settings
 from launcher.cli.output import show, show_table
-from launcher.errors import usage_error
+from launcher.errors import during, usage_error
 
 
 @with_settings()
@@ -14,8 +16,8 @@ def locks(
     session: Session, clean: Annotated[bool, typer.Option("--clean", help="Remove the stale ones.")] = False
 ) -> None:
     """List torch's JIT build locks, with their owners."""
-    from launcher.runtime.jit.locks import find_locks, known_roots
-    from launcher.runtime.jit.repair import clear
+    from launcher.process.jit.locks import find_locks, known_roots
+    from launcher.process.jit.repair import clear
 
     found = find_locks(known_roots(session.settings.home))
     removed = clear(lock for lock in found if clean and lock.state == "stale")
@@ -30,13 +32,23 @@ def locks(
 
 
 @with_settings("lock_timeout")
+@during("start")
 def guard(session: Session) -> None:
     """Run any program so that it never hangs on a build lock: serve guard -- python app.py"""
-    from launcher.planning.survey import find_machine
-    from launcher.runtime.jit.guard import run_guarded
+    from launcher.backend.python.discovery import describe_python
+    from launcher.hardware.toolkit import build_variables
+    from launcher.planning.gather import find_machine
+    from launcher.process.jit.guard import run_guarded
 
     if not (command := session.invocation.after_dashes):
         raise usage_error(
             "There is no command to guard.", "Write it after two dashes: serve guard -- python app.py"
         )
-    raise typer.Exit(run_guarded(command, find_machine(session.settings), session))
+    machine, python = find_machine(session.settings), shutil.which(command[0])
+    if python and Path(python).name.startswith("python") and machine.cuda_toolkit:
+        environment = describe_python(Path(python))
+        if mismatch := environment and machine.toolkit_mismatch(environment.cuda):
+            session.reporter.warn(
+                f"{mismatch} Building kernels will fail: point CUDA_HOME at a matching toolkit."
+            )
+    raise typer.Exit(run_guarded(command, build_variables(machine, machine.accelerators), session))

@@ -17,7 +17,7 @@ from launcher.cli.command import Invocation
 from launcher.cli.init import act_as_init
 from launcher.cli.output import show
 from launcher.cli.signals import interrupt_on_stop_signals
-from launcher.errors import StokerError, from_os_error, usage_error
+from launcher.errors import StokerError, during, usage_error
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
 OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
@@ -80,14 +80,15 @@ def _run(arguments: Sequence[str]) -> int:
     ours = list(arguments[:dashes]) or ["--help"]
     invocation = Invocation(arguments, arguments[dashes + 1 :], "--json" in ours)
     try:
-        result = app(_with_command(ours), standalone_mode=False, obj=invocation, prog_name=_program_name())
+        with during("plan"):
+            result = app(
+                _with_command(ours), standalone_mode=False, obj=invocation, prog_name=_program_name()
+            )
     except typer.TyperException as error:
         topic = f"{ours[0]} " if ours[0] in COMMANDS else "run "
         return _fail(usage_error(error.format_message(), f"See `serve {topic}--help`."), invocation)
     except StokerError as error:
         return _fail(error, invocation)
-    except OSError as error:
-        return _fail(from_os_error(error), invocation)
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
     return result if isinstance(result, int) else 0
@@ -98,14 +99,10 @@ def _with_command(arguments: list[str]) -> list[str]:
     first = arguments[0]
     if first in COMMANDS or first in OWN_OPTIONS:
         return arguments
-    if (
-        first.isalpha()
-        and not os.path.exists(first)
-        and (meant := get_close_matches(first, COMMANDS, 1, 0.75))
-    ):
-        raise usage_error(
-            f"{first} is not a command.", f"Did you mean {meant[0]}? For a model, write: serve run {first}"
-        )
+    meant = get_close_matches(first, COMMANDS, 1, 0.75)
+    if meant and first.isalpha() and not os.path.exists(first):
+        fix = f"Did you mean {meant[0]}? For a model, write: serve run {first}"
+        raise usage_error(f"{first} is not a command.", fix)
     return ["run", *arguments]
 
 

@@ -35,14 +35,20 @@ def show(text: str = "") -> None:
 def show_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
     widths = [max(len(str(row[column])) for row in rows) for column in range(len(rows[0]))]
     for row in rows:
-        show(
-            indent
-            + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+        cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))
+        show(indent + "  ".join(cells).rstrip())
 
 
 def labelled(label: str, text: str) -> str:
     return label.ljust(LABEL_WIDTH) + text.replace("\n", "\n" + " " * LABEL_WIDTH)
+
+
+def rejection_lines(rejected: Sequence[dict[str, Any]]) -> list[str]:
+    """A line for each engine, which names it. Engines for other kinds of device share the last line."""
+    others = [engine["backend"] for engine in rejected if engine["for_other_devices"]]
+    reasons = [(engine["backend"], engine["why"]) for engine in rejected if not engine["for_other_devices"]]
+    lines = [why if name in why else f"{name}: {why}" for name, why in reasons]
+    return [*lines, f"For other kinds of device: {', '.join(others)}."] if others else lines
 
 
 def progress(stage: Stage) -> str:
@@ -73,10 +79,12 @@ class PlainReporter(Reporter):
         self.say("Error", f"{error.message} [{error.cause}]")
         for line in error.details.get("evidence", ()):
             self.say("", f"| {line}")
-        for rejected in error.details.get("rejected", ()):
-            if rejected["why"] not in error.message:
-                self.say("", f"{rejected['backend']}: {rejected['why']}")
+        rejected = [other for other in error.details.get("rejected", ()) if other["why"] not in error.message]
+        for line in rejection_lines(rejected):
+            self.say("", line)
         self.say("Fix", error.fix)
+        for command in error.commands[1:]:
+            self.say("Or", command)
         if log := error.details.get("log"):
             self.say("Log", log)
 

@@ -3,8 +3,9 @@
 import shlex
 from typing import TYPE_CHECKING
 
-from launcher.cli.command import PLANNING, ModelArgument, Session, with_settings
-from launcher.cli.output import labelled, show
+from launcher.cli.command import ModelArgument, Session, with_settings
+from launcher.cli.output import labelled, rejection_lines, show
+from launcher.settings import PLANNING
 from launcher.units import size
 
 if TYPE_CHECKING:
@@ -16,26 +17,26 @@ BAR_WIDTH = 40
 @with_settings(*PLANNING)
 def plan(session: Session, model: ModelArgument) -> None:
     """Say what would happen, and why. Downloads no weights, and installs and starts nothing."""
+    from launcher.planning.gather import gather_facts
     from launcher.planning.planner import make_plan
-    from launcher.planning.survey import survey
 
-    made = make_plan(survey(model, session.settings, to_run=False))
+    made = make_plan(gather_facts(model, session.settings, to_run=False))
     session.answer(made.to_json(), lambda: _show_plan(made))
 
 
 def _show_plan(plan: "Plan") -> None:
     machine, download = plan.job.machine, plan.model.origin.download_bytes
     sections = {
-        "Machine": [f"{machine.name}: " * machine.is_profile + machine.describe()],
+        "Machine": [f"{machine.name}: {machine.describe()}" if machine.is_profile else machine.describe()],
         "Warning": [f"{problem.message} {problem.fix}" for problem in machine.unusable],
         "Model": [plan.model.describe()],
         "Engine": [f"{plan.describe()} ({plan.reason})"],
         "Memory": _memory_lines(plan),
         "Changes": list(map(str, plan.changes)),
         "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
-        "Download": [size(download)] * bool(download),
-        "Fallback": [", ".join(plan.fallbacks)] * bool(plan.fallbacks),
-        "Rejected": [f"{rejected.backend}: {rejected.why}" for rejected in plan.rejected],
+        "Download": [size(download)] if download else [],
+        "Fallback": [", ".join(plan.fallbacks)] if plan.fallbacks else [],
+        "Rejected": rejection_lines([rejection.to_json() for rejection in plan.rejected]),
         "Tip": list(plan.advice),
         "Command": [shlex.join(plan.preview().command)],
     }
@@ -49,7 +50,7 @@ def _memory_lines(plan: "Plan") -> list[str]:
     parts = {"# weights": memory.weights, "= cache": memory.kv_cache, "+ overhead": memory.overhead}
     scale = BAR_WIDTH / max(plan.available, memory.total)
     bar = "".join(label[0] * max(1, round(amount * scale)) for label, amount in parts.items())
-    each = " on each device" * (plan.setup.shares > 1)
+    each = " on each device" if plan.setup.shares > 1 else ""
     return [
         f"[{bar:.<{BAR_WIDTH}.{BAR_WIDTH}}] {size(memory.total)} of {size(plan.available)} free{each}",
         "   ".join(f"{label} {size(amount)}" for label, amount in parts.items()),

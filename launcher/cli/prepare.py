@@ -1,14 +1,14 @@
 """serve prepare MODEL"""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from launcher.cli.command import PLANNING, ModelArgument, Session, with_settings
+from launcher.cli.command import ModelArgument, Session, with_settings
 from launcher.cli.output import show
+from launcher.settings import PLANNING
 
 
 @with_settings(*PLANNING, "lock_timeout", "stall_timeout")
@@ -20,15 +20,13 @@ def prepare(
     ] = None,
 ) -> None:
     """Download and repair MODEL for the engine that would serve it, and print the folder."""
-    from launcher.planning.survey import survey
-    from launcher.runtime.provision import Provisioner
-    from launcher.weights.prepare import check_destination, export
+    from launcher.planning.gather import gather_facts
+    from launcher.provisioning.prepare import check_destination, export
+    from launcher.provisioning.provisioner import Provisioner
 
-    facts = survey(model, session.settings, to_run=True)
-    if facts.settings.backend:  # Preparing for an engine does not take that engine.
-        facts = replace(
-            facts, settings=facts.settings.model_copy(update={"no_install": False, "offline": False})
-        )
+    facts = gather_facts(model, session.settings, to_run=True)
+    if facts.settings.backend:  # Preparing for an engine does not need that engine to be installed.
+        facts = facts.with_settings(no_install=False, offline=False)
     if out:
         check_destination(out, facts.models[0].origin.folder)
     with ExitStack() as held:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.command import DEADLINES, PLANNING, SERVING, ModelArgument, Session, with_settings
+from launcher.cli.command import ModelArgument, Session, with_settings
 from launcher.errors import usage_error
+from launcher.settings import DEADLINES, PLANNING, SERVING
 
 if TYPE_CHECKING:
     from launcher.gateway.server import Gateway
-    from launcher.runtime.registry import Registration
-    from launcher.runtime.supervisor import Ready
+    from launcher.server.registry import Registration
+    from launcher.server.supervisor import Ready
 
 
 @with_settings(*PLANNING, *SERVING, *DEADLINES)
@@ -37,8 +38,8 @@ def run(
 
 
 def _serve(session: Session, model: str) -> None:
-    from launcher.hardware.probe import in_background
-    from launcher.planning.survey import load_backends, survey
+    from launcher.planning.gather import gather_facts, load_backends
+    from launcher.process.probe import in_background
 
     settings = session.settings
     if settings.nodes > 1 and (settings.node_rank is None or not settings.leader):
@@ -46,12 +47,14 @@ def _serve(session: Session, model: str) -> None:
             "--nodes needs this node's rank and the first node's address.", "Give --node-rank and --leader."
         )
     # The Hub's round trips take as long as the imports below.
-    surveying = None if settings.attach else in_background(partial(survey, model, settings, to_run=True))
+    gathering = (
+        None if settings.attach else in_background(partial(gather_facts, model, settings, to_run=True))
+    )
 
     from launcher.gateway.server import Gateway
-    from launcher.runtime.attach import attach
-    from launcher.runtime.registry import registered
-    from launcher.runtime.supervisor import supervise
+    from launcher.server.attach import attach
+    from launcher.server.registry import registered
+    from launcher.server.supervisor import supervise
 
     apis = {backend.name: backend.api for backend in load_backends()[0]}
     with (
@@ -59,9 +62,9 @@ def _serve(session: Session, model: str) -> None:
         registered(gateway.name, gateway.url, session) as entry,
     ):
         on_ready = partial(_announce, session, gateway, entry)
-        if surveying is None:
+        if gathering is None:
             attach(gateway, session, on_ready)
-        facts = surveying.result()
+        facts = gathering.result()
         gateway.rename(settings.name or facts.models[0].origin.name)
         entry.update(name=gateway.name)
         supervise(facts, gateway, session, on_ready)

@@ -8,20 +8,19 @@ import typer
 
 from launcher.cli.command import Session, with_settings
 from launcher.cli.output import show, show_table
+from launcher.errors import during
 
 if TYPE_CHECKING:
-    from launcher.runtime.registry import Server
+    from launcher.server.registry import Server
 
-ServerArgument = Annotated[
-    str | None, typer.Argument(help="Its model's name, port or pid, if several are running.")
-]
+ServerArgument = Annotated[str | None, typer.Argument(help="A name, port or pid, if several are running.")]
 LISTED = ("name", "url", "state", "backend", "pid", "engine_pid")
 
 
 @with_settings()
 def ps(session: Session) -> None:
     """List the running servers."""
-    from launcher.runtime.registry import running_servers
+    from launcher.server.registry import running_servers
 
     servers = list(map(_to_json, running_servers(session.settings.home)))
     rows = [
@@ -34,13 +33,14 @@ def ps(session: Session) -> None:
 
 
 @with_settings()
+@during("serve")
 def stop(
     session: Session,
     server: ServerArgument = None,
     every: Annotated[bool, typer.Option("--all", help="Stop every server.")] = False,
 ) -> None:
     """Stop a server, once its requests have finished."""
-    from launcher.runtime.registry import find_server, running_servers
+    from launcher.server.registry import find_server, running_servers
 
     home = session.settings.home
     chosen = running_servers(home) if every else [find_server(home, server)]
@@ -51,6 +51,7 @@ def stop(
 
 
 @with_settings()
+@during("serve")
 def logs(
     session: Session,
     server: ServerArgument = None,
@@ -59,7 +60,7 @@ def logs(
     ] = False,
 ) -> None:
     """Print what a server and its engine have logged."""
-    from launcher.runtime.registry import find_server, running_servers
+    from launcher.server.registry import find_server, running_servers
 
     home, offsets = session.settings.home, dict[str, int]()
     found: Server | None = find_server(home, server)

@@ -1,21 +1,14 @@
 """The command lines of a pod: the plan, pinned, so that the pod cannot decide otherwise."""
 
+from launcher.flags import options
 from launcher.hardware.profiles import built_in
-from launcher.planning.fit import Loss
+from launcher.planning.fit import Compromise
 from launcher.planning.plan import Plan
-from launcher.settings import Settings
+from launcher.settings import DEADLINES, Settings
 
 PORT = 8000
 PROFILE_FILE = "/etc/stoker/profile.toml"
-CARRIED_OVER = (
-    "lock_timeout",
-    "stall_timeout",
-    "start_timeout",
-    "drain_timeout",
-    "allow_origin",
-    "allow_image_urls",
-    "no_auth",
-)
+CARRIED_OVER = (*DEADLINES, "allow_origin", "allow_image_urls", "no_auth")
 
 
 def has_own_profile(plan: Plan) -> bool:
@@ -23,26 +16,22 @@ def has_own_profile(plan: Plan) -> bool:
 
 
 def prepare_arguments(plan: Plan, out: str | None) -> list[str]:
-    """It plans for the profile, because an init container may see no GPU."""
+    """The init container plans for the profile, because it may see no GPU."""
     settings = plan.job.settings
     profile = PROFILE_FILE if has_own_profile(plan) else settings.profile
     # Another replica may hold the lock for as long as the download takes.
-    flags = _flags(profile=profile, out=out, lock_timeout=max(settings.lock_timeout, 86400))
+    flags = options(profile=profile, out=out, lock_timeout=max(settings.lock_timeout, 86400))
     return ["prepare", *_pinned(plan), *flags, *_engine_arguments(plan)]
 
 
 def serve_arguments(plan: Plan) -> list[str]:
     # The init container has fetched everything. Only a model's own code may want more.
-    return [
-        "run",
-        *_pinned(plan),
-        *_serving(plan, offline=not plan.model.needs_code),
-        *_engine_arguments(plan),
-    ]
+    serving = _serving(plan, offline=not plan.model.needs_code)
+    return ["run", *_pinned(plan), *serving, *_engine_arguments(plan)]
 
 
 def attach_arguments(plan: Plan, port: int) -> list[str]:
-    flags = _flags(
+    flags = options(
         backend=plan.backend,
         name=plan.name,
         concurrency=plan.job.settings.concurrency,
@@ -61,7 +50,7 @@ def model_reference(plan: Plan) -> str:
 
 def _pinned(plan: Plan) -> list[str]:
     setup, settings, on_cpu = plan.setup, plan.job.settings, plan.setup.device.kind == "cpu"
-    flags = _flags(
+    flags = options(
         revision=plan.model.origin.commit,
         backend=plan.backend,
         dtype=setup.dtype,
@@ -73,29 +62,18 @@ def _pinned(plan: Plan) -> list[str]:
         name=plan.name,
         trust_remote_code=settings.trust_remote_code,
         force=settings.force,
-        strict=plan.loss < Loss.SPILLED,
+        strict=plan.compromise < Compromise.SPILLED,
         no_install=True,
         log_format="json",
     )
     return [model_reference(plan), *flags]
 
 
-def _serving(plan: Plan, **more: object) -> list[str]:
+def _serving(plan: Plan, **more: object) -> tuple[str, ...]:
     values = {key: getattr(plan.job.settings, key) for key in CARRIED_OVER}
     changed = {key: value for key, value in values.items() if value != Settings.model_fields[key].default}
-    return _flags(host="0.0.0.0", port=PORT, **changed, **more)
+    return options(host="0.0.0.0", port=PORT, **changed, **more)
 
 
 def _engine_arguments(plan: Plan) -> list[str]:
     return ["--", *plan.job.settings.engine_args] if plan.job.settings.engine_args else []
-
-
-def _flags(**values: object) -> list[str]:
-    words = []
-    for key, value in values.items():
-        flag = f"--{key.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif value is not None and value is not False:
-            words += [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
-    return words

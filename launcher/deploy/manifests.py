@@ -9,6 +9,7 @@ import yaml
 from launcher.deploy import arguments
 from launcher.deploy.pod import Json, device_resource, pod_template, sidecar_of, startup_seconds
 from launcher.deploy.target import Target
+from launcher.flags import options
 from launcher.hardware.profiles import to_toml
 
 DOWNLOAD_ALLOWANCE = 4 * 3600
@@ -56,45 +57,24 @@ def caveats(target: Target) -> Iterator[str]:
 
 def setup_commands(target: Target) -> Iterator[str]:
     plan, settings = target.plan, target.plan.job.settings
-    has_sidecar = sidecar_of(plan) is not None
-    engines = [] if has_sidecar else [plan.backend]
-    options = ["--quantize", "4bit"] * (
-        plan.quantization in ("4bit", "8bit") and not has_sidecar and "4bit" in plan.support.quantizes
-    )
-    options += ["--trust-remote-code"] * plan.model.needs_code
+    has_sidecar, kind = sidecar_of(plan) is not None, plan.setup.device.kind
+    quantizes = plan.quantization in ("4bit", "8bit") and not has_sidecar and "4bit" in plan.support.quantizes
+    install_options = options(quantize="4bit" if quantizes else None, trust_remote_code=plan.model.needs_code)
     build = {
-        "BASE": "YOUR_ASCEND_IMAGE" if plan.setup.device.kind == "npu" else "",
-        "ENGINES": " ".join(engines),
-        "PROFILE": "" if has_sidecar or plan.setup.device.kind == "cpu" else str(settings.profile),
-        "INSTALL_OPTIONS": " ".join(options),
-        "COMPILER": "yes" if plan.setup.device.kind in ("cuda", "rocm") and not has_sidecar else "",
-        "CONVERTER": "yes"
-        if plan.recipe.unpickle and (has_sidecar or plan.setup.device.kind == "npu")
-        else "",
+        "BASE": "YOUR_ASCEND_IMAGE" if kind == "npu" else None,
+        "ENGINES": "" if has_sidecar else plan.backend,
+        "PROFILE": None if has_sidecar or kind == "cpu" else settings.profile,
+        "INSTALL_OPTIONS": " ".join(install_options) or None,
+        "COMPILER": "yes" if kind in ("cuda", "rocm") and not has_sidecar else None,
+        "CONVERTER": "yes" if plan.recipe.unpickle and (has_sidecar or kind == "npu") else None,
     }
-    given = {key: value for key, value in build.items() if value or key == "ENGINES"}
-    yield shlex.join(
-        [
-            "docker",
-            "build",
-            *(word for key, value in given.items() for word in ("--build-arg", f"{key}={value}")),
-            "-t",
-            target.image,
-            ".",
-        ]
-    )
+    given = [f"{key}={value}" for key, value in build.items() if value is not None]
+    flags = [word for pair in given for word in ("--build-arg", pair)]
+    yield shlex.join(["docker", "build", *flags, "-t", target.image, "."])
     yield shlex.join(["docker", "push", target.image])
     if not settings.no_auth:
-        kubectl = shlex.join(
-            [
-                "kubectl",
-                *(("-n", target.namespace) if target.namespace else ()),
-                "create",
-                "secret",
-                "generic",
-                target.secret_name,
-            ]
-        )
+        namespace = ["-n", target.namespace] if target.namespace else []
+        kubectl = shlex.join(["kubectl", *namespace, "create", "secret", "generic", target.secret_name])
         # Files, so that neither secret is in the process list.
         key, token = "api-key=<(openssl rand -hex 24)", 'hf-token=<(printf %s "$HF_TOKEN")'
         yield f"{kubectl} --from-file={key} --from-file={token}"
@@ -112,11 +92,8 @@ def _object(api_version: str, kind: str, name: str, target: Target, body: Json) 
 
 def _rollout(target: Target) -> Json:
     """A surge would wait for a spare accelerator, which there may never be."""
-    return (
-        {"maxSurge": 0, "maxUnavailable": 1}
-        if device_resource(target.plan)
-        else {"maxSurge": 1, "maxUnavailable": 0}
-    )
+    surge = 0 if device_resource(target.plan) else 1
+    return {"maxSurge": surge, "maxUnavailable": 1 - surge}
 
 
 def _deployment(target: Target) -> Json:
@@ -146,4 +123,6 @@ def _service(target: Target, is_spread: bool) -> Json:
     selector = target.labels | ({"leaderworkerset.sigs.k8s.io/worker-index": "0"} if is_spread else {})
     spec = {"selector": selector, "ports": [{"name": "http", "port": arguments.PORT, "targetPort": "http"}]}
     # That controller makes a Service of its own under the plain name.
-    return _object("v1", "Service", target.name + "-api" * is_spread, target, {"spec": spec})
+    return _object(
+        "v1", "Service", f"{target.name}-api" if is_spread else target.name, target, {"spec": spec}
+    )

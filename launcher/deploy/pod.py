@@ -97,7 +97,9 @@ def _volumes(target: Target) -> dict[str, tuple[str, Json]]:
     return volumes
 
 
-def _ours(name: str, target: Target, args: list[str], mounts: list[Json], secrets: Mapping[str, str]) -> Json:
+def _stoker_container(
+    name: str, target: Target, args: list[str], mounts: list[Json], secrets: Mapping[str, str]
+) -> Json:
     def reference(key: str) -> Json:
         return {"secretKeyRef": {"name": target.secret_name, "key": key, "optional": key == "hf-token"}}
 
@@ -122,7 +124,9 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     disk = weights.stored_bytes * (2 if out else 1) + plan.recipe.disk_bytes + GIB
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
     return {
-        **_ours("prepare", target, arguments.prepare_arguments(plan, out), mounts, {"HF_TOKEN": "hf-token"}),
+        **_stoker_container(
+            "prepare", target, arguments.prepare_arguments(plan, out), mounts, {"HF_TOKEN": "hf-token"}
+        ),
         "resources": {"requests": {"cpu": "1", **memory, **scratch}, "limits": memory},
     }
 
@@ -139,15 +143,10 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
     plan = target.plan
     args = arguments.attach_arguments(plan, SIDECAR_PORT) if sidecar else arguments.serve_arguments(plan)
     secrets = {} if plan.job.settings.no_auth else {"STOKER_API_KEY": "api-key"}
+    secrets |= {"HF_TOKEN": "hf-token"} if plan.model.needs_code else {}
     gateway_only = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
     return {
-        **_ours(
-            "server",
-            target,
-            args,
-            mounts,
-            secrets | ({"HF_TOKEN": "hf-token"} if plan.model.needs_code else {}),
-        ),
+        **_stoker_container("server", target, args, mounts, secrets),
         "ports": [{"name": "http", "containerPort": arguments.PORT}],
         "resources": {"requests": {"cpu": "500m", **gateway_only}, "limits": gateway_only}
         if sidecar

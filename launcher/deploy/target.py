@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
-from launcher.planning.fit import Loss
+from launcher.planning.fit import Compromise
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 
@@ -76,14 +76,16 @@ def plan_for_cluster(facts: Facts) -> Plan:
     except StokerError as refusal:
         single = refusal
     is_too_small = (
-        single.cause == "out-of-memory" if isinstance(single, StokerError) else single.loss >= Loss.EIGHT_BITS
+        single.cause == "out-of-memory"
+        if isinstance(single, StokerError)
+        else single.compromise >= Compromise.EIGHT_BITS
     )
     for nodes in range(2, MOST_NODES + 1) if is_too_small and facts.settings.nodes == 1 else ():
         try:
-            spread = make_plan(replace(facts, settings=facts.settings.model_copy(update={"nodes": nodes})))
+            spread = make_plan(facts.with_settings(nodes=nodes))
         except StokerError:
             continue
-        if spread.loss < Loss.EIGHT_BITS:
+        if spread.compromise < Compromise.EIGHT_BITS:
             return spread
     if isinstance(single, StokerError):
         raise single

@@ -25,15 +25,15 @@ def expand(wording: str) -> list[str]:
     return ["".join(choice) for choice in product(*(part.split("|") for part in parts))]
 
 
-def _outline(text: bytes) -> bytes:
+def _letters_only(text: bytes) -> bytes:
     """Keep only the letters, which makes most lines of a long log equal to an earlier one."""
     return text.translate(_LETTERS, _DIGITS)
 
 
-def _vocabulary(outline: bytes) -> list[bytes]:
+def _vocabulary(letters: bytes) -> list[bytes]:
     for ending in map(str.encode, _ENDINGS):
-        outline = outline.replace(ending, b" " + ending)
-    return outline.split()
+        letters = letters.replace(ending, b" " + ending)
+    return letters.split()
 
 
 @dataclass(frozen=True)
@@ -72,40 +72,40 @@ class Finder:
 
     def __init__(self, phrases: Iterable[Phrase]) -> None:
         self._needs = {
-            phrase: frozenset(_vocabulary(_outline("".join(phrase.runs).encode()))) for phrase in phrases
+            phrase: frozenset(_vocabulary(_letters_only("".join(phrase.runs).encode()))) for phrase in phrases
         }
 
     def search(self, batches: Iterable[list[bytes]]) -> Iterator[Line]:
         """Yield the lines that hold a phrase, in order."""
         first = 0
         for lines in batches:
-            outlines = _outline(b"\n".join(lines)).split(b"\n")
-            if suspects := self._suspects(set(outlines)):
+            letter_lines = _letters_only(b"\n".join(lines)).split(b"\n")
+            if candidates := self._candidates(set(letter_lines)):
                 repeats: Counter[bytes] = Counter()
-                for index, outline in enumerate(outlines):
-                    if outline in suspects and repeats[outline] < _REPEATS:
-                        repeats[outline] += 1
-                        line = _read(first + index, lines[index], suspects[outline])
+                for index, letters in enumerate(letter_lines):
+                    if letters in candidates and repeats[letters] < _REPEATS:
+                        repeats[letters] += 1
+                        line = _read(first + index, lines[index], candidates[letters])
                         if line.phrases:
                             yield line
             first += len(lines)
 
-    def _suspects(self, outlines: set[bytes]) -> dict[bytes, list[Phrase]]:
-        """For each outline, the phrases whose words it has."""
-        vocabulary = set(_vocabulary(b" ".join(outlines)))
+    def _candidates(self, letter_lines: set[bytes]) -> dict[bytes, list[Phrase]]:
+        """For each letters, the phrases whose words it has."""
+        vocabulary = set(_vocabulary(b" ".join(letter_lines)))
         by_key = defaultdict(list)
         for phrase, needs in self._needs.items():
             if needs <= vocabulary:
                 by_key[max(needs, key=len)].append((phrase, needs))
         keys = set(by_key)
-        suspects = defaultdict(list)
-        for outline in outlines if keys else ():
-            words = _vocabulary(outline)
+        candidates = defaultdict(list)
+        for letters in letter_lines if keys else ():
+            words = _vocabulary(letters)
             for key in keys.intersection(words):
                 for phrase, needs in by_key[key]:
                     if needs.issubset(words):
-                        suspects[outline].append(phrase)
-        return suspects
+                        candidates[letters].append(phrase)
+        return candidates
 
 
 def _read(number: int, raw: bytes, phrases: list[Phrase]) -> Line:

@@ -1,18 +1,19 @@
-"""The form in which a cause's wordings are written down, and the rules that they stand for."""
+"""The notation for failure signatures, and the matching rules that it expands to."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from .causes import CAUSES, Cause
+from launcher.causes import CAUSES, Cause
+
 from .phrases import Phrase, expand
 
 
 class Strength(IntEnum):
-    OMEN = 1
-    LAST = 2
-    FAINT = 3
-    VAGUE = 4
+    WARNING = 1
+    LAST_LINE = 2
+    WEAK = 3
+    GENERIC = 4
     LIKELY = 5
     CLEAR = 6
     DECISIVE = 7
@@ -37,11 +38,11 @@ class Signature:
     cause: str
     decisive: str = ""  # Explains an error that would otherwise be read as another cause.
     clear: str = ""  # States the cause.
-    likely: str = ""  # Is the cause unless the log shows a deeper one.
-    vague: str = ""  # A family of wordings, so loose that it counts only in an exception's message.
-    faint: str = ""  # Wraps many causes, or follows them; counts when nothing else does.
-    last: str = ""  # Is routine, unless the log ends with it: the last words before a hang.
-    omen: str = ""  # Counts even as a warning, provided that the engine never comes up.
+    likely: str = ""  # Counts unless the log shows a stronger match.
+    generic: str = ""  # So general that it counts only in an exception's message.
+    weak: str = ""  # Wraps many causes, or follows them; counts when nothing else does.
+    last_line: str = ""  # Counts only as the log's last line, where it marks a hang.
+    warning: str = ""  # Counts even as a warning, provided that the engine never comes up.
 
     def rules(self) -> Iterator[Rule]:
         for strength in Strength:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from launcher.gateway.refusal import Refusal
+from launcher.gateway.errors import HttpError
 
 OPEN_ROUTES = ("/livez", "/readyz", "/health", "/metrics")
 
@@ -27,21 +27,17 @@ class Access:
 
     def check(self, request: web.Request) -> None:
         # A page can point its own name at 127.0.0.1, and then the browser sends that name as Host.
-        if self.loopback_host and not self._is_us(request.headers.get("Host", "localhost")):
-            raise Refusal(
+        if self.loopback_host and not self._is_own_host(request.headers.get("Host", "localhost")):
+            raise HttpError(
                 403, "This server listens on loopback, and answers only to a loopback Host.", "forbidden"
             )
         if (origin := request.headers.get("Origin")) and not self._allows(origin):
-            raise Refusal(
+            raise HttpError(
                 403, "Web pages may not use this server. List theirs with --allow-origin.", "forbidden"
             )
-        if (
-            self.key
-            and request.path not in OPEN_ROUTES
-            and request.method != "OPTIONS"
-            and not self._has_key(request)
-        ):
-            raise Refusal(
+        is_open = request.path in OPEN_ROUTES or request.method == "OPTIONS"
+        if self.key and not is_open and not self._has_key(request):
+            raise HttpError(
                 401, "Send the key as `Authorization: Bearer KEY` or `x-api-key: KEY`.", "invalid_api_key"
             )
 
@@ -57,7 +53,7 @@ class Access:
             "Vary": "Origin",
         }
 
-    def _is_us(self, host: str) -> bool:
+    def _is_own_host(self, host: str) -> bool:
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:

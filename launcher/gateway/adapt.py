@@ -1,17 +1,17 @@
-"""Checks an OpenAI request, and puts it in the words that this engine expects."""
+"""Validates an OpenAI request, and rewrites its fields for the engine."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from launcher.backend import Api
-from launcher.gateway.refusal import Refusal
+from launcher.gateway.errors import HttpError
 from launcher.gateway.upstream import Upstream
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; each engine has another
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# Values that ask for nothing, so that an engine which lacks the field can do without it.
+# Values that change nothing. For an engine that lacks the field, they are dropped and not refused.
 NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "n": (1,),
@@ -40,11 +40,8 @@ def _is_text(value: Any) -> bool:
 
 
 def _is_token_list(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(type(item) is int and 0 <= item < 2**31 for item in value)
-    )
+    ids = value if isinstance(value, list) else []
+    return bool(ids) and all(type(item) is int and 0 <= item < 2**31 for item in ids)
 
 
 def _is_prompt(value: Any) -> bool:
@@ -105,7 +102,7 @@ def adapt(
     api = upstream.api
     if route not in (CHAT, COMPLETIONS):
         if route not in api.extra_routes:
-            raise _lacking(
+            raise _unsupported(
                 route, upstream, [name for name, other in apis.items() if route in other.extra_routes], None
             )
         _check_media(body, may_fetch)
@@ -116,14 +113,14 @@ def adapt(
     for field in api.lacks & body.keys():
         # `logprobs: 0` asks for something, and `logprobs: false` does not.
         if body[field] not in NEUTRAL.get(field, ()) or (field == "logprobs" and body[field] is not False):
-            raise _lacking(
+            raise _unsupported(
                 field, upstream, [name for name, other in apis.items() if field not in other.lacks], field
             )
     if route == COMPLETIONS and not api.reads_token_ids and not _is_text(body["prompt"]):
         able = [name for name, other in apis.items() if other.reads_token_ids]
-        raise _lacking("a prompt of token ids", upstream, able, "prompt")
+        raise _unsupported("a prompt of token ids", upstream, able, "prompt")
     if body.get("tools") and body.get("tool_choice") != "none" and not upstream.shows_tools:
-        raise Refusal(400, "This model's chat template has no place for tools.", param="tools")
+        raise HttpError(400, "This model's chat template has no place for tools.", param="tools")
     if route == COMPLETIONS and "max_completion_tokens" not in body:
         body = {"max_tokens": DEFAULT_COMPLETION_TOKENS, **body}
     left_out = api.lacks | {
@@ -136,10 +133,9 @@ def adapt(
             for message in body["messages"]
         ]
     stop = adapted.pop("stop", [])
-    if stops := [
-        *([stop] if isinstance(stop, str) else stop),
-        *(upstream.chat_stops if route == CHAT else ()),
-    ]:
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    stops += upstream.chat_stops if route == CHAT else ()
+    if stops:
         adapted["stop"] = stops
     if body.get("stream") and api.streams_usage:
         adapted["stream_options"] = {**body.get("stream_options", {}), "include_usage": True}
@@ -148,10 +144,10 @@ def adapt(
 
 def _check(body: dict[str, Any], required: str) -> None:
     if required not in body:
-        raise Refusal(400, f"{required} is required.", param=required)
+        raise HttpError(400, f"{required} is required.", param=required)
     for field, (is_valid, described) in RULES.items():
         if field in body and not is_valid(body[field]):
-            raise Refusal(400, f"{field} must be {described}.", param=field)
+            raise HttpError(400, f"{field} must be {described}.", param=field)
 
 
 def _check_media(node: Any, may_fetch: bool) -> None:
@@ -163,13 +159,13 @@ def _check_media(node: Any, may_fetch: bool) -> None:
             url = value.get("url") if isinstance(value, dict) else value
             if isinstance(url, str) and not url.startswith("data:"):
                 message = "Send media as a data: URL. The operator has not set --allow-image-urls."
-                raise Refusal(400, message, param="messages")
+                raise HttpError(400, message, param="messages")
         elif key != "tools":
             _check_media(value, may_fetch)
 
 
-def _lacking(feature: str, upstream: Upstream, able: list[str], param: str | None) -> Refusal:
-    others = f" These engines can, with --backend: {', '.join(able)}." if able else ""
-    return Refusal(
-        400, f"{upstream.backend} cannot honour {feature}.{others}", "unsupported_parameter", param
+def _unsupported(feature: str, upstream: Upstream, able: list[str], param: str | None) -> HttpError:
+    others = f" These engines do, with --backend: {', '.join(able)}." if able else ""
+    return HttpError(
+        400, f"{upstream.backend} does not support {feature}.{others}", "unsupported_parameter", param
     )

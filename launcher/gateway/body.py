@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from aiohttp import web
 
-from launcher.gateway.refusal import Refusal
+from launcher.gateway.errors import HttpError
 from launcher.units import MIB, size
 
 LARGEST_BODY = 32 * MIB
@@ -17,7 +17,7 @@ READ_TIMEOUT = 60
 
 async def read_body(request: web.Request) -> dict[str, Any]:
     """Without its null fields, which mean "not set" in every API that we speak."""
-    too_large = Refusal(413, f"The body is over the limit of {size(LARGEST_BODY)}.", "request_too_large")
+    too_large = HttpError(413, f"The body is over the limit of {size(LARGEST_BODY)}.", "request_too_large")
     if (request.content_length or 0) > LARGEST_BODY:
         raise too_large
     # A timer, because wait_for would cost every request a task of its own.
@@ -29,21 +29,21 @@ async def read_body(request: web.Request) -> dict[str, Any]:
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except asyncio.TimeoutError:
-        raise Refusal(408, f"The body did not arrive in {READ_TIMEOUT} s.") from None
+        raise HttpError(408, f"The body did not arrive in {READ_TIMEOUT} s.") from None
     except web.RequestPayloadError as error:
-        raise Refusal(400, f"The body could not be read: {error}") from None
+        raise HttpError(400, f"The body could not be read: {error}") from None
     finally:
         timer.cancel()
 
-    too_deep = Refusal(400, f"The JSON is nested deeper than {DEEPEST_JSON} levels.")
+    too_deep = HttpError(400, f"The JSON is nested deeper than {DEEPEST_JSON} levels.")
     try:
         body = json.loads(data, parse_constant=_not_json, parse_float=_finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Refusal(400, f"The body is not valid JSON: {error}") from None
+        raise HttpError(400, f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
-        raise Refusal(400, "The body must be a JSON object.")
+        raise HttpError(400, "The body must be a JSON object.")
     if data.count(b"[") + data.count(b"{") > DEEPEST_JSON and _is_too_deep(body):
         raise too_deep
     return {key: value for key, value in body.items() if value is not None}
@@ -53,7 +53,7 @@ def encode(body: dict[str, Any]) -> bytes:
     try:
         return json.dumps(body, ensure_ascii=False).encode()
     except UnicodeEncodeError:
-        raise Refusal(400, "The text holds half of a surrogate pair, so it is not Unicode.") from None
+        raise HttpError(400, "The text holds half of a surrogate pair, so it is not Unicode.") from None
 
 
 def _not_json(constant: str) -> NoReturn:

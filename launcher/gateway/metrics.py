@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from launcher.gateway.upstream import Traffic
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+PROMPT_COUNTS, GENERATED_COUNTS = ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")
 PLAN_LABELS = ("backend", "device", "devices", "dtype", "quantization", "context")
 
 
@@ -39,12 +40,9 @@ class Metrics:
         self._first_token.observe(time.monotonic() - started)
 
     def count_usage(self, usage: Any) -> None:
-        for counter, names in (
-            (self._prompt, ("prompt", "input")),
-            (self._generated, ("completion", "output")),
-        ):
-            counts = [usage.get(f"{name}_tokens") for name in names] if isinstance(usage, dict) else []
-            counter.inc(next((count for count in counts if isinstance(count, int) and count > 0), 0))
+        counts = usage if isinstance(usage, dict) else {}
+        for counter, names in ((self._prompt, PROMPT_COUNTS), (self._generated, GENERATED_COUNTS)):
+            counter.inc(next((n for n in map(counts.get, names) if isinstance(n, int) and n > 0), 0))
 
     def describe_plan(self, name: str, plan: Mapping[str, Any]) -> None:
         self._plan.info({"model": name, **{label: str(plan.get(label) or "") for label in PLAN_LABELS}})

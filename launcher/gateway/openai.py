@@ -9,9 +9,9 @@ from aiohttp import web
 
 from launcher.gateway.adapt import CHAT, COMPLETIONS, adapt
 from launcher.gateway.body import read_body
-from launcher.gateway.door import DOOR, Door
-from launcher.gateway.refusal import Refusal
-from launcher.gateway.smoothing import Smoother
+from launcher.gateway.errors import HttpError
+from launcher.gateway.normalizer import ResponseNormalizer
+from launcher.gateway.proxy import PROXY, EngineProxy
 from launcher.gateway.streams import EventStream
 
 GENERATING_ROUTES = (CHAT, COMPLETIONS, "/v1/embeddings", "/v1/responses", "/v1/messages")
@@ -21,31 +21,31 @@ routes = web.RouteTableDef()
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    return web.json_response({"object": "list", "data": [_model(request.app[DOOR])]})
+    return web.json_response({"object": "list", "data": [_model(request.app[PROXY])]})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def show_model(request: web.Request) -> web.Response:
-    return web.json_response(_model(request.app[DOOR]))
+    return web.json_response(_model(request.app[PROXY]))
 
 
 async def generate(request: web.Request) -> web.StreamResponse:
-    door = request.app[DOOR]
-    with door.admitted() as upstream:
+    proxy = request.app[PROXY]
+    with proxy.admitted() as upstream:
         body = await read_body(request)
-        adapted = adapt(request.path, body, upstream, door.apis, door.may_fetch)
-        smooth = Smoother(door, upstream, body, adapted.get("stop", []))
+        adapted = adapt(request.path, body, upstream, proxy.apis, proxy.may_fetch)
+        normalizer = ResponseNormalizer(proxy, upstream, body, adapted.get("stop", []))
         stream, started = EventStream(request), time.monotonic()
         try:
-            async with door.call(request.path, adapted, request) as reply:
+            async with proxy.call(request.path, adapted, request) as reply:
                 if reply.content_type != "text/event-stream":
-                    return web.json_response(smooth.whole(await door.from_engine(reply.read())))
+                    return web.json_response(normalizer.whole(await proxy.from_engine(reply.read())))
                 is_openai = request.path in (CHAT, COMPLETIONS)
-                await _relay(door, reply, stream, smooth.events if is_openai else bytes, started)
+                await _relay(proxy, reply, stream, normalizer.events if is_openai else bytes, started)
             if is_openai:
-                await stream.send(smooth.ending())
-        except Refusal as refusal:
-            await stream.fail(refusal)
+                await stream.send(normalizer.ending())
+        except HttpError as error:
+            await stream.fail(error)
         return stream.response
 
 
@@ -53,21 +53,21 @@ for path in GENERATING_ROUTES:
     routes.post(path)(generate)
 
 
-def _model(door: Door) -> dict[str, Any]:
-    door.upstream()
-    described = {"id": door.name, "object": "model", "created": door.created, "owned_by": "stoker"}
-    return {**described, "max_model_len": door.plan.get("context")}
+def _model(proxy: EngineProxy) -> dict[str, Any]:
+    proxy.upstream()
+    described = {"id": proxy.name, "object": "model", "created": proxy.created, "owned_by": "stoker"}
+    return {**described, "max_model_len": proxy.plan.get("context")}
 
 
 async def _relay(
-    door: Door,
+    proxy: EngineProxy,
     reply: aiohttp.ClientResponse,
     stream: EventStream,
-    smooth: Callable[[bytes], bytes],
+    normalizer: Callable[[bytes], bytes],
     started: float,
 ) -> None:
-    async for events in door.events(reply):
-        if smoothed := smooth(events):
+    async for events in proxy.events(reply):
+        if normalized := normalizer(events):
             if not stream.response.prepared:
-                door.metrics.first_token(started)
-            await stream.send(smoothed)
+                proxy.metrics.first_token(started)
+            await stream.send(normalized)

@@ -19,7 +19,7 @@ from launcher.backend import Api
 from launcher.errors import StokerError, usage_error
 from launcher.gateway.access import Access, is_loopback
 from launcher.gateway.app import make_app
-from launcher.gateway.door import Door
+from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.upstream import Upstream
 from launcher.workspace import Workspace
 
@@ -34,19 +34,17 @@ class Gateway:
     def __init__(self, name: str, apis: Mapping[str, Api], workspace: Workspace) -> None:
         settings = workspace.settings
         self.name, self.apis, self._workspace = name, apis, workspace
-        self._door = Door(name, apis, workspace)
-        self.traffic = self._door.traffic
+        self._proxy = EngineProxy(name, apis, workspace)
+        self.traffic = self._proxy.traffic
         key, family, address = settings.key(), *_resolve(settings.host, settings.port)
         is_private = is_loopback(address[0])
         if not is_private and not key and not settings.no_auth:
             message = f"--host {settings.host} would let anyone on the network use the model."
-            raise StokerError(
-                "auth-required", message, "Set STOKER_API_KEY or --api-key-file, or add --no-auth."
-            )
+            raise StokerError("auth-required", message)
         self._socket = _listen(family, address)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
-        app = make_app(self._door, Access(key, settings.allow_origin, settings.host if is_private else None))
+        app = make_app(self._proxy, Access(key, settings.allow_origin, settings.host if is_private else None))
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -70,17 +68,17 @@ class Gateway:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def rename(self, name: str) -> None:
-        self.name = self._door.name = name
+        self.name = self._proxy.name = name
 
     def open(self, upstream: Upstream, plan: Mapping[str, Any]) -> None:
-        self._run(self._door.open(upstream, plan))
+        self._run(self._proxy.open(upstream, plan))
 
     def close(self, failure: str) -> None:
-        self._run(self._door.close(failure))
+        self._run(self._proxy.close(failure))
 
     def drain(self) -> None:
         """Refuse new requests, and give the running ones --drain-timeout to finish."""
-        self._door.is_draining = True
+        self._proxy.is_draining = True
         if self.traffic.in_flight:
             title = f"Finishing {self.traffic.in_flight} requests (Ctrl-C again stops at once)"
             with self._workspace.reporter.stage("drain", title) as stage:

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from launcher.gateway.refusal import Refusal
+from launcher.gateway.errors import HttpError
 from launcher.units import KIB
 
 SLOW_READER_TIMEOUT = 60
@@ -42,10 +42,10 @@ class EventStream:
                 transport.abort()
             raise ClientGone from error
 
-    async def fail(self, refusal: Refusal) -> None:
+    async def fail(self, error: HttpError) -> None:
         if not self.response.prepared:
-            raise refusal
-        await self.send(event(refusal.document(self._request.path)))
+            raise error
+        await self.send(event(error.document(self._request.path)))
 
 
 def event(document: Any) -> bytes:

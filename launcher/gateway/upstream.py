@@ -1,4 +1,4 @@
-"""What the gateway and the supervisor tell each other."""
+"""What the gateway and the supervisor share: the engine's address, and counts of the traffic."""
 
 from dataclasses import dataclass, field
 
@@ -18,10 +18,8 @@ class Upstream:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {
-            "Content-Type": "application/json",
-            **({"Authorization": f"Bearer {self.key}"} if self.key else {}),
-        }
+        authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        return {"Content-Type": "application/json", **authorization}
 
 
 @dataclass

@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.hardware.host import visible
 from launcher.hardware.machine import Device, Machine, Problem
-from launcher.hardware.probe import read, visible
+from launcher.process.probe import read
 from launcher.units import GIB, parse_version
 
 # Below this, the GPU is the small one inside a CPU, which ROCm's builds of torch do not run on.

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from launcher.hardware.host import visible
 from launcher.hardware.machine import Device, Machine, Problem
-from launcher.hardware.probe import ProbeFailed, output, read, run, visible
+from launcher.process.probe import ProbeFailed, command_output, read, run
 from launcher.units import MIB
 
 USABLE_HEALTH = ("OK", "Warning")
@@ -55,7 +56,7 @@ def detect(machine: Machine, root: Path) -> Machine:
         problem = Problem("device-not-visible", f"An Ascend driver is present, but {error}.", fix)
         return replace(machine, unusable=(problem,))
 
-    logical_ids = parse_mapping(output(npu_smi or "npu-smi", "info", "-m"))
+    logical_ids = parse_mapping(command_output(npu_smi or "npu-smi", "info", "-m"))
     devices, problems = {}, []
     for position, chip in enumerate(chips):
         listed = position if chip.logical_id is None else chip.logical_id
@@ -92,18 +93,18 @@ def parse_mapping(text: str) -> dict[tuple[int, int], int]:
     return {(int(card), int(chip)): int(logical) for card, chip, logical in rows}
 
 
-def with_ascend_variables(
-    command: tuple[str, ...], scripts: tuple[str, ...] = CANN_SCRIPTS
-) -> tuple[str, ...]:
-    return ("bash", "-c", SOURCE_THEN_EXEC, "bash", ":".join(scripts), *command)
+def with_ascend_variables(command: tuple[str, ...], *scripts: str) -> tuple[str, ...]:
+    """The command, run after CANN's set-up scripts and these. A relative path is under the Ascend folder."""
+    return ("bash", "-c", SOURCE_THEN_EXEC, "bash", ":".join((*CANN_SCRIPTS, *scripts)), *command)
 
 
-def install_roots(root: Path = Path("/")) -> list[Path]:
+def ascend_folders(root: Path = Path("/")) -> list[Path]:
+    """The folders that hold Huawei's software: the user's, then the system's."""
     return [folder for folder in (Path.home() / "Ascend", root / "usr/local/Ascend") if folder.is_dir()]
 
 
 def installed_version(root: Path, component: str) -> str | None:
-    for folder in install_roots(root):
+    for folder in ascend_folders(root):
         for path in (path for pattern in VERSION_FILES[component] for path in folder.glob(pattern)):
             for field in VERSION_FIELDS:
                 if found := re.search(rf"^\s*{field}\s*(\S+)", read(path), re.M | re.I):

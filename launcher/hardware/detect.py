@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from launcher.files import free_space, nearest_existing
-from launcher.hardware import amd, ascend, host, nvidia, probe
+from launcher.hardware import amd, ascend, host, nvidia
 from launcher.hardware.machine import Device, Machine, Problem
+from launcher.hardware.toolkit import toolkit_version
+from launcher.process import probe
 from launcher.units import GIB
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ def detect(home: Path, hub_cache: Path, root: Path = Path("/")) -> Machine:
         except NoAnswer:
             return otherwise
 
-    toolkit = probe.in_background(nvidia.toolkit_version)
+    toolkit = probe.in_background(toolkit_version)
     runtime = probe.in_background(_container_runtime)
     disks = probe.in_background(partial(_disks, home, hub_cache))
     machine = detect_accelerators(_detect_host(root), root)
@@ -99,7 +101,7 @@ def _apple(machine: Machine, root: Path) -> Machine:
 
 def _container_runtime() -> Literal["docker", "podman"] | None:
     # The docker client is often installed without a daemon that it may talk to.
-    if probe.output("docker", "version", "--format", "{{.Server.Version}}").strip():
+    if probe.command_output("docker", "version", "--format", "{{.Server.Version}}").strip():
         return "docker"
     return "podman" if shutil.which("podman") else None
 

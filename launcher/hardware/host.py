@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from launcher.hardware.probe import output, read
+from launcher.process.probe import command_output, read
 
 USEFUL_FLAGS = frozenset(
     {"avx", "avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "avx512_fp16"}
@@ -20,8 +20,8 @@ USEFUL_FLAGS = frozenset(
 
 def cpu_name_and_flags(root: Path) -> tuple[str, frozenset[str]]:
     if sys.platform == "darwin":
-        name = output("sysctl", "-n", "machdep.cpu.brand_string").strip()
-        has_bfloat16 = output("sysctl", "-n", "hw.optional.arm.FEAT_BF16").strip() == "1"
+        name = command_output("sysctl", "-n", "machdep.cpu.brand_string").strip()
+        has_bfloat16 = command_output("sysctl", "-n", "hw.optional.arm.FEAT_BF16").strip() == "1"
         return name or "CPU", frozenset({"bf16"} if has_bfloat16 else ())
     info = read(root / "proc/cpuinfo")
     model = re.search(r"^model name\s*:\s*(.+)$", info, re.M)
@@ -63,6 +63,12 @@ def shared_memory(root: Path) -> int | None:
 
 def is_wsl(root: Path) -> bool:
     return "microsoft" in read(root / "proc/sys/kernel/osrelease").lower()
+
+
+def visible(variable: str) -> list[str] | None:
+    """The entries of a *_VISIBLE_DEVICES variable; None when it is not set."""
+    value = os.environ.get(variable)
+    return None if value is None else [entry.strip() for entry in value.split(",") if entry.strip()]
 
 
 def _page_cache(group: Path) -> int:

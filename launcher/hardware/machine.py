@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from launcher.units import Version, size
+from launcher.units import Version, dotted, size
 
 DeviceKind = Literal["cpu", "cuda", "rocm", "npu", "mps"]
 
@@ -100,6 +100,13 @@ class Machine:
         if self.wsl:
             return "Update the NVIDIA driver in Windows, never inside WSL, then run `wsl --shutdown`."
         return "Update the NVIDIA driver, then reboot."
+
+    def toolkit_mismatch(self, torch_cuda: Version) -> str | None:
+        """Why the toolkit cannot build kernels for this torch. Neither torch nor DeepSpeed checks that."""
+        toolkit = self.cuda_toolkit
+        if toolkit and torch_cuda and toolkit[0] != torch_cuda[0]:
+            return f"The CUDA toolkit is {dotted(toolkit)}, and torch is built for CUDA {dotted(torch_cuda)}."
+        return None
 
     def describe(self) -> str:
         host = f"{self.cores} cores, {size(self.memory_free)} of {size(self.memory_total)} RAM free"

@@ -1,8 +1,6 @@
-"""NVIDIA cards through NVML, and the CUDA toolkit."""
+"""NVIDIA cards through NVML."""
 
 import os
-import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +8,9 @@ from typing import Any
 
 import pynvml
 
+from launcher.hardware.host import visible
 from launcher.hardware.machine import Device, Machine, Problem
-from launcher.hardware.probe import has_pci_accelerator, output, visible
-from launcher.units import Version, parse_version
+from launcher.process.probe import read
 
 PCI_VENDOR = "0x10de"
 
@@ -28,19 +26,16 @@ def detect(machine: Machine, root: Path) -> Machine:
         pynvml.nvmlShutdown()
 
 
-def find_nvcc() -> Path:
-    """The compiler that torch would use, looked for in torch's order."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    return Path(home, "bin/nvcc") if home else Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc")
-
-
-def toolkit_version() -> Version:
-    release = re.search(r"release ([\d.]+)", output(find_nvcc(), "--version"))
-    return parse_version(release[1])[:2] if release else ()
+def _has_pci_card(root: Path) -> bool:
+    display_or_accelerator = ("0x03", "0x12")
+    return any(
+        read(device / "vendor") == PCI_VENDOR and read(device / "class").startswith(display_or_accelerator)
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
 
 
 def _driver_problems(machine: Machine, root: Path, error: Any) -> Iterator[Problem]:
-    has_card = has_pci_accelerator(root, PCI_VENDOR) or (root / "dev/nvidiactl").exists()
+    has_card = _has_pci_card(root) or (root / "dev/nvidiactl").exists()
     if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
         message = "The NVIDIA driver was updated, and the kernel still runs the old one."
         yield Problem("device-not-visible", message, "Reboot.")

@@ -36,10 +36,10 @@ def read_weights(
     found = (index.quantization for index in indexes.values())
     quantization = next(filter(None, found), None) or _quantization(source, config)
 
-    tallies = {name: _tally(index.tensors, quantization) for name, index in indexes.items()}
-    total = sum(tallies.values(), Counter[str]())
+    counts = {name: _count(index.tensors, quantization) for name, index in indexes.items()}
+    total = sum(counts.values(), Counter[str]())
     if unread := sum(source.sizes[name] for name in names if name not in indexes):
-        total += _estimate(unread, list(tallies.values()), config)
+        total += _estimate(unread, list(counts.values()), config)
     if not total["parameters"]:
         raise source.damaged("the checkpoint holds no tensors", "weights-missing")
     by_dtype = {dtype: total[dtype] for dtype in FLOAT_DTYPES.values()}
@@ -80,31 +80,31 @@ def _read_index(source: Source, format: Format, name: str) -> PickleIndex | None
         raise
 
 
-def _tally(tensors: list[Tensor], quantization: Quantization | None) -> Counter[str]:
-    tally = Counter[str]()
+def _count(tensors: list[Tensor], quantization: Quantization | None) -> Counter[str]:
+    count = Counter[str]()
     for tensor in tensors:
-        tally["stored"] += tensor.stored_bytes
+        count["stored"] += tensor.stored_bytes
         if quantization and SCALES.search(tensor.name):
-            tally["packed"] += tensor.stored_bytes
+            count["packed"] += tensor.stored_bytes
         elif tensor.dtype in FLOAT_DTYPES:
-            tally["parameters"] += tensor.values
-            tally[FLOAT_DTYPES[tensor.dtype]] += tensor.values
+            count["parameters"] += tensor.values
+            count[FLOAT_DTYPES[tensor.dtype]] += tensor.values
             is_fused = len(tensor.shape) == 3 and ".experts." in tensor.name
-            tally["fused"] += is_fused
+            count["fused"] += is_fused
             if is_fused or (len(tensor.shape) == 2 and not NOT_LINEAR.search(tensor.name)):
-                tally["linear"] += tensor.values
+                count["linear"] += tensor.values
         else:
-            tally["packed"] += tensor.stored_bytes
+            count["packed"] += tensor.stored_bytes
             if quantization and (tensor.dtype == "U8" or PACKED_IN_32_BITS.search(tensor.name)):
-                tally["parameters"] += tensor.stored_bytes * 8 // quantization.bits
+                count["parameters"] += tensor.stored_bytes * 8 // quantization.bits
             elif tensor.dtype == "I8" or tensor.dtype.startswith("F8"):
-                tally["parameters"] += tensor.values
-    return tally
+                count["parameters"] += tensor.values
+    return count
 
 
-def _estimate(stored: int, tallies: list[Counter[str]], config: Mapping[str, Any]) -> Counter[str]:
+def _estimate(stored: int, counts: list[Counter[str]], config: Mapping[str, Any]) -> Counter[str]:
     """Unread shards are taken to be like the middle ones; failing that, to hold the config's dtype."""
-    if typical := sum(tallies[1:-1] or tallies, Counter[str]()):
+    if typical := sum(counts[1:-1] or counts, Counter[str]()):
         return Counter({key: amount * stored // typical["stored"] for key, amount in typical.items()})
     named = config.get("dtype") or config.get("torch_dtype")
     dtype = named if named in ("bfloat16", "float16") else "float32"
@@ -127,15 +127,9 @@ def _quantization(source: Source, config: Mapping[str, Any]) -> Quantization | N
     if method == "bitsandbytes":
         return Quantization(method, 8 if options.get("load_in_8bit") else 4, options=options)
     groups = options.get("config_groups")
-    schemes = (
-        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-        if isinstance(groups, dict)
-        else []
-    )
-    stated = [
-        options.get("bits"),
-        options.get("w_bit"),
-        *(s.get("num_bits") for s in schemes if isinstance(s, dict)),
-    ]
+    groups = groups.values() if isinstance(groups, dict) else ()
+    schemes = [group.get("weights") for group in groups if isinstance(group, dict)]
+    stated = [options.get("bits"), options.get("w_bit")]
+    stated += [scheme.get("num_bits") for scheme in schemes if isinstance(scheme, dict)]
     bits = next((bits for bits in stated if isinstance(bits, int) and bits > 0), DEFAULT_BITS.get(method, 4))
     return Quantization(method, bits, options=options)

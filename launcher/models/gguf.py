@@ -16,29 +16,10 @@ TYPE_IN_NAME = re.compile(
     r"(?<![a-z0-9])(?:(?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])", re.I
 )
 FILE_TYPES = {
-    **{
-        0: "F32",
-        1: "F16",
-        32: "BF16",
-        2: "Q4_0",
-        3: "Q4_1",
-        7: "Q8_0",
-        8: "Q5_0",
-        9: "Q5_1",
-        10: "Q2_K",
-        18: "Q6_K",
-    },
-    **{
-        11: "Q3_K_S",
-        12: "Q3_K_M",
-        13: "Q3_K_L",
-        14: "Q4_K_S",
-        15: "Q4_K_M",
-        16: "Q5_K_S",
-        17: "Q5_K_M",
-        38: "MXFP4",
-    },
-}
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S",
+    12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K",
+    32: "BF16", 38: "MXFP4",
+}  # fmt: skip
 PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 AS_CONFIG = {
     "block_count": "num_hidden_layers",
@@ -56,12 +37,9 @@ NOT_MODELS = re.compile(r"mmproj|imatrix|^\.", re.I)
 
 
 def gguf_names(source: Source) -> list[str]:
-    """One name for each model: of a split one, any part stands for all."""
-    names = [
-        n
-        for n in source.sizes
-        if n.lower().endswith(".gguf") and not NOT_MODELS.search(PurePosixPath(n).name)
-    ]
+    """One name for each model: a split model is listed by its first part."""
+    names = [name for name in source.sizes if name.lower().endswith(".gguf")]
+    names = [name for name in names if not NOT_MODELS.search(PurePosixPath(name).name)]
     return sorted({all_shards(source, name)[0] for name in names})
 
 
@@ -78,11 +56,8 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
     headers = [read_header(source, name) for name in sample.values()]
     metadata, parameters = headers[0].metadata, sum(header.parameters for header in headers)
     kind = str(metadata.get("general.architecture"))
-    if (
-        metadata.get(f"{kind}.attention.causal") is False
-        or kind in ("clip", "t5", "t5encoder")
-        or not parameters
-    ):
+    is_encoder = metadata.get(f"{kind}.attention.causal") is False or kind in ("clip", "t5", "t5encoder")
+    if is_encoder or not parameters:
         message = f"{source.name} is a {kind} model, which does not generate text."
         raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")
     config = _config(metadata, kind)
@@ -95,21 +70,10 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
         stated = FILE_TYPES.get(metadata.get("general.file_type", -1)) if files is sample else None
         label = stated or _type_in_name(first) or "GGUF"
         digit = re.search(r"\d", label)
-        quantization = (
-            None
-            if label in PLAIN
-            else Quantization(label, int(digit[0]) if digit else 8 * stored // parameters)
-        )
-        weights = Weights(
-            "gguf",
-            tuple(files.values()),
-            stored,
-            parameters,
-            PLAIN.get(label, "float16"),
-            0,
-            stored,
-            quantization=quantization,
-        )
+        bits = int(digit[0]) if digit else 8 * stored // parameters
+        quantization = None if label in PLAIN else Quantization(label, bits)
+        names, dtype = tuple(files.values()), PLAIN.get(label, "float16")
+        weights = Weights("gguf", names, stored, parameters, dtype, 0, stored, quantization=quantization)
         origin = source.origin({name: name for name in files.values()})
         if not origin.repo:
             part = SHARD.fullmatch(first)
@@ -129,16 +93,10 @@ def _matching(source: Source, variant: str | None) -> list[str]:
         types = {_type_in_name(name) or name for name in names}
         fix = suggest(variant or "", types) if names else "Leave out what follows the colon."
         raise StokerError("model-not-found", f"{source.name} has no GGUF file for {variant}.", fix)
-    if (
-        len({TYPE_IN_NAME.sub("", PurePosixPath(name).name.lower()).split("-0000")[0] for name in matching})
-        > 1
-        and source.is_folder
-    ):
-        raise StokerError(
-            "model-not-found",
-            f"{source.folder} holds several models.",
-            f"Name one file, such as {source.folder / matching[0]}",
-        )
+    stems = {TYPE_IN_NAME.sub("", PurePosixPath(name).name.lower()).split("-0000")[0] for name in matching}
+    if len(stems) > 1 and source.is_folder:
+        fix = f"Name one file, such as {source.folder / matching[0]}"
+        raise StokerError("model-not-found", f"{source.folder} holds several models.", fix)
     return matching
 
 

@@ -12,17 +12,8 @@ SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "
 STRING, ARRAY = 8, 9
 LONGEST_ARRAY_KEPT = 1024  # of longer ones, such as the vocabulary, only the length is kept
 # By tensor type: the values in a block, and its bytes. Enough of them to tell a truncated file.
-BLOCKS = {
-    0: (1, 4),
-    1: (1, 2),
-    30: (1, 2),
-    2: (32, 18),
-    6: (32, 22),
-    8: (32, 34),
-    12: (256, 144),
-    13: (256, 176),
-    14: (256, 210),
-}
+BLOCKS = {0: (1, 4), 1: (1, 2), 30: (1, 2), 2: (32, 18), 6: (32, 22), 8: (32, 34)}
+BLOCKS |= {12: (256, 144), 13: (256, 176), 14: (256, 210)}  # the K-quants
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from launcher.errors import StokerError
 from launcher.files import digest
-from launcher.hardware.probe import in_background
 from launcher.models.model import Origin
 from launcher.models.reference import hub_cache
 from launcher.models.source import Source
+from launcher.process.probe import in_background
 from launcher.units import KIB
 
 TIMEOUT = 20
@@ -128,8 +128,7 @@ def hub_errors(repo: str, revision: str) -> Iterator[None]:
 
 
 def _unreachable(why: str) -> StokerError:
-    fix = "Check the network and HTTPS_PROXY, set HF_ENDPOINT to a mirror, or give a model's folder."
-    return StokerError("hub-unreachable", f"Cannot reach the Hub at {constants.ENDPOINT}: {why}.", fix)
+    return StokerError("hub-unreachable", f"Cannot reach the Hub at {constants.ENDPOINT}: {why}.")
 
 
 def _storage(repo: str) -> Path:
@@ -196,7 +195,7 @@ class _RemoteFile(io.RawIOBase):
             # A mirror that ignores ranges sends the whole file, of which only the start is worth taking.
             skip = 0 if reply.status_code == 206 else start
             if skip > 8 * READ_AHEAD:
-                raise StokerError("no-ranges", "The Hub does not send parts of files.", "Download the model.")
+                raise StokerError("no-ranges", "The Hub does not send parts of files.")
             for chunk in reply.iter_bytes():
                 data += chunk
                 if len(data) >= skip + end - start and reply.status_code != 206:

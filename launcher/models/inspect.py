@@ -25,15 +25,11 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
     source = _open(reference, settings.offline)
     try:
         has_only_gguf = gguf_names(source) and not selection.has_other_weights(source)
-        return (
-            read_gguf_models(source, reference.variant)
-            if reference.variant or has_only_gguf
-            else [_read(source)]
-        )
+        is_gguf = reference.variant or has_only_gguf
+        return read_gguf_models(source, reference.variant) if is_gguf else [_read(source)]
     except (TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise source.damaged(
-            f"its config has a value of the wrong kind ({error})", "config-invalid"
-        ) from error
+        what = f"its config has a value of the wrong kind ({error})"
+        raise source.damaged(what, "config-invalid") from error
 
 
 def _open(reference: Reference, offline: bool) -> Source:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from launcher.units import count, size
+from launcher.workers.openai_api.tools import dialect_of
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class Model:
     @property
     def text_type(self) -> str:
         return str(self.text_config.get("model_type") or self.model_type)
+
+    @property
+    def tool_format(self) -> str | None:
+        """How its chat template writes tool calls: hermes, qwen3-xml, mistral or llama3."""
+        return dialect.name if (dialect := dialect_of(self.chat_template)) else None
 
     def describe(self) -> str:
         weights = self.weights

@@ -35,6 +35,7 @@ DTYPES = {
     }.items()
     for name in names
 }
+TORCH_MODULES = ("torch", "torch._utils", "torch._tensor", "torch.storage")
 HARMLESS = {"_codecs.encode", "builtins.set", "__builtin__.set", "builtins.bytearray", "collections.Counter"}
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -95,10 +96,7 @@ class _Reader(pickle._Unpickler):  # The C version allocates as much memory as a
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return lambda *items: OrderedDict(*items)
-        if (
-            module in ("torch", "torch._utils", "torch._tensor", "torch.storage")
-            or f"{module}.{name}" in HARMLESS
-        ):
+        if module in TORCH_MODULES or f"{module}.{name}" in HARMLESS:
             return _Name(name)
         raise _NeedsCode(f"{module}.{name}")
 
@@ -161,7 +159,7 @@ class _Bounded:
 
 
 def _index(loaded: Any, mappable: bool) -> PickleIndex:
-    contents = layout.sort_out(loaded, lambda value: isinstance(value, _View))
+    contents = layout.classify(loaded, lambda value: isinstance(value, _View))
     index = PickleIndex(mappable=mappable)
     tied_once = {view: name for name, view in reversed(contents.tensors.items())}
     index.tensors = [view.tensor(name) for view, name in tied_once.items()]

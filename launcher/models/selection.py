@@ -102,21 +102,15 @@ def _of_format(source: Source, standard: str, endings: tuple[str, ...]) -> dict[
     ]
     shard = next(filter(SHARD.fullmatch, names), None)
     index = source.find(f"{standard}.index.json")
-    if (
-        index
-        and names
-        and (not shard or source.is_on_disk(index) or source.sizes[index] < LARGEST_INDEX_TO_FETCH)
-    ):
+    is_cheap = index and (source.is_on_disk(index) or source.sizes[index] < LARGEST_INDEX_TO_FETCH)
+    if index and names and (is_cheap or not shard):
         return require(source, _listed_in(source, index))
     return require(source, all_shards(source, shard) if shard else names)
 
 
 def _listed_in(source: Source, index: str) -> list[str]:
     weight_map = source.read_json(index, HEADER_LIMIT, "weights-corrupt").get("weight_map")
-    if (
-        not weight_map
-        or not isinstance(weight_map, dict)
-        or not all(isinstance(n, str) for n in weight_map.values())
-    ):
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) for name in names):
         raise source.damaged(f"{index} lists no shards")
-    return sorted(set(weight_map.values()))
+    return sorted(set(names))

@@ -1,6 +1,6 @@
 """A model's dimensions, from a config in any of the spellings that are in use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from launcher.errors import StokerError
@@ -8,7 +8,10 @@ from launcher.models.families import family
 from launcher.models.model import Shape
 
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
-SPELLINGS = {
+CONTEXT_SPELLINGS = """
+    max_position_embeddings n_positions seq_length max_seq_len max_sequence_length model_max_length
+""".split()
+SPELLINGS: dict[str, Sequence[str]] = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "hidden": ("hidden_size", "n_embd", "n_embed", "d_model"),
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
@@ -17,16 +20,14 @@ SPELLINGS = {
     "intermediate": ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner"),
     "vocabulary": ("padded_vocab_size", "vocab_size"),
     "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
-    "context": (
-        *("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
-        *("max_sequence_length", "model_max_length"),
-    ),
+    "context": CONTEXT_SPELLINGS,
 }
 # A switch that turns grouped attention on, and the key that then counts the groups.
 GROUP_SWITCHES = {
     "multi_query_attention": "multi_query_group_num",
     "group_query_attention": "num_query_groups",
 }
+LAYER_KIND_KEYS = "layer_types layers_block_type block_types hybrid_override_pattern attn_type_list".split()
 CONTEXT_WHEN_UNSTATED = 2048
 MOST_LAYERS = 10_000
 
@@ -44,7 +45,7 @@ def read_shape(text: Mapping[str, Any]) -> Shape:
     hidden, heads = config.number("hidden"), config.number("heads")
     if not 0 < layers <= MOST_LAYERS or not hidden:
         message = "config.json does not give a usable number of layers and hidden size."
-        raise StokerError("config-invalid", message, "Restore the model's original config.json.")
+        raise StokerError("config-invalid", message)
     kv_heads = _kv_heads(config, heads)
     head_size = config.number("head_size") or (hidden // heads if heads else 0)
     attending = _attention_layers(config, layers) if heads else []
@@ -94,7 +95,7 @@ class _Config:
                 continue
             if not all(isinstance(number, int | float) and abs(number) < 2**40 for number in numbers):
                 message = f"config.json has {value!r} for {key}, where a number belongs."
-                raise StokerError("config-invalid", message, "Restore the model's original config.json.")
+                raise StokerError("config-invalid", message)
             return max(0, int(max(numbers)))
         return 0
 
@@ -112,13 +113,7 @@ def _kv_heads(config: _Config, heads: int) -> int:
 def _attention_layers(config: _Config, layers: int) -> list[int]:
     """Hybrid models say in many ways which layers attend; the rest are recurrent or feed-forward."""
     every = range(layers)
-    for key in (
-        "layer_types",
-        "layers_block_type",
-        "block_types",
-        "hybrid_override_pattern",
-        "attn_type_list",
-    ):
+    for key in LAYER_KIND_KEYS:
         if (kinds := config.get(key)) and isinstance(kinds, list | str):
             return [layer for layer in every if _attends(kinds[layer % len(kinds)])]
     for key in ("attn_layer_indices", "full_attn_idxs"):

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from launcher.models.source import HEADER_LIMIT, Source
@@ -13,6 +14,8 @@ FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "
 
 @dataclass(frozen=True)
 class Tensor:
+    """An entry in a checkpoint's header. `offset` is where its bytes begin in the file."""
+
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
@@ -22,6 +25,11 @@ class Tensor:
     @property
     def values(self) -> int:
         return math.prod(self.shape)
+
+
+def list_tensors(file: Path) -> list[Tensor]:
+    """The tensors of a safetensors file, from its header alone."""
+    return read_safetensors(Source.from_folder(str(file.parent), file.parent), file.name)
 
 
 def read_safetensors(source: Source, name: str) -> list[Tensor]:

@@ -1,17 +1,19 @@
 """One backend's best plan for a model, or its reason for having none."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 from launcher.backend import Backend, Change, Job, Needs, Support
 from launcher.errors import StokerError, usage_error
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
-from launcher.planning.fit import Fitter, Loss
+from launcher.planning.dtype import UnusableDtype
+from launcher.planning.fit import Compromise, DoesNotFit, Fitter
+from launcher.planning.pickle_converter import brings_converter, conversion_needs
 from launcher.planning.plan import Facts, Plan
+from launcher.planning.recipe import Recipe, write_recipe
 from launcher.settings import Settings
 from launcher.units import GIB, size
-from launcher.weights.recipe import Recipe, write_recipe
-from launcher.weights.tools import brings_converter, conversion_needs
 
 DEVICE_NAMES = {
     "cpu": "a CPU",
@@ -22,16 +24,17 @@ DEVICE_NAMES = {
 }
 
 
+class OtherDevice(StokerError):
+    """The engine is for another kind of device."""
+
+
 def usable_devices(machine: Machine, settings: Settings) -> tuple[Device, ...]:
     cards = machine.accelerators
     if settings.devices is None:
         # One engine drives one kind of card; among those, the emptiest go first.
         best = max(cards, key=lambda card: card.memory_free, default=machine.host)
-        alike = [
-            card
-            for card in cards
-            if (card.kind, card.capability, card.gfx) == (best.kind, best.capability, best.gfx)
-        ]
+        chip = attrgetter("kind", "capability", "gfx")
+        alike = [card for card in cards if chip(card) == chip(best)]
         return tuple(sorted(alike, key=lambda card: -card.memory_free)) or (machine.host,)
     if max(settings.devices) >= len(cards):
         present = f"{machine.name} has {len(cards) or 'no'} usable accelerators"
@@ -42,7 +45,7 @@ def usable_devices(machine: Machine, settings: Settings) -> tuple[Device, ...]:
 
 def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
     settings, machine = facts.settings, facts.machine
-    job = Job(model, machine, settings, usable_devices(machine, settings), facts.environments)
+    job = Job(model, machine, settings, usable_devices(machine, settings), facts.environments, backend.name)
     try:
         return _plan_on(backend, job, facts)
     except StokerError as error:
@@ -51,41 +54,40 @@ def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
         try:
             plan = _plan_on(backend, replace(job, devices=(machine.host,)), facts)
         except StokerError as on_cpu:
-            raise (error if job.device.kind in backend.kinds else on_cpu) from None
-        # A dtype that was asked for is a matter for the accelerator, not a reason to leave it.
-        if settings.dtype and error.cause.startswith("dtype"):
+            if job.device.kind not in backend.kinds:
+                raise
+            if isinstance(on_cpu, DoesNotFit) and not isinstance(error, DoesNotFit):
+                on_cpu.message = f"{error.message} {on_cpu.message}"
+                raise
+            raise error from None
+        if isinstance(error, UnusableDtype):  # A dtype that was asked for is no reason to leave the GPU.
             raise
         moved = Change("device", job.device.kind, "cpu", error.message.rstrip("."))
-        return replace(plan, loss=plan.loss + Loss.ON_THE_CPU, changes=(moved, *plan.changes))
+        return replace(
+            plan, compromise=plan.compromise + Compromise.ON_THE_CPU, changes=(moved, *plan.changes)
+        )
 
 
 def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     if job.device.kind not in backend.kinds:
         wanted = " or ".join(DEVICE_NAMES[kind] for kind in backend.kinds)
-        raise StokerError(
-            "device-unsupported", f"It needs {wanted}.", "Choose another engine with --backend."
-        )
+        raise OtherDevice("device-unsupported", f"{job.engine} needs {wanted}.", "Choose another --backend.")
     support = backend.support(job)
     if job.settings.nodes > 1 and not support.spans_nodes:
-        raise usage_error("It runs on one node only.", "Leave out --nodes, or choose another engine.")
-    fit = Fitter(backend, job, support, facts.lessons).fit()
+        raise usage_error(
+            f"{job.engine} runs on one node only.", "Leave out --nodes, or choose another engine."
+        )
+    fit = Fitter(backend, job, support, facts.past_failures).fit()
     if fit.setup.quantize and support.needs_to_quantize:
         support = replace(support, needs=support.needs_to_quantize)
     recipe = write_recipe(job, support, fit.setup)
     environment = support.needs.pick(job) if support.needs else None
     is_prepared = recipe.folder(job.model, job.settings.home).name in facts.prepared
     to_install = _missing(job, support, recipe, is_prepared)
+    changes = (*fit.changes, *recipe.changes, *support.notes)
+    compromise = max(fit.compromise, Compromise.DEQUANTIZED) if support.dequantize else fit.compromise
     plan = Plan(
-        backend,
-        job,
-        support,
-        fit.setup,
-        fit.memory,
-        recipe,
-        environment,
-        to_install,
-        changes=(*fit.changes, *recipe.changes, *support.notes),
-        loss=max(fit.loss, Loss.WIDENED) if support.dequantize else fit.loss,
+        backend, job, support, fit.setup, fit.memory, recipe, environment, to_install, changes, compromise
     )
     _check_installs(plan)
     _check_host(plan, is_prepared)
@@ -109,23 +111,20 @@ def _check_installs(plan: Plan) -> None:
     install = f"Run `serve install {plan.backend}` first."
     if settings.no_install or settings.offline:
         flag = "--no-install" if settings.no_install else "--offline"
-        message = f"It needs {plan.to_install[0].summary}, and {flag} forbids installing."
+        message = f"{plan.backend} needs {plan.to_install[0].summary}, and {flag} forbids installing."
         raise StokerError(
             "engine-not-installed", message, f"Run the same command once without {flag}. Or: {install}"
         )
     if plan.awaits_install_request and not settings.backend:
-        raise StokerError("engine-not-installed", "It is not installed, and takes minutes to build.", install)
+        message = f"{plan.backend} is not installed, and takes minutes to build."
+        raise StokerError("engine-not-installed", message, install)
 
 
 def _check_host(plan: Plan, is_prepared: bool) -> None:
     job, machine, weights = plan.job, plan.job.machine, plan.model.weights
-    if (
-        weights.unmappable_bytes
-        and not is_prepared
-        and weights.unmappable_bytes + GIB // 2 > machine.memory_free
-    ):
-        needed, free_memory = size(weights.unmappable_bytes + GIB // 2), size(machine.memory_free)
-        message = f"Converting this old pickle needs {needed} of main memory, and {free_memory} is free."
+    needed, available = weights.unmappable_bytes + GIB // 2, size(machine.memory_free)
+    if weights.unmappable_bytes and not is_prepared and needed > machine.memory_free:
+        message = f"Converting this old pickle needs {size(needed)} of RAM, and {available} is free."
         job.predict_failure(
             "host-out-of-memory", message, "Run `serve prepare --out DIR` on a larger machine."
         )
@@ -141,5 +140,6 @@ def _check_host(plan: Plan, is_prepared: bool) -> None:
     for parts, free in disks:
         if free is not None and sum(parts.values()) > free:
             listed = ", ".join(f"{size(amount)} for {part}" for part, amount in parts.items() if amount)
-            fix = "Free some space (`serve cache` shows what Stoker holds), or move STOKER_HOME or HF_HOME."
-            job.predict_failure("disk-full", f"Needs disk space ({listed}), and {size(free)} is free.", fix)
+            job.predict_failure(
+                "disk-full", f"{job.engine} needs disk space ({listed}), and {size(free)} is free."
+            )

@@ -1,15 +1,27 @@
 """What will happen, and why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.backend import Backend, Change, Environment, Job, Launch, Memory, Needs, Setup, Site, Support
+from launcher.backend import (
+    Backend,
+    Change,
+    Environment,
+    Job,
+    Launch,
+    Memory,
+    Needs,
+    PythonNeeds,
+    Setup,
+    Site,
+    Support,
+)
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
+from launcher.planning.recipe import Recipe
 from launcher.settings import Settings
-from launcher.weights.recipe import Recipe
 
 SCHEMA = 1
 
@@ -20,19 +32,21 @@ class Rejection:
     cause: str
     why: str
     fix: str
+    for_other_devices: bool = False  # the engine runs on no device of this machine's kind
+    shortfall: tuple[bool, float] = (False, 0)  # see DoesNotFit
 
-    def to_json(self) -> dict[str, str]:
-        return {"backend": self.backend, "cause": self.cause, "why": self.why}
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("backend", "cause", "why", "for_other_devices")}
 
 
 @dataclass(frozen=True)
-class Lessons:
-    """What failed starts have taught. Planning again with these is how a remedy is applied."""
+class PastFailures:
+    """What failed starts have shown. A remedy adds to these, and plans again."""
 
     failed_dtypes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (backend, dtype): why
     longest_context: Mapping[str, int] = field(default_factory=dict)
     failed_backends: tuple[Rejection, ...] = ()
-    exceeds_float16: str | None = None  # a tensor that does
+    exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
 
 
 @dataclass(frozen=True)
@@ -42,9 +56,12 @@ class Facts:
     settings: Settings
     backends: tuple[Backend, ...]
     environments: tuple[Environment, ...] = ()
-    lessons: Lessons = field(default_factory=Lessons)
+    past_failures: PastFailures = field(default_factory=PastFailures)
     broken_backends: tuple[Rejection, ...] = ()
     prepared: frozenset[str] = frozenset()  # the names of the prepared copies that exist
+
+    def with_settings(self, **values: object) -> "Facts":
+        return replace(self, settings=self.settings.changed(**values))
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,7 @@ class Plan:
     environment: Environment | None  # None until it is installed
     to_install: tuple[Needs, ...]
     changes: tuple[Change, ...]
-    loss: int  # how far down the ladder of compromises it went
+    compromise: int  # the largest Compromise that it makes
     reason: str = ""
     advice: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
@@ -91,7 +108,7 @@ class Plan:
 
     @property
     def awaits_install_request(self) -> bool:
-        """Its engine is missing, and takes too long to install unasked."""
+        """The engine is missing, and takes too long to install unasked."""
         return self.environment is None and not self.support.installs_unasked
 
     def describe(self) -> str:
@@ -110,7 +127,7 @@ class Plan:
         return self.launch(Site(environment, self.model_folder, self.name, 49152, "", home / "run" / "ID"))
 
     def to_json(self) -> dict[str, Any]:
-        memory, setup = self.memory, self.setup
+        memory, setup, needs = self.memory, self.setup, self.support.needs
         return {
             "ok": True,
             "schema": SCHEMA,
@@ -124,7 +141,7 @@ class Plan:
             "context": setup.context,
             "command": list(self.preview().command),
             "install": [{"what": needs.summary, "bytes": needs.disk_bytes} for needs in self.to_install],
-            "pins": list(getattr(self.support.needs, "all_pins", ())),
+            "pins": list(needs.all_pins) if isinstance(needs, PythonNeeds) else [],
             "download_bytes": self.model.origin.download_bytes,
             "fallbacks": list(self.fallbacks),
             "model": self.model.to_json(),

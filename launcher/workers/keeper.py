@@ -23,12 +23,12 @@ CLEANUP_TIMEOUT = 30
 
 
 def main(arguments: list[str]) -> None:
-    order = json.loads(arguments[0])
-    lifeline, report = order["lifeline"], order["report"]
+    config = json.loads(arguments[0])
+    launcher_pipe, report = config["launcher_pipe"], config["report"]
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # Daemons that leave the session become our children.
-    wake_up, ring = os.pipe()
-    os.set_blocking(ring, False)
-    signal.set_wakeup_fd(ring)
+    wake_up, wake_up_writer = os.pipe()
+    os.set_blocking(wake_up_writer, False)
+    signal.set_wakeup_fd(wake_up_writer)
     for number in (*STOP_SIGNALS, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
 
@@ -40,13 +40,13 @@ def main(arguments: list[str]) -> None:
     _tell(report, str(child.pid))
 
     while _is_running(child):
-        readable = select.select([lifeline, wake_up], [], [])[0]
-        if lifeline in readable or set(os.read(wake_up, 64)) & set(STOP_SIGNALS):
-            _ask_to_stop(child, order["signal"], order["grace"])
+        readable = select.select([launcher_pipe, wake_up], [], [])[0]
+        if launcher_pipe in readable or set(os.read(wake_up, 64)) & set(STOP_SIGNALS):
+            _ask_to_stop(child, config["signal"], config["grace"])
             break
-    if order["cleanup"]:
+    if config["cleanup"]:
         with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(order["cleanup"], capture_output=True, timeout=CLEANUP_TIMEOUT)
+            subprocess.run(config["cleanup"], capture_output=True, timeout=CLEANUP_TIMEOUT)
     end_session(os.getpid())
     code = child.wait()
     sys.exit(code if code >= 0 else 128 - code)
@@ -118,6 +118,6 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _tell(descriptor: int, text: str) -> None:
-    with suppress(OSError):  # The launcher may be dead already; the lifeline then says so.
+    with suppress(OSError):  # The launcher may be dead already; its pipe then says so.
         os.write(descriptor, text.encode())
     os.close(descriptor)

@@ -42,7 +42,7 @@ class Relay:
         command = [
             os.environ["REAL_PYTHON"],
             os.environ["REAL_WORKERS"],
-            "embedded.main",
+            "transformers_engine.main",
             model,
             "--name",
             self.name,

@@ -8,7 +8,7 @@ from support.commands import QUESTION
 
 FIELDS = """messages prompt inputs parameters stream stream_options stop n temperature top_p top_k min_p seed logprobs
 top_logprobs logit_bias tools tool_choice response_format echo presence_penalty frequency_penalty repetition_penalty
-details do_sample chat_template_kwargs model""".split()  # noqa: SIM905
+details do_sample chat_template_kwargs model""".split()
 KEYS = [
     "role",
     "content",

@@ -21,16 +21,16 @@ STAND_INS = ROOT / "tests/stand_ins"
 SERVE = str(Path(sys.executable).with_name("serve"))
 # Engines, builds and images take minutes to make, so they are kept between runs.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stoker-tests")
-PATIENCE = 600  # only so that a hang fails instead of blocking the run
+TIMEOUT = 600  # only so that a hang fails instead of blocking the run
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def scripted(first="healthy", second="absent"):
-    """Variables that add the stand-in engines `scripted` and `understudy`, and say how each behaves."""
+    """Variables that add the stand-in engines `scripted` and `fallback`, and say how each behaves."""
     return {
         "PYTHONPATH": str(STAND_INS / "plugin"),
         "SCRIPTED": first,
-        "UNDERSTUDY": second,
+        "FALLBACK": second,
         "STOKER_NO_INSTALL": "1",
         "STOKER_SHARED_HOME": "",
     }
@@ -51,7 +51,7 @@ class Result:
         return self.json["error"]
 
 
-def run(*arguments, env=None, prefix=(), timeout=PATIENCE, **options):
+def run(*arguments, env=None, prefix=(), timeout=TIMEOUT, **options):
     command = [*map(str, prefix), SERVE, *map(str, arguments)]
     result = subprocess.run(
         command, env={**os.environ, **(env or {})}, capture_output=True, text=True, timeout=timeout, **options
@@ -80,6 +80,14 @@ def is_alive(process):
     return False
 
 
+def descendant(process, word):
+    """The child of a keeper that has this word in its command, if it runs yet."""
+    with suppress(psutil.Error):
+        children = psutil.Process(process.pid).children(recursive=True)
+        return next((c for c in children if word in c.cmdline() and "keeper" not in c.cmdline()), None)
+    return None
+
+
 @dataclass
 class Reply:
     status: int
@@ -100,7 +108,7 @@ def request(url, body=None, headers=None, method=None):
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     try:
         reply = urllib.request.urlopen(
-            urllib.request.Request(url, data, headers or {}, method=method), timeout=PATIENCE
+            urllib.request.Request(url, data, headers or {}, method=method), timeout=TIMEOUT
         )
     except urllib.error.HTTPError as error:
         reply = error
@@ -131,7 +139,7 @@ class Server:
         self.close()
 
     def wait(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], self.log
+        assert select.select([self.process.stdout], [], [], TIMEOUT)[0], self.log
         self.ready = json.loads(self.process.stdout.readline() or "{}")
         assert self.ready.get("ok"), self.log
         self.url, self.plan = self.ready["url"], self.ready["plan"]
@@ -144,6 +152,12 @@ class Server:
     @property
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    @property
+    def engine(self):
+        """The engine's process now, which after a restart is not the one in `ready`."""
+        (keeper,) = psutil.Process(self.process.pid).children()
+        return min(keeper.children(), key=psutil.Process.create_time)
 
     @property
     def client(self):
@@ -180,7 +194,7 @@ class Server:
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def close(self):
         if self.process.poll() is None:

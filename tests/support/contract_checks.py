@@ -100,8 +100,8 @@ def mii_parses(command):
     from mii.modeling.models import load_model
 
     sys.path.insert(0, command[1] + "/..")
-    ragged = importlib.import_module("workers.ragged")
-    limits = ragged.model_config(ragged.parse(command[3:])).inference_engine_config.state_manager
+    worker = importlib.import_module("workers.mii_engine")
+    limits = worker.model_config(worker.parse(command[3:])).inference_engine_config.state_manager
     calls = [
         list(inspect.signature(function).parameters)
         for function in (load_model, InferenceEngineV2.put, InferenceEngineV2.flush)
@@ -124,7 +124,7 @@ def mii_reads(command, folder):
 
     sys.path.insert(0, command[1] + "/..")
     before = has_output_layer()
-    importlib.import_module("workers.ragged").supply_tied_output_layers()
+    importlib.import_module("workers.mii_engine").supply_tied_output_layers()
     return [before, has_output_layer()]
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from launcher.environments.pip_settings import pip_settings, uv_variables
-from support.commands import CACHE, PATIENCE, succeed
+from launcher.backend.python.pip_settings import pip_settings, uv_variables
+from support.commands import CACHE, TIMEOUT, succeed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOME = CACHE / "home"
@@ -40,7 +40,7 @@ def in_torch(python, function, *arguments):
         json.dumps(arguments, default=str),
     ]
     env = {**os.environ, "HF_MODULES_CACHE": str(Path(os.environ["STOKER_HOME"], "reference-modules"))}
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=env)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=env)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout.splitlines()[-1])
 

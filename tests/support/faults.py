@@ -12,7 +12,7 @@ from http.client import HTTPException
 
 import psutil
 
-from launcher.runtime.site import free_port
+from launcher.server.site import free_port
 from support.commands import Server, eventually, is_alive
 
 FAULTS = [
@@ -43,7 +43,7 @@ def play_round(seed, model, *arguments, env=None, latest=2.5):
     client.start()
     try:
         time.sleep(moment)
-        _strike(server, victim, number)
+        _send_signal(server, victim, number)
         _check(
             outcome,
             "neither served nor exited",
@@ -67,7 +67,7 @@ def play_round(seed, model, *arguments, env=None, latest=2.5):
     return outcome
 
 
-def _strike(server, victim, number):
+def _send_signal(server, victim, number):
     if victim == "launcher":
         server.process.send_signal(number)
         if number == signal.SIGSTOP:

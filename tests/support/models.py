@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import struct
 from pathlib import Path
 
 WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}
@@ -90,6 +91,31 @@ def write_model(folder, chat_template="{{ messages }}", **changes):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": chat_template}))
     write_safetensors(folder / "model.safetensors", tensors_of(config))
     return folder
+
+
+def write_gguf(path, gibibytes, **changes):
+    """A 16-bit GGUF file of this size, with one tensor."""
+
+    def text(value):
+        return struct.pack("<Q", len(value)) + value.encode()
+
+    numbers = {
+        "block_count": 32,
+        "embedding_length": 4096,
+        "attention.head_count": 32,
+        "context_length": 8192,
+    }
+    numbers = {f"llama.{key}": value for key, value in {**numbers, **changes}.items()} | {
+        "general.file_type": 1
+    }
+    values = int(gibibytes * 2**29)
+    header = b"GGUF" + struct.pack("<IQQ", 3, 1, len(numbers) + 1)
+    header += text("general.architecture") + struct.pack("<I", 8) + text("llama")
+    header += b"".join(text(key) + struct.pack("<II", 4, value) for key, value in numbers.items())
+    header += text("weight") + struct.pack("<IQIQ", 1, values, 1, 0)
+    with open(path, "wb") as file:
+        file.truncate(file.write(header) + 2 * values)
+    return path
 
 
 def fingerprint(folder):

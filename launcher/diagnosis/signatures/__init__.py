@@ -1,6 +1,6 @@
 """How engines word each cause. `rules.Signature` explains the notation."""
 
-from . import devices, formats, memory, models, software, surroundings, weights
+from . import devices, formats, host, memory, models, software, weights
 
 SIGNATURES = (
     *devices.SIGNATURES,
@@ -8,7 +8,7 @@ SIGNATURES = (
     *memory.SIGNATURES,
     *models.SIGNATURES,
     *software.SIGNATURES,
-    *surroundings.SIGNATURES,
+    *host.SIGNATURES,
     *weights.SIGNATURES,
 )
 
@@ -31,7 +31,7 @@ READY = """
     {llama_perf_context_print|llama_print_timings}: eval time
 """
 
-# Lines that look like failures in healthy starts: probes for optional features, and detours.
+# Lines that look like failures in healthy starts: probes for optional features, and fallbacks.
 HARMLESS = """
     ld: cannot find {-laio|-lcufile}
     libaio.h: No such file or directory

@@ -66,7 +66,7 @@ SIGNATURES = (
             {ERROR|what():} {unsupported arch|Unsupported device $}
             exec format error
         """,
-        vague="""
+        generic="""
             {requires|require|needs|only|at least|minimum} * {compute capability|CUDA capability|Ampere}
             {requires|require|needs|only|at least|minimum} * {Hopper|Blackwell}
             {requires|require|needs|only supports|only support} * {sm70|sm75|sm80|sm89|sm90|sm100|sm_80|sm_90}
@@ -76,7 +76,7 @@ SIGNATURES = (
             {gfx803|gfx900|gfx906|gfx1010|gfx1030} * {not supported|unsupported}
             {gfx1031|gfx1103|gfx1150|gfx1151} * {not supported|unsupported}
         """,
-        omen="""
+        warning="""
             is not compatible with the current PyTorch installation
             no longer supports this GPU because it is too old
             Minimum and Maximum cuda capability supported by this version of PyTorch
@@ -117,12 +117,12 @@ SIGNATURES = (
             NVMLError_FunctionNotFound
             {CUDA error|cudaGetDeviceCount|Cuda failure} * {803|804}
         """,
-        vague="""
+        generic="""
             driver * {too old|outdated|out of date|or newer|or later|is insufficient}
             {requires|needs} * newer * driver
             driver version * {mismatch|does not match|not compatible|incompatible|not supported}
         """,
-        omen="""
+        warning="""
             driver on your system is too old
             forward compatibility was attempted on non supported HW
             system has unsupported display driver / cuda driver combination
@@ -197,7 +197,7 @@ SIGNATURES = (
             {can only see these GPUs|cannot use the GPUs with}
             No slot * specified on host
         """,
-        vague="""
+        generic="""
             {No|not find|not detect|not find any} {GPU|GPUs|NPU|NPUs} $
             {No|not find|not detect|not find any} {XPU|accelerator|CUDA device|CUDA devices} $
             No {GPU|GPUs|NPU|NPUs|XPU} * {found|available|detected|visible}
@@ -209,10 +209,10 @@ SIGNATURES = (
             only * {GPU|GPUs|NPUs|devices} {are |is |}{available|visible}
             {GPU|GPUs|NPUs} * but only * {available|visible}
         """,
-        faint="""
+        weak="""
             ERROR * {Fail|Failed|Unable} to {get|query|detect} {GPU|NPU} {info|information|count|memory}
         """,
-        omen="""
+        warning="""
             No platform detected, vLLM is running on UnspecifiedPlatform
             The NVIDIA Driver was not detected
             Failed to import from vllm._C * libcuda.so.1

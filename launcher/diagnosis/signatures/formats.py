@@ -44,7 +44,7 @@ SIGNATURES = (
             CUBLAS_STATUS_NOT_SUPPORTED * CUDA_R_16BF
             bf16 path needs the cpu support
         """,
-        vague="""
+        generic="""
             {bfloat16|bf16|float16|fp16|half precision|dtype} * {not supported|unsupported|not implemented}
             {not support|doesn't support|unsupported} * {bfloat16|bf16|float16|fp16}
             {only supports|only support} * {bfloat16|bf16|float16|fp16}
@@ -84,7 +84,7 @@ SIGNATURES = (
             found {nan|inf} value at block
             Assertion {input[0] != 0|cumdist * 0} failed
         """,
-        vague="""
+        generic="""
             {contain|contains|containing|produced|got|is|are|returned|float} {NaN|NaNs}
             {NaN|NaNs} {detected|found|encountered|values}
             {float16|fp16} overflow
@@ -152,7 +152,7 @@ SIGNATURES = (
             No {fp8|nvfp4|mxfp4|mxfp8|int8|int4|wna16} * backend supports
             {unsupported|only supported} * quantization_config
         """,
-        vague="""
+        generic="""
             {quantization|quantized|quantize|quant|bitsandbytes} * {not supported|unsupported|not implemented}
             {awq|gptq|fp8|mxfp4|nvfp4|marlin} * {not supported|unsupported|not implemented}
             {gguf|int4|int8|w8a8|w4a16} * {not supported|unsupported|not implemented}
@@ -193,7 +193,7 @@ SIGNATURES = (
             {tp|tp_size|world_size|tensor parallel size} * be a power of {2|two}
             {tp_size|tensor parallel size} * {greater|larger} than * {experts|heads}
         """,
-        vague="""
+        generic="""
             {heads|head_num|experts} * {divisible|divided|divide} * {shards|ranks|parallel}
             {vocab_size|intermediate_size} * {divisible|divided|divide} * {shards|ranks|parallel}
             {heads|head_num} * {is|are} not {evenly |}divisible

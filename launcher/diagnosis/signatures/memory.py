@@ -68,12 +68,12 @@ SIGNATURES = (
             {PI|UR_RESULT}_ERROR_OUT_OF_RESOURCES
             SchedulingError: KV cache limit exceeded
         """,
-        vague="""
+        generic="""
             {OOM|OutOfMemoryError|not enough memory|insufficient memory|no available memory}
             {failed to|unable to|cannot|could not} allocate * {MiB|GiB|MB|GB|buffer|KV cache|blocks}
             {not have|don't have|doesn't have|isn't} enough {available |free |GPU |}{memory|VRAM}
         """,
-        faint="""
+        weak="""
             # cuBLAS takes its workspace outside torch's pool, so it is the first to find the card full.
             CUBLAS_STATUS_NOT_INITIALIZED when calling cublasCreate
         """,
@@ -129,7 +129,7 @@ SIGNATURES = (
             Input length of input_ids is * but max_length is set to
             KV cache is full * context size
         """,
-        vague="""
+        generic="""
             {prompt|input|sequence|request} * {longer than|exceeds} * {tokens|length|max_model_len}
             {prompt|input|sequence|request} * {exceed|too long} * {tokens|length|max_model_len}
             {max_model_len|max_seq_len|max_position_embeddings} * {exceeded|too large|too long}
@@ -138,10 +138,10 @@ SIGNATURES = (
             {exceeds|exceed|larger than|greater than} * {max_position_embeddings|n_ctx}
             {max_model_len|max_seq_len|session_len} * exceeds * {maximum|limit}
         """,
-        faint="""
+        weak="""
             {index out of range in self|device-side assert} & Token indices sequence length is longer
         """,
-        omen="""
+        warning="""
             Input prompt * is too long and exceeds
             exceed session max length
         """,
@@ -188,7 +188,7 @@ SIGNATURES = (
             Available memory on node * is less than
         """,
         # SIGKILL is usually the kernel's doing, but MindIE ends every failed start with it.
-        faint="""
+        weak="""
             {^|it|it/s} Killed $ & !Daemon is killing & !Failed to init endpoint
             {line|bash|zsh} * Killed {python|python3|vllm|lmdeploy}
             {exit code|exitcode|exited with code|exit status} 137
@@ -201,7 +201,7 @@ SIGNATURES = (
             {exited with code -9|exit status -9}
             code=killed, status=9/KILL
         """,
-        omen="model request too large for system",
+        warning="model request too large for system",
     ),
     Signature(
         "shm-too-small",
@@ -233,11 +233,11 @@ SIGNATURES = (
             {exit code|exitcode|return code} -7 & {died|failed|exits with}
             {shared memory|shm} {size |}check failed
         """,
-        vague="""
+        generic="""
             {failed to|unable to} {create|allocate|initialize} * {shared memory|SharedMemoryManager}
             {cannot|could not} {create|allocate|initialize} * {shared memory|SharedMemoryManager}
         """,
-        omen="""
+        warning="""
             request exceeds memory available in /dev/shm
         """,
     ),

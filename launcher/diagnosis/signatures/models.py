@@ -33,7 +33,7 @@ SIGNATURES = (
             Client error {401 Unauthorized|403 Forbidden} for url & download
             pull model manifest: realm host * does not match
         """,
-        vague="""
+        generic="""
             {gated model|gated repo|gated repository} & !Repository Not Found
         """,
     ),
@@ -72,12 +72,12 @@ SIGNATURES = (
             pull model manifest * {tag is not available|not a valid quantization scheme}
             {modelWeightPath|model path} * {realpath parsing failed|is invalid}
         """,
-        vague="""
+        generic="""
             {model|repo|repository} * {does not exist|doesn't exist|not exists|could not be found}
             {cannot|could not|can't|unable to} {find|locate} {the |}model $
             HFValidationError
         """,
-        faint="Can't load the configuration of",
+        weak="Can't load the configuration of",
     ),
     Signature(
         "hub-unreachable",
@@ -123,10 +123,10 @@ SIGNATURES = (
             HTTP status server error * {huggingface.co|hf.co}
             error downloading or loading vocab file
         """,
-        vague="""
+        generic="""
             offline mode is enabled
         """,
-        omen="""
+        warning="""
             {request|attempt} * failed: Get * {dial tcp|TLS handshake timeout} & {/manifests/|/blobs/}
         """,
     ),
@@ -177,7 +177,7 @@ SIGNATURES = (
             AutoTP not supported for model
             hf-to-gguf: Model * is not supported
         """,
-        vague="""
+        generic="""
             {model|architecture|architectures} {is |are |}{not supported|not yet supported|unsupported}
             {unsupported|unknown|unrecognized} * {architecture|architectures}
             {unsupported|unknown} model
@@ -202,10 +202,10 @@ SIGNATURES = (
             {ValueError|RuntimeError|OSError} * contains custom code which must be executed
             EOFError & Do you wish to run the custom code
         """,
-        vague="""
+        generic="""
             {pass|set|setting|add|use|enable|requires|require} * trust_remote_code
         """,
-        faint="""
+        weak="""
             Do you wish to run the custom code? [y/N] $
             # The question may have been answered, so any error after it matters more.
             contains custom code which must be executed
@@ -232,7 +232,7 @@ SIGNATURES = (
             ChatTemplateResolutionError
             Error * does not support chat $
         """,
-        vague="""
+        generic="""
             {chat template|chat_template} * {missing|not set|is None|not available|not provided|not specified}
             {missing|no} chat template
         """,
@@ -275,12 +275,12 @@ SIGNATURES = (
             piece must not include null character
             GGML_ASSERT * id_to_token.size() == * token_to_id.size()
         """,
-        vague="""
+        generic="""
             {failed|unable|cannot|can't} * {load|loading|build|create|find|parse} * tokenizer
             {could not|couldn't|error} * {load|loading|build|create|find|parse} * tokenizer
             tokenizer * {init failed|is not supported|not found|is missing|is invalid|is corrupted}
         """,
-        faint="""
+        weak="""
             The tokenizer could not be loaded
             {Failed to|Unable to|Could not|Cannot} {load|initialize|init} {the |}tokenizer
             {Unsupported tokenizer type|Cannot get the vocabulary of the tokenizer}

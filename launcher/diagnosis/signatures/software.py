@@ -16,12 +16,12 @@ SIGNATURES = (
             file_baton.py & time.sleep(self.wait_seconds)
             filelock * in acquire & {flashinfer/jit|triton/matmul_ext.py} & KeyboardInterrupt
         """,
-        last="""
+        last_line="""
             # torch says this just before it takes the lock, and speaks again as soon as it has it.
             Using * as PyTorch extensions root
             {Attempting to acquire lock|not acquired on} * {triton|torch_extensions|flashinfer}
         """,
-        omen="Waited on lock file * for * seconds",
+        warning="Waited on lock file * for * seconds",
     ),
     Signature(
         "jit-build-failed",
@@ -68,7 +68,7 @@ SIGNATURES = (
             {compatible compiler is required|ninja: error|exists(nvcc_path)}
             {Cannot|Can not|Could not} find CUDA_HOME
         """,
-        faint="""
+        weak="""
             {Internal Triton PTX codegen error|PassManager::run failed}
             triton.compiler.errors.CompilationError
             {BackendCompilerFailed|InductorError} & {triton/runtime/build.py|cpp_builder.py}
@@ -133,7 +133,7 @@ SIGNATURES = (
             package installed is at version * but the generated code
             Either a revision or a version must be specified
         """,
-        vague="""
+        generic="""
             {ImportError|ModuleNotFoundError} * {requires|install|installed|import|version|needs}
             {requires|require|needs} {transformers|torch|PyTorch|accelerate|triton}
             {requires|require|needs} {vllm|numpy|Python|peft|flashinfer}
@@ -142,7 +142,7 @@ SIGNATURES = (
             {please install|please upgrade|please reinstall|need to install|is not installed}
             {run|try|with|via|using|please|e.g.} pip install
         """,
-        faint="""
+        weak="""
             TypeError * got an unexpected keyword argument
             AttributeError * Config object has no attribute
             {TypeError|SyntaxError} * unsupported operand type(s) for * type and NoneType
@@ -151,7 +151,7 @@ SIGNATURES = (
             Failed to load the backend extension
             TypeError: type object is not subscriptable
         """,
-        omen="""
+        warning="""
             Failed to import from vllm * undefined symbol
         """,
     ),

@@ -24,7 +24,7 @@ SIGNATURES = (
             object has no attribute {is_sparse|numel} & {convert_file|safetensors/torch.py}
             ModuleNotFoundError & find_class & torch/serialization.py
         """,
-        faint="Weights only load failed",
+        weak="Weights only load failed",
     ),
     Signature(
         "weights-shared-tensors",
@@ -78,11 +78,11 @@ SIGNATURES = (
             unknown tensor '' in model file
             tensor * {has invalid data|has wrong size in model file}
         """,
-        vague="""
+        generic="""
             {model|checkpoint|safetensors} * {is|are|be} {corrupted|corrupt|truncated|damaged}
             {weights|gguf|shard} * {is|are|be} {corrupted|corrupt|truncated|damaged}
         """,
-        faint="""
+        weak="""
             Unable to load weights from pytorch checkpoint file
             # The shapes also differ when an engine misreads a quantised checkpoint.
             Attempted to load weight * into parameter
@@ -128,7 +128,7 @@ SIGNATURES = (
             model must be loaded with the first split
             ValueError: Missing * parameters: {model|lm_head|language_model}
         """,
-        vague="""
+        generic="""
             {missing|no} {model |}{weights|checkpoint|checkpoints|safetensors} * {found|in|from}
             {checkpoint|weights|weight file} {was |were |is |}not found
             weights are not initialized from

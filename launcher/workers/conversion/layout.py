@@ -1,4 +1,4 @@
-"""What a loaded pickle holds. Needs no torch, so the plan and the conversion share one judgement."""
+"""What a loaded pickle holds. Needs no torch, so the plan and the conversion share this code."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -49,14 +49,14 @@ class Contents:
     training_state: list[str] = field(default_factory=list)
 
 
-def sort_out(loaded: Any, is_tensor: Callable[[Any], bool]) -> Contents:
+def classify(loaded: Any, is_tensor: Callable[[Any], bool]) -> Contents:
     if not isinstance(loaded, Mapping):
         raise NotUnderstood(f"it holds a {type(loaded).__name__}, not a dictionary of tensors.")
     if wrapper := next((key for key in WRAPPERS if isinstance(loaded.get(key), Mapping)), None):
         beside = [key for key in loaded if key != wrapper]
         if unknown := [key for key in beside if key not in TRAINING_STATE]:
             raise NotUnderstood(f"{unknown[0]}, beside {wrapper}, is not understood.")
-        contents = sort_out(loaded[wrapper], is_tensor)
+        contents = classify(loaded[wrapper], is_tensor)
         contents.training_state += beside
         return contents
 

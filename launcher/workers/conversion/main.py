@@ -41,7 +41,7 @@ def convert(files: list[Path], out: Path, dequantize: bool) -> dict[str, Any]:
     unquantized: list[str] = []
     embedding = output = None
     for file in files:
-        contents = layout.sort_out(_load(file), torch.is_tensor)
+        contents = layout.classify(_load(file), torch.is_tensor)
         left_out += contents.training_state
         for name, tensor in contents.tensors.items():
             writer.add(name, tensor)

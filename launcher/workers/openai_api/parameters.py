@@ -10,8 +10,8 @@ MOST_STOPS = 16
 DEFAULT_COMPLETION_TOKENS = 16
 
 # Bookkeeping that has no bearing on the reply.
-INERT = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
-# Features that we lack, with the values at which they ask for nothing.
+IGNORED_FIELDS = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
+# Fields that we do not support, with the values at which they change nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
@@ -57,12 +57,14 @@ class Parameters:
 
 
 class Body:
-    """Hands out each field once, so that what is left over can be refused."""
+    """Removes each field as it is read, so that unread ones can be refused."""
 
     def __init__(self, fields: Any) -> None:
         if not isinstance(fields, dict):
             raise ApiError("The body must be a JSON object.")
-        self._fields = {key: value for key, value in fields.items() if value is not None and key not in INERT}
+        self._fields = {
+            key: value for key, value in fields.items() if value is not None and key not in IGNORED_FIELDS
+        }
 
     def take(self, name: str, kind: Any, described: str, default: Any = None) -> Any:
         if name not in self._fields:
@@ -84,10 +86,10 @@ class Body:
             raise ApiError(f"{name} must be {described}.", name)
         return default if value is None else value
 
-    def refuse_the_rest(self) -> None:
+    def refuse_unread_fields(self) -> None:
         for name, value in self._fields.items():
             if value not in NEUTRAL.get(name, ()):
-                raise ApiError(f"This engine cannot honour {name}.", name, "unsupported_parameter")
+                raise ApiError(f"This engine does not support {name}.", name, "unsupported_parameter")
 
 
 def read_parameters(body: Body, defaults: Sampling, vocabulary: int, is_chat: bool) -> Parameters:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .parameters import Sampling
-from .prompts import Prompter
+from .prompts import PromptBuilder
 from .service import Service
 
 
@@ -23,7 +23,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _require_valid_template(tokenizer: Any) -> None:
-    """It is compiled on first use, and a client would then be blamed."""
+    """Compile the template now: on first use, its syntax error would be reported as the client's."""
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except Exception as error:  # A sound template may still refuse these messages.
@@ -35,29 +35,30 @@ def _require_valid_template(tokenizer: Any) -> None:
 def make_service(
     options: argparse.Namespace, tokenizer: Any, vocabulary: int, processor: Any = None
 ) -> Service:
-    prompter = Prompter(
+    prompt_builder = PromptBuilder(
         tokenizer, vocabulary, processor, may_fetch=bool(processor and options.allow_image_urls)
     )
     folder = options.model
     return Service(
-        options.name, options.context, prompter, _end_tokens(folder, tokenizer), _sampling_defaults(folder)
+        options.name,
+        options.context,
+        prompt_builder,
+        _end_tokens(folder, tokenizer),
+        _sampling_defaults(folder),
     )
 
 
 def _end_tokens(folder: Path, tokenizer: Any) -> set[int]:
-    stated = _generation_config(folder).get("eos_token_id")
+    stated = (_read(folder / "config.json") | _read(folder / "generation_config.json")).get("eos_token_id")
     listed = stated if isinstance(stated, list) else [stated]
     return {token for token in (*listed, tokenizer.eos_token_id) if isinstance(token, int)}
 
 
 def _sampling_defaults(folder: Path) -> Sampling:
-    config = _generation_config(folder, fallback=False)
+    config = _read(folder / "generation_config.json")
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     return Sampling(**{name: config[name] for name in names if config.get(name) is not None})
 
 
-def _generation_config(folder: Path, fallback: bool = True) -> dict[str, Any]:
-    paths = [folder / "config.json"] * fallback + [folder / "generation_config.json"]
-    return {
-        key: value for path in paths if path.exists() for key, value in json.loads(path.read_bytes()).items()
-    }
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -31,7 +31,7 @@ class Prompt:
     image_inputs: dict[str, Any] = field(default_factory=dict)
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(
         self, tokenizer: Any, vocabulary: int, processor: Any = None, may_fetch: bool = False
     ) -> None:
@@ -43,11 +43,8 @@ class Prompter:
         self._dialect = dialect_of(str(self._templated.chat_template))
 
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
-        return str(
-            self.tokenizer.decode(
-                tokens, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
-            )
-        )
+        options = {"skip_special_tokens": not keep_special, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(tokens, **options))
 
     def completion(self, body: Body) -> list[Prompt]:
         given = body.take("prompt", (str, list), "a string, a list of token ids, or a list of either")
@@ -57,11 +54,8 @@ class Prompter:
         prompts = []
         for prompt in given if isinstance(given, list) and not isinstance(given[0], int) else [given]:
             if isinstance(prompt, str):
-                start = [
-                    token
-                    for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
-                    if token is not None
-                ]
+                markers = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+                start = [token for token in markers if token is not None]
                 tokens = self._encode(prompt, add_special_tokens=True) or start[:1]
             elif isinstance(prompt, list) and all(
                 type(id) is int and 0 <= id < self.vocabulary for id in prompt
@@ -111,12 +105,8 @@ class Prompter:
         content = message.get("content")
         if content is None and not message.get("tool_calls"):
             raise ApiError("Each message needs content.", "messages")
-        given = (
-            content
-            if isinstance(content, list)
-            else [{"type": "text", "text": "" if content is None else content}]
-        )
-        parts = [self._part(part, images) for part in given]
+        as_text = [{"type": "text", "text": "" if content is None else content}]
+        parts = [self._part(part, images) for part in (content if isinstance(content, list) else as_text)]
         shaped = {key: value for key, value in message.items() if value is not None}
         shaped["role"] = "system" if message["role"] == "developer" else message["role"]
         shaped["content"] = (

@@ -5,14 +5,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from .sequence import Delta, Pick, Sequence
+from .sequence import Delta, SampledToken, Sequence
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class Replies:
-    def __init__(self, model: str, is_chat: bool, with_logprobs: bool, spell: Callable[[int], str]) -> None:
+    def __init__(
+        self, model: str, is_chat: bool, with_logprobs: bool, token_text: Callable[[int], str]
+    ) -> None:
         self._head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -20,7 +22,7 @@ class Replies:
         }
         self._is_chat = is_chat
         self._with_logprobs = with_logprobs
-        self._spell = spell
+        self._token_text = token_text
         self._offsets: dict[int, int] = {}
         self._begun: set[int] = set()
 
@@ -55,30 +57,31 @@ class Replies:
 
     def _chat_logprobs(self, delta: Delta) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            text = self._spell(token)
+            text = self._token_text(token)
             whole = None if "\ufffd" in text else list(text.encode())
             return {"token": text, "logprob": max(logprob or 0.0, LOWEST_LOGPROB), "bytes": whole}
 
-        def with_alternatives(pick: Pick) -> Json:
-            return {
-                **entry(pick.token, pick.logprob),
-                "top_logprobs": [entry(*other) for other in pick.alternatives],
-            }
+        def with_alternatives(sampled: SampledToken) -> Json:
+            alternatives = [entry(*other) for other in sampled.alternatives]
+            return {**entry(sampled.token, sampled.logprob), "top_logprobs": alternatives}
 
-        return {"content": list(map(with_alternatives, delta.picks))}
+        return {"content": list(map(with_alternatives, delta.sampled_tokens))}
 
     def _text_logprobs(self, delta: Delta) -> Json:
-        tokens, offsets = [self._spell(pick.token) for pick in delta.picks], []
+        tokens, offsets = [self._token_text(sampled.token) for sampled in delta.sampled_tokens], []
         for text in tokens:
             offsets.append(self._offsets.get(delta.index, 0))
             self._offsets[delta.index] = offsets[-1] + len(text)
         return {
             "tokens": tokens,
-            "token_ids": [pick.token for pick in delta.picks],
-            "token_logprobs": [pick.logprob for pick in delta.picks],
+            "token_ids": [sampled.token for sampled in delta.sampled_tokens],
+            "token_logprobs": [sampled.logprob for sampled in delta.sampled_tokens],
             "top_logprobs": [
-                {self._spell(token): max(logprob, LOWEST_LOGPROB) for token, logprob in pick.alternatives}
-                for pick in delta.picks
+                {
+                    self._token_text(token): max(logprob, LOWEST_LOGPROB)
+                    for token, logprob in sampled.alternatives
+                }
+                for sampled in delta.sampled_tokens
             ],
             "text_offset": offsets,
         }

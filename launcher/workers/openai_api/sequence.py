@@ -1,4 +1,4 @@
-"""One reply in the making. The engine's thread extends it; the request's thread reads its events."""
+"""One reply in progress. The engine's thread extends it; the request's thread reads its events."""
 
 import random
 import threading
@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from .parameters import ApiError, Parameters
-from .prompts import Prompt, Prompter
+from .prompts import Prompt, PromptBuilder
 from .text import Detokenizer, MarkerSearch
 
 QUEUE_LIMIT = 512
@@ -18,7 +18,7 @@ CONTEXT_FOR_SPACING = 4
 
 
 @dataclass(frozen=True)
-class Pick:
+class SampledToken:
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
@@ -28,7 +28,7 @@ class Pick:
 class Delta:
     index: int
     text: str = ""
-    picks: list[Pick] = field(default_factory=list)
+    sampled_tokens: list[SampledToken] = field(default_factory=list)
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str | None = None
 
@@ -45,7 +45,7 @@ class Sequence:
         *,
         max_tokens: int,
         eos: Collection[int],
-        prompter: Prompter,
+        prompt_builder: PromptBuilder,
         continues_text: bool,
         events: Events,
     ) -> None:
@@ -61,7 +61,7 @@ class Sequence:
         self._events = events
         self._delta = Delta(index, prompt.echo)
         # Some families mark a tool call with special tokens.
-        decode = partial(prompter.decode, keep_special=prompt.tools is not None)
+        decode = partial(prompt_builder.decode, keep_special=prompt.tools is not None)
         self._text = Detokenizer(decode, prompt.tokens[-CONTEXT_FOR_SPACING:] if continues_text else ())
         self._stop = MarkerSearch(parameters.stop)
         self._calls = prompt.tools.reader() if prompt.tools else None
@@ -70,18 +70,18 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
 
-    def accept(self, pick: Pick) -> None:
+    def accept(self, sampled: SampledToken) -> None:
         if self.ended:
             return None
-        self.tokens.append(pick.token)
-        if pick.token in self._eos:
+        self.tokens.append(sampled.token)
+        if sampled.token in self._eos:
             return self.finish("stop")
-        if pick.logprob is not None:
-            self._delta.picks.append(pick)
-        self._write(self._stop.add(self._text.add(pick.token)))
+        if sampled.logprob is not None:
+            self._delta.sampled_tokens.append(sampled)
+        self._write(self._stop.add(self._text.add(sampled.token)))
         if self._stop.found or self.generated >= self.max_tokens:
             return self.finish("stop" if self._stop.found else "length")
-        if self._stream and (self._delta.text or self._delta.picks):
+        if self._stream and (self._delta.text or self._delta.sampled_tokens):
             self._events.put(self._delta)
             self._delta = Delta(self._delta.index)
         return None
@@ -105,7 +105,7 @@ class Sequence:
         self._delta.text += self._calls.add(text) if self._calls else text
 
 
-class Backlog:
+class WaitingQueue:
     """The sequences that wait for the engine, first come first served."""
 
     def __init__(self) -> None:

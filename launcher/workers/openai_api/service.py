@@ -6,9 +6,9 @@ from itertools import product
 from typing import Any
 
 from .parameters import ApiError, Body, Parameters, Sampling, read_parameters
-from .prompts import Prompt, Prompter
+from .prompts import Prompt, PromptBuilder
 from .replies import Replies
-from .sequence import QUEUE_LIMIT, Backlog, Events, Sequence
+from .sequence import QUEUE_LIMIT, Events, Sequence, WaitingQueue
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class Job:
 class Service:
     name: str
     context: int
-    prompter: Prompter
+    prompt_builder: PromptBuilder
     eos: Collection[int]
     defaults: Sampling = field(default_factory=Sampling)
-    backlog: Backlog = field(default_factory=Backlog)
+    queue: WaitingQueue = field(default_factory=WaitingQueue)
 
     def start(self, fields: Any, is_chat: bool) -> Job:
         body = Body(fields)
-        parameters = read_parameters(body, self.defaults, self.prompter.vocabulary, is_chat)
-        prompts = self.prompter.chat(body) if is_chat else self.prompter.completion(body)
-        body.refuse_the_rest()
+        parameters = read_parameters(body, self.defaults, self.prompt_builder.vocabulary, is_chat)
+        prompts = self.prompt_builder.chat(body) if is_chat else self.prompt_builder.completion(body)
+        body.refuse_unread_fields()
         self._check(parameters, prompts)
         events = Events()
         sequences = [
@@ -40,25 +40,27 @@ class Service:
                 index,
                 prompt,
                 parameters,
-                max_tokens=self._room(prompt, parameters.max_tokens),
+                max_tokens=self._reply_limit(prompt, parameters.max_tokens),
                 eos=self.eos,
-                prompter=self.prompter,
+                prompt_builder=self.prompt_builder,
                 continues_text=not is_chat,
                 events=events,
             )
             for index, (prompt, _) in enumerate(product(prompts, range(parameters.choices)))
         ]
-        self.backlog.submit(sequences)
-        replies = Replies(self.name, is_chat, parameters.sampling.logprobs is not None, self._spell)
+        self.queue.submit(sequences)
+        replies = Replies(self.name, is_chat, parameters.sampling.logprobs is not None, self._token_text)
         return Job(parameters, sequences, events, replies)
 
     def _check(self, parameters: Parameters, prompts: list[Prompt]) -> None:
         if parameters.sampling.logprobs is not None and any(prompt.echo for prompt in prompts):
-            raise ApiError("This engine cannot honour echo with logprobs.", "echo", "unsupported_parameter")
+            raise ApiError(
+                "This engine does not support echo with logprobs.", "echo", "unsupported_parameter"
+            )
         if len(prompts) * parameters.choices > QUEUE_LIMIT:
             raise ApiError(f"One request may ask for at most {QUEUE_LIMIT} replies.", "prompt")
 
-    def _room(self, prompt: Prompt, wanted: int | None) -> int:
+    def _reply_limit(self, prompt: Prompt, wanted: int | None) -> int:
         """How many tokens the reply may have. One that reaches the context ends there, with "length"."""
         length = len(prompt.tokens)
         if not length:
@@ -68,5 +70,5 @@ class Service:
             raise ApiError(message, code="context_length_exceeded")
         return min(wanted or self.context, self.context - length)
 
-    def _spell(self, token: int) -> str:
-        return self.prompter.decode([token], keep_special=True)
+    def _token_text(self, token: int) -> str:
+        return self.prompt_builder.decode([token], keep_special=True)

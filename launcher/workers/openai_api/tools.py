@@ -38,10 +38,8 @@ def _xml_calls(text: str, schemas: dict[str, Any]) -> Iterator[Call]:
     for name, inside in re.findall(r"<function=([^>]+)>(.*?)</function>", text, re.S):
         properties = schemas[name].get("properties", {})
         pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", inside, re.S)
-        yield (
-            name,
-            {key: _typed(value, properties.get(key, {}).get("type", "string")) for key, value in pairs},
-        )
+        kinds = {key: properties.get(key, {}).get("type", "string") for key, _ in pairs}
+        yield name, {key: _typed(value, kinds[key]) for key, value in pairs}
 
 
 def _typed(value: str, kind: Any) -> Any:

@@ -12,7 +12,7 @@ with contextlib.suppress(OSError, KeyError):
     stack_file = os.open(os.environ["STOKER_STACK_FILE"], os.O_WRONLY | os.O_APPEND)
     faulthandler.register(signal.SIGURG, stack_file, all_threads=True)
 
-# We hide the environment's own sitecustomize, so it is ours to run.
+# This file shadows the environment's own sitecustomize, so run that one too.
 elsewhere = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
 if hidden and hidden.loader:

@@ -25,7 +25,7 @@ class Scripted(Backend):
 
     def support(self, job):
         if os.environ[self.name.upper()] == "absent":
-            raise StokerError("device-unsupported", "It is not in this play.", "None.")
+            raise StokerError("device-unsupported", "This test leaves it out.", "None.")
         return Support(Present())
 
     def launch(self, job, support, setup, site):
@@ -35,6 +35,6 @@ class Scripted(Backend):
         return Launch((sys.executable, str(script), *map(str, arguments)), stop_seconds=1)
 
 
-class Understudy(Scripted):
-    name = "understudy"
+class Fallback(Scripted):
+    name = "fallback"
     speed = 999

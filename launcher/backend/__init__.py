@@ -1,0 +1,46 @@
+"""All that a backend needs. docs/architecture.md has the reference.
+
+A package adds an engine by naming a Backend subclass in the `stoker.backends` entry-point group.
+"""
+
+from launcher.backend import require
+from launcher.backend.installs import finished_installs, install_once
+from launcher.backend.job import (
+    BYTES_PER_QUANTIZED_VALUE,
+    UNOPTIMISED,
+    Change,
+    Environment,
+    Job,
+    Memory,
+    Setup,
+)
+from launcher.backend.protocol import Api, Backend, Converter, Launch, Needs, Site, Support
+from launcher.backend.python.installer import download_source, make_venv
+from launcher.backend.python.needs import PythonNeeds
+from launcher.backend.python.pins import pins_of
+from launcher.errors import StokerError
+from launcher.files import decode, digest, slug, write_atomically
+from launcher.flags import options
+from launcher.hardware.ascend import ascend_folders, with_ascend_variables
+from launcher.hardware.machine import Device, DeviceKind, Machine
+from launcher.hardware.toolkit import find_nvcc
+from launcher.models.chat_templates import template_for
+from launcher.models.model import Model
+from launcher.models.tensors import Tensor, list_tensors
+from launcher.process.kept import worker_command
+from launcher.process.probe import command_output
+from launcher.process.task import run_task
+from launcher.settings import Dtype, Settings
+from launcher.units import GIB, MIB, Version, dotted, parse_version, size
+from launcher.workers.sizes import WORKER_STEP_TOKENS
+from launcher.workspace import Workspace, in_use
+
+__all__ = [
+    "BYTES_PER_QUANTIZED_VALUE", "GIB", "MIB", "UNOPTIMISED", "WORKER_STEP_TOKENS", "Api", "Backend",
+    "Change", "Converter", "Device", "DeviceKind", "Dtype", "Environment", "Job", "Launch", "Machine",
+    "Memory", "Model", "Needs", "PythonNeeds", "Settings", "Setup", "Site", "StokerError", "Support",
+    "Tensor", "Version", "Workspace", "ascend_folders", "command_output", "decode", "digest", "dotted",
+    "download_source", "find_nvcc", "finished_installs", "in_use", "install_once", "list_tensors",
+    "make_venv", "options", "parse_version", "pins_of", "require", "run_task", "size", "slug", "template_for",
+    "with_ascend_variables", "worker_command", "write_atomically",
+]  # fmt: skip

@@ -1,0 +1,138 @@
+"""What a backend is asked about: the job, a way to run it, and the memory which that takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import StokerError
+from launcher.hardware.machine import Device, DeviceKind, Machine
+from launcher.models.model import Model
+from launcher.settings import Dtype, Settings
+
+UNOPTIMISED = "unoptimised"  # marks a build that works, but is slower than `serve install` would make
+
+# With their scales: one float32 a row at 8 bits, and one for each 64 values at 4.
+BYTES_PER_QUANTIZED_VALUE = {"8bit": 1.01, "4bit": 0.5625}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """An installed engine. A backend keeps further facts about its installs in a subclass."""
+
+    executable: Path  # its Python, its server program or its container runtime
+    packages: Mapping[str, str] = field(default_factory=dict)  # the versions in it, by normalised name
+    accelerator: DeviceKind = "cpu"  # what it was built for; it also runs on the CPU
+    cuda: tuple[int, ...] = ()  # the CUDA version that it was built with
+    pins: tuple[str, ...] | None = None  # the pip requirements that Stoker installed; None if the user did
+    folder: Path | None = None  # set if Stoker may remove it
+    features: frozenset[str] = frozenset()  # Stoker looks only for UNOPTIMISED
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model on one kind of device: what a backend is asked about."""
+
+    model: Model
+    machine: Machine
+    settings: Settings
+    devices: tuple[Device, ...]  # the ones that may be used, best first
+    environments: tuple[Environment, ...] = ()  # every install that was found, of any engine
+    engine: str = "This engine"  # the name of the backend that is asked, for messages
+
+    @property
+    def device(self) -> Device:
+        return self.devices[0]
+
+    @property
+    def named_environment(self) -> Environment | None:
+        """The one that --engine-python names."""
+        return next(
+            (found for found in self.environments if found.executable == self.settings.engine_python), None
+        )
+
+    def predict_failure(self, cause: str, message: str, fix: str | None = None) -> None:
+        """Refuse for a reason that --force may override."""
+        if not self.settings.force:
+            raise StokerError(cause, message, fix)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run a job. The planner tries several, until one fits in memory."""
+
+    devices: tuple[Device, ...]
+    dtype: Dtype
+    context: int
+    quantize: str | None = None  # "8bit" or "4bit", to be made of 16-bit weights
+    nodes: int = 1
+    cpu_layers: int = 0  # layers that stay on the CPU, since the accelerator is too small
+
+    @property
+    def device(self) -> Device:
+        return self.devices[0]
+
+    @property
+    def shares(self) -> int:
+        """The number of devices, over all nodes."""
+        return len(self.devices) * self.nodes
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def weight_bytes(self, model: Model, dequantize: bool = False) -> int:
+        """The size of the weights on each device."""
+        weights = model.weights
+        if dequantize:
+            return weights.parameters * self.value_bytes // self.shares
+        shrunk = weights.linear_values if self.quantize else 0
+        quantized = int(shrunk * BYTES_PER_QUANTIZED_VALUE.get(self.quantize or "", 0))
+        return (
+            (weights.plain_values - shrunk) * self.value_bytes + weights.packed_bytes + quantized
+        ) // self.shares
+
+    def tensor_parallel_cache_bytes(self, model: Model) -> int:
+        """The cache on each device. Key heads are copied if devices outnumber them, and latents always."""
+        shape = model.shape
+        is_latent = shape.kv_bytes_per_token != shape.expanded_kv_bytes_per_token
+        ways = self.nodes * (1 if is_latent else max(1, min(len(self.devices), shape.kv_heads)))
+        return shape.kv_bytes_per_token * self.context * self.value_bytes // 2 // ways
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on each device. `host` is the main memory that an engine on accelerators needs besides."""
+
+    weights: int
+    kv_cache: int
+    overhead: int
+    host: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv_cache + self.overhead
+
+
+@dataclass(frozen=True)
+class Change:
+    """A difference from the model as published, with its reason. The plan lists each one."""
+
+    what: str
+    before: Any
+    after: Any
+    why: str
+
+    def __str__(self) -> str:
+        before, after = map(_describe, (self.before, self.after))
+        is_new_table = self.before is None and isinstance(self.after, Mapping)
+        return f"{self.what}: {f'added {after}' if is_new_table else f'{before} -> {after}'} ({self.why})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"what": self.what, "from": self.before, "to": self.after, "why": self.why}
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {item}" for key, item in value.items()) + "}"
+    return "none" if value is None else str(value)

@@ -1,0 +1,107 @@
+"""Which build of torch a machine can run."""
+
+import re
+from dataclasses import dataclass, replace
+
+from packaging.specifiers import SpecifierSet
+
+from launcher.backend.job import Job
+from launcher.errors import StokerError
+from launcher.hardware.machine import DeviceKind, Machine
+from launcher.units import GIB, Version, dotted
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    kind: DeviceKind = "cpu"
+    index: str | None = None  # the name of PyTorch's own index; None takes the default wheel
+    cuda: Version = ()
+    capabilities: tuple[Version, Version] = ((), ())  # the oldest card, and the first that is too new
+    companions: tuple[str, ...] = ()
+    newest_python: Version = (3, 14)
+    disk_bytes: int = GIB
+
+    def __str__(self) -> str:
+        return (
+            f"torch {self.version} ({f'CUDA {dotted(self.cuda)}' if self.cuda else self.index or self.kind})"
+        )
+
+
+def _cuda(
+    version: str, cuda: Version, oldest: Version, too_new: Version, index: str | None = None
+) -> TorchBuild:
+    newest_python = (3, 13) if version == "2.7.1" else (3, 14)
+    return TorchBuild(version, "cuda", index, cuda, (oldest, too_new), (), newest_python, 6 * GIB)
+
+
+# Best first. A driver runs any CUDA of its own major version.
+CUDA_BUILDS = (
+    _cuda("2.13.0", (13, 0), (7, 5), (99,)),
+    _cuda("2.14.0", (13, 0), (7, 5), (99,)),
+    _cuda("2.10.0", (12, 8), (7, 0), (99,)),
+    _cuda("2.7.1", (12, 6), (5, 0), (10,)),
+    _cuda("2.7.1", (11, 8), (5, 0), (10,), index="cu118"),
+)
+CPU_BUILD = TorchBuild("2.13.0", index="cpu")
+MACOS_BUILD = TorchBuild("2.13.0", "mps")
+ROCM_BUILD = TorchBuild("2.13.0", "rocm", "rocm7.1", disk_bytes=14 * GIB)
+# From CANN's version: torch, torch_npu and the newest Python, as Huawei's table pairs them.
+NPU_BUILDS = {
+    "8.0.rc1": ("2.2.0", "2.2.0", (3, 10)),
+    "8.0.rc2": ("2.3.1", "2.3.1", (3, 10)),
+    "8.0.rc3": ("2.4.0", "2.4.0", (3, 11)),
+    "8.0.0": ("2.4.0", "2.4.0.post2", (3, 11)),
+    "8.1.rc1": ("2.5.1", "2.5.1", (3, 11)),
+    "8.2.rc1": ("2.6.0", "2.6.0", (3, 11)),
+    "8.3.rc1": ("2.8.0", "2.8.0", (3, 11)),
+    "8.5.0": ("2.9.0", "2.9.0", (3, 11)),
+    "9.0.0": ("2.10.0", "2.10.0", (3, 12)),
+}
+
+
+def choose_torch(job: Job, allowed: SpecifierSet) -> TorchBuild | None:
+    """None if `allowed` excludes the one build that we know for this device."""
+    if job.device.kind == "cuda":
+        return _for_cuda(job, allowed)
+    if job.device.kind == "npu":
+        build = _for_npu(job.machine)
+    else:
+        build = (
+            MACOS_BUILD
+            if job.machine.os == "macos"
+            else ROCM_BUILD
+            if job.device.kind == "rocm"
+            else CPU_BUILD
+        )
+    return build if build.version in allowed else None
+
+
+def _for_cuda(job: Job, allowed: SpecifierSet) -> TorchBuild:
+    machine, device = job.machine, job.device
+    builds = [build for build in CUDA_BUILDS if build.version in allowed]
+    builds = [build for build in builds if build.capabilities[0] <= device.capability < build.capabilities[1]]
+    if not builds:
+        message = f"{job.engine} needs torch{allowed}, of which no known build runs on the {device.name}."
+        raise StokerError("device-unsupported", message)
+    for build in builds:
+        if build.cuda[:1] <= machine.driver_cuda[:1]:
+            return build
+    needed, present = builds[-1].cuda[0], dotted(machine.driver_cuda)
+    message = f"{job.engine} needs a driver for CUDA {needed}, and this one stops at {present}."
+    raise StokerError("driver-too-old", message, machine.driver_update)
+
+
+def _for_npu(machine: Machine) -> TorchBuild:
+    release = ".".join(re.split(r"[.-]", (machine.cann or "").lower())[:3])
+    if release not in NPU_BUILDS:
+        found = (
+            f"No torch_npu is known to match CANN {machine.cann}" if machine.cann else "CANN is not installed"
+        )
+        fix = f"Install CANN {', '.join(NPU_BUILDS).upper()}, or bring a torch_npu with --engine-python."
+        raise StokerError("dependency-conflict", f"{found}.", fix)
+    torch, plugin, python = NPU_BUILDS[release]
+    # torch_npu imports these without declaring them, and CANN's own tools need NumPy 1.
+    companions = (f"torch-npu=={plugin}", "numpy<2", "attrs", "decorator", "pyyaml", "scipy", "setuptools<81")
+    build = TorchBuild(torch, "npu", companions=companions, newest_python=python, disk_bytes=2 * GIB)
+    return replace(build, index="cpu") if machine.arch == "x86_64" else build

@@ -1,0 +1,292 @@
+"""Every cause of a failure, in one table. diagnosis/signatures has the words in which logs show them."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import partial
+from typing import Literal
+
+Scope = Literal["engine", "model", "host"]  # whose fault it is; only an engine's makes Stoker try the next
+
+
+class ExitCode(IntEnum):
+    USAGE = 2
+    REFUSED = 3
+    ENGINE_FAILED = 4
+    DEADLINE = 5
+
+
+class Remedy(Enum):
+    """What is tried once, on the same engine, after a failed start."""
+
+    RETRY = "start again"
+    SAFER_DTYPE = "a safer dtype"
+    SHORTER_CONTEXT = "half the context"
+
+
+@dataclass(frozen=True)
+class Cause:
+    scope: Scope
+    id: str
+    summary: str
+    fix: str
+    rank: int = 12  # when every engine refuses, the lowest came closest to running
+    remedy: Remedy | None = None
+    exit_code: ExitCode | None = None  # None: 3 for a refusal, 4 when a process failed
+    varies_by_engine: bool = False  # in a start it counts as the engine's, since another may not meet it
+
+
+_engine, _model, _host = partial(Cause, "engine"), partial(Cause, "model"), partial(Cause, "host")
+_ANOTHER_ENGINE = "Choose another engine with --backend."
+_READ_THE_LOG = "The log has the whole output; -v shows it as it comes."
+_PREPARE = "Convert it with `serve prepare MODEL`, and serve the result."
+
+_ALL = (
+    _engine(
+        "engine-not-installed",
+        "The engine is missing, and installing it was forbidden or not asked for.",
+        "Run `serve install ENGINE`.",
+        rank=2,
+    ),
+    _engine(
+        "out-of-memory",
+        "The accelerator ran out of memory.",
+        "Stop other programs that use it, lower --context, use --quantize 8bit or 4bit, or spread the "
+        "model over more cards with --devices.",
+        rank=3,
+        remedy=Remedy.SHORTER_CONTEXT,
+    ),
+    _engine(
+        "parallel-indivisible",
+        "The model cannot be split evenly over this number of devices.",
+        "Give --devices a number of cards that divides the model's attention heads; one card always does.",
+        rank=5,
+    ),
+    _engine(
+        "dtype-overflow",
+        "The model produced NaN or infinite values, which usually means that float16 overflowed.",
+        "Use --dtype bfloat16 or --dtype float32. If that does not help, the weights are damaged.",
+        rank=6,
+        remedy=Remedy.SAFER_DTYPE,
+    ),
+    _engine(
+        "dtype-unsupported",
+        "The device or the engine cannot compute in the model's data type.",
+        "Use --dtype float16 on a device without bfloat16, or --dtype float32 where float16 is refused too.",
+        rank=7,
+        remedy=Remedy.SAFER_DTYPE,
+    ),
+    _engine(
+        "dependency-conflict",
+        "A package or library that the engine needs is missing or has the wrong version.",
+        "Reinstall the engine in an environment of its own, or choose another with --backend. "
+        "`serve doctor` shows each engine's state.",
+        rank=8,
+    ),
+    _engine(
+        "quantization-unsupported",
+        "The engine cannot run this kind of quantisation on this device.",
+        "Choose another engine with --backend, or serve the unquantised model with --quantize 8bit or 4bit.",
+        rank=9,
+    ),
+    _engine(
+        "driver-too-old",
+        "The GPU driver is older than the engine's runtime needs, or does not match its libraries.",
+        "Upgrade the driver and reboot, or use an engine built for an older CUDA. "
+        "`serve doctor` shows the driver's version.",
+        rank=10,
+    ),
+    _engine(
+        "architecture-unsupported",
+        "This version of the engine does not know the model's architecture.",
+        "Upgrade the engine, or choose another with --backend.",
+        rank=11,
+    ),
+    _engine("format-unsupported", "The engine does not read this file format.", _ANOTHER_ENGINE, rank=13),
+    _engine(
+        "device-unsupported",
+        "This build of the engine does not support the chip.",
+        "Choose another engine with --backend, or install a build made for this chip. "
+        "`serve doctor` shows which engines can run here.",
+    ),
+    _engine(
+        "device-not-visible",
+        "The engine cannot see the accelerator that it was told to use.",
+        "Check the driver with `serve doctor`, and the numbers given to --devices. A container needs the "
+        "vendor's container toolkit, and a pod its runtime class and a GPU request.",
+    ),
+    _engine(
+        "context-too-long",
+        "The context is longer than the model allows or than the cache can hold.",
+        "Lower --context, or make room for the cache with --quantize or more --devices. "
+        "If one request was too long, shorten it.",
+        remedy=Remedy.SHORTER_CONTEXT,
+    ),
+    _engine(
+        "jit-lock-stale",
+        "The engine is waiting on a kernel build lock, most likely one that a dead process left behind.",
+        "Stop the engine, run `serve locks --clean` and start again. `serve "
+        "guard -- COMMAND` protects any other program from the same wait.",
+        remedy=Remedy.RETRY,
+    ),
+    _engine(
+        "jit-build-failed",
+        "The engine could not compile its kernels.",
+        "Install a C++ compiler, ninja, Python's headers and a CUDA toolkit that matches torch (`serve "
+        "doctor` shows what is wrong), or choose an engine that compiles nothing with --backend.",
+    ),
+    _engine(
+        "weights-shared-tensors",
+        "The checkpoint's tensors share storage, which the engine's conversion to safetensors refuses.",
+        _PREPARE,
+    ),
+    _engine(
+        "env-collision",
+        "A variable that Kubernetes sets for a Service has the name of one of the engine's settings.",
+        "Set `enableServiceLinks: false` on the pod, or rename the Service.",
+    ),
+    _engine("engine-not-found", "The engine is missing, and Stoker cannot install it.", _ANOTHER_ENGINE),
+    _engine("engine-too-old", "The installed release runs only if its files are changed.", "Upgrade it."),
+    _engine("install-failed", "Setting up Stoker or an engine failed.", _READ_THE_LOG),
+    _engine("conversion-failed", "The engine's converter could not convert the model.", _ANOTHER_ENGINE),
+    _engine("command-failed", "A program could not be run.", "Check that it is installed, and may be run."),
+    _engine("engine-failed", "The engine failed, and its output shows no known cause.", _READ_THE_LOG),
+    _engine(
+        "start-timeout",
+        "The engine was not ready within --start-timeout.",
+        _READ_THE_LOG,
+        exit_code=ExitCode.DEADLINE,
+    ),
+    _model(
+        "model-not-found",
+        "There is no model with this name, revision or path.",
+        "Check the spelling. A private repository needs HF_TOKEN, and a container needs the folder mounted.",
+    ),
+    _model(
+        "model-gated",
+        "The model is gated, or the access token was refused.",
+        "Accept the licence on the model's page, and set HF_TOKEN to a valid token of that account.",
+    ),
+    _model("config-invalid", "A config file is not usable.", "Restore the model's original config.json."),
+    _model(
+        "weights-corrupt",
+        "A file of the model is truncated, damaged or does not match its configuration.",
+        "Delete the file and download it again. In a git clone, run `git lfs pull`.",
+    ),
+    _model(
+        "weights-missing",
+        "The model lacks files or tensors that it needs.",
+        "Download the whole model again. If it is only an adapter, merge it into its base model first.",
+    ),
+    _model("weights-non-tensor", "A pickled checkpoint holds objects that are not tensors.", _PREPARE),
+    _model(
+        "remote-code-required",
+        "The model needs its own Python code, and running that code was not allowed.",
+        "Read the code in the model's repository and, if you trust it, add --trust-remote-code.",
+        varies_by_engine=True,
+    ),
+    _model(
+        "chat-template-missing",
+        "The tokenizer has no chat template, so chat requests cannot be formatted.",
+        "Use /v1/completions, serve the model's instruction-tuned variant, or add a chat_template.jinja to "
+        "a copy of the model.",
+        varies_by_engine=True,
+    ),
+    _model(
+        "tokenizer-broken",
+        "The model's tokenizer is missing, damaged or written for another version of the library.",
+        "Download the tokenizer files again, taking them from the base model if there are none, or choose "
+        "another engine with --backend.",
+        varies_by_engine=True,
+    ),
+    _host(
+        "disk-full",
+        "The disk is full, or a quota is used up.",
+        "Free some space (`serve cache` shows what Stoker holds), or move STOKER_HOME or HF_HOME.",
+        rank=1,
+        exit_code=ExitCode.REFUSED,
+    ),
+    _host(
+        "host-out-of-memory",
+        "The machine or the container ran out of system memory.",
+        "Free memory or raise the container's limit, use --quantize 8bit or 4bit, or choose a smaller model.",
+        rank=3,
+        remedy=Remedy.SHORTER_CONTEXT,
+        varies_by_engine=True,
+    ),
+    _host(
+        "killed",
+        "A download, install or conversion was ended by a signal from outside.",
+        "If nobody killed it, memory ran out (see `dmesg`): free some, or raise the container's limit.",
+    ),
+    _host(
+        "stalled",
+        "A process made no progress for --stall-timeout.",
+        "Check the network and the disk, or raise --stall-timeout. The log has the whole output.",
+        exit_code=ExitCode.DEADLINE,
+        varies_by_engine=True,
+    ),
+    _host(
+        "lock-timeout",
+        "Another process held a lock for longer than --lock-timeout.",
+        "Let it finish, stop it, or raise --lock-timeout.",
+        exit_code=ExitCode.DEADLINE,
+    ),
+    _host(
+        "permission-denied",
+        "A path that is needed may not be read or written.",
+        "Correct the permissions, or point HOME, STOKER_HOME and HF_HOME at folders that you can write to.",
+        exit_code=ExitCode.REFUSED,
+    ),
+    _host(
+        "shm-too-small",
+        "There is too little shared memory in /dev/shm for the engine's processes.",
+        "Give the container at least 1 GB of shared memory or the host's IPC namespace. In "
+        "Kubernetes, mount an emptyDir with `medium: Memory` at /dev/shm.",
+        varies_by_engine=True,
+    ),
+    _host(
+        "port-in-use",
+        "Another process holds a port that the engine needs.",
+        "Stop that process, which is often an earlier run of the engine, or choose another port.",
+        remedy=Remedy.RETRY,
+        varies_by_engine=True,
+    ),
+    _host(
+        "probe-killed",
+        "The engine was stopped from outside, most likely by a health probe that gave up on it.",
+        "Give the pod a startup probe whose failureThreshold allows well over the real start-up time.",
+    ),
+    _host(
+        "hub-unreachable",
+        "The model hub cannot be reached, and the model is not in the cache.",
+        "Check the network and HTTPS_PROXY, set HF_ENDPOINT to a mirror, or give a model's folder.",
+    ),
+    _host("no-ranges", "The Hub's mirror does not send parts of files.", "Download the model."),
+    _host("io-error", "A file could not be read or written.", "Check the path, and the disk that it is on."),
+    _host(
+        "compiler-missing",
+        "llama.cpp must be built, and there is no C++ compiler.",
+        "Run `sudo apt install g++`.",
+    ),
+    _host("toolkit-mismatch", "The CUDA toolkit is missing, or does not match torch.", "See `serve doctor`."),
+    _host(
+        "container-runtime-missing",
+        "The engine needs docker or podman.",
+        "Install one, with the NVIDIA Container Toolkit.",
+    ),
+    _host(
+        "auth-required",
+        "The server would listen beyond loopback without a key.",
+        "Set STOKER_API_KEY or --api-key-file, or add --no-auth.",
+    ),
+    _host("output-exists", "--out holds files that Stoker did not write.", "Give --out a new folder."),
+    _host("request-refused", "The server refused a request from `serve chat`.", "Try again shortly."),
+    _host("server-not-found", "No such server is running.", "`serve ps` lists the servers."),
+    _host("usage", "A flag, setting or profile is wrong.", "See `serve --help`.", exit_code=ExitCode.USAGE),
+)
+CAUSES = {cause.id: cause for cause in _ALL}
+
+
+def find_cause(id: str) -> Cause:
+    """An outside backend may name a cause of its own, which counts as an engine's failure."""
+    return CAUSES.get(id, CAUSES["engine-failed"])

@@ -1,0 +1,140 @@
+"""Match the signatures against a log, and name the strongest cause, or none."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import BinaryIO
+
+from launcher.causes import Cause
+
+from .line_kinds import LineKind, kind_of
+from .phrases import Finder, Line, Phrase
+from .reading import read_lines
+from .rules import Rule, Strength, wordings
+from .signatures import HARMLESS, READY, SIGNATURES
+
+_EVIDENCE_LINES = 4
+_EVIDENCE_WIDTH = 300
+_EVIDENCE_LEAD = 120
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A cause, and the lines of the log that show it."""
+
+    cause: Cause
+    evidence: tuple[str, ...]
+
+
+def diagnose(stream: BinaryIO) -> Finding | None:
+    """Read a log to its end, without seeking, and name its root cause if it shows one."""
+    rules, ready, harmless, finder = _compiled_rules()
+    current, earlier = _Matches(), _Matches()
+    log = _Log(stream)
+    for line in finder.search(log):
+        kind = kind_of(line.text)
+        if kind is LineKind.QUOTED or not harmless.isdisjoint(line.phrases):
+            continue
+        if ready.isdisjoint(line.phrases):
+            current.add(line, kind)
+            continue
+        # The engine came up, so what went before was harmless, unless it was the crash of an earlier run.
+        for crash in current.raised.values():
+            earlier.add(crash, LineKind.EXCEPTION)
+        current = _Matches()
+    for line in finder.search([[log.last_line]]):
+        if kind_of(line.text) is not LineKind.QUOTED:
+            current.last = dict.fromkeys(line.phrases, replace(line, number=log.length))
+    return current.best_finding(rules, Strength.WARNING) or earlier.best_finding(rules, Strength.CLEAR)
+
+
+def diagnose_text(text: str) -> Finding | None:
+    """Like `diagnose`, for a log that is already in memory."""
+    return diagnose(io.BytesIO(text.encode(errors="replace")))
+
+
+@cache
+def _compiled_rules() -> tuple[list[Rule], set[Phrase], set[Phrase], Finder]:
+    rules = [rule for signature in SIGNATURES for rule in signature.rules()]
+    ready = set(map(Phrase.parse, wordings(READY)))
+    harmless = set(map(Phrase.parse, wordings(HARMLESS)))
+    phrases = ready.union(harmless, *((rule.phrase, *rule.also, *rule.unless) for rule in rules))
+    return rules, ready, harmless, Finder(phrases)
+
+
+@dataclass
+class _Log:
+    """A log's batches of lines. Once read, it knows its last line that is not blank."""
+
+    stream: BinaryIO
+    last_line: bytes = b""
+    length: int = 0
+
+    def __iter__(self) -> Iterator[list[bytes]]:
+        for lines in read_lines(self.stream):
+            self.last_line = next(filter(bytes.strip, reversed(lines)), self.last_line)
+            self.length += len(lines)
+            yield lines
+
+
+@dataclass
+class _Matches:
+    """The first line in which each phrase appears at all, outside a warning, and in an exception.
+
+    `last` has the phrases of the log's last line.
+    """
+
+    mentioned: dict[Phrase, Line] = field(default_factory=dict)
+    stated: dict[Phrase, Line] = field(default_factory=dict)
+    raised: dict[Phrase, Line] = field(default_factory=dict)
+    last: dict[Phrase, Line] = field(default_factory=dict)
+
+    def add(self, line: Line, kind: LineKind) -> None:
+        for phrase in line.phrases:
+            self.mentioned.setdefault(phrase, line)
+            if kind is not LineKind.WARNING:
+                self.stated.setdefault(phrase, line)
+            if kind is LineKind.EXCEPTION:
+                self.raised.setdefault(phrase, line)
+
+    def best_finding(self, rules: list[Rule], weakest: Strength) -> Finding | None:
+        matches = [
+            (rule, line) for rule in rules if rule.strength >= weakest and (line := self._matching_line(rule))
+        ]
+        if not matches:
+            return None
+        matches.sort(key=lambda match: _precedence(*match))
+        cause = matches[0][0].cause
+        quotes: dict[int, str] = {}
+        for rule, line in matches:
+            if rule.cause is cause:
+                quotes.setdefault(line.number, _quote(line, rule.phrase))
+                for phrase in rule.also:
+                    quotes.setdefault(self.mentioned[phrase].number, _quote(self.mentioned[phrase], phrase))
+        best = sorted(list(quotes)[:_EVIDENCE_LINES])
+        return Finding(cause, tuple(dict.fromkeys(quotes[number] for number in best)))
+
+    def _matching_line(self, rule: Rule) -> Line | None:
+        seen = self.mentioned.keys()
+        if not (seen >= set(rule.also) and seen.isdisjoint(rule.unless)):
+            return None
+        if rule.strength is Strength.WARNING:
+            return self.mentioned.get(rule.phrase)
+        if rule.strength is Strength.LAST_LINE:
+            return self.last.get(rule.phrase)
+        return (self.raised if rule.strength is Strength.GENERIC else self.stated).get(rule.phrase)
+
+
+def _precedence(rule: Rule, line: Line) -> tuple[int, int, int]:
+    """The strongest first; then the earliest, since wrappers follow their cause; then the most specific."""
+    return -rule.strength, line.number, -sum(map(len, rule.phrase.runs))
+
+
+def _quote(line: Line, phrase: Phrase) -> str:
+    text = line.text.rstrip()
+    start = max(min(line.phrases[phrase] - _EVIDENCE_LEAD, len(text) - _EVIDENCE_WIDTH), 0)
+    end = start + _EVIDENCE_WIDTH
+    # Evidence is shown on a terminal, which must not obey control characters from a log.
+    excerpt = "".join(character if character.isprintable() else " " for character in text[start:end])
+    return ("..." if start else "") + excerpt.strip() + ("..." if end < len(text) else "")

@@ -1,0 +1,53 @@
+"""Gathers the facts that planning starts from."""
+
+from functools import partial
+from importlib.metadata import entry_points
+
+from launcher.backend import Backend, Environment
+from launcher.backend.python.discovery import find_environments
+from launcher.hardware.detect import detect
+from launcher.hardware.machine import Machine
+from launcher.hardware.profiles import load_profile
+from launcher.models.inspect import inspect_model
+from launcher.models.reference import hub_cache
+from launcher.planning.plan import Facts, Rejection
+from launcher.process.probe import in_background
+from launcher.settings import Settings
+
+ENTRY_POINT_GROUP = "stoker.backends"
+
+
+def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
+    """A profile stands for a fresh machine, unless the plan is `to_run` here."""
+    finding_machine = in_background(partial(find_machine, settings))
+    backends, broken = load_backends()
+    models = inspect_model(model, settings)
+    machine = finding_machine.result()
+    is_here = to_run or not machine.is_profile or settings.engine_python is not None
+    installed = find_installed(backends, machine, settings) if is_here else ()
+    prepared = frozenset(folder.name for folder in settings.home.glob("prepared/*"))
+    return Facts(
+        tuple(models), machine, settings, backends, installed, broken_backends=broken, prepared=prepared
+    )
+
+
+def find_machine(settings: Settings) -> Machine:
+    return load_profile(settings.profile) if settings.profile else detect(settings.home, hub_cache())
+
+
+def find_installed(
+    backends: tuple[Backend, ...], machine: Machine, settings: Settings
+) -> tuple[Environment, ...]:
+    discovered = (found for backend in backends for found in backend.discover(machine, settings))
+    return (*find_environments(settings), *discovered)
+
+
+def load_backends() -> tuple[tuple[Backend, ...], tuple[Rejection, ...]]:
+    backends, broken = [], []
+    for entry in {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}.values():
+        try:
+            backends.append(entry.load()())
+        except Exception as error:  # Somebody else's plug-in must not break the other engines.
+            why = f"The plug-in {entry.name} could not be loaded: {error!r}."
+            broken.append(Rejection(entry.name, "dependency-conflict", why, "Upgrade or remove the plug-in."))
+    return tuple(sorted(backends, key=lambda backend: (-backend.speed, backend.name))), tuple(broken)

@@ -1,0 +1,153 @@
+"""Asks every backend, and returns the best plan, or the refusal of the engine that came closest."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from launcher.backend import Backend, Change
+from launcher.causes import ExitCode, find_cause
+from launcher.errors import StokerError, suggest, usage_error
+from launcher.models.model import Model
+from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
+from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, Compromise, DoesNotFit
+from launcher.planning.plan import Facts, Plan, Rejection
+from launcher.settings import Settings
+
+
+def best_plan(facts: Facts) -> Plan:
+    """Of several GGUF files: the best one that fits the accelerator, or else the best that fits at all."""
+    plans, refusal = [], None
+    for model in facts.models:
+        try:
+            plans.append(_plan_for(model, facts))
+        except StokerError as error:
+            refusal = error
+        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.SPILLED):
+            break
+    if not plans:
+        assert refusal is not None
+        raise refusal
+    plan = plans[-1] if plans[-1].compromise < Compromise.SPILLED else plans[0]
+    if plan.model is facts.models[0]:
+        return plan
+    smaller = Change(
+        "file", facts.models[0].weights.files[0], plan.model.weights.files[0], "the best one that fits"
+    )
+    return replace(plan, changes=(smaller, *plan.changes))
+
+
+def _plan_for(model: Model, facts: Facts) -> Plan:
+    _check_request(model, facts)
+    # --force is for one engine: the one that was named, or else the one that came nearest.
+    unforced = facts if facts.settings.backend else facts.with_settings(force=False)
+    plans, rejected = [], [*facts.past_failures.failed_backends, *facts.broken_backends]
+    for backend in _allowed_backends(facts):
+        try:
+            plans.append(plan_with(backend, model, unforced))
+        except StokerError as error:
+            rejection = Rejection(
+                backend.name, error.cause, error.message, error.fix, isinstance(error, OtherDevice)
+            )
+            rejected.append(
+                replace(rejection, shortfall=error.shortfall) if isinstance(error, DoesNotFit) else rejection
+            )
+    not_installed = [rejection for rejection in rejected if rejection.cause == "engine-not-installed"]
+    on_request = list(_if_asked_for(not_installed, model, unforced))
+    if not plans:  # Minutes of building are better than a refusal.
+        forced = _if_asked_for(_nearest_first(rejected, facts) if facts.settings.force else [], model, facts)
+        plans = (on_request or list(forced))[:1]
+        if not plans:
+            raise _refusal(rejected, facts)
+        rejected = [rejection for rejection in rejected if rejection.backend != plans[0].backend]
+    best, *others = sorted(
+        plans, key=lambda plan: (plan.compromise, bool(plan.to_install), -plan.engine.speed)
+    )
+    return replace(
+        best,
+        reason=_reason(best, others, facts.settings),
+        advice=tuple(_advice(best, [*others, *on_request], facts)),
+        fallbacks=() if facts.settings.strict else tuple(plan.backend for plan in others),
+        rejected=tuple(rejected),
+    )
+
+
+def _check_request(model: Model, facts: Facts) -> None:
+    settings, machine = facts.settings, facts.machine
+    usable_devices(machine, settings)
+    if model.needs_code and not settings.trust_remote_code:
+        message = f"{model.origin.name} cannot load without running the Python code that it brings."
+        raise StokerError("remote-code-required", message)
+    if settings.context and settings.context > model.shape.context and not settings.force:
+        message = f"--context is {settings.context}, and the model was made for {model.shape.context} tokens."
+        raise StokerError("context-too-long", message, f"Use --context {model.shape.context}.")
+    if settings.strict and machine.unusable and not machine.accelerators:
+        problem = machine.unusable[0]
+        raise StokerError(
+            problem.cause, f"{problem.message} --strict forbids the CPU in its place.", problem.fix
+        )
+
+
+def require_known_backend(name: str, facts: Facts) -> Backend:
+    for broken in facts.broken_backends:
+        if broken.backend == name:
+            raise StokerError(broken.cause, broken.why, broken.fix)
+    backends = {backend.name: backend for backend in facts.backends}
+    if name not in backends:
+        raise usage_error(f"There is no engine called {name}.", suggest(name, backends))
+    return backends[name]
+
+
+def _allowed_backends(facts: Facts) -> list[Backend]:
+    if facts.settings.backend:
+        return [require_known_backend(facts.settings.backend, facts)]
+    failed = {rejection.backend for rejection in facts.past_failures.failed_backends}
+    return [backend for backend in facts.backends if backend.name not in failed]
+
+
+def _if_asked_for(rejected: list[Rejection], model: Model, facts: Facts) -> Iterator[Plan]:
+    """The plans that these engines would have, if --backend named them."""
+    allowed = (
+        {} if facts.settings.backend else {backend.name: backend for backend in _allowed_backends(facts)}
+    )
+    for name in (rejection.backend for rejection in rejected if rejection.backend in allowed):
+        with suppress(StokerError):
+            yield plan_with(allowed[name], model, facts.with_settings(backend=name))
+
+
+def _nearest_first(rejected: list[Rejection], facts: Facts) -> list[Rejection]:
+    speeds = {backend.name: backend.speed for backend in facts.backends}
+    # On a tie the slowest engine leads: it is the most general, so its reason says the most.
+    return sorted(
+        rejected,
+        key=lambda r: (r.for_other_devices, find_cause(r.cause).rank, r.shortfall, speeds.get(r.backend, 0)),
+    )
+
+
+def _refusal(rejected: list[Rejection], facts: Facts) -> StokerError:
+    nearest = next(r for r in _nearest_first(rejected, facts) if facts.settings.backend in (None, r.backend))
+    why = nearest.why if nearest.backend in nearest.why else f"{nearest.backend}: {nearest.why}"
+    message = why if facts.settings.backend else f"No engine can run this model here. {why}"
+    details = {"rejected": [rejection.to_json() for rejection in rejected]}
+    return StokerError(nearest.cause, message, nearest.fix, ExitCode.REFUSED, details)
+
+
+def _reason(best: Plan, others: list[Plan], settings: Settings) -> str:
+    if settings.backend:
+        return "--backend asks for it"
+    if not others:
+        return "the only engine that can run it here"
+    if faster := [other for other in others if other.engine.speed > best.engine.speed]:
+        return (
+            "it is installed" if faster[0].compromise == best.compromise else "it gives up the least to fit"
+        )
+    return "the fastest engine that suits it"
+
+
+def _advice(best: Plan, others: list[Plan], facts: Facts) -> Iterator[str]:
+    installable = [other for other in others if other.compromise <= best.compromise and other.to_install]
+    fastest = max([best, *installable], key=lambda plan: plan.engine.speed)
+    if fastest is not best:
+        yield f"{fastest.backend} would be faster: serve install {fastest.backend}"
+    longest = best.model.shape.context
+    if longest > best.setup.context == LONGEST_DEFAULT_CONTEXT and not facts.settings.context:
+        yield f"The model takes up to {longest} tokens: ask for them with --context."

@@ -1,0 +1,153 @@
+"""The steps that turn a model into its prepared copy. provisioning/prepare.py carries them out."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.backend import Change, Job, Setup, Support
+from launcher.files import digest, slug
+from launcher.models.chat_templates import ChatTemplate, template_for
+from launcher.models.model import Model
+from launcher.planning.config_edits import Edit, dtype_edits, flash_attention_edits
+
+LOADER_SUFFIX = re.compile(r"(?i)_?(4bit|int4)(?=ForCausalLM$)")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    edits: tuple[Edit, ...] = ()
+    unpickle: bool = False
+    dequantize: bool = False
+    template: ChatTemplate | None = None
+    drop_code: bool = False
+    check_float16: bool = False
+    convert_to: str | None = None
+    normalize_files: bool = False  # standard names, no byte order marks, no stray files
+    changes: tuple[Change, ...] = ()
+    disk_bytes: int = 0
+
+    @property
+    def needs_copy(self) -> bool:
+        return any(self._steps)
+
+    def folder(self, model: Model, home: Path) -> Path:
+        """Where the engine finds the model."""
+        if not self.needs_copy:
+            return model.origin.folder
+        name = slug(model.origin.name.rpartition("/")[2])
+        return home / "prepared" / f"{name}-{digest(model.origin.identity, self._steps)}"
+
+    @property
+    def _steps(self) -> tuple[object, ...]:
+        """These name the copies that users have, so their order and form must stay."""
+        edits = [(edit.path, edit.after) for edit in self.edits]
+        template = self.template and (self.template.jinja, self.template.stops)
+        return (
+            edits,
+            self.unpickle,
+            self.dequantize,
+            template,
+            self.drop_code,
+            self.check_float16,
+            self.convert_to,
+            self.normalize_files,
+        )
+
+
+def write_recipe(job: Job, support: Support, setup: Setup) -> Recipe:
+    model, origin, weights = job.model, job.model.origin, job.model.weights
+    template = template_for(model)
+    changes = [Change("chat template", None, template.name, template.why)] if template else []
+    if weights.format == "gguf":
+        return Recipe(changes=tuple(changes))  # The engine is handed a template; the file stays as it is.
+
+    edits = tuple(_edits(job, support, setup))
+    convert_to = support.converter.target(setup) if support.converter else None
+    has_code = any(name.endswith(".py") for name in origin.files) or "auto_map" in model.config
+    drop_code = support.runs_code_unasked and has_code and not job.settings.trust_remote_code
+    replaced = weights.files if weights.format == "pickle" else ()
+    renamed = {name: actual for name, actual in origin.files.items() if name not in (actual, *replaced)}
+    changes += _weight_changes(model, support, convert_to)
+    changes += [edit.change for edit in edits]
+    changes += [
+        Change("file name", actual, name, "engines look for this name") for name, actual in renamed.items()
+    ]
+    changes += [
+        Change(name, "byte order mark", "UTF-8", "engines read plain UTF-8")
+        for name in origin.with_byte_order_mark
+    ]
+    if drop_code:
+        changes.append(
+            Change(
+                "model code", "present", "left out", "this engine would run it without --trust-remote-code"
+            )
+        )
+
+    unpickled = (
+        2 * weights.parameters if support.dequantize else weights.stored_bytes + 4 * weights.largest_values
+    )
+    return Recipe(
+        edits,
+        unpickle=weights.format == "pickle",
+        dequantize=support.dequantize,
+        template=template,
+        drop_code=drop_code,
+        check_float16=setup.dtype == "float16" and weights.dtype != "float16" and not job.settings.force,
+        convert_to=convert_to,
+        normalize_files=bool(renamed or origin.with_byte_order_mark or support.isolate),
+        changes=tuple(changes),
+        disk_bytes=(unpickled if replaced else 0) + (3 * weights.parameters if convert_to else 0),
+    )
+
+
+def _weight_changes(model: Model, support: Support, convert_to: str | None) -> Iterator[Change]:
+    weights = model.weights
+    if weights.format == "pickle":
+        yield Change("weights", "pickle", "safetensors", "a pickle can run code, so no engine is given one")
+    if support.dequantize:
+        why = (
+            "this engine needs them dequantised, which takes four times the memory and restores no precision"
+        )
+        yield Change("quantization", "4bit", weights.dtype, why)
+    elif weights.quantization and weights.quantization.legacy:
+        why = "nothing reads the old lists; no value changes"
+        yield Change("4-bit layout", "bitsandbytes 0.41 lists", "today's", why)
+    if convert_to:
+        yield Change("weights", "safetensors", convert_to, "the format that this engine reads")
+
+
+def _edits(job: Job, support: Support, setup: Setup) -> Iterator[Edit]:
+    model, config, quantization = job.model, job.model.config, job.model.weights.quantization
+    may_edit_dtype = quantization is None or quantization.method == "bitsandbytes"
+    if may_edit_dtype and not support.converter:
+        yield from dtype_edits(config, setup.dtype, model.weights.dtype)
+    if support.reads_config_dtype and not isinstance(config.get("torch_dtype"), str):
+        yield Edit(("torch_dtype",), None, setup.dtype, "this engine reads the dtype from this key alone")
+    if not support.flash_attention and not support.converter:
+        yield from flash_attention_edits(config, "sdpa" if model.native else "eager")
+    if quantization and quantization.legacy:
+        yield from _loader_edits(model)
+        current = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            **quantization.options,
+            "bnb_4bit_compute_dtype": setup.dtype,
+            "bnb_4bit_quant_storage": "uint8",
+            "llm_int8_skip_modules": ["lm_head"],
+        }
+        before, after = config.get("quantization_config"), None if support.dequantize else current
+        if before != after:
+            yield Edit(
+                ("quantization_config",), before, after, "it must describe the weights as they now are"
+            )
+
+
+def _loader_edits(model: Model) -> Iterator[Edit]:
+    """A class such as CodeShell4bitForCausalLM only adds a loader for the pickle to the plain class."""
+    why = "the 4-bit class would look for the pickle"
+    for key, name in (model.config.get("auto_map") or {}).items():
+        if isinstance(name, str) and LOADER_SUFFIX.search(name):
+            yield Edit(("auto_map", key), name, LOADER_SUFFIX.sub("", name), why)
+    if LOADER_SUFFIX.search(model.architecture):
+        yield Edit(("architectures",), [model.architecture], [LOADER_SUFFIX.sub("", model.architecture)], why)

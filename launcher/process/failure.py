@@ -1,0 +1,38 @@
+"""From a process that failed to an error that names the cause."""
+
+import signal
+from collections.abc import Sequence
+
+from launcher.causes import ExitCode, find_cause
+from launcher.diagnosis import diagnose_text
+from launcher.errors import StokerError
+from launcher.process.kept import KeptProcess
+from launcher.workers.messages import MARK
+
+LAST_LINES = 6
+
+
+def fatal_signal(code: int) -> signal.Signals | None:
+    return signal.Signals(code - 128) if 128 < code < 160 else None
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {number.name}" if (number := fatal_signal(code)) else f"exited with code {code}"
+
+
+def explain_failure(
+    what: str, process: KeptProcess, cause: str, evidence: Sequence[str] = (), diagnose: bool = True
+) -> StokerError:
+    """`what` happened. With `diagnose`, a cause that the output shows is reported in place of `cause`."""
+    lines = [line for line in list(process.lines) if not line.startswith(MARK)]
+    exit_code = find_cause(cause).exit_code or ExitCode.ENGINE_FAILED
+    message, quoted = f"{what}.", list(evidence) or [line[:300] for line in lines[-LAST_LINES:]]
+    if diagnose and (finding := diagnose_text("\n".join([*lines, *evidence]))):
+        cause, message = finding.cause.id, f"{message} {finding.cause.summary}"
+        exit_code, quoted = (
+            finding.cause.exit_code or exit_code,
+            [*dict.fromkeys([*finding.evidence, *evidence])],
+        )
+    error = StokerError(cause, message, None, exit_code, {"log": str(process.log), "evidence": quoted})
+    error.returncode = process.wait(0)
+    return error

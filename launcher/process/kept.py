@@ -1,0 +1,185 @@
+"""A command run under the keeper, so that it and all its descendants end when we do."""
+
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from launcher import workers
+from launcher.causes import ExitCode
+from launcher.errors import StokerError
+from launcher.settings import is_service_link
+from launcher.units import KIB, MIB
+from launcher.workers import keeper
+from launcher.workspace import in_use
+
+LINES_KEPT = 5000
+LONGEST_LINE = 16 * KIB
+LARGEST_LOG = 64 * MIB
+SPAWN_TIMEOUT = 60
+
+
+def child_environment() -> dict[str, str]:
+    variables = os.environ.items()
+    return {
+        name: value for name, value in variables if name != "STOKER_API_KEY" and not is_service_link(value)
+    }
+
+
+def python_module(name: str) -> list[str]:
+    """Like `python -m`, but without the working directory on the path: it may be a model's, full of code."""
+    clean_path = "import sys; sys.path = [entry for entry in sys.path if entry]"
+    run_module = f"import runpy; runpy.run_module({name!r}, run_name='__main__')"
+    return [sys.executable, "-c", f"{clean_path}; {run_module}"]
+
+
+def worker_command(python: Path | str, worker: str) -> tuple[str, ...]:
+    """Runs a module of launcher/workers with any Python, which need not have Stoker installed."""
+    return (str(python), str(workers.FOLDER), worker)
+
+
+class KeptProcess:
+    """With a `log`, output goes there and to `on_line`. Without one, it inherits our own streams."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        log: Path | None = None,
+        on_line: Callable[[str], None] = lambda line: None,
+        cwd: Path | None = None,
+        stop_signal: int = signal.SIGINT,
+        stop_seconds: float = 3,
+        cleanup: Sequence[str] = (),
+    ) -> None:
+        self.log = log
+        self.lines: deque[str] = deque(maxlen=LINES_KEPT)
+        self.output_bytes = 0
+        self._stop_timeout = stop_seconds + (keeper.CLEANUP_TIMEOUT if cleanup else 0) + 1
+        self._reader: threading.Thread | None = None
+
+        launcher_pipe, write_end = os.pipe()
+        report_reader, report = os.pipe()
+        self._launcher_pipe = open(write_end, "wb")  # noqa: SIM115
+        config = {
+            "launcher_pipe": launcher_pipe,
+            "report": report,
+            "signal": stop_signal,
+            "grace": stop_seconds,
+            "cleanup": cleanup,
+        }
+        with open(report_reader, "rb", buffering=0) as reported:
+            try:
+                self._keeper = subprocess.Popen(
+                    [sys.executable, "-I", "-S", str(workers.FOLDER), "keeper", json.dumps(config), *command],
+                    env=env,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL if log else None,
+                    stdout=subprocess.PIPE if log else None,
+                    stderr=subprocess.STDOUT if log else None,
+                    pass_fds=(launcher_pipe, report),
+                    start_new_session=True,
+                )
+            finally:
+                os.close(launcher_pipe)
+                os.close(report)
+            self.pid = (
+                int(reported.read(32) or 0) if select.select([reported], [], [], SPAWN_TIMEOUT)[0] else 0
+            )
+        if self.pid <= 0:
+            self.stop()
+            why = os.strerror(-self.pid) if self.pid else "its keeper did not start"
+            raise StokerError(
+                "command-failed", f"Cannot run {command[0]}: {why}.", None, ExitCode.ENGINE_FAILED
+            )
+        if log:
+            self._reader = threading.Thread(
+                target=self._read, args=(self._keeper.stdout, log, on_line), daemon=True
+            )
+            self._reader.start()
+
+    def __enter__(self) -> "KeptProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def wait(self, seconds: float) -> int | None:
+        """The exit code, as a shell would give it; None while it runs."""
+        try:
+            code = self._keeper.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self.stop()
+        return code if code >= 0 else 128 - code
+
+    def members(self) -> list[psutil.Process]:
+        found = []
+        for pid in keeper.members(self._keeper.pid):
+            with suppress(psutil.Error):
+                found.append(psutil.Process(pid))
+        return found
+
+    def stop(self) -> None:
+        if self._launcher_pipe.closed:
+            return
+        self._launcher_pipe.close()
+        self._keeper.send_signal(signal.SIGCONT)
+        with suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(self._stop_timeout)
+        keeper.end_session(self._keeper.pid)  # In case the keeper itself was killed.
+        self._keeper.kill()
+        with suppress(subprocess.TimeoutExpired):  # An interrupted wait can leave Popen's lock held.
+            self._keeper.wait(1)
+        if self._reader:
+            self._reader.join(2)
+
+    def _read(self, output: IO[bytes], log: Path, on_line: Callable[[str], None]) -> None:
+        with output, ExitStack() as stack:
+            file = None
+            with suppress(OSError):  # On a full disk the log is lost, but the lines are still kept.
+                file = stack.enter_context(open(log, "ab", buffering=0))
+                stack.enter_context(in_use(log))
+            unfinished = b""
+            while chunk := os.read(output.fileno(), 64 * KIB):
+                self.output_bytes += len(chunk)
+                *lines, unfinished = re.split(rb"[\r\n]", unfinished + chunk)
+                if len(unfinished) > LONGEST_LINE:
+                    lines, unfinished = [*lines, unfinished], b""
+                self._take(lines, on_line)
+                with suppress(OSError):
+                    if file and file.write(chunk) and file.tell() > LARGEST_LOG:
+                        file.truncate(0)
+            self._take([unfinished], on_line)
+
+    def _take(self, lines: list[bytes], on_line: Callable[[str], None]) -> None:
+        for line in filter(bytes.strip, lines):
+            text = line[:LONGEST_LINE].decode(errors="replace")
+            self.lines.append(text)
+            on_line(text)
+
+
+class Stopwatch:
+    """Counts only the time that we were awake for: a suspended laptop is not a stalled engine."""
+
+    LONGEST_LAP = 2.0
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def lap(self) -> float:
+        previous, self._last = self._last, time.monotonic()
+        return min(self._last - previous, self.LONGEST_LAP)

@@ -1,0 +1,66 @@
+"""Short queries of the system, with deadlines: a stuck driver can block a call for ever."""
+
+import os
+import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+TIMEOUT = 10.0
+
+T = TypeVar("T")
+
+
+def in_background(probe: Callable[[], T]) -> "Future[T]":
+    """Unlike an executor's threads, a daemon thread that never returns does not block our exit."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(probe())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+class ProbeFailed(Exception):
+    pass
+
+
+def run(*command: str | Path, timeout: float = TIMEOUT - 1) -> str:
+    name = Path(command[0]).name
+    try:
+        result = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeout,
+            env={**os.environ, "LC_ALL": "C"},
+        )
+    except subprocess.TimeoutExpired:
+        raise ProbeFailed(f"{name} did not answer in {timeout:g} s") from None
+    except OSError as error:
+        raise ProbeFailed(f"{name} could not be run: {error.strerror}") from error
+    if result.returncode:
+        said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
+        raise ProbeFailed(f"{name} failed: {said[-1] if said else f'exit code {result.returncode}'}")
+    return (result.stdout or result.stderr).decode(errors="replace")
+
+
+def command_output(*command: str | Path, timeout: float = TIMEOUT - 1) -> str:
+    """What a command prints, or nothing if it is missing, fails or hangs."""
+    try:
+        return run(*command, timeout=timeout)
+    except ProbeFailed:
+        return ""
+
+
+def read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,72 @@
+"""Runs a helper process to its end: a download, an install, a conversion or a build."""
+
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import StokerError
+from launcher.files import free_space
+from launcher.process.failure import describe_exit, explain_failure, fatal_signal
+from launcher.process.kept import KeptProcess, child_environment
+from launcher.process.watchdog import Watchdog
+from launcher.report import Stage
+from launcher.units import MIB
+from launcher.workers import messages
+from launcher.workspace import Workspace
+
+STEP_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\] ")  # ninja's and llama-quantize's
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+FULL_DISK = 4 * MIB  # or less is free
+
+
+def run_task(
+    command: Sequence[str],
+    workspace: Workspace,
+    stage: Stage,
+    *,
+    cause: str = "install-failed",
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    show_output: bool = False,
+    is_silent: bool = False,
+) -> Any:
+    """Run a command to its end, and return the result that it sent, if any. A failure raises `cause`.
+
+    It is stopped after --stall-timeout without progress, or after --start-timeout if it `is_silent`.
+    """
+    watchdog = Watchdog()
+    received: dict[str, Any] = {}
+
+    def on_line(line: str) -> None:
+        if (message := messages.parse(line)) is not None:
+            watchdog.progress()
+            stage.done += message.pop("advance", 0)
+            received.update(message)
+            return
+        watchdog.note_line(line)
+        workspace.reporter.engine_output(line)
+        if steps := STEP_COUNTER.match(line):
+            stage.unit, stage.done, stage.total = "steps", int(steps[1]), int(steps[2])
+        elif show_output and not line.startswith(" "):
+            stage.detail = line
+
+    limit = workspace.settings.start_timeout if is_silent else workspace.settings.stall_timeout
+    environment = {**child_environment(), **(env or {})}
+    log = workspace.new_log(stage.name)
+    with KeptProcess(command, environment, log=log, on_line=on_line, cwd=cwd, stop_seconds=0.5) as process:
+        while (code := process.wait(0.25)) is None:
+            watchdog.tick(process)
+            if watchdog.idle_seconds > limit:
+                what = f"{stage.title}: no progress for {limit:g} s"
+                raise explain_failure(what, process, "stalled", diagnose=False)
+    if "error" in received:
+        raise StokerError(**received["error"])
+    if code:
+        # These two leave no message, or one that points elsewhere, such as "iostream error".
+        is_full = free_space(cwd or workspace.settings.home) < FULL_DISK
+        certain = "killed" if fatal_signal(code) in FROM_OUTSIDE else "disk-full" if is_full else None
+        what = f"{stage.title}: the process {describe_exit(code)}"
+        raise explain_failure(what, process, certain or cause, diagnose=not certain)
+    return received.get("result")

@@ -1,0 +1,180 @@
+"""Carries out a recipe."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from launcher.backend import Change, Environment, Needs
+from launcher.errors import during, usage_error
+from launcher.files import decode, digest
+from launcher.flags import options
+from launcher.planning.config_edits import Edit, apply_edits
+from launcher.planning.pickle_converter import conversion_needs
+from launcher.planning.plan import Plan
+from launcher.process.kept import worker_command
+from launcher.process.task import run_task
+from launcher.provisioning import store
+from launcher.provisioning.float16_range import check_float16_range
+from launcher.workspace import Workspace
+
+Provide = Callable[[Needs], Environment]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    path: Path
+    found_changes: tuple[Change, ...] = ()  # the ones that only the conversion could tell
+
+
+@during("prepare")
+def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
+    folder = plan.model_folder
+    if not plan.recipe.needs_copy:
+        return Prepared(folder)
+    if not (manifest := store.read_manifest(folder)):
+        with workspace.lock(workspace.folder("locks") / folder.name, f"preparing {plan.model.origin.name}"):
+            manifest = store.read_manifest(folder) or store.publish(
+                folder, partial(_fill, plan, workspace, provide)
+            )
+    store.remove_abandoned_drafts(folder.parent)
+    return Prepared(
+        folder, tuple(Change(c["what"], c["from"], c["to"], c["why"]) for c in manifest["found_changes"])
+    )
+
+
+def check_destination(out: Path, source: Path) -> None:
+    if out.resolve().is_relative_to(source.resolve()):
+        message = f"{out} is inside the model's own folder, which is never written to."
+        raise usage_error(message, "Give --out another folder.")
+    store.require_ours(out)
+
+
+@during("prepare")
+def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> Prepared:
+    """Write a copy without links to `out`."""
+    if plan.recipe.needs_copy:
+        files = {path.name: path for path in prepared.path.iterdir() if path.name != store.MANIFEST}
+    else:
+        files = {name: prepared.path / actual for name, actual in plan.model.origin.files.items()}
+    described = _describe(plan, prepared.found_changes)
+
+    def copy(draft: Path) -> dict[str, Any]:
+        with workspace.reporter.stage(
+            "export", f"Copying to {out}", sum(p.stat().st_size for p in files.values())
+        ) as stage:
+            for name, path in files.items():
+                shutil.copyfile(path, draft / Path(name).name)
+                stage.done += path.stat().st_size
+        return described
+
+    out = out.resolve()
+    with workspace.lock(workspace.folder("locks") / f"out-{digest(out)}", f"writing {out}"):
+        store.require_ours(out)
+        if (store.read_manifest(out) or {}).get("key") != described["key"]:
+            store.publish(out, copy)
+    return replace(prepared, path=out)
+
+
+def _describe(plan: Plan, found: tuple[Change, ...]) -> dict[str, Any]:
+    origin = plan.model.origin
+    return {
+        "key": digest(origin.identity, plan.model_folder.name),
+        "model": origin.name,
+        "revision": origin.commit,
+        "changes": [change.to_json() for change in (*plan.recipe.changes, *found)],
+        "found_changes": [change.to_json() for change in found],
+    }
+
+
+def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> dict[str, Any]:
+    recipe, converter = plan.recipe, plan.support.converter
+    repaired = draft.with_name("repaired") if converter else draft
+    repaired.mkdir(exist_ok=True)
+    _link_unchanged(plan, repaired)
+    edits, found = _unpickle(plan, repaired, workspace, provide) if recipe.unpickle else ((), ())
+    if recipe.check_float16:
+        title = "Checking that the weights fit float16"
+        with workspace.reporter.stage("check", title, plan.model.weights.stored_bytes) as stage:
+            check_float16_range(repaired, stage)
+    _write_configs(plan, repaired, (*recipe.edits, *edits))
+    if converter:
+        assert plan.support.needs is not None
+        tools = tuple(map(provide, converter.needs))
+        converter.convert(repaired, draft, plan.setup, tools, provide(plan.support.needs), workspace)
+    return _describe(plan, found)
+
+
+def _link_unchanged(plan: Plan, draft: Path) -> None:
+    origin, recipe = plan.model.origin, plan.recipe
+    for name, actual in origin.files.items():
+        if (recipe.unpickle and name in plan.model.weights.files) or (
+            recipe.drop_code and name.endswith(".py")
+        ):
+            continue
+        if name in origin.with_byte_order_mark:
+            (draft / name).write_text(
+                decode((origin.folder / actual).read_bytes()), encoding="utf-8", newline=""
+            )
+        elif name.endswith(".py"):  # transformers looks for a module's imports beside a link's target.
+            shutil.copyfile(origin.folder / actual, draft / name)
+        else:
+            (draft / name).symlink_to((origin.folder / actual).resolve())
+
+
+def _unpickle(
+    plan: Plan, draft: Path, workspace: Workspace, provide: Provide
+) -> tuple[tuple[Edit, ...], tuple[Change, ...]]:
+    model, origin = plan.model, plan.model.origin
+    python = provide(conversion_needs(plan.job)).executable
+    files = [str(origin.folder / origin.files[name]) for name in model.weights.files]
+    command = [
+        *worker_command(python, "conversion.main"),
+        *options(out=draft, dequantize=plan.recipe.dequantize),
+        *files,
+    ]
+    env = {
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"
+    }  # Or torch loads torch_npu, which needs the Ascend libraries.
+    with workspace.reporter.stage(
+        "convert", "Converting to safetensors", model.weights.stored_bytes
+    ) as stage:
+        result = run_task(command, workspace, stage, cause="weights-corrupt", env=env, cwd=draft)
+
+    edits = []
+    if model.weights.quantization and model.weights.quantization.legacy:
+        if result["untied"] and model.config.get("tie_word_embeddings") is not False:
+            edits.append(
+                Edit(("tie_word_embeddings",), True, False, "the output layer differs from the embedding")
+            )
+        skipped = [name for name in result["unquantized"] if not name.endswith(("wpe", "embed_positions"))]
+        if skipped and not plan.recipe.dequantize:
+            path = ("quantization_config", "llm_int8_skip_modules")
+            edits.append(
+                Edit(path, ["lm_head"], ["lm_head", *skipped], "these layers were saved unquantised")
+            )
+    left_out = [
+        Change(key, "present", "left out", "training state, not part of the model")
+        for key in result["left_out"]
+    ]
+    return tuple(edits), (*(edit.change for edit in edits), *left_out)
+
+
+def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
+    recipe = plan.recipe
+    without_code = (Edit(("auto_map",), None, None, ""),) if recipe.drop_code else ()
+    _rewrite(draft / "config.json", (*edits, *without_code))
+    template = recipe.template
+    chat = {"chat_template": template.jinja, "chat_stop": list(template.stops)} if template else {}
+    chat_edits = [Edit((key,), None, value, "") for key, value in chat.items()]
+    _rewrite(draft / "tokenizer_config.json", (*chat_edits, *without_code))
+
+
+def _rewrite(path: Path, edits: tuple[Edit, ...]) -> None:
+    if edits:
+        document = apply_edits(json.loads(path.read_bytes()) if path.exists() else {}, edits)
+        path.unlink(missing_ok=True)  # It is a link, and writing through it would change the original.
+        path.write_text(json.dumps(document, indent=2) + "\n")

@@ -1,1 +1,0 @@
-"""Starts engines and helper processes, watches them, and leaves nothing behind."""

@@ -1,0 +1,211 @@
+"""One engine process, from its spawn to its first sane answer, and then for as long as it keeps working."""
+
+import signal
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as NoAnswer
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launcher.backend import Environment, Launch, Site
+from launcher.errors import StokerError
+from launcher.files import write_atomically
+from launcher.gateway.upstream import Traffic, Upstream
+from launcher.planning.plan import Plan
+from launcher.process import probe
+from launcher.process.failure import describe_exit, explain_failure, fatal_signal
+from launcher.process.jit.repair import repair
+from launcher.process.jit.watch import LockWatch
+from launcher.process.kept import KeptProcess, Stopwatch
+from launcher.process.stacks import StackDumper
+from launcher.process.watchdog import Watchdog
+from launcher.report import Stage
+from launcher.server import readiness
+from launcher.server.site import build_folder, engine_variables, open_site
+from launcher.workspace import Workspace, in_use
+
+HEALTH_EVERY = 2.0
+UNWATCHED_SECONDS = 5.0
+HEALTH_TIMEOUT = 5.0
+
+
+@contextmanager
+def running_engine(
+    plan: Plan, environment: Environment, model: Path, workspace: Workspace
+) -> Iterator["Engine"]:
+    """Yields once the engine has generated. On the way out, every process that it started is ended."""
+    builds = build_folder(plan, environment)
+    with ExitStack() as running, ExitStack() as starting:
+        site = running.enter_context(open_site(plan, environment, model, workspace))
+        if "torch" in environment.packages:
+            builds.mkdir(parents=True, exist_ok=True)
+            running.enter_context(in_use(builds))
+            starting.enter_context(workspace.lock(builds / "guard", f"starting {plan.backend}"))
+            repair(builds, workspace.reporter, guarded=True)
+        with workspace.reporter.stage("start", f"Starting {plan.backend}") as stage:
+            engine = Engine(plan, site, builds, workspace)
+            running.enter_context(engine.process)
+            try:
+                engine.await_ready(stage)
+            except BaseException:
+                engine.process.stop()  # Before the guard's lock is released.
+                raise
+        starting.close()
+        yield engine
+
+
+class Engine:
+    def __init__(self, plan: Plan, site: Site, builds: Path, workspace: Workspace) -> None:
+        self.plan = plan
+        self._settings, self._reporter = workspace.settings, workspace.reporter
+        self._launch = launch = plan.launch(site)
+        self._stacks = StackDumper(site.scratch / "stacks")
+        self._locks = LockWatch(builds, workspace, self._stacks, guarded=True)
+        self._watchdog = Watchdog(self._outside)
+        self._outside_root: psutil.Process | None = None
+        self.upstream = _upstream(plan, site, launch)
+
+        env = self._stacks.enabled_in({**engine_variables(plan, site, builds), **launch.env})
+        for path, text in launch.files.items():
+            write_atomically(path, text, 0o640)
+        plan.engine.before_start(plan.job, plan.support, plan.setup, site)
+        self.process = KeptProcess(
+            launch.command,
+            env,
+            log=workspace.new_log(f"{plan.backend}-{plan.name}"),
+            on_line=self._on_line,
+            cwd=site.scratch,
+            stop_signal=launch.stop_signal,
+            stop_seconds=launch.stop_seconds,
+            cleanup=launch.cleanup,
+        )
+
+    def await_ready(self, stage: Stage) -> None:
+        if self._settings.is_follower:
+            return  # Only the first node has a port; it answers once all the others have joined.
+        limit = self._settings.start_timeout
+        while not self._await(probe.in_background(self._poll_health_while_starting), stage, "loading"):
+            pass
+        try:
+            answer = probe.in_background(partial(readiness.check_generation, self.upstream, limit))
+            self._await(answer, stage, "first answer")
+        except readiness.NotSane as failure:
+            self._require_alive(wait=0.5)
+            what = f"{self.plan.backend} started, but its first answer was not sane"
+            raise explain_failure(what, self.process, failure.cause, [str(failure)]) from None
+
+    def watch(self, traffic: Traffic) -> StokerError:
+        """Returns when the engine has died, or has stopped working on what it was asked."""
+        clock, unanswered, unhealthy, answers = Stopwatch(), 0.0, 0.0, traffic.answers
+        health = probe.in_background(self._poll_health_while_serving)
+        try:
+            while True:
+                time.sleep(0.25)
+                self._require_alive(wait=0)
+                lap = clock.lap()
+                unanswered, unhealthy = unanswered + lap, unhealthy + lap
+                if health.done():
+                    unhealthy = 0.0 if health.result() else unhealthy
+                    health = probe.in_background(self._poll_health_while_serving)
+                if traffic.answers != answers:
+                    unanswered, unhealthy, answers = 0.0, 0.0, traffic.answers
+                if not traffic.waiting:
+                    unanswered = 0.0
+                silent_seconds = max(unanswered, unhealthy - HEALTH_EVERY)
+                # Sampling processes slows a CPU engine, so a short wait is not sampled.
+                if silent_seconds <= min(UNWATCHED_SECONDS, self._settings.stall_timeout / 10):
+                    self._watchdog.progress()
+                    continue
+                self._watchdog.tick(self.process)
+                self._require_progress()
+                if silent_seconds > self._settings.start_timeout:  # A stuck GPU keeps a core spinning.
+                    raise self._stuck(f"was busy for {silent_seconds:.0f} s without an answer", "stalled")
+        except StokerError as error:
+            return error
+
+    def resident_bytes(self) -> int:
+        total = 0
+        for member in (*self.process.members(), *self._outside()):
+            with suppress(psutil.Error):
+                total += member.memory_info().rss
+        return total
+
+    def _await(self, work: "Future[Any]", stage: Stage, doing: str) -> object:
+        while True:
+            with suppress(NoAnswer):
+                work.exception(0.1)
+            self._require_alive(wait=0)
+            self._watchdog.tick(self.process)
+            stage.detail = "compiling kernels" if self._watchdog.is_building else doing
+            self._locks.check(self.process, self._watchdog.idle_seconds)
+            if self._locks.waiting_since is None:
+                if self.plan.setup.nodes == 1:  # Waiting for other nodes looks just like a stall.
+                    self._require_progress()
+                if self._watchdog.working_seconds > self._settings.start_timeout:
+                    raise self._stuck(
+                        f"was not ready after {self._settings.start_timeout:g} s", "start-timeout"
+                    )
+            if work.done():
+                return work.result()
+
+    def _poll_health_while_starting(self) -> bool:
+        started = time.monotonic()
+        if readiness.is_healthy(self.upstream, HEALTH_TIMEOUT):
+            return True
+        # Poll slowly once the engine is idle, or its replies would count as progress.
+        time.sleep(max(0, (0.02 if self._watchdog.idle_seconds < 0.6 else 0.5) + started - time.monotonic()))
+        return False
+
+    def _poll_health_while_serving(self) -> bool:
+        time.sleep(HEALTH_EVERY / 2)
+        return self._settings.is_follower or readiness.is_healthy(self.upstream, HEALTH_TIMEOUT)
+
+    def _require_alive(self, wait: float) -> None:
+        if (code := self.process.wait(wait)) is not None:
+            error = explain_failure(
+                f"{self.plan.backend} {describe_exit(code)}", self.process, "engine-failed"
+            )
+            if error.cause == "engine-failed" and fatal_signal(code) == signal.SIGKILL:
+                error.fix = "If nobody killed it, memory ran out (see `dmesg`): try a shorter --context."
+            raise error
+
+    def _require_progress(self) -> None:
+        if self._watchdog.idle_seconds > self._settings.stall_timeout:
+            raise self._stuck(f"made no progress for {self._settings.stall_timeout:g} s", "stalled")
+
+    def _stuck(self, how: str, cause: str) -> StokerError:
+        return explain_failure(
+            f"{self.plan.backend} {how}", self.process, cause, self._stacks.where(self.process)
+        )
+
+    def _on_line(self, line: str) -> None:
+        self._watchdog.note_line(line)
+        self._reporter.engine_output(line)
+
+    def _outside(self) -> list[psutil.Process]:
+        with suppress(psutil.Error, ValueError):
+            if self._launch.pid_command and not self._outside_root:
+                pid = int(probe.command_output(*self._launch.pid_command))
+                self._outside_root = psutil.Process(pid) if pid else None
+            if self._outside_root:
+                return [self._outside_root, *self._outside_root.children(recursive=True)]
+        return []
+
+
+def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
+    template = plan.recipe.template
+    return Upstream(
+        url=f"http://127.0.0.1:{site.port}",
+        key=site.key,
+        health=launch.health,
+        model_name=launch.model_name or site.name,
+        backend=plan.backend,
+        api=plan.engine.api,
+        shows_tools=launch.shows_tools,
+        chat_stops=template.stops if template else plan.model.chat_stops,
+    )

@@ -1,1 +1,0 @@
-"""Repairs a checkpoint, in a prepared copy. The original is never touched."""

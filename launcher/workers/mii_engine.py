@@ -1,0 +1,114 @@
+"""The MII engine: its ragged model behind our own scheduler and HTTP layer.
+
+MII's pipeline and server are not used, so none of their ZeroMQ and gRPC sockets is ever opened.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .sizes import WORKER_STEP_TOKENS
+
+SMALLEST_QUERY_BLOCK = 64
+EMBEDDINGS = ("model.embed_tokens.weight", "transformer.word_embeddings.weight")
+OUTPUT_LAYER = "lm_head.weight"
+
+
+def main(arguments: list[str]) -> None:
+    options = parse(arguments)
+    from .openai_api import pretrained
+    from .openai_api.server import serve_in_background
+    from .transformers_engine.scheduler import Scheduler
+
+    tokenizer = pretrained.load_tokenizer(options.model, options.trust_remote_code)
+    model = MiiModel(_load(options))
+    # Only now: while loading, Python must unwind to release a build lock.
+    signal.signal(signal.SIGINT, lambda *_: os._exit(0))
+    service = pretrained.make_service(options, tokenizer, len(tokenizer))
+    serve_in_background(service, options.port)
+    print(f"Listening on port {options.port}", flush=True)
+    Scheduler(model, options.context, options.concurrency).run(service.queue)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="mii engine", allow_abbrev=False)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--name", required=True)
+    for number in ("--port", "--context", "--concurrency", "--blocks"):
+        parser.add_argument(number, type=int, required=True)
+    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--quantization-mode", choices=("wf6af16",))
+    return parser.parse_args(arguments)
+
+
+def model_config(options: argparse.Namespace) -> Any:
+    # The count of sequences also sizes an unchecked buffer, with one entry for each block of new tokens.
+    blocks = options.concurrency + WORKER_STEP_TOKENS // SMALLEST_QUERY_BLOCK
+    limits = {
+        "max_context": options.context,
+        "max_ragged_batch_size": max(WORKER_STEP_TOKENS, blocks),
+        "max_ragged_sequence_count": blocks,
+        # Left to itself it takes all the free memory of the card.
+        "memory_config": {"mode": "allocate", "size": options.blocks},
+    }
+    return importlib.import_module("mii.config").ModelConfig(
+        model_name_or_path=str(options.model),
+        tensor_parallel=1,
+        max_length=options.context,
+        quantization_mode=options.quantization_mode,
+        inference_engine_config={"state_manager": limits},
+    )
+
+
+def supply_tied_output_layers() -> None:
+    """A checkpoint leaves out a layer that is tied to the embeddings. DeepSpeed adds it for few models."""
+    reader = importlib.import_module("deepspeed.inference.v2.checkpoint").HuggingFaceCheckpointEngine
+    read_stored = reader.parameters
+
+    def parameters(self: Any) -> Iterator[tuple[str, Any]]:
+        embeddings, is_stored = None, False
+        for name, tensor in read_stored(self):
+            embeddings = tensor if name in EMBEDDINGS else embeddings
+            is_stored |= name == OUTPUT_LAYER
+            yield name, tensor
+        if embeddings is not None and not is_stored and self.model_config.tie_word_embeddings:
+            yield OUTPUT_LAYER, embeddings
+
+    reader.parameters = parameters
+
+
+def _load(options: argparse.Namespace) -> Any:
+    import torch.distributed
+
+    # A group of one, formed through a file: torch's usual rendezvous listens on every interface.
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    torch.distributed.init_process_group(
+        backend, store=torch.distributed.FileStore("rendezvous", 1), rank=0, world_size=1
+    )
+    supply_tied_output_layers()
+    return importlib.import_module("mii.modeling.models").load_model(model_config(options))
+
+
+class MiiModel:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._known: set[int] = set()
+
+    def forward(self, chunks: list[Any]) -> Any:
+        import torch
+
+        self._known.update(chunk.sequence_id for chunk in chunks)
+        with torch.no_grad():
+            return self._engine.put(
+                [chunk.sequence_id for chunk in chunks], [torch.tensor(chunk.tokens) for chunk in chunks]
+            )
+
+    def release(self, sequence_id: int, failed: bool) -> None:
+        if sequence_id in self._known:
+            self._known.remove(sequence_id)
+            self._engine.flush(sequence_id)

@@ -1,0 +1,76 @@
+"""A transformers model, made to take the tokens of many sequences in one row."""
+
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from .scheduler import Chunk
+from .shared_cache import NotBatchable, SharedCache
+
+ATTENTION = "stoker_shared_cache"
+TRIAL_TOLERANCE = 0.05
+
+
+class PackedModel:
+    def __init__(self, model: Any, capacity: int) -> None:
+        self._model = model
+        self._cache = SharedCache(capacity)
+
+    @classmethod
+    def if_possible(cls, model: Any, capacity: int) -> "PackedModel | None":
+        """None, with the model as it was, unless a trial batch gives what the model gives by itself."""
+        original = model.config._attn_implementation
+        try:
+            packed = cls(model, capacity)
+            packed._replace_attention(capacity)
+        except (NotBatchable, TypeError, ValueError, AttributeError) as reason:
+            print(f"Requests cannot be batched: {reason}", flush=True)
+            model.set_attn_implementation(original)
+            return None
+        return packed
+
+    def forward(self, chunks: list[Chunk]) -> Any:
+        device = self._model.device
+        sequence_ids = torch.tensor([chunk.sequence_id for chunk in chunks for _ in chunk.tokens])
+        positions = torch.tensor(
+            [chunk.start + step for chunk in chunks for step in range(len(chunk.tokens))]
+        )
+        last = torch.tensor([len(chunk.tokens) for chunk in chunks]).cumsum(0) - 1
+        self._cache.begin_step(sequence_ids, positions)
+        output = self._model(
+            input_ids=torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=device),
+            position_ids=positions[None].to(device),
+            logits_to_keep=last,
+            use_cache=False,
+        )
+        logits = output.logits[0]
+        return logits if len(logits) == len(chunks) else logits[last]  # Some classes compute them all.
+
+    def release(self, sequence_id: int, failed: bool) -> None:
+        self._cache.release(sequence_id, wipe=failed)
+
+    def _replace_attention(self, capacity: int) -> None:
+        config = self._model.config
+        if not getattr(self._model, "_supports_attention_backend", False):
+            raise NotBatchable("its attention cannot be replaced")
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        if unknown := layer_types - {"full_attention", "sliding_attention"}:
+            raise NotBatchable(f"it has layers of type {min(unknown)}")
+        tokens = [11, 12, 13, 14, 15, 16]
+        alone = self._model(input_ids=torch.tensor([tokens], device=self._model.device), use_cache=False)
+        expected = alone.logits[0, -1].float()
+
+        AttentionInterface.register(ATTENTION, self._cache.attend)
+        self._model.set_attn_implementation(ATTENTION)
+        first, second = 0, 1
+        self.forward([Chunk(first, 0, [21, 22, 23]), Chunk(second, 0, tokens[:4])])
+        batched = self.forward([Chunk(first, 3, [24]), Chunk(second, 4, tokens[4:])])[-1].float()
+        self._cache.release(first)
+        self._cache.release(second)
+        if (batched - expected).abs().max() > TRIAL_TOLERANCE * (expected.max() - expected.min()):
+            raise NotBatchable("a trial batch gave other logits than the model alone")
+        slides = not layer_types or "sliding_attention" in layer_types
+        window = getattr(config, "sliding_window", None) or capacity
+        if slides and window < capacity and not self._cache.saw_window:
+            raise NotBatchable("its sliding window is applied outside of attention")

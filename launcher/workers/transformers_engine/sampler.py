@@ -1,0 +1,70 @@
+"""Picks each sequence's next token from its logits."""
+
+from typing import Any
+
+import torch
+
+from ..openai_api.parameters import Sampling
+from ..openai_api.sequence import SampledToken, Sequence
+
+NOT_FINITE = "The logits contain NaN or infinity: the weights are damaged, or overflow in this dtype."
+GREEDY_BELOW = 1e-5
+CANDIDATES = 256  # top_p rarely needs more, and sorting a whole vocabulary costs milliseconds
+
+
+def extend(sequence: Sequence, logits: Any) -> None:
+    logits = logits.float()
+    if not logits.max().isfinite():
+        print(f"Error: {NOT_FINITE}", flush=True)
+        return sequence.fail(NOT_FINITE)
+    sampling = sequence.sampling
+    scores = _penalised(logits, sequence)
+    token = int(scores.argmax()) if sampling.temperature < GREEDY_BELOW else _draw(scores, sequence)
+    if sampling.logprobs is None:
+        return sequence.accept(SampledToken(token))
+    logprobs = logits.log_softmax(-1)
+    best = logprobs.topk(min(sampling.logprobs, len(logprobs)))
+    alternatives = tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+    return sequence.accept(SampledToken(token, float(logprobs[token]), alternatives))
+
+
+def _penalised(logits: Any, sequence: Sequence) -> Any:
+    sampling, device = sequence.sampling, logits.device
+    if sampling.repetition_penalty != 1:
+        seen = torch.tensor(sequence.tokens, device=device).clamp(max=len(logits) - 1)
+        old, penalty = logits[seen], sampling.repetition_penalty
+        logits = logits.scatter(0, seen, torch.where(old < 0, old * penalty, old / penalty))
+    if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.generated:
+        written = torch.tensor(sequence.tokens[-sequence.generated :])
+        counts = written.bincount(minlength=len(logits)).to(device)
+        logits = logits - counts * sampling.frequency_penalty
+        logits -= counts.clamp(max=1) * sampling.presence_penalty
+    if biases := {token: bias for token, bias in sampling.logit_bias.items() if token < len(logits)}:
+        tokens = torch.tensor(list(biases), device=device)
+        amounts = torch.tensor(list(biases.values()), device=device)
+        logits = logits.index_add(0, tokens, amounts)
+    return logits
+
+
+def _draw(scores: Any, sequence: Sequence) -> int:
+    sampling = sequence.sampling
+    probs, tokens = _candidates((scores / sampling.temperature).softmax(-1), sampling)
+    ends = probs.cumsum(-1)
+    # Each sequence has its own generator, so a seed gives the same reply whatever shares the batch.
+    position = int(
+        torch.searchsorted(ends, ends[-1] * (1 - sequence.random.random())).clamp(max=len(ends) - 1)
+    )
+    return position if tokens is None else int(tokens[position])
+
+
+def _candidates(probs: Any, sampling: Sampling) -> tuple[Any, Any | None]:
+    if sampling.min_p:
+        probs = probs.masked_fill(probs < sampling.min_p * probs.max(), 0)
+    if not sampling.top_k and sampling.top_p == 1:
+        return probs, None
+    kept, tokens = probs.topk(min(sampling.top_k or CANDIDATES, len(probs)))
+    wanted = sampling.top_p * (kept if sampling.top_k else probs).sum()
+    if not sampling.top_k and kept.sum() < wanted:
+        kept, tokens = probs.sort(descending=True)
+    count = int((kept.cumsum(-1) < wanted).sum()) + 1
+    return kept[:count], tokens[:count]

@@ -1,0 +1,47 @@
+"""examples/outside_backend, installed as its own package."""
+
+import ast
+import shutil
+import sys
+
+import pytest
+from support.commands import ROOT, run, succeed
+from support.engines import HOME, uv
+
+from launcher import backend
+
+EXAMPLE = ROOT / "examples/outside_backend"
+
+
+def test_backends_import_only_public_names():
+    paths = [*EXAMPLE.glob("*.py"), *ROOT.glob("backends/**/*.py")]
+    imports = [
+        node
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom)
+    ]
+    ours = {
+        (node.module, name.name)
+        for node in imports
+        for name in node.names
+        if "launcher" in (node.module or "")
+    }
+    assert ("launcher.backend", "PythonNeeds") in ours
+    assert ours <= {("launcher.backend", name) for name in backend.__all__}
+
+
+@pytest.mark.slow
+def test_it_installs_its_own_engine_and_serves(serve, home, smollm, tmp_path):
+    source = shutil.copytree(EXAMPLE, tmp_path / "source")
+    uv("pip", "install", "--python", sys.executable, "--target", tmp_path / "site", source)
+    env = {"PYTHONPATH": str(tmp_path / "site"), "UV_CACHE_DIR": str(HOME / "packages")}
+    arguments = (smollm, "--backend", "hf-serve")
+    assert run("plan", *arguments, "--no-install", "--json", env=env).error["cause"] == "engine-not-installed"
+    on_a_gpu = succeed("plan", *arguments, "--profile", "rtx-3060-laptop", env=env)
+    assert on_a_gpu["pins"][0] == "torch==2.10.0"
+
+    server = serve(*arguments, env=env)
+    assert "Paris" in server.answer()
+    assert server.plan["command"][0].startswith(str(home / "engines"))
+    assert succeed("plan", *arguments, env=env)["install"] == []

@@ -1,0 +1,196 @@
+"""What every adapter must do, seen through the gateway. tests/stand_ins says which engines are not real."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+from support import stand_in_engines
+from support.commands import QUESTION, Server, eventually, is_alive
+from support.rigs import sh
+
+pytestmark = pytest.mark.slow
+
+ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
+CONTEXT = 1024
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def start(request, tmp_path_factory):
+    """Returns the engine's server, and starts a new one if a test has ended the last."""
+    rig = getattr(stand_in_engines, request.param)
+    common = ("--backend", request.param, "--context", CONTEXT, "--name", "team/模型")
+    with (
+        rig(request.getfixturevalue, tmp_path_factory.mktemp(request.param)) as (arguments, env),
+        ExitStack() as stack,
+    ):
+        started = []
+
+        def running():
+            if not started or started[-1].process.poll() is not None:
+                started.append(stack.enter_context(Server(*arguments, *common, env=env)))
+            return started[-1]
+
+        yield running
+
+
+@pytest.fixture
+def server(start):
+    return start()
+
+
+def containers(server):
+    return (
+        sh("podman", "ps", "--all", "--quiet", "--filter", "label=stoker.home").split()
+        if server.plan["backend"] == "tgi"
+        else []
+    )
+
+
+def test_start(server):
+    assert (server.status(), server.plan["context"]) == (200, CONTEXT)
+    listening = [
+        found.laddr.ip
+        for process in server.descendants
+        for found in process.net_connections()
+        if found.status == "LISTEN"
+    ]
+    assert set(listening) <= {"127.0.0.1"}
+
+
+def test_chat(server):
+    reply = server.client.chat.completions.create(
+        model="other", messages=QUESTION, temperature=0, top_p=1.0, max_completion_tokens=20
+    )
+    assert (reply.model, reply.choices[0].message.content, reply.choices[0].finish_reason) == (
+        "team/模型",
+        "The capital of France is Paris.",
+        "stop",
+    )
+    assert reply.usage.prompt_tokens == 37
+
+
+def test_stream(server):
+    chunks = list(
+        server.client.chat.completions.create(
+            model="other", messages=QUESTION, temperature=0, max_tokens=3, stream=True
+        )
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "The capital of"
+    assert (chunks[-1].choices[0].finish_reason, {chunk.model for chunk in chunks}) == (
+        "length",
+        {"team/模型"},
+    )
+
+
+def test_values_that_ask_for_nothing_are_accepted(server):
+    reply = server.chat(presence_penalty=0, logit_bias={}, response_format={"type": "text"})
+    assert reply.json["choices"][0]["message"]["content"] == "The capital of France is Paris."
+
+
+def test_the_end_token_is_never_text(server):
+    prompt = (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+        f"<|im_start|>user\n{QUESTION[0]['content']}<|im_end|>\n<|im_start|>assistant\n"
+    )
+    chunks = server.client.completions.create(
+        model="m", prompt=prompt, temperature=0, max_tokens=20, stream=True
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "The capital of France is Paris."
+    generated = server.request("/generate", {"inputs": prompt}).json["generated_text"]
+    assert generated == "The capital of France is Paris."
+
+
+def test_a_prompt_of_token_ids_is_answered_or_refused_by_name(server):
+    reply = server.request("/v1/completions", {"prompt": [504, 3575], "max_tokens": 1})
+    if server.plan["backend"] in ("lmdeploy", "tgi"):
+        assert (reply.status, "vllm" in reply.text) == (400, True)
+    else:
+        assert reply.json["usage"]["prompt_tokens"] == 2
+
+
+def test_a_completion_has_openais_default_length_and_shape_of_logprobs(server):
+    asked = {"prompt": "1, 2, 3,", "temperature": 0}
+    assert server.request("/v1/completions", asked).json["usage"]["completion_tokens"] == 16
+    reply = server.request("/v1/completions", {**asked, "logprobs": 2, "max_tokens": 2})
+    if server.plan["backend"] in ("lmdeploy", "tgi", "mindie"):
+        assert reply.status == 400
+    else:
+        logprobs = reply.json["choices"][0]["logprobs"]
+        assert (logprobs["tokens"], len(logprobs["top_logprobs"][0])) == ([" ", "4"], 2)
+
+
+def test_several_at_once(server):
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: server.answer(), range(4))) == {"The capital of France is Paris."}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop_sequences(server, stream):
+    reply = server.chat(stop=["of Fra"], stream=stream)
+    choices = [event["choices"][0] for event in reply.events[:-1]] if stream else reply.json["choices"]
+    text = "".join(choice["delta" if stream else "message"].get("content") or "" for choice in choices)
+    assert (text, choices[-1]["finish_reason"]) == ("The capital ", "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_overflow(server, stream):
+    with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
+        server.client.chat.completions.create(
+            model="m", messages=[{"role": "user", "content": "word " * 2000}], stream=stream
+        )
+
+
+def test_crash(server):
+    restarts = server.metric("stoker_engine_restarts_total")
+    server.engine.kill()
+    eventually(lambda: server.metric("stoker_engine_restarts_total") == restarts + 1, timeout=300)
+    assert "Paris" in server.answer()
+    assert len(containers(server)) <= 1
+
+
+def test_shutdown(server):
+    family = server.descendants
+    assert server.engine in family
+    server.stop(signal.SIGKILL)
+    eventually(lambda: not any(map(is_alive, family)) and not containers(server))
+
+
+def test_a_container_that_outlived_its_launcher_and_keeper_is_swept(serve, request, tmp_path):
+    def running():
+        return sh("podman", "ps", "--all", "--format", "{{.Names}}", "--filter", "label=stoker.home").split()
+
+    with stand_in_engines.tgi(request.getfixturevalue, tmp_path) as (arguments, env):
+        first = serve(*arguments, "--backend", "tgi", env=env)
+        keeper = first.descendants[0]
+        first.process.send_signal(signal.SIGSTOP)
+        keeper.kill()
+        first.stop(signal.SIGKILL)
+        (leftover,) = running()
+        second = serve(*arguments, "--backend", "tgi", env=env)
+        assert (len(running()), leftover in running()) == (1, False)
+        assert (second.stop(), running()) == (0, [])
+
+
+@pytest.mark.parametrize("release", ["1.0.RC1", "3.0.0"])
+def test_mindie_with_its_real_configs(serve, request, shared, tmp_path, release):
+    stock = (shared / f"engines/data/mindie-config-{release}.json").read_text()
+    permission = ["--", "--replace-installed-config"] if release == "1.0.RC1" else []
+    with stand_in_engines.mindie(request.getfixturevalue, tmp_path, stock) as (arguments, env):
+        server = serve(*arguments, "--backend", "mindie", "--context", "1024", *permission, env=env)
+        (installed,) = tmp_path.glob("*/Ascend/mindie/latest/mindie-service/conf/config.json")
+        assert (installed.read_text() == stock) == (not permission)
+        if not permission:
+            private = Path(psutil.Process(server.ready["engine_pid"]).environ()["MIES_CONFIG_JSON_PATH"])
+            assert json.loads(private.read_text())["BackendConfig"]["ScheduleConfig"]["maxIterTimes"] == 1024
+        server.stop(signal.SIGKILL)
+        eventually(
+            lambda: (
+                [path.name for path in installed.parent.iterdir()] == ["config.json"]
+                and installed.read_text() == stock
+            )
+        )

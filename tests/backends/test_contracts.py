@@ -1,0 +1,238 @@
+"""The real lmdeploy, MII and vLLM, at the product's own pins, as far as they go without a GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from launcher.backends import common, lmdeploy, vllm
+from support.commands import ROOT, SERVE, TIMEOUT, succeed
+from support.engines import cached_environment, site_packages, uv
+from support.models import OPT_1_3B, SEVEN_B, write_model
+
+import launcher
+from launcher.hardware.profiles import load_profile, to_toml
+
+pytestmark = pytest.mark.slow
+
+GPU_ONLY = re.compile(
+    r"torch(vision|audio|codec|-c-dlpack-ext)?==|nvidia-(?!ml-py)|cuda-|triton|flash|cupy|nccl|ray==|timm|tilelang|quack|humming|tokenspeed|pynvvideo|nixl"
+)
+QWEN = {
+    **SEVEN_B,
+    "model_type": "qwen2",
+    "architectures": ["Qwen2ForCausalLM"],
+    "chat_template": "<tool_call>",
+    "num_hidden_layers": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def with_toolkit(tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "toolkit.toml"
+    path.write_text(to_toml(replace(load_profile("rtx-3060-laptop"), cuda_toolkit=(12, 1))))
+    return str(path)
+
+
+def resolve(plan):
+    """For Linux with CUDA, whatever this machine is."""
+    platform = (
+        "--python-platform",
+        "x86_64-manylinux_2_35",
+        "--python-version",
+        "{}.{}".format(*sys.version_info),
+    )
+    pins = "\n".join(pin.replace("torch==", "torch===") for pin in plan.to_json()["pins"])
+    return uv("pip", "compile", "-", *platform, "--no-header", "--no-annotate", input=pins).split()
+
+
+def real_engine(name, plan, engine_python):
+    """Everything that the pins resolve to, with the CPU's torch in place of what only a GPU can load."""
+    python = cached_environment(
+        name, ["--no-deps", *(pin for pin in resolve(plan) if not GPU_ONLY.match(pin))]
+    )
+    (site_packages(python) / "torch.pth").write_text(str(site_packages(engine_python)))
+    return python
+
+
+def ask(python, *calls):
+    command = [python, ROOT / "tests/support/contract_checks.py", json.dumps(calls, default=str)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=TIMEOUT, stdin=subprocess.DEVNULL
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def our_verdict(folder, backend, profile):
+    try:
+        return bool(launcher.plan(folder, backend=backend, profile=profile, trust_remote_code=True))
+    except launcher.StokerError as error:
+        return error.cause not in ("architecture-unsupported", "quantization-unsupported")
+
+
+@pytest.mark.parametrize(
+    ("backend", "profile", "cuda"),
+    [
+        ("transformers", "rtx-3060-laptop", "12"),
+        ("transformers", "h100", "13"),
+        ("vllm", "rtx-3060-laptop", "12"),
+        ("vllm", "h100", "13"),
+        ("lmdeploy", "h100", "12"),
+        ("mii", None, "12"),
+    ],
+)
+def test_the_pins_resolve_to_a_cuda_that_the_driver_runs(tmp_path, with_toolkit, backend, profile, cuda):
+    model = write_model(tmp_path, torch_dtype="float16", hidden_size=256)
+    resolved = resolve(launcher.plan(model, backend=backend, profile=profile or with_toolkit))
+    assert [pin.partition("==")[2][:2] for pin in resolved if pin.startswith("nvidia-cuda-runtime")] == [cuda]
+
+
+def test_lmdeploy(engine_python, tmp_path):
+    folder = write_model(tmp_path, **QWEN)
+    plan = launcher.plan(folder, backend="lmdeploy", profile="rtx-2080ti:2", devices=(0, 1))
+    succeed("prepare", folder, "--backend", "lmdeploy", "--profile", "rtx-2080ti:2")
+    python = real_engine("lmdeploy", plan, engine_python)
+    parsed, dtype = ask(
+        python, ["lmdeploy_parses", plan.command], ["lmdeploy_dtype", folder, plan.dtype, (7, 5)]
+    )
+    assert parsed.pop("num_gpu_blocks") * parsed.pop("block_size") > plan.context
+    expected = {
+        "class": "PytorchEngineConfig",
+        "dtype": "float16",
+        "session_len": 4096,
+        "tp": 2,
+        "server_name": "127.0.0.1",
+        "api_keys": ["secret"],
+        "tool_call_parser": "qwen2d5",
+    }
+    assert (parsed, dtype) == (expected, "torch.float16")
+    sources = "".join(
+        path.read_text() for path in site_packages(python).glob("lmdeploy/serve/parsers/tool_parser/*.py")
+    )
+    assert [
+        name
+        for name in (*lmdeploy.TOOL_PARSERS.values(), *lmdeploy.TOOL_PARSERS_BY_TYPE.values())
+        if f"'{name}'" not in sources
+    ] == []
+
+
+def test_lmdeploy_stops_at_text_of_several_tokens(engine_python, smollm, tmp_path):
+    plan = launcher.plan(write_model(tmp_path, **QWEN), backend="lmdeploy", profile="h100")
+    calls = (
+        ["lmdeploy_stops", plan.command, smollm, text, "\nUser:"] for text in ("Hi\nUser: and", "Hi\nUser")
+    )
+    assert ask(real_engine("lmdeploy", plan, engine_python), *calls) == [
+        ["Hi", "stop", True],
+        ["Hi\nUser", "length", False],
+    ]
+
+
+def test_lmdeploy_agrees_on_the_shared_configs(engine_python, shared, hollow, tmp_path):
+    python = real_engine(
+        "lmdeploy",
+        launcher.plan(write_model(tmp_path, **QWEN), backend="lmdeploy", profile="h100"),
+        engine_python,
+    )
+    paths = sorted(shared.glob("cases/configs/*.json"))
+    (theirs,) = ask(python, ["lmdeploy_accepts", [json.loads(path.read_text()) for path in paths]])
+    assert {path.stem: our_verdict(hollow(path.stem), "lmdeploy", "h100:8") for path in paths} == dict(
+        zip((path.stem for path in paths), theirs, strict=True)
+    )
+
+
+@pytest.fixture(scope="module")
+def mii(engine_python, with_toolkit, tmp_path_factory):
+    plan = launcher.plan(
+        write_model(tmp_path_factory.mktemp("opt"), **OPT_1_3B), backend="mii", profile=with_toolkit
+    )
+    return plan, real_engine("mii", plan, engine_python)
+
+
+def test_mii(mii, smollm):
+    plan, python = mii
+    parsed, has_output_layer = ask(python, ["mii_parses", plan.command], ["mii_reads", plan.command, smollm])
+    assert has_output_layer == [False, True]
+    assert (parsed["mode"], parsed["context"], parsed["blocks"] * 24 * 2**20) == (
+        "allocate",
+        2048,
+        plan.memory["kv_cache"],
+    )
+    assert parsed["atoms"] >= 7 + 4  # Seven replies, and a piece of a prompt in blocks of 64.
+    assert parsed["calls"] == [
+        ["model_config"],
+        ["self", "batch_uids", "batch_tokens", "do_checks"],
+        ["self", "uid"],
+    ]
+
+
+def test_mii_agrees_on_the_shared_configs(mii, shared, hollow, with_toolkit):
+    names = [path.stem for path in sorted(shared.glob("cases/configs/*.json"))]
+    (theirs,) = ask(mii[1], ["mii_accepts", list(map(hollow, names))])
+    disagreed = [
+        name
+        for name, accepted in zip(names, theirs, strict=True)
+        if our_verdict(hollow(name), "mii", with_toolkit) != accepted
+    ]
+    # It finds these out only on the GPU: it has no loader for their weights, and refuses scaled RoPE there.
+    assert disagreed == [
+        "TheBloke--Genz-70b-GPTQ",
+        "TheBloke--Llama-2-7B-AWQ",
+        "meta-llama--Meta-Llama-3.1-8B",
+    ]
+    assert all(theirs[names.index(name)] for name in disagreed)
+
+
+def test_deepspeeds_builder_gets_past_a_stale_lock_under_the_guard(mii, home, tmp_path):
+    lock = tmp_path / "ragged_device_ops/lock"
+    lock.parent.mkdir()
+    lock.touch()
+    program = "from deepspeed.ops.op_builder.ragged_ops import RaggedOpsBuilder; RaggedOpsBuilder().load()"
+    # A compiler that fails at once: these are CUDA kernels, and all that matters is that the build is reached.
+    env = {
+        "TORCH_EXTENSIONS_DIR": str(tmp_path),
+        "PATH": f"{mii[1].parent}:/usr/bin:/bin",
+        "PYTORCH_NVCC": "false",
+        "CXX": "false",
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+    }
+    result = subprocess.run(
+        [SERVE, "guard", "--", mii[1], "-c", program],
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    assert "Cleared a build lock" in result.stderr
+    assert "_write_ninja_file_and_build_library" in result.stderr, result.stderr[-2000:]
+
+
+@pytest.mark.parametrize(("profile", "table"), [("a10", "vllm-0.35"), ("rtx-2080ti", "vllm-0.19")])
+def test_vllm(engine_python, tmp_path, profile, table):
+    folder = write_model(tmp_path, **QWEN)
+    options = [
+        {"profile": f"{profile}:2"},
+        {"profile": profile, "quantize": "8bit"},
+        {"profile": profile, "nodes": 2, "node_rank": 1, "leader": "head"},
+    ]
+    plans = [launcher.plan(folder, backend="vllm", **given) for given in options]
+    result, known = ask(
+        real_engine(table, plans[0], engine_python),
+        ["vllm_parses", [plan.command for plan in plans]],
+        ["vllm_knows", None],
+    )
+    assert result["parsed"] == [
+        {
+            "host": "127.0.0.1",
+            "kv_cache_memory_bytes": plan.memory["kv_cache"],
+            "max_model_len": plan.context,
+            "nnodes": given.get("nodes", 1),
+            "headless": "nodes" in given,
+        }
+        for plan, given in zip(plans, options, strict=True)
+    ]
+    assert {*vllm.TOOL_PARSERS.values(), *vllm.TOOL_PARSERS_BY_TYPE.values()} <= set(result["tool_parsers"])
+    assert common.architectures(table) <= set(known)

@@ -1,0 +1,293 @@
+"""The transformers engine, on real models."""
+
+import base64
+import json
+import math
+import shutil
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from hypothesis import given, settings
+from support.bodies import malformed_requests
+from support.commands import QUESTION, Server, eventually, run
+from support.commands import request as http
+from support.engines import WITH_ENGINES, in_torch, snapshot
+
+ON_TRANSFORMERS = ("--backend", "transformers")
+STORY = "Once upon a time, in a village by the sea, there lived an old fisherman who mended nets. "
+PROMPTS = [
+    "Hello",
+    "The capital of France is",
+    "def fibonacci(n):",
+    "1, 2, 3,",
+    STORY,
+    STORY * 3,
+    STORY * 13,
+    "Why is the sky blue?",
+]
+LENGTHS = [14, 5, 11, 9, 12, 3, 7, 8]
+
+
+@pytest.fixture(scope="module")
+def server(engine_python, smollm):
+    with Server(
+        smollm, *ON_TRANSFORMERS, "--dtype", "float32", "--context", "1024", env=WITH_ENGINES
+    ) as running:
+        yield running
+
+
+def generated(server, prompts, lengths, together):
+    def one(prompt, length):
+        choice = server.complete(prompt, max_tokens=length, logprobs=0)
+        return choice["logprobs"]["token_ids"], choice["text"]
+
+    with ThreadPoolExecutor(8 if together else 1) as pool:
+        return list(pool.map(one, prompts, lengths))
+
+
+def assert_like_generate(server, python, folder, prompts=PROMPTS, lengths=LENGTHS):
+    expected = [
+        (answer["tokens"], answer["text"]) for answer in in_torch(python, "greedy", folder, prompts, lengths)
+    ]
+    assert generated(server, prompts[:3], lengths[:3], together=False) == expected[:3]
+    assert generated(server, prompts, lengths, together=True) == expected
+
+
+def test_smollm_equals_generate(server, engine_python, smollm):
+    assert_like_generate(server, engine_python, smollm)
+
+
+@pytest.mark.parametrize(
+    ("model", "python"),
+    [
+        ("distilgpt2", "engine_python"),
+        ("opt", "engine_python"),
+        ("opt", "old_engine_python"),
+        ("smollm", "old_engine_python"),
+    ],
+)
+def test_other_families_and_transformers_4_equal_generate(serve, request, engine_python, model, python):
+    folder, python = request.getfixturevalue(model), request.getfixturevalue(python)
+    server = serve(folder, *ON_TRANSFORMERS, "--dtype", "float32", "--engine-python", python, "-v")
+    assert "batching" in server.log
+    assert_like_generate(server, python, folder)
+    assert ("chat template" in server.log, server.chat().status) == (model != "smollm", 200)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "mode"),
+    [
+        ("mistral", {"sliding_window": 8}, "batching"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "one request at a time"),
+    ],
+)
+def test_sliding_windows_and_hybrid_caches(serve, engine_python, smollm, tmp_path, kind, sizes, mode):
+    in_torch(engine_python, "make_random", smollm, tmp_path / kind, kind, sizes)
+    server = serve(tmp_path / kind, *ON_TRANSFORMERS, "-v", env=WITH_ENGINES)
+    assert mode in server.log
+    expected = [
+        answer["tokens"] for answer in in_torch(engine_python, "greedy", tmp_path / kind, PROMPTS, LENGTHS)
+    ]
+    assert [tokens for tokens, _ in generated(server, PROMPTS, LENGTHS, together=True)] == expected
+
+
+def test_a_cache_too_small_for_all_makes_requests_wait_and_changes_no_answer(
+    serve, engine_python, distilgpt2
+):
+    server = serve(distilgpt2, *ON_TRANSFORMERS, "--context", "48", env=WITH_ENGINES)
+    assert_like_generate(server, engine_python, distilgpt2, PROMPTS[:4], [30, 28, 26, 24])
+
+
+def test_the_openai_client_streams_an_answer_with_usage(server):
+    chunks = list(
+        server.client.chat.completions.create(
+            model="any", messages=QUESTION, temperature=0, stream=True, stream_options={"include_usage": True}
+        )
+    )
+    assert "Paris" in "".join(choice.delta.content for chunk in chunks for choice in chunk.choices)
+    assert (chunks[0].choices[0].delta.role, chunks[-2].choices[0].finish_reason) == ("assistant", "stop")
+    assert (
+        chunks[-1].usage.total_tokens == chunks[-1].usage.prompt_tokens + chunks[-1].usage.completion_tokens
+    )
+
+
+def test_list_valued_content_and_both_names_for_the_limit(server):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    assert (
+        server.answer(messages=parts, max_tokens=None, max_completion_tokens=3)
+        == server.answer(max_tokens=3)
+        == "The capital of"
+    )
+
+
+def test_a_stop_across_tokens_is_left_out(server):
+    assert server.answer(stop=["al of Fr"]) == "The capit"
+    events = server.chat(stop="al of Fr", stream=True).events[:-1]
+    assert "".join(event["choices"][0]["delta"]["content"] for event in events) == "The capit"
+
+
+def test_multi_byte_text_streams_intact(server):
+    body = {"prompt": "你好🙂" * 8, "max_tokens": 20, "temperature": 0}
+    pieces = [
+        event["choices"][0]["text"]
+        for event in server.request("/v1/completions", {**body, "stream": True}).events[:-1]
+    ]
+    assert "".join(pieces) == server.complete(**body)["text"]
+    assert "你好🙂" in "".join(pieces)
+    assert "\ufffd" not in "".join(pieces[:-1])
+
+
+def test_sampling(server):
+    def texts(**fields):
+        reply = server.request(
+            "/v1/completions", {"prompt": "Once upon", "max_tokens": 8, "temperature": 1.5, **fields}
+        )
+        return [choice["text"] for choice in reply.json["choices"]]
+
+    assert texts(seed=1, n=3) == texts(seed=1, n=3)
+    assert len({*texts(seed=1, n=3), *texts(seed=2)}) == 4
+    assert texts(top_k=1) == texts(top_p=0.0001) == texts(min_p=1) == texts(temperature=0)
+    assert texts(logit_bias={"28": 100}, max_tokens=3) == [",,,"]
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"repetition_penalty": 5}, {"frequency_penalty": 2}, {"presence_penalty": 2}]
+)
+def test_penalties_break_a_loop(server, penalty):
+    def variety(**fields):
+        return len(
+            set(
+                server.complete("I like cats. I like", max_tokens=20, logprobs=0, **fields)["logprobs"][
+                    "token_ids"
+                ]
+            )
+        )
+
+    assert variety(**penalty) > variety()
+
+
+def test_logprobs(server):
+    (entry,) = server.chat(max_tokens=1, logprobs=True, top_logprobs=5).json["choices"][0]["logprobs"][
+        "content"
+    ]
+    assert (entry["token"], entry["logprob"]) == ("The", entry["top_logprobs"][0]["logprob"])
+    assert 0.5 < sum(math.exp(other["logprob"]) for other in entry["top_logprobs"]) <= 1
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"mirostat": 2},
+        {"best_of": 3},
+        {"response_format": {"type": "json_object"}},
+        {"top_logprobs": 3},
+        {"top_k": "5"},
+    ],
+)
+def test_what_cannot_be_honoured_is_a_400(server, field):
+    with pytest.raises(openai.BadRequestError, match=next(iter(field))):
+        server.client.chat.completions.create(model="any", messages=QUESTION, extra_body=field)
+
+
+def test_a_prompt_over_the_context_gets_both_numbers(server):
+    reply = server.request("/v1/completions", {"prompt": [5] * 1500})
+    assert (reply.status, "1500" in reply.text, "1024" in reply.text) == (400, True, True)
+
+
+@settings(max_examples=100)
+@given(malformed_requests())
+def test_no_body_gives_a_500(server, sample):
+    assert server.request(*sample).status < 500
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_stops_costing_compute(server, stream):
+    engine = psutil.Process(server.ready["engine_pid"])
+    endless = {
+        "model": "any",
+        "prompt": "1",
+        "max_tokens": 1000,
+        "n": 8,
+        "stream": stream,
+        "extra_body": {"ignore_eos": True},
+    }
+    try:
+        server.client.completions.create(**endless, timeout=2).close()
+    except openai.APITimeoutError:
+        assert not stream
+    # Left alone it would be busy for minutes.
+    eventually(lambda: engine.cpu_percent(0.3) < 10, timeout=20)
+
+
+def test_the_private_port_needs_the_key_which_is_in_no_command_line(server):
+    engine = psutil.Process(server.ready["engine_pid"])
+    (listening,) = [found.laddr for found in engine.net_connections() if found.status == "LISTEN"]
+    assert (
+        listening.ip,
+        http(f"http://127.0.0.1:{listening.port}/v1/completions", {"prompt": "a"}).status,
+    ) == ("127.0.0.1", 401)
+    assert engine.environ()["STOKER_ENGINE_KEY"] not in json.dumps(
+        [engine.cmdline(), server.ready, server.log]
+    )
+    assert not [
+        mapped for mapped in psutil.Process(server.process.pid).memory_maps() if "torch" in mapped.path
+    ]
+
+
+@pytest.mark.parametrize(("how", "cause"), [("nan", "dtype-overflow"), ("missing", "weights-missing")])
+def test_a_broken_checkpoint_is_never_ready(home, engine_python, smollm, tmp_path, how, cause):
+    in_torch(engine_python, "damage", smollm, tmp_path / how, how)
+    result = run(tmp_path / how, *ON_TRANSFORMERS, "--port", "0", "--json", env=WITH_ENGINES)
+    assert (result.code, result.error["cause"], "Ready" in result.err) == (4, cause, False)
+
+
+def test_a_broken_chat_template_is_never_ready_and_starts_no_build(home, engine_python, smollm, tmp_path):
+    model = shutil.copytree(smollm, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages }")
+    result = run(model, "--engine-python", engine_python, "--port", "0", "--json")
+    assert (result.code, result.error["cause"], "Trying" in result.err) == (4, "tokenizer-broken", False)
+
+
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+def test_quantising_at_load(serve, engine_python, smollm, bits):
+    server = serve(smollm, *ON_TRANSFORMERS, "--quantize", bits, env=WITH_ENGINES)
+    assert (server.plan["quantization"], "Paris" in server.answer(max_tokens=10)) == (bits, True)
+
+
+def test_float16_on_a_cpu_gives_the_same_answer(serve, engine_python, smollm):
+    assert (
+        serve(smollm, *ON_TRANSFORMERS, "--dtype", "float16", env=WITH_ENGINES).answer()
+        == "The capital of France is Paris."
+    )
+
+
+def plain_png(red, green, blue):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = (b"\0" + bytes([red, green, blue]) * 64) * 8  # Wide, so that it is cut into few tiles.
+    image = (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", struct.pack(">2I5B", 64, 8, 8, 2, 0, 0, 0))
+        + chunk(b"IDAT", zlib.compress(rows))
+        + chunk(b"IEND", b"")
+    )
+    return f"data:image/png;base64,{base64.b64encode(image).decode()}"
+
+
+def test_a_vision_model_sees_its_images(serve, engine_python):
+    def about(url):
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "What color is this image?"},
+        ]
+        return [{"role": "user", "content": parts}]
+
+    server = serve(snapshot("HuggingFaceTB/SmolVLM-256M-Instruct"), env=WITH_ENGINES)
+    assert "red" in server.answer(messages=about(plain_png(255, 0, 0)), max_tokens=8).lower()
+    assert server.chat(messages=about("data:image/png;base64,AAAA")).status == 400
+    assert "Paris" in server.answer()

@@ -1,0 +1,119 @@
+"""The real Dockerfile, run as its manifest says."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from support.commands import QUESTION, ROOT, eventually, succeed
+from support.engines import SMOLLM
+from support.rigs import BASE_IMAGE, sh
+
+from launcher.backend.python.pip_settings import pip_settings
+from launcher.models.reference import hub_cache
+
+IMAGE = "localhost/stoker-test:1"
+
+
+@pytest.fixture(scope="module")
+def image(podman, tmp_path_factory):
+    """Built with this machine's pip settings, as a company's build would be."""
+    settings = pip_settings()
+    config = tmp_path_factory.mktemp("pip") / "pip.conf"
+    kept = {key: value for key, value in settings.items() if key in ("index-url", "find-links", "cert")}
+    config.write_text("[global]\n" + "".join(f"{key} = {value}\n" for key, value in kept.items()))
+    paths = [path for value in kept.values() for path in value.split() if os.path.exists(path)]
+    mounts = [
+        f"--volume={source}:{target}:ro"
+        for source, target in [(config, "/etc/pip.conf"), *zip(paths, paths, strict=True)]
+    ]
+    sh(
+        "podman",
+        "build",
+        "--pull=never",
+        "--format=docker",
+        "--network=host",
+        "--layers=false",
+        f"--build-arg=BASE={BASE_IMAGE}",
+        *mounts,
+        "-t",
+        IMAGE,
+        ROOT,
+    )
+    return IMAGE
+
+
+def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
+    (tmp_path / "node.toml").write_text('cores = 2\nmemory = "16 GiB"')
+    made = succeed("k8s", SMOLLM, "--profile", tmp_path / "node.toml", "--image", image, "--context", "2048")
+    pod = made["manifests"][1]["spec"]["template"]["spec"]
+    (prepare,), (server,) = pod["initContainers"], pod["containers"]
+    for name in ("cache", "profile"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(0o777)
+    (tmp_path / "profile/profile.toml").write_text((tmp_path / "node.toml").read_text())
+    (tmp_path / "ending").touch(0o666)
+    (tmp_path / "ending").chmod(0o666)
+
+    def podman_run(container, *flags, more=()):
+        volumes = {
+            tmp_path / "cache": "/cache",
+            tmp_path / "profile": "/etc/stoker:ro",
+            hub_cache(): "/hub:ro",
+            tmp_path / "ending": "/dev/termination-log",
+        }
+        locked_down = [
+            "--read-only",
+            "--cap-drop=all",
+            "--user=12345:12345",
+            "--passwd=false",
+            "--network=none",
+            "--cgroup-parent=stoker-test",
+            "--cgroups=no-conmon",
+        ]
+        variables = [
+            "HF_HUB_CACHE=/hub",
+            "HF_HUB_OFFLINE=1",
+            "STOKER_API_KEY=sesame",
+            "STOKER_PORT=tcp://127.0.0.1:1",
+        ]
+        limit = container["resources"]["limits"]["memory"].replace("Mi", "m")
+        options = [
+            f"--memory={limit}",
+            *(f"--volume={a}:{b}" for a, b in volumes.items()),
+            *(f"--env={v}" for v in variables),
+        ]
+        return subprocess.run(
+            ["podman", "run", *flags, *locked_down, *options, image, *container["args"], *more],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+        )
+
+    def inside(route, body=None):
+        program = f"import urllib.request as u; print(u.urlopen(u.Request('http://127.0.0.1:8000{route}', {body and json.dumps(body).encode()}, {{'x-api-key': 'sesame'}})).read().decode())"
+        return subprocess.run(
+            ["podman", "exec", name, "python3", "-c", program], capture_output=True, text=True
+        ).stdout
+
+    prepared = podman_run(prepare, "--rm")
+    assert prepared.returncode == 0, prepared.stderr
+    name = podman_run(server, "--detach").stdout.strip()
+    try:
+        eventually(
+            lambda: (
+                inside("/readyz") or sh("podman", "inspect", "--format={{.State.Status}}", name) == "exited\n"
+            ),
+            timeout=300,
+        )
+        assert "Paris" in inside("/v1/chat/completions", {"messages": QUESTION, "temperature": 0}), (
+            subprocess.run(["podman", "logs", name], capture_output=True).stderr
+        )
+        sh("podman", "exec", name, "sh", "-c", "true & exec true")
+        eventually(lambda: "Z" not in sh("podman", "top", name, "state").split())
+        sh("podman", "stop", "--time=60", name)
+        assert sh("podman", "inspect", "--format={{.State.ExitCode}}", name) == "0\n"
+    finally:
+        sh("podman", "rm", "--force", name)
+    assert podman_run(server, "--rm", more=["--context", "99999"]).returncode == 3
+    assert (tmp_path / "ending").read_text().startswith("context-too-long")

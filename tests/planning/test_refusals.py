@@ -1,0 +1,137 @@
+"""Which reason a refusal leads with, and the commands that it offers."""
+
+import contextlib
+import io
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.commands import run
+from support.models import EIGHT_B, SEVEN_B, SEVENTY_B, write_gguf, write_model
+
+from launcher.cli.main import _run
+from launcher.flags import options
+from launcher.hardware.profiles import built_in, load_profile, to_toml
+
+MODELS = {
+    "tiny": {},
+    "a 7B": SEVEN_B,
+    "8B": EIGHT_B,
+    "70B": SEVENTY_B,
+    "awq": {**SEVEN_B, "quantization_config": {"quant_method": "awq", "bits": 4}},
+    "with-code": {
+        "model_type": "new",
+        "architectures": ["NewForCausalLM"],
+        "auto_map": {"AutoModel": "new.New"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    folders = {name: write_model(root / name, **config) for name, config in MODELS.items()}
+    return {**folders, "gguf": write_gguf(root / "large.gguf", 80)}
+
+
+def in_process(command, *arguments):
+    """The real command line, without the cost of a new Python."""
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()):
+        _run([command, "--json", *map(str, arguments)])
+    return json.loads(out.getvalue())
+
+
+def maybe(*choices):
+    return st.sampled_from([None] * 2 * len(choices) + list(choices))
+
+
+FLAGS = st.fixed_dictionaries(
+    {
+        "profile": st.sampled_from([*sorted(built_in()), "t4:4", "h100:2"]),
+        "backend": maybe("vllm", "transformers", "llamacpp", "mii", "tgi", "mindie"),
+        "dtype": maybe("bfloat16", "float32"),
+        "context": maybe(4096, 10**6),
+        "concurrency": maybe(1, 1024),
+        "quantize": maybe("8bit", "4bit", "none"),
+        "devices": maybe((0,), (0, 1, 2)),
+        "nodes": maybe(2),
+        **dict.fromkeys(("strict", "force", "no_install"), maybe(True)),
+    }
+)
+
+
+@pytest.mark.slow
+def test_every_command_that_is_offered_plans(models):
+    offered = []
+
+    @settings(max_examples=80)
+    @given(st.sampled_from(sorted(models)), FLAGS, st.sampled_from([(), ("--", "--extra", "a b")]))
+    def check(model, flags, engine_args):
+        error = in_process("plan", models[model], *options(**flags), *engine_args).get("error")
+        for command in error["commands"] if error else ():
+            words = shlex.split(command)
+            assert in_process(*words[1:])["ok"], command
+            kept = options(concurrency=flags["concurrency"], force=flags["force"], nodes=flags["nodes"])
+            assert {*kept, *engine_args} <= set(words)
+            offered.append(command)
+
+    check()
+    assert len(offered) > 20
+
+
+def test_the_real_fix_stays_beside_the_command(models, tmp_path):
+    (tmp_path / "bare.toml").write_text(to_toml(replace(load_profile("a10"), compiler=False)))
+    flags = ("--concurrency", "4", "--profile", str(tmp_path / "bare.toml"))
+    error = in_process("plan", models["tiny"], "--backend", "vllm", *flags)["error"]
+    assert error["commands"] == [shlex.join(["serve", "plan", str(models["tiny"]), *flags])]
+    assert error["fix"] == f"Run `sudo apt install g++ python3-dev`. This would work: {error['commands'][0]}"
+
+
+def test_a_command_does_not_drop_what_a_variable_or_file_would_set_again(models, tmp_path, monkeypatch):
+    (tmp_path / "strict.toml").write_text("strict = true")
+    arguments = (models["8B"], "--profile", "t4")
+    from_file = in_process("plan", *arguments, "--config", tmp_path / "strict.toml")["error"]["commands"]
+    monkeypatch.setenv("STOKER_STRICT", "1")
+    from_variable = in_process("plan", *arguments)["error"]["commands"]
+    for commands in (from_file, from_variable):
+        assert [command.partition("--quantize ")[2][:4] for command in commands] == ["8bit", "4bit"]
+    assert all("--config" in command for command in from_file)
+
+
+def test_a_command_for_serving_keeps_the_serving_flags(home, models):
+    error = in_process("run", models["tiny"], "--context", "99999", "--port", "0", "--drain-timeout", "5")[
+        "error"
+    ]
+    assert error["commands"] == [f"serve {models['tiny']} --port 0 --drain-timeout 5.0"]
+
+
+def test_the_engine_that_came_closest_leads(tmp_path):
+    experts = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_experts": 128}
+    model = write_model(
+        tmp_path, **{**SEVENTY_B, **experts, "num_hidden_layers": 34, "transformers_version": "5.0"}
+    )
+    refusal = in_process("plan", model, "--profile", "rtx-3090")
+    needs = {
+        r["backend"]: float(r["why"].split()[2]) for r in refusal["rejected"] if r["cause"] == "out-of-memory"
+    }
+    assert needs["vllm"] < 0.6 * needs["transformers"]
+    assert refusal["error"]["message"].startswith(
+        f"No engine can run this model here. vllm needs {needs['vllm']}"
+    )
+
+
+@pytest.mark.parametrize(("flags", "cause"), [((), "out-of-memory"), (("--strict",), "device-unsupported")])
+def test_a_gguf_is_refused_with_the_reason_of_the_engine_that_reads_it(models, flags, cause):
+    error = in_process("plan", models["gguf"], "--profile", "rtx-3090", *flags)["error"]
+    assert (error["cause"], "here. llamacpp " in error["message"]) == (cause, True)
+
+
+def test_engines_for_other_devices_share_a_line(models):
+    lines = run("plan", models["tiny"], "--profile", "cpu-16gb").out.partition("Rejected ")[2].splitlines()
+    assert [line.strip() for line in lines[:2]] == [
+        "llamacpp is not installed, and takes minutes to build.",
+        "For other kinds of device: mindie, vllm, lmdeploy, tgi, mii.",
+    ]

@@ -1,0 +1,220 @@
+"""Deadlines, fallback, restarts and shutdown, through the real command and a scripted engine."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support.commands import eventually, is_alive, run, scripted
+from support.faults import play_round
+from support.models import write_model
+
+from launcher.server.site import free_port
+
+slow = pytest.mark.slow
+OUT_OF_MEMORY = "crash:torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+
+
+def starts(home, engine="scripted"):
+    path = home / f"{engine}-starts"
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def fail(model, *arguments, **scripts):
+    return run(model, "--port", "0", "--json", *arguments, env=scripted(**scripts))
+
+
+def test_the_port_answers_503_with_the_stage_until_the_engine_has_generated(serve, tiny):
+    server = serve(tiny, env=scripted("talk:1.5"), port=free_port(), wait=False)
+    eventually(lambda: server.status("/livez") == 200)
+    eventually(lambda: server.request("/readyz").json == {"ok": False, "stage": "start"})
+    assert server.chat().status == 503
+    assert server.wait().status("/readyz") == server.status("/health") == 200
+    assert ("Ready" in server.log, "\x1b" in server.log) == (True, False)
+
+
+def test_a_busy_port_names_its_owner(home, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run(tiny, "--port", taken.getsockname()[1], "--json", env=scripted())
+    assert (result.code, result.error["cause"]) == (3, "port-in-use")
+    assert f"pid {os.getpid()}" in result.error["message"]
+
+
+def test_a_silent_engine_is_ended_with_its_stack(home, tiny):
+    result = fail(tiny, "--stall-timeout", "1", first="hang")
+    assert (result.code, result.error["cause"]) == (5, "stalled")
+    assert result.error["phase"] == "start"
+    assert any("in waiting_for_ever" in line for line in result.json["evidence"])
+
+
+@slow
+def test_a_repeating_heartbeat_is_not_progress(home, tiny):
+    assert fail(tiny, "--stall-timeout", "2", first="heartbeat").error["cause"] == "stalled"
+
+
+@slow
+@pytest.mark.parametrize("work", ["talk:5", "spin:5", "download:5"])
+def test_slow_is_not_stuck(serve, tiny, work):
+    assert serve(tiny, "--stall-timeout", "2", env=scripted(work)).answer()
+
+
+@slow
+def test_a_spinning_engine_meets_the_start_timeout_and_a_download_does_not(serve, tiny):
+    result = fail(tiny, "--start-timeout", "2", first="spin")
+    assert (result.code, result.error["cause"]) == (5, "start-timeout")
+    assert serve(tiny, "--start-timeout", "3", env=scripted("download:6")).answer()
+
+
+@pytest.mark.parametrize("word", ["!", pytest.param("", marks=slow), pytest.param(" nan", marks=slow)])
+def test_nonsense_is_never_ready(home, tiny, word):
+    result = fail(tiny, first=f"say:{word}")
+    assert (result.code, result.error["cause"]) == (4, "dtype-overflow")
+
+
+def test_a_model_that_repeats_a_real_word_is_sane(serve, tiny):
+    assert serve(tiny, env=scripted("say: the")).answer(max_tokens=3) == " the the the"
+
+
+def test_overflow_is_remedied_with_a_safer_dtype(serve, home, tmp_path):
+    server = serve(
+        write_model(tmp_path / "half", torch_dtype="float16"),
+        "--profile",
+        "t4",
+        env=scripted("say:!;healthy"),
+    )
+    assert [start[0] for start in starts(home)] == ["float16", "float32"]
+    assert server.plan["dtype"] == "float32"
+
+
+def test_running_out_of_memory_is_remedied_once_and_then_the_next_engine_is_tried(serve, home, tiny):
+    server = serve(tiny, env=scripted(OUT_OF_MEMORY, "healthy"))
+    assert [start[1] for start in starts(home)] == ["8192", "4096"]
+    assert server.plan["backend"] == "fallback"
+    assert "Trying fallback instead" in server.log
+
+
+@slow
+def test_an_explicit_context_is_not_shortened_as_a_remedy(home, tiny):
+    assert fail(tiny, "--context", "8192", first=OUT_OF_MEMORY).error["cause"] == "out-of-memory"
+    assert len(starts(home)) == 1
+
+
+@slow
+def test_a_taken_private_port_is_remedied(serve, home, tiny):
+    serve(tiny, env=scripted("crash:OSError: [Errno 98] Address already in use;healthy"))
+    assert len(starts(home)) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "script"),
+    [
+        (["--strict"], "crash"),
+        pytest.param(["--backend", "scripted"], "crash", marks=slow),
+        ([], "crash:safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge"),
+    ],
+)
+def test_no_other_engine_is_tried_when_that_is_forbidden_or_pointless(home, tiny, arguments, script):
+    assert fail(tiny, *arguments, first=script, second="healthy").code == 4
+    assert starts(home, "fallback") == []
+
+
+@slow
+@pytest.mark.parametrize(("fault", "code", "cause"), [("stall", 5, "stalled"), ("cache", 3, "io-error")])
+def test_a_failed_download_is_not_blamed_on_the_engine(home, hub, tmp_path, fault, code, cause):
+    hub.repos["org/tiny"], hub.pause = write_model(tmp_path / "tiny"), 60 if fault == "stall" else 0
+    (tmp_path / "a file").touch()
+    cache = {"HF_HUB_CACHE": str(tmp_path / "a file/hub")} if fault == "cache" else {}
+    env = hub.env | scripted(second="healthy") | cache
+    result = run("org/tiny", "--port", "0", "--stall-timeout", "3", "--json", env=env)
+    assert (result.code, result.error["cause"], result.error["phase"]) == (code, cause, "download")
+    assert (result.err.count("Downloading org/tiny (") > 0, "Trying" in result.err) == (True, False)
+
+
+@slow
+def test_a_dead_lock_is_cleared_whether_it_appears_during_a_start_or_before(serve, home, tiny):
+    serve(tiny, env=scripted("lock:leave;lock")).stop()
+    assert len(starts(home)) == 2
+    next(home.glob("builds/*/op")).joinpath("lock").touch()
+    assert "Cleared a build lock" in serve(tiny, env=scripted("lock")).log
+    assert len(starts(home)) == 3
+
+
+@slow
+def test_a_second_launcher_waits_only_for_the_first_ones_start(serve, home, tiny):
+    first = serve(tiny, env=scripted("hang"), wait=False)
+    eventually(lambda: starts(home))
+    result = fail(tiny, "--lock-timeout", "1")
+    assert (result.code, result.error["cause"]) == (5, "lock-timeout")
+    assert f"pid {first.process.pid}" in result.error["message"]
+    first.stop(signal.SIGKILL)
+    assert all(
+        server.answer() for server in [serve(tiny, "--lock-timeout", "5", env=scripted()) for _ in range(2)]
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=slow)])
+def test_an_engine_that_dies_or_freezes_under_load_is_replaced(serve, tiny, number):
+    server = serve(tiny, "--stall-timeout", "2", env=scripted())
+    with ThreadPoolExecutor() as pool:
+        plain, streamed = (
+            pool.submit(server.chat, block=True),
+            pool.submit(server.chat, stream=True, pause=0.05, max_tokens=9999),
+        )
+        eventually(
+            lambda: (
+                server.metric("stoker_time_to_first_token_seconds_count")
+                and server.metric("stoker_requests_in_flight") == 2
+            )
+        )
+        os.kill(server.ready["engine_pid"], number)
+        assert plain.result().status == 503
+        assert streamed.result().events[-1]["error"]["code"] == "engine_failed"
+    eventually(lambda: server.metric("stoker_engine_restarts_total") == 1)
+    assert server.answer()
+    assert not psutil.pid_exists(server.ready["engine_pid"])
+
+
+@slow
+def test_a_busy_engine_is_not_stuck_and_one_that_sits_on_a_request_is(serve, tiny):
+    server = serve(tiny, "--stall-timeout", "1.5", env=scripted())
+    assert server.chat(think=True).status == 200
+    assert server.chat(block=True).status == 503
+    eventually(lambda: server.metric("stoker_engine_restarts_total") == 1)
+
+
+@slow
+def test_an_engine_that_keeps_dying_ends_the_server(serve, tiny):
+    server = serve(tiny, env=scripted("healthy;crash"))
+    os.kill(server.ready["engine_pid"], signal.SIGKILL)
+    eventually(lambda: server.status() == 503)
+    assert server.process.wait(120) == 4
+    assert server.process.stdout.read() == b""
+
+
+def test_a_stop_lets_running_requests_finish(serve, tiny):
+    server = serve(tiny, env=scripted())
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.chat, stream=True, pause=0.1, max_tokens=10)
+        eventually(lambda: server.metric("stoker_requests_in_flight"))
+        assert server.stop() == 0
+    assert running.result().events[-1] == "[DONE]"
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, *(pytest.param(n, marks=slow) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))],
+)
+def test_nothing_outlives_the_launcher(serve, tiny, number):
+    server = serve(tiny, env=scripted("family"))
+    family = eventually(lambda: len(found := server.descendants) == 6 and found)
+    assert os.getsid(server.ready["engine_pid"]) != server.ready["engine_pid"]
+    assert server.stop(number) == (-number if number == signal.SIGKILL else 0)
+    eventually(lambda: not any(map(is_alive, family)))
+
+
+@slow
+@pytest.mark.parametrize("seed", range(6))
+def test_random_faults_leave_no_hang_and_no_orphan(home, tiny, seed):
+    assert play_round(seed, tiny, env=scripted("talk:0.4")).problems == []
