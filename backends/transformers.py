@@ -26,7 +26,7 @@ from launcher.backend import (
 from . import common
 
 PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
-DEVICE_RUNTIME = {"cuda": 600 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
+DEVICE_RUNTIME = {"cuda": 800 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
 VISION_ENCODER = GIB
 # These rescale every position by the longest sequence in a step, so one request would change another.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")

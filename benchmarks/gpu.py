@@ -17,22 +17,22 @@ from support.real_shapes import REAL_SHAPES
 CASES = {
     "transformers": [
         ("opt-1.3b", None, 5.7),
-        ("Qwen2.5-1.5B", None, 5.7),
+        ("Llama-3.2-1B", None, 5.7),
         ("Llama-3.1-8B", None, None),
-        ("Llama-3.1-8B", "8bit", None),
         ("Llama-3.1-8B", "4bit", None),
         ("gemma-3-4b", None, None),
         ("OLMoE-1B-7B", None, None),
         ("Qwen3.5-4B", None, None),
+        ("Llama-3.1-8B", "8bit", None),
     ],
     "llamacpp": [
-        ("Qwen2.5-1.5B", None, 5.7),
+        ("Llama-3.2-1B", None, 5.7),
         ("Llama-3.1-8B", None, None),
         ("Llama-3.1-8B", "4bit", None),
-        ("Llama-3.1-8B", "4bit", 4.5),
         ("gemma-3-4b", None, None),
         ("OLMoE-1B-7B", None, None),
         ("Qwen3.5-4B", None, None),
+        ("Llama-3.1-8B", "4bit", 4.5),
     ],
 }
 # The plan gives no speed. These are fits to other people's figures for the A100 and H100.
@@ -129,7 +129,7 @@ def main(options):
                 with leaving_free(free, python):
                     cells = measure(backend, folder, quantize, card)
             except Exception as error:  # One failure must not cost the other rows.
-                note(name, repr(error))
+                note(name, error)
                 cells = ["**failed**", *[""] * 6]
             rows.append([name, free or "all", *cells])
             note(rows[-1])

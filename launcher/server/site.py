@@ -64,6 +64,7 @@ def engine_variables(plan: Plan, site: Site, builds: Path) -> dict[str, str]:
     env = {name: str(home / "caches" / folder) for name, folder in CACHES.items()}
     env["OMP_NUM_THREADS"] = str(max(1, machine.cores // len(setup.devices)))
     env["TOKENIZERS_PARALLELISM"] = "false"
+    env["USE_HUB_KERNELS"] = "0"  # On a GPU, transformers would fetch code from the Hub, and fail without it.
     env |= child_environment() | NO_TELEMETRY | build_variables(machine, setup.devices)
     env |= {"TORCH_EXTENSIONS_DIR": str(builds), "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if "python" in site.environment.packages:  # For its ninja, and the scripts that an engine calls by name.

@@ -18,7 +18,7 @@ def shape(model_type, layers, hidden, heads, kv_heads, intermediate, vocabulary,
 
 REAL_SHAPES = {
     "opt-1.3b": shape("opt", 24, 2048, 32, 32, 8192, 50272, 2048, ffn_dim=8192, dtype="float16"),
-    "Qwen2.5-1.5B": shape("qwen2", 28, 1536, 12, 2, 8960, 151936, 32768, tie_word_embeddings=True),
+    "Llama-3.2-1B": shape("llama", 16, 2048, 32, 8, 8192, 128256, 131072, tie_word_embeddings=True),
     "Llama-3.1-8B": shape("llama", 32, 4096, 32, 8, 14336, 128256, 131072),
     "gemma-3-4b": shape(
         "gemma3_text", 34, 2560, 8, 4, 10240, 262208, 131072, head_dim=256, sliding_window=1024

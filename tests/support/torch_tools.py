@@ -151,18 +151,20 @@ def make_random(tokenizer_from, folder, kind, sizes):
 
 
 def make_full_size(tokenizer_from, folder, config):
-    """Random weights in a real model's shapes. Rows past the tokenizer's end are zero, so they are never picked."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    """Random weights in a real model's shapes. The tokenizer is padded with tokens that are never generated."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_from)
+    tokenizer = json.loads(Path(tokenizer_from, "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
     ends = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, **ends))
-    model.get_output_embeddings().weight.data[len(tokenizer) :] = 0
+    model.get_output_embeddings().weight.data[len(vocabulary) :] = 0
     model.save_pretrained(folder, max_shard_size="4GB")
-    for path in Path(tokenizer_from).glob("tokenizer*.json"):
-        shutil.copyfile(path, Path(folder, path.name))
+    vocabulary |= {f"<padding{id}>": id for id in range(len(vocabulary), config["vocab_size"])}
+    Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
+    shutil.copyfile(Path(tokenizer_from, "tokenizer_config.json"), Path(folder, "tokenizer_config.json"))
 
 
 def damage(source, folder, how):
