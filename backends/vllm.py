@@ -138,7 +138,7 @@ class Vllm(Backend):
             "VLLM_CACHE_ROOT": str(settings.home / "caches" / "vllm"),
             "FLASHINFER_WORKSPACE_BASE": str(settings.home / "caches"),
             "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It would be compiled with whatever toolkit is there.
-            **({} if is_newest else {"VLLM_USE_FLASHINFER_MOE_FP8": "0"}),  # So would these.
+            **({} if is_newest else {"VLLM_USE_FLASHINFER_MOE_FP8": "0"}),  # Also compiled.
             **({"VLLM_HOST_IP": "127.0.0.1"} if setup.nodes == 1 else {}),
         }
         program = (
@@ -162,7 +162,7 @@ def _kernels_that_need_no_nvcc(job: Job) -> tuple[str, ...]:
 
 
 def _choose_release(job: Job) -> PythonNeeds:
-    """An installed release that will do; otherwise the newest that will."""
+    """An installed release that supports the job; otherwise the newest one that does."""
     releases = [NEWEST, FOR_CUDA_12]
     if named := job.named_environment:
         releases = [NEWEST if parse_version(named.packages.get("vllm", "")) >= (0, 24) else FOR_CUDA_12]

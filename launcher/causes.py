@@ -261,6 +261,11 @@ _ALL = (
         "The model hub cannot be reached, and the model is not in the cache.",
         "Check the network and HTTPS_PROXY, set HF_ENDPOINT to a mirror, or give a model's folder.",
     ),
+    _host(
+        "index-unreachable",
+        "The package index cannot be reached, so no engine can be installed.",
+        "Check the network and HTTPS_PROXY, or set PIP_INDEX_URL to a mirror.",
+    ),
     _host("no-ranges", "The Hub's mirror does not send parts of files.", "Download the model."),
     _host("io-error", "A file could not be read or written.", "Check the path, and the disk that it is on."),
     _host(

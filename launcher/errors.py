@@ -48,6 +48,13 @@ class StokerError(Exception):
             return "engine"
         return "host" if cause.scope == "engine" and self.phase == "download" else cause.scope
 
+    def with_cause(self, cause: str) -> "StokerError":
+        """The same failure, with another cause and that cause's fix."""
+        message = self.message.replace(find_cause(self.cause).summary, find_cause(cause).summary)
+        error = StokerError(cause, message, None, self.exit_code, self.details, self.phase)
+        error.returncode = self.returncode
+        return error
+
     def to_json(self) -> dict[str, Any]:
         error = {key: getattr(self, key) for key in ("cause", "message", "fix", "phase", "commands")}
         return {"ok": False, "error": error, **self.details}

@@ -77,7 +77,7 @@ class LlamaCpp(Backend):
             quantizes=() if is_gguf else ("8bit", "4bit") if can_quantize else ("8bit",),
             splits_heads=False,
             spills=True,
-            runs_code_unasked=True,  # Its converter does.
+            runs_code_unasked=True,  # Upstream's converter runs the model's code.
             converter=None if is_gguf else GgufConverter.for_job(job),
             installs_unasked=is_gguf,
             notes=tuple(notes),

@@ -16,7 +16,7 @@ TIMEOUT = 10
 DEVICE_KINDS: dict[str, DeviceKind] = {"CUDA": "cuda", "ROCm": "rocm", "Metal": "mps", "MTL": "mps"}
 # The newest of these that the CPU has, as the server names it in its report on the system.
 VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
-PACKAGES = {"llama.cpp": ""}
+PACKAGES = {"llama.cpp": ""}  # the name in release 0.1.0, by which other backends may look for it
 
 
 @dataclass(frozen=True)

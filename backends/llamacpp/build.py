@@ -95,7 +95,7 @@ class NativeBuild:
             return {
                 "executable": f"bin/{PROGRAMS[0]}",
                 "accelerator": server.accelerator,
-                "features": sorted(server.flags),
+                "features": sorted(server.flags),  # format 1's name for them
             }
 
         return _from_record(folder, install_once(folder, workspace, fill))

@@ -65,8 +65,7 @@ class GgufConverter:
                 run_task(command, workspace, stage, cause="conversion-failed", env=env, cwd=out)
             except StokerError as error:
                 # What this converter calls a missing or misshapen tensor, another engine may load.
-                error.cause = error.cause if error.scope == "host" else "conversion-failed"
-                raise
+                raise error if error.scope == "host" else error.with_cause("conversion-failed") from None
             if setup.quantize == "4bit":
                 command = [
                     *binary.quantizer(engine.executable),

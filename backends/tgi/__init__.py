@@ -120,7 +120,7 @@ class Tgi(Backend):
         container.remove_abandoned(job.machine.container_runtime or "docker", site)
 
 
-# Variables, because tags that predate the flags ignore these.
+# Old images reject unknown flags, but ignore unknown variables.
 SERVER_VARIABLES = {"USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "HF_HUB_OFFLINE": "1"}
 
 

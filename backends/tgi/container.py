@@ -59,7 +59,7 @@ class Image:
                 pull = [self.runtime, "pull", "--", self.name]
                 run_task(pull, workspace, stage, show_output=True, is_silent=True)
             except StokerError as error:
-                if error.cause in ("disk-full", "killed", "stalled"):
+                if error.cause in ("disk-full", "killed", "stalled"):  # Any other fault leaves other engines.
                     raise
                 fix = "Give --image its full name on GitHub's container registry, or on a mirror."
                 raise StokerError(

@@ -91,7 +91,7 @@ def _object(api_version: str, kind: str, name: str, target: Target, body: Json) 
 
 
 def _rollout(target: Target) -> Json:
-    """A surge would wait for a spare accelerator, which there may never be."""
+    """An extra pod during an update would wait for a spare accelerator, which there may never be."""
     surge = 0 if device_resource(target.plan) else 1
     return {"maxSurge": surge, "maxUnavailable": 1 - surge}
 

@@ -91,7 +91,7 @@ class Finder:
             first += len(lines)
 
     def _candidates(self, letter_lines: set[bytes]) -> dict[bytes, list[Phrase]]:
-        """For each letters, the phrases whose words it has."""
+        """For each line, reduced to its letters, the phrases that may match it."""
         vocabulary = set(_vocabulary(b" ".join(letter_lines)))
         by_key = defaultdict(list)
         for phrase, needs in self._needs.items():

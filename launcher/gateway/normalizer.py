@@ -96,7 +96,7 @@ class ResponseNormalizer:
                 text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get(
                     "content"
                 )
-                self._error = HttpError.from_stream({"error": text or "The engine gave the request up."})
+                self._error = HttpError.from_stream({"error": text or "The engine aborted the request."})
         if self._for_tgi_client:
             choice.setdefault("logprobs", None)
             if "delta" in choice:

@@ -56,6 +56,8 @@ def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
         except StokerError as on_cpu:
             if job.device.kind not in backend.kinds:
                 raise
+            if on_cpu.cause == "usage":
+                raise
             if isinstance(on_cpu, DoesNotFit) and not isinstance(error, DoesNotFit):
                 on_cpu.message = f"{error.message} {on_cpu.message}"
                 raise
@@ -70,8 +72,8 @@ def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
 
 def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     if job.device.kind not in backend.kinds:
-        wanted = " or ".join(DEVICE_NAMES[kind] for kind in backend.kinds)
-        raise OtherDevice("device-unsupported", f"{job.engine} needs {wanted}.", "Choose another --backend.")
+        message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
+        raise OtherDevice("device-unsupported", message, "Choose another --backend.")
     support = backend.support(job)
     if job.settings.nodes > 1 and not support.spans_nodes:
         raise usage_error(
@@ -108,16 +110,14 @@ def _check_installs(plan: Plan) -> None:
     settings = plan.job.settings
     if not plan.to_install:
         return
-    install = f"Run `serve install {plan.backend}` first."
+    install = f"Run `serve install {plan.backend}` first"
     if settings.no_install or settings.offline:
         flag = "--no-install" if settings.no_install else "--offline"
-        message = f"{plan.backend} needs {plan.to_install[0].summary}, and {flag} forbids installing."
-        raise StokerError(
-            "engine-not-installed", message, f"Run the same command once without {flag}. Or: {install}"
-        )
+        message = f"{plan.backend} must first install {plan.to_install[0].summary}, and {flag} forbids that."
+        raise StokerError("engine-not-installed", message, f"{install}, or run this once without {flag}.")
     if plan.awaits_install_request and not settings.backend:
         message = f"{plan.backend} is not installed, and takes minutes to build."
-        raise StokerError("engine-not-installed", message, install)
+        raise StokerError("engine-not-installed", message, f"{install}.")
 
 
 def _check_host(plan: Plan, is_prepared: bool) -> None:

@@ -26,7 +26,7 @@ def choose_dtypes(job: Job, support: Support, past_failures: PastFailures) -> tu
     if asked := job.settings.dtype:
         if (objection := objections[asked]) and not job.settings.force:
             fix = f"Use --dtype {usable[0]}." if usable else "Choose another engine with --backend."
-            raise UnusableDtype(objection[0], f"{job.engine} cannot run in {asked}: {objection[1]}.", fix)
+            raise UnusableDtype(objection[0], f"--dtype {asked} cannot be used: {objection[1]}.", fix)
         return (asked,), "--dtype asks for it"
     passed_over = preferred[: preferred.index(usable[0])] if usable else preferred
     reasons = [objection[1] for dtype in passed_over if (objection := objections[dtype])]
@@ -40,7 +40,8 @@ def _of_gguf(job: Job) -> Dtype:
     """The file's own. If the device lacks that dtype, the engine converts as it computes."""
     stored = PREFERENCE[job.model.weights.dtype][0]
     if job.settings.dtype not in (None, stored):
-        raise UnusableDtype("dtype-unsupported", f"This GGUF file is in {stored}.", "Leave out --dtype.")
+        message = f"{job.engine} does not support --dtype {job.settings.dtype} for a {stored} GGUF file."
+        raise UnusableDtype("dtype-unsupported", message, "Leave out --dtype.")
     return stored
 
 

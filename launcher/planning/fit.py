@@ -115,7 +115,7 @@ class Fitter:
             self._support.quantizes,
         )
         if stored and asked != f"{stored.bits}bit":
-            return f"The checkpoint is quantised already ({stored.label}), so it cannot be made {asked}."
+            return f"{engine} does not support --quantize {asked} for a {stored.label} checkpoint."
         if stored:
             return f"{engine} needs these weights at 16 bits." if self._support.dequantize else None
         if not offered:

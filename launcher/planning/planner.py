@@ -1,5 +1,6 @@
 """The planner's entry point: a plan, or a refusal with commands that would work."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,24 +13,26 @@ from launcher.planning.ranking import best_plan
 from launcher.settings import DEADLINES, SERVING, Settings
 
 MOST_COMMANDS = 3
+SECRET = re.compile(r"(--[\w-]*(?:api.?keys?|(?:hf|auth).token|secret|password)[ =])(?:'[^']*'|\S)+")
 
 
 def make_plan(facts: Facts) -> Plan:
     try:
         return best_plan(facts)
     except StokerError as error:
-        if working := _working_settings(facts):
+        if working := _alternatives_that_plan(facts):
             error.commands = [
                 _command_line(facts.models[0].origin.reference, settings) for settings, _ in working
             ]
-            if facts.settings.engine_args and facts.settings.backend not in (None, engine := working[0][1]):
-                error.fix += f" Check that {engine} takes the arguments after `--`."
+            others = sorted({engine for _, engine in working} - {facts.settings.backend})
+            if facts.settings.engine_args and facts.settings.backend and others:
+                error.fix += f" Check that {' or '.join(others)} takes the arguments after `--`."
             error.fix += f" This would work: {error.commands[0]}"
         error.details = {"model": facts.models[-1].to_json(), "rejected": [], **error.details}
         raise
 
 
-def _working_settings(facts: Facts) -> list[tuple[Settings, str]]:
+def _alternatives_that_plan(facts: Facts) -> list[tuple[Settings, str]]:
     """Settings that plan, each with its engine: single changes or, if none is enough, all of them at once."""
     working: list[tuple[Settings, str]] = []
     *single_changes, everything = _other_settings(facts)
@@ -37,7 +40,7 @@ def _working_settings(facts: Facts) -> list[tuple[Settings, str]]:
         is_enough = len(working) == MOST_COMMANDS or (working and settings is everything)
         if not is_enough and settings != facts.settings:
             with suppress(StokerError):
-                working.append((settings, best_plan(_as_seen_with(settings, facts)).backend))
+                working.append((settings, best_plan(_facts_for_settings(settings, facts)).backend))
     return working
 
 
@@ -54,7 +57,7 @@ def _other_settings(facts: Facts) -> Iterator[Settings]:
     yield trusting.without_flags(*(name for group in (*groups, *last_groups) for name in group))
 
 
-def _as_seen_with(settings: Settings, facts: Facts) -> Facts:
+def _facts_for_settings(settings: Settings, facts: Facts) -> Facts:
     """Without --engine-python, that Python is not found, and a profile stands for a fresh machine."""
     environments = facts.environments
     if not settings.engine_python:
@@ -68,4 +71,4 @@ def _command_line(model: str, settings: Settings) -> str:
     if settings.profile or (settings.nodes > 1 and settings.node_rank is None):
         flags, verb = {k: v for k, v in flags.items() if k not in (*SERVING, *DEADLINES)}, ["plan"]
     engine_args = ("--", *settings.engine_args) if settings.engine_args else ()
-    return shlex.join(["serve", *verb, model, *options(**flags), *engine_args])
+    return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, model, *options(**flags), *engine_args]))

@@ -52,9 +52,11 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
                 replace(rejection, shortfall=error.shortfall) if isinstance(error, DoesNotFit) else rejection
             )
     not_installed = [rejection for rejection in rejected if rejection.cause == "engine-not-installed"]
-    on_request = list(_if_asked_for(not_installed, model, unforced))
+    on_request = list(_plans_if_named(not_installed, model, unforced))
     if not plans:  # Minutes of building are better than a refusal.
-        forced = _if_asked_for(_nearest_first(rejected, facts) if facts.settings.force else [], model, facts)
+        forced = _plans_if_named(
+            _nearest_first(rejected, facts) if facts.settings.force else [], model, facts
+        )
         plans = (on_request or list(forced))[:1]
         if not plans:
             raise _refusal(rejected, facts)
@@ -104,7 +106,7 @@ def _allowed_backends(facts: Facts) -> list[Backend]:
     return [backend for backend in facts.backends if backend.name not in failed]
 
 
-def _if_asked_for(rejected: list[Rejection], model: Model, facts: Facts) -> Iterator[Plan]:
+def _plans_if_named(rejected: list[Rejection], model: Model, facts: Facts) -> Iterator[Plan]:
     """The plans that these engines would have, if --backend named them."""
     allowed = (
         {} if facts.settings.backend else {backend.name: backend for backend in _allowed_backends(facts)}
@@ -137,9 +139,7 @@ def _reason(best: Plan, others: list[Plan], settings: Settings) -> str:
     if not others:
         return "the only engine that can run it here"
     if faster := [other for other in others if other.engine.speed > best.engine.speed]:
-        return (
-            "it is installed" if faster[0].compromise == best.compromise else "it gives up the least to fit"
-        )
+        return "it is installed" if faster[0].compromise == best.compromise else "it loses the least to fit"
     return "the fastest engine that suits it"
 
 

@@ -64,7 +64,7 @@ def run_task(
     if "error" in received:
         raise StokerError(**received["error"])
     if code:
-        # These two leave no message, or one that points elsewhere, such as "iostream error".
+        # A kill or a full disk leaves no message, or one that points elsewhere, such as "iostream error".
         is_full = free_space(cwd or workspace.settings.home) < FULL_DISK
         certain = "killed" if fatal_signal(code) in FROM_OUTSIDE else "disk-full" if is_full else None
         what = f"{stage.title}: the process {describe_exit(code)}"

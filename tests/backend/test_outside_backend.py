@@ -15,12 +15,10 @@ EXAMPLE = ROOT / "examples/outside_backend"
 
 def test_backends_import_only_public_names():
     paths = [*EXAMPLE.glob("*.py"), *ROOT.glob("backends/**/*.py")]
-    imports = [
-        node
-        for path in paths
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom)
-    ]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules = [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    assert [module for module in modules if module.startswith("launcher")] == []
     ours = {
         (node.module, name.name)
         for node in imports

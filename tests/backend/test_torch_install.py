@@ -86,14 +86,14 @@ def install(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("versions", [(FOR_CPU, DEFAULT), (DEFAULT,)])
-def test_the_default_build_is_taken_only_if_there_is_no_cpu_build(install, versions):
+def test_the_default_build_is_taken_only_if_no_reachable_index_has_a_cpu_build(install, versions):
     assert install(versions) == (f"torch-{versions[0]}.dist-info", {versions[0]})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("stall", "stalled"), ("kill", "killed"), ("error", "install-failed"), ("down", "install-failed")],
+    [("stall", "stalled"), ("kill", "killed"), ("error", "index-unreachable"), ("down", "index-unreachable")],
 )
 def test_a_failed_install_of_the_cpu_build_does_not_go_on_to_the_default_one(install, fault, cause):
     found, asked = install((FOR_CPU, DEFAULT), fault, stall_timeout=3 if fault == "stall" else 120)

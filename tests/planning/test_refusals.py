@@ -74,8 +74,9 @@ def test_every_command_that_is_offered_plans(models):
         for command in error["commands"] if error else ():
             words = shlex.split(command)
             assert in_process(*words[1:])["ok"], command
-            kept = options(concurrency=flags["concurrency"], force=flags["force"], nodes=flags["nodes"])
-            assert {*kept, *engine_args} <= set(words)
+            kept = ("concurrency", "force", "nodes")
+            assert command.endswith(shlex.join(engine_args))
+            assert all(shlex.join(options(**{name: flags[name]})) in command for name in kept)
             offered.append(command)
 
     check()
@@ -106,6 +107,15 @@ def test_a_command_for_serving_keeps_the_serving_flags(home, models):
         "error"
     ]
     assert error["commands"] == [f"serve {models['tiny']} --port 0 --drain-timeout 5.0"]
+
+
+def test_a_command_hides_secrets_and_warns_of_another_engine(models):
+    flags = ("--profile", "t4", "--backend", "vllm", "--quantize", "4bit")
+    secrets = ("--api-key", "open sesame", "--hf-token=sesame", "--max-tokens", "5")
+    error = in_process("plan", models["8B"], *flags, "--", *secrets)["error"]
+    assert "sesame" not in json.dumps(error)
+    assert error["commands"][-1].endswith(" -- --api-key SECRET --hf-token=SECRET --max-tokens 5")
+    assert "transformers takes the arguments after" in error["fix"]
 
 
 def test_the_engine_that_came_closest_leads(tmp_path):

@@ -71,6 +71,7 @@ def test_no_failure_of_a_download_changes_the_engine(attempts):
     [
         ("stalled", "install"),
         ("killed", "install"),
+        ("index-unreachable", "install"),
         ("killed", "prepare"),
         ("host-out-of-memory", "prepare"),
         ("disk-full", "start"),

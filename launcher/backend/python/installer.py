@@ -18,6 +18,7 @@ from launcher.units import Version, dotted
 from launcher.workspace import Workspace
 
 NO_SUCH_PACKAGE, INDEX_UNREACHABLE = 1, 2  # uv's exit codes, when it only resolves
+FETCH_FAILED = b"Failed to fetch"  # uv's words for any network error
 
 
 def make_venv(
@@ -86,7 +87,12 @@ def _uv(arguments: list[str], workspace: Workspace, stage: Stage) -> None:
     flags = ["--no-index"] if arguments[0] == "pip" and uses_no_index(pip_settings()) else []
     # Away from the user's working directory, whose project may have uv settings of its own.
     command, folder = [find_uv_bin(), *arguments, *flags], workspace.folder("engines")
-    run_task(command, workspace, stage, env=_uv_environment(workspace), cwd=folder, show_output=True)
+    try:
+        run_task(command, workspace, stage, env=_uv_environment(workspace), cwd=folder, show_output=True)
+    except StokerError as error:
+        if "log" in error.details and FETCH_FAILED in Path(error.details["log"]).read_bytes():
+            raise error.with_cause("index-unreachable") from error
+        raise
 
 
 def _uv_environment(workspace: Workspace) -> dict[str, str]:
