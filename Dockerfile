@@ -6,8 +6,10 @@ FROM ${BASE} AS system
 USER root
 # Triton compiles at run time, so the GPU engines need COMPILER=yes.
 ARG COMPILER=
+# llama.cpp on an AMD or Intel GPU needs VULKAN=yes, for Mesa's drivers.
+ARG VULKAN=
 ARG ENGINES=transformers
-RUN packages="${COMPILER:+g++ python3-dev}"; \
+RUN packages="${COMPILER:+g++ python3-dev}${VULKAN:+ mesa-vulkan-drivers}"; \
     case "$ENGINES" in *llamacpp*) packages="$packages libgomp1" ;; esac; \
     if [ -n "$packages" ]; then \
         apt-get update && apt-get install -y --no-install-recommends $packages && rm -rf /var/lib/apt/lists/*; \

@@ -3,9 +3,10 @@
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Model, Setup, parse_version
+from launcher.backend import MIB, Job, Model, Setup, parse_version
 
 VISION_ENCODER = 768 * MIB
+WIDEST_HEAD_ON_TURING = 256
 
 
 @cache
@@ -25,6 +26,16 @@ def was_saved_by_transformers_4(model: Model) -> bool:
 
 def has_legacy_weights(model: Model) -> bool:
     return bool(model.weights.quantization and model.weights.quantization.legacy)
+
+
+def require_room_for_heads(job: Job) -> None:
+    """Triton's attention keeps a tile of each head in shared memory, of which Turing has only 64 KiB."""
+    widest = max(job.model.shape.head_size, int(job.model.text_config.get("global_head_dim") or 0))
+    if job.device.kind == "cuda" and job.device.capability < (8, 0) and widest > WIDEST_HEAD_ON_TURING:
+        message = (
+            f"{job.engine} does not support attention heads of {widest} values on the {job.device.name}."
+        )
+        job.predict_failure("device-unsupported", message, "Use a GGUF file of this model.")
 
 
 def activation_bytes(model: Model, setup: Setup, tokens: int) -> int:

@@ -57,6 +57,7 @@ class Lmdeploy(Backend):
         model = job.model
         require.not_gguf(job)
         require.capability(job, (7, 5))
+        common.require_room_for_heads(job)
         for name in _class_names(model):
             require.architecture(job, name, name in common.architectures("lmdeploy"))
         require.quantization(job, _reads_quantization(job))

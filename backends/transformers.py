@@ -56,9 +56,8 @@ class Transformers(Backend):
         stored = model.weights.quantization
         if stored and stored.method != "bitsandbytes":
             message = f"transformers does not support {stored.method} weights."
-            raise StokerError(
-                "quantization-unsupported", message, "Use the model's 16-bit checkpoint with --quantize 4bit."
-            )
+            fix = "Use a GGUF file of this model, or its 16-bit checkpoint with --quantize 4bit."
+            raise StokerError("quantization-unsupported", message, fix)
         if stored and not stored.legacy and not has_bitsandbytes:
             message = f"transformers does not support bitsandbytes on the {job.device.name}."
             job.predict_failure("quantization-unsupported", message, "Use the model's 16-bit checkpoint.")

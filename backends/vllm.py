@@ -68,6 +68,7 @@ class Vllm(Backend):
     def support(self, job: Job) -> Support:
         require.not_gguf(job)
         require.capability(job, (7, 5))
+        common.require_room_for_heads(job)
         require.compiler(job)
         needs = _choose_release(job)
         if job.device.kind == "rocm" and not needs.pick(job):

@@ -31,13 +31,15 @@ class Options(TypedDict, total=False):
     dtype: Literal["bfloat16", "float16", "float32"]
     context: int
     concurrency: int
-    quantize: Literal["8bit", "4bit", "none"]
+    quantize: Literal["8bit", "6bit", "5bit", "4bit", "none"]
+    cache_bits: Literal[8, 16]
     devices: Sequence[int]
     revision: str
     trust_remote_code: bool
     strict: bool
     force: bool
     no_install: bool
+    from_source: bool
     offline: bool
     engine_python: StrPath
     profile: str

@@ -21,6 +21,7 @@ class Remedy(Enum):
     RETRY = "start again"
     SAFER_DTYPE = "a safer dtype"
     SHORTER_CONTEXT = "half the context"
+    SOURCE_BUILD = "a build from source, in place of a ready one"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ _ALL = (
         "This version of the engine does not know the model's architecture.",
         "Upgrade the engine, or choose another with --backend.",
         rank=11,
+        remedy=Remedy.SOURCE_BUILD,
     ),
     _engine("format-unsupported", "The engine does not read this file format.", _ANOTHER_ENGINE, rank=13),
     _engine(
@@ -197,6 +199,7 @@ _ALL = (
         "Download the tokenizer files again, taking them from the base model if there are none, or choose "
         "another engine with --backend.",
         varies_by_engine=True,
+        remedy=Remedy.SOURCE_BUILD,
     ),
     _host(
         "disk-full",
@@ -271,7 +274,7 @@ _ALL = (
     _host(
         "compiler-missing",
         "llama.cpp must be built, and there is no C++ compiler.",
-        "Run `sudo apt install g++`.",
+        "Run `xcode-select --install` on a Mac, or `sudo apt install g++`.",
     ),
     _host("toolkit-mismatch", "The CUDA toolkit is missing, or does not match torch.", "See `serve doctor`."),
     _host(

@@ -21,8 +21,8 @@ FROM_LEADER_WORKER_SET = {"node_rank": "LWS_WORKER_INDEX", "leader": "LWS_LEADER
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None}
 # The settings that have flags, grouped as --help shows them. Every command also has --log-format.
 PLANNING = """
-    backend dtype context concurrency quantize devices revision name trust_remote_code strict force no_install
-    offline engine_python image nodes profile
+    backend dtype context concurrency quantize cache_bits devices revision name trust_remote_code strict force
+    no_install from_source offline engine_python image nodes profile
 """.split()
 SERVING = "host port api_key_file no_auth allow_origin allow_image_urls attach node_rank leader".split()
 DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
@@ -37,8 +37,11 @@ class Settings(BaseModel):
         None, ge=16, description="Tokens in one request. Default: the model's, at most 32768."
     )
     concurrency: int = Field(8, ge=1, le=1024, description="Requests that generate at once.")
-    quantize: Literal["8bit", "4bit", "none"] | None = Field(
-        None, description="8bit, 4bit or none. Default: only when the model would not fit."
+    quantize: Literal["8bit", "6bit", "5bit", "4bit", "none"] | None = Field(
+        None, description="8bit, 6bit, 5bit, 4bit or none. Default: only when the model would not fit."
+    )
+    cache_bits: int | None = Field(
+        None, description="8 or 16, for the KV cache. Default: 8 only when the model would not fit."
     )
     devices: Annotated[tuple[int, ...] | None, NoDecode] = Field(
         None, description="Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them."
@@ -48,6 +51,7 @@ class Settings(BaseModel):
     strict: bool = Field(False, description="Refuse to quantise, leave the accelerator or change engines.")
     force: bool = Field(False, description="Override a refusal that is only a prediction.")
     no_install: bool = Field(False, description="Refuse instead of installing an engine.")
+    from_source: bool = Field(False, description="Build llama.cpp, even where a ready build would do.")
     offline: bool = Field(False, description="Use no network: cached models and installed engines only.")
     engine_python: Path | None = Field(None, description="Run the engine with this Python.")
     image: str | None = Field(None, description="The container image, for an engine that runs in one.")
@@ -111,6 +115,13 @@ class Settings(BaseModel):
     def _distinct(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
         if value is not None and (not value or min(value) < 0 or len(set(value)) < len(value)):
             raise ValueError("Give each device's number once, as in 0,1")
+        return value
+
+    @field_validator("cache_bits")
+    @classmethod
+    def _eight_or_sixteen(cls, value: int | None) -> int | None:
+        if value not in (None, 8, 16):
+            raise ValueError("Give 8 or 16")
         return value
 
     @field_validator("home", "shared_home", "engine_python", "api_key_file")

@@ -20,7 +20,7 @@ REAL_THINGS = {
     "podman",
     "cluster",
 }
-pytest_plugins = ["support.engines", "support.rigs"]
+pytest_plugins = ["support.engines", "support.rigs", "support.vulkan"]
 
 
 def pytest_configure(config):

@@ -9,20 +9,45 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import UNOPTIMISED, DeviceKind, Environment, Machine, command_output
+from launcher.backend import MIB, UNOPTIMISED, Device, DeviceKind, Environment, Machine, command_output
 
 QUANTIZER = "llama-quantize"
+DRIVER_STUB = "no-driver/libcuda.so.1"  # in our CUDA installs
 TIMEOUT = 10
 DEVICE_KINDS: dict[str, DeviceKind] = {"CUDA": "cuda", "ROCm": "rocm", "Metal": "mps", "MTL": "mps"}
+DEVICE_KINDS |= {"SYCL": "vulkan", "Vulkan": "vulkan"}
+LISTED_DEVICE = re.compile(rf"^\s*(({'|'.join(DEVICE_KINDS)})\d*): (.*) \((\d+) MiB", re.M)
+VENDORS = {"cuda": "NVIDIA", "rocm": "AMD|Radeon"}
 # The newest of these that the CPU has, as the server names it in its report on the system.
 VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
 PACKAGES = {"llama.cpp": ""}  # the name in release 0.1.0, by which other backends may look for it
 
 
 @dataclass(frozen=True)
+class ListedDevice:
+    id: str  # for --device
+    kind: DeviceKind
+    name: str
+    memory: int
+
+
+@dataclass(frozen=True)
 class LlamaServer(Environment):
     flags: frozenset[str] = frozenset()  # the ones that its --help lists
     has_quantizer: bool = True
+    devices: tuple[ListedDevice, ...] = ()
+    is_ready: bool = False  # conda-forge's build
+
+    def runs_on(self, device: Device) -> bool:
+        is_portable = self.accelerator == "vulkan" and device.kind in ("cuda", "rocm")
+        return is_portable or device.kind in ("cpu", self.accelerator)
+
+    def listed_for(self, device: Device) -> list[ListedDevice]:
+        """Vulkan lists every vendor's devices; the others only their own."""
+        vendor = VENDORS.get(device.kind) or re.escape(device.name.partition(" ")[0])
+        return [
+            found for found in self.devices if found.kind != "vulkan" or re.search(vendor, found.name, re.I)
+        ]
 
 
 def find_on_path(machine: Machine) -> Iterator[LlamaServer]:
@@ -32,27 +57,59 @@ def find_on_path(machine: Machine) -> Iterator[LlamaServer]:
             return
 
 
-def examine(executable: Path, machine: Machine, timeout: float = TIMEOUT) -> LlamaServer | None:
-    command = program(executable)
-    flags = frozenset(
-        re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", command_output(*command, "--help", timeout=timeout))
-    )
-    if "--ctx-size" not in flags:
-        return None  # Some other program called llama.
-    devices = command_output(*command, "--list-devices", timeout=timeout) if machine.accelerators else ""
-    kinds = [kind for name, kind in DEVICE_KINDS.items() if re.search(rf"^\s*{name}\d*:", devices, re.M)]
+def examine(executable: Path, machine: Machine) -> LlamaServer | None:
+    if not (flags := list_flags(executable)):
+        return None
+    devices = list_devices(executable) if machine.accelerators else ()
+    is_slow = _lacks_vector_instructions(program(executable), machine)
     return LlamaServer(
         executable,
         PACKAGES,
-        kinds[0] if kinds else "cpu",
-        features=frozenset({UNOPTIMISED} if _lacks_vector_instructions(command, machine) else ()),
+        devices[0].kind if devices else "cpu",
+        features=frozenset({UNOPTIMISED} if is_slow else ()),
         flags=flags,
         has_quantizer=os.path.exists(quantizer(executable)[0]),
+        devices=devices,
     )
+
+
+def list_flags(executable: Path, timeout: float = TIMEOUT) -> frozenset[str]:
+    """Nothing if it does not run, or is some other program called llama."""
+    text = command_output(*without_driver(executable), *program(executable), "--help", timeout=timeout)
+    flags = frozenset(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text))
+    return flags if "--ctx-size" in flags else frozenset()
+
+
+def list_devices(executable: Path) -> tuple[ListedDevice, ...]:
+    text = command_output(*program(executable), "--list-devices", timeout=TIMEOUT)
+    found = LISTED_DEVICE.findall(text)
+    return tuple(ListedDevice(id, DEVICE_KINDS[api], name, int(size) * MIB) for id, api, name, size in found)
+
+
+def device_ids(server: Environment, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
+    """Vulkan numbers every vendor's devices in its own order, so they are told apart by their memory."""
+    if not isinstance(server, LlamaServer) or server.accelerator != "vulkan":
+        return ()  # CUDA and HIP see only the planned devices.
+    ids = []
+    for device in filter(server.listed_for, devices):
+        listed = server.listed_for(device)
+        nearest = min(listed, key=lambda found: abs(found.memory - device.memory_total))
+        alike = [found.id for found in listed if found.name == nearest.name]
+        # A card's number among its like. Those that a variable hides still count.
+        before = machine.accelerators[: machine.accelerators.index(device)]
+        number = int(device.selector) if device.selector.isdigit() else len(before)
+        ids.append(alike[(number - sum(card.name != device.name for card in before)) % len(alike)])
+    return tuple(dict.fromkeys(ids))
 
 
 def program(path: Path) -> tuple[str, ...]:
     return (str(path), "serve") if path.name == "llama" else (str(path),)
+
+
+def without_driver(path: Path) -> tuple[str, ...]:
+    """Lets a CUDA build start where there is no GPU: in an image's build, or an init container."""
+    stub = path.parent.parent / DRIVER_STUB
+    return ("env", f"LD_LIBRARY_PATH={stub.parent}") if stub.exists() else ()
 
 
 def quantizer(path: Path) -> tuple[str, ...]:
@@ -61,12 +118,11 @@ def quantizer(path: Path) -> tuple[str, ...]:
 
 def supported(server: Environment, *groups: tuple[str, ...]) -> tuple[str, ...]:
     """The groups whose first flag this build has. One that is still to be built has them all."""
-    usable = [
-        group
-        for group in groups
-        if group and (not isinstance(server, LlamaServer) or group[0] in server.flags)
-    ]
-    return tuple(word for group in usable for word in group)
+    return tuple(word for group in groups if group and has_flag(server, group[0]) for word in group)
+
+
+def has_flag(server: Environment | None, flag: str) -> bool:
+    return not isinstance(server, LlamaServer) or flag in server.flags
 
 
 def _lacks_vector_instructions(command: tuple[str, ...], machine: Machine) -> bool:

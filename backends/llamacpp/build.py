@@ -1,137 +1,123 @@
-"""Building llama-server for this CPU, and its GPU where the toolchain is there."""
+"""Building llama-server from the pinned source, for this CPU and its GPU."""
 
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from launcher.backend import (
     GIB,
-    UNOPTIMISED,
     DeviceKind,
     Environment,
     Job,
     Machine,
-    Settings,
-    StokerError,
+    Version,
     Workspace,
-    digest,
     dotted,
-    find_nvcc,
-    finished_installs,
     in_use,
-    install_once,
+    install_conda,
     make_venv,
     pins_of,
     run_task,
 )
 
-from . import binary
+from . import binary, installs
 from .source import COMMIT, Source
+from .toolchain import Toolchain, choose_toolchain, knows_card
 
 PROGRAMS = ("llama-server", binary.QUANTIZER)
-OLDEST_TOOLKIT = (12,)
-FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then
-MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "cuda": 3 * GIB}
+MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "vulkan": 2 * GIB, "cuda": 2 * GIB}
+MINUTES_ON_ONE_CORE = {"cpu": 22, "mps": 22, "vulkan": 35, "cuda": 105}
 OFF = """
     BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_APP
-    LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL
+    LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL GGML_CUDA_NCCL
 """.split()
-HOW_TO_GET = "Run `sudo apt install g++`, or put a llama-server on PATH: Homebrew and upstream have builds."
+# Without GGML_NATIVE these are off. Every x86 server with a GPU has them.
+PORTABLE_X86 = ("GGML_SSE42", "GGML_AVX", "GGML_AVX2", "GGML_BMI2", "GGML_FMA", "GGML_F16C")
 
 
 @dataclass(frozen=True)
-class NativeBuild:
+class SourceBuild:
     machine: Machine
-    kind: DeviceKind
-    disk_bytes: int = GIB
+    api: DeviceKind
+    toolchain: Toolchain
+
+    @classmethod
+    def for_job(cls, job: Job) -> "SourceBuild":
+        """Raises if nothing is installed, and no toolchain suits."""
+        is_installed = installs.pick(job, accepts_ready=False) is not None
+        toolchain = Toolchain() if is_installed else choose_toolchain(job)
+        return cls(job.machine, installs.api_for(job.device), toolchain)
 
     @property
     def summary(self) -> str:
-        return f"llama.cpp {COMMIT}, built here for {self.kind} (some minutes)"
+        target = f"{installs.API_NAMES[self.api]} {dotted(self.toolchain.cuda)}".strip()
+        compiler = " with conda-forge's compiler" if self.toolchain.tools else ""
+        minutes = max(2, round(MINUTES_ON_ONE_CORE[self.api] / self._jobs))
+        return f"llama.cpp {COMMIT}, built for {target}{compiler} (some {minutes} minutes)"
+
+    @property
+    def disk_bytes(self) -> int:
+        return GIB * (1 if not self.toolchain.tools else 5 if self.toolchain.cuda else 3)
 
     def pick(self, job: Job) -> binary.LlamaServer | None:
-        """Ours first. An unoptimised build is used only for a GGUF file, or with --backend."""
-        is_wanted = job.model.weights.format == "gguf" or job.settings.backend is not None
-        usable = [
-            found
-            for found in job.environments
-            if isinstance(found, binary.LlamaServer)
-            and self.kind in ("cpu", found.accelerator)
-            and (is_wanted or self.kind != "cpu" or UNOPTIMISED not in found.features)
-        ]
-        return min(usable, key=lambda found: found.folder is None, default=None)
-
-    def require_toolchain(self, job: Job) -> None:
-        machine = self.machine
-        if not machine.compiler:
-            raise StokerError(
-                "compiler-missing", "llamacpp must be built, and there is no C++ compiler.", HOW_TO_GET
-            )
-        has_toolkit = OLDEST_TOOLKIT <= machine.cuda_toolkit[:1] <= machine.driver_cuda[:1]
-        is_dropped = machine.cuda_toolkit >= (13,) and job.device.capability < (7, 5)
-        if self.kind == "rocm" or (self.kind == "cuda" and (not has_toolkit or is_dropped)):
-            message = f"llamacpp has no build for the {job.device.name}, and no toolkit to make one."
-            raise StokerError("device-unsupported", message, "Put a llama-server for this GPU on PATH.")
+        return installs.pick(job, accepts_ready=False)
 
     def future_executable(self, home: Path) -> Path:
-        return home / "engines" / f"llamacpp-{self.kind}-{_machine_key(self.machine)}" / "bin" / PROGRAMS[0]
+        return installs.folder_for(home, self.machine, self.api, is_ready=False) / installs.EXECUTABLE
 
     def install(self, workspace: Workspace) -> Environment:
-        if self.machine.is_profile and self.kind != "cpu":
-            message = "A GPU build of llama.cpp is made on its own machine."
-            raise StokerError("install-failed", message, "Leave out --profile.")
-        source = Source().install(workspace)
-        executable = self.future_executable(workspace.settings.home)
-        folder = executable.parents[1]
+        folder = self.future_executable(workspace.settings.home).parents[1]
 
-        def fill() -> dict[str, Any]:
+        def fill() -> None:
+            source = Source().install(workspace)
             with in_use(source.executable.parents[1]):
                 self._build(source.executable.parent, folder, workspace)
-            if not (server := binary.examine(executable, self.machine, FIRST_RUN_SECONDS)):
-                raise StokerError("install-failed", "The new llama-server does not run.", HOW_TO_GET)
-            return {
-                "executable": f"bin/{PROGRAMS[0]}",
-                "accelerator": server.accelerator,
-                "features": sorted(server.flags),  # format 1's name for them
-            }
 
-        return _from_record(folder, install_once(folder, workspace, fill))
+        return installs.install(folder, self.machine, self.api, workspace, fill)
+
+    @property
+    def _jobs(self) -> int:
+        return max(1, min(self.machine.cores, self.machine.memory_free // MEMORY_PER_JOB[self.api]))
 
     def _build(self, tree: Path, folder: Path, workspace: Workspace) -> None:
-        work, machine = folder / "work", self.machine
-        jobs = max(1, min(machine.cores, machine.memory_free // MEMORY_PER_JOB[self.kind]))
-        env = {"PATH": os.pathsep.join([str(work / "tools/bin"), os.environ.get("PATH", os.defpath)])}
-        settings = {"CMAKE_BUILD_TYPE": "Release", "GGML_NATIVE": "ON", **dict.fromkeys(OFF, "OFF")}
-        if self.kind == "cuda":
-            settings |= {"GGML_CUDA": "ON", "CMAKE_CUDA_ARCHITECTURES": "native"}
-            settings["CMAKE_CUDA_COMPILER"] = str(find_nvcc())  # NVIDIA's installer leaves it off PATH.
+        work, machine, toolchain = folder / "work", self.machine, self.toolchain
+        tools, libraries = work / "compiler", folder / "libraries"
+        if toolchain.tools:
+            with workspace.reporter.stage("install", "Fetching a compiler from conda-forge") as stage:
+                for prefix, specs in ((tools, toolchain.tools), (libraries, toolchain.libraries)):
+                    install_conda(prefix, specs, workspace, stage, machine.driver_cuda)
+        path = [str(work / "cmake/bin"), str(tools / "bin"), os.environ.get("PATH", os.defpath)]
+        settings = self._settings() | toolchain.cmake_settings(machine, tools, libraries)
         configure = ["cmake", "-S", str(tree), "-B", str(work / "out"), "-G", "Ninja"]
         configure += [f"-D{name}={value}" for name, value in settings.items()]
-        with workspace.reporter.stage("build", f"Building llama.cpp {COMMIT} for this machine") as stage:
-            make_venv(work / "tools", pins_of("llamacpp", machine.python), workspace, stage)
+        jobs = min(self._jobs, os.cpu_count() or 1)  # A profile's cores are another machine's.
+        with workspace.reporter.stage("build", f"Installing {self.summary}") as stage:
+            make_venv(work / "cmake", pins_of("llamacpp", Machine.python), workspace, stage)
             stage.detail = ""
             for command in (configure, ["ninja", "-C", str(work / "out"), f"-j{jobs}", *PROGRAMS]):
-                run_task(command, workspace, stage, env=env)
+                run_task(command, workspace, stage, env={"PATH": os.pathsep.join(path)})
         (folder / "bin").mkdir()
         for name in PROGRAMS:
             (work / "out/bin" / name).rename(folder / "bin" / name)
         shutil.rmtree(work)
 
+    def _settings(self) -> dict[str, object]:
+        machine = self.machine
+        settings: dict[str, object] = {"CMAKE_BUILD_TYPE": "Release", **dict.fromkeys(OFF, "OFF")}
+        is_portable = machine.is_profile and self.api != "cpu"
+        settings["GGML_NATIVE"] = "OFF" if is_portable else "ON"
+        if is_portable and machine.arch == "x86_64":
+            settings |= dict.fromkeys(PORTABLE_X86, "ON")
+        if self.api == "vulkan":
+            settings["GGML_VULKAN"] = "ON"
+        if self.api == "cuda":
+            capabilities = sorted({card.capability for card in machine.accelerators})
+            cards = [card for card in capabilities if knows_card(self.toolchain.cuda, card)]
+            settings |= {"GGML_CUDA": "ON", "CMAKE_CUDA_ARCHITECTURES": ";".join(map(_machine_code, cards))}
+        return settings
 
-def find_builds(machine: Machine, settings: Settings) -> Iterator[binary.LlamaServer]:
-    for folder, record in finished_installs(settings, f"llamacpp-*-{_machine_key(machine)}"):
-        yield _from_record(folder, record)
 
-
-def _from_record(folder: Path, record: dict[str, Any]) -> binary.LlamaServer:
-    executable, flags = folder / record["executable"], frozenset(record["features"])
-    return binary.LlamaServer(executable, binary.PACKAGES, record["accelerator"], folder=folder, flags=flags)
-
-
-def _machine_key(machine: Machine) -> str:
-    """A native build dies of an illegal instruction on an older CPU, and STOKER_HOME may be shared."""
-    cards = sorted({dotted(card.capability) for card in machine.accelerators} - {""})
-    return digest((COMMIT, machine.arch, machine.cpu, *sorted(machine.cpu_flags), *cards))
+def _machine_code(capability: Version) -> str:
+    """Not PTX, which a driver older than the toolkit cannot compile."""
+    return f"{capability[0]}{capability[1]}-real"

@@ -1,17 +1,21 @@
 """From safetensors to GGUF, with upstream's own converter."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from launcher.backend import (
     Environment,
     Job,
+    Model,
     Needs,
     PythonNeeds,
     Setup,
     StokerError,
     Workspace,
     options,
+    require,
     run_task,
 )
 
@@ -20,9 +24,10 @@ from . import binary
 from .checkpoint import drop_masks, has_prediction_heads
 from .source import Source
 
-CONVERTED = "model.gguf"
+CONVERTED, PROJECTOR = "model.gguf", "mmproj-model.gguf"
 PLAIN_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
-QUANTIZED_TYPES = {"8bit": "Q8_0", "4bit": "Q4_K_M"}
+QUANTIZED_TYPES = {"8bit": "Q8_0", "6bit": "Q6_K", "5bit": "Q5_K_M", "4bit": "Q4_K_M"}
+UNPACKED_FORMATS = ("float-quantized", "int-quantized", "pack-quantized")  # of compressed-tensors
 # transformers saves these without their multi-token prediction heads, and the converter must then be told.
 WITH_PREDICTION_HEADS = ("qwen3_5", "qwen3_next")
 
@@ -31,16 +36,20 @@ WITH_PREDICTION_HEADS = ("qwen3_5", "qwen3_next")
 class GgufConverter:
     needs: tuple[Needs, ...]
     expects_prediction_heads: bool = False
+    with_projector: bool = False
 
     @classmethod
     def for_job(cls, job: Job) -> "GgufConverter":
+        _require_convertible(job)
         extra = "transformers4" if common.has_old_code(job.model) else "transformers"
         accepts = ("torch>=2.6", "transformers>=4.57", "sentencepiece", "protobuf", "requests")
         python = PythonNeeds.for_tool(job, extra, accepts)
-        return cls((python, Source()), job.model.text_type.startswith(WITH_PREDICTION_HEADS))
+        expects_heads = job.model.text_type.startswith(WITH_PREDICTION_HEADS)
+        return cls((python, Source()), expects_heads, has_projector(job.model))
 
     def target(self, setup: Setup) -> str:
-        return f"GGUF {QUANTIZED_TYPES.get(setup.quantize or '') or PLAIN_TYPES[setup.dtype].upper()}"
+        kind = QUANTIZED_TYPES.get(setup.quantize or "") or PLAIN_TYPES[setup.dtype].upper()
+        return f"GGUF {kind}{' with a projector' if self.with_projector else ''}"
 
     def convert(
         self,
@@ -52,25 +61,56 @@ class GgufConverter:
         workspace: Workspace,
     ) -> None:
         python, script = (str(tool.executable) for tool in tools)
-        # The converter writes Q8_0 itself; K-quants take a second pass.
-        first = source / "whole.gguf" if setup.quantize == "4bit" else out / CONVERTED
-        kind = "q8_0" if setup.quantize == "8bit" else PLAIN_TYPES[setup.dtype]
+        # The converter cannot write K-quants. Q8_0 on the way takes half the disk of 16 bits, and is as good.
+        has_second_pass = setup.quantize not in (None, "8bit")
+        first = source / "first-pass.gguf" if has_second_pass else out / CONVERTED
         env = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(source / "modules"), "CUDA_VISIBLE_DEVICES": ""}
         with workspace.reporter.stage("convert", f"Converting to {self.target(setup)}") as stage:
+
+            def run(*command: str) -> None:
+                try:
+                    run_task(command, workspace, stage, cause="conversion-failed", env=env, cwd=out)
+                except StokerError as error:
+                    # What this converter calls a missing or misshapen tensor, another engine may load.
+                    raise error if error.scope == "host" else error.with_cause("conversion-failed") from None
+
             drop_masks(source)
+            converter, plain = (python, script, str(source)), PLAIN_TYPES[setup.dtype]
+            if self.with_projector:
+                run(*converter, *options(mmproj=True, outfile=out / PROJECTOR, outtype=plain))
             lacks_heads = self.expects_prediction_heads and not has_prediction_heads(source)
-            flags = options(outfile=first, outtype=kind, no_mtp=lacks_heads)
-            try:
-                command = [python, script, str(source), *flags]
-                run_task(command, workspace, stage, cause="conversion-failed", env=env, cwd=out)
-            except StokerError as error:
-                # What this converter calls a missing or misshapen tensor, another engine may load.
-                raise error if error.scope == "host" else error.with_cause("conversion-failed") from None
-            if setup.quantize == "4bit":
-                command = [
-                    *binary.quantizer(engine.executable),
-                    str(first),
-                    str(out / CONVERTED),
-                    QUANTIZED_TYPES["4bit"],
-                ]
-                run_task(command, workspace, stage, cause="conversion-failed", cwd=out)
+            run(
+                *converter,
+                *options(outfile=first, outtype="q8_0" if setup.quantize else plain, no_mtp=lacks_heads),
+            )
+            if has_second_pass:
+                files, kind = (str(first), str(out / CONVERTED)), QUANTIZED_TYPES[str(setup.quantize)]
+                quantizer = (*binary.without_driver(engine.executable), *binary.quantizer(engine.executable))
+                run(*quantizer, "--allow-requantize", *files, kind)
+
+
+def has_projector(model: Model) -> bool:
+    """Whether llama.cpp will have the part of the model that reads images."""
+    if model.weights.format == "gguf":
+        return model.weights.projector is not None
+    return model.vision and model.architecture in common.architectures("llamacpp-projectors")
+
+
+def _require_convertible(job: Job) -> None:
+    model, stored = job.model, job.model.weights.quantization
+    if stored and not _can_unpack(stored.method, stored.bits, stored.options):
+        message = f"llamacpp does not support {stored.label} checkpoints."
+        raise StokerError("quantization-unsupported", message, "Use a GGUF file of this model.")
+    # The converter goes by the language model's own class, if a vision model names one.
+    names = {model.architecture, *(model.text_config.get("architectures") or ())}
+    require.architecture(job, model.architecture, bool(names & common.architectures("llamacpp")))
+    if model.vision and not has_projector(model) and not job.settings.backend:
+        message = "llamacpp does not support this model's images."
+        raise StokerError("architecture-unsupported", message, "Use --backend llamacpp, for text alone.")
+
+
+def _can_unpack(method: str, bits: int, described: Mapping[str, Any]) -> bool:
+    if method == "compressed-tensors":
+        return described.get("format") in UNPACKED_FORMATS and len(described.get("config_groups") or ()) == 1
+    is_plain_gptq = described.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2")
+    return method == "fp8" or (method == "gptq" and bits in (2, 4, 8) and is_plain_gptq)

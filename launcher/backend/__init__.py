@@ -4,11 +4,13 @@ A package adds an engine by naming a Backend subclass in the `stoker.backends` e
 """
 
 from launcher.backend import require
+from launcher.backend.conda import install_conda
 from launcher.backend.installs import finished_installs, install_once
 from launcher.backend.job import (
     BYTES_PER_QUANTIZED_VALUE,
     UNOPTIMISED,
     Change,
+    ConversionCost,
     Environment,
     Job,
     Memory,
@@ -37,10 +39,10 @@ from launcher.workspace import Workspace, in_use
 
 __all__ = [
     "BYTES_PER_QUANTIZED_VALUE", "GIB", "MIB", "UNOPTIMISED", "WORKER_STEP_TOKENS", "Api", "Backend",
-    "Change", "Converter", "Device", "DeviceKind", "Dtype", "Environment", "Job", "Launch", "Machine",
-    "Memory", "Model", "Needs", "PythonNeeds", "Settings", "Setup", "Site", "StokerError", "Support",
-    "Tensor", "Version", "Workspace", "ascend_folders", "command_output", "decode", "digest", "dotted",
-    "download_source", "find_nvcc", "finished_installs", "in_use", "install_once", "list_tensors",
-    "make_venv", "options", "parse_version", "pins_of", "require", "run_task", "size", "slug", "template_for",
-    "with_ascend_variables", "worker_command", "write_atomically",
+    "Change", "ConversionCost", "Converter", "Device", "DeviceKind", "Dtype", "Environment", "Job", "Launch",
+    "Machine", "Memory", "Model", "Needs", "PythonNeeds", "Settings", "Setup", "Site", "StokerError",
+    "Support", "Tensor", "Version", "Workspace", "ascend_folders", "command_output", "decode", "digest",
+    "dotted", "download_source", "find_nvcc", "finished_installs", "in_use", "install_conda", "install_once",
+    "list_tensors", "make_venv", "options", "parse_version", "pins_of", "require", "run_task", "size", "slug",
+    "template_for", "with_ascend_variables", "worker_command", "write_atomically",
 ]  # fmt: skip

@@ -64,9 +64,16 @@ class Setup:
     devices: tuple[Device, ...]
     dtype: Dtype
     context: int
-    quantize: str | None = None  # "8bit" or "4bit", to be made of 16-bit weights
+    quantize: str | None = None  # "8bit", "6bit", "5bit" or "4bit": what the weights are to be made
     nodes: int = 1
     cpu_layers: int = 0  # layers that stay on the CPU, since the accelerator is too small
+    cpu_expert_layers: int = 0  # layers of which only the experts do
+    cache_bits: int = 16  # 8: the cache is quantised
+
+    @property
+    def spills(self) -> bool:
+        """Some of the work is left to the CPU."""
+        return bool(self.cpu_layers or self.cpu_expert_layers)
 
     @property
     def device(self) -> Device:
@@ -112,6 +119,14 @@ class Memory:
     @property
     def total(self) -> int:
         return self.weights + self.kv_cache + self.overhead
+
+
+@dataclass(frozen=True)
+class ConversionCost:
+    """The bytes of main memory and of disk that a converter needs at its peak."""
+
+    memory: int = 0
+    disk: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from launcher.backend.job import Change, Environment, Job, Memory, Setup
+from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Setup
 from launcher.hardware.machine import DeviceKind, Machine
 from launcher.settings import Dtype, Settings
 from launcher.units import GIB
@@ -59,7 +59,7 @@ class Support:
 
     needs: Needs | None = None  # what must be installed
     dtypes: tuple[Dtype, ...] = ("bfloat16", "float16", "float32")  # that it can compute in
-    quantizes: tuple[str, ...] = ()  # which of "8bit" and "4bit" it can make of 16-bit weights
+    quantizes: tuple[str, ...] = ()  # which values of --quantize it can make of 16-bit weights
     needs_to_quantize: Needs | None = None  # replaces `needs` when the plan quantises
     most_devices: int | None = None  # None: no limit
     splits_heads: bool = True  # tensor parallel; otherwise whole layers go to each device
@@ -73,6 +73,10 @@ class Support:
     converter: Converter | None = None  # if it does not read safetensors
     installs_unasked: bool = True  # False: only on request, or when no other engine can run the job
     notes: tuple[Change, ...] = ()  # further changes for the plan to list
+    requantizes: bool = False  # it reads a quantised checkpoint only by making one of `quantizes` of it
+    quantizes_cache: bool = False  # it can keep the cache in 8 bits
+    spills_experts: bool = False  # it can keep a layer's experts on the CPU, and the rest on the device
+    needs_to_spill: Needs | None = None  # replaces `needs` when the plan leaves work to the CPU
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,10 @@ class Backend(ABC):
         return Memory(
             weights, setup.tensor_parallel_cache_bytes(job.model), GIB, host=2 * GIB * len(setup.devices)
         )
+
+    def conversion_cost(self, job: Job, support: Support, setup: Setup) -> ConversionCost:
+        """What `support.converter` takes. The default is three bytes of disk for each parameter."""
+        return ConversionCost(disk=3 * job.model.weights.parameters)
 
     @abstractmethod
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:

@@ -10,7 +10,16 @@ from launcher.cli.command import Session, with_settings
 from launcher.cli.output import show
 
 
-@with_settings("profile", "quantize", "trust_remote_code", "image", "force", "lock_timeout", "stall_timeout")
+@with_settings(
+    "profile",
+    "quantize",
+    "trust_remote_code",
+    "from_source",
+    "image",
+    "force",
+    "lock_timeout",
+    "stall_timeout",
+)
 def install(
     session: Session, backend: Annotated[str, typer.Argument(help="An engine; `serve doctor` lists them.")]
 ) -> None:

@@ -26,6 +26,7 @@ def plan(session: Session, model: ModelArgument) -> None:
 
 def _show_plan(plan: "Plan") -> None:
     machine, download = plan.job.machine, plan.model.origin.download_bytes
+    recipe = plan.recipe
     sections = {
         "Machine": [f"{machine.name}: {machine.describe()}" if machine.is_profile else machine.describe()],
         "Warning": [f"{problem.message} {problem.fix}" for problem in machine.unusable],
@@ -35,6 +36,9 @@ def _show_plan(plan: "Plan") -> None:
         "Changes": list(map(str, plan.changes)),
         "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
         "Download": [size(download)] if download else [],
+        "Convert": [f"{size(recipe.memory_bytes)} of RAM and {size(recipe.disk_bytes)} of disk, once"]
+        if recipe.memory_bytes
+        else [],
         "Fallback": [", ".join(plan.fallbacks)] if plan.fallbacks else [],
         "Rejected": rejection_lines([rejection.to_json() for rejection in plan.rejected]),
         "Tip": list(plan.advice),
@@ -51,6 +55,8 @@ def _memory_lines(plan: "Plan") -> list[str]:
     scale = BAR_WIDTH / max(plan.available, memory.total)
     bar = "".join(label[0] * max(1, round(amount * scale)) for label, amount in parts.items())
     each = " on each device" if plan.setup.shares > 1 else ""
+    if plan.setup.device.integrated:
+        each = f", and {size(memory.host)} of the same memory for the host"
     return [
         f"[{bar:.<{BAR_WIDTH}.{BAR_WIDTH}}] {size(memory.total)} of {size(plan.available)} free{each}",
         "   ".join(f"{label} {size(amount)}" for label, amount in parts.items()),

@@ -2,8 +2,8 @@
 
 from launcher.flags import options
 from launcher.hardware.profiles import built_in
-from launcher.planning.fit import Compromise
 from launcher.planning.plan import Plan
+from launcher.planning.precision import Compromise
 from launcher.settings import DEADLINES, Settings
 
 PORT = 8000
@@ -56,13 +56,14 @@ def _pinned(plan: Plan) -> list[str]:
         dtype=setup.dtype,
         context=setup.context,
         quantize=setup.quantize or "none",
+        cache_bits=setup.cache_bits if plan.support.quantizes_cache else None,
         concurrency=settings.concurrency,
         devices=None if on_cpu else tuple(range(len(setup.devices))),
         nodes=setup.nodes if setup.nodes > 1 else None,
         name=plan.name,
         trust_remote_code=settings.trust_remote_code,
         force=settings.force,
-        strict=plan.compromise < Compromise.SPILLED,
+        strict=plan.compromise < Compromise.EXPERTS_ON_THE_CPU,
         no_install=True,
         log_format="json",
     )

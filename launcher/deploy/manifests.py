@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from launcher.backend import PythonNeeds
 from launcher.deploy import arguments
 from launcher.deploy.pod import Json, device_resource, pod_template, sidecar_of, startup_seconds
 from launcher.deploy.target import Target
@@ -59,13 +60,19 @@ def setup_commands(target: Target) -> Iterator[str]:
     plan, settings = target.plan, target.plan.job.settings
     has_sidecar, kind = sidecar_of(plan) is not None, plan.setup.device.kind
     quantizes = plan.quantization in ("4bit", "8bit") and not has_sidecar and "4bit" in plan.support.quantizes
-    install_options = options(quantize="4bit" if quantizes else None, trust_remote_code=plan.model.needs_code)
+    is_python = isinstance(plan.support.needs, PythonNeeds)
+    install_options = options(
+        quantize="4bit" if quantizes else None,
+        trust_remote_code=plan.model.needs_code,
+        from_source=plan.needs_source_build,
+    )
     build = {
         "BASE": "YOUR_ASCEND_IMAGE" if kind == "npu" else None,
         "ENGINES": "" if has_sidecar else plan.backend,
         "PROFILE": None if has_sidecar or kind == "cpu" else settings.profile,
         "INSTALL_OPTIONS": " ".join(install_options) or None,
-        "COMPILER": "yes" if kind in ("cuda", "rocm") and not has_sidecar else None,
+        "COMPILER": "yes" if kind in ("cuda", "rocm") and is_python else None,
+        "VULKAN": "yes" if kind in ("vulkan", "rocm") and not is_python and not has_sidecar else None,
         "CONVERTER": "yes" if plan.recipe.unpickle and (has_sidecar or kind == "npu") else None,
     }
     given = [f"{key}={value}" for key, value in build.items() if value is not None]

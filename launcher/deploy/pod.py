@@ -71,7 +71,10 @@ def sidecar_of(plan: Plan, model: str = "") -> Launch | None:
 def device_resource(plan: Plan) -> str | None:
     device = plan.setup.device
     ascend = "huawei.com/Ascend310P" if device.ascend_family == "310p" else "huawei.com/Ascend910"
-    return {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "npu": ascend}.get(device.kind)
+    intel = (
+        "gpu.intel.com/xe" if " B" in device.name else "gpu.intel.com/i915"
+    )  # Battlemage has a new driver.
+    return {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "npu": ascend, "vulkan": intel}.get(device.kind)
 
 
 def startup_seconds(plan: Plan) -> int:
@@ -120,7 +123,7 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     converting = (
         CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values if converts else GIB
     )
-    memory = {"memory": _quantity(converting)}
+    memory = {"memory": _quantity(max(converting, plan.recipe.memory_bytes))}
     disk = weights.stored_bytes * (2 if out else 1) + plan.recipe.disk_bytes + GIB
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
     return {
@@ -188,6 +191,7 @@ def _engine_resources(plan: Plan) -> Json:
     resource, count = device_resource(plan), len(plan.setup.devices)
     # Shared memory counts toward the limit.
     needed = plan.memory.host + _shared_memory(plan) if resource else plan.memory.total
+    needed += plan.memory.total if plan.setup.device.integrated else 0
     limits: Json = {"memory": _quantity(needed * MEMORY_MARGIN + LAUNCHER_MEMORY)}
     # On the CPU the limit sets the number of threads.
     limits |= {resource: count} if resource else {"cpu": str(plan.job.machine.cores)}

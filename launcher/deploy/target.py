@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
-from launcher.planning.fit import Compromise
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
+from launcher.planning.precision import Compromise
 
 LONGEST_NAME = 45  # controllers add suffixes, and a label ends at 63
 MOST_NODES = 16
@@ -75,17 +75,20 @@ def plan_for_cluster(facts: Facts) -> Plan:
         single: Plan | StokerError = make_plan(facts)
     except StokerError as refusal:
         single = refusal
+
+    def loses_precision(plan: Plan) -> bool:
+        is_replaced = plan.model.origin.repo != facts.models[0].origin.repo
+        return is_replaced or plan.compromise >= Compromise.EIGHT_BIT_CACHE
+
     is_too_small = (
-        single.cause == "out-of-memory"
-        if isinstance(single, StokerError)
-        else single.compromise >= Compromise.EIGHT_BITS
+        single.cause == "out-of-memory" if isinstance(single, StokerError) else loses_precision(single)
     )
     for nodes in range(2, MOST_NODES + 1) if is_too_small and facts.settings.nodes == 1 else ():
         try:
             spread = make_plan(facts.with_settings(nodes=nodes))
         except StokerError:
             continue
-        if spread.compromise < Compromise.EIGHT_BITS:
+        if not loses_precision(spread):
             return spread
     if isinstance(single, StokerError):
         raise single

@@ -10,8 +10,8 @@ from launcher.hardware.machine import Device, Machine, Problem
 from launcher.process.probe import read
 from launcher.units import GIB, parse_version
 
-# Below this, the GPU is the small one inside a CPU, which ROCm's builds of torch do not run on.
 SMALLEST_USEFUL_MEMORY = 3 * GIB
+FEWEST_USEFUL_SIMDS = 16  # The GPU inside a desktop Ryzen has four, and is slower than the CPU.
 
 
 def detect(machine: Machine, root: Path) -> Machine:
@@ -20,7 +20,7 @@ def detect(machine: Machine, root: Path) -> Machine:
     gpus = [gpu for gpu in properties if int(gpu.get("gfx_target_version", 0))]
     if (entries := visible("ROCR_VISIBLE_DEVICES")) is not None:
         gpus = [gpus[int(entry)] for entry in entries if entry.isdigit() and int(entry) < len(gpus)]
-    devices = {str(index): _describe(root, gpu, str(index)) for index, gpu in enumerate(gpus)}
+    devices = {str(index): _describe(root, gpu, str(index), machine) for index, gpu in enumerate(gpus)}
     entries = visible(
         "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     )
@@ -36,9 +36,21 @@ def detect(machine: Machine, root: Path) -> Machine:
     return replace(machine, accelerators=tuple(chosen), rocm=rocm)
 
 
-def _describe(root: Path, gpu: dict[str, str], selector: str) -> Device:
+def _describe(root: Path, gpu: dict[str, str], selector: str, machine: Machine) -> Device:
     target = int(gpu["gfx_target_version"])
     gfx = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
     card = root / f"sys/class/drm/renderD{gpu.get('drm_render_minor')}/device"
     total, used = (int(read(card / f"mem_info_vram_{part}") or 0) for part in ("total", "used"))
-    return Device("rocm", read(card / "product_name") or f"AMD {gfx}", total, total - used, selector, gfx=gfx)
+    device = Device(
+        "rocm", read(card / "product_name") or f"AMD {gfx}", total, total - used, selector, gfx=gfx
+    )
+    # An integrated GPU borrows the host's memory (GTT), unless the firmware has set more than that aside.
+    borrowed = int(read(card / "mem_info_gtt_total") or 0)
+    if (
+        device.is_integrated_chip
+        and borrowed > total
+        and int(gpu.get("simd_count", 0)) >= FEWEST_USEFUL_SIMDS
+    ):
+        free = min(borrowed - int(read(card / "mem_info_gtt_used") or 0), machine.memory_free)
+        return replace(device, memory_total=borrowed, memory_free=free, integrated=True)
+    return device

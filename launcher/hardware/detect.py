@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from launcher.files import free_space, nearest_existing
-from launcher.hardware import amd, ascend, host, nvidia
+from launcher.hardware import amd, ascend, host, intel, nvidia
 from launcher.hardware.machine import Device, Machine, Problem
 from launcher.hardware.toolkit import toolkit_version
 from launcher.process import probe
@@ -48,9 +48,10 @@ def detect(home: Path, hub_cache: Path, root: Path = Path("/")) -> Machine:
 
 
 def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
-    """The first vendor that has a usable device wins; every vendor's problems are kept."""
+    """The first vendor with a card wins, or else with an integrated GPU. Every vendor's problems are kept."""
     machine = replace(machine, accelerators=(), unusable=())
-    vendors = {"NVIDIA": nvidia.detect, "Ascend": ascend.detect, "AMD": amd.detect, "Apple": _apple}
+    vendors = {"NVIDIA": nvidia.detect, "Ascend": ascend.detect, "AMD": amd.detect}
+    vendors |= {"Intel": intel.detect, "Apple": _apple}
     futures = {name: probe.in_background(partial(find, machine, root)) for name, find in vendors.items()}
     deadline = time.monotonic() + probe.TIMEOUT
     findings = []
@@ -65,7 +66,12 @@ def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
                 "device-not-visible", f"The {vendor} driver {what}.", "Check `dmesg`, or reboot."
             )
             findings.append(replace(machine, unusable=(problem,)))
-    best = max(findings, key=lambda found: (bool(found.accelerators), found != machine))
+
+    def merit(found: Machine) -> tuple[bool, ...]:
+        has_card = any(not device.integrated for device in found.accelerators)
+        return has_card, bool(found.accelerators), found != machine
+
+    best = max(findings, key=merit)
     return replace(best, unusable=tuple(problem for found in findings for problem in found.unusable))
 
 
@@ -84,7 +90,15 @@ def _detect_host(root: Path) -> Machine:
         shm=host.shared_memory(root),
         compiler=any(map(shutil.which, (*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"))),
         python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
+        vulkan_driver=_has_vulkan_driver(root),
     )
+
+
+def _has_vulkan_driver(root: Path) -> bool:
+    folders = ("usr/share", "usr/local/share", "etc", "run/opengl-driver/share")
+    names = (path.name for folder in folders for path in root.glob(f"{folder}/vulkan/icd.d/*.json"))
+    is_named = any(variable in os.environ for variable in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"))
+    return is_named or any(name.startswith(("radeon", "amd", "intel")) for name in names)
 
 
 def _apple(machine: Machine, root: Path) -> Machine:
@@ -94,9 +108,8 @@ def _apple(machine: Machine, root: Path) -> Machine:
     total = (
         machine.memory_total * 3 // 4 if machine.memory_total > 32 * GIB else machine.memory_total * 2 // 3
     )
-    return replace(
-        machine, accelerators=(Device("mps", machine.cpu, total, min(total, machine.memory_free)),)
-    )
+    device = Device("mps", machine.cpu, total, min(total, machine.memory_free), integrated=True)
+    return replace(machine, accelerators=(device,))
 
 
 def _container_runtime() -> Literal["docker", "podman"] | None:

@@ -3,14 +3,18 @@
 import re
 import sys
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 from launcher.units import Version, dotted, size
 
-DeviceKind = Literal["cpu", "cuda", "rocm", "npu", "mps"]
+DeviceKind = Literal["cpu", "cuda", "rocm", "npu", "mps", "vulkan"]  # vulkan: a GPU of any other maker
 
 BFLOAT16_CPU_FLAGS = frozenset({"avx512_bf16", "amx_bf16", "bf16"})
 ROCM_WITHOUT_BFLOAT16 = re.compile(r"gfx(8..|90[0-6c]|10..)")
+# Jetsons and the GB10; and the GPUs inside AMD's processors.
+INTEGRATED_CAPABILITIES = ((5, 3), (6, 2), (7, 2), (8, 7), (11, 0), (12, 1))
+INTEGRATED_GFX = re.compile(r"gfx(90[29c]|103[3567]|1103|115.)")
 
 # The first pattern that matches a chip's name gives its family. "910B" alone is not a 910B1.
 ASCEND_FAMILIES = {
@@ -35,6 +39,12 @@ class Device:
     capability: Version = ()  # NVIDIA's compute capability
     gfx: str = ""  # AMD's instruction set
     partition: bool = False  # a MIG instance: a process can use only one
+    integrated: bool = False  # its memory is part of the host's
+
+    @property
+    def is_integrated_chip(self) -> bool:
+        is_apu = bool(INTEGRATED_GFX.fullmatch(self.gfx))
+        return self.kind == "mps" or is_apu or self.capability in INTEGRATED_CAPABILITIES
 
     @property
     def ascend_family(self) -> str | None:
@@ -77,6 +87,7 @@ class Machine:
     python_headers: bool = True
     container_runtime: Literal["docker", "podman"] | None = None
     unusable: tuple[Problem, ...] = ()  # accelerators that are present but cannot be used
+    vulkan_driver: bool = True  # for AMD's or Intel's GPUs
 
     @property
     def host(self) -> Device:
@@ -94,6 +105,8 @@ class Machine:
                 return device.ascend_family in ASCEND_WITH_BFLOAT16
             case "mps":
                 return not re.search(r"\bM1\b", device.name)
+            case "vulkan":
+                return False
 
     @property
     def driver_update(self) -> str:
@@ -112,6 +125,14 @@ class Machine:
         host = f"{self.cores} cores, {size(self.memory_free)} of {size(self.memory_total)} RAM free"
         if not self.accelerators:
             return f"{self.cpu}, {host}"
-        first, number = self.accelerators[0], len(self.accelerators)
-        cards = first.name if number == 1 else f"{number} x {first.name}"
-        return f"{cards}, {size(first.memory_free)} of {size(first.memory_total)} free; {host}"
+        groups = [list(alike) for _, alike in groupby(self.accelerators, lambda d: (d.name, d.memory_total))]
+        return "; ".join([*map(_describe_alike, groups), host])
+
+
+def _describe_alike(cards: list[Device]) -> str:
+    first = cards[0]
+    least, most = (size(pick(card.memory_free for card in cards)) for pick in (min, max))
+    name = first.name if len(cards) == 1 else f"{len(cards)} x {first.name}"
+    free = least if least == most else f"{least} to {most}"
+    shared = ", shared with the CPU" if first.integrated else ""
+    return f"{name}, {free} of {size(first.memory_total)} free{shared}"

@@ -88,7 +88,8 @@ def _devices_of(card: Any, machine: Machine) -> list[Device]:
     def describe(handle: Any) -> Device:
         total, free = _memory(handle, machine)
         name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-        return Device("cuda", name, total, free, uuid, capability, partition=instances is not None)
+        device = Device("cuda", name, total, free, uuid, capability, partition=instances is not None)
+        return replace(device, integrated=device.is_integrated_chip)
 
     return [describe(handle) for handle in ([card] if instances is None else instances)]
 

@@ -35,6 +35,10 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _kind(value: Any) -> Any:
+    return "vulkan" if _lower(value) in ("intel", "xpu", "sycl") else _lower(value)
+
+
 Version = Annotated[tuple[int, ...], BeforeValidator(_version)]
 Size = Annotated[ByteSize, BeforeValidator(_size)]
 AnyCase = BeforeValidator(_lower)
@@ -52,12 +56,22 @@ class _Memory(BaseModel):
 
 
 class _Accelerator(_Memory):
-    kind: Annotated[Literal["cuda", "rocm", "npu", "mps"], AnyCase]
+    kind: Annotated[Literal["cuda", "rocm", "npu", "mps", "vulkan"], BeforeValidator(_kind)]
     name: str
     count: int = Field(1, ge=1, le=MOST_DEVICES)
     capability: Version = ()
     gfx: str = ""
     partition: bool = False
+    integrated: bool | None = None  # None: as the chip suggests
+
+    def device(self, index: int) -> Device:
+        total, free = self.total_and_free(0.97)
+        device = Device(
+            self.kind, self.name, total, free, str(index), self.capability, self.gfx, self.partition
+        )
+        return replace(
+            device, integrated=device.is_integrated_chip if self.integrated is None else self.integrated
+        )
 
     @model_validator(mode="after")
     def _cuda_needs_capability(self) -> "_Accelerator":
@@ -108,7 +122,7 @@ def load_profile(reference: str) -> Machine:
     machine = _read(_find(name))
     if not count.isdecimal() or not 1 <= int(count) <= MOST_DEVICES:
         raise usage_error(f"{count!r} is not a count from 1 to {MOST_DEVICES}.", f"Write, say, {name}:2.")
-    if not machine.accelerators or machine.accelerators[0].kind == "mps":
+    if not machine.accelerators or machine.accelerators[0].integrated:
         raise usage_error(f"The profile {name} has no cards to multiply.", f"Use --profile {name}.")
     cards = tuple(replace(machine.accelerators[0], selector=str(index)) for index in range(int(count)))
     return replace(machine, name=f"{machine.name}:{count}", accelerators=cards)
@@ -136,10 +150,7 @@ def _read(path: Path) -> Machine:
     if any(card.kind == "cuda" for card in cards) and not profile.driver_cuda:
         fix = 'Add the CUDA version that `nvidia-smi` shows, as in: driver_cuda = "12.8"'
         raise usage_error(f"The key driver_cuda is missing from the profile {path}.", fix)
-    devices = tuple(
-        Device(c.kind, c.name, *c.total_and_free(0.97), str(index), c.capability, c.gfx, c.partition)
-        for index, c in enumerate(cards)
-    )
+    devices = tuple(card.device(index) for index, card in enumerate(cards))
     shared = {key: getattr(profile, key) for key in SHARED_KEYS}
     return Machine(
         *profile.total_and_free(0.85), name=path.stem, is_profile=True, accelerators=devices, **shared
@@ -163,5 +174,6 @@ def to_toml(machine: Machine) -> str:
         table = {"kind": card.kind, "name": card.name, "count": len(list(alike))}
         table |= sizes(card.memory_total, card.memory_free)
         table |= {"capability": card.capability, "gfx": card.gfx, "partition": card.partition or None}
+        table["integrated"] = None if card.integrated == card.is_integrated_chip else card.integrated
         text += "\n[[accelerator]]\n" + lines(table)
     return text

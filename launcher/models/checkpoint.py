@@ -10,19 +10,22 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.models.model import Quantization, Weights
 from launcher.models.pickles import PickleIndex, read_pickle
+from launcher.models.quantization import read_quantization
 from launcher.models.selection import Format
 from launcher.models.source import Source
 from launcher.models.tensors import FLOAT_DTYPES, Tensor, read_safetensors
 
 SHARDS_TO_FETCH = 16
 SCALES = re.compile(
-    r"[._](qzeros|scales|g_idx|absmax|quant_map|SCB|weight_format|weight_shape|zero_point|scale(_inv|_2)?)$"
+    r"[._](qzeros|scales|biases|g_idx|absmax|quant_map|SCB|weight_format|weight_shape|zero_point|scale(_inv|_2)?)$"
     r"|\.quant_state\."
 )
 PACKED_IN_32_BITS = re.compile(r"\.(qweight|weight_packed)$")
 # Quantising at load replaces linear layers only: not embeddings or the output layer.
 NOT_LINEAR = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|output_layer|^output\.")
-DEFAULT_BITS = {"fp8": 8, "fbgemm_fp8": 8, "smooth_quant": 8, "eetq": 8, "modelopt": 8}
+EXPERTS = re.compile(r"\.experts\.")
+VISION = re.compile(r"vis(ion|ual)|audio_tower|multi_modal_projector|\bconnector\b")
+OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer|embed_out)\.weight$")
 
 
 def read_weights(
@@ -34,7 +37,8 @@ def read_weights(
         read = pool.map(partial(_read_index, source, format), sampled)
         indexes = {name: index for name, index in zip(sampled, read, strict=True) if index}
     found = (index.quantization for index in indexes.values())
-    quantization = next(filter(None, found), None) or _quantization(source, config)
+    tensors = [tensor for index in indexes.values() for tensor in index.tensors]
+    quantization = next(filter(None, found), None) or read_quantization(source, config, tensors)
 
     counts = {name: _count(index.tensors, quantization) for name, index in indexes.items()}
     total = sum(counts.values(), Counter[str]())
@@ -52,13 +56,16 @@ def read_weights(
         plain_values=sum(by_dtype.values()),
         packed_bytes=total["packed"],
         linear_values=total["linear"],
-        largest_values=max((t.values for index in indexes.values() for t in index.tensors), default=0),
+        largest_values=max((tensor.values for tensor in tensors), default=0),
         unmappable_bytes=max(
             (source.sizes[n] for n, index in indexes.items() if not index.mappable), default=0
         ),
         has_fused_experts=bool(total["fused"]),
         quantization=quantization,
         estimated=bool(unread),
+        expert_values=total["experts"],
+        vision_values=total["vision"],
+        has_output_layer=any(OUTPUT_LAYER.search(tensor.name) for tensor in tensors),
     )
 
 
@@ -84,6 +91,7 @@ def _count(tensors: list[Tensor], quantization: Quantization | None) -> Counter[
     count = Counter[str]()
     for tensor in tensors:
         count["stored"] += tensor.stored_bytes
+        before = count["parameters"]
         if quantization and SCALES.search(tensor.name):
             count["packed"] += tensor.stored_bytes
         elif tensor.dtype in FLOAT_DTYPES:
@@ -95,10 +103,18 @@ def _count(tensors: list[Tensor], quantization: Quantization | None) -> Counter[
                 count["linear"] += tensor.values
         else:
             count["packed"] += tensor.stored_bytes
-            if quantization and (tensor.dtype == "U8" or PACKED_IN_32_BITS.search(tensor.name)):
+            if quantization and (tensor.dtype in ("U8", "U32") or PACKED_IN_32_BITS.search(tensor.name)):
                 count["parameters"] += tensor.stored_bytes * 8 // quantization.bits
             elif tensor.dtype == "I8" or tensor.dtype.startswith("F8"):
                 count["parameters"] += tensor.values
+        if (
+            part := "experts"
+            if EXPERTS.search(tensor.name)
+            else "vision"
+            if VISION.search(tensor.name)
+            else None
+        ):
+            count[part] += count["parameters"] - before
     return count
 
 
@@ -110,26 +126,3 @@ def _estimate(stored: int, counts: list[Counter[str]], config: Mapping[str, Any]
     dtype = named if named in ("bfloat16", "float16") else "float32"
     values = stored // (4 if dtype == "float32" else 2)
     return Counter({"stored": stored, "parameters": values, dtype: values, "linear": values * 8 // 10})
-
-
-def _quantization(source: Source, config: Mapping[str, Any]) -> Quantization | None:
-    tables = [config, *(value for value in config.values() if isinstance(value, dict))]
-    options = next(
-        (t["quantization_config"] for t in tables if isinstance(t.get("quantization_config"), dict)), None
-    )
-    # Checkpoints from before transformers knew these formats describe themselves in a file of their own.
-    for file, implied in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if not options and (described := source.read_json(file)):
-            options = {"quant_method": implied, **described}
-    if not options:
-        return None
-    method = str(options.get("quant_method") or "bitsandbytes").lower()
-    if method == "bitsandbytes":
-        return Quantization(method, 8 if options.get("load_in_8bit") else 4, options=options)
-    groups = options.get("config_groups")
-    groups = groups.values() if isinstance(groups, dict) else ()
-    schemes = [group.get("weights") for group in groups if isinstance(group, dict)]
-    stated = [options.get("bits"), options.get("w_bit")]
-    stated += [scheme.get("num_bits") for scheme in schemes if isinstance(scheme, dict)]
-    bits = next((bits for bits in stated if isinstance(bits, int) and bits > 0), DEFAULT_BITS.get(method, 4))
-    return Quantization(method, bits, options=options)

@@ -27,12 +27,14 @@ AS_CONFIG = {
     "feed_forward_length": "intermediate_size",
     "context_length": "max_position_embeddings",
     "expert_count": "num_experts",
+    "leading_dense_block_count": "first_k_dense_replace",
     "full_attention_interval": "full_attention_interval",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.value_length": "v_head_dim",
 }
+PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.I)
 NOT_MODELS = re.compile(r"mmproj|imatrix|^\.", re.I)
 
 
@@ -54,6 +56,7 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
     )
     sample = next((files for files in choices if all(map(source.is_on_disk, files.values()))), choices[0])
     headers = [read_header(source, name) for name in sample.values()]
+    sampled_bytes = sum(source.sizes[name] for name in sample.values())
     metadata, parameters = headers[0].metadata, sum(header.parameters for header in headers)
     kind = str(metadata.get("general.architecture"))
     is_encoder = metadata.get(f"{kind}.attention.causal") is False or kind in ("clip", "t5", "t5encoder")
@@ -64,6 +67,7 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
     template = "\n".join(text for text in templates if isinstance(text, str)) or None
     shape = read_shape(config)
+    projector = _projector(source, shape.hidden)
 
     def model(files: dict[str, str]) -> Model:
         stored, first = sum(source.sizes[name] for name in files.values()), next(iter(files.values()))
@@ -73,13 +77,29 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
         bits = int(digit[0]) if digit else 8 * stored // parameters
         quantization = None if label in PLAIN else Quantization(label, bits)
         names, dtype = tuple(files.values()), PLAIN.get(label, "float16")
-        weights = Weights("gguf", names, stored, parameters, dtype, 0, stored, quantization=quantization)
-        origin = source.origin({name: name for name in files.values()})
+        weights = Weights(
+            "gguf",
+            names,
+            stored,
+            parameters,
+            dtype,
+            plain_values=0,
+            packed_bytes=stored,
+            quantization=quantization,
+            expert_values=sum(header.expert_values for header in headers),
+            has_output_layer=any(header.has_output_layer for header in headers),
+            embedding_bytes=sum(header.embedding_bytes for header in headers) * stored // sampled_bytes,
+            projector=projector,
+            projector_bytes=source.sizes[projector] if projector else 0,
+        )
+        origin = source.origin({name: name for name in (*names, projector) if name})
         if not origin.repo:
             part = SHARD.fullmatch(first)
             stem = part["stem"] if part else PurePosixPath(first).stem
             origin = replace(origin, name=source.name if stem == "model" else stem)
-        return Model(origin, config, config, kind, kind, shape, weights, chat_template=template)
+        return Model(
+            origin, config, config, kind, kind, shape, weights, vision=bool(projector), chat_template=template
+        )
 
     return list(map(model, choices))
 
@@ -93,11 +113,33 @@ def _matching(source: Source, variant: str | None) -> list[str]:
         types = {_type_in_name(name) or name for name in names}
         fix = suggest(variant or "", types) if names else "Leave out what follows the colon."
         raise StokerError("model-not-found", f"{source.name} has no GGUF file for {variant}.", fix)
-    stems = {TYPE_IN_NAME.sub("", PurePosixPath(name).name.lower()).split("-0000")[0] for name in matching}
-    if len(stems) > 1 and source.is_folder:
+    if _are_several_models(matching) and source.is_folder:
         fix = f"Name one file, such as {source.folder / matching[0]}"
         raise StokerError("model-not-found", f"{source.folder} holds several models.", fix)
     return matching
+
+
+def _are_several_models(names: list[str]) -> bool:
+    stems = {TYPE_IN_NAME.sub("", PurePosixPath(name).name.lower()).split("-0000")[0] for name in names}
+    return len(stems) > 1
+
+
+def _projector(source: Source, hidden: int) -> str | None:
+    """The file that reads images. A folder may hold other models' too, so there its header must agree."""
+    names = [name for name in sorted(source.sizes) if PROJECTOR.fullmatch(PurePosixPath(name).name)]
+    if source.is_folder:
+        is_alone = not _are_several_models(gguf_names(source))
+        names = [name for name in names if is_alone and _projects_to(source, name) == hidden]
+    return min(
+        names, key=lambda name: (not source.is_on_disk(name), _type_in_name(name) != "F16"), default=None
+    )
+
+
+def _projects_to(source: Source, name: str) -> object:
+    try:
+        return read_header(source, name).metadata.get("clip.vision.projection_dim")
+    except StokerError:
+        return None
 
 
 def _type_in_name(name: str) -> str | None:

@@ -20,6 +20,9 @@ BLOCKS |= {12: (256, 144), 13: (256, 176), 14: (256, 210)}  # the K-quants
 class Header:
     metadata: dict[str, Any]
     parameters: int
+    expert_values: int = 0
+    embedding_bytes: int = 0
+    has_output_layer: bool = False
 
 
 class _Reader:
@@ -78,10 +81,13 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
         raise ValueError("it does not start with GGUF, version 2 or 3")
     tensors, keys = reader.scalar("Q"), reader.scalar("Q")
     metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(keys)}
-    parameters = end = 0
+    values, stored, end = dict[str, int](), dict[str, int](), 0
     for _ in range(tensors):
-        reader.string()
-        values = math.prod([reader.scalar("Q") for _ in range(reader.scalar("I"))])
+        name = reader.string()
+        values[name] = math.prod([reader.scalar("Q") for _ in range(reader.scalar("I"))])
         block, block_bytes = BLOCKS.get(reader.scalar("I"), (8, 1))
-        parameters, end = parameters + values, max(end, reader.scalar("Q") + values // block * block_bytes)
-    return Header(metadata, parameters), reader.position + end
+        stored[name] = values[name] // block * block_bytes
+        end = max(end, reader.scalar("Q") + stored[name])
+    experts = sum(count for name, count in values.items() if "_exps." in name)
+    embedding, has_output_layer = stored.get("token_embd.weight", 0), "output.weight" in stored
+    return Header(metadata, sum(values.values()), experts, embedding, has_output_layer), reader.position + end

@@ -1,5 +1,6 @@
 """From the MODEL argument to a Model, refusing what is damaged or does not generate text."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from launcher.models.shape import read_shape, text_config
 from launcher.models.source import Source
 from launcher.settings import Settings
 
+BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 NOT_GENERATING = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "RewardModel")
 ENCODERS_WITH_A_DECODER_CLASS = ("bert", "roberta", "xlm-roberta", "electra", "camembert")
@@ -75,6 +77,7 @@ def _read(source: Source) -> Model:
         chat_template=_chat_template(source, tokenizer),
         chat_stops=tuple(map(str, tokenizer.get("chat_stop") or ())),
         overflows_float16=bool({model_type, str(text.get("model_type"))} & OVERFLOW_IN_FLOAT16),
+        base_model=_base_model(source) if weights.quantization and weights.quantization.unreadable else None,
     )
 
 
@@ -115,6 +118,11 @@ def _require_generation(source: Source, config: Mapping[str, Any], architecture:
         return
     fix = "Choose a chat or text-generation model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
     raise StokerError("architecture-unsupported", f"{source.name} is a {architecture}, {why}.", fix)
+
+
+def _base_model(source: Source) -> str | None:
+    card = source.read_text(name) if (name := source.find("README.md")) else ""
+    return found[1] if (found := BASE_MODEL.search(card)) else None
 
 
 def _chat_template(source: Source, tokenizer: Mapping[str, Any]) -> str | None:

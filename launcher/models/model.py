@@ -53,6 +53,7 @@ class Quantization:
     bits: int
     legacy: bool = False  # bitsandbytes' old lists, inside a pickle
     options: Mapping[str, Any] = field(default_factory=dict)
+    unreadable: str | None = None  # if no engine reads this format: what shows that it is quantised
 
     @property
     def label(self) -> str:
@@ -74,6 +75,12 @@ class Weights:
     unmappable_bytes: int = 0  # the largest pickle that must be read into memory whole
     quantization: Quantization | None = None
     estimated: bool = False  # some headers were not read
+    expert_values: int = 0  # the parameters in the experts of a mixture
+    vision_values: int = 0  # the parameters that read images or sound
+    has_output_layer: bool = False  # if not, the embedding serves as one
+    embedding_bytes: int = 0  # of a GGUF file
+    projector: str | None = None  # the GGUF file that reads images
+    projector_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,7 @@ class Model:
     chat_template: str | None = None
     chat_stops: tuple[str, ...] = ()  # text that ends a turn, where no token does
     overflows_float16: bool = False
+    base_model: str | None = None  # of an unreadable quantisation: the original, as its model card says
 
     @property
     def text_type(self) -> str:

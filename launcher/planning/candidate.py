@@ -3,14 +3,15 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from launcher.backend import Backend, Change, Job, Needs, Support
+from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Support
 from launcher.errors import StokerError, usage_error
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
 from launcher.planning.dtype import UnusableDtype
-from launcher.planning.fit import Compromise, DoesNotFit, Fitter
+from launcher.planning.fit import DoesNotFit, Fitter
 from launcher.planning.pickle_converter import brings_converter, conversion_needs
 from launcher.planning.plan import Facts, Plan
+from launcher.planning.precision import Compromise
 from launcher.planning.recipe import Recipe, write_recipe
 from launcher.settings import Settings
 from launcher.units import GIB, size
@@ -21,6 +22,7 @@ DEVICE_NAMES = {
     "rocm": "an AMD GPU",
     "npu": "an Ascend NPU",
     "mps": "Apple silicon",
+    "vulkan": "a GPU that only Vulkan drives",
 }
 
 
@@ -32,8 +34,8 @@ def usable_devices(machine: Machine, settings: Settings) -> tuple[Device, ...]:
     cards = machine.accelerators
     if settings.devices is None:
         # One engine drives one kind of card; among those, the emptiest go first.
-        best = max(cards, key=lambda card: card.memory_free, default=machine.host)
-        chip = attrgetter("kind", "capability", "gfx")
+        best = max(cards, key=lambda card: (not card.integrated, card.memory_free), default=machine.host)
+        chip = attrgetter("kind", "capability", "gfx", "integrated")
         alike = [card for card in cards if chip(card) == chip(best)]
         return tuple(sorted(alike, key=lambda card: -card.memory_free)) or (machine.host,)
     if max(settings.devices) >= len(cards):
@@ -82,7 +84,10 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     fit = Fitter(backend, job, support, facts.past_failures).fit()
     if fit.setup.quantize and support.needs_to_quantize:
         support = replace(support, needs=support.needs_to_quantize)
-    recipe = write_recipe(job, support, fit.setup)
+    if fit.setup.spills and support.needs_to_spill:
+        support = replace(support, needs=support.needs_to_spill)
+    cost = backend.conversion_cost(job, support, fit.setup) if support.converter else ConversionCost()
+    recipe = write_recipe(job, support, fit.setup, cost)
     environment = support.needs.pick(job) if support.needs else None
     is_prepared = recipe.folder(job.model, job.settings.home).name in facts.prepared
     to_install = _missing(job, support, recipe, is_prepared)
@@ -91,8 +96,8 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     plan = Plan(
         backend, job, support, fit.setup, fit.memory, recipe, environment, to_install, changes, compromise
     )
-    _check_installs(plan)
     _check_host(plan, is_prepared)
+    _check_installs(plan)
     return plan
 
 
@@ -110,7 +115,7 @@ def _check_installs(plan: Plan) -> None:
     settings = plan.job.settings
     if not plan.to_install:
         return
-    install = f"Run `serve install {plan.backend}` first"
+    install = f"Run `serve install {plan.backend}{' --from-source' if plan.needs_source_build else ''}` first"
     if settings.no_install or settings.offline:
         flag = "--no-install" if settings.no_install else "--offline"
         message = f"{plan.backend} must first install {plan.to_install[0].summary}, and {flag} forbids that."
@@ -122,9 +127,11 @@ def _check_installs(plan: Plan) -> None:
 
 def _check_host(plan: Plan, is_prepared: bool) -> None:
     job, machine, weights = plan.job, plan.job.machine, plan.model.weights
-    needed, available = weights.unmappable_bytes + GIB // 2, size(machine.memory_free)
-    if weights.unmappable_bytes and not is_prepared and needed > machine.memory_free:
-        message = f"Converting this old pickle needs {size(needed)} of RAM, and {available} is free."
+    unpickling = weights.unmappable_bytes + GIB // 2 if weights.unmappable_bytes else 0
+    needed, free = max(unpickling, plan.recipe.memory_bytes), machine.memory_free
+    if not is_prepared and needed > free:
+        what = "this old pickle" if needed == unpickling else f"this model for {job.engine}"
+        message = f"Converting {what} needs {size(needed)} of RAM, and {size(free)} is free."
         job.predict_failure(
             "host-out-of-memory", message, "Run `serve prepare --out DIR` on a larger machine."
         )
@@ -137,9 +144,9 @@ def _check_host(plan: Plan, is_prepared: bool) -> None:
         disks = [(download | ours, machine.disk_free)]
     else:
         disks = [(download, machine.download_disk_free), (ours, machine.disk_free)]
-    for parts, free in disks:
-        if free is not None and sum(parts.values()) > free:
+    for parts, space in disks:
+        if space is not None and sum(parts.values()) > space:
             listed = ", ".join(f"{size(amount)} for {part}" for part, amount in parts.items() if amount)
             job.predict_failure(
-                "disk-full", f"{job.engine} needs disk space ({listed}), and {size(free)} is free."
+                "disk-full", f"{job.engine} needs disk space ({listed}), and {size(space)} is free."
             )

@@ -1,35 +1,25 @@
 """Fits one backend's job into memory, with the smallest compromise that is enough.
 
-In order: more devices, a shorter context, 16 bits for float32, 8-bit and then 4-bit weights, and layers on
-the CPU. candidate.py adds the last step, the CPU alone.
+In order: more devices; a context as short as is usable; lower precision, as in precision.py; a shorter
+context still; experts, and then whole layers, on the CPU. candidate.py adds the last step, the CPU.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import IntEnum
 
 from launcher.backend import Backend, Change, Job, Memory, Setup, Support
 from launcher.errors import StokerError
 from launcher.planning.dtype import choose_dtypes
 from launcher.planning.plan import PastFailures
-from launcher.settings import Dtype
+from launcher.planning.precision import Compromise, Precision, precisions
 from launcher.units import size
 
 LONGEST_DEFAULT_CONTEXT = 32768
+USABLE_CONTEXT = 8192
 SHORTEST_CONTEXT = 2048
 CONTEXT_STEP = 256
-
-
-class Compromise(IntEnum):
-    NONE = 0
-    SHORTER_CONTEXT = 1
-    DEQUANTIZED = 2  # 4-bit weights that take the memory of 16
-    HALF_PRECISION = 3
-    EIGHT_BITS = 4
-    FOUR_BITS = 5
-    SPILLED = 6
-    ON_THE_CPU = 10  # added to the others
 
 
 class DoesNotFit(StokerError):
@@ -51,21 +41,27 @@ class Fitter:
         self._counts = self._device_counts()
         self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
         known_limit = past_failures.longest_context.get(backend.name, self._default_context)
+        self._most_memory = past_failures.most_memory.get(backend.name, math.inf)
         self._longest = self._settings.context or min(self._default_context, known_limit)
+        self._usable = self._settings.context or min(USABLE_CONTEXT, self._longest)
         self._shortest = self._settings.context or min(SHORTEST_CONTEXT, self._longest)
 
     def fit(self) -> Fit:
-        precisions = list(self._precisions())
-        for compromise, dtype, quantize in precisions:
-            setups = [self._setup(count, dtype, quantize) for count in self._counts]
+        steps = precisions(self._job, self._support, self._dtypes)
+        for step in steps:
+            setups = [self._setup(count, step) for count in self._counts]
             if whole := next(filter(self._fits, setups), None):
-                return self._result(whole, compromise)
-            for setup in reversed(setups):
-                if shortened := self._shorten(setup):
-                    return self._result(shortened, max(compromise, Compromise.SHORTER_CONTEXT))
-        smallest = replace(self._setup(self._counts[-1], *precisions[-1][1:]), context=self._shortest)
-        if spilled := self._spill(smallest):
-            return self._result(spilled, Compromise.SPILLED)
+                return self._result(whole, step.compromise)
+            if shortened := self._shorten(setups, self._usable):
+                return self._result(shortened, max(step.compromise, Compromise.SHORTER_CONTEXT))
+        # Now at the lowest precision, which leaves the most room.
+        if shortened := self._shorten(setups, self._shortest):
+            return self._result(shortened, max(step.compromise, Compromise.SHORT_CONTEXT))
+        smallest = replace(setups[-1], context=self._shortest)
+        if spilled := self._spill(replace(smallest, context=self._usable)) or self._spill(smallest):
+            return self._result(
+                spilled, Compromise.SPILLED if spilled.cpu_layers else Compromise.EXPERTS_ON_THE_CPU
+            )
         if self._settings.force:
             return self._result(smallest, Compromise.SPILLED)
         raise self._refusal(smallest)
@@ -89,103 +85,89 @@ class Fitter:
             )
         return [len(devices)]
 
-    def _precisions(self) -> Iterator[tuple[Compromise, Dtype, str | None]]:
-        asked, stored = self._settings.quantize, self._job.model.weights.quantization
-        offered = self._support.quantizes
-        if asked in ("8bit", "4bit") and (objection := self._objection_to_quantizing(asked)):
-            raise StokerError("quantization-unsupported", objection, "Leave out --quantize.")
-        if asked in ("8bit", "4bit") and not stored:
-            yield Compromise.NONE, self._dtypes[-1], asked
-            return
-        yield Compromise.NONE, self._dtypes[0], None
-        if self._settings.strict:
-            return
-        if len(self._dtypes) > 1:
-            yield Compromise.HALF_PRECISION, self._dtypes[1], None
-        if not stored and asked is None and self._settings.dtype is None:
-            steps = {"8bit": Compromise.EIGHT_BITS, "4bit": Compromise.FOUR_BITS}
-            yield from (
-                (compromise, self._dtypes[-1], bits) for bits, compromise in steps.items() if bits in offered
-            )
+    def _setup(self, count: int, step: Precision) -> Setup:
+        devices, nodes = self._job.devices[:count], self._settings.nodes
+        return Setup(devices, step.dtype, self._longest, step.quantize, nodes, cache_bits=step.cache_bits)
 
-    def _objection_to_quantizing(self, asked: str) -> str | None:
-        engine, stored, offered = (
-            self._job.engine,
-            self._job.model.weights.quantization,
-            self._support.quantizes,
-        )
-        if stored and asked != f"{stored.bits}bit":
-            return f"{engine} does not support --quantize {asked} for a {stored.label} checkpoint."
-        if stored:
-            return f"{engine} needs these weights at 16 bits." if self._support.dequantize else None
-        if not offered:
-            return f"{engine} does not support --quantize for this model on the {self._job.device.name}."
-        return None if asked in offered else f"{engine} supports only --quantize {' or '.join(offered)}."
-
-    def _setup(self, count: int, dtype: Dtype, quantize: str | None) -> Setup:
-        return Setup(self._job.devices[:count], dtype, self._longest, quantize, self._settings.nodes)
-
-    def _shorten(self, setup: Setup) -> Setup | None:
-        multiples = range(self._longest // CONTEXT_STEP * CONTEXT_STEP, self._shortest, -CONTEXT_STEP)
-        return self._first_that_fits(
-            [replace(setup, context=context) for context in (*multiples, self._shortest)]
-        )
+    def _shorten(self, setups: list[Setup], least: int) -> Setup | None:
+        """The longest context that fits, on as many devices as help."""
+        contexts = (*range(self._longest // CONTEXT_STEP * CONTEXT_STEP, least, -CONTEXT_STEP), least)
+        for setup in reversed(setups):
+            shrinking = [replace(setup, context=context) for context in contexts]
+            if (position := bisect_left(shrinking, True, key=self._fits)) < len(shrinking):
+                return shrinking[position]
+        return None
 
     def _spill(self, setup: Setup) -> Setup | None:
+        """Experts go first: each token uses only a few of them, so the CPU has little to read."""
         if not self._support.spills or self._settings.strict or setup.device.kind in ("cpu", "mps"):
             return None
-        spills = (replace(setup, cpu_layers=layers) for layers in range(1, self._job.model.shape.layers))
+        layers, has_experts = self._job.model.shape.layers, self._job.model.weights.expert_values > 0
+        most = layers if has_experts and self._support.spills_experts else 0
+        spills = [replace(setup, cpu_expert_layers=count) for count in range(1, most + 1)]
+        spills += [replace(setup, cpu_expert_layers=most, cpu_layers=count) for count in range(1, layers)]
         return next(filter(self._fits, spills), None)
-
-    def _first_that_fits(self, shrinking: list[Setup]) -> Setup | None:
-        position = bisect_left(shrinking, True, key=self._fits)
-        return shrinking[position] if position < len(shrinking) else None
 
     def _memory(self, setup: Setup) -> Memory:
         return self._backend.memory(self._job, self._support, setup)
 
     def _fits(self, setup: Setup) -> bool:
         memory = self._memory(setup)
-        host_has_room = setup.device.kind == "cpu" or memory.host <= self._job.machine.memory_free
-        return host_has_room and memory.total <= _free(setup)
+        host_has_room = _on_host(setup, memory) <= self._job.machine.memory_free
+        return host_has_room and memory.total <= min(_free(setup), self._most_memory)
 
     def _result(self, setup: Setup, compromise: int) -> Fit:
         return Fit(setup, self._memory(setup), compromise, tuple(self._changes(setup)))
 
     def _changes(self, setup: Setup) -> Iterator[Change]:
         def too_large(instead: Setup, how: str) -> str:
-            return f"{how} it needs {size(self._memory(instead).total)}, and {size(_free(instead))} is free"
+            memory, free = self._memory(instead), _free(instead)
+            needed = memory.total
+            if needed <= free:
+                needed, free = _on_host(instead, memory), self._job.machine.memory_free
+            if needed <= free:
+                return "the engine ran out of memory"
+            return f"{how} it needs {size(needed)}, and {size(free)} is free"
 
-        model, first = self._job.model, self._setup(self._counts[0], self._dtypes[0], None)
-        least = replace(setup, context=self._shortest, quantize=None)
+        model, settings, stored = self._job.model, self._settings, self._job.model.weights.quantization
+        first = self._setup(self._counts[0], Precision(Compromise.NONE, self._dtypes[0], None, 16))
+        usable = replace(setup, context=self._usable, cpu_layers=0, cpu_expert_layers=0)
         if setup.dtype != model.weights.dtype:
             if setup.dtype == first.dtype:
                 why = self._why_dtype
             elif setup.quantize:
                 why = "what is not quantised needs only 16 bits"
             else:
-                why = too_large(replace(least, dtype="float32"), "in float32")
+                why = too_large(replace(usable, dtype="float32"), "in float32")
             yield Change("dtype", model.weights.dtype, setup.dtype, why)
         if len(setup.devices) > len(first.devices):
             yield Change("devices", len(first.devices), len(setup.devices), too_large(first, "on one device"))
-        if setup.context < self._default_context and not self._settings.context:
+        if setup.context < self._default_context and not settings.context:
             why = too_large(replace(setup, context=self._longest), f"at {self._longest} tokens")
-            why = "the engine ran out of memory" if setup.context == self._longest else why
             yield Change("context", self._default_context, setup.context, why)
         if setup.quantize:
-            why = (
-                "--quantize asks for it" if self._settings.quantize else too_large(least, f"in {setup.dtype}")
-            )
-            yield Change("quantization", None, setup.quantize, why)
+            why = too_large(replace(usable, quantize=None), f"at 16 bits and {self._usable} tokens")
+            why = "requantised in a copy, since no engine can run it here as it is" if stored else why
+            why = "--quantize asks for it" if settings.quantize else why
+            yield Change("quantization", stored.label if stored else None, setup.quantize, why)
+        if setup.cache_bits == 8:
+            why = too_large(replace(usable, cache_bits=16), f"at 16 bits and {self._usable} tokens")
+            yield Change("cache", "16bit", "8bit", "--cache-bits asks for it" if settings.cache_bits else why)
+        why = too_large(replace(usable, context=setup.context), "on the device alone")
+        if setup.cpu_expert_layers:
+            yield Change("layers with experts on the CPU", 0, setup.cpu_expert_layers, why)
         if setup.cpu_layers:
-            why = too_large(replace(setup, cpu_layers=0), "with none")
             yield Change("layers on the CPU", 0, setup.cpu_layers, why)
 
     def _refusal(self, smallest: Setup) -> DoesNotFit:
         memory, stored = self._memory(smallest), self._job.model.weights.quantization
         on_cpu = smallest.device.kind == "cpu"
         if memory.total <= _free(smallest):
-            cause, needed, free = "host-out-of-memory", memory.host, self._job.machine.memory_free
+            cause, needed, free = (
+                "host-out-of-memory",
+                _on_host(smallest, memory),
+                self._job.machine.memory_free,
+            )
             detail = f"of main memory to load, and {size(free)} is free"
         else:
             cause, needed, free = "out-of-memory", memory.total, _free(smallest)
@@ -200,6 +182,13 @@ class Fitter:
         error = DoesNotFit(cause, f"{self._job.engine} needs {size(needed)} {detail}.", fix)
         error.shortfall = (on_cpu, needed / max(free, 1))
         return error
+
+
+def _on_host(setup: Setup, memory: Memory) -> int:
+    """Main memory besides the device's. An integrated GPU takes its share from the same pool."""
+    if setup.device.kind == "cpu":
+        return 0
+    return memory.host + (memory.total if setup.device.integrated else 0)
 
 
 def _free(setup: Setup) -> int:

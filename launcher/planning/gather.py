@@ -1,15 +1,20 @@
 """Gathers the facts that planning starts from."""
 
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
 
 from launcher.backend import Backend, Environment
 from launcher.backend.python.discovery import find_environments
+from launcher.errors import StokerError
 from launcher.hardware.detect import detect
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
+from launcher.models.descendants import find_quantizations
 from launcher.models.inspect import inspect_model
-from launcher.models.reference import hub_cache
+from launcher.models.model import Model
+from launcher.models.reference import hub_cache, parse_reference
+from launcher.planning import published, replacements
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
 from launcher.settings import Settings
@@ -21,14 +26,30 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     """A profile stands for a fresh machine, unless the plan is `to_run` here."""
     finding_machine = in_background(partial(find_machine, settings))
     backends, broken = load_backends()
-    models = inspect_model(model, settings)
+    models, replaces = _inspect(model, settings)
     machine = finding_machine.result()
     is_here = to_run or not machine.is_profile or settings.engine_python is not None
     installed = find_installed(backends, machine, settings) if is_here else ()
     prepared = frozenset(folder.name for folder in settings.home.glob("prepared/*"))
-    return Facts(
-        tuple(models), machine, settings, backends, installed, broken_backends=broken, prepared=prepared
-    )
+    facts = Facts(tuple(models), machine, settings, backends, installed, broken_backends=broken)
+    facts = replace(facts, prepared=prepared, replaces=replaces)
+    if replaces or not published.could_help(facts):
+        return facts
+    known = replacements.recall(settings.home, str(models[0].origin.repo))
+    return replace(facts, published=find_quantizations(models[0], known))
+
+
+def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
+    """If a quantisation replaced the model, only that is in the cache, so it stands in without the Hub."""
+    try:
+        return inspect_model(model, settings), None
+    except StokerError as error:
+        if error.cause != "hub-unreachable" or not published.may_replace(settings):
+            raise
+        repo = str(parse_reference(model, None).repo)
+        if not (known := replacements.recall(settings.home, repo)):
+            raise
+        return inspect_model(known[0], settings.changed(offline=True)), repo
 
 
 def find_machine(settings: Settings) -> Machine:

@@ -47,6 +47,9 @@ class PastFailures:
     longest_context: Mapping[str, int] = field(default_factory=dict)
     failed_backends: tuple[Rejection, ...] = ()
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
+    most_memory: Mapping[str, int] = field(
+        default_factory=dict
+    )  # so that what a shorter context saves stays saved
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Facts:
     past_failures: PastFailures = field(default_factory=PastFailures)
     broken_backends: tuple[Rejection, ...] = ()
     prepared: frozenset[str] = frozenset()  # the names of the prepared copies that exist
+    published: tuple[tuple[Model, ...], ...] = ()  # quantisations of the model on the Hub, by repository
+    replaces: str | None = None  # the model that was asked for, if `models` are a quantisation of it
 
     def with_settings(self, **values: object) -> "Facts":
         return replace(self, settings=self.settings.changed(**values))
@@ -103,6 +108,12 @@ class Plan:
         return self.setup.quantize or (stored.label if stored and not self.support.dequantize else None)
 
     @property
+    def bits(self) -> int:
+        """For each weight, as it is served."""
+        stored = self.model.weights.quantization
+        return int(self.setup.quantize[0]) if self.setup.quantize else stored.bits if stored else 16
+
+    @property
     def model_folder(self) -> Path:
         return self.recipe.folder(self.model, self.job.settings.home)
 
@@ -110,6 +121,12 @@ class Plan:
     def awaits_install_request(self) -> bool:
         """The engine is missing, and takes too long to install unasked."""
         return self.environment is None and not self.support.installs_unasked
+
+    @property
+    def needs_source_build(self) -> bool:
+        """`serve install` would take a ready build, which is not enough for this plan."""
+        needs = self.support.needs
+        return self.setup.device.kind != "cpu" and needs is not None and needs is self.support.needs_to_spill
 
     def describe(self) -> str:
         setup = self.setup
@@ -139,6 +156,9 @@ class Plan:
             "dtype": setup.dtype,
             "quantization": self.quantization,
             "context": setup.context,
+            "cache_bits": setup.cache_bits,
+            "cpu_layers": setup.cpu_layers,
+            "cpu_expert_layers": setup.cpu_expert_layers,
             "command": list(self.preview().command),
             "install": [{"what": needs.summary, "bytes": needs.disk_bytes} for needs in self.to_install],
             "pins": list(needs.all_pins) if isinstance(needs, PythonNeeds) else [],
@@ -151,7 +171,10 @@ class Plan:
                 "overhead": memory.overhead,
                 "total": memory.total,
                 "available": self.available,
+                "host": 0 if setup.device.kind == "cpu" else memory.host,
+                "shared_with_host": setup.device.integrated,
             },
+            "conversion": {"memory": self.recipe.memory_bytes, "disk": self.recipe.disk_bytes},
             "changes": [change.to_json() for change in self.changes],
             "advice": list(self.advice),
             "rejected": [rejection.to_json() for rejection in self.rejected],

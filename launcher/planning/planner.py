@@ -1,35 +1,76 @@
 """The planner's entry point: a plan, or a refusal with commands that would work."""
 
-import re
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from launcher.errors import StokerError
-from launcher.flags import options
+from launcher.hardware.machine import Machine
+from launcher.hardware.profiles import built_in, load_profile
+from launcher.planning import published
+from launcher.planning.commands import command_line
 from launcher.planning.plan import Facts, Plan
+from launcher.planning.precision import Compromise
 from launcher.planning.ranking import best_plan
-from launcher.settings import DEADLINES, SERVING, Settings
+from launcher.settings import Settings
 
 MOST_COMMANDS = 3
-SECRET = re.compile(r"(--[\w-]*(?:api.?keys?|(?:hf|auth).token|secret|password)[ =])(?:'[^']*'|\S)+")
+CARD_COUNTS = (2, 4, 8)
 
 
 def make_plan(facts: Facts) -> Plan:
     try:
-        return best_plan(facts)
+        plan = published.plan_with_published(facts)
     except StokerError as error:
-        if working := _alternatives_that_plan(facts):
-            error.commands = [
-                _command_line(facts.models[0].origin.reference, settings) for settings, _ in working
-            ]
-            others = sorted({engine for _, engine in working} - {facts.settings.backend})
-            if facts.settings.engine_args and facts.settings.backend and others:
-                error.fix += f" Check that {' or '.join(others)} takes the arguments after `--`."
-            error.fix += f" This would work: {error.commands[0]}"
+        _add_commands(error, facts)
         error.details = {"model": facts.models[-1].to_json(), "rejected": [], **error.details}
         raise
+    return published.as_replacement(plan, facts.replaces) if facts.replaces else plan
+
+
+def _add_commands(error: StokerError, facts: Facts) -> None:
+    model, asked = facts.models[0].origin.reference, facts.settings
+    working = _alternatives_that_plan(facts)
+    offers = published.offers(facts)[: max(1, MOST_COMMANDS - len(working))]
+    working = working[: MOST_COMMANDS - len(offers)]
+    error.commands = [command_line(model, settings) for settings, _ in working] + [line for _, line in offers]
+    others = sorted(
+        {*(engine for _, engine in working), *(plan.backend for plan, _ in offers)} - {asked.backend}
+    )
+    if asked.engine_args and asked.backend and others:
+        error.fix += f" Check that {' or '.join(others)} takes the arguments after `--`."
+    if error.commands:
+        error.fix += f" This would work: {error.commands[0]}"
+    elif error.cause in published.MEMORY_CAUSES and (larger := _on_a_larger_machine(facts)):
+        error.commands = [command_line(model, larger)]
+        error.fix += f" The smallest machine that holds it: {error.commands[0]}"
+
+
+def _on_a_larger_machine(facts: Facts) -> Settings | None:
+    """The smallest built-in profile that holds the model whole; or else any that runs it."""
+    *_, settings = _other_settings(facts)
+    running = []
+    for machine in _profiles_by_size():
+        larger = settings.changed(profile=machine.name)
+        with suppress(StokerError):
+            plan = best_plan(replace(facts, machine=machine, settings=larger, environments=()))
+            if plan.compromise < Compromise.EXPERTS_ON_THE_CPU:
+                return larger
+            running.append(larger)
+    return next(iter(running), None)
+
+
+def _profiles_by_size() -> list[Machine]:
+    single = sorted(map(load_profile, built_in()), key=_memory_of)
+    cards = [
+        machine.name for machine in single if machine.accelerators and not machine.accelerators[0].integrated
+    ]
+    several = (load_profile(f"{name}:{count}") for name in cards[-3:] for count in CARD_COUNTS)
+    return single + sorted(several, key=_memory_of)
+
+
+def _memory_of(machine: Machine) -> int:
+    return sum(card.memory_total for card in machine.accelerators) or machine.memory_total
 
 
 def _alternatives_that_plan(facts: Facts) -> list[tuple[Settings, str]]:
@@ -49,7 +90,7 @@ def _other_settings(facts: Facts) -> Iterator[Settings]:
     asked = facts.settings
     trusting = asked.changed(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
     yield trusting
-    groups = [("no_install", "offline"), ("context",), ("dtype",), ("devices",)]
+    groups = [("no_install", "offline"), ("context",), ("dtype",), ("devices",), ("cache_bits",)]
     yield from (asked.without_flags(*group) for group in groups)
     yield from (asked.changed(quantize=bits) for bits in ("8bit", "4bit"))
     last_groups = [("quantize",), ("backend", "engine_python"), ("strict",)]
@@ -64,11 +105,3 @@ def _facts_for_settings(settings: Settings, facts: Facts) -> Facts:
         others = (e for e in environments if e.folder or e.executable != facts.settings.engine_python)
         environments = () if settings.profile else tuple(others)
     return replace(facts, settings=settings, environments=environments)
-
-
-def _command_line(model: str, settings: Settings) -> str:
-    flags, verb = settings.flags(), ["run"] if model.isalpha() else []  # A bare word may be a command's name.
-    if settings.profile or (settings.nodes > 1 and settings.node_rank is None):
-        flags, verb = {k: v for k, v in flags.items() if k not in (*SERVING, *DEADLINES)}, ["plan"]
-    engine_args = ("--", *settings.engine_args) if settings.engine_args else ()
-    return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, model, *options(**flags), *engine_args]))

@@ -9,25 +9,31 @@ from launcher.causes import ExitCode, find_cause
 from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
-from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, Compromise, DoesNotFit
+from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit
 from launcher.planning.plan import Facts, Plan, Rejection
+from launcher.planning.precision import Compromise
 from launcher.settings import Settings
+
+FEWEST_GOOD_BITS = 4
 
 
 def best_plan(facts: Facts) -> Plan:
-    """Of several GGUF files: the best one that fits the accelerator, or else the best that fits at all."""
+    """Of several GGUF files: the best one that leaves a usable context, going no lower than four bits."""
     plans, refusal = [], None
     for model in facts.models:
         try:
             plans.append(_plan_for(model, facts))
         except StokerError as error:
             refusal = error
-        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.SPILLED):
+        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.SHORT_CONTEXT):
             break
     if not plans:
         assert refusal is not None
         raise refusal
-    plan = plans[-1] if plans[-1].compromise < Compromise.SPILLED else plans[0]
+    # The files get smaller, and so leave more room: the last that is good enough is the best.
+    good = [plan for plan in plans if plan.bits >= FEWEST_GOOD_BITS]
+    choices = [*reversed(good), *plans]
+    plan = next((plan for plan in choices if plan.compromise < Compromise.SPILLED), choices[0])
     if plan.model is facts.models[0]:
         return plan
     smaller = Change(
@@ -76,6 +82,11 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
 def _check_request(model: Model, facts: Facts) -> None:
     settings, machine = facts.settings, facts.machine
     usable_devices(machine, settings)
+    if (stored := model.weights.quantization) and stored.unreadable:
+        kind = "in a way that Stoker does not know" if stored.method == "unknown" else f"for {stored.method}"
+        message = f"{model.origin.name} is quantised {kind} ({stored.unreadable}). No engine here reads that."
+        original = model.base_model or "the model that this one was made from"
+        raise StokerError("quantization-unsupported", message, f"Serve {original}, or a GGUF file of it.")
     if model.needs_code and not settings.trust_remote_code:
         message = f"{model.origin.name} cannot load without running the Python code that it brings."
         raise StokerError("remote-code-required", message)

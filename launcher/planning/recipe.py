@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import Change, Job, Setup, Support
+from launcher.backend import Change, ConversionCost, Job, Setup, Support
 from launcher.files import digest, slug
 from launcher.models.chat_templates import ChatTemplate, template_for
 from launcher.models.model import Model
@@ -26,6 +26,7 @@ class Recipe:
     normalize_files: bool = False  # standard names, no byte order marks, no stray files
     changes: tuple[Change, ...] = ()
     disk_bytes: int = 0
+    memory_bytes: int = 0  # that a converter needs
 
     @property
     def needs_copy(self) -> bool:
@@ -55,7 +56,7 @@ class Recipe:
         )
 
 
-def write_recipe(job: Job, support: Support, setup: Setup) -> Recipe:
+def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost) -> Recipe:
     model, origin, weights = job.model, job.model.origin, job.model.weights
     template = template_for(model)
     changes = [Change("chat template", None, template.name, template.why)] if template else []
@@ -97,7 +98,8 @@ def write_recipe(job: Job, support: Support, setup: Setup) -> Recipe:
         convert_to=convert_to,
         normalize_files=bool(renamed or origin.with_byte_order_mark or support.isolate),
         changes=tuple(changes),
-        disk_bytes=(unpickled if replaced else 0) + (3 * weights.parameters if convert_to else 0),
+        disk_bytes=(unpickled if replaced else 0) + cost.disk,
+        memory_bytes=cost.memory,
     )
 
 

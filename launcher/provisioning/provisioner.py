@@ -8,8 +8,10 @@ from pathlib import Path
 from launcher.backend import Environment, Needs
 from launcher.errors import StokerError, during
 from launcher.models.inspect import inspect_model
+from launcher.planning import replacements
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
+from launcher.planning.published import MEMORY_CAUSES
 from launcher.provisioning.download import download
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.prepare import Prepared, prepare
@@ -38,10 +40,7 @@ class Provisioner:
         try:
             return self.plan()
         except StokerError as error:
-            if (
-                error.cause not in ("out-of-memory", "host-out-of-memory")
-                or self.facts.models[-1].origin.missing
-            ):
+            if error.cause not in MEMORY_CAUSES or self.facts.models[-1].origin.missing:
                 raise
             self.workspace.reporter.warn(f"{error.message}\nPreparing it for a machine with more memory.")
         machine = self.facts.machine
@@ -54,6 +53,9 @@ class Provisioner:
 
     def prepare(self, plan: Plan) -> tuple[Plan, Prepared]:
         """Download and prepare the model. The plan may change, if the files show more than their headers."""
+        asked, taken = self.facts.models[0].origin, plan.model.origin
+        if taken.repo != asked.repo:
+            replacements.remember(self.workspace.settings.home, str(asked.repo), str(taken.repo))
         while True:
             if plan.model.origin.missing:
                 download(plan.model.origin, self.workspace)
@@ -98,7 +100,10 @@ class Provisioner:
         if plan.model.weights.estimated:
             pinned = self.facts.settings.changed(revision=origin.commit, offline=True)
             model = replace(inspect_model(str(origin.repo), pinned)[0], origin=model.origin)
-        self.facts = replace(self.facts, models=(model,))
+        if origin.repo == self.facts.models[0].origin.repo:
+            self.facts = replace(self.facts, models=(model,))
+        else:  # The original stays, in case no engine starts with this copy.
+            self.facts = replace(self.facts, published=((model,),))
 
     def _announce(self, plan: Plan) -> None:
         """Says what is new since the last plan."""

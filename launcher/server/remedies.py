@@ -6,7 +6,7 @@ from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
 from launcher.planning.fit import SHORTEST_CONTEXT
 from launcher.planning.plan import Facts, Plan, Rejection
-from launcher.planning.ranking import best_plan
+from launcher.planning.published import plan_with_published
 
 
 class Remedies:
@@ -21,8 +21,11 @@ class Remedies:
             if remedy is Remedy.RETRY:  # Each start clears dead locks, and picks a new private port.
                 return facts, "Trying again."
             changed = _apply(remedy, error.cause, plan, facts)
-            if (retry := _plan(changed)) and retry.backend == plan.backend and retry.setup != plan.setup:
+            retry = _plan(changed)
+            if retry and retry.backend == plan.backend and retry.setup != plan.setup:
                 return changed, f"Trying again as {retry.describe()}."
+            if retry and retry.needs_source_build and not plan.needs_source_build and not retry.environment:
+                return changed, f"Trying again with a newer {plan.backend}, built from source."
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
             return None
         failed = (
@@ -38,9 +41,14 @@ class Remedies:
 
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
     setup, past = plan.setup, facts.past_failures
+    if remedy is Remedy.SOURCE_BUILD:
+        return facts.with_settings(from_source=True)
     if remedy is Remedy.SHORTER_CONTEXT:
         shorter = max(setup.context // 2, min(setup.context, SHORTEST_CONTEXT))
         past = replace(past, longest_context={**past.longest_context, plan.backend: shorter})
+        if not facts.settings.context:
+            memory = plan.engine.memory(plan.job, plan.support, replace(setup, context=shorter))
+            past = replace(past, most_memory={**past.most_memory, plan.backend: memory.total})
     elif cause != "dtype-overflow" or setup.dtype != "float32":
         # Only more range cures an overflow: float16 never does, and nothing has more than float32.
         dtypes: set[str] = {setup.dtype, "float16"} if cause == "dtype-overflow" else {setup.dtype}
@@ -53,6 +61,6 @@ def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
 
 def _plan(facts: Facts) -> Plan | None:
     try:
-        return best_plan(facts)
+        return plan_with_published(facts)
     except StokerError:
         return None

@@ -16,6 +16,7 @@ from support.rigs import sh
 pytestmark = pytest.mark.slow
 
 ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
+ENGINES += ["llamacpp_on_vulkan", "llamacpp_spilled"]
 CONTEXT = 1024
 
 
@@ -23,7 +24,7 @@ CONTEXT = 1024
 def start(request, tmp_path_factory):
     """Returns the engine's server, and starts a new one if a test has ended the last."""
     rig = getattr(stand_in_engines, request.param)
-    common = ("--backend", request.param, "--context", CONTEXT, "--name", "team/模型")
+    common = ("--backend", request.param.partition("_")[0], "--context", CONTEXT, "--name", "team/模型")
     with (
         rig(request.getfixturevalue, tmp_path_factory.mktemp(request.param)) as (arguments, env),
         ExitStack() as stack,
@@ -51,7 +52,10 @@ def containers(server):
     )
 
 
-def test_start(server):
+def test_start(server, request):
+    is_spilled = "spilled" in request.node.name
+    assert (server.plan["cpu_layers"] > 0) == is_spilled
+    assert ("Vulkan0" in server.plan["command"]) == (is_spilled or "vulkan" in request.node.name)
     assert (server.status(), server.plan["context"]) == (200, CONTEXT)
     listening = [
         found.laddr.ip

@@ -70,7 +70,7 @@ def test_what_it_cannot_convert_goes_to_the_next_engine(llama_server, opt):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
-@pytest.mark.parametrize("size", ["100m", "320m"], ids=["in the converter", "in the quantiser"])
+@pytest.mark.parametrize("size", ["100m", "200m"], ids=["in the converter", "in the quantiser"])
 def test_a_disk_that_fills_during_a_conversion_is_called_full(llama_server, smollm, home, size):
     home.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", home], check=True)

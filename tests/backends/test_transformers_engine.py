@@ -1,11 +1,8 @@
 """The transformers engine, on real models."""
 
-import base64
 import json
 import math
 import shutil
-import struct
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -16,6 +13,7 @@ from support.bodies import malformed_requests
 from support.commands import QUESTION, Server, eventually, run
 from support.commands import request as http
 from support.engines import WITH_ENGINES, in_torch, snapshot
+from support.images import about, plain_png
 
 ON_TRANSFORMERS = ("--backend", "transformers")
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman who mended nets. "
@@ -265,29 +263,10 @@ def test_float16_on_a_cpu_gives_the_same_answer(serve, engine_python, smollm):
     )
 
 
-def plain_png(red, green, blue):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    rows = (b"\0" + bytes([red, green, blue]) * 64) * 8  # Wide, so that it is cut into few tiles.
-    image = (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">2I5B", 64, 8, 8, 2, 0, 0, 0))
-        + chunk(b"IDAT", zlib.compress(rows))
-        + chunk(b"IEND", b"")
-    )
-    return f"data:image/png;base64,{base64.b64encode(image).decode()}"
-
-
 def test_a_vision_model_sees_its_images(serve, engine_python):
-    def about(url):
-        parts = [
-            {"type": "image_url", "image_url": {"url": url}},
-            {"type": "text", "text": "What color is this image?"},
-        ]
-        return [{"role": "user", "content": parts}]
-
-    server = serve(snapshot("HuggingFaceTB/SmolVLM-256M-Instruct"), env=WITH_ENGINES)
+    server = serve(
+        snapshot("HuggingFaceTB/SmolVLM-256M-Instruct"), "--backend", "transformers", env=WITH_ENGINES
+    )
     assert "red" in server.answer(messages=about(plain_png(255, 0, 0)), max_tokens=8).lower()
     assert server.chat(messages=about("data:image/png;base64,AAAA")).status == 400
     assert "Paris" in server.answer()

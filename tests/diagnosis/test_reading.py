@@ -85,6 +85,7 @@ def test_a_message_across_an_edge(edge: int, filler: bytes) -> None:
 
 
 @pytest.mark.parametrize("ending", [b"\n", b" "], ids=["many-lines", "one-line"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(ending: bytes) -> None:
     piece = (b"served a request without any trouble, as the last one was served too" + ending) * 1000
     assert diagnose_text(LOG) == FINDING  # Also builds the tables, which are not the log's doing.

@@ -10,10 +10,12 @@ import pynvml
 import pytest
 
 from launcher.errors import StokerError
-from launcher.hardware import amd, ascend, detect, host, nvidia
+from launcher.hardware import amd, ascend, detect, host, intel, nvidia
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile, to_toml
+from launcher.planning.candidate import usable_devices
 from launcher.process import probe
+from launcher.settings import Settings
 from launcher.units import GIB, MIB
 
 BARE = Machine(16 * GIB, 12 * GIB)
@@ -182,6 +184,38 @@ def test_amd(tmp_path):
     assert amd.detect(BARE, tmp_path).unusable[0].cause == "permission-denied"
     (device,) = amd.detect(BARE, tree(tmp_path, {"dev/kfd": ""})).accelerators
     assert (device.gfx, device.memory_free) == ("gfx90a", 63 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("target", "simds", "carved_out", "expected"),
+    [(110500, 32, 1, [(8 * GIB, True)]), (110501, 80, 96, [(96 * GIB, False)]), (100306, 4, 1, [])],
+    ids=["a Radeon 890M", "most memory set aside by the firmware", "inside a desktop Ryzen"],
+)
+def test_amds_integrated_gpus(tmp_path, target, simds, carved_out, expected):
+    node = f"gfx_target_version {target}\nsimd_count {simds}\ndrm_render_minor 128"
+    memory = "sys/class/drm/renderD128/device/mem_info"
+    files = {f"{memory}_vram_total": carved_out * GIB, f"{memory}_gtt_total": 8 * GIB, "dev/kfd": ""}
+    machine = amd.detect(
+        BARE, tree(tmp_path, {"sys/class/kfd/kfd/topology/nodes/1/properties": node, **files})
+    )
+    assert [(device.memory_total, device.integrated) for device in machine.accelerators] == expected
+
+
+def test_intel(tmp_path):
+    chips = {128: "0x46a6", 129: "0x56a0", 130: "0x64a0"}  # Iris Xe, an A770 of 8 GiB, and an Arc 140V
+    for minor, chip in chips.items():
+        tree(tmp_path / f"sys/class/drm/renderD{minor}/device", {"vendor": "0x8086", "device": chip})
+    tree(
+        tmp_path,
+        {"sys/class/drm/renderD129/device/resource": "0x4000000000 0x41ffffffff 0x14220c\n0x0 0x0 0x0"},
+    )
+    assert [problem.cause for problem in intel.detect(BARE, tmp_path).unusable] == ["permission-denied"] * 2
+    machine = intel.detect(BARE, tree(tmp_path, {f"dev/dri/renderD{minor}": "" for minor in chips}))
+    assert machine.describe().split("; ")[:2] == [
+        "Intel Arc A770, 7.4 GiB of 8.0 GiB free",
+        "Intel Arc 140V, 8.0 GiB of 8.0 GiB free, shared with the CPU",
+    ]
+    assert usable_devices(machine, Settings()) == machine.accelerators[:1]
 
 
 @pytest.mark.parametrize(

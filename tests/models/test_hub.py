@@ -11,6 +11,7 @@ from support.models import SEVENTY_B, write_model, write_safetensors
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_a_huge_sharded_model_is_planned_from_a_few_megabytes(hub, tmp_path):
     folder = hub.repos["org/huge"] = write_model(tmp_path / "huge", **SEVENTY_B)
     (folder / "model.safetensors").unlink()

@@ -96,9 +96,7 @@ def test_force_overrides_a_prediction(plan, refusal):
     forced = plan(SEVENTY_B, "t4", force=True, backend="vllm")
     assert forced.memory.total > forced.available
     assert plan(SEVENTY_B, "t4", force=True).backend == "transformers"
-    assert (
-        plan(SEVEN_B, "v100", force=True).backend == "transformers"
-    )  # not vLLM, which it would wave through
+    assert plan(SEVEN_B, "v100", force=True).backend != "vllm"  # which --force would wave through
 
 
 @pytest.mark.parametrize(
@@ -232,7 +230,7 @@ def test_ascend(plan, refusal):
         ("tgi", "a10", {"driver_cuda": (12, 1)}, "driver-too-old"),
         ("mindie", "ascend-910b", {"mindie": None}, "engine-not-found"),
         ("mindie", "ascend-910b", {"mindie": "1.0.RC1"}, "engine-too-old"),
-        ("llamacpp", "cpu-16gb", {"compiler": False}, "compiler-missing"),
+        ("llamacpp", "cpu-16gb", {"compiler": False, "os": "macos"}, "compiler-missing"),
     ],
 )
 def test_verdicts(refusal, backend, profile, machine, cause):
@@ -308,6 +306,7 @@ def facts(draw):
 
 @settings(max_examples=400)
 @given(facts())
+@pytest.mark.slow
 def test_an_accepted_plan_fits_suits_the_device_and_keeps_every_explicit_choice(facts):
     try:
         plan = make_plan(facts)

@@ -85,6 +85,7 @@ def test_an_engine_that_runs_code_unasked_is_given_none(home, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_out_is_self_contained_and_never_replaces_a_strangers_files(home, tmp_path):
     source, out = write_model(tmp_path / "model", torch_dtype="bfloat16"), tmp_path / "new/out"
     assert run("prepare", source, *ON_A_T4, "--out", source / "inside", "--json").code == 2
@@ -114,6 +115,7 @@ def test_the_cache_keeps_what_is_in_use(serve, home, tmp_path):
     assert [folder.name[:4] for folder in (home / "prepared").iterdir()] == ["used"]
 
 
+@pytest.mark.slow
 def test_a_machine_too_small_to_serve_a_model_can_still_prepare_it(home, tmp_path):
     source = write_model(tmp_path / "model", **{**SEVENTY_B, "torch_dtype": "float16"}, chat_template=None)
     assert run("plan", source, *ON_A_T4).code == 3

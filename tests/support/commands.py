@@ -1,5 +1,7 @@
 """Running the real command."""
 
+import contextlib
+import io
 import json
 import os
 import select
@@ -15,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from launcher.cli.main import _run
 
 ROOT = Path(__file__).parents[2]
 STAND_INS = ROOT / "tests/stand_ins"
@@ -58,6 +62,13 @@ def run(*arguments, env=None, prefix=(), timeout=TIMEOUT, **options):
     )
     assert "Traceback (most recent call last)" not in result.stderr.replace("| Traceback", ""), result.stderr
     return Result(result.returncode, result.stdout, result.stderr)
+
+
+def in_process(command, *arguments):
+    """The real command line, without the cost of a new Python."""
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()):
+        _run([command, "--json", *map(str, arguments)])
+    return json.loads(out.getvalue())
 
 
 def succeed(*arguments, **options):

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 COMMIT = "c" * 40
 
@@ -14,6 +15,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos, self.tokens, self.downloaded = {}, {}, []
+        self.tags, self.searches, self.search_fault = {}, 0, None
         self.bytes_sent, self.has_ranges, self.pause = 0, True, 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
@@ -43,7 +45,9 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        path = self.path.partition("?")[0]
+        path, _, query = self.path.partition("?")
+        if path == "/api/models":
+            return self.search(parse_qs(query, strict_parsing=True))
         found = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
         )
@@ -70,6 +74,22 @@ class Handler(BaseHTTPRequestHandler):
         return self.send_file(folder / name)
 
     do_HEAD = do_GET
+
+    def search(self, query):
+        """As HfApi.list_models asks: every `filter` is a tag that a model must have."""
+        hub = self.server
+        hub.searches += 1
+        if hub.search_fault == "hangs":
+            return self.rfile.read()
+        if hub.search_fault == "absent" or set(query) - {"filter", "author", "sort", "limit"}:
+            return self.reply(400, b"{}")
+        found = [
+            {"id": repo, "tags": tags, "downloads": 1}
+            for repo, tags in hub.tags.items()
+            if set(query["filter"]) <= set(tags)
+            and repo.split("/")[0] in query.get("author", repo.split("/"))
+        ]
+        return self.reply(200, json.dumps(found[: int(query["limit"][0])]).encode())
 
     def send_file(self, file):
         size = file.stat().st_size

@@ -6,7 +6,7 @@ import math
 import struct
 from pathlib import Path
 
-WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}
+WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U32": 4, "I8": 1, "U8": 1, "F8_E4M3": 1}
 TINY = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],

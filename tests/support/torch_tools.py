@@ -167,6 +167,51 @@ def make_full_size(tokenizer_from, folder, config):
     shutil.copyfile(Path(tokenizer_from, "tokenizer_config.json"), Path(folder, "tokenizer_config.json"))
 
 
+def make_quantized(source, folder, method):
+    """Rounds each linear layer to 8 bits, in the layout that the method's own tools write."""
+    weights = {}
+    for name, tensor in load_all(source).items():
+        if not name.endswith("_proj.weight"):
+            weights[name] = tensor
+            continue
+        stem, (rows, columns), values = name.removesuffix("weight"), tensor.shape, tensor.float()
+        if method == "fp8":
+            blocks = values.view(rows // 64, 64, columns // 64, 64)
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            weights[name] = (blocks / scales).view(rows, columns).to(torch.float8_e4m3fn)
+            weights[f"{stem}weight_scale_inv"] = scales.squeeze(3).squeeze(1)
+            continue
+        groups = values.view(rows, columns // 64, 64)
+        scales = groups.abs().amax(2) / 127
+        packed = (
+            (groups / scales[..., None])
+            .round()
+            .add(128)
+            .to(torch.uint8)
+            .view(rows, columns)
+            .view(torch.int32)
+        )
+        if method == "gptq":  # It stores each zero point less one.
+            zeros = torch.full((columns // 64, rows), 127, dtype=torch.uint8).view(torch.int32)
+            parts = {"qweight": packed.T, "scales": scales.T.half(), "qzeros": zeros}
+            parts["g_idx"] = torch.arange(columns, dtype=torch.int32) // 64
+        else:
+            parts = {
+                "weight_packed": packed,
+                "weight_scale": scales,
+                "weight_shape": torch.tensor(tensor.shape),
+            }
+        weights |= {stem + part: value.contiguous() for part, value in parts.items()}
+    scheme = {"num_bits": 8, "group_size": 64, "strategy": "group", "type": "int", "symmetric": True}
+    described = {
+        "fp8": {"weight_block_size": [64, 64]},
+        "gptq": {"bits": 8, "group_size": 64, "sym": True},
+        "compressed-tensors": {"format": "pack-quantized", "config_groups": {"group_0": {"weights": scheme}}},
+    }
+    start_from(source, folder, quantization_config={"quant_method": method, **described[method]})
+    save_file(weights, Path(folder, "model.safetensors"))
+
+
 def damage(source, folder, how):
     folder, weights = start_from(source, folder)
     if how == "nan":

@@ -46,6 +46,10 @@ CUDA_BUILDS = (
 CPU_BUILD = TorchBuild("2.13.0", index="cpu")
 MACOS_BUILD = TorchBuild("2.13.0", "mps")
 ROCM_BUILD = TorchBuild("2.13.0", "rocm", "rocm7.1", disk_bytes=14 * GIB)
+ROCM_CHIPS = """
+    gfx900 gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1150 gfx1151 gfx1200 gfx1201
+""".split()
+ARM_CARDS = ((8, 0), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1))  # so no Jetson Orin
 # From CANN's version: torch, torch_npu and the newest Python, as Huawei's table pairs them.
 NPU_BUILDS = {
     "8.0.rc1": ("2.2.0", "2.2.0", (3, 10)),
@@ -66,14 +70,10 @@ def choose_torch(job: Job, allowed: SpecifierSet) -> TorchBuild | None:
         return _for_cuda(job, allowed)
     if job.device.kind == "npu":
         build = _for_npu(job.machine)
+    elif job.device.kind == "rocm":
+        build = _for_rocm(job)
     else:
-        build = (
-            MACOS_BUILD
-            if job.machine.os == "macos"
-            else ROCM_BUILD
-            if job.device.kind == "rocm"
-            else CPU_BUILD
-        )
+        build = MACOS_BUILD if job.machine.os == "macos" else CPU_BUILD
     return build if build.version in allowed else None
 
 
@@ -81,6 +81,10 @@ def _for_cuda(job: Job, allowed: SpecifierSet) -> TorchBuild:
     machine, device = job.machine, job.device
     builds = [build for build in CUDA_BUILDS if build.version in allowed]
     builds = [build for build in builds if build.capabilities[0] <= device.capability < build.capabilities[1]]
+    if machine.arch == "aarch64":
+        builds = [
+            _on_arm(build) for build in builds if build.cuda >= (12, 8) and device.capability in ARM_CARDS
+        ]
     if not builds:
         message = f"{job.engine} needs torch{allowed}, of which no known build runs on the {device.name}."
         raise StokerError("device-unsupported", message)
@@ -90,6 +94,18 @@ def _for_cuda(job: Job, allowed: SpecifierSet) -> TorchBuild:
     needed, present = builds[-1].cuda[0], dotted(machine.driver_cuda)
     message = f"{job.engine} needs a driver for CUDA {needed}, and this one stops at {present}."
     raise StokerError("driver-too-old", message, machine.driver_update)
+
+
+def _on_arm(build: TorchBuild) -> TorchBuild:
+    """Before CUDA 13, the default wheel for Arm is for the CPU alone."""
+    return build if build.cuda >= (13,) else replace(build, index=f"cu{build.cuda[0]}{build.cuda[1]}")
+
+
+def _for_rocm(job: Job) -> TorchBuild:
+    if job.device.gfx and job.device.gfx not in ROCM_CHIPS:
+        message = f"{job.engine} needs torch, whose build for ROCm has no code for {job.device.gfx}."
+        raise StokerError("device-unsupported", message, "Use --backend llamacpp, or give --engine-python.")
+    return ROCM_BUILD
 
 
 def _for_npu(machine: Machine) -> TorchBuild:

@@ -1,0 +1,135 @@
+"""Stoker's own installs of llama.cpp, ready or built: where they are, and which one a job gets."""
+
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.backend import (
+    UNOPTIMISED,
+    Device,
+    DeviceKind,
+    Job,
+    Machine,
+    Settings,
+    StokerError,
+    Workspace,
+    digest,
+    dotted,
+    finished_installs,
+    install_once,
+)
+
+from . import binary
+from .binary import LlamaServer
+from .source import COMMIT
+
+EXECUTABLE = "bin/llama-server"
+FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then
+API_NAMES = {"cpu": "this CPU", "cuda": "CUDA", "vulkan": "Vulkan", "mps": "Metal"}
+DRIVER_FIXES = {"vulkan": "Install the card's Vulkan driver: `sudo apt install mesa-vulkan-drivers`."}
+
+
+def api_for(device: Device) -> DeviceKind:
+    """What Stoker installs for. On AMD, Vulkan needs no ROCm, and runs on every chip."""
+    return "vulkan" if device.kind == "rocm" else device.kind
+
+
+def folder_for(home: Path, machine: Machine, api: DeviceKind, is_ready: bool) -> Path:
+    if is_ready:
+        return home / "engines" / f"llamacpp-{api}-ready-{_portable_key(machine)}"
+    is_portable = machine.is_profile and api != "cpu"
+    return home / "engines" / f"llamacpp-{api}-{(_portable_key if is_portable else _native_key)(machine)}"
+
+
+def find_installs(machine: Machine, settings: Settings) -> Iterator[LlamaServer]:
+    for key in [_native_key(machine), *([_portable_key(machine)] if machine.accelerators else [])]:
+        for folder, record in finished_installs(settings, f"llamacpp-*-{key}"):
+            yield _from_record(folder, record)
+
+
+def pick(job: Job, accepts_ready: bool) -> LlamaServer | None:
+    """For a GPU, the user's own build is first. For the CPU ours is, since it is made for this CPU."""
+    on_cpu = job.device.kind == "cpu"
+    accepts_slow = not on_cpu or job.model.weights.format == "gguf" or job.settings.backend is not None
+    usable = [
+        found
+        for found in job.environments
+        if isinstance(found, LlamaServer)
+        and found.runs_on(job.device)
+        and (on_cpu or found.folder is not None or found.listed_for(job.device))
+        and (accepts_ready or not found.is_ready)
+        and (accepts_slow or UNOPTIMISED not in found.features)
+    ]
+    return min(usable, key=lambda found: (found.is_ready, (found.folder is None) == on_cpu), default=None)
+
+
+def install(
+    folder: Path, machine: Machine, api: DeviceKind, workspace: Workspace, fill: Callable[[], None]
+) -> LlamaServer:
+    """`fill` puts the programs into the folder."""
+    if api != "cpu" and (machine.os == "macos", machine.arch) != (
+        sys.platform == "darwin",
+        platform.machine(),
+    ):
+        message = (
+            f"llamacpp cannot be installed here for {machine.name}, which is {machine.os} on {machine.arch}."
+        )
+        raise StokerError("install-failed", message, "Run this on a machine of that kind.")
+
+    def record() -> dict[str, Any]:
+        fill()
+        if stub := next(folder.glob("**/stubs/libcuda.so"), None):
+            (folder / binary.DRIVER_STUB).parent.mkdir()
+            (folder / binary.DRIVER_STUB).symlink_to(stub)
+        if not (flags := binary.list_flags(folder / EXECUTABLE, FIRST_RUN_SECONDS)):
+            message, fix = "The new llama-server does not run.", "Put a llama-server of your own on PATH."
+            raise StokerError("install-failed", message, fix)
+        # "features" is format 1's name for the flags.
+        return {"executable": EXECUTABLE, "accelerator": api, "features": sorted(flags)}
+
+    server = _from_record(folder, install_once(folder, workspace, record))
+    for device in machine.accelerators[:1] if api != "cpu" else ():
+        require_device(server, device, machine)
+    return server
+
+
+def require_device(server: LlamaServer | None, device: Device, machine: Machine) -> None:
+    """An install that fails this is kept: only the driver is missing, and a build takes long."""
+    api = api_for(device)
+    if server is None and api == "vulkan" and not machine.vulkan_driver:
+        message = f"llamacpp needs a Vulkan driver for the {device.name}, such as mesa-vulkan-drivers."
+        raise StokerError("device-not-visible", message, DRIVER_FIXES[api])
+    if server and not server.listed_for(device) and not machine.is_profile:
+        message = (
+            f"llamacpp is installed for {API_NAMES[api]}, but {server.executable} lists no {device.name}."
+        )
+        raise StokerError("device-not-visible", message, DRIVER_FIXES.get(api))
+
+
+def _from_record(folder: Path, record: dict[str, Any]) -> LlamaServer:
+    executable, api = folder / record["executable"], record["accelerator"]
+    return LlamaServer(
+        executable,
+        binary.PACKAGES,
+        api,
+        folder=folder,
+        flags=frozenset(record["features"]),
+        devices=binary.list_devices(executable) if api != "cpu" else (),
+        is_ready="-ready-" in folder.name,
+    )
+
+
+def _native_key(machine: Machine) -> str:
+    """A native build dies of an illegal instruction on an older CPU, and STOKER_HOME may be shared."""
+    return digest((COMMIT, machine.arch, machine.cpu, *sorted(machine.cpu_flags), *_capabilities(machine)))
+
+
+def _portable_key(machine: Machine) -> str:
+    """An image is built for a profile, and must be found on any machine with such a card."""
+    return digest(COMMIT, machine.arch, _capabilities(machine))
+
+
+def _capabilities(machine: Machine) -> list[str]:
+    return sorted({dotted(card.capability) for card in machine.accelerators} - {""})

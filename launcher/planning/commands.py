@@ -1,0 +1,17 @@
+"""Writes the `serve` command that leads to some settings."""
+
+import re
+import shlex
+
+from launcher.flags import options
+from launcher.settings import DEADLINES, SERVING, Settings
+
+SECRET = re.compile(r"(--[\w-]*(?:api.?keys?|(?:hf|auth).token|secret|password)[ =])(?:'[^']*'|\S)+")
+
+
+def command_line(model: str, settings: Settings) -> str:
+    flags, verb = settings.flags(), ["run"] if model.isalpha() else []  # A bare word may be a command's name.
+    if settings.profile or (settings.nodes > 1 and settings.node_rank is None):
+        flags, verb = {k: v for k, v in flags.items() if k not in (*SERVING, *DEADLINES)}, ["plan"]
+    engine_args = ("--", *settings.engine_args) if settings.engine_args else ()
+    return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, model, *options(**flags), *engine_args]))

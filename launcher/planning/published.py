@@ -1,0 +1,91 @@
+"""A published quantisation in place of making one. The owner's is taken; anyone else's is only offered."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from launcher.backend import Change
+from launcher.errors import StokerError
+from launcher.models.descendants import owner_of
+from launcher.planning.commands import command_line
+from launcher.planning.plan import Facts, Plan
+from launcher.planning.precision import WEIGHT_STEPS, Compromise
+from launcher.planning.ranking import FEWEST_GOOD_BITS, best_plan
+from launcher.settings import Settings
+from launcher.units import size
+
+MEMORY_CAUSES = ("out-of-memory", "host-out-of-memory")
+
+
+def could_help(facts: Facts) -> bool:
+    """Whether to ask the Hub: the plan would download the model to quantise it, or refuse for memory."""
+    origin = facts.models[0].origin
+    if not origin.repo or facts.settings.offline:
+        return False
+    try:
+        return bool(best_plan(facts).setup.quantize and origin.download_bytes)
+    except StokerError as error:
+        return error.cause in (*MEMORY_CAUSES, "disk-full")
+
+
+def may_replace(settings: Settings) -> bool:
+    return not (settings.strict or settings.revision or settings.quantize or settings.dtype)
+
+
+def plan_with_published(facts: Facts) -> Plan:
+    try:
+        plan = best_plan(facts)
+    except StokerError:
+        if taken := _owners_plan(facts, Compromise.ON_THE_CPU * 2):
+            return taken
+        raise
+    if not plan.setup.quantize:
+        return plan
+    if taken := _owners_plan(facts, max(plan.compromise, Compromise.SHORTER_CONTEXT)):
+        return taken
+    tips = [
+        f"A published {offer.quantization} copy has only {size(offer.model.weights.stored_bytes)}: {command}"
+        for offer, command in offers(facts)
+        if offer.compromise <= max(plan.compromise, Compromise.SHORTER_CONTEXT)
+    ]
+    return replace(plan, advice=(*plan.advice, *tips[:1]))
+
+
+def offers(facts: Facts) -> list[tuple[Plan, str]]:
+    """The published quantisations that plan, best first, each with its command."""
+    # Trust in the model's code does not pass to somebody else's copy.
+    settings = facts.settings.without_flags("revision", "quantize", "dtype", "trust_remote_code")
+    plans = sorted(_plans(replace(facts, settings=settings)), key=_loss)
+    return [(plan, command_line(str(plan.model.origin.repo), settings)) for plan in plans]
+
+
+def as_replacement(plan: Plan, asked: str) -> Plan:
+    """Clients still find the model under the name that was asked for."""
+    why = f"its owner's {plan.quantization} copy, so that nothing is quantised here; --strict forbids this"
+    job = replace(plan.job, settings=plan.job.settings.changed(name=plan.job.settings.name or asked))
+    return replace(
+        plan, job=job, changes=(Change("model", asked, plan.model.origin.repo, why), *plan.changes)
+    )
+
+
+def _owners_plan(facts: Facts, most_compromise: int) -> Plan | None:
+    origin = facts.models[0].origin
+    if not may_replace(facts.settings) or not origin.download_bytes:
+        return None
+    own = [models for models in facts.published if owner_of(models[0].origin.repo) == owner_of(origin.repo)]
+    plans = _plans(replace(facts, published=tuple(own)))
+    good = [plan for plan in plans if plan.compromise <= most_compromise and plan.bits >= FEWEST_GOOD_BITS]
+    best = min(good, key=lambda plan: (bool(plan.model.origin.download_bytes), _loss(plan)), default=None)
+    return best and as_replacement(best, origin.name)
+
+
+def _plans(facts: Facts) -> Iterator[Plan]:
+    for models in facts.published:
+        with suppress(StokerError):
+            if not (plan := best_plan(replace(facts, models=models))).setup.quantize:
+                yield plan
+
+
+def _loss(plan: Plan) -> tuple[int, bool, int]:
+    of_weights = WEIGHT_STEPS.get(f"{plan.bits}bit", Compromise.SHORT_CONTEXT)
+    return max(plan.compromise, of_weights), bool(plan.to_install), -plan.engine.speed

@@ -1,0 +1,72 @@
+"""Installs conda packages with py-rattler. CHANNEL is a variable, since it may hold a password."""
+
+import argparse
+import asyncio
+import os
+import re
+import sys
+from pathlib import Path
+
+import rattler
+from rattler.exceptions import GatewayError, InstallerError, SolverError
+
+from .messages import send
+
+UNREACHABLE = 2  # the exit code, if the channel does not answer
+
+
+class Progress(rattler.InstallerReporter):
+    def __init__(self) -> None:
+        self._received: list[int] = []
+
+    def on_download_start(self, cache_entry: int) -> int:
+        self._received.append(0)
+        return len(self._received) - 1
+
+    def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
+        if (new := progress - self._received[download_idx]) > 2**20:
+            self._received[download_idx] = progress
+            send(advance=new)
+
+
+async def install(options: argparse.Namespace) -> dict[str, str]:
+    config = rattler.Config.load_from_default_locations("pixi")
+    client, channels = rattler.Client.from_config(config), [os.environ["CHANNEL"]]
+    gateway = rattler.Gateway(cache_dir=options.cache / "index", client=client)
+    # An image is built where there is no driver, so the caller says which one to assume.
+    os.environ["CONDA_OVERRIDE_CUDA"] = options.cuda
+    system = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
+    specs = options.specs
+    if options.built_with:
+        found = await gateway.query(channels, [rattler.Subdir.current()], specs[:1], recursive=False)
+        builds = [build for build in found[0] if any(map(options.built_with.match, build.depends))]
+        if not builds:
+            raise SolverError(f"No build of {specs[0]} suits this machine.")
+        newest = max(builds, key=lambda build: (build.version, build.build_number))
+        specs = [f"{newest.name.normalized} =={newest.version} {newest.build}", *specs[1:]]
+    records = await rattler.solve(channels, specs, gateway, virtual_packages=system)
+    await rattler.install(
+        records,
+        options.prefix,
+        options.cache / "packages",
+        execute_link_scripts=False,
+        show_progress=False,
+        client=client,
+        reporter=Progress(),  # type: ignore[abstract]  # Its other methods are optional.
+    )
+    return {record.name.normalized: str(record.version) for record in records}
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--prefix", required=True)
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--cuda", default="", help="the CUDA version of the driver")
+    parser.add_argument("--built-with", type=re.compile, help="a dependency of the first package")
+    parser.add_argument("specs", nargs="+")
+    try:
+        send(result=asyncio.run(install(parser.parse_args(arguments))))
+    except (GatewayError, InstallerError, SolverError) as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        os._exit(UNREACHABLE if isinstance(error, GatewayError) else 1)
+    os._exit(0)  # rattler's threads can crash an interpreter that shuts down normally.
