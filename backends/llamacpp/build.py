@@ -1,9 +1,11 @@
 """Building llama-server from the pinned source, for this CPU and its GPU."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from launcher.backend import (
     GIB,
@@ -11,6 +13,7 @@ from launcher.backend import (
     Environment,
     Job,
     Machine,
+    StokerError,
     Version,
     Workspace,
     dotted,
@@ -71,8 +74,12 @@ class SourceBuild:
 
         def fill() -> None:
             source = Source().install(workspace)
-            with in_use(source.executable.parents[1]):
-                self._build(source.executable.parent, folder, workspace)
+            with in_use(source.executable.parents[1]), _compiler_folder(folder) as tools:
+                try:
+                    self._build(source.executable.parent, folder, Path(tools), workspace)
+                except StokerError as error:
+                    # The usual advice for a failed compile is about torch's kernels.
+                    raise error if error.scope == "host" else error.with_cause("install-failed") from None
 
         return installs.install(folder, self.machine, self.api, workspace, fill)
 
@@ -80,9 +87,9 @@ class SourceBuild:
     def _jobs(self) -> int:
         return max(1, min(self.machine.cores, self.machine.memory_free // MEMORY_PER_JOB[self.api]))
 
-    def _build(self, tree: Path, folder: Path, workspace: Workspace) -> None:
+    def _build(self, tree: Path, folder: Path, tools: Path, workspace: Workspace) -> None:
         work, machine, toolchain = folder / "work", self.machine, self.toolchain
-        tools, libraries = work / "compiler", folder / "libraries"
+        libraries = folder / "libraries"
         if toolchain.tools:
             with workspace.reporter.stage("install", "Fetching a compiler from conda-forge") as stage:
                 for prefix, specs in ((tools, toolchain.tools), (libraries, toolchain.libraries)):
@@ -116,6 +123,12 @@ class SourceBuild:
             cards = [card for card in capabilities if knows_card(self.toolchain.cuda, card)]
             settings |= {"GGML_CUDA": "ON", "CMAKE_CUDA_ARCHITECTURES": ";".join(map(_machine_code, cards))}
         return settings
+
+
+def _compiler_folder(install: Path) -> TemporaryDirectory[str]:
+    """conda's compilers do not quote their own path, so with a space in it they go to the system's folder."""
+    is_plain = re.fullmatch(r"[\w./+-]+", str(install))
+    return TemporaryDirectory(prefix="stoker-compiler-", dir=install if is_plain else None)
 
 
 def _machine_code(capability: Version) -> str:

@@ -80,7 +80,7 @@ def install(
 
     def record() -> dict[str, Any]:
         fill()
-        if stub := next(folder.glob("**/stubs/libcuda.so"), None):
+        if stub := next(folder.glob("**/lib/stubs/libcuda.so"), None):
             (folder / binary.DRIVER_STUB).parent.mkdir()
             (folder / binary.DRIVER_STUB).symlink_to(stub)
         if not (flags := binary.list_flags(folder / EXECUTABLE, FIRST_RUN_SECONDS)):
