@@ -14,8 +14,9 @@ FIRST_CUDA |= {(12, 1): (12, 9)}
 OLDEST_CARD_OF_CUDA_13 = (7, 5)
 TEGRA = ((7, 2), (8, 7))  # Jetsons, for which only JetPack has a toolkit
 COMPILER_RUNTIME = ("libstdcxx", "libgomp")
-# shaderc 2026.3 accepts an extension that its optimiser then rejects.
-VULKAN_TOOLS = ("shaderc 2025.5.*", "spirv-headers", "libvulkan-headers", "libvulkan-loader")
+# A newer glslang accepts an extension that the optimiser in spirv-tools then rejects.
+SHADER_COMPILER = ("shaderc 2025.5.*", "glslang 16.1.*")
+VULKAN_TOOLS = (*SHADER_COMPILER, "spirv-headers", "libvulkan-headers", "libvulkan-loader")
 
 
 @dataclass(frozen=True)
