@@ -58,7 +58,6 @@ class LlamaCpp(Backend):
         found = needs.pick(job)
         if not on_cpu:
             installs.require_device(found, job.device, job.machine)
-        is_latent = shape.kv_bytes_per_token != shape.expanded_kv_bytes_per_token
         # Builds from before --cache-ram do not turn on flash attention, which an 8-bit cache needs.
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and binary.has_flag(found, "--cache-ram")
         quantizes = tuple(QUANTIZED_TYPES) if found is None or found.has_quantizer else ("8bit",)
@@ -67,7 +66,7 @@ class LlamaCpp(Backend):
             needs_to_spill=built,
             quantizes=quantizes if converter else (),
             requantizes=converter is not None,
-            quantizes_cache=has_kernels and not is_latent,
+            quantizes_cache=has_kernels and not shape.has_latent_attention,
             splits_heads=False,
             spills=True,
             spills_experts=binary.has_flag(built.pick(job), "--n-cpu-moe"),
@@ -78,7 +77,7 @@ class LlamaCpp(Backend):
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
-        return memory.serving_memory(job, setup, has_projector(job.model))
+        return memory.serving_memory(job, setup)
 
     def conversion_cost(self, job: Job, support: Support, setup: Setup) -> ConversionCost:
         return memory.conversion_cost(job, setup)

@@ -112,7 +112,7 @@ class SourceBuild:
     def _settings(self) -> dict[str, object]:
         machine = self.machine
         settings: dict[str, object] = {"CMAKE_BUILD_TYPE": "Release", **dict.fromkeys(OFF, "OFF")}
-        is_portable = machine.is_profile and self.api != "cpu"
+        is_portable = installs.is_portable(machine, self.api)
         settings["GGML_NATIVE"] = "OFF" if is_portable else "ON"
         if is_portable and machine.arch == "x86_64":
             settings |= dict.fromkeys(PORTABLE_X86, "ON")

@@ -61,9 +61,7 @@ class GgufConverter:
         workspace: Workspace,
     ) -> None:
         python, script = (str(tool.executable) for tool in tools)
-        # The converter cannot write K-quants. Q8_0 on the way takes half the disk of 16 bits, and is as good.
-        has_second_pass = setup.quantize not in (None, "8bit")
-        first = source / "first-pass.gguf" if has_second_pass else out / CONVERTED
+        first = source / "first-pass.gguf" if has_second_pass(setup) else out / CONVERTED
         env = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(source / "modules"), "CUDA_VISIBLE_DEVICES": ""}
         with workspace.reporter.stage("convert", f"Converting to {self.target(setup)}") as stage:
 
@@ -83,10 +81,15 @@ class GgufConverter:
                 *converter,
                 *options(outfile=first, outtype="q8_0" if setup.quantize else plain, no_mtp=lacks_heads),
             )
-            if has_second_pass:
+            if has_second_pass(setup):
                 files, kind = (str(first), str(out / CONVERTED)), QUANTIZED_TYPES[str(setup.quantize)]
                 quantizer = (*binary.without_driver(engine.executable), *binary.quantizer(engine.executable))
                 run(*quantizer, "--allow-requantize", *files, kind)
+
+
+def has_second_pass(setup: Setup) -> bool:
+    """The converter cannot write K-quants. They are made from Q8_0, which takes half the disk of 16 bits."""
+    return setup.quantize not in (None, "8bit")
 
 
 def has_projector(model: Model) -> bool:

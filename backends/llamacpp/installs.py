@@ -36,11 +36,16 @@ def api_for(device: Device) -> DeviceKind:
     return "vulkan" if device.kind == "rocm" else device.kind
 
 
+def is_portable(machine: Machine, api: DeviceKind) -> bool:
+    """A GPU build for a profile will run on another machine, so it is not made for this CPU."""
+    return machine.is_profile and api != "cpu"
+
+
 def folder_for(home: Path, machine: Machine, api: DeviceKind, is_ready: bool) -> Path:
     if is_ready:
         return home / "engines" / f"llamacpp-{api}-ready-{_portable_key(machine)}"
-    is_portable = machine.is_profile and api != "cpu"
-    return home / "engines" / f"llamacpp-{api}-{(_portable_key if is_portable else _native_key)(machine)}"
+    key = _portable_key(machine) if is_portable(machine, api) else _native_key(machine)
+    return home / "engines" / f"llamacpp-{api}-{key}"
 
 
 def find_installs(machine: Machine, settings: Settings) -> Iterator[LlamaServer]:
@@ -69,10 +74,8 @@ def install(
     folder: Path, machine: Machine, api: DeviceKind, workspace: Workspace, fill: Callable[[], None]
 ) -> LlamaServer:
     """`fill` puts the programs into the folder."""
-    if api != "cpu" and (machine.os == "macos", machine.arch) != (
-        sys.platform == "darwin",
-        platform.machine(),
-    ):
+    is_same_system = (machine.os == "macos") == (sys.platform == "darwin")
+    if api != "cpu" and not (is_same_system and machine.arch == platform.machine()):
         message = (
             f"llamacpp cannot be installed here for {machine.name}, which is {machine.os} on {machine.arch}."
         )
@@ -90,8 +93,8 @@ def install(
         return {"executable": EXECUTABLE, "accelerator": api, "features": sorted(flags)}
 
     server = _from_record(folder, install_once(folder, workspace, record))
-    for device in machine.accelerators[:1] if api != "cpu" else ():
-        require_device(server, device, machine)
+    if api != "cpu":
+        require_device(server, machine.accelerators[0], machine)
     return server
 
 

@@ -2,6 +2,8 @@
 
 from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 
+from .convert import has_projector, has_second_pass
+
 PROCESS = 60 * MIB
 DEVICE_RUNTIME = 600 * MIB  # measured with CUDA
 HOST_RUNTIME = 512 * MIB
@@ -19,7 +21,7 @@ BITS = {
 }
 
 
-def serving_memory(job: Job, setup: Setup, has_projector: bool) -> Memory:
+def serving_memory(job: Job, setup: Setup) -> Memory:
     model, shape = job.model, job.model.shape
     layers, embedding = _weight_bytes(model, setup)
     cache = int(shape.kv_bytes_per_token * setup.context * (Q8_0 / 16 if setup.cache_bits == 8 else 1))
@@ -27,7 +29,7 @@ def serving_memory(job: Job, setup: Setup, has_projector: bool) -> Memory:
     attention = 2 * STEP_TOKENS * setup.context  # the mask
     if setup.cache_bits == 8:  # A layer's keys and values are widened to read a prompt.
         attention += 4 * shape.kv_heads * shape.head_size * setup.context
-    projector = _projector_bytes(model, setup) + VISION_ENCODER if has_projector else 0
+    projector = _projector_bytes(model, setup) + VISION_ENCODER if has_projector(model) else 0
     host = PROCESS + 24 * shape.vocabulary * job.settings.concurrency + prompt_cache(job, setup)
     if setup.device.kind == "cpu":
         return Memory(layers + embedding, cache, host + step + attention + projector)
@@ -57,7 +59,7 @@ def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
     """The converter works on one tensor at a time, in float32, and stacks each layer's experts into one."""
     model, weights = job.model, job.model.weights
     largest = max(weights.largest_values, weights.expert_values // (3 * model.shape.layers))
-    first_pass = int(weights.parameters * Q8_0 / 8) if setup.quantize not in (None, "8bit") else 0
+    first_pass = int(weights.parameters * Q8_0 / 8) if has_second_pass(setup) else 0
     disk = first_pass + sum(_weight_bytes(model, setup)) + _projector_bytes(model, setup)
     return ConversionCost(CONVERTER_PROCESS + 8 * largest, disk + GIB // 8)
 

@@ -9,7 +9,7 @@ from .. import common
 from . import installs
 from .binary import LlamaServer
 
-# The oldest release that has been tried, and the dependency that marks a build for each kind of device.
+# The oldest release that is taken, and the dependency that marks a build for each kind of device.
 PACKAGES = {
     "cuda": ("llama.cpp >=7880", r"cuda-version 12\."),
     "vulkan": ("llama.cpp >=9222", "libvulkan-loader"),

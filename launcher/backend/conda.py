@@ -15,10 +15,10 @@ from launcher.process.kept import worker_command
 from launcher.process.task import run_task
 from launcher.report import Stage
 from launcher.units import Version, dotted
+from launcher.workers.messages import UNREACHABLE
 from launcher.workspace import Workspace
 
 CHANNEL = "conda-forge"
-UNREACHABLE = 2  # the worker's exit code
 
 
 def install_conda(
@@ -28,8 +28,8 @@ def install_conda(
     stage: Stage,
     driver_cuda: Version = (),
     built_with: str | None = None,
-) -> dict[str, str]:
-    """Install conda-forge's packages into `prefix`, and return the version of each.
+) -> None:
+    """Install conda-forge's packages into `prefix`.
 
     Of the first package, only a build with a dependency that matches the pattern `built_with` is taken.
     """
@@ -37,7 +37,7 @@ def install_conda(
     flags = options(prefix=prefix, cache=cache, cuda=dotted(driver_cuda) or None, built_with=built_with)
     command = [*worker_command(sys.executable, "conda_install"), *flags, *specs]
     try:
-        return dict(run_task(command, workspace, stage, env={"CHANNEL": channel()}))
+        run_task(command, workspace, stage, env={"CHANNEL": channel()})
     except StokerError as error:
         if error.returncode != UNREACHABLE:
             raise

@@ -102,8 +102,9 @@ class Setup:
     def tensor_parallel_cache_bytes(self, model: Model) -> int:
         """The cache on each device. Key heads are copied if devices outnumber them, and latents always."""
         shape = model.shape
-        is_latent = shape.kv_bytes_per_token != shape.expanded_kv_bytes_per_token
-        ways = self.nodes * (1 if is_latent else max(1, min(len(self.devices), shape.kv_heads)))
+        ways = self.nodes * (
+            1 if shape.has_latent_attention else max(1, min(len(self.devices), shape.kv_heads))
+        )
         return shape.kv_bytes_per_token * self.context * self.value_bytes // 2 // ways
 
 

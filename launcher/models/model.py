@@ -42,6 +42,10 @@ class Shape:
     experts: int = 0
     rope_scaling: str | None = None
 
+    @property
+    def has_latent_attention(self) -> bool:
+        return self.kv_bytes_per_token != self.expanded_kv_bytes_per_token
+
     def splits_over(self, devices: int) -> bool:
         kv_heads = max(1, self.kv_heads)
         return self.heads % devices == 0 and (kv_heads % devices == 0 or devices % kv_heads == 0)

@@ -153,6 +153,8 @@ class Fitter:
         if setup.cache_bits == 8:
             why = too_large(replace(usable, cache_bits=16), f"at 16 bits and {self._usable} tokens")
             yield Change("cache", "16bit", "8bit", "--cache-bits asks for it" if settings.cache_bits else why)
+        if not setup.spills:
+            return
         why = too_large(replace(usable, context=setup.context), "on the device alone")
         if setup.cpu_expert_layers:
             yield Change("layers with experts on the CPU", 0, setup.cpu_expert_layers, why)
@@ -163,11 +165,8 @@ class Fitter:
         memory, stored = self._memory(smallest), self._job.model.weights.quantization
         on_cpu = smallest.device.kind == "cpu"
         if memory.total <= _free(smallest):
-            cause, needed, free = (
-                "host-out-of-memory",
-                _on_host(smallest, memory),
-                self._job.machine.memory_free,
-            )
+            cause = "host-out-of-memory"
+            needed, free = _on_host(smallest, memory), self._job.machine.memory_free
             detail = f"of main memory to load, and {size(free)} is free"
         else:
             cause, needed, free = "out-of-memory", memory.total, _free(smallest)

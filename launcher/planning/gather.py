@@ -31,8 +31,16 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     is_here = to_run or not machine.is_profile or settings.engine_python is not None
     installed = find_installed(backends, machine, settings) if is_here else ()
     prepared = frozenset(folder.name for folder in settings.home.glob("prepared/*"))
-    facts = Facts(tuple(models), machine, settings, backends, installed, broken_backends=broken)
-    facts = replace(facts, prepared=prepared, replaces=replaces)
+    facts = Facts(
+        tuple(models),
+        machine,
+        settings,
+        backends,
+        installed,
+        broken_backends=broken,
+        prepared=prepared,
+        replaces=replaces,
+    )
     if replaces or not published.could_help(facts):
         return facts
     known = replacements.recall(settings.home, str(models[0].origin.repo))

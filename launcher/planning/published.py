@@ -1,5 +1,6 @@
 """A published quantisation in place of making one. The owner's is taken; anyone else's is only offered."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -36,17 +37,18 @@ def plan_with_published(facts: Facts) -> Plan:
     try:
         plan = best_plan(facts)
     except StokerError:
-        if taken := _owners_plan(facts, Compromise.ON_THE_CPU * 2):
+        if taken := _owners_plan(facts, math.inf):
             return taken
         raise
     if not plan.setup.quantize:
         return plan
-    if taken := _owners_plan(facts, max(plan.compromise, Compromise.SHORTER_CONTEXT)):
+    no_worse = max(plan.compromise, Compromise.SHORTER_CONTEXT)
+    if taken := _owners_plan(facts, no_worse):
         return taken
     tips = [
         f"A published {offer.quantization} copy has only {size(offer.model.weights.stored_bytes)}: {command}"
         for offer, command in offers(facts)
-        if offer.compromise <= max(plan.compromise, Compromise.SHORTER_CONTEXT)
+        if offer.compromise <= no_worse
     ]
     return replace(plan, advice=(*plan.advice, *tips[:1]))
 
@@ -68,7 +70,7 @@ def as_replacement(plan: Plan, asked: str) -> Plan:
     )
 
 
-def _owners_plan(facts: Facts, most_compromise: int) -> Plan | None:
+def _owners_plan(facts: Facts, most_compromise: float) -> Plan | None:
     origin = facts.models[0].origin
     if not may_replace(facts.settings) or not origin.download_bytes:
         return None

@@ -10,9 +10,7 @@ from pathlib import Path
 import rattler
 from rattler.exceptions import GatewayError, InstallerError, SolverError
 
-from .messages import send
-
-UNREACHABLE = 2  # the exit code, if the channel does not answer
+from .messages import UNREACHABLE, send
 
 
 class Progress(rattler.InstallerReporter):
@@ -29,7 +27,7 @@ class Progress(rattler.InstallerReporter):
             send(advance=new)
 
 
-async def install(options: argparse.Namespace) -> dict[str, str]:
+async def install(options: argparse.Namespace) -> None:
     config = rattler.Config.load_from_default_locations("pixi")
     client, channels = rattler.Client.from_config(config), [os.environ["CHANNEL"]]
     gateway = rattler.Gateway(cache_dir=options.cache / "index", client=client)
@@ -54,7 +52,6 @@ async def install(options: argparse.Namespace) -> dict[str, str]:
         client=client,
         reporter=Progress(),  # type: ignore[abstract]  # Its other methods are optional.
     )
-    return {record.name.normalized: str(record.version) for record in records}
 
 
 def main(arguments: list[str]) -> None:
@@ -65,7 +62,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--built-with", type=re.compile, help="a dependency of the first package")
     parser.add_argument("specs", nargs="+")
     try:
-        send(result=asyncio.run(install(parser.parse_args(arguments))))
+        asyncio.run(install(parser.parse_args(arguments)))
     except (GatewayError, InstallerError, SolverError) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         os._exit(UNREACHABLE if isinstance(error, GatewayError) else 1)

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 MARK = "@stoker "
+UNREACHABLE = 2  # a worker's exit code, if its package channel does not answer
 
 
 def send(**message: Any) -> None:
