@@ -59,7 +59,8 @@ _ALL = (
     _engine(
         "parallel-indivisible",
         "The model cannot be split evenly over this number of devices.",
-        "Give --devices a number of cards that divides the model's attention heads; one card always does.",
+        "Give --devices a number of cards that divides the model's attention heads and, if it is quantised, "
+        "leaves whole groups on each card. If it fails on one card too, choose another engine with --backend.",
         rank=5,
     ),
     _engine(
@@ -117,6 +118,23 @@ _ALL = (
         "vendor's container toolkit, and a pod its runtime class and a GPU request.",
     ),
     _engine(
+        "gpu-device-lost",
+        "The GPU hung, faulted or was reset while the engine used it.",
+        "Upgrade the driver and its firmware, lower --context, or choose another engine with --backend. "
+        "`dmesg` shows what the driver saw.",
+    ),
+    _engine(
+        "gpu-link-failed",
+        "The cards could not exchange data with each other.",
+        "Set NCCL_P2P_DISABLE=1 on NVIDIA or AMD cards, or give --devices one card. "
+        "NCCL_DEBUG=INFO shows which step failed.",
+    ),
+    _engine(
+        "wsl-pinned-memory",
+        "The engine needs pinned host memory, which it turns off under WSL2.",
+        "Run `wsl --update` and set VLLM_WSL2_ENABLE_PIN_MEMORY=1, or choose another engine with --backend.",
+    ),
+    _engine(
         "context-too-long",
         "The context is longer than the model allows or than the cache can hold.",
         "Lower --context, or make room for the cache with --quantize or more --devices. "
@@ -133,8 +151,9 @@ _ALL = (
     _engine(
         "jit-build-failed",
         "The engine could not compile its kernels.",
-        "Install a C++ compiler, ninja, Python's headers and a CUDA toolkit that matches torch (`serve "
-        "doctor` shows what is wrong), or choose an engine that compiles nothing with --backend.",
+        "Install a C++ compiler, ninja, Python's headers and a toolkit that matches torch and is new enough "
+        "for the card (`serve doctor` shows what is wrong). If Triton or the driver's own compiler failed, "
+        "upgrade it. Or choose an engine that compiles nothing with --backend.",
     ),
     _engine(
         "weights-shared-tensors",
@@ -252,6 +271,13 @@ _ALL = (
         "Another process holds a port that the engine needs.",
         "Stop that process, which is often an earlier run of the engine, or choose another port.",
         remedy=Remedy.RETRY,
+        varies_by_engine=True,
+    ),
+    _host(
+        "bind-address",
+        "The engine was told to listen on an address that this machine or container does not have.",
+        "Listen on 127.0.0.1, on 0.0.0.0 or on an address that `ip address` lists. A container that must "
+        "use the host's address needs the host's network.",
         varies_by_engine=True,
     ),
     _host(

@@ -30,6 +30,12 @@ def explain(
         (finding.cause.id, finding.cause.summary) if finding else ("none", "No known failure shows.")
     )
     evidence, fix = (list(finding.evidence), finding.cause.fix) if finding else ([], NOTHING_FOUND)
-    lines = [("Cause", f"{summary} [{cause}]"), *(("", f"| {line}") for line in evidence), ("Fix", fix)]
-    document = {"cause": cause, "message": summary, "evidence": evidence, "fix": fix}
+    confirmed = bool(finding and finding.confirmed)
+    doubt = " This is a guess." if finding and not confirmed else ""
+    lines = [
+        ("Cause", f"{summary}{doubt} [{cause}]"),
+        *(("", f"| {line}") for line in evidence),
+        ("Fix", fix),
+    ]
+    document = {"cause": cause, "message": summary, "evidence": evidence, "fix": fix, "confirmed": confirmed}
     session.answer(document, lambda: show("\n".join(labelled(*line) for line in lines)))

@@ -21,10 +21,11 @@ _EVIDENCE_LEAD = 120
 
 @dataclass(frozen=True)
 class Finding:
-    """A cause, and the lines of the log that show it."""
+    """A cause, and the lines of the log that show it. Unless it is `confirmed`, it is a guess."""
 
     cause: Cause
     evidence: tuple[str, ...]
+    confirmed: bool
 
 
 def diagnose(stream: BinaryIO) -> Finding | None:
@@ -57,8 +58,8 @@ def diagnose_text(text: str) -> Finding | None:
 @cache
 def _compiled_rules() -> tuple[list[Rule], set[Phrase], set[Phrase], Finder]:
     rules = [rule for signature in SIGNATURES for rule in signature.rules()]
-    ready = set(map(Phrase.parse, wordings(READY)))
-    harmless = set(map(Phrase.parse, wordings(HARMLESS)))
+    ready = {Phrase.parse(wording) for _, wording in wordings(READY)}
+    harmless = {Phrase.parse(wording) for _, wording in wordings(HARMLESS)}
     phrases = ready.union(harmless, *((rule.phrase, *rule.also, *rule.unless) for rule in rules))
     return rules, ready, harmless, Finder(phrases)
 
@@ -113,7 +114,8 @@ class _Matches:
                 for phrase in rule.also:
                     quotes.setdefault(self.mentioned[phrase].number, _quote(self.mentioned[phrase], phrase))
         best = sorted(list(quotes)[:_EVIDENCE_LINES])
-        return Finding(cause, tuple(dict.fromkeys(quotes[number] for number in best)))
+        confirmed = any(rule.is_confirmed for rule, _ in matches if rule.cause is cause)
+        return Finding(cause, tuple(dict.fromkeys(quotes[number] for number in best)), confirmed)
 
     def _matching_line(self, rule: Rule) -> Line | None:
         seen = self.mentioned.keys()

@@ -8,6 +8,8 @@ from launcher.causes import CAUSES, Cause
 
 from .phrases import Phrase, expand
 
+GUESS = "guess"
+
 
 class Strength(IntEnum):
     WARNING = 1
@@ -23,14 +25,24 @@ class Strength(IntEnum):
 class Rule:
     cause: Cause
     strength: Strength
+    source: str
     phrase: Phrase
     also: tuple[Phrase, ...]
     unless: tuple[Phrase, ...]
 
+    @property
+    def is_confirmed(self) -> bool:
+        """A source has these words, and they state the cause rather than hint at it."""
+        return self.source != GUESS and self.strength >= Strength.LIKELY
+
 
 @dataclass(frozen=True)
 class Signature:
-    """The wordings of one cause, one to a line, from the strongest kind to the weakest.
+    """The wordings of one cause, from the strongest kind to the weakest.
+
+    Each line is a source and a wording. The source is where the words were found: a project's code or
+    binaries, with the blanks of a format string filled in; `report`, a log or message quoted in a public
+    bug report or repository; or `guess`, for nowhere.
 
     A wording is a phrase (see `phrases`). `A & B` also needs B somewhere in the log; `A & !B` forbids it.
     """
@@ -46,14 +58,16 @@ class Signature:
 
     def rules(self) -> Iterator[Rule]:
         for strength in Strength:
-            for wording in wordings(getattr(self, strength.name.lower())):
+            for source, wording in wordings(getattr(self, strength.name.lower())):
                 phrase, *others = wording.split(" & ")
                 also = tuple(Phrase.parse(other) for other in others if not other.startswith("!"))
                 unless = tuple(Phrase.parse(other) for other in others if other.startswith("!"))
-                yield Rule(CAUSES[self.cause], strength, Phrase.parse(phrase), also, unless)
+                yield Rule(CAUSES[self.cause], strength, source, Phrase.parse(phrase), also, unless)
 
 
-def wordings(text: str) -> list[str]:
-    """Every wording in a block of text, leaving out comments."""
-    lines = (line.strip() for line in text.splitlines())
-    return [wording for line in lines if line and not line.startswith("#") for wording in expand(line)]
+def wordings(text: str) -> Iterator[tuple[str, str]]:
+    """Every wording in a block of text, after its source. Comments are left out."""
+    for line in map(str.strip, text.splitlines()):
+        if line and not line.startswith("#"):
+            source, choices = line.split(maxsplit=1)
+            yield from ((source, wording) for wording in expand(choices))

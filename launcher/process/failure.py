@@ -23,16 +23,25 @@ def describe_exit(code: int) -> str:
 def explain_failure(
     what: str, process: KeptProcess, cause: str, evidence: Sequence[str] = (), diagnose: bool = True
 ) -> StokerError:
-    """`what` happened. With `diagnose`, a cause that the output shows is reported in place of `cause`."""
+    """`what` happened. With `diagnose`, a cause that the output shows is reported in place of `cause`.
+
+    A guess that would keep the next engine from being tried is only mentioned.
+    """
     lines = [line for line in list(process.lines) if not line.startswith(MARK)]
     exit_code = find_cause(cause).exit_code or ExitCode.ENGINE_FAILED
     message, quoted = f"{what}.", list(evidence) or [line[:300] for line in lines[-LAST_LINES:]]
-    if diagnose and (finding := diagnose_text("\n".join([*lines, *evidence]))):
+    finding = diagnose_text("\n".join([*lines, *evidence])) if diagnose else None
+    if finding and not finding.confirmed and _stops_fallback(finding.cause.id) and not _stops_fallback(cause):
+        message = f"{message} A guess from its output: {finding.cause.summary}"
+        quoted = [*dict.fromkeys([*finding.evidence, *quoted])]
+    elif finding:
         cause, message = finding.cause.id, f"{message} {finding.cause.summary}"
-        exit_code, quoted = (
-            finding.cause.exit_code or exit_code,
-            [*dict.fromkeys([*finding.evidence, *evidence])],
-        )
+        exit_code = finding.cause.exit_code or exit_code
+        quoted = [*dict.fromkeys([*finding.evidence, *evidence])]
     error = StokerError(cause, message, None, exit_code, {"log": str(process.log), "evidence": quoted})
     error.returncode = process.wait(0)
     return error
+
+
+def _stops_fallback(cause: str) -> bool:
+    return StokerError(cause, "").scope != "engine"  # The scope depends on the phase, which an error knows.

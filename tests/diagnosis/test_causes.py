@@ -9,7 +9,7 @@ from launcher.causes import CAUSES
 from launcher.diagnosis import diagnose_text
 from launcher.diagnosis.signatures import SIGNATURES
 
-REPORTS = Path(__file__).resolve().parents[3] / "shared" / "cases" / "failures.jsonl"
+CASES = Path(__file__).resolve().parents[3] / "shared" / "cases"
 
 EXAMPLES = {
     "jit-lock-stale": (
@@ -39,6 +39,19 @@ EXAMPLES = {
     "device-not-visible": (
         "Error: setting up CDI devices: unresolvable CDI devices nvidia.com/gpu=1",
         "ImportError: libcuda.so.1: cannot open shared object file: No such file or directory",
+    ),
+    "gpu-device-lost": (
+        "RuntimeError: level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)",
+        "HW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang",
+    ),
+    "gpu-link-failed": (
+        "RuntimeError: NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)",
+        "CUDA error: peer access is not supported between these two devices",
+    ),
+    "wsl-pinned-memory": ("RuntimeError: UVA is not available",),
+    "bind-address": (
+        "OSError: could not bind on any address out of [('192.0.2.1', 81)]",
+        "Error: listen tcp 192.0.2.1:81: bind: cannot assign requested address",
     ),
     "quantization-unsupported": (
         "NotImplementedError: gptq quantization is not supported for AutoModel",
@@ -125,9 +138,10 @@ def test_every_wording_is_well_formed() -> None:
     assert all(run.strip() for run in runs)
 
 
-@pytest.mark.skipif(not REPORTS.exists(), reason="the collected bug reports are not part of a clone")
-def test_collected_bug_reports() -> None:
-    reports = [json.loads(line) for line in REPORTS.read_text(encoding="utf-8").splitlines()]
+@pytest.mark.skipif(not CASES.exists(), reason="the collected bug reports are not part of a clone")
+@pytest.mark.parametrize("file", ["failures.jsonl", "reports/failures.jsonl"])
+def test_collected_bug_reports(file: str) -> None:
+    reports = [json.loads(line) for line in (CASES / file).read_text(encoding="utf-8").splitlines()]
     findings = {report["id"]: diagnose_text(report["log"]) for report in reports}
     named = {name: finding.cause.id if finding else "none" for name, finding in findings.items()}
-    assert named == {report["id"]: report["cause"] for report in reports}
+    assert named == {report["id"]: report["cause"].removeprefix("new:") for report in reports}

@@ -18,7 +18,7 @@ from launcher.diagnosis.reading import BLOCK, LONGEST_LINE
 
 ERROR = 'OSError: [Errno 28] No space left on device: "/données"'
 LOG = f"loading\n{ERROR}\nbye\n"
-FINDING = Finding(CAUSES["disk-full"], (ERROR,))
+FINDING = Finding(CAUSES["disk-full"], (ERROR,), confirmed=True)
 
 
 class Pipe(io.RawIOBase):

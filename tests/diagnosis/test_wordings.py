@@ -47,13 +47,13 @@ WORDINGS = {
     ),
     "port-in-use": ("Error: listen tcp 127.0.0.1:81: bind: Adresse schon vergeben",),
     "quantization-unsupported": (
-        "error loading model: unrecognized tensor type 99",
+        "error loading model: unknown tensor type 99",
         "NotImplementedError: No Fp8 MoE backend supports this card",
     ),
     "remote-code-required": ("ValueError: Tokenizer class QWenTokenizer does not exist",),
     "shm-too-small": ("worker died (exit code: -7)",),
     "weights-corrupt": ("AssertionError: Attempted to load weight (3) into parameter (4)",),
-    "weights-missing": ("RuntimeError: Failed to find valid loader for /m",),
+    "weights-missing": ("RuntimeError: failed to locate weight files in /m",),
     "weights-non-tensor": ("AttributeError: 'Settings' object has no attribute 'data_ptr'",),
 }
 
@@ -78,7 +78,10 @@ def test_a_wording_is_known(cause: str, log: str) -> None:
         "mkdir -p failed for path /x/matplotlib: [Errno 13] Permission denied",
         "Some weights are not initialized from checkpoints: {'toy.bias'}",
         "Token indices sequence length is longer than allowed",
-        "Error: listen tcp 192.0.2.1:81: bind: cannot assign requested address",
+        "[W socket.cpp:1] [c10d] The client socket has failed to connect (Cannot assign requested address)",
+        "UserWarning: Attempting to use hipBLASLt on an unsupported architecture! Overriding blas backend",
+        "ggml_vulkan: Failed to allocate pinned memory (vk::Device::allocateMemory: ErrorOutOfDeviceMemory)",
+        "WARNING Using 'pin_memory=False' as WSL is detected. This may slow down performance.",
     ],
 )
 def test_a_lookalike_names_nothing(log: str) -> None:

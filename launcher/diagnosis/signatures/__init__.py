@@ -14,49 +14,37 @@ SIGNATURES = (
 
 # What engines say once they have loaded a model and serve it.
 READY = """
-    Application startup complete
-    Uvicorn running on
-    Starting vLLM API server * on http
-    The server is fired up and ready to roll
-    {text_generation_router|router server rs} * Connected $
-    Daemon start success
-    server is listening on
-    all slots are idle
-    llama runner started in
-    server has started on ports
-    Running on local URL
-    {srv|llama_server} * listening on http
-    runner.go * Server listening on
-    main: model loaded $
-    {llama_perf_context_print|llama_print_timings}: eval time
+    uvicorn       {Application startup complete|Uvicorn running on}
+    vllm          Starting vLLM API server * on
+    sglang        The server is fired up and ready to roll
+    tgi           {text_generation_router|router server rs} * Connected $
+    mindie        Daemon start success
+    llama.cpp     {all slots are idle|main: model loaded $}
+    llama.cpp     server is listening on
+    llama.cpp     {listening on http|llama_perf_context_print: eval time}
+    report        llama runner started in
+    mii           server has started on ports
 """
 
 # Lines that look like failures in healthy starts: probes for optional features, and fallbacks.
 HARMLESS = """
-    ld: cannot find {-laio|-lcufile}
-    libaio.h: No such file or directory
-    undefined symbol: cadam32bit_grad_fp32
-    Could not load dynamic library
-    {Failed to import Triton kernels|Failed to load image Python extension}
-    {Could not import Flash Attention enabled models|Could not import Mamba}
-    {Ignore import error|Error retrieving safetensors}
-    {failed to|unable to} {allocate * pinned memory|mlock}
-    {Converting|Downloading} PyTorch weights
-    load_backend: failed to
-    ERROR * Cannot use FA version
-    {Could not detect ROCm GPU architecture|Could not import SGMV kernel|Unable to use Flash Attention V2}
-    platform is not available because
-    Some weights were not initialized from checkpoint
-    {Unable to register|Attempting to register} * factory
-    pip's dependency resolver does not currently take into account
-    {excessive permission|owner mismatch} is ignored
-    triton/autotune: No such file or directory
-    Failed to load tokenizer * for {auto-detection|template detection}
-    possible training context overflow
-    Decode out of memory happened
-    failed call to cuInit
-    Will ignore error and continue
-    mkdir -p failed for path * matplotlib
+    guess         ld: cannot find {-laio|-lcufile}
+    guess         libaio.h: No such file or directory
+    guess         undefined symbol: cadam32bit_grad_fp32
+    guess         {Could not load dynamic library|Failed to load image Python extension}
+    guess         failed call to cuInit
+    vllm          {Failed to import Triton kernels|Error retrieving safetensors|Cannot use FA version}
+    vllm          platform is not available because
+    sglang        Ignore import error
+    guess         Decode out of memory happened
+    sglang        Some weights are not initialized from checkpoints
+    tgi           Could not import {Flash Attention enabled models|Mamba}
+    tgi           Converting PyTorch weights
+    llama.cpp     {failed to allocate * pinned memory|failed to mlock|load_backend: failed to}
+    nccl          NET/Plugin
+    pip           pip's dependency resolver does not currently take into account
+    hub           Will ignore error and continue
+    guess         mkdir -p failed for path * matplotlib
     # Advice that follows many unrelated errors.
-    The process is killed by SIGKILL by OOM killer due to high memory usage
+    guess         The process is killed by SIGKILL by OOM killer due to high memory usage
 """

@@ -6,153 +6,122 @@ SIGNATURES = (
     Signature(
         "jit-lock-stale",
         clear="""
-            file_baton.py * in {wait|FileBaton.wait}
-            wait {(file_baton.py|(torch/utils/file_baton.py}
+            # The stack of a process that waits, as Python and py-spy print it.
+            report        file_baton.py * in {wait|FileBaton.wait}
+            guess         wait {(file_baton.py|(torch/utils/file_baton.py}
         """,
         likely="""
-            baton.wait() $
-            The file lock * could not be acquired & {torch_extensions|flashinfer|triton}
-            Timeout * acquiring * lock & {torch_extensions|flashinfer|triton}
-            file_baton.py & time.sleep(self.wait_seconds)
-            filelock * in acquire & {flashinfer/jit|triton/matmul_ext.py} & KeyboardInterrupt
+            report        baton.wait() $
+            filelock      The file lock * could not be acquired & {torch_extensions|flashinfer|triton}
         """,
         last_line="""
             # torch says this just before it takes the lock, and speaks again as soon as it has it.
-            Using * as PyTorch extensions root
-            {Attempting to acquire lock|not acquired on} * {triton|torch_extensions|flashinfer}
+            torch         Using * as PyTorch extensions root
         """,
-        warning="Waited on lock file * for * seconds",
+        warning="""
+            torch         Waited on lock file * for * seconds
+        """,
     ),
     Signature(
         "jit-build-failed",
         clear="""
-            Failed to find C compiler
-            {Ninja is required to load C++ extensions|No working C++ compiler found}
-            CUDA_HOME {environment variable is not set|does not exist}
-            {nvcc|ptxas} fatal
-            Could not find nvcc
-            {No such file or directory|FileNotFoundError} * {nvcc|ninja|gcc|hipcc} $
-            {nvcc|ninja|gcc|hipcc}: {command not found|not found|No such file or directory}
-            error * {h|hpp|cuh}: No such file or directory
-            ld: cannot find
-            unsupported {GNU|Microsoft Visual Studio} version
-            CUDAMismatchException
-            CUDA version * {mismatches|does not match} the version * {compile|compiled}
-            {cc1plus|cc1} * {No such file or directory|cannot execute}
-            cannot execute {cc1plus|cc1|as}
-            {Cannot|Could not|Failed to|Unable to} find {a |the |}{CUDA installation|CUDA toolkit|ptxas}
-            {Cannot|Could not|Failed to|Unable to} find {a |the |}{C compiler|nvcc}
-            {CUDA_HOME|CUDA_PATH|ROCM_HOME} {is not set|not set|not found|is None}
-            {No such file or directory|FileNotFoundError} * {g++|ptxas|cc|clang} $
-            {cl.exe|cl|c++ compiler} {is |}not found
-            Cannot open include file
-            {InvalidCxxCompiler|MissingCUDAException|Microsoft Visual C++ * is required}
-            You're trying to build PyTorch with a too old version of GCC
+            triton        Failed to find C compiler
+            torch         {Ninja is required to load C++ extensions|No working C++ compiler found}
+            torch         {CUDA_HOME environment variable is not set|ROCM_HOME is not set|InvalidCxxCompiler}
+            torch         detected CUDA version * mismatches the version
+            deepspeed     {CUDA_HOME does not exist|CUDAMismatchException|MissingCUDAException}
+            flashinfer    {Could not find nvcc|No supported CUDA architectures found}
+            flashinfer    requires CUDA {>= 12.9|12.8 or|12.9 or|13 or}
+            report        {nvcc fatal|ptxas fatal|ld: cannot find}
+            torch         nvcc not found
+            guess         No such file or directory: {nvcc|ninja} $
+            gcc           {h|cuh}: No such file or directory
+            triton        unsupported {GNU|Microsoft Visual Studio} version
+            cuda          {Unsupported .version * current version is|.version * does not support .target}
+            cuda          {a PTX JIT compilation failed|PTX JIT compiler library not found}
         """,
         likely="""
-            Error {building extension|compiling objects for extension}
-            {ninja: build stopped|Ninja build failed|CppCompileError}
-            Command * {gcc|cc|nvcc|ninja|clang|hipcc|where cl} * returned non-zero exit status
-            Unable to JIT load the * op
-            command * {gcc|nvcc|hipcc} failed with exit
-            {error|errors} detected in the compilation of
-            {NVCC|NVRTC} compilation failed
-            {torch_extensions|cached_ops} * so: {cannot open shared object file|cannot read file data}
-            Compiler: cl is not found
-            {collect2: error|nvcc error|nvrtc: error|NVRTC_ERROR_COMPILATION|ptxas failed|PTXASError}
-            {JIT|kernel|CUDA|C++|Triton} {compilation|compile|build} {failed|error}
-            {Failed|Unable} to {JIT |}{build|compile} * {kernel|kernels|extension|module|op}
-            CalledProcessError * {gcc|g++|cc|nvcc|ninja|clang|hipcc|ptxas|ldconfig}
-            {Unknown CUDA arch|Unsupported .version * current version is}
-            {cuda_utils|__triton_launcher} * so: * {failed to map segment|cannot open shared object file}
-            {compatible compiler is required|ninja: error|exists(nvcc_path)}
-            {Cannot|Can not|Could not} find CUDA_HOME
+            # FlashInfer drops a card that the toolkit is too old for, and then finds none that is new enough.
+            flashinfer    requires GPUs with sm75
+            torch         Error {building extension|compiling objects for extension}
+            torch         {CppCompileError|Unknown CUDA arch|NVRTC_ERROR_COMPILATION|nvrtc: error}
+            flashinfer    {Ninja build failed|NVCC compilation failed|NVRTC compilation failed}
+            deepspeed     Unable to JIT load the * op
+            report        {ninja: build stopped|collect2: error|detected in the compilation of}
+            python        Command * returned non-zero exit status & {cuda_utils|hip_utils|spirv_utils|ninja}
+            triton        {PTXASError|ptxas failed|PassManager::run failed}
+            triton        {Pipeline failed while executing|failed to legalize operation}
+            triton        Failures have been detected while processing an MLIR pass pipeline
+            sycl          {The program was built for|UR_RESULT_ERROR_PROGRAM_BUILD_FAILURE}
+            report        PI_ERROR_BUILD_PROGRAM_FAILURE
+            sycl          ZE_RESULT_ERROR_MODULE_BUILD_FAILURE
+            llama.cpp     compute pipeline creation failed
+            report        createComputePipeline: ErrorUnknown
+        """,
+        generic="""
+            guess         Failed to {build|compile} * {kernel|kernels|extension}
+            guess         CalledProcessError * {gcc|g++|cc|nvcc|clang|hipcc|icpx}
         """,
         weak="""
-            {Internal Triton PTX codegen error|PassManager::run failed}
-            triton.compiler.errors.CompilationError
-            {BackendCompilerFailed|InductorError} & {triton/runtime/build.py|cpp_builder.py}
+            triton        {Internal Triton PTX codegen error|triton.compiler.errors.CompilationError}
+            triton        {LLVM ERROR|Unsupported conversion from} & triton
+            guess         torch_extensions * so: cannot open shared object file
+        """,
+        warning="""
+            flashinfer    SM 12.x requires CUDA >= 12.9
         """,
     ),
     # Optional packages fail to import in many healthy logs, so little here is more than likely.
     Signature(
         "dependency-conflict",
         clear="""
-            {PydanticUserError|PydanticImportError|PydanticSchemaGenerationError}
-            numpy.dtype size changed
-            operator torchvision::nms does not exist
-            were compiled with different CUDA {major |}versions
-            Descriptors cannot {not |}be created directly
-            is already used by a Transformers {config|model}
-            check if the opp_kernel package is installed
-            {compiled using NumPy 1.x cannot be run in|compiled against * version of} NumPy
+            pydantic      {PydanticUserError|PydanticImportError|PydanticSchemaGenerationError}
+            numpy         {numpy.dtype size changed|compiled using NumPy 1.x cannot be run in}
+            report        {operator torchvision::nms does not exist|were compiled with different CUDA}
+            protobuf      Descriptors cannot be created directly
+            transformers  is already used by a Transformers {config|model}
+            report        check if the opp_kernel package is installed
         """,
         likely="""
-            {undefined symbol|Symbol not found|DLL load failed}
-            {ModuleNotFoundError:|ImportError:} No module named
-            ImportError: cannot import name
-            {ImportError|OSError|error while loading shared libraries} * cannot open shared object file
-            version {GLIBC|GLIBCXX|CXXABI} * not found
-            AttributeError: {partially initialized |}module * has no attribute
-            _OpNamespace * object has no attribute
-            {DynamicCache|GenerationConfig} object has no attribute
-            is required for a normal functioning of this module, but found
-            {ImportError|ValueError|RuntimeError} * requires * {pip install|library|to be installed}
-            ImportError * {is required|not installed|seems to be not installed|please install|please upgrade}
-            requires the following packages that were not found
-            {Flash Attention is not installed|You do not seem to have * installed}
-            {PackageNotFoundError|DistributionNotFound|VersionConflict|ResolutionImpossible}
-            {Numpy is not available|numpy.core.multiarray failed to import|_ARRAY_API not found}
-            Detected {incompatible|mismatched} Protobuf
-            require users to upgrade torch to at least
-            version * does not match {flashinfer|torch} version
-            {CUDA Setup failed despite|libbitsandbytes * not found|Configured CUDA binary not found}
-            {not available in CPU-only version of bitsandbytes|requires the latest version of bitsandbytes}
-            {requires|require|needs} {transformers|torch|PyTorch|accelerate} * but {found|you have|got}
-            {requires|require|needs} {triton|vllm|numpy} * but {found|you have|got}
-            {transformers|torch|PyTorch} version * {too old|too low|not supported|incompatible}
-            {triton|flash_attn|CANN} version * {too old|too low|not supported|incompatible}
-            {cuDNN|NCCL|cuBLAS} version {incompatibility|mismatch}
-            {Could not load library|Unable to load any of} * {libcudnn|libcublas|libnvrtc}
-            {Library not loaded|The specified module could not be found}
-            The specified procedure could not be found
-            {Could not import module * Are this object's requirements|Failed to import transformers}
-            doesn't seem to be installed
-            xFormers wasn't {built|build} with CUDA support
-            operator * does not exist & torch/library.py
-            {Cache|DynamicCache|HybridCache} object {has no attribute|is not subscriptable}
-            {ForCausalLM|ForConditionalGeneration} object has no attribute generate
-            {ForCausalLM|ForConditionalGeneration} object has no attribute _extract_past_from_model_output
-            has no attribute {all_tied_weights_keys|_supports_sdpa}
-            {No matching distribution found for|Could not find a version that satisfies}
-            No solution found when resolving
-            {Unable to compare versions for|is installed with version * less than the minimum required}
-            {not a mach-o file|invalid ELF header|wrong ELF class|is not a valid Win32 application}
-            {mach-o file, but is an incompatible architecture|exit status 0xc0000135|exit status 0xc0000139}
-            {Could not load any common_ops library|not in libopapi.so}
-            package installed is at version * but the generated code
-            Either a revision or a version must be specified
+            libc          {undefined symbol|invalid ELF header|wrong ELF class}
+            libc          cannot open shared object file & {ImportError|OSError}
+            libc          cannot open shared object file & while loading shared libraries
+            libc          version * not found & {GLIBC|GLIBCXX}
+            report        {DLL load failed|Library not loaded}
+            python        {No module named|cannot import name}
+            python        module * has no attribute & AttributeError
+            torch         {_OpNamespace * object has no attribute|Numpy is not available}
+            torch         cuDNN version incompatibility
+            transformers  is required for a normal functioning of this module, but found
+            transformers  requires the {following packages that were not found|latest version of}
+            transformers  {require users to upgrade torch to at least|seems to be not installed}
+            transformers  Could not import module * Are this object's requirements
+            transformers  Unable to compare versions
+            report        DynamicCache object has no attribute
+            tgi           {Flash Attention is not installed|You do not seem to have * installed}
+            python        PackageNotFoundError
+            pip           {ResolutionImpossible|No matching distribution found for}
+            report        {No solution found when resolving|CUDA Setup failed despite}
+            numpy         numpy.core.multiarray failed to import
+            protobuf      Detected {incompatible|mismatched} Protobuf
+            flashinfer    version * does not match flashinfer version
+            bitsandbytes  not available in CPU-only version of bitsandbytes
         """,
         generic="""
-            {ImportError|ModuleNotFoundError} * {requires|install|installed|import|version|needs}
-            {requires|require|needs} {transformers|torch|PyTorch|accelerate|triton}
-            {requires|require|needs} {vllm|numpy|Python|peft|flashinfer}
-            {incompatible|mismatched} * {version|versions}
-            version * {mismatch|is incompatible|is not compatible|is required}
-            {please install|please upgrade|please reinstall|need to install|is not installed}
-            {run|try|with|via|using|please|e.g.} pip install
+            guess         ImportError * {requires|required|install|installed|version}
+            guess         requires {transformers|torch|accelerate|triton|flashinfer}
+            guess         {please install|please upgrade|is not installed|try pip install|with pip install}
+            guess         version * {mismatch|too old|not supported|incompatible}
         """,
         weak="""
-            TypeError * got an unexpected keyword argument
-            AttributeError * Config object has no attribute
-            {TypeError|SyntaxError} * unsupported operand type(s) for * type and NoneType
+            python        got an unexpected keyword argument
+            guess         AttributeError * Config object has no attribute
             # A model's own code was written for another release of transformers.
-            {AttributeError|TypeError} & transformers_modules * modeling & !tokenization_utils_base.py
-            Failed to load the backend extension
-            TypeError: type object is not subscriptable
+            guess         {AttributeError|TypeError} & transformers_modules * modeling
+            torch         Failed to load the backend extension
         """,
         warning="""
-            Failed to import from vllm * undefined symbol
+            report        Failed to import from vllm * undefined symbol
         """,
     ),
 )

@@ -1,0 +1,59 @@
+"""A guess is called one, and never keeps the next engine from being tried."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support.commands import run
+
+from launcher.diagnosis.rules import GUESS
+from launcher.diagnosis.signatures import SIGNATURES
+from launcher.errors import Phase, StokerError, during
+from launcher.process.failure import explain_failure
+from launcher.process.kept import KeptProcess, child_environment
+
+LOOSE = "RuntimeError: shard 2 may be truncated"
+AMBIGUOUS = "error loading model: missing tensor 'blk.0.toy.weight'"
+EXACT = "SafetensorError: Error while deserializing header: HeaderTooLarge"
+PROJECTS = """
+    accelerate bitsandbytes cuda deepspeed filelock flash-attn flashinfer gcc hub libc llama.cpp lmdeploy mesa
+    mindie mlx nccl numpy ollama pip protobuf pydantic pynvml python ray requests rocm safetensors
+    sentencepiece sglang stoker sycl tgi tokenizers torch torch_npu transformers triton urllib3 vllm vulkan
+"""
+
+
+def fail(output: str, phase: Phase, cause: str, log: Path) -> StokerError:
+    command = [sys.executable, "-c", f"raise SystemExit({output!r})"]
+    with during(phase), KeptProcess(command, child_environment(), log=log) as process:
+        assert process.wait(60) == 1
+        return explain_failure("The toy failed", process, cause)
+
+
+@pytest.mark.parametrize(
+    ("output", "phase", "default", "cause", "scope"),
+    [
+        (EXACT, "start", "engine-failed", "weights-corrupt", "model"),
+        (LOOSE, "start", "engine-failed", "engine-failed", "engine"),
+        (AMBIGUOUS, "start", "engine-failed", "engine-failed", "engine"),
+        ("Killed", "start", "engine-failed", "host-out-of-memory", "engine"),
+        ("Killed", "install", "install-failed", "install-failed", "engine"),
+        (LOOSE, "download", "hub-unreachable", "weights-corrupt", "model"),
+    ],
+)
+def test_only_a_confirmed_cause_stops_a_fallback(
+    tmp_path: Path, output: str, phase: Phase, default: str, cause: str, scope: str
+) -> None:
+    error = fail(output, phase, default, tmp_path / "log")
+    assert (error.cause, error.scope, error.details["evidence"]) == (cause, scope, [output])
+    assert ("A guess" in error.message) == (cause == default)
+
+
+@pytest.mark.parametrize(("log", "confirmed"), [(EXACT, True), (LOOSE, False)])
+def test_explain_says_when_it_guesses(tmp_path: Path, log: str, confirmed: bool) -> None:
+    (file := tmp_path / "log").write_text(log)
+    assert ("This is a guess" not in run("explain", file).out) == confirmed
+
+
+def test_every_wording_names_its_source() -> None:
+    sources = {rule.source for signature in SIGNATURES for rule in signature.rules()}
+    assert sources == {GUESS, "report", *PROJECTS.split()}
