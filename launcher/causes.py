@@ -60,7 +60,7 @@ _ALL = (
         "parallel-indivisible",
         "The model cannot be split evenly over this number of devices.",
         "Give --devices a number of cards that divides the model's attention heads and, if it is quantised, "
-        "leaves whole groups on each card. If it fails on one card too, choose another engine with --backend.",
+        "leaves whole groups on each card. If one card fails too, choose another engine with --backend.",
         rank=5,
     ),
     _engine(

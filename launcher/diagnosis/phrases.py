@@ -3,6 +3,7 @@
 A phrase is a run of whole words in one line. Case and punctuation are ignored, so it survives any
 quoting. `*` skips any words, `^` and `$` are the ends of the line, and `{a|b}` is either wording.
 The endings of some class names are words of their own, so `Tokenizer` also finds `LlamaTokenizer`.
+So are `sm` and `gfx` before a number: `gfx` finds any AMD target, and `sm120` also finds `sm_120`.
 """
 
 import re
@@ -13,7 +14,7 @@ from itertools import islice, product
 from string import ascii_letters, digits
 
 _ENDINGS = ("tokenizer", "config", "forcausallm", "forconditionalgeneration")
-_WORD = rf"[A-Za-z0-9](?:(?!(?ai:{'|'.join(_ENDINGS)}))[A-Za-z0-9])*"
+_WORD = rf"(?ai:sm|gfx)(?=[0-9])|[A-Za-z0-9](?:(?!(?ai:{'|'.join(_ENDINGS)}))[A-Za-z0-9])*"
 _DIGITS = digits.encode()
 _LETTERS = bytes(byte if chr(byte) in ascii_letters + "\n" else ord(" ") for byte in range(256)).lower()
 _REPEATS = 16  # How many lines of a batch are read when they differ only in their numbers.

@@ -12,6 +12,8 @@ LOGS = {
         "ggml_vulkan: device Vulkan0 does not support 16-bit storage.",
         "No kernel named _ZTS3toy was foundException caught at file:ggml-sycl.cpp, line:1",
         "OutOfResources: out of resource: shared memory, Required: 98304, Hardware limit: 65536.",
+        "ValueError: The toy kernel requires gfx950",
+        "ValueError: The toy kernel requires SM100",
         f"GPU 0: Tesla V100\n{TOO_OLD}",
     ),
     "driver-too-old": (
@@ -37,6 +39,7 @@ LOGS = {
         "ValueError: Failed to find a kernel that can implement the WNA16 linear layer. Reasons:\n"
         "Weight input_size_per_partition = 7392 is not divisible by min_thread_k = 128.",
         "ValueError: The input_size of down's weight = 192 is not divisible by weight quantization block_k",
+        "RuntimeError: size_k must divisible by BLOCK_SIZE_K",
         "(Worker_TP1 pid=2) RuntimeError: Invalid thread config: thread_k = -1",
     ),
     "quantization-unsupported": ("RuntimeError: Invalid thread config: thread_k = -1",),

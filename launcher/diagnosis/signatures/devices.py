@@ -32,7 +32,7 @@ SIGNATURES = (
             vllm          Unsupported compute capability
             flashinfer    Unsupported CUDA {architecture|capability}
             # FlashInfer also says this of a card that is too new for the toolkit.
-            flashinfer    requires GPUs with sm75 & {V100|P100|P40|GTX|capability 7.0|capability 6.1}
+            flashinfer    requires GPUs with sm75 & {V100|P100|P40|GTX|sm70|capability 7.0}
             tgi           does not support flash-attention
             lmdeploy      {unsupported soc|not support SocVersion}
             mindie        not support soc
@@ -40,7 +40,10 @@ SIGNATURES = (
         likely="""
             tgi           GPU with {CUDA|ROCm} capability * is not supported
             tgi           requires Flash Attention enabled models
-            vllm          requires {compute capability|sm80|sm90}
+            vllm          requires {compute capability|sm}
+            sglang        requires {gfx|Hopper|Blackwell}
+            transformers  requires {a GPU with * compute capability|CUDA capability}
+            vllm          Current device * is not supported
             vllm          {FA2|FA3} * only supported on * compute capability
             vllm          {assert is_fa_version_supported|compute capability not supported}
             vllm          No valid attention backend found
@@ -64,9 +67,10 @@ SIGNATURES = (
             report        acl_model_out[0] & soc_version={100|101|102|103|104}
         """,
         generic="""
-            guess         {requires|needs} * {compute capability|Ampere|Hopper|Blackwell}
-            guess         {sm_120|sm120|compute capability} * not supported
-            guess         unsupported {GPU|device|hardware|gfx|arch}
+            guess         {requires|needs|only} * {compute capability|Ampere|Hopper|Blackwell|sm|gfx}
+            guess         {sm|gfx|compute capability} * {not supported|unsupported}
+            guess         {unsupported|not support|not supported} * {sm|gfx|compute capability}
+            guess         unsupported {GPU|device|hardware|arch}
             guess         not supported on {ROCm|XPU}
         """,
         weak="""
@@ -158,12 +162,16 @@ SIGNATURES = (
             tgi           sharded is true but only found
             deepspeed     No slot * specified on host
             torch_npu     {get device count * failed|Invalid device ID}
+            transformers  No GPU found
+            ollama        {cuInit|hipGetDeviceCount} * failed
+            vllm          device id * out of range
             mlx           No Metal device
         """,
         generic="""
             guess         No {GPU|GPUs|NPU|accelerator} * {found|detected}
             guess         {CUDA|GPU|NPU|XPU|MPS} is not available
             guess         GPUs * but only * {available|visible}
+            guess         {AmdSmiLibraryException|error code is 507008}
         """,
         warning="""
             vllm          No platform detected, vLLM is running on UnspecifiedPlatform
@@ -191,6 +199,8 @@ SIGNATURES = (
         likely="""
             rocm          HSA_STATUS_ERROR_{EXCEPTION|MEMORY_FAULT|MEMORY_APERTURE_VIOLATION}
             report        {amdgpu * page fault|amdgpu: GPU reset begin}
+            mesa          GPU hang
+            llama.cpp     device lost
         """,
         weak="""
             cuda          unspecified launch failure
@@ -209,7 +219,7 @@ SIGNATURES = (
     Signature(
         "wsl-pinned-memory",
         clear="""
-            vllm          UVA is not available
+            vllm          {UVA is not available|requires UVA}
         """,
     ),
 )

@@ -77,6 +77,8 @@ SIGNATURES = (
             tgi           Cannot load * weight, make sure the model is already quantized
             tgi           kernel can't be used
             transformers  {fp8|mxfp4|awq} * only supported on
+            sglang        {fp8|mxfp4|nvfp4} * requires * {GPU|sm|Blackwell}
+            vllm          {fp8|mxfp4|nvfp4} * is not supported
             transformers  {GPU is required * quantize|A GPU is needed * quantization}
             transformers  CUDA is required but not available for bitsandbytes
             report        torch._scaled_mm is only supported on
@@ -91,7 +93,6 @@ SIGNATURES = (
         generic="""
             guess         {quantization|awq|gptq|fp8|mxfp4|w4a16} * {not supported|unsupported}
             guess         not support * {quantization|bitsandbytes|fp8}
-            guess         {fp8|mxfp4|nvfp4} * requires
             guess         {KeyError|no module or parameter named} * {qweight|weight_scale}
             guess         {weight * qweight does not exist|not implemented for Float8_e4m3fn}
         """,
@@ -123,6 +124,8 @@ SIGNATURES = (
         likely="""
             vllm          assert * {tp_size|tp} == 0
             vllm          {assert tp_size % * heads == 0|assert check_moe_marlin_supports}
+            vllm          assert numerator % denominator == 0
+            vllm          {size_k|BLOCK_SIZE_K} must divisible by
             vllm          assert * {per_partition|intermediate_size} % * == 0
             sglang        assert * attn_tp_size == 0
             tgi           assert * world_size == 0
@@ -133,7 +136,7 @@ SIGNATURES = (
             report        tp should be 2 n
         """,
         generic="""
-            guess         {heads|head_num|experts} * {not divisible|evenly}
+            guess         {not divisible by|heads * not divisible|heads * evenly|experts * evenly}
             guess         divisible * {GPUs|ranks|shards|group size}
         """,
         weak="""

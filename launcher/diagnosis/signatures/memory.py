@@ -14,7 +14,7 @@ SIGNATURES = (
             rocm          {hipErrorOutOfMemory|HSA_STATUS_ERROR_OUT_OF_RESOURCES}
             vulkan        {ErrorOutOfDeviceMemory|VK_ERROR_OUT_OF_DEVICE_MEMORY}
             sycl          UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY
-            llama.cpp     {cudaMalloc failed|can't allocate * of memory on device}
+            llama.cpp     {cudaMalloc failed|aclrtMalloc * failed|can't allocate * of memory on device}
             report        {kIOGPUCommandBufferCallbackErrorOutOfMemory|NvMapMemAllocInternalTagged * error 12}
             vllm          Free memory on device * is less than desired
             vllm          No available memory for the cache blocks
@@ -35,7 +35,7 @@ SIGNATURES = (
             llama.cpp     Requested preallocation size is too large
             llama.cpp     failed to allocate {compute buffers|compute pp buffers|buffer of size|Metal buffer}
             vllm          Try {increasing|lowering} * gpu_memory_utilization
-            sglang        The memory capacity is unbalanced
+            sglang        {The memory capacity is unbalanced|not enough GPU memory}
             ollama        unable to load full model on GPU
             mlx           metal::malloc
             report        trying to offload the whole model to the disk

@@ -45,14 +45,16 @@ SIGNATURES = (
             flashinfer    requires GPUs with sm75
             torch         Error {building extension|compiling objects for extension}
             torch         {CppCompileError|Unknown CUDA arch|NVRTC_ERROR_COMPILATION|nvrtc: error}
+            torch         {Triton compilation failed|kernel compilation failed|Failed to compile * kernel}
             flashinfer    {Ninja build failed|NVCC compilation failed|NVRTC compilation failed}
             deepspeed     Unable to JIT load the * op
             report        {ninja: build stopped|collect2: error|detected in the compilation of}
-            python        Command * returned non-zero exit status & {cuda_utils|hip_utils|spirv_utils|ninja}
+            python        Command * returned non-zero exit status & {cuda_utils|hip_utils|ninja|ptxas}
             triton        {PTXASError|ptxas failed|PassManager::run failed}
             triton        {Pipeline failed while executing|failed to legalize operation}
             triton        Failures have been detected while processing an MLIR pass pipeline
-            sycl          {The program was built for|UR_RESULT_ERROR_PROGRAM_BUILD_FAILURE}
+            sycl          {The program was built for|Build program log for}
+            sycl          UR_RESULT_ERROR_PROGRAM_BUILD_FAILURE
             report        PI_ERROR_BUILD_PROGRAM_FAILURE
             sycl          ZE_RESULT_ERROR_MODULE_BUILD_FAILURE
             llama.cpp     compute pipeline creation failed
@@ -87,7 +89,7 @@ SIGNATURES = (
             libc          cannot open shared object file & {ImportError|OSError}
             libc          cannot open shared object file & while loading shared libraries
             libc          version * not found & {GLIBC|GLIBCXX}
-            report        {DLL load failed|Library not loaded}
+            report        {DLL load failed|Library not loaded|exit status 0xc0000139}
             python        {No module named|cannot import name}
             python        module * has no attribute & AttributeError
             torch         {_OpNamespace * object has no attribute|Numpy is not available}
@@ -115,6 +117,8 @@ SIGNATURES = (
         """,
         weak="""
             python        got an unexpected keyword argument
+            report        Could not run * with arguments
+            guess         {0xc0000135|The specified module could not be found}
             guess         AttributeError * Config object has no attribute
             # A model's own code was written for another release of transformers.
             guess         {AttributeError|TypeError} & transformers_modules * modeling

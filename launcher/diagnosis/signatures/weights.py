@@ -57,7 +57,7 @@ SIGNATURES = (
         """,
         weak="""
             transformers  Unable to load weights from pytorch checkpoint file
-            # These also come when a sound checkpoint is newer than the engine, or quantised in a way it misreads.
+            # These also come when the engine misreads a sound checkpoint, a new or quantised one.
             torch         size mismatch for * copying a param with shape
             transformers  You set ignore_mismatched_sizes to False
             accelerate    Trying to set a tensor of shape
