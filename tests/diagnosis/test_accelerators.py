@@ -14,6 +14,7 @@ LOGS = {
         "OutOfResources: out of resource: shared memory, Required: 98304, Hardware limit: 65536.",
         "ValueError: The toy kernel requires gfx950",
         "ValueError: The toy kernel requires SM100",
+        "KeyError: Unknown GPU architecture: gfx1012",
         f"GPU 0: Tesla V100\n{TOO_OLD}",
     ),
     "driver-too-old": (
@@ -31,6 +32,7 @@ LOGS = {
         "RuntimeError: No supported CUDA architectures found for major versions [12].",
         "nvcc fatal   : Unsupported gpu architecture 'compute_120'",
         "toy.py:1:0: error: failed to legalize operation 'tt.dot'",
+        "error: LLVM Translation failed for operation: toy.cast",
         "The program was built for 1 devices",
         "ggml_vulkan: compute pipeline creation failed for toy: ErrorOutOfHostMemory",
     ),

@@ -16,7 +16,9 @@ SIGNATURES = (
             rocm          {invalid device function|invalid kernel file|Unable to find code object}
             rocm          device kernel image is invalid & {HIP error|ROCm error|Triton Error [HIP]}
             rocm          HSA_STATUS_ERROR_{INVALID_ISA|INVALID_CODE_OBJECT|ILLEGAL_INSTRUCTION}
-            report        No compatible code objects found
+            report        {No compatible code objects found|Unknown GPU architecture: gfx}
+            report        One of GPU archs of * is invalid or not supported
+            report        does not support backend * with capability
             report        {rocBLAS error|Cannot read} * TensileLibrary
             report        Attempting to use hipBLASLt on a unsupported architecture
             llama.cpp     {has no device code compatible with|does not support 16-bit storage}

@@ -53,6 +53,7 @@ SIGNATURES = (
             triton        {PTXASError|ptxas failed|PassManager::run failed}
             triton        {Pipeline failed while executing|failed to legalize operation}
             triton        Failures have been detected while processing an MLIR pass pipeline
+            triton        {LLVM Translation failed for operation|failed to translate module to LLVM IR}
             sycl          {The program was built for|Build program log for}
             sycl          UR_RESULT_ERROR_PROGRAM_BUILD_FAILURE
             report        PI_ERROR_BUILD_PROGRAM_FAILURE
@@ -66,7 +67,10 @@ SIGNATURES = (
         """,
         weak="""
             triton        {Internal Triton PTX codegen error|triton.compiler.errors.CompilationError}
-            triton        {LLVM ERROR|Unsupported conversion from} & triton
+            triton        {LLVM ERROR|Unsupported conversion from|mlir_reproducer} & triton
+            # An assertion inside Triton's compiler aborts the process, with no Python traceback.
+            guess         {mlir|llvm|triton} * Assertion
+            guess         Assertion * failed & {mlir|include/llvm}
             guess         torch_extensions * so: cannot open shared object file
         """,
         warning="""
