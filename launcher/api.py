@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     dtype: Literal["bfloat16", "float16", "float32"]
     context: int
     concurrency: int
+    cache_tokens: int
     quantize: Literal["8bit", "6bit", "5bit", "4bit", "none"]
     cache_bits: Literal[8, 16]
     devices: Sequence[int]

@@ -21,8 +21,8 @@ FROM_LEADER_WORKER_SET = {"node_rank": "LWS_WORKER_INDEX", "leader": "LWS_LEADER
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None}
 # The settings that have flags, grouped as --help shows them. Every command also has --log-format.
 PLANNING = """
-    backend dtype context concurrency quantize cache_bits devices revision name trust_remote_code strict force
-    no_install from_source offline engine_python image nodes profile
+    backend dtype context concurrency cache_tokens quantize cache_bits devices revision name trust_remote_code
+    strict force no_install from_source offline engine_python image nodes profile
 """.split()
 SERVING = "host port api_key_file no_auth allow_origin allow_image_urls attach node_rank leader".split()
 DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
@@ -36,7 +36,15 @@ class Settings(BaseModel):
     context: int | None = Field(
         None, ge=16, description="Tokens in one request. Default: the model's, at most 32768."
     )
-    concurrency: int = Field(8, ge=1, le=1024, description="Requests that generate at once.")
+    concurrency: int = Field(
+        8, ge=1, le=1024, description="Requests that generate at once. A large GPU gets more by default."
+    )
+    cache_tokens: int | None = Field(
+        None,
+        ge=16,
+        le=2**31,
+        description="Tokens in the cache that requests share. Default: concurrency x context, if that fits.",
+    )
     quantize: Literal["8bit", "6bit", "5bit", "4bit", "none"] | None = Field(
         None, description="8bit, 6bit, 5bit, 4bit or none. Default: only when the model would not fit."
     )
@@ -135,21 +143,30 @@ class Settings(BaseModel):
         """A node that computes for the first one, and has no API of its own."""
         return self.nodes > 1 and bool(self.node_rank)
 
+    @property
+    def asked_concurrency(self) -> int | None:
+        """None if the user left it to the plan."""
+        return self.concurrency if "concurrency" in self.model_fields_set else None
+
     def changed(self, **values: object) -> "Settings":
         return self.model_copy(update=values)
 
     def flags(self) -> dict[str, Any]:
         """The flags that lead to these settings, on top of the user's variables and settings file."""
-        inherited = dict(self._inherited or Settings.model_construct())
-        values = {name: getattr(self, name) for name in (*PLANNING, *SERVING, *DEADLINES, "log_format")}
-        return {name: value for name, value in values.items() if value != inherited[name]} | {
-            "config": self._file
+        inherited = self._inherited or Settings.model_construct()
+        names = (*PLANNING, *SERVING, *DEADLINES, "log_format")
+        given = {
+            name: getattr(self, name) for name in names if getattr(self, name) != getattr(inherited, name)
         }
+        if self.asked_concurrency != inherited.asked_concurrency:
+            given["concurrency"] = self.concurrency
+        return given | {"config": self._file}
 
     def without_flags(self, *names: str) -> "Settings":
-        return self.changed(
-            **{name: getattr(self._inherited or Settings.model_construct(), name) for name in names}
-        )
+        inherited = self._inherited or Settings.model_construct()
+        settings = self.changed(**{name: getattr(inherited, name) for name in names})
+        settings.model_fields_set.difference_update(set(names) - inherited.model_fields_set)
+        return settings
 
     def key(self) -> str | None:
         if self.api_key_file is None:

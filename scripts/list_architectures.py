@@ -14,7 +14,9 @@ KEYS = """
 num_hidden_layers n_layer n_layers num_layers hidden_size n_embd d_model intermediate_size vocab_size
 num_attention_heads n_head n_heads num_heads num_key_value_heads head_dim multi_query max_position_embeddings
 n_positions max_seq_len kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim num_kv_shared_layers
-attn_layer_period attn_layer_offset"""
+attn_layer_period attn_layer_offset sliding_window attention_chunk_size num_experts_per_tok
+linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads linear_num_value_heads
+mamba_d_state mamba_d_conv mamba_expand mamba_n_groups mamba_n_heads state_size conv_kernel expand n_groups"""
 
 
 def defaults(config_class):

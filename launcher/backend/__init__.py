@@ -4,6 +4,7 @@ A package adds an engine by naming a Backend subclass in the `stoker.backends` e
 """
 
 from launcher.backend import require
+from launcher.backend.arguments import EngineArguments, Overrides
 from launcher.backend.conda import install_conda
 from launcher.backend.installs import finished_installs, install_once
 from launcher.backend.job import (
@@ -27,7 +28,7 @@ from launcher.hardware.ascend import ascend_folders, with_ascend_variables
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.hardware.toolkit import find_nvcc
 from launcher.models.chat_templates import template_for
-from launcher.models.model import Model
+from launcher.models.model import LayerCache, Model, RecurrentState
 from launcher.models.tensors import Tensor, list_tensors
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
@@ -38,11 +39,61 @@ from launcher.workers.sizes import WORKER_STEP_TOKENS
 from launcher.workspace import Workspace, in_use
 
 __all__ = [
-    "BYTES_PER_QUANTIZED_VALUE", "GIB", "MIB", "UNOPTIMISED", "WORKER_STEP_TOKENS", "Api", "Backend",
-    "Change", "ConversionCost", "Converter", "Device", "DeviceKind", "Dtype", "Environment", "Job", "Launch",
-    "Machine", "Memory", "Model", "Needs", "PythonNeeds", "Settings", "Setup", "Site", "StokerError",
-    "Support", "Tensor", "Version", "Workspace", "ascend_folders", "command_output", "decode", "digest",
-    "dotted", "download_source", "find_nvcc", "finished_installs", "in_use", "install_conda", "install_once",
-    "list_tensors", "make_venv", "options", "parse_version", "pins_of", "require", "run_task", "size", "slug",
-    "template_for", "with_ascend_variables", "worker_command", "write_atomically",
+    "BYTES_PER_QUANTIZED_VALUE",
+    "GIB",
+    "MIB",
+    "UNOPTIMISED",
+    "WORKER_STEP_TOKENS",
+    "Api",
+    "Backend",
+    "Change",
+    "ConversionCost",
+    "Converter",
+    "Device",
+    "DeviceKind",
+    "Dtype",
+    "EngineArguments",
+    "Environment",
+    "Job",
+    "Launch",
+    "LayerCache",
+    "Machine",
+    "Memory",
+    "Model",
+    "Needs",
+    "Overrides",
+    "PythonNeeds",
+    "RecurrentState",
+    "Settings",
+    "Setup",
+    "Site",
+    "StokerError",
+    "Support",
+    "Tensor",
+    "Version",
+    "Workspace",
+    "ascend_folders",
+    "command_output",
+    "decode",
+    "digest",
+    "dotted",
+    "download_source",
+    "find_nvcc",
+    "finished_installs",
+    "in_use",
+    "install_conda",
+    "install_once",
+    "list_tensors",
+    "make_venv",
+    "options",
+    "parse_version",
+    "pins_of",
+    "require",
+    "run_task",
+    "size",
+    "slug",
+    "template_for",
+    "with_ascend_variables",
+    "worker_command",
+    "write_atomically",
 ]  # fmt: skip

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from launcher.backend.arguments import EngineArguments
 from launcher.errors import StokerError
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.models.model import Model
@@ -45,6 +46,11 @@ class Job:
         return self.devices[0]
 
     @property
+    def arguments(self) -> EngineArguments:
+        """The user's words after `--`."""
+        return EngineArguments(self.settings.engine_args)
+
+    @property
     def named_environment(self) -> Environment | None:
         """The one that --engine-python names."""
         return next(
@@ -69,6 +75,20 @@ class Setup:
     cpu_layers: int = 0  # layers that stay on the CPU, since the accelerator is too small
     cpu_expert_layers: int = 0  # layers of which only the experts do
     cache_bits: int = 16  # 8: the cache is quantised
+    concurrency: int = 8  # requests that generate at once, in each copy
+    cache_size: int = 0  # read `cache_tokens`, which is never less than one context
+    stages: int = 1  # pipeline stages on each node
+    copies: int = 1  # data parallel: each has its own devices and cache
+
+    @property
+    def cache_tokens(self) -> int:
+        """The tokens that all requests to one copy share."""
+        return max(self.cache_size, self.context)
+
+    @property
+    def tensor_parallel(self) -> int:
+        """The devices that share each layer, in an engine that splits heads."""
+        return len(self.devices) // (self.stages * self.copies)
 
     @property
     def spills(self) -> bool:
@@ -81,8 +101,8 @@ class Setup:
 
     @property
     def shares(self) -> int:
-        """The number of devices, over all nodes."""
-        return len(self.devices) * self.nodes
+        """The number of devices that hold one copy, over all nodes."""
+        return len(self.devices) * self.nodes // self.copies
 
     @property
     def value_bytes(self) -> int:
@@ -102,10 +122,9 @@ class Setup:
     def tensor_parallel_cache_bytes(self, model: Model) -> int:
         """The cache on each device. Key heads are copied if devices outnumber them, and latents always."""
         shape = model.shape
-        ways = self.nodes * (
-            1 if shape.has_latent_attention else max(1, min(len(self.devices), shape.kv_heads))
-        )
-        return shape.kv_bytes_per_token * self.context * self.value_bytes // 2 // ways
+        ways = 1 if shape.has_latent_attention else max(1, min(self.tensor_parallel, shape.kv_heads))
+        whole = shape.kv_bytes_per_token * self.cache_tokens * self.value_bytes // 2
+        return whole // (ways * self.stages * self.nodes)
 
 
 @dataclass(frozen=True)

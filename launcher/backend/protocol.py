@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Setup
 from launcher.hardware.machine import DeviceKind, Machine
 from launcher.settings import Dtype, Settings
@@ -77,6 +78,10 @@ class Support:
     quantizes_cache: bool = False  # it can keep the cache in 8 bits
     spills_experts: bool = False  # it can keep a layer's experts on the CPU, and the rest on the device
     needs_to_spill: Needs | None = None  # replaces `needs` when the plan leaves work to the CPU
+    sizes_cache: bool = False  # it follows `Setup.cache_tokens`; if not, its cache is one context
+    most_concurrency: int | None = None  # the largest default for `Setup.concurrency`; None: always 8
+    pipelines: bool = False  # it follows `Setup.stages`
+    runs_copies: bool = False  # it follows `Setup.copies`
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,10 @@ class Backend(ABC):
         Like `memory`, it must depend on its arguments alone: the machine may be a profile.
         """
         return Support()
+
+    def overrides(self, job: Job) -> Overrides:
+        """What `job.arguments` say about memory and the split."""
+        return Overrides()
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         """The peak under full load. The default adds 1 GiB to the weights and one context of cache."""

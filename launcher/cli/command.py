@@ -16,7 +16,7 @@ from launcher.workspace import Workspace
 
 GROUPS = {"Planning": PLANNING, "Serving": SERVING, "Deadlines": DEADLINES}
 METAVARS = {
-    "N": ("context", "concurrency", "nodes", "port", "node_rank"),
+    "N": ("context", "concurrency", "cache_tokens", "nodes", "port", "node_rank"),
     "SECONDS": DEADLINES,
     "FILE": ("api_key_file", "engine_python"),
     "LIST": ("devices", "allow_origin"),

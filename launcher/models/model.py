@@ -27,6 +27,31 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class LayerCache:
+    """What one attention layer keeps for each token."""
+
+    layer: int
+    kind: Literal["full", "sliding", "chunked", "latent"]
+    heads: int  # for keys; a latent is one
+    head_values: int  # a key and a value, or the latent
+    window: int = 0  # the most tokens that a sliding or chunked layer reads
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.head_values
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """What one recurrent layer keeps for each request, however long that is."""
+
+    layer: int
+    heads: int
+    convolution_values: int
+    state_values: int
+
+
+@dataclass(frozen=True)
 class Shape:
     layers: int
     hidden: int
@@ -41,6 +66,10 @@ class Shape:
     hybrid: bool = False  # some layers keep a recurrent state in place of a cache
     experts: int = 0
     rope_scaling: str | None = None
+    caches: tuple[LayerCache, ...] = ()
+    states: tuple[RecurrentState, ...] = ()
+    active_experts: int = 0  # for each token
+    expert_intermediate: int = 0  # 0: as `intermediate`
 
     @property
     def has_latent_attention(self) -> bool:

@@ -87,7 +87,10 @@ class Fitter:
 
     def _setup(self, count: int, step: Precision) -> Setup:
         devices, nodes = self._job.devices[:count], self._settings.nodes
-        return Setup(devices, step.dtype, self._longest, step.quantize, nodes, cache_bits=step.cache_bits)
+        setup = Setup(devices, step.dtype, self._longest, step.quantize, nodes, cache_bits=step.cache_bits)
+        return replace(
+            setup, concurrency=self._settings.concurrency, cache_size=self._settings.cache_tokens or 0
+        )
 
     def _shorten(self, setups: list[Setup], least: int) -> Setup | None:
         """The longest context that fits, on as many devices as help."""

@@ -21,12 +21,10 @@ from launcher.backend import (
     require,
 )
 
-from . import common
+from .. import common
+from . import sizing
 
-RUNTIME = 5 * GIB // 4  # the CUDA context, captured graphs and kernel workspaces; an estimate
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
-STEP_TOKENS = 2048
-SPARE_TOKENS = 256  # it keeps a block for itself, and rounds each request up to whole blocks
 OLDEST_FOR = {
     "awq": (7, 5),
     "gptq": (7, 5),
@@ -90,12 +88,7 @@ class Vllm(Backend):
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
-        model = job.model
-        cache = setup.tensor_parallel_cache_bytes(model) * (setup.context + SPARE_TOKENS) // setup.context
-        cache += GIB if model.shape.hybrid else 0  # Recurrent states share the cache's memory.
-        overhead = RUNTIME + common.activation_bytes(model, setup, STEP_TOKENS)
-        host = (1 + 3 * len(setup.devices)) * GIB
-        return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
+        return sizing.serving_memory(job, support, setup)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, memory = job.model, job.settings, self.memory(job, support, setup)
@@ -103,31 +96,22 @@ class Vllm(Backend):
         installed = parse_version(site.environment.packages.get("vllm", ""))
         assert isinstance(support.needs, PythonNeeds)
         is_newest = installed >= (0, 24) if installed else support.needs.engine == NEWEST.extra
-        # With a fixed cache the share is only checked against what is free, so it must not exceed that.
-        share = min(min(memory.total, device.memory_free) / device.memory_total for device in setup.devices)
         arguments = options(
             host="127.0.0.1",
             port=site.port,
             served_model_name=site.name,
-            dtype=setup.dtype,
-            max_model_len=setup.context,
-            max_num_seqs=settings.concurrency,
-            max_num_batched_tokens=None if model.vision else max(STEP_TOKENS, settings.concurrency),
-            kv_cache_memory_bytes=memory.kv_cache,
-            gpu_memory_utilization=f"{max(0.01, share - 0.03):.2f}",
-            tensor_parallel_size=len(setup.devices),
             quantization=setup.quantize and ("fp8_per_tensor" if is_newest else "fp8"),
             trust_remote_code=settings.trust_remote_code,
             enable_auto_tool_choice=bool(parser),
             tool_call_parser=parser,
             disable_uvicorn_access_log=True,
         )
+        arguments += sizing.sizing_options(job, setup, memory)
         if job.device.kind == "cuda" and (not installed or installed >= (0, 19)):
             arguments += _kernels_that_need_no_nvcc(job)
         if setup.nodes > 1:
             rank = settings.node_rank or 0
             arguments += options(
-                pipeline_parallel_size=setup.nodes,
                 nnodes=setup.nodes,
                 node_rank=rank,
                 master_addr=settings.leader or "127.0.0.1",
