@@ -18,6 +18,7 @@ FULL_LAYER_PERIODS = {
     "olmo3": 4,
 }
 LLAMA4_PERIOD = 4
+SLIDING_IN_EVERY_LAYER = ("mistral", "mixtral", "ministral", "phi3", "phimoe", "starcoder2")
 RECURRENT_IN_EVERY_LAYER = ("falcon_h1",)
 
 
@@ -70,7 +71,7 @@ def _attention_kind(config: Config, layer: int) -> str:
     elif "use_sliding_window" in config.stated:
         slides = config.get("use_sliding_window") and layer >= config.number("max_window_layers")
     else:
-        slides = True  # If there is a window at all.
+        slides = config.get("model_type") in SLIDING_IN_EVERY_LAYER
     return "sliding_attention" if slides else "full_attention"
 
 
