@@ -3,8 +3,9 @@
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Job, Model, Setup, parse_version
+from launcher.backend import MIB, Job, Model, Pace, Setup, parse_version
 
+SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
 WIDEST_HEAD_ON_TURING = 256
 
@@ -38,8 +39,26 @@ def require_room_for_heads(job: Job) -> None:
         job.predict_failure("device-unsupported", message, "Use a GGUF file of this model.")
 
 
+def pace_with_graphs(job: Job, setup: Setup) -> Pace:
+    """Fitted to vLLM on an A100. The other engines that replay captured graphs are taken to be like it."""
+    if setup.device.kind == "cpu":
+        return Pace(0.7, seconds_per_layer=1e-3, unread_bytes=unread_bytes(job.model, setup))
+    return Pace(0.87, seconds_per_layer=0.11e-3, unread_bytes=unread_bytes(job.model, setup))
+
+
+def unread_bytes(model: Model, setup: Setup) -> int:
+    """A token of text reads neither the vision encoder nor, but for one row, the input embedding."""
+    embedding = model.shape.vocabulary * model.shape.hidden if model.weights.has_output_layer else 0
+    return (embedding + model.weights.vision_values) * setup.value_bytes
+
+
 def activation_bytes(model: Model, setup: Setup, tokens: int) -> int:
-    """For each device, in a forward pass over this many tokens."""
+    """For each device, in a forward pass over at most this many tokens, with an image if it reads them."""
+    return forward_bytes(model, setup, min(tokens, setup.cache_tokens)) + (
+        VISION_ENCODER if model.vision else 0
+    )
+
+
+def forward_bytes(model: Model, setup: Setup, tokens: int) -> int:
     shape = model.shape
-    per_token = (3 * shape.intermediate // len(setup.devices) + 6 * shape.hidden) * setup.value_bytes
-    return min(tokens, setup.context) * per_token + (VISION_ENCODER if model.vision else 0)
+    return tokens * (3 * shape.intermediate // setup.tensor_parallel + 6 * shape.hidden) * setup.value_bytes

@@ -1,6 +1,7 @@
 """lmdeploy's PyTorch engine."""
 
 import math
+from dataclasses import replace
 
 from launcher.backend import (
     GIB,
@@ -10,11 +11,13 @@ from launcher.backend import (
     Launch,
     Memory,
     Model,
+    Overrides,
+    Pace,
     PythonNeeds,
     Setup,
     Site,
     Support,
-    options,
+    as_dtype,
     require,
     worker_command,
 )
@@ -24,6 +27,8 @@ from . import common
 RUNTIME = GIB  # the CUDA context and captured graphs; an estimate
 BLOCK_TOKENS = 64
 FEWEST_BLOCKS = 16
+RESERVED_BLOCKS = 2
+SPARE_STATES = 2
 STEP_TOKENS = 2048
 TOOL_PARSERS = {"qwen3-xml": "qwen3coder", "llama3": "llama3"}
 TOOL_PARSERS_BY_TYPE = {
@@ -70,19 +75,42 @@ class Lmdeploy(Backend):
             dtypes=("float16",) if is_awq else ("bfloat16", "float16"),
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(model),
+            sizes_cache=True,
+            most_concurrency=512,
         )
+
+    def overrides(self, job: Job) -> Overrides:
+        given = job.arguments
+        blocks = given.number("--num-gpu-blocks")
+        return Overrides(
+            context=given.number("--session-len"),
+            concurrency=given.number("--max-batch-size"),
+            cache_tokens=blocks and max(1, blocks - RESERVED_BLOCKS) * BLOCK_TOKENS,
+            cache_bytes=None if blocks else _share_of_the_rest(job),
+            cache_bits=8 if given.number("--quant-policy") in (4, 8) else None,
+            dtype=as_dtype(given.text("--dtype")),
+            tensor_parallel=given.number("--tp"),
+        )
+
+    def pace(self, job: Job, setup: Setup) -> Pace:
+        return common.pace_with_graphs(job, setup)
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model = job.model
-        cache = setup.tensor_parallel_cache_bytes(model) * _blocks(job, setup) * BLOCK_TOKENS // setup.context
-        logits = 2 * STEP_TOKENS * model.shape.vocabulary
-        overhead = RUNTIME + logits + common.activation_bytes(model, setup, STEP_TOKENS)
+        slots = replace(setup, context=_blocks(job, setup) * BLOCK_TOKENS, cache_size=0)
+        cache = slots.tensor_parallel_cache_bytes(model) // (2 if setup.cache_bits == 8 else 1)
+        state = sum(2 * state.convolution_values + 4 * state.state_values for state in model.shape.states)
+        cache += state * (setup.concurrency + SPARE_STATES) // setup.tensor_parallel
+        step = job.arguments.number("--max-prefill-token-num") or STEP_TOKENS
+        logits = (2 * step + common.SAMPLER_BYTES * setup.concurrency) * model.shape.vocabulary
+        overhead = RUNTIME + int(logits) + common.activation_bytes(model, setup, step)
         host = (2 + 2 * len(setup.devices)) * GIB
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         settings, dialect = job.settings, job.model.tool_format
-        arguments = options(
+        arguments = job.arguments.other_options(
+            {"--num-gpu-blocks": ("--cache-max-entry-count",)},
             backend="pytorch",
             server_name="127.0.0.1",
             server_port=site.port,
@@ -91,7 +119,7 @@ class Lmdeploy(Backend):
             tp=len(setup.devices),
             session_len=setup.context,
             num_gpu_blocks=_blocks(job, setup),
-            max_batch_size=settings.concurrency,
+            max_batch_size=setup.concurrency,
             max_prefill_token_num=STEP_TOKENS,
             # It would otherwise guess a template from words in the folder's path.
             chat_template="hf" if job.model.chat_template or not job.model.vision else None,
@@ -129,5 +157,15 @@ def _reads_quantization(job: Job) -> bool:
 
 
 def _blocks(job: Job, setup: Setup) -> int:
-    """lmdeploy silently cuts the context to the cache, so the cache has a spare block for each request."""
-    return max(FEWEST_BLOCKS, math.ceil(setup.context / BLOCK_TOKENS) + job.settings.concurrency)
+    """It silently cuts the context to what its reserve leaves. Each further request starts a block too."""
+    needed = math.ceil(setup.cache_tokens / BLOCK_TOKENS) + RESERVED_BLOCKS + setup.concurrency - 1
+    return job.arguments.number("--num-gpu-blocks") or max(FEWEST_BLOCKS, needed)
+
+
+def _share_of_the_rest(job: Job) -> int | None:
+    """The bytes that --cache-max-entry-count takes of what the weights and the runtime leave."""
+    if not (share := job.arguments.share("--cache-max-entry-count")):
+        return None
+    devices = job.devices[: job.arguments.number("--tp") or len(job.settings.devices or [0])]
+    weights = Setup(devices, "float16", BLOCK_TOKENS).weight_bytes(job.model)
+    return max(1, int(share * (job.device.memory_free - weights - 2 * RUNTIME)))

@@ -13,6 +13,7 @@ from launcher.backend import (
     Launch,
     Memory,
     Model,
+    Pace,
     PythonNeeds,
     Setup,
     Site,
@@ -61,6 +62,16 @@ class Mii(Backend):
             reads_config_dtype=True,
             isolate=True,  # It unpickles a ds_model_config.pkl if it finds one.
             runs_code_unasked=True,
+            sizes_cache=True,
+            most_concurrency=64,
+        )
+
+    def pace(self, job: Job, setup: Setup) -> Pace:
+        """It captures no graphs, so each layer's kernels are launched from Python. An estimate."""
+        return Pace(
+            0.8,
+            least_seconds=0.4e-3 * job.model.shape.layers,
+            unread_bytes=common.unread_bytes(job.model, setup),
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
@@ -69,6 +80,7 @@ class Mii(Backend):
         # Unlike most engines it holds tied weights twice, and reads the whole model into main memory.
         output_layer = model.shape.vocabulary * model.shape.hidden * setup.value_bytes
         overhead = RUNTIME + output_layer + common.activation_bytes(model, setup, WORKER_STEP_TOKENS)
+        overhead += int(common.SAMPLER_BYTES * setup.concurrency * model.shape.vocabulary)
         host = 2 * GIB + model.weights.stored_bytes
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
@@ -78,7 +90,7 @@ class Mii(Backend):
             name=site.name,
             port=site.port,
             context=setup.context,
-            concurrency=settings.concurrency,
+            concurrency=setup.concurrency,
             blocks=_blocks(job, setup),
             trust_remote_code=settings.trust_remote_code,
         )
@@ -134,5 +146,5 @@ def _block_tokens(model: Model) -> int:
 
 
 def _blocks(job: Job, setup: Setup) -> int:
-    """One full context, and the part of a block that each request leaves unused."""
-    return math.ceil(setup.context / _block_tokens(job.model)) + job.settings.concurrency
+    """The shared cache, and the part of a block that each request leaves unused."""
+    return math.ceil(setup.cache_tokens / _block_tokens(job.model)) + setup.concurrency

@@ -72,6 +72,10 @@ class Plan:
     changes: Sequence[Mapping[str, Any]]
     rejected: Sequence[Mapping[str, Any]]
     _document: Mapping[str, Any] = field(repr=False)
+    concurrency: int = 8
+    cache_tokens: int = 0
+    data_parallel: int = 1
+    speed: Mapping[str, float] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dict(self._document)

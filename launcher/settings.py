@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from platformdirs import user_cache_path, user_config_path
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, ValidationError, field_validator
@@ -19,6 +19,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 FORMAT = 1
 FROM_LEADER_WORKER_SET = {"node_rank": "LWS_WORKER_INDEX", "leader": "LWS_LEADER_ADDRESS"}
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None}
+DTYPE_ALIASES |= {"float": "float32"}
 # The settings that have flags, grouped as --help shows them. Every command also has --log-format.
 PLANNING = """
     backend dtype context concurrency cache_tokens quantize cache_bits devices revision name trust_remote_code
@@ -204,7 +205,18 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
         raise usage_error(
             f"--node-rank is {settings.node_rank}, of {settings.nodes} nodes.", "Ranks count from 0."
         )
+    if settings.context and settings.cache_tokens and settings.cache_tokens < settings.context:
+        message = (
+            f"--cache-tokens {settings.cache_tokens} cannot hold one request of --context {settings.context}."
+        )
+        raise usage_error(message, f"Give --cache-tokens {settings.context} or more, or a shorter --context.")
     return settings
+
+
+def as_dtype(word: str | None) -> Dtype | None:
+    """The dtype that a word such as "half" stands for; None for any other word."""
+    name = DTYPE_ALIASES.get(word or "", word)
+    return next((dtype for dtype in get_args(Dtype) if dtype == name), None)
 
 
 def is_service_link(value: object) -> bool:

@@ -81,12 +81,14 @@ class Mindie(Backend):
             dtypes=("bfloat16", "float16"),
             dequantize=common.has_legacy_weights(model),
             reads_config_dtype=True,
+            sizes_cache=True,
+            most_concurrency=128,
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         memory = super().memory(job, support, setup)
         # It takes the cache's size in whole gigabytes, and rounds each request up to a block.
-        spare = memory.kv_cache * config.BLOCK_TOKENS * job.settings.concurrency // setup.context
+        spare = memory.kv_cache * config.BLOCK_TOKENS * setup.concurrency // setup.cache_tokens
         cache = math.ceil((memory.kv_cache + spare) / GIB) * GIB
         overhead = RUNTIME + common.activation_bytes(job.model, setup, setup.context)
         return replace(memory, kv_cache=cache, overhead=overhead, host=2 * memory.host)

@@ -33,7 +33,7 @@ def fill(
     cache_gb: int,
 ) -> None:
     server, backend, deploy, weights, schedule = _sections(document)
-    count, batch = len(setup.devices), settings.concurrency
+    count, batch = len(setup.devices), setup.concurrency
     server |= {"ipAddress": "127.0.0.1", "port": port, "httpsEnabled": False}
     # No management route checks a token, so they stay on our private port, where the gateway hides them.
     _where_present(server, managementIpAddress="127.0.0.1", managementPort=port, metricsPort=port)

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Iterable
+from dataclasses import replace
 
 from launcher.backend import (
     GIB,
@@ -12,11 +13,14 @@ from launcher.backend import (
     Launch,
     Machine,
     Memory,
+    Overrides,
+    Pace,
     Settings,
     Setup,
     Site,
     StokerError,
     Support,
+    as_dtype,
     dotted,
     options,
     parse_version,
@@ -42,6 +46,9 @@ READS = ("gptq", "awq", "marlin", "compressed-tensors", "fp8")
 # It takes presence_penalty plus 2 for a repetition penalty, and has its own shape for response_format.
 MISREAD = {"presence_penalty", "response_format"}
 QUANTIZERS = {"8bit": "bitsandbytes", "4bit": "bitsandbytes-nf4"}
+GIVEN_QUANTIZERS = {name: bits for bits, name in QUANTIZERS.items()}
+GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
+BITSANDBYTES_SECONDS_PER_LAYER = 1e-3
 
 
 class Tgi(Backend):
@@ -80,13 +87,39 @@ class Tgi(Backend):
             flash_attention=True,
             dequantize=common.has_legacy_weights(model),
             isolate=True,  # It loads every safetensors file that it sees, whatever the index says.
+            sizes_cache=is_native,
+            most_concurrency=256 if is_native else None,
         )
+
+    def overrides(self, job: Job) -> Overrides:
+        given = job.arguments
+        return Overrides(
+            context=given.number("--max-total-tokens"),
+            concurrency=given.number("--max-batch-size"),
+            cache_tokens=given.number("--max-batch-total-tokens"),
+            memory_share=given.share("--cuda-memory-fraction"),
+            cache_bits=8 if given.has("--kv-cache-dtype") else None,
+            dtype=as_dtype(given.text("--dtype")),
+            quantize=None
+            if job.model.weights.quantization
+            else GIVEN_QUANTIZERS.get(given.text("--quantize") or ""),
+            tensor_parallel=given.number("--num-shard"),
+        )
+
+    def pace(self, job: Job, setup: Setup) -> Pace:
+        pace = common.pace_with_graphs(job, setup)
+        if setup.quantize:  # bitsandbytes runs without graphs, at about the speed of transformers.
+            return replace(pace, least_seconds=BITSANDBYTES_SECONDS_PER_LAYER * job.model.shape.layers)
+        return pace
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model = job.model
         # Its warm-up reads one whole context in a single pass, as two requests with a full cache each.
-        overhead = RUNTIME + common.activation_bytes(model, setup, setup.context)
-        cache = 2 * setup.tensor_parallel_cache_bytes(model)
+        step = job.arguments.number("--max-batch-prefill-tokens") or setup.context
+        overhead = RUNTIME + common.activation_bytes(model, setup, step)
+        overhead += int(common.SAMPLER_BYTES * setup.concurrency * model.shape.vocabulary)
+        held = replace(setup, cache_size=max(setup.cache_tokens, 2 * setup.context))
+        cache = held.tensor_parallel_cache_bytes(model) // (2 if setup.cache_bits == 8 else 1)
         host = (1 + 3 * len(setup.devices)) * GIB
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
@@ -126,10 +159,11 @@ SERVER_VARIABLES = {"USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "HF_HUB
 
 def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, model: str) -> tuple[str, ...]:
     """Only names that every tag accepts. It gets no key: it would log it."""
-    share = min(
-        min(memory.total * 1.05, device.memory_free) / device.memory_total for device in setup.devices
-    )
-    return options(
+    wanted = memory.total + min(memory.total // 20, GIB // 2)
+    share = min(min(wanted, device.memory_free) / device.memory_total for device in setup.devices)
+    # A flag that is given twice is fatal.
+    return job.arguments.other_options(
+        {"--max-input-length": ("--max-input-tokens",)},
         model_id=model,
         num_shard=len(setup.devices),
         # With any stored quantisation, --dtype is fatal.
@@ -138,7 +172,7 @@ def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, m
         max_input_length=setup.context - 1,
         max_total_tokens=setup.context,
         max_batch_prefill_tokens=setup.context,
-        max_concurrent_requests=job.settings.concurrency + 256,
+        max_concurrent_requests=5 * setup.concurrency + 256,
         max_stop_sequences=20,
         cuda_memory_fraction=f"{min(1, share + 0.005):.2f}",
         trust_remote_code=job.settings.trust_remote_code,

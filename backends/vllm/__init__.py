@@ -10,6 +10,8 @@ from launcher.backend import (
     Job,
     Launch,
     Memory,
+    Overrides,
+    Pace,
     PythonNeeds,
     Setup,
     Site,
@@ -83,9 +85,19 @@ class Vllm(Backend):
             dtypes=("float16",) if only_float16 else SIXTEEN_BITS if stored else Support.dtypes,
             quantizes=() if needs_float32 else ("8bit",),
             spans_nodes=True,
+            sizes_cache=True,
+            most_concurrency=1024,
+            pipelines=True,
+            runs_copies=True,
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(job.model),
         )
+
+    def overrides(self, job: Job) -> Overrides:
+        return sizing.read_overrides(job)
+
+    def pace(self, job: Job, setup: Setup) -> Pace:
+        return common.pace_with_graphs(job, setup)
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         return sizing.serving_memory(job, support, setup)

@@ -1,32 +1,154 @@
-"""The flags that decide vLLM's memory and split: ours from the plan, and the user's read into it."""
+"""vLLM's memory, and the flags that decide it: ours from the plan, and the user's read into it.
 
-from launcher.backend import GIB, Job, Memory, Setup, Support, options
+The constants are fitted to what vLLM logged on real cards; docs/performance.md has the errors.
+"""
+
+import math
+
+from launcher.backend import GIB, MIB, Job, Memory, Model, Overrides, PythonNeeds, Setup, Support, as_dtype
 
 from .. import common
+from .cache import cache_bytes
 
-RUNTIME = 5 * GIB // 4  # the CUDA context, captured graphs and kernel workspaces; an estimate
-STEP_TOKENS = 2048
-SPARE_TOKENS = 256  # it keeps a block for itself, and rounds each request up to whole blocks
+DEVICE_CONTEXT = 850 * MIB  # CUDA's, and its libraries' workspaces
+NCCL_OVER_NVLINK, NCCL = 3 * GIB, 512 * MIB  # its buffers on each device
+ALL_TO_ALL = 480 * MIB  # more, for a mixture of experts
+LATENT_WORKSPACE = 384 * MIB
+GRAPHS, GRAPHS_PER_LAYER, GRAPHS_FOR_EXPERTS = 460 * MIB, 15 * MIB, 300 * MIB  # from 256 sequences on
+MARLIN_TILE, MXFP4_PADDING = 64, 0.12
+STEP_TOKENS, LARGE_STEP_TOKENS, LARGEST_STEP_TOKENS, IMAGE_STEP_TOKENS = 2048, 8192, 16384, 2560
+# With a fixed cache it only checks that this share is free, so a true one could only make the start fail.
+NOMINAL_SHARE = "0.05"
+ALIASES = {
+    "--tensor-parallel-size": ("-tp",),
+    "--pipeline-parallel-size": ("-pp",),
+    "--data-parallel-size": ("-dp",),
+    "--kv-cache-memory-bytes": ("--kv-cache-memory", "--gpu-memory-utilization", "--num-gpu-blocks-override"),
+    "--gpu-memory-utilization": ("--num-gpu-blocks-override",),
+}
+
+
+def read_overrides(job: Job) -> Overrides:
+    given = job.arguments
+    cache_type, cache = given.text("--kv-cache-dtype"), _given_cache_bytes(job)
+    quantizes = (given.text("--quantization", "-q") or "").startswith("fp8")
+    blocks = given.number("--num-gpu-blocks-override")
+    return Overrides(
+        context=given.number("--max-model-len"),
+        concurrency=given.number("--max-num-seqs"),
+        cache_tokens=blocks and blocks * (given.number("--block-size") or 16),
+        cache_bytes=cache,
+        memory_share=None if cache or blocks else given.share("--gpu-memory-utilization"),
+        cache_bits=None if cache_type is None else 8 if "8" in cache_type else 16,
+        dtype=as_dtype(given.text("--dtype")),
+        quantize="8bit" if quantizes and not job.model.weights.quantization else None,
+        tensor_parallel=given.number("--tensor-parallel-size", "-tp"),
+        pipeline_parallel=given.number("--pipeline-parallel-size", "-pp"),
+        data_parallel=given.number("--data-parallel-size", "-dp"),
+    )
 
 
 def serving_memory(job: Job, support: Support, setup: Setup) -> Memory:
-    model = job.model
-    cache = setup.tensor_parallel_cache_bytes(model) * (setup.context + SPARE_TOKENS) // setup.context
-    cache += GIB if model.shape.hybrid else 0  # Recurrent states share the cache's memory.
-    overhead = RUNTIME + common.activation_bytes(model, setup, STEP_TOKENS)
-    host = (1 + 3 * len(setup.devices)) * GIB
-    return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
+    step = _step_tokens(job, setup)
+    # Newer releases schedule the next step while one runs.
+    is_old = isinstance(support.needs, PythonNeeds) and support.needs.engine != "vllm"
+    cache = cache_bytes(job.model, setup, step, 1 if is_old else 1 + setup.stages * setup.nodes)
+    offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
+    weights = _weight_bytes(job.model, support, setup)
+    return Memory(
+        max(0, weights - offloaded),
+        max(cache.total, _given_cache_bytes(job) or 0),
+        _runtime_bytes(job, setup) + _activation_bytes(job.model, setup, step),
+        host=setup.copies * GIB + len(setup.devices) * (3 * GIB + min(weights, offloaded)),
+        kv_cache_min=cache.one_request,
+    )
 
 
 def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:
-    share = min(min(memory.total, device.memory_free) / device.memory_total for device in setup.devices)
-    return options(
+    stages = setup.stages * setup.nodes
+    return job.arguments.other_options(
+        ALIASES,
         dtype=setup.dtype,
         max_model_len=setup.context,
         max_num_seqs=setup.concurrency,
-        max_num_batched_tokens=None if job.model.vision else max(STEP_TOKENS, setup.concurrency),
+        # It raises its own default to hold the largest image.
+        max_num_batched_tokens=None if job.model.vision else _step_tokens(job, setup),
+        kv_cache_dtype="fp8" if setup.cache_bits == 8 else None,
         kv_cache_memory_bytes=memory.kv_cache,
-        gpu_memory_utilization=f"{max(0.01, share - 0.03):.2f}",
-        tensor_parallel_size=len(setup.devices),
-        pipeline_parallel_size=setup.nodes if setup.nodes > 1 else None,
+        gpu_memory_utilization=NOMINAL_SHARE,
+        tensor_parallel_size=setup.tensor_parallel,
+        pipeline_parallel_size=stages if stages > 1 else None,
+        data_parallel_size=setup.copies if setup.copies > 1 else None,
     )
+
+
+def _given_cache_bytes(job: Job) -> int | None:
+    return job.arguments.number("--kv-cache-memory-bytes", "--kv-cache-memory")
+
+
+def _step_tokens(job: Job, setup: Setup) -> int:
+    if given := job.arguments.number("--max-num-batched-tokens"):
+        return given
+    memory = setup.device.memory_total
+    is_large = memory >= 70 * GIB and setup.device.kind != "cpu"
+    if job.model.vision:
+        return (
+            LARGEST_STEP_TOKENS
+            if memory >= 160 * GIB
+            else LARGE_STEP_TOKENS
+            if is_large
+            else IMAGE_STEP_TOKENS
+        )
+    return LARGE_STEP_TOKENS if is_large and setup.concurrency >= 64 else max(STEP_TOKENS, setup.concurrency)
+
+
+def _weight_bytes(model: Model, support: Support, setup: Setup) -> int:
+    """More than the files: padding, a vision encoder's buffers, and tables of rotary positions."""
+    shape, padding = model.shape, _expert_padding(model) // setup.shares
+    head_sizes = {cache.head_values // 2 for cache in shape.caches if cache.kind != "latent"}
+    positions = shape.context * sum(head_sizes) * setup.value_bytes  # Every device has them whole.
+    vision = common.VISION_ENCODER if model.vision else 0
+    return setup.weight_bytes(model, support.dequantize) + padding + positions + vision
+
+
+def _expert_padding(model: Model) -> int:
+    """The 4-bit kernels round each expert's width up to whole tiles and groups."""
+    stored, width = model.weights.quantization, model.shape.expert_intermediate or model.shape.intermediate
+    if stored is None or stored.bits > 4 or not model.shape.experts:
+        return 0
+    extra = (
+        MXFP4_PADDING
+        if stored.method == "mxfp4"
+        else -width % math.lcm(MARLIN_TILE, stored.group_size) / width
+    )
+    return int(model.weights.packed_bytes * extra)
+
+
+def _runtime_bytes(job: Job, setup: Setup) -> int:
+    shape, device = job.model.shape, setup.device
+    graphs = (
+        GRAPHS
+        + GRAPHS_PER_LAYER * shape.layers // setup.stages
+        + (GRAPHS_FOR_EXPERTS if shape.experts else 0)
+    )
+    captured = 0 if job.arguments.has("--enforce-eager") else 0.4 + 0.6 * min(1, setup.concurrency / 256)
+    has_nvlink = device.capability[:1] in ((9,), (10,))
+    nccl = NCCL_OVER_NVLINK if has_nvlink and setup.tensor_parallel > 1 else NCCL
+    is_alone = setup.shares == 1 and not (shape.experts and setup.copies > 1)  # Copies share their experts.
+    links = 0 if is_alone else nccl + (ALL_TO_ALL if shape.experts else 0)
+    return (
+        DEVICE_CONTEXT
+        + int(graphs * captured)
+        + links
+        + (LATENT_WORKSPACE if shape.has_latent_attention else 0)
+    )
+
+
+def _activation_bytes(model: Model, setup: Setup, step: int) -> int:
+    """The forward pass or the sampler, whichever is larger; the experts' workspace stays through both."""
+    shape = model.shape
+    forward = common.forward_bytes(model, setup, step)
+    sampler = int(common.SAMPLER_BYTES * setup.concurrency * shape.vocabulary)
+    width = (shape.expert_intermediate or shape.intermediate) // setup.tensor_parallel
+    per_expert = (max(2 * width, shape.hidden) + max(width, shape.hidden)) * setup.value_bytes
+    return max(forward, sampler) + (step * shape.active_experts * per_expert if shape.experts else 0)

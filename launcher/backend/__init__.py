@@ -15,6 +15,7 @@ from launcher.backend.job import (
     Environment,
     Job,
     Memory,
+    Pace,
     Setup,
 )
 from launcher.backend.protocol import Api, Backend, Converter, Launch, Needs, Site, Support
@@ -33,7 +34,7 @@ from launcher.models.tensors import Tensor, list_tensors
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
 from launcher.process.task import run_task
-from launcher.settings import Dtype, Settings
+from launcher.settings import Dtype, Settings, as_dtype
 from launcher.units import GIB, MIB, Version, dotted, parse_version, size
 from launcher.workers.sizes import WORKER_STEP_TOKENS
 from launcher.workspace import Workspace, in_use
@@ -62,6 +63,7 @@ __all__ = [
     "Model",
     "Needs",
     "Overrides",
+    "Pace",
     "PythonNeeds",
     "RecurrentState",
     "Settings",
@@ -72,6 +74,7 @@ __all__ = [
     "Tensor",
     "Version",
     "Workspace",
+    "as_dtype",
     "ascend_folders",
     "command_output",
     "decode",

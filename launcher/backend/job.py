@@ -1,5 +1,6 @@
 """What a backend is asked about: the job, a way to run it, and the memory which that takes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,15 +110,17 @@ class Setup:
         return 4 if self.dtype == "float32" else 2
 
     def weight_bytes(self, model: Model, dequantize: bool = False) -> int:
-        """The size of the weights on each device."""
-        weights = model.weights
-        if dequantize:
-            return weights.parameters * self.value_bytes // self.shares
+        """The size of the weights on the fullest device."""
+        weights, shape, stages = model.weights, model.shape, self.stages * self.nodes
         shrunk = weights.linear_values if self.quantize else 0
         quantized = int(shrunk * BYTES_PER_QUANTIZED_VALUE.get(self.quantize or "", 0))
-        return (
-            (weights.plain_values - shrunk) * self.value_bytes + weights.packed_bytes + quantized
-        ) // self.shares
+        whole = (weights.plain_values - shrunk) * self.value_bytes + weights.packed_bytes + quantized
+        whole = weights.parameters * self.value_bytes if dequantize else whole
+        if stages > 1:  # A stage has whole layers; the first has the embedding too, and the last the output.
+            table = min(shape.vocabulary * shape.hidden * self.value_bytes, whole // 2)
+            layers = whole - table * (2 if weights.has_output_layer else 1)
+            whole = table + layers * math.ceil(shape.layers / stages) // shape.layers
+        return whole // self.tensor_parallel
 
     def tensor_parallel_cache_bytes(self, model: Model) -> int:
         """The cache on each device. Key heads are copied if devices outnumber them, and latents always."""
@@ -135,10 +138,22 @@ class Memory:
     kv_cache: int
     overhead: int
     host: int = 0
+    kv_cache_min: int | None = None  # one request of full context; None: the planner works it out
 
     @property
     def total(self) -> int:
         return self.weights + self.kv_cache + self.overhead
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How long one client waits for a token: the time to read the weights, and fixed costs."""
+
+    bandwidth_share: float  # of the memory's bandwidth, that the engine reaches
+    seconds_per_token: float = 0
+    seconds_per_layer: float = 0
+    least_seconds: float = 0  # where the CPU cannot hand the device its work any faster
+    unread_bytes: int = 0  # of `Memory.weights`, besides the experts that a token does not use
 
 
 @dataclass(frozen=True)

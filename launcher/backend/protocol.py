@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from launcher.backend.arguments import Overrides
-from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Setup
+from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup
 from launcher.hardware.machine import DeviceKind, Machine
 from launcher.settings import Dtype, Settings
 from launcher.units import GIB
@@ -149,11 +149,15 @@ class Backend(ABC):
         return Overrides()
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
-        """The peak under full load. The default adds 1 GiB to the weights and one context of cache."""
+        """The peak under full load. The default adds 1 GiB to the weights and the cache."""
         weights = setup.weight_bytes(job.model, support.dequantize)
         return Memory(
             weights, setup.tensor_parallel_cache_bytes(job.model), GIB, host=2 * GIB * len(setup.devices)
         )
+
+    def pace(self, job: Job, setup: Setup) -> Pace | None:
+        """What the plan estimates the speed from. None: it gives no estimate."""
+        return None
 
     def conversion_cost(self, job: Job, support: Support, setup: Setup) -> ConversionCost:
         """What `support.converter` takes. The default is three bytes of disk for each parameter."""

@@ -29,9 +29,10 @@ def _show_plan(plan: "Plan") -> None:
     recipe = plan.recipe
     sections = {
         "Machine": [f"{machine.name}: {machine.describe()}" if machine.is_profile else machine.describe()],
-        "Warning": [f"{problem.message} {problem.fix}" for problem in machine.unusable],
+        "Warning": [f"{problem.message} {problem.fix}" for problem in machine.unusable] + list(plan.warnings),
         "Model": [plan.model.describe()],
         "Engine": [f"{plan.describe()} ({plan.reason})"],
+        "Capacity": [plan.describe_capacity()],
         "Memory": _memory_lines(plan),
         "Changes": list(map(str, plan.changes)),
         "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
@@ -54,7 +55,7 @@ def _memory_lines(plan: "Plan") -> list[str]:
     parts = {"# weights": memory.weights, "= cache": memory.kv_cache, "+ overhead": memory.overhead}
     scale = BAR_WIDTH / max(plan.available, memory.total)
     bar = "".join(label[0] * max(1, round(amount * scale)) for label, amount in parts.items())
-    each = " on each device" if plan.setup.shares > 1 else ""
+    each = " on each device" if plan.setup.shares * plan.setup.copies > 1 else ""
     if plan.setup.device.integrated:
         each = f", and {size(memory.host)} of the same memory for the host"
     return [

@@ -34,7 +34,7 @@ def attach_arguments(plan: Plan, port: int) -> list[str]:
     flags = options(
         backend=plan.backend,
         name=plan.name,
-        concurrency=plan.job.settings.concurrency,
+        concurrency=plan.setup.concurrency,
         context=plan.setup.context,
         log_format="json",
     )
@@ -57,7 +57,8 @@ def _pinned(plan: Plan) -> list[str]:
         context=setup.context,
         quantize=setup.quantize or "none",
         cache_bits=setup.cache_bits if plan.support.quantizes_cache else None,
-        concurrency=settings.concurrency,
+        concurrency=setup.concurrency,
+        cache_tokens=setup.cache_tokens if plan.support.sizes_cache else None,
         devices=None if on_cpu else tuple(range(len(setup.devices))),
         nodes=setup.nodes if setup.nodes > 1 else None,
         name=plan.name,

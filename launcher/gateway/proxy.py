@@ -19,7 +19,8 @@ from launcher.gateway.metrics import Metrics
 from launcher.gateway.upstream import Traffic, Upstream
 from launcher.workspace import Workspace
 
-QUEUE_LIMIT = 256  # requests that may wait, besides the ones that generate
+SHORTEST_QUEUE = 256
+WAITING_FOR_EACH_RUNNING = 4
 SHORTEST_ENGINE_KEEP_ALIVE = 5  # uvicorn's and llama.cpp's; reusing an older connection races with its close
 
 T = TypeVar("T")
@@ -43,6 +44,11 @@ class EngineProxy:
     @property
     def is_ready(self) -> bool:
         return self._upstream is not None and not self.is_draining
+
+    @property
+    def queue_limit(self) -> int:
+        """The requests that may wait, besides the ones that generate."""
+        return max(SHORTEST_QUEUE, WAITING_FOR_EACH_RUNNING * self.concurrency)
 
     @property
     def stage(self) -> str:
@@ -70,9 +76,11 @@ class EngineProxy:
         if self.plan:
             self.metrics.restarts.inc()
         self._upstream, self.plan = upstream, plan
-        context = plan.get("context")
+        if "concurrency" in plan:  # An attached engine has no plan.
+            self.concurrency = plan["concurrency"] * plan["data_parallel"]
+        cache = plan.get("cache_tokens") or plan.get("context")
         self._admission = (
-            KvAdmission(context, self.concurrency) if upstream.api.overflow_error and context else None
+            KvAdmission(cache, self.concurrency) if upstream.api.overflow_error and cache else None
         )
         self.metrics.describe_plan(self.name, plan)
 
@@ -91,8 +99,8 @@ class EngineProxy:
     @contextmanager
     def admitted(self) -> Iterator[Upstream]:
         upstream = self.upstream()
-        if self.traffic.in_flight >= self.concurrency + QUEUE_LIMIT:
-            raise HttpError(429, f"The queue of {QUEUE_LIMIT} requests is full.", "overloaded")
+        if self.traffic.in_flight >= self.concurrency + self.queue_limit:
+            raise HttpError(429, f"The queue of {self.queue_limit} requests is full.", "overloaded")
         self.traffic.in_flight += 1
         started = time.monotonic()
         try:

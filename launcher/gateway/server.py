@@ -23,7 +23,7 @@ from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.upstream import Upstream
 from launcher.workspace import Workspace
 
-OPEN_FILES = 16384
+OPEN_FILES = 65536
 IDLE_CONNECTION_SECONDS = 75
 
 # It logs a traceback for every malformed request.

@@ -14,7 +14,7 @@ from launcher.gateway.adapt import COMPLETIONS, adapt
 from launcher.gateway.body import read_body
 from launcher.gateway.errors import HttpError
 from launcher.gateway.normalizer import normalize_completion
-from launcher.gateway.proxy import PROXY, QUEUE_LIMIT, EngineProxy
+from launcher.gateway.proxy import PROXY, EngineProxy
 from launcher.gateway.streams import EventStream, event, payloads
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.text import MarkerSearch
@@ -72,7 +72,7 @@ async def info(request: web.Request) -> web.Response:
             "model_id": proxy.name,
             "model_sha": proxy.plan.get("model", {}).get("revision"),
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": proxy.concurrency + QUEUE_LIMIT,
+            "max_concurrent_requests": proxy.concurrency + proxy.queue_limit,
             "max_best_of": 1,
             "max_stop_sequences": MOST_STOPS,
             "max_input_tokens": context and context - 1,

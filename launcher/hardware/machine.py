@@ -40,6 +40,7 @@ class Device:
     gfx: str = ""  # AMD's instruction set
     partition: bool = False  # a MIG instance: a process can use only one
     integrated: bool = False  # its memory is part of the host's
+    bandwidth: int = 0  # of its memory, in bytes a second; 0: as its name suggests
 
     @property
     def is_integrated_chip(self) -> bool:

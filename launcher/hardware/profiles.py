@@ -63,15 +63,15 @@ class _Accelerator(_Memory):
     gfx: str = ""
     partition: bool = False
     integrated: bool | None = None  # None: as the chip suggests
+    bandwidth: Size | None = None  # each second
 
     def device(self, index: int) -> Device:
         total, free = self.total_and_free(0.97)
         device = Device(
             self.kind, self.name, total, free, str(index), self.capability, self.gfx, self.partition
         )
-        return replace(
-            device, integrated=device.is_integrated_chip if self.integrated is None else self.integrated
-        )
+        integrated = device.is_integrated_chip if self.integrated is None else self.integrated
+        return replace(device, integrated=integrated, bandwidth=int(self.bandwidth or 0))
 
     @model_validator(mode="after")
     def _cuda_needs_capability(self) -> "_Accelerator":
@@ -175,5 +175,6 @@ def to_toml(machine: Machine) -> str:
         table |= sizes(card.memory_total, card.memory_free)
         table |= {"capability": card.capability, "gfx": card.gfx, "partition": card.partition or None}
         table["integrated"] = None if card.integrated == card.is_integrated_chip else card.integrated
+        table["bandwidth"] = f"{card.bandwidth // 10**6} MB" if card.bandwidth else None
         text += "\n[[accelerator]]\n" + lines(table)
     return text

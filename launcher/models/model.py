@@ -8,6 +8,8 @@ from typing import Any, Literal
 from launcher.units import count, size
 from launcher.workers.openai_api.tools import dialect_of
 
+GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -91,6 +93,16 @@ class Quantization:
     @property
     def label(self) -> str:
         return f"{self.bits}bit" if self.method == "bitsandbytes" else self.method
+
+    @property
+    def group_size(self) -> int:
+        """The most values along one side that share a scale. 1 if each row has its own."""
+        groups = self.options.get("config_groups")
+        tables = groups.values() if isinstance(groups, dict) else ()
+        schemes = [self.options, *(table.get("weights") for table in tables if isinstance(table, dict))]
+        stated = [scheme.get(key) for scheme in schemes if isinstance(scheme, Mapping) for key in GROUP_KEYS]
+        sizes = [size for value in stated for size in (value if isinstance(value, list) else [value])]
+        return max([1, *(size for size in sizes if type(size) is int)])
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,21 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Support
+from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overrides, Support
 from launcher.errors import StokerError, usage_error
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
+from launcher.planning import capacity
 from launcher.planning.dtype import UnusableDtype
-from launcher.planning.fit import DoesNotFit, Fitter
+from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit, Fitter
+from launcher.planning.memory_check import MemoryCheck
+from launcher.planning.overrides import with_overrides
+from launcher.planning.past_starts import Lesson
 from launcher.planning.pickle_converter import brings_converter, conversion_needs
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.precision import Compromise
 from launcher.planning.recipe import Recipe, write_recipe
+from launcher.planning.speed import estimate_speed
 from launcher.settings import Settings
 from launcher.units import GIB, size
 
@@ -76,12 +81,19 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     if job.device.kind not in backend.kinds:
         message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
+    overrides = backend.overrides(job)
+    job, overridden = with_overrides(job, overrides)
     support = backend.support(job)
+    support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
     if job.settings.nodes > 1 and not support.spans_nodes:
         raise usage_error(
             f"{job.engine} runs on one node only.", "Leave out --nodes, or choose another engine."
         )
-    fit = Fitter(backend, job, support, facts.past_failures).fit()
+    _check_sizes(job, support, overrides)
+    lesson = facts.lessons.get((job.model.origin.identity, job.engine), Lesson())
+    fit = Fitter(
+        MemoryCheck(backend, job, support, overrides, lesson.on(job.device)), facts.past_failures
+    ).fit()
     if fit.setup.quantize and support.needs_to_quantize:
         support = replace(support, needs=support.needs_to_quantize)
     if fit.setup.spills and support.needs_to_spill:
@@ -91,14 +103,29 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     environment = support.needs.pick(job) if support.needs else None
     is_prepared = recipe.folder(job.model, job.settings.home).name in facts.prepared
     to_install = _missing(job, support, recipe, is_prepared)
-    changes = (*fit.changes, *recipe.changes, *support.notes)
+    changes = (*overridden, *fit.changes, *recipe.changes, *support.notes)
     compromise = max(fit.compromise, Compromise.DEQUANTIZED) if support.dequantize else fit.compromise
     plan = Plan(
         backend, job, support, fit.setup, fit.memory, recipe, environment, to_install, changes, compromise
     )
     _check_host(plan, is_prepared)
     _check_installs(plan)
-    return plan
+    speed = estimate_speed(backend, job, support, fit.setup)
+    return replace(plan, speed=speed, warnings=tuple(capacity.warnings(job, fit.setup)), lesson=lesson)
+
+
+def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
+    settings, share = job.settings, overrides.memory_share or 0
+    context = settings.context or min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
+    if (settings.cache_tokens or 0) > context and not support.sizes_cache:
+        message = f"{job.engine} does not support a cache of more than one context for this model."
+        raise usage_error(message, "Leave out --cache-tokens.")
+    if share * job.device.memory_total > job.device.memory_free:
+        message = (
+            f"The arguments after `--` ask for {share:.0%} of the {job.device.name}, "
+            f"and {job.device.memory_free / job.device.memory_total:.0%} is free."
+        )
+        job.predict_failure("out-of-memory", message, "Ask for less, or leave that to the plan.")
 
 
 def _missing(job: Job, support: Support, recipe: Recipe, is_prepared: bool) -> tuple[Needs, ...]:

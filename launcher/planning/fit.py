@@ -2,24 +2,30 @@
 
 In order: more devices; a context as short as is usable; lower precision, as in precision.py; a shorter
 context still; experts, and then whole layers, on the CPU. candidate.py adds the last step, the CPU.
+What is left of the memory then goes to capacity.py.
 """
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from launcher.backend import Backend, Change, Job, Memory, Setup, Support
+from launcher.backend import Change, Memory, Setup
 from launcher.errors import StokerError
+from launcher.planning import capacity
 from launcher.planning.dtype import choose_dtypes
+from launcher.planning.memory_check import MemoryCheck, on_host
 from launcher.planning.plan import PastFailures
 from launcher.planning.precision import Compromise, Precision, precisions
-from launcher.units import size
+from launcher.planning.splits import Split, as_copies, splits
+from launcher.units import MIB, size
 
 LONGEST_DEFAULT_CONTEXT = 32768
 USABLE_CONTEXT = 8192
 SHORTEST_CONTEXT = 2048
 CONTEXT_STEP = 256
+CONTEXTS_IN_A_COPY = 4  # With room for fewer, the devices do better to share one copy.
+NEGLIGIBLE = 128 * MIB
+EARLIER = "an earlier start with more ran out of memory"
 
 
 class DoesNotFit(StokerError):
@@ -35,21 +41,30 @@ class Fit:
 
 
 class Fitter:
-    def __init__(self, backend: Backend, job: Job, support: Support, past_failures: PastFailures) -> None:
-        self._backend, self._job, self._support, self._settings = backend, job, support, job.settings
+    def __init__(self, check: MemoryCheck, past_failures: PastFailures) -> None:
+        job, support, settings = check.job, check.support, check.job.settings
+        self._check, self._job, self._support, self._settings = check, job, support, settings
+        self._memory, self._fits, self._free = check.memory, check.fits, check.free
         self._dtypes, self._why_dtype = choose_dtypes(job, support, past_failures)
-        self._counts = self._device_counts()
+        self._splits = splits(job, support, check.overrides)
         self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
-        known_limit = past_failures.longest_context.get(backend.name, self._default_context)
-        self._most_memory = past_failures.most_memory.get(backend.name, math.inf)
-        self._longest = self._settings.context or min(self._default_context, known_limit)
-        self._usable = self._settings.context or min(USABLE_CONTEXT, self._longest)
-        self._shortest = self._settings.context or min(SHORTEST_CONTEXT, self._longest)
+        # With the cache's size given, a shorter context would save nothing.
+        fixed = settings.context or (
+            settings.cache_tokens and min(settings.cache_tokens, self._default_context)
+        )
+        self._longest = fixed or min(
+            self._default_context, check.lesson.longest_context or self._default_context
+        )
+        self._usable = fixed or min(USABLE_CONTEXT, self._longest)
+        self._shortest = fixed or min(SHORTEST_CONTEXT, self._longest)
+        self._concurrency = settings.asked_concurrency or self._least_concurrency()
 
     def fit(self) -> Fit:
         steps = precisions(self._job, self._support, self._dtypes)
+        if copies := self._copies(steps[0]):
+            return self._result(copies, steps[0].compromise)
         for step in steps:
-            setups = [self._setup(count, step) for count in self._counts]
+            setups = [self._setup(split, step) for split in self._splits]
             if whole := next(filter(self._fits, setups), None):
                 return self._result(whole, step.compromise)
             if shortened := self._shorten(setups, self._usable):
@@ -66,31 +81,36 @@ class Fitter:
             return self._result(smallest, Compromise.SPILLED)
         raise self._refusal(smallest)
 
-    def _device_counts(self) -> list[int]:
-        shape, devices = self._job.model.shape, self._job.devices
-        most = 1 if devices[0].partition else min(len(devices), self._support.most_devices or len(devices))
-        counts = [count for count in range(1, most + 1) if shape.splits_over(count)]
-        if self._settings.devices is None and self._settings.nodes == 1:
-            return counts
-        if self._settings.devices is None:
-            return counts[-1:]
-        if len(devices) > most:
-            message = f"{self._job.engine} can use only {most} of these devices."
-            raise StokerError("parallel-indivisible", message, "Give fewer --devices.")
-        if self._support.splits_heads and len(devices) not in counts:
-            heads = f"{shape.heads} heads ({shape.kv_heads} for keys)"
-            message = f"The model's {heads} do not divide among {len(devices)} devices."
-            raise StokerError(
-                "parallel-indivisible", message, f"Give --devices {' or '.join(map(str, counts))} of them."
-            )
-        return [len(devices)]
+    def _least_concurrency(self) -> int:
+        """Where each request has its own window or state, more requests must not cost context or bits."""
+        usual = min(capacity.PERSONAL_CONCURRENCY, capacity.default_concurrency(self._job, self._support))
+        one = Setup(self._job.devices[:1], self._dtypes[0], self._longest, concurrency=1)
+        added = self._memory(replace(one, concurrency=usual)).kv_cache - self._memory(one).kv_cache
+        has_own_state = self._job.model.shape.states or any(c.window for c in self._job.model.shape.caches)
+        return 1 if has_own_state and added > NEGLIGIBLE else usual
 
-    def _setup(self, count: int, step: Precision) -> Setup:
-        devices, nodes = self._job.devices[:count], self._settings.nodes
-        setup = Setup(devices, step.dtype, self._longest, step.quantize, nodes, cache_bits=step.cache_bits)
-        return replace(
-            setup, concurrency=self._settings.concurrency, cache_size=self._settings.cache_tokens or 0
+    def _setup(self, split: Split, step: Precision) -> Setup:
+        return Setup(
+            self._job.devices[: split.devices],
+            step.dtype,
+            self._longest,
+            step.quantize,
+            self._settings.nodes,
+            cpu_layers=self._check.overrides.cpu_layers or 0,
+            cpu_expert_layers=self._check.overrides.cpu_expert_layers or 0,
+            cache_bits=step.cache_bits,
+            concurrency=self._concurrency,
+            cache_size=self._settings.cache_tokens or 0,
+            stages=split.stages,
+            copies=split.copies,
         )
+
+    def _copies(self, best: Precision) -> Setup | None:
+        if not (split := as_copies(self._job, self._support, self._check.overrides)):
+            return None
+        setup = self._setup(split, best)
+        roomy = replace(setup, cache_size=max(setup.cache_size, CONTEXTS_IN_A_COPY * setup.context))
+        return setup if self._fits(roomy) else None
 
     def _shorten(self, setups: list[Setup], least: int) -> Setup | None:
         """The longest context that fits, on as many devices as help."""
@@ -105,35 +125,37 @@ class Fitter:
         """Experts go first: each token uses only a few of them, so the CPU has little to read."""
         if not self._support.spills or self._settings.strict or setup.device.kind in ("cpu", "mps"):
             return None
+        overrides = self._check.overrides
         layers, has_experts = self._job.model.shape.layers, self._job.model.weights.expert_values > 0
         most = layers if has_experts and self._support.spills_experts else 0
         spills = [replace(setup, cpu_expert_layers=count) for count in range(1, most + 1)]
         spills += [replace(setup, cpu_expert_layers=most, cpu_layers=count) for count in range(1, layers)]
-        return next(filter(self._fits, spills), None)
+        given = {name: getattr(overrides, name) for name in ("cpu_layers", "cpu_expert_layers")}
+        given = {name: value for name, value in given.items() if value is not None}
+        return next(filter(self._fits, (replace(spill, **given) for spill in spills)), None)
 
-    def _memory(self, setup: Setup) -> Memory:
-        return self._backend.memory(self._job, self._support, setup)
-
-    def _fits(self, setup: Setup) -> bool:
+    def _result(self, fitted: Setup, compromise: int) -> Fit:
+        setup = capacity.with_capacity(fitted, self._check)
         memory = self._memory(setup)
-        host_has_room = _on_host(setup, memory) <= self._job.machine.memory_free
-        return host_has_room and memory.total <= min(_free(setup), self._most_memory)
-
-    def _result(self, setup: Setup, compromise: int) -> Fit:
-        return Fit(setup, self._memory(setup), compromise, tuple(self._changes(setup)))
+        if memory.kv_cache_min is None:
+            one_request = self._memory(replace(setup, concurrency=1, cache_size=0)).kv_cache
+            memory = replace(memory, kv_cache_min=one_request)
+        return Fit(setup, memory, compromise, tuple(self._changes(fitted)))
 
     def _changes(self, setup: Setup) -> Iterator[Change]:
         def too_large(instead: Setup, how: str) -> str:
-            memory, free = self._memory(instead), _free(instead)
+            memory, free = self._memory(instead), self._free(instead)
             needed = memory.total
             if needed <= free:
-                needed, free = _on_host(instead, memory), self._job.machine.memory_free
+                needed, free = on_host(instead, memory), self._job.machine.memory_free
             if needed <= free:
-                return "the engine ran out of memory"
+                return (
+                    EARLIER if self._check.lesson.most_memory else "the arguments after `--` limit its memory"
+                )
             return f"{how} it needs {size(needed)}, and {size(free)} is free"
 
         model, settings, stored = self._job.model, self._settings, self._job.model.weights.quantization
-        first = self._setup(self._counts[0], Precision(Compromise.NONE, self._dtypes[0], None, 16))
+        first = self._setup(self._splits[0], Precision(Compromise.NONE, self._dtypes[0], None, 16))
         usable = replace(setup, context=self._usable, cpu_layers=0, cpu_expert_layers=0)
         if setup.dtype != model.weights.dtype:
             if setup.dtype == first.dtype:
@@ -146,7 +168,10 @@ class Fitter:
         if len(setup.devices) > len(first.devices):
             yield Change("devices", len(first.devices), len(setup.devices), too_large(first, "on one device"))
         if setup.context < self._default_context and not settings.context:
-            why = too_large(replace(setup, context=self._longest), f"at {self._longest} tokens")
+            why = too_large(
+                replace(setup, context=self._default_context), f"at {self._default_context} tokens"
+            )
+            why = "--cache-tokens holds no more" if settings.cache_tokens else why
             yield Change("context", self._default_context, setup.context, why)
         if setup.quantize:
             why = too_large(replace(usable, quantize=None), f"at 16 bits and {self._usable} tokens")
@@ -159,6 +184,8 @@ class Fitter:
         if not setup.spills:
             return
         why = too_large(replace(usable, context=setup.context), "on the device alone")
+        if self._check.overrides.cpu_layers or self._check.overrides.cpu_expert_layers:
+            why = "the arguments after `--` ask for it"
         if setup.cpu_expert_layers:
             yield Change("layers with experts on the CPU", 0, setup.cpu_expert_layers, why)
         if setup.cpu_layers:
@@ -167,31 +194,34 @@ class Fitter:
     def _refusal(self, smallest: Setup) -> DoesNotFit:
         memory, stored = self._memory(smallest), self._job.model.weights.quantization
         on_cpu = smallest.device.kind == "cpu"
-        if memory.total <= _free(smallest):
+        fix, cause = "Use a smaller or quantised model, or free some memory.", "out-of-memory"
+        if memory.kv_cache > (given := self._check.overrides.cache_bytes or memory.kv_cache):
+            needed, free, fix = (
+                memory.kv_cache,
+                given,
+                "Give the engine a larger cache, or leave that to the plan.",
+            )
+            detail = (
+                f"of cache for {smallest.context} tokens, and the arguments after `--` allow {size(free)}"
+            )
+        elif (
+            memory.total <= self._free(smallest) and on_host(smallest, memory) > self._job.machine.memory_free
+        ):
             cause = "host-out-of-memory"
-            needed, free = _on_host(smallest, memory), self._job.machine.memory_free
+            needed, free = on_host(smallest, memory), self._job.machine.memory_free
             detail = f"of main memory to load, and {size(free)} is free"
+        elif memory.total <= self._free(smallest):
+            needed, free, fix = memory.total, self._check.lesson.most_memory, f"{fix} --force tries it again."
+            detail = "by its estimate, and an earlier start like this one ran out of memory"
         else:
-            cause, needed, free = "out-of-memory", memory.total, _free(smallest)
+            needed, free = memory.total, self._free(smallest)
             label = stored.label if stored and not self._support.dequantize else smallest.dtype
             each = f"on each of {smallest.shares} devices " if smallest.shares > 1 else ""
             place = "in main memory" if on_cpu else f"on the {smallest.device.name}"
             detail = (
                 f"{each}({size(memory.weights)} of {smallest.quantize or label} weights, a cache of "
-                f"{smallest.context} tokens), and {size(free)} is free {place}"
+                f"{smallest.cache_tokens} tokens), and {size(free)} is free {place}"
             )
-        fix = "Use a smaller or quantised model, or free some memory."
         error = DoesNotFit(cause, f"{self._job.engine} needs {size(needed)} {detail}.", fix)
         error.shortfall = (on_cpu, needed / max(free, 1))
         return error
-
-
-def _on_host(setup: Setup, memory: Memory) -> int:
-    """Main memory besides the device's. An integrated GPU takes its share from the same pool."""
-    if setup.device.kind == "cpu":
-        return 0
-    return memory.host + (memory.total if setup.device.integrated else 0)
-
-
-def _free(setup: Setup) -> int:
-    return min(device.memory_free for device in setup.devices)

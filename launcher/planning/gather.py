@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
+from itertools import chain
 
 from launcher.backend import Backend, Environment
 from launcher.backend.python.discovery import find_environments
@@ -14,7 +15,7 @@ from launcher.models.descendants import find_quantizations
 from launcher.models.inspect import inspect_model
 from launcher.models.model import Model
 from launcher.models.reference import hub_cache, parse_reference
-from launcher.planning import published, replacements
+from launcher.planning import past_starts, published, replacements
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
 from launcher.settings import Settings
@@ -41,10 +42,19 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
         prepared=prepared,
         replaces=replaces,
     )
+    facts = _with_lessons(facts) if is_here else facts
     if replaces or not published.could_help(facts):
         return facts
     known = replacements.recall(settings.home, str(models[0].origin.repo))
-    return replace(facts, published=find_quantizations(models[0], known))
+    facts = replace(facts, published=find_quantizations(models[0], known))
+    return _with_lessons(facts) if is_here else facts
+
+
+def _with_lessons(facts: Facts) -> Facts:
+    if facts.settings.force:
+        return facts
+    models, engines = chain(facts.models, *facts.published), [backend.name for backend in facts.backends]
+    return replace(facts, lessons=past_starts.recall(facts.settings.home, models, facts.machine, engines))
 
 
 def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:

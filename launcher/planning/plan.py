@@ -1,7 +1,7 @@
 """What will happen, and why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from launcher.backend import (
 )
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
+from launcher.planning.past_starts import Lesson
 from launcher.planning.recipe import Recipe
+from launcher.planning.speed import Speed
 from launcher.settings import Settings
 
 SCHEMA = 1
@@ -44,12 +46,8 @@ class PastFailures:
     """What failed starts have shown. A remedy adds to these, and plans again."""
 
     failed_dtypes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (backend, dtype): why
-    longest_context: Mapping[str, int] = field(default_factory=dict)
     failed_backends: tuple[Rejection, ...] = ()
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
-    most_memory: Mapping[str, int] = field(
-        default_factory=dict
-    )  # so that what a shorter context saves stays saved
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,7 @@ class Facts:
     prepared: frozenset[str] = frozenset()  # the names of the prepared copies that exist
     published: tuple[tuple[Model, ...], ...] = ()  # quantisations of the model on the Hub, by repository
     replaces: str | None = None  # the model that was asked for, if `models` are a quantisation of it
+    lessons: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)  # by model identity and backend
 
     def with_settings(self, **values: object) -> "Facts":
         return replace(self, settings=self.settings.changed(**values))
@@ -85,6 +84,9 @@ class Plan:
     advice: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
     rejected: tuple[Rejection, ...] = ()
+    speed: Speed | None = None  # tokens a second for one client; None if the device or engine is unknown
+    warnings: tuple[str, ...] = ()
+    lesson: Lesson = field(default_factory=Lesson)  # from earlier starts
 
     @property
     def backend(self) -> str:
@@ -130,9 +132,20 @@ class Plan:
 
     def describe(self) -> str:
         setup = self.setup
-        place = setup.device.kind if setup.shares == 1 else f"{setup.shares} x {setup.device.kind}"
+        count = setup.shares * setup.copies
+        place = setup.device.kind if count == 1 else f"{count} x {setup.device.kind}"
+        place += f" in {setup.stages} pipeline stages" if setup.stages > 1 else ""
         precision = f"{self.quantization} weights" if self.quantization else setup.dtype
         return f"{self.backend} on {place}, {precision}, {setup.context} tokens"
+
+    def describe_capacity(self) -> str:
+        setup = self.setup
+        requests = (
+            f"{setup.concurrency} requests at once share" if setup.concurrency > 1 else "one request has"
+        )
+        copies = f", in each of {setup.copies} copies" if setup.copies > 1 else ""
+        speed = f"; {self.speed} tokens a second for one client" if self.speed else ""
+        return f"{requests} a cache of {setup.cache_tokens} tokens{copies}{speed}"
 
     def launch(self, site: Site) -> Launch:
         return self.engine.launch(self.job, self.support, self.setup, site)
@@ -159,7 +172,8 @@ class Plan:
             "concurrency": setup.concurrency,
             "cache_tokens": setup.cache_tokens,
             "data_parallel": setup.copies,
-            "speed": None,
+            "pipeline_parallel": setup.stages,
+            "speed": self.speed and asdict(self.speed),
             "cache_bits": setup.cache_bits,
             "cpu_layers": setup.cpu_layers,
             "cpu_expert_layers": setup.cpu_expert_layers,
@@ -172,6 +186,7 @@ class Plan:
             "memory": {
                 "weights": memory.weights,
                 "kv_cache": memory.kv_cache,
+                "kv_cache_min": memory.kv_cache_min,
                 "overhead": memory.overhead,
                 "total": memory.total,
                 "available": self.available,
@@ -180,6 +195,7 @@ class Plan:
             },
             "conversion": {"memory": self.recipe.memory_bytes, "disk": self.recipe.disk_bytes},
             "changes": [change.to_json() for change in self.changes],
-            "advice": list(self.advice),
+            "warnings": list(self.warnings),
+            "advice": [*self.warnings, *self.advice],
             "rejected": [rejection.to_json() for rejection in self.rejected],
         }

@@ -79,7 +79,7 @@ def _alternatives_that_plan(facts: Facts) -> list[tuple[Settings, str]]:
     *single_changes, everything = _other_settings(facts)
     for settings in (*single_changes, everything):
         is_enough = len(working) == MOST_COMMANDS or (working and settings is everything)
-        if not is_enough and settings != facts.settings:
+        if not is_enough and settings.flags() != facts.settings.flags():
             with suppress(StokerError):
                 working.append((settings, best_plan(_facts_for_settings(settings, facts)).backend))
     return working
@@ -91,6 +91,7 @@ def _other_settings(facts: Facts) -> Iterator[Settings]:
     trusting = asked.changed(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
     yield trusting
     groups = [("no_install", "offline"), ("context",), ("dtype",), ("devices",), ("cache_bits",)]
+    groups += [("cache_tokens",), ("concurrency",)]
     yield from (asked.without_flags(*group) for group in groups)
     yield from (asked.changed(quantize=bits) for bits in ("8bit", "4bit"))
     last_groups = [("quantize",), ("backend", "engine_python"), ("strict",)]

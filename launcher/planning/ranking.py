@@ -15,6 +15,7 @@ from launcher.planning.precision import Compromise
 from launcher.settings import Settings
 
 FEWEST_GOOD_BITS = 4
+CLEARLY_FASTER = 2
 
 
 def best_plan(facts: Facts) -> Plan:
@@ -68,7 +69,7 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
             raise _refusal(rejected, facts)
         rejected = [rejection for rejection in rejected if rejection.backend != plans[0].backend]
     best, *others = sorted(
-        plans, key=lambda plan: (plan.compromise, bool(plan.to_install), -plan.engine.speed)
+        plans, key=lambda plan: (plan.compromise, bool(plan.to_install), _slowness(plan, plans))
     )
     return replace(
         best,
@@ -77,6 +78,12 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
         fallbacks=() if facts.settings.strict else tuple(plan.backend for plan in others),
         rejected=tuple(rejected),
     )
+
+
+def _slowness(plan: Plan, plans: list[Plan]) -> tuple[bool, int]:
+    """The estimate is for one client, and rough. Unless it differs clearly, the rank under load decides."""
+    speeds = [other.speed.high for other in plans if other.speed and other.compromise == plan.compromise]
+    return bool(plan.speed and plan.speed.high * CLEARLY_FASTER < max(speeds)), -plan.engine.speed
 
 
 def _check_request(model: Model, facts: Facts) -> None:
@@ -149,16 +156,37 @@ def _reason(best: Plan, others: list[Plan], settings: Settings) -> str:
         return "--backend asks for it"
     if not others:
         return "the only engine that can run it here"
-    if faster := [other for other in others if other.engine.speed > best.engine.speed]:
+    plans = [best, *others]
+    if faster := [other for other in others if _slowness(other, plans) < _slowness(best, plans)]:
         return "it is installed" if faster[0].compromise == best.compromise else "it loses the least to fit"
     return "the fastest engine that suits it"
 
 
+def _idle_devices(plan: Plan) -> str | None:
+    """A tip, if the same engine would gain from the other cards."""
+    job, used = plan.job, len(plan.setup.devices)
+    if job.settings.devices or job.settings.engine_args or used == len(job.devices):
+        return None
+    numbers = tuple(sorted(map(job.machine.accelerators.index, job.devices)))
+    idle = f"{len(numbers)} cards are here, and the plan uses {used}"
+    facts = Facts((plan.model,), job.machine, job.settings.changed(devices=numbers), (), job.environments)
+    with suppress(StokerError):
+        wider = plan_with(plan.engine, plan.model, facts.with_settings(backend=plan.backend)).setup
+        gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"
+        if wider.copies > 1 or wider.cache_tokens > plan.setup.cache_tokens:
+            return f"{idle}: --devices {','.join(map(str, numbers))} gives {gain}."
+    return f"{idle}: the others can serve another model, with --devices."
+
+
 def _advice(best: Plan, others: list[Plan], facts: Facts) -> Iterator[str]:
     installable = [other for other in others if other.compromise <= best.compromise and other.to_install]
-    fastest = max([best, *installable], key=lambda plan: plan.engine.speed)
+    fastest = min([best, *installable], key=lambda plan: _slowness(plan, [best, *others]))
     if fastest is not best:
         yield f"{fastest.backend} would be faster: serve install {fastest.backend}"
+    if idle := _idle_devices(best):
+        yield idle
+    if best.lesson.on(best.job.device).most_memory:
+        yield "An earlier start ran out of memory, so this one takes less. --force forgets that."
     longest = best.model.shape.context
     if longest > best.setup.context == LONGEST_DEFAULT_CONTEXT and not facts.settings.context:
         yield f"The model takes up to {longest} tokens: ask for them with --context."

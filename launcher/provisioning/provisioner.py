@@ -115,6 +115,10 @@ class Provisioner:
             reporter.fact("Model", plan.model.describe())
         if last is None or last.describe() != plan.describe():
             reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
+        if last is None or last.describe_capacity() != plan.describe_capacity():
+            reporter.fact("Capacity", plan.describe_capacity())
+        for warning in plan.warnings if last is None else ():
+            reporter.warn(warning)
         for change in plan.changes:
             if last is None or change not in last.changes:
                 reporter.fact("Change", str(change))

@@ -1,29 +1,37 @@
-"""What to try after a failure: the cause's remedy, once; then, if the engine was at fault, the next one."""
+"""What to try after a failure: the cause's remedy; then, if the engine was at fault, the next one."""
 
+from collections import Counter
 from dataclasses import replace
 
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
+from launcher.planning.capacity import PERSONAL_CONCURRENCY
 from launcher.planning.fit import SHORTEST_CONTEXT
+from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.planning.published import plan_with_published
+from launcher.units import GIB
+
+LEAST_CUT = 2 * GIB
+TRIES_WITH_LESS_MEMORY = 3
 
 
 class Remedies:
     def __init__(self) -> None:
-        self._tried: set[tuple[str, str]] = set()
+        self._tries = Counter[tuple[str, str]]()
 
     def after(self, error: StokerError, plan: Plan, facts: Facts) -> tuple[Facts, str] | None:
         """The facts to plan again with, and what that will do. None when there is nothing left to try."""
         remedy = find_cause(error.cause).remedy
-        if remedy and error.phase == "start" and (plan.backend, error.cause) not in self._tried:
-            self._tried.add((plan.backend, error.cause))
+        most_tries = TRIES_WITH_LESS_MEMORY if error.cause == "out-of-memory" else 1
+        if remedy and error.phase == "start" and self._tries[plan.backend, error.cause] < most_tries:
+            self._tries[plan.backend, error.cause] += 1
             if remedy is Remedy.RETRY:  # Each start clears dead locks, and picks a new private port.
                 return facts, "Trying again."
             changed = _apply(remedy, error.cause, plan, facts)
             retry = _plan(changed)
             if retry and retry.backend == plan.backend and retry.setup != plan.setup:
-                return changed, f"Trying again as {retry.describe()}."
+                return changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}."
             if retry and retry.needs_source_build and not plan.needs_source_build and not retry.environment:
                 return changed, f"Trying again with a newer {plan.backend}, built from source."
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
@@ -39,17 +47,34 @@ class Remedies:
         return changed, f"Trying {following.backend} instead."
 
 
+def after_running_out(plan: Plan) -> Lesson:
+    """Part of the shared cache goes first; then half of the context; or else a tenth of everything."""
+    setup, total = plan.setup, plan.memory.total
+
+    def needed(context: int) -> int:
+        smaller = replace(setup, context=context, cache_size=0, concurrency=concurrency)
+        return plan.engine.memory(plan.job, plan.support, smaller).total + plan.lesson.unpredicted_bytes
+
+    settings = plan.job.settings
+    concurrency = settings.asked_concurrency or min(setup.concurrency, PERSONAL_CONCURRENCY)
+    spare = 0 if settings.cache_tokens else total - needed(setup.context)
+    lesson = replace(plan.lesson.on(plan.job.device), free_then=plan.job.device.memory_free)
+    if spare > total // 10:
+        return replace(lesson, most_memory=total - max(spare // 4, min(spare, LEAST_CUT)))
+    if setup.context > SHORTEST_CONTEXT and not (settings.context or settings.cache_tokens):
+        shorter = max(setup.context // 2, SHORTEST_CONTEXT)
+        return replace(lesson, most_memory=min(needed(shorter), total), longest_context=shorter)
+    return replace(lesson, most_memory=total * 9 // 10)
+
+
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
     setup, past = plan.setup, facts.past_failures
     if remedy is Remedy.SOURCE_BUILD:
         return facts.with_settings(from_source=True)
     if remedy is Remedy.SHORTER_CONTEXT:
-        shorter = max(setup.context // 2, min(setup.context, SHORTEST_CONTEXT))
-        past = replace(past, longest_context={**past.longest_context, plan.backend: shorter})
-        if not facts.settings.context:
-            memory = plan.engine.memory(plan.job, plan.support, replace(setup, context=shorter))
-            past = replace(past, most_memory={**past.most_memory, plan.backend: memory.total})
-    elif cause != "dtype-overflow" or setup.dtype != "float32":
+        key = (plan.model.origin.identity, plan.backend)
+        return replace(facts, lessons={**facts.lessons, key: after_running_out(plan)})
+    if cause != "dtype-overflow" or setup.dtype != "float32":
         # Only more range cures an overflow: float16 never does, and nothing has more than float32.
         dtypes: set[str] = {setup.dtype, "float16"} if cause == "dtype-overflow" else {setup.dtype}
         failed = {
@@ -57,6 +82,12 @@ def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
         }
         past = replace(past, failed_dtypes={**past.failed_dtypes, **failed})
     return replace(facts, past_failures=past)
+
+
+def _smaller_cache(retry: Plan, failed: Plan) -> str:
+    tokens = retry.setup.cache_tokens
+    is_smaller = retry.setup.context == failed.setup.context and tokens < failed.setup.cache_tokens
+    return f", with a cache of {tokens}" if is_smaller else ""
 
 
 def _plan(facts: Facts) -> Plan | None:

@@ -10,12 +10,11 @@ from typing import NoReturn
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during
 from launcher.gateway.server import Gateway
-from launcher.hardware.detect import detect_accelerators
 from launcher.planning.plan import Facts, Plan
 from launcher.provisioning.provisioner import Provisioner
+from launcher.server import measurements
 from launcher.server.engine import Engine, running_engine
 from launcher.server.remedies import Remedies
-from launcher.units import size
 from launcher.workspace import Workspace
 
 BACK_OFF = (0.5, 2, 8)  # seconds before each restart; one more failure ends the server
@@ -39,7 +38,7 @@ def supervise(
         provisioner = Provisioner(facts, workspace, held)
         running = held.enter_context(ExitStack())
         engine, launch = _start_with_fallback(provisioner, running)
-        workspace.reporter.fact("Memory", _memory_report(engine))
+        workspace.reporter.fact("Memory", measurements.note_start(engine))
         held.enter_context(during("serve"))
         failures = 0
         while True:
@@ -52,6 +51,7 @@ def supervise(
                 gateway.drain()
                 raise
             gateway.close(error.message)
+            measurements.note_failure(error, engine.plan)
             running.close()
             failures = 0 if time.monotonic() - since > STABLE_SECONDS else failures
             engine, failures = _restart(lambda: running.enter_context(launch()), error, failures, workspace)
@@ -68,6 +68,7 @@ def _start_with_fallback(provisioner: Provisioner, running: ExitStack) -> tuple[
             with during("start"):
                 return running.enter_context(launch()), launch
         except StokerError as error:
+            measurements.note_failure(error, plan)
             if not (next_step := remedies.after(error, plan, provisioner.facts)):
                 raise
             provisioner.facts, intention = next_step
@@ -92,15 +93,3 @@ def _restart(
 def _with_evidence(error: StokerError) -> str:
     quoted = [f"  | {line}" for line in error.details.get("evidence", ())[:4]]
     return "\n".join([f"{error.message} [{error.cause}]", *quoted])
-
-
-def _memory_report(engine: Engine) -> str:
-    plan = engine.plan
-    if plan.setup.device.kind in ("cpu", "mps"):
-        measured = engine.resident_bytes()
-    else:
-        cards = detect_accelerators(plan.job.machine).accelerators
-        free = {card.selector: card.memory_free for card in cards}
-        measured = max(d.memory_free - free.get(d.selector, d.memory_free) for d in plan.setup.devices)
-    now = f"{size(measured)} measured now" if measured > 0 else "not measurable here"
-    return f"{size(plan.memory.total)} predicted under full load, {now}"

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from support.bodies import malformed_requests
 from support.commands import QUESTION, Server, eventually, run, scripted
 
-from launcher.gateway.proxy import QUEUE_LIMIT
+from launcher.gateway.proxy import SHORTEST_QUEUE
 
 KEY = {"Authorization": "Bearer sesame"}
 
@@ -104,7 +104,7 @@ def test_body_limits(server):
 
 
 def test_a_full_queue_is_a_429_and_departed_clients_make_room(server):
-    connections = [open_request(server, {"block": True}) for _ in range(8 + QUEUE_LIMIT)]
+    connections = [open_request(server, {"block": True}) for _ in range(8 + SHORTEST_QUEUE)]
     eventually(lambda: server.metric("stoker_requests_in_flight") == len(connections))
     refused = server.chat()
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")

@@ -116,7 +116,7 @@ def test_dtype(plan, profile, kind, dtype):
 def test_explicit_choices_are_refused_rather_than_replaced(refusal):
     assert refusal(SEVEN_B, "t4:2", dtype="bfloat16").cause == "dtype-unsupported"
     assert refusal(SEVEN_B, "h100", context=5000).cause == "context-too-long"
-    assert refusal(SEVEN_B, "h100:4", backend="vllm", devices=(0, 1, 2)).cause == "parallel-indivisible"
+    assert refusal(SEVEN_B, "h100:4", backend="lmdeploy", devices=(0, 1, 2)).cause == "parallel-indivisible"
     assert refusal(SEVEN_B, "h100", devices=(1,)).cause == "device-not-visible"
     assert refusal(SEVEN_B, "h100", backend="vlm").fix.endswith("--profile h100")
 
@@ -212,7 +212,7 @@ def test_ascend(plan, refusal):
         "device-unsupported",
     )
     assert plan(SEVEN_B, "ascend-910prob:8", backend="mindie", force=True).backend == "mindie"
-    assert old.advice == ()
+    assert not any("faster" in tip for tip in old.advice)
     assert plan(SEVEN_B, "ascend-910b:8").backend == "mindie"
     assert "No torch_npu" in refusal(SEVEN_B, "ascend-910prob", {"cann": "7.0.0"}, strict=True).message
 
@@ -300,7 +300,10 @@ def facts(draw):
         quantize=maybe("8bit", "4bit", "none"),
         devices=maybe((0,), (1, 0)),
         strict=draw(st.booleans()),
+        cache_tokens=maybe(4096, 100_000),
     )
+    if concurrency := maybe(1, 8, 300):
+        options = options.changed(concurrency=concurrency)
     return Facts((model,), replace(machine, accelerators=tuple(cards)), options, BACKENDS)
 
 
@@ -326,10 +329,13 @@ def test_an_accepted_plan_fits_suits_the_device_and_keeps_every_explicit_choice(
         or model.weights.quantization
         or setup.quantize == {"none": None}.get(asked.quantize, asked.quantize)
     )
+    assert asked.asked_concurrency in (None, setup.concurrency)
+    assert asked.cache_tokens in (None, setup.cache_tokens)
+    assert 0 < plan.memory.kv_cache_min <= plan.memory.kv_cache
     if asked.devices:
         assert setup.devices == tuple(facts.machine.accelerators[index] for index in asked.devices)
-    else:
-        assert model.shape.heads % len(setup.devices) == 0
+    if plan.support.splits_heads:
+        assert model.shape.heads % setup.tensor_parallel == 0
     if asked.strict:
         assert (setup.quantize is None or asked.quantize) and not plan.fallbacks  # noqa: PT018
         assert (setup.device.kind == "cpu") == (not facts.machine.accelerators)

@@ -36,8 +36,7 @@ FIRST = ("vllm", "bfloat16", 4096)
 @pytest.mark.parametrize(
     ("cause", "second"),
     [
-        ("out-of-memory", ("vllm", "bfloat16", 2048)),
-        ("host-out-of-memory", ("vllm", "bfloat16", 2048)),
+        ("host-out-of-memory", FIRST),
         ("dtype-unsupported", ("vllm", "float16", 4096)),
         ("dtype-overflow", ("vllm", "float32", 4096)),
         ("port-in-use", FIRST),
@@ -85,5 +84,6 @@ def test_a_fault_of_the_host_or_the_model_stops_at_once(attempts, cause, phase):
 
 
 def test_what_the_user_chose_is_kept(attempts):
-    assert attempts("out-of-memory", backend="vllm", context=4096) == [FIRST]
+    assert set(attempts("out-of-memory", backend="vllm", context=4096)) == {FIRST}
+    assert attempts("out-of-memory", backend="vllm", context=4096, cache_tokens=4096, strict=True) == [FIRST]
     assert attempts("dtype-overflow", strict=True, dtype="bfloat16") == [FIRST]

@@ -1,5 +1,6 @@
 """Deadlines, fallback, restarts and shutdown, through the real command and a scripted engine."""
 
+import json
 import os
 import signal
 import socket
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support.commands import eventually, is_alive, run, scripted
+from support.commands import eventually, is_alive, run, scripted, succeed
 from support.faults import play_round
 from support.models import write_model
 
@@ -88,16 +89,29 @@ def test_overflow_is_remedied_with_a_safer_dtype(serve, home, tmp_path):
     assert server.plan["dtype"] == "float32"
 
 
-def test_running_out_of_memory_is_remedied_once_and_then_the_next_engine_is_tried(serve, home, tiny):
+def test_running_out_of_memory_is_remedied_and_then_the_next_engine_is_tried(serve, home, tiny):
     server = serve(tiny, env=scripted(OUT_OF_MEMORY, "healthy"))
-    assert [start[1] for start in starts(home)] == ["8192", "4096"]
+    assert [start[1] for start in starts(home)] == ["8192", "4096", "2048"]
     assert server.plan["backend"] == "fallback"
     assert "Trying fallback instead" in server.log
+
+
+def test_what_ran_out_of_memory_is_not_tried_by_the_next_start(serve, home, tiny):
+    env = scripted(f"{OUT_OF_MEMORY};healthy")
+    serve(tiny, env=env).stop()
+    second = serve(tiny, env=env)
+    assert [start[1] for start in starts(home)] == ["8192", "4096", "4096"]
+    assert "an earlier start with more ran out of memory" in second.log
+    (record,) = [json.loads(path.read_text()) for path in home.glob("measurements/*")]
+    assert (record["format"], record["engine"], record["measured"] > 0) == (1, "scripted", True)
+    assert succeed("plan", tiny, "--force", env=env)["context"] == 8192
 
 
 @slow
 def test_an_explicit_context_is_not_shortened_as_a_remedy(home, tiny):
     assert fail(tiny, "--context", "8192", first=OUT_OF_MEMORY).error["cause"] == "out-of-memory"
+    again = fail(tiny, "--context", "8192", "--backend", "scripted", first=OUT_OF_MEMORY).error
+    assert "an earlier start like this one ran out of memory" in again["message"]
     assert len(starts(home)) == 1
 
 

@@ -1,0 +1,41 @@
+"""The tokens a second that one client can expect. Each token reads the active weights once."""
+
+from dataclasses import dataclass
+
+from launcher.backend import Backend, Job, Setup, Support
+from launcher.hardware.bandwidth import bandwidth
+
+BELOW, ABOVE = 0.7, 1.35  # the range, around the estimate
+ALL_REDUCE_SECONDS = 50e-6  # for each layer under tensor parallelism
+
+
+@dataclass(frozen=True)
+class Speed:
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        digits = 0 if self.low >= 3 else 1
+        return f"{self.low:.{digits}f} to {self.high:.{digits}f}"
+
+
+def estimate_speed(backend: Backend, job: Job, support: Support, setup: Setup) -> Speed | None:
+    shape, weights = job.model.shape, job.model.weights
+    rates = [bandwidth(job.machine, device) or 0 for device in setup.devices]
+    if not (pace := backend.pace(job, setup)) or not all(rates):
+        return None
+    alone = Setup(setup.devices[:1], setup.dtype, setup.context, setup.quantize)
+    whole = backend.memory(job, support, alone).weights
+    stored_experts = whole * weights.expert_values / weights.parameters if shape.active_experts else 0
+    experts = stored_experts * shape.active_experts / max(shape.experts, shape.active_experts, 1)
+    others = max(whole - stored_experts - pace.unread_bytes, whole / 100)
+    on_cpu = (
+        others * setup.cpu_layers + experts * max(setup.cpu_layers, setup.cpu_expert_layers)
+    ) / shape.layers
+    # Devices that hold different layers take turns, so only tensor parallelism adds bandwidth.
+    ways = setup.tensor_parallel if support.splits_heads else 1
+    seconds = (others + experts - on_cpu) / (pace.bandwidth_share * min(rates) * ways)
+    seconds += on_cpu / (bandwidth(job.machine, job.machine.host) or 1) + pace.seconds_per_token
+    seconds += shape.layers * (pace.seconds_per_layer + (ALL_REDUCE_SECONDS if ways > 1 else 0))
+    rate = 1 / max(seconds, pace.least_seconds)
+    return Speed(float(f"{BELOW * rate:.3g}"), float(f"{ABOVE * rate:.3g}"))

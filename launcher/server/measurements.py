@@ -1,0 +1,41 @@
+"""Records what a start really took, or that it ran out of memory, for the plans of later starts."""
+
+from dataclasses import replace
+
+from launcher.causes import Remedy, find_cause
+from launcher.errors import StokerError
+from launcher.hardware.detect import detect_accelerators
+from launcher.planning import past_starts
+from launcher.planning.past_starts import Lesson
+from launcher.planning.plan import Plan
+from launcher.server.engine import Engine
+from launcher.server.remedies import after_running_out
+from launcher.units import size
+
+
+def note_start(engine: Engine) -> str:
+    """Returns a line for the user. An idle engine is below its peak, so only an excess is learned."""
+    plan, measured = engine.plan, _measure(engine)
+    estimate = plan.memory.total - plan.lesson.unpredicted_bytes
+    if measured > 0:
+        excess = max(0, measured - estimate - (plan.memory.host if plan.setup.device.kind == "mps" else 0))
+        _remember(plan, replace(plan.lesson, unpredicted_bytes=excess, measured=measured, estimate=estimate))
+    now = f"{size(measured)} measured now" if measured > 0 else "not measurable here"
+    return f"{size(plan.memory.total)} predicted under full load, {now}"
+
+
+def note_failure(error: StokerError, plan: Plan) -> None:
+    if find_cause(error.cause).remedy is Remedy.SHORTER_CONTEXT and error.phase in ("start", "serve"):
+        _remember(plan, after_running_out(plan))
+
+
+def _remember(plan: Plan, lesson: Lesson) -> None:
+    past_starts.remember(plan.job.settings.home, plan.model, plan.job.machine, plan.backend, lesson)
+
+
+def _measure(engine: Engine) -> int:
+    plan = engine.plan
+    if plan.setup.device.kind in ("cpu", "mps"):
+        return engine.resident_bytes()
+    free = {card.selector: card.memory_free for card in detect_accelerators(plan.job.machine).accelerators}
+    return max(d.memory_free - free.get(d.selector, d.memory_free) for d in plan.setup.devices)
