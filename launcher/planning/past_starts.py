@@ -11,7 +11,7 @@ from launcher.models.model import Model
 
 FORMAT = 1
 FOLDER = "measurements"
-SAME_FREE_MEMORY = 1.05  # With more free than this, what ran out before may fit.
+SAME_FREE_MEMORY = 1.25  # With more free than this, what ran out before may fit.
 
 
 @dataclass(frozen=True)
