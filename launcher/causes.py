@@ -16,11 +16,12 @@ class ExitCode(IntEnum):
 
 
 class Remedy(Enum):
-    """What is tried once, on the same engine, after a failed start."""
+    """What is tried on the same engine, after a failed start."""
 
     RETRY = "start again"
     SAFER_DTYPE = "a safer dtype"
     SHORTER_CONTEXT = "half the context"
+    LESS_MEMORY = "less cache or context"
     SOURCE_BUILD = "a build from source, in place of a ready one"
 
 
@@ -54,7 +55,7 @@ _ALL = (
         "Stop other programs that use it, lower --context, use --quantize 8bit or 4bit, or spread the "
         "model over more cards with --devices.",
         rank=3,
-        remedy=Remedy.SHORTER_CONTEXT,
+        remedy=Remedy.LESS_MEMORY,
     ),
     _engine(
         "parallel-indivisible",
@@ -232,7 +233,7 @@ _ALL = (
         "The machine or the container ran out of system memory.",
         "Free memory or raise the container's limit, use --quantize 8bit or 4bit, or choose a smaller model.",
         rank=3,
-        remedy=Remedy.SHORTER_CONTEXT,
+        remedy=Remedy.LESS_MEMORY,
         varies_by_engine=True,
     ),
     _host(

@@ -25,7 +25,7 @@ def note_start(engine: Engine) -> str:
 
 
 def note_failure(error: StokerError, plan: Plan) -> None:
-    if find_cause(error.cause).remedy is Remedy.SHORTER_CONTEXT and error.phase in ("start", "serve"):
+    if find_cause(error.cause).remedy is Remedy.LESS_MEMORY and error.phase in ("start", "serve"):
         _remember(plan, after_running_out(plan))
 
 

@@ -58,22 +58,29 @@ def after_running_out(plan: Plan) -> Lesson:
     settings = plan.job.settings
     concurrency = settings.asked_concurrency or min(setup.concurrency, PERSONAL_CONCURRENCY)
     spare = 0 if settings.cache_tokens else total - needed(setup.context)
-    lesson = replace(plan.lesson.on(plan.job.device), free_then=plan.job.device.memory_free)
     if spare > total // 10:
-        return replace(lesson, most_memory=total - max(spare // 4, min(spare, LEAST_CUT)))
+        return _limited(plan, most_memory=total - max(spare // 4, min(spare, LEAST_CUT)))
     if setup.context > SHORTEST_CONTEXT and not (settings.context or settings.cache_tokens):
-        shorter = max(setup.context // 2, SHORTEST_CONTEXT)
-        return replace(lesson, most_memory=min(needed(shorter), total), longest_context=shorter)
-    return replace(lesson, most_memory=total * 9 // 10)
+        lesson = _with_half_the_context(plan)
+        return replace(lesson, most_memory=min(needed(lesson.longest_context), total))
+    return _limited(plan, most_memory=total * 9 // 10)
+
+
+def _with_half_the_context(plan: Plan) -> Lesson:
+    return _limited(plan, longest_context=max(plan.setup.context // 2, SHORTEST_CONTEXT))
+
+
+def _limited(plan: Plan, **limits: int) -> Lesson:
+    return replace(plan.lesson.on(plan.job.device), free_then=plan.job.device.memory_free, **limits)
 
 
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
     setup, past = plan.setup, facts.past_failures
     if remedy is Remedy.SOURCE_BUILD:
         return facts.with_settings(from_source=True)
-    if remedy is Remedy.SHORTER_CONTEXT:
-        key = (plan.model.origin.identity, plan.backend)
-        return replace(facts, lessons={**facts.lessons, key: after_running_out(plan)})
+    if remedy in (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT):
+        lesson = after_running_out(plan) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
+        return replace(facts, lessons={**facts.lessons, (plan.model.origin.identity, plan.backend): lesson})
     if cause != "dtype-overflow" or setup.dtype != "float32":
         # Only more range cures an overflow: float16 never does, and nothing has more than float32.
         dtypes: set[str] = {setup.dtype, "float16"} if cause == "dtype-overflow" else {setup.dtype}

@@ -37,6 +37,7 @@ FIRST = ("vllm", "bfloat16", 4096)
     ("cause", "second"),
     [
         ("host-out-of-memory", FIRST),
+        ("context-too-long", ("vllm", "bfloat16", 2048)),
         ("dtype-unsupported", ("vllm", "float16", 4096)),
         ("dtype-overflow", ("vllm", "float32", 4096)),
         ("port-in-use", FIRST),
