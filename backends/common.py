@@ -7,7 +7,7 @@ from launcher.backend import MIB, Job, Model, Pace, Setup, parse_version
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
-WIDEST_HEAD_ON_TURING = 256
+MOST_HEAD_BYTES_ON_TURING = 512
 
 
 @cache
@@ -29,13 +29,20 @@ def has_legacy_weights(model: Model) -> bool:
     return bool(model.weights.quantization and model.weights.quantization.legacy)
 
 
-def require_room_for_heads(job: Job) -> None:
+def widest_head(model: Model) -> int:
+    return max(model.shape.head_size, int(model.text_config.get("global_head_dim") or 0))
+
+
+def has_room_for_heads(job: Job, value_bytes: int) -> bool:
     """Triton's attention keeps a tile of each head in shared memory, of which Turing has only 64 KiB."""
-    widest = max(job.model.shape.head_size, int(job.model.text_config.get("global_head_dim") or 0))
-    if job.device.kind == "cuda" and job.device.capability < (8, 0) and widest > WIDEST_HEAD_ON_TURING:
-        message = (
-            f"{job.engine} does not support attention heads of {widest} values on the {job.device.name}."
-        )
+    is_turing = job.device.kind == "cuda" and job.device.capability < (8, 0)
+    return not is_turing or widest_head(job.model) * value_bytes <= MOST_HEAD_BYTES_ON_TURING
+
+
+def require_room_for_heads(job: Job, in_float32: bool = False) -> None:
+    if not has_room_for_heads(job, 4 if in_float32 else 2):
+        heads = f"attention heads of {widest_head(job.model)} {'float32 ' if in_float32 else ''}values"
+        message = f"{job.engine} does not support {heads} on the {job.device.name}."
         job.predict_failure("device-unsupported", message, "Use a GGUF file of this model.")
 
 

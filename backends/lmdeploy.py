@@ -67,6 +67,9 @@ class Lmdeploy(Backend):
             require.architecture(job, name, name in common.architectures("lmdeploy"))
         require.quantization(job, _reads_quantization(job))
         require.compiler(job)
+        if job.machine.arch != "x86_64" and not job.named_environment:
+            message = f"lmdeploy has no wheel for {job.machine.arch}."
+            job.predict_failure("device-unsupported", message, "Give --engine-python a build of it.")
         require.python(job, (3, 10), (3, 13))
         extras = ("lmdeploy", "transformers4" if common.has_old_code(model) else "transformers")
         is_awq = model.weights.quantization and model.weights.quantization.method == "awq"

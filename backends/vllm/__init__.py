@@ -1,9 +1,6 @@
 """vLLM, in the newest release that the driver, the Python and the model allow."""
 
-from dataclasses import dataclass
-
 from launcher.backend import (
-    GIB,
     Api,
     Backend,
     Dtype,
@@ -12,31 +9,19 @@ from launcher.backend import (
     Memory,
     Overrides,
     Pace,
-    PythonNeeds,
     Setup,
     Site,
     StokerError,
     Support,
-    Version,
     options,
     parse_version,
     require,
 )
 
 from .. import common
-from . import sizing
+from . import cpu, kernels, releases, sizing
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
-OLDEST_FOR = {
-    "awq": (7, 5),
-    "gptq": (7, 5),
-    "fp8": (7, 5),
-    "compressed-tensors": (7, 5),
-    "fbgemm_fp8": (8, 0),
-    "mxfp4": (8, 0),
-    "modelopt": (8, 9),
-}
-ON_ROCM = ("fp8", "fbgemm_fp8", "quark")
 TOOL_PARSERS = {"hermes": "hermes", "qwen3-xml": "qwen3_coder", "llama3": "llama3_json", "mistral": "mistral"}
 TOOL_PARSERS_BY_TYPE = {
     "gpt_oss": "openai",
@@ -46,44 +31,35 @@ TOOL_PARSERS_BY_TYPE = {
 }
 
 
-@dataclass(frozen=True)
-class Release:
-    extra: str
-    architectures: str
-    accepts: str  # the versions in a user's own environment that are treated like this one
-    python: tuple[Version, Version]
-    gptq_bits: tuple[int, ...]
-
-
-NEWEST = Release("vllm", "vllm-0.35", ">=0.24", ((3, 11), (3, 14)), (4, 8))
-FOR_CUDA_12 = Release("vllm-cu12", "vllm-0.19", ">=0.11,<0.24", ((3, 10), (3, 13)), (2, 3, 4, 8))
-
-
 class Vllm(Backend):
     name = "vllm"
     kinds = ("cuda", "rocm")
     speed = 50
-    api = Api(extra_routes=frozenset({"/v1/embeddings", "/v1/responses", "/v1/messages"}))
+    api = Api(extra_routes=frozenset({"/v1/responses", "/v1/messages"}))
+
+    def runs_on(self, job: Job) -> bool:
+        return cpu.is_named(job) if job.device.kind == "cpu" else super().runs_on(job)
 
     def support(self, job: Job) -> Support:
         require.not_gguf(job)
         require.capability(job, (7, 5))
-        common.require_room_for_heads(job)
+        needs_float32 = job.settings.dtype == "float32" or (
+            job.model.overflows_float16 and not job.machine.has_bfloat16(job.device)
+        )
+        common.require_room_for_heads(job, needs_float32)
         require.compiler(job)
-        needs = _choose_release(job)
+        release, needs = releases.choose(job)
         if job.device.kind == "rocm" and not needs.pick(job):
             message = "vllm has no wheel for ROCm that Stoker can install."
             raise StokerError("device-unsupported", message, "Give --engine-python a ROCm build of vLLM.")
         stored = job.model.weights.quantization
         is_integer = stored is not None and stored.method in ("awq", "gptq")
         only_float16 = stored and is_integer and (job.device.capability < (8, 0) or stored.bits < 4)
-        needs_float32 = job.settings.dtype == "float32" or (
-            job.model.overflows_float16 and not job.machine.has_bfloat16(job.device)
-        )
+        takes_float32 = not stored and (needs_float32 or common.has_room_for_heads(job, 4))
         return Support(
             needs,
-            dtypes=("float16",) if only_float16 else SIXTEEN_BITS if stored else Support.dtypes,
-            quantizes=() if needs_float32 else ("8bit",),
+            dtypes=("float16",) if only_float16 else Support.dtypes if takes_float32 else SIXTEEN_BITS,
+            quantizes=() if needs_float32 or job.device.kind == "cpu" else ("8bit",),
             spans_nodes=True,
             sizes_cache=True,
             most_concurrency=1024,
@@ -91,6 +67,8 @@ class Vllm(Backend):
             runs_copies=True,
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(job.model),
+            notes=kernels.notes(job, release),
+            quantizes_cache=kernels.quantizes_cache(job) and not needs_float32,
         )
 
     def overrides(self, job: Job) -> Overrides:
@@ -100,14 +78,15 @@ class Vllm(Backend):
         return common.pace_with_graphs(job, setup)
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
-        return sizing.serving_memory(job, support, setup)
+        memory = sizing.serving_memory(job, support, setup)
+        return cpu.with_processes(memory) if job.device.kind == "cpu" else memory
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, memory = job.model, job.settings, self.memory(job, support, setup)
         parser = TOOL_PARSERS_BY_TYPE.get(model.text_type) or TOOL_PARSERS.get(model.tool_format or "")
         installed = parse_version(site.environment.packages.get("vllm", ""))
-        assert isinstance(support.needs, PythonNeeds)
-        is_newest = installed >= (0, 24) if installed else support.needs.engine == NEWEST.extra
+        release = releases.like(installed) if installed else releases.choose(job)[0]
+        is_newest = release is releases.NEWEST
         arguments = options(
             host="127.0.0.1",
             port=site.port,
@@ -116,11 +95,12 @@ class Vllm(Backend):
             trust_remote_code=settings.trust_remote_code,
             enable_auto_tool_choice=bool(parser),
             tool_call_parser=parser,
+            enforce_eager=job.device.kind == "cpu",  # It would compile C++ for minutes.
             disable_uvicorn_access_log=True,
         )
         arguments += sizing.sizing_options(job, setup, memory)
         if job.device.kind == "cuda" and (not installed or installed >= (0, 19)):
-            arguments += _kernels_that_need_no_nvcc(job)
+            arguments += kernels.kernel_options(job, release, setup)
         if setup.nodes > 1:
             rank = settings.node_rank or 0
             arguments += options(
@@ -134,10 +114,17 @@ class Vllm(Backend):
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_CACHE_ROOT": str(settings.home / "caches" / "vllm"),
             "FLASHINFER_WORKSPACE_BASE": str(settings.home / "caches"),
-            "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It would be compiled with whatever toolkit is there.
-            **({} if is_newest else {"VLLM_USE_FLASHINFER_MOE_FP8": "0"}),  # Also compiled.
-            **({"VLLM_HOST_IP": "127.0.0.1"} if setup.nodes == 1 else {}),
+            **kernels.variables(release),
         }
+        if setup.nodes == 1:  # Gloo would listen on the address of the host's name, even for one device.
+            env |= {
+                "VLLM_HOST_IP": "127.0.0.1",
+                "GLOO_SOCKET_IFNAME": "lo0" if job.machine.os == "macos" else "lo",
+            }
+        if job.machine.wsl and is_newest:  # Without it, some releases die of "UVA is not available".
+            env["VLLM_WSL2_ENABLE_PIN_MEMORY"] = "1"
+        if job.device.kind == "cpu":
+            env |= cpu.variables(job, installed, memory)
         program = (
             str(site.environment.executable),
             "-m",
@@ -146,50 +133,3 @@ class Vllm(Backend):
             str(site.model),
         )
         return Launch((*program, *arguments, *settings.engine_args), env, stop_seconds=10)
-
-
-def _kernels_that_need_no_nvcc(job: Job) -> tuple[str, ...]:
-    """In these cases it would take FlashInfer's, which are compiled on first use."""
-    shape, capability = job.model.shape, job.device.capability
-    is_latent = shape.kv_bytes_per_token != shape.expanded_kv_bytes_per_token  # it has kernels of its own
-    return options(
-        attention_backend="TRITON_ATTN" if capability < (8, 0) and not is_latent else None,
-        gdn_prefill_backend="triton" if shape.hybrid else None,
-    )
-
-
-def _choose_release(job: Job) -> PythonNeeds:
-    """An installed release that supports the job; otherwise the newest one that does."""
-    releases = [NEWEST, FOR_CUDA_12]
-    if named := job.named_environment:
-        releases = [NEWEST if parse_version(named.packages.get("vllm", "")) >= (0, 24) else FOR_CUDA_12]
-    usable, refusals = [], []
-    for release in releases:
-        try:
-            usable.append(_needs(job, release))
-        except StokerError as refusal:
-            refusals.append(refusal)
-    if not usable:
-        raise refusals[-1]
-    return next((needs for needs in usable if needs.pick(job)), usable[0])
-
-
-def _needs(job: Job, release: Release) -> PythonNeeds:
-    model, device, stored = job.model, job.device, job.model.weights.quantization
-    require.architecture(
-        job, model.architecture, model.architecture in common.architectures(release.architectures)
-    )
-    if stored:
-        has_cuda_kernels = device.capability >= OLDEST_FOR.get(stored.method, (99,))
-        has_kernels = stored.method in ON_ROCM if device.kind == "rocm" else has_cuda_kernels
-        is_plain_gptq = stored.method == "gptq" and (
-            stored.bits not in release.gptq_bits or (release is NEWEST and stored.options.get("sym") is False)
-        )
-        require.quantization(job, has_kernels and not is_plain_gptq)
-    if release is FOR_CUDA_12 and not device.selector.isdigit():
-        message = (
-            f"vllm for CUDA 12 does not support a device that has only a UUID, such as {device.selector}."
-        )
-        job.predict_failure("device-unsupported", message)
-    require.python(job, *release.python)
-    return PythonNeeds.from_extras(job, (release.extra,), (f"vllm{release.accepts}",), extra_bytes=4 * GIB)

@@ -137,6 +137,10 @@ class Backend(ABC):
     speed: ClassVar[int] = 0  # breaks ties: the fastest is chosen
     api: ClassVar[Api] = Api()
 
+    def runs_on(self, job: Job) -> bool:
+        """Whether the engine is for the job's kind of device. A user's own build may add to `kinds`."""
+        return job.device.kind in self.kinds
+
     def support(self, job: Job) -> Support:
         """What the engine needs and can do for the job. Raise StokerError if it cannot run it.
 

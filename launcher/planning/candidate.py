@@ -78,7 +78,7 @@ def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
 
 
 def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
-    if job.device.kind not in backend.kinds:
+    if not backend.runs_on(job):
         message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
     overrides = backend.overrides(job)

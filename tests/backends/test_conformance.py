@@ -9,14 +9,14 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
-from support import stand_in_engines
+from support import stand_in_engines, vllm_replies
 from support.commands import QUESTION, Server, eventually, is_alive
 from support.rigs import sh
 
 pytestmark = pytest.mark.slow
 
 ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
-ENGINES += ["llamacpp_on_vulkan", "llamacpp_spilled"]
+ENGINES += ["llamacpp_on_vulkan", "llamacpp_spilled", "vllm_on_cpu"]
 CONTEXT = 1024
 
 
@@ -64,6 +64,8 @@ def test_start(server, request):
         if found.status == "LISTEN"
     ]
     assert set(listening) <= {"127.0.0.1"}
+    if "vllm_on_cpu" in request.node.name:
+        assert vllm_replies.record(server.engine) == json.loads(vllm_replies.RECORDED.read_text())
 
 
 def test_chat(server):

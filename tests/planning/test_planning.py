@@ -179,11 +179,6 @@ def test_the_older_vllm_is_not_given_a_mig_instance(plan):
     assert plan(SEVEN_B, "a100-80gb", new).backend == "vllm"
 
 
-@pytest.mark.parametrize(("profile", "needs_triton"), [("rtx-2080ti", True), ("rtx-3090", False)])
-def test_vllm_on_turing_gets_attention_that_needs_no_toolkit(plan, profile, needs_triton):
-    assert ("TRITON_ATTN" in plan({}, profile, backend="vllm").preview().command) == needs_triton
-
-
 @pytest.mark.parametrize("method", ["awq", "gptq"])
 @pytest.mark.parametrize("machine", [{}, {"driver_cuda": (12, 4), "container_runtime": None}])
 def test_quantised_checkpoints_find_an_engine_with_their_kernels(plan, method, machine):

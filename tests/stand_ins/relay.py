@@ -18,6 +18,8 @@ class Refused(Exception):
 
 class Relay:
     get_routes = ("/health", "/v1/models")
+    post_routes = ("/v1/chat/completions", "/v1/completions")
+    no_key, no_route = (401, {"error": "Unauthorized"}), (404, {"error": "Not found"})
 
     def __init__(self, name, key=None):
         self.name, self.key = name, key
@@ -66,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         relay, body = self.server.relay, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         try:
             if relay.key and self.headers["Authorization"] != f"Bearer {relay.key}":
-                raise Refused(401, {"error": "Unauthorized"})
+                raise Refused(*relay.no_key)
+            if self.path not in relay.post_routes:
+                raise Refused(*relay.no_route)
             data = json.dumps(relay.request(body)).encode()
             inner = urllib.request.Request(
                 f"http://127.0.0.1:{relay.inner}{self.path}", data, {"Authorization": "Bearer inner"}

@@ -12,7 +12,14 @@ import pytest
 from launcher import workers
 from launcher.hardware.profiles import load_profile, to_toml
 from support.commands import CACHE, ROOT, STAND_INS
-from support.engines import WITH_ENGINES, layered_environment, site_packages, uv
+from support.engines import (
+    KEEPING_BYTECODE,
+    WITH_ENGINES,
+    add_distribution,
+    layered_environment,
+    site_packages,
+    uv,
+)
 from support.rigs import BASE_IMAGE, private_network, sh
 from support.vulkan import WITH_LAVAPIPE, as_the_users_own, software_gpu
 
@@ -83,14 +90,16 @@ def house(get, folder):
 
 
 @contextmanager
+def vllm_on_cpu(get, folder):
+    yield [get("smollm"), "--engine-python", get("vllm_python")], KEEPING_BYTECODE
+
+
+@contextmanager
 def python_package(get, folder):
     python = get("engine_python")
     layered = layered_environment(folder / "env", STAND_INS, STAND_INS / "packages", site_packages(python))
     for package in ("vllm-0.35.0", "lmdeploy-0.18.0", "deepspeed_mii-0.3.3"):
-        (site_packages(layered) / f"{package}.dist-info").mkdir()
-        (site_packages(layered) / f"{package}.dist-info/METADATA").write_text(
-            "Name: {}\nVersion: {}\n".format(*package.split("-"))
-        )
+        add_distribution(layered, *package.split("-"))
     # --force, because this torch is built for the CPU.
     arguments = [get("smollm"), "--engine-python", layered, "--force", *profile(folder, "a10", cores=1)]
     yield arguments, {**real_model_behind(python), "VLLM_PORT": "tcp://127.0.0.1:80"}

@@ -1,31 +1,48 @@
-import argparse
-import os
+"""vLLM on CUDA. The real parser judges the flags, in test_contracts.py; the replies are the real engine's."""
 
-from relay import Relay, require
+import argparse
+import json
+import os
+from pathlib import Path
+
+from relay import Refused, Relay, require
+
+RECORDED = json.loads((Path(__file__).parents[2] / "recorded.json").read_text())
+
+
+class Vllm(Relay):
+    post_routes = RECORDED["routes"]
+    no_key, no_route = RECORDED["refusals"]["no key"], RECORDED["refusals"]["no route"]
+
+    def request(self, body):
+        if body.get("model", self.name) != self.name:
+            raise Refused(*RECORDED["refusals"]["no model"])
+        return body
+
+    def reply(self, document):
+        if empty := RECORDED["empty fields"].get(document["object"]):
+            parts = [("reply", document), ("usage", document.get("usage") or {})]
+            for choice in document["choices"]:
+                parts += [("choice", choice), ("message", choice.get("message", {}))]
+            for part, fields in parts:
+                fields |= {key: None for key in empty[part] if key not in fields}
+        return document
+
+    def error(self, status, message):
+        is_too_long = str(options.max_model_len) in message
+        return RECORDED["refusals"]["too long"] if is_too_long else super().error(status, message)
+
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
-parser.add_argument("serve", choices=["serve"])
-parser.add_argument("model")
-parser.add_argument("--host", choices=["127.0.0.1"], required=True)
-parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], required=True)
-parser.add_argument("--served-model-name", required=True)
-parser.add_argument("--gpu-memory-utilization", type=float, required=True)
-parser.add_argument("--disable-uvicorn-access-log", action="store_true")
-for name in (
-    "port",
-    "max-model-len",
-    "max-num-seqs",
-    "max-num-batched-tokens",
-    "kv-cache-memory-bytes",
-    "tensor-parallel-size",
-):
-    parser.add_argument(f"--{name}", type=int, required=True)
-options = parser.parse_args()
-require(0 < options.gpu_memory_utilization < 0.97, "Free memory on device is less than desired")
+for name in ("serve", "model", "--host", "--served-model-name"):
+    parser.add_argument(name)
+for name in ("--port", "--max-model-len"):
+    parser.add_argument(name, type=int)
+options, _ = parser.parse_known_args()
 require(os.environ["CUDA_VISIBLE_DEVICES"].replace(",", "").isdigit(), "invalid literal for int()")
 require(os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID", "CUDA and NVML number the cards differently")
 require(os.environ.get("VLLM_NO_USAGE_STATS") == "1", "telemetry is on")
 require(not os.environ.get("VLLM_PORT", "").startswith("tcp:"), "VLLM_PORT appears to be a URI")
-Relay(options.served_model_name, os.environ["VLLM_API_KEY"]).serve(
+Vllm(options.served_model_name, os.environ["VLLM_API_KEY"]).serve(
     options.model, options.max_model_len, options.host, options.port
 )

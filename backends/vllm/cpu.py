@@ -1,0 +1,32 @@
+"""A build of vLLM for the CPU. Stoker installs none, so it runs only if --engine-python names one."""
+
+import math
+from dataclasses import replace
+
+from launcher.backend import GIB, Job, Memory, Version
+
+PROCESSES = GIB // 2  # beyond what the sizing allows for a CUDA context
+
+
+def is_named(job: Job) -> bool:
+    """vLLM itself tells a CPU build by its version, such as 0.32.0+cpu."""
+    named = job.named_environment
+    return named is not None and "cpu" in named.packages.get("vllm", "")
+
+
+def with_processes(memory: Memory) -> Memory:
+    """Its two processes take the same memory as the model."""
+    return replace(memory, overhead=memory.overhead + PROCESSES, host=0)
+
+
+def variables(job: Job, version: Version, memory: Memory) -> dict[str, str]:
+    return {
+        # Unbound threads follow OMP_NUM_THREADS, and so the cgroup's quota.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # A separate worker is there only to bind threads, and would import everything once more.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        # Even when eager, the first request for logprobs would wait for a C++ build.
+        **({} if job.arguments.has("--no-enforce-eager") else {"TORCH_COMPILE_DISABLE": "1"}),
+        # Older builds ignore --kv-cache-memory-bytes, and would take half of the machine's memory.
+        **({"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(memory.kv_cache / GIB))} if version < (0, 32) else {}),
+    }

@@ -1,0 +1,61 @@
+"""Keeps vLLM from kernels that would fail.
+
+FlashInfer's are compiled on first use with whatever toolkit is there, and FlashAttention 2 needs a driver
+as new as the wheel's compiler on cards after Ada. Triton's need neither.
+"""
+
+from launcher.backend import Change, Job, Setup, dotted
+
+from .. import common
+from .releases import FOR_CUDA_12, NEWEST, Release
+
+TRITON = "TRITON_ATTN"
+WITH_ALIBI = ("baichuan", "bloom", "jais", "mpt")
+ALIASES = {"--attention-backend": ("--attention-config", "--attention-config.backend", "-ac", "-ac.backend")}
+
+
+def kernel_options(job: Job, release: Release, setup: Setup) -> tuple[str, ...]:
+    encoder_fails = job.model.vision and job.device.capability >= (10, 0) and release.is_ahead_of_driver(job)
+    return job.arguments.other_options(
+        ALIASES,
+        attention_backend=_attention(job, release, setup),
+        mm_encoder_attn_backend="TORCH_SDPA" if encoder_fails else None,
+        gdn_prefill_backend="triton" if job.model.shape.hybrid else None,
+    )
+
+
+def variables(release: Release) -> dict[str, str]:
+    env = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_DISABLED_KERNELS": "FlashInferFP8ScaledMMLinearKernel"}
+    if release is FOR_CUDA_12:
+        env |= {"VLLM_USE_FLASHINFER_MOE_FP8": "0", "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16": "0"}
+    return env
+
+
+def quantizes_cache(job: Job) -> bool:
+    """From Ada on, FlashAttention 3 or Triton's attention reads an FP8 cache."""
+    model, shape = job.model, job.model.shape
+    has_huge_keys = model.text_type.startswith("qwen2")  # Unscaled FP8 loses too much of them.
+    is_plain = not (shape.has_latent_attention or shape.hybrid or has_huge_keys)
+    return job.device.capability >= (8, 9) and is_plain and common.widest_head(model) <= 256
+
+
+def notes(job: Job, release: Release) -> tuple[Change, ...]:
+    if job.device.capability < (11, 0) or not release.is_ahead_of_driver(job):
+        return ()
+    why = f"on this card it needs a driver for CUDA {dotted(release.toolchain)}"
+    return (Change("attention kernel", "FlashAttention", "Triton", why),)
+
+
+def _attention(job: Job, release: Release, setup: Setup) -> str | None:
+    """None where its own choice works."""
+    model, major = job.model, job.device.capability[0]
+    has_alibi = model.text_type in WITH_ALIBI or bool(model.text_config.get("alibi"))
+    if model.shape.has_latent_attention:  # It has kernels of its own.
+        return "CUTLASS_MLA" if major == 10 and "index_topk" not in model.text_config else None
+    if major == 10:  # FlashInfer comes first here, even where there is no nvcc.
+        suits_flash_4 = common.widest_head(model) <= 128 and not has_alibi and setup.dtype != "float32"
+        return "FLASH_ATTN" if release is NEWEST and suits_flash_4 and setup.cache_bits == 16 else TRITON
+    if major == 9 and not has_alibi:  # FlashAttention 3 does not mask images in an FP8 cache.
+        return TRITON if model.vision and setup.cache_bits == 8 else None
+    lacks_flash_2 = major < 8 or release.is_ahead_of_driver(job) or setup.cache_bits == 8
+    return TRITON if lacks_flash_2 else None
