@@ -8,6 +8,7 @@ from launcher.backend import MIB, Job, Model, Pace, Setup, parse_version
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
 MOST_HEAD_BYTES_ON_TURING = 512
+WSL_RESERVE = 700 * MIB
 
 
 @cache
@@ -27,6 +28,11 @@ def was_saved_by_transformers_4(model: Model) -> bool:
 
 def has_legacy_weights(model: Model) -> bool:
     return bool(model.weights.quantization and model.weights.quantization.legacy)
+
+
+def wsl_reserve(job: Job) -> int:
+    """Under WSL2, torch finds this much less free than NVML does."""
+    return WSL_RESERVE if job.machine.wsl and job.device.kind == "cuda" else 0
 
 
 def widest_head(model: Model) -> int:

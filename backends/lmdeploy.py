@@ -106,7 +106,9 @@ class Lmdeploy(Backend):
         cache += state * (setup.concurrency + SPARE_STATES) // setup.tensor_parallel
         step = job.arguments.number("--max-prefill-token-num") or STEP_TOKENS
         logits = (2 * step + common.SAMPLER_BYTES * setup.concurrency) * model.shape.vocabulary
-        overhead = RUNTIME + int(logits) + common.activation_bytes(model, setup, step)
+        overhead = (
+            RUNTIME + common.wsl_reserve(job) + int(logits) + common.activation_bytes(model, setup, step)
+        )
         host = (2 + 2 * len(setup.devices)) * GIB
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 

@@ -1,14 +1,13 @@
 """vLLM's cache, as it lays it out: one pool of equal pages, and groups that have equally many layers."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from launcher.backend import LayerCache, Model, RecurrentState, Setup
 
-BLOCK_TOKENS = 16
-STATE_VALUE_BYTES = 4  # float32, which most recurrent models ask for
-STATE_PAGES = 2  # for one request: its state, and a copy for the prefix cache
+OLD_BLOCK_TOKENS, BLOCK_TOKENS = 16, 64
+LARGEST_BLOCK_TOKENS = 128  # on the CPU, and with some attention kernels
 
 
 @dataclass(frozen=True)
@@ -21,56 +20,102 @@ class Cache:
 
 @dataclass(frozen=True)
 class _Kind:
-    token_bytes: int  # 0 for a recurrent state
+    name: str  # as in LayerCache, or "state"
+    size: int  # bytes for each token, or of one state
     window: int = 0
 
 
-def cache_bytes(model: Model, setup: Setup, step_tokens: int, steps_in_flight: int) -> Cache:
-    shape, stages = model.shape, setup.stages * setup.nodes
-    caches = []
-    for stage in range(stages):
-        layers = range(shape.layers * stage // stages, shape.layers * (stage + 1) // stages)
-        kinds = Counter(_kind(cache, setup) for cache in shape.caches if cache.layer in layers)
-        states = [_state_bytes(state, setup) for state in shape.states if state.layer in layers]
-        if kinds or any(states):
-            caches.append(_of_stage(kinds, states, setup, step_tokens, steps_in_flight))
-    return max(caches, key=lambda cache: cache.total, default=Cache(0, 0))
-
-
-def _of_stage(
-    kinds: Counter[_Kind], states: list[int], setup: Setup, step_tokens: int, steps_in_flight: int
-) -> Cache:
-    # A page holds a block of the widest layer, or one recurrent state.
-    block = BLOCK_TOKENS * max((kind.token_bytes for kind in kinds), default=1)
-    page = block * max(1, math.ceil(max(states, default=0) / block))
-    counts = [*kinds.values(), *([len(states)] if states else [])]
-    group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)  # The last of a kind is padded.
-    state_groups = math.ceil(len(states) / group)
-
-    def attention_pages(in_flight: int) -> int:
-        pages = 0
-        for kind, layers in kinds.items():
-            tokens = min(setup.context, kind.window - 1 + in_flight) if kind.window else setup.context
-            blocks = math.ceil(tokens * kind.token_bytes / page) + bool(kind.window)
-            pages += math.ceil(layers / group) * blocks
-        return pages
-
-    pages = attention_pages(step_tokens)
+def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> Cache:
+    """`is_old`: the release for CUDA 12."""
+    layers = defaultdict(list)
+    for cache in model.shape.caches:
+        layers[_attention(cache, setup)].append(cache.layer)
+    for state in model.shape.states:
+        layers[_Kind("state", _state_bytes(state, model, setup))].append(state.layer)
+    if not any(kind.size for kind in layers):
+        return Cache(0, 0)
+    groups = _groups(layers)
+    width = _layers_in_a_block(groups, model, setup)
+    kinds = [kind for kind, _ in groups]
+    state_groups = sum(kind.name == "state" for kind in kinds)
+    # With the prefix cache, which only newer releases use here, a request keeps two copies of its state.
+    state_pages = 1 if is_old else 3
+    # Newer releases schedule the next step while one runs.
+    steps_in_flight = 1 if is_old else 1 + setup.stages * setup.nodes
     requests = setup.cache_tokens / setup.context
-    # It keeps one page for itself, and room for the windows of each further step that is in flight.
-    spare = 1 + attention_pages(step_tokens * steps_in_flight) - pages
-    state_pages = state_groups * (setup.concurrency + (STATE_PAGES - 1) * math.ceil(requests))
-    total = math.ceil(pages * requests) + state_pages + spare
-    return Cache((pages + STATE_PAGES * state_groups) * group * page, total * group * page)
+
+    def with_blocks_of(tokens: int) -> Cache:
+        page = _page_bytes(kinds, tokens)
+        pages, most_pages = (
+            sum(_attention_pages(kind, page, setup.context, step_tokens * steps) for kind in kinds)
+            for steps in (1, steps_in_flight)
+        )
+        spare = 1 + most_pages - pages  # It keeps one page for itself.
+        states = state_groups * (setup.concurrency + (state_pages - 1) * math.ceil(requests))
+        total = math.ceil(pages * requests) + states + spare
+        return Cache((pages + state_pages * state_groups) * width * page, total * width * page)
+
+    usual = with_blocks_of(_block_tokens(model, setup, is_old))
+    if state_groups:  # Its blocks are far larger already.
+        return usual
+    return Cache(usual.one_request, max(usual.total, with_blocks_of(LARGEST_BLOCK_TOKENS).total))
 
 
-def _kind(cache: LayerCache, setup: Setup) -> _Kind:
-    """Key heads are copied if devices outnumber them. A chunked layer is given room for the whole context."""
+def _groups(layers: dict[_Kind, list[int]]) -> list[tuple[_Kind, list[int]]]:
+    """The layers of each kind are dealt out among its groups, which are padded to one size."""
+    counts = [len(alike) for alike in layers.values()]
+    size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    shares = {kind: math.ceil(len(alike) / size) for kind, alike in layers.items()}
+    return [(kind, layers[kind][n::count]) for kind, count in shares.items() for n in range(count)]
+
+
+def _layers_in_a_block(groups: list[tuple[_Kind, list[int]]], model: Model, setup: Setup) -> int:
+    """The most layers that one group has in one pipeline stage."""
+    stages = setup.stages * setup.nodes
+    sizes = [model.shape.layers // stages] * stages
+    for extra in range(model.shape.layers % stages):  # The last stage has the output layer instead.
+        sizes[-2 - extra] += 1
+    spans = [range(sum(sizes[:stage]), sum(sizes[: stage + 1])) for stage in range(stages)]
+    return max(sum(layer in span for layer in layers) for _, layers in groups for span in spans)
+
+
+def _block_tokens(model: Model, setup: Setup, is_old: bool) -> int:
+    shape = model.shape
+    if setup.device.kind == "cpu" or (shape.states and shape.has_latent_attention):
+        return LARGEST_BLOCK_TOKENS
+    return OLD_BLOCK_TOKENS if is_old else BLOCK_TOKENS
+
+
+def _page_bytes(kinds: list[_Kind], block_tokens: int) -> int:
+    """A page holds a block of the widest layer, or one recurrent state."""
+    block = block_tokens * max((kind.size for kind in kinds if kind.name != "state"), default=1)
+    state = max((kind.size for kind in kinds if kind.name == "state"), default=0)
+    return block * max(1, math.ceil(state / block))
+
+
+def _attention_pages(kind: _Kind, page: int, context: int, in_flight: int) -> int:
+    if kind.name == "state":
+        return 0
+    is_sliding = kind.name == "sliding"  # Its window may begin within a block.
+    tokens = min(context, kind.window - is_sliding + in_flight) if kind.window else context
+    return math.ceil(tokens * kind.size / page) + is_sliding
+
+
+def _attention(cache: LayerCache, setup: Setup) -> _Kind:
+    """Key heads are copied if devices outnumber them."""
     heads = max(1, cache.heads // setup.tensor_parallel)
     value_bytes = 1 if setup.cache_bits == 8 else setup.value_bytes
-    return _Kind(heads * cache.head_values * value_bytes, cache.window if cache.kind == "sliding" else 0)
+    return _Kind(cache.kind, heads * cache.head_values * value_bytes, cache.window)
 
 
-def _state_bytes(state: RecurrentState, setup: Setup) -> int:
-    whole = state.convolution_values * setup.value_bytes + state.state_values * STATE_VALUE_BYTES
+def _state_bytes(state: RecurrentState, model: Model, setup: Setup) -> int:
+    config = model.text_config
+    is_float32 = (
+        setup.device.kind == "cpu"
+        or "linear_attn_config" in config
+        or config.get("mamba_ssm_dtype") == "float32"
+        or (model.text_type == "nemotron_h" and config.get("mamba_ssm_cache_dtype", "float32") == "float32")
+    )
+    whole = state.convolution_values * setup.value_bytes
+    whole += state.state_values * (4 if is_float32 else setup.value_bytes)
     return whole // setup.tensor_parallel

@@ -50,9 +50,8 @@ def read_overrides(job: Job) -> Overrides:
 
 def serving_memory(job: Job, support: Support, setup: Setup) -> Memory:
     step = _step_tokens(job, setup)
-    # Newer releases schedule the next step while one runs.
     is_old = isinstance(support.needs, PythonNeeds) and support.needs.engine != "vllm"
-    cache = cache_bytes(job.model, setup, step, 1 if is_old else 1 + setup.stages * setup.nodes)
+    cache = cache_bytes(job.model, setup, step, is_old)
     offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
     weights = _weight_bytes(job.model, support, setup)
     return Memory(
@@ -140,6 +139,7 @@ def _runtime_bytes(job: Job, setup: Setup) -> int:
         DEVICE_CONTEXT
         + int(graphs * captured)
         + links
+        + common.wsl_reserve(job)
         + (LATENT_WORKSPACE if shape.has_latent_attention else 0)
     )
 

@@ -1,16 +1,15 @@
-"""The real lmdeploy, MII and vLLM, at the product's own pins, as far as they go without a GPU."""
+"""The real lmdeploy and MII, at the product's own pins, as far as they go without a GPU."""
 
 import json
 import os
-import re
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
-from launcher.backends import common, lmdeploy, vllm
-from support.commands import ROOT, SERVE, TIMEOUT, succeed
-from support.engines import cached_environment, site_packages, uv
+from launcher.backends import lmdeploy
+from support.commands import SERVE, TIMEOUT, succeed
+from support.contracts import ask, real_engine, resolve
+from support.engines import site_packages
 from support.models import OPT_1_3B, SEVEN_B, write_model
 
 import launcher
@@ -18,9 +17,6 @@ from launcher.hardware.profiles import load_profile, to_toml
 
 pytestmark = pytest.mark.slow
 
-GPU_ONLY = re.compile(
-    r"torch(vision|audio|codec|-c-dlpack-ext)?==|nvidia-(?!ml-py)|cuda-|triton|flash|cupy|nccl|ray==|timm|tilelang|quack|humming|tokenspeed|pynvvideo|nixl"
-)
 QWEN = {
     **SEVEN_B,
     "model_type": "qwen2",
@@ -35,36 +31,6 @@ def with_toolkit(tmp_path_factory):
     path = tmp_path_factory.mktemp("profile") / "toolkit.toml"
     path.write_text(to_toml(replace(load_profile("rtx-3060-laptop"), cuda_toolkit=(12, 1))))
     return str(path)
-
-
-def resolve(plan):
-    """For Linux with CUDA, whatever this machine is."""
-    platform = (
-        "--python-platform",
-        "x86_64-manylinux_2_35",
-        "--python-version",
-        "{}.{}".format(*sys.version_info),
-    )
-    pins = "\n".join(pin.replace("torch==", "torch===") for pin in plan.to_json()["pins"])
-    return uv("pip", "compile", "-", *platform, "--no-header", "--no-annotate", input=pins).split()
-
-
-def real_engine(name, plan, engine_python):
-    """Everything that the pins resolve to, with the CPU's torch in place of what only a GPU can load."""
-    python = cached_environment(
-        name, ["--no-deps", *(pin for pin in resolve(plan) if not GPU_ONLY.match(pin))]
-    )
-    (site_packages(python) / "torch.pth").write_text(str(site_packages(engine_python)))
-    return python
-
-
-def ask(python, *calls):
-    command = [python, ROOT / "tests/support/contract_checks.py", json.dumps(calls, default=str)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, timeout=TIMEOUT, stdin=subprocess.DEVNULL
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return json.loads(result.stdout.splitlines()[-1])
 
 
 def our_verdict(folder, backend, profile):
@@ -208,31 +174,3 @@ def test_deepspeeds_builder_gets_past_a_stale_lock_under_the_guard(mii, home, tm
     )
     assert "Cleared a build lock" in result.stderr
     assert "_write_ninja_file_and_build_library" in result.stderr, result.stderr[-2000:]
-
-
-@pytest.mark.parametrize(("profile", "table"), [("a10", "vllm-0.35"), ("rtx-2080ti", "vllm-0.19")])
-def test_vllm(engine_python, tmp_path, profile, table):
-    folder = write_model(tmp_path, **QWEN)
-    options = [
-        {"profile": f"{profile}:2"},
-        {"profile": profile, "quantize": "8bit"},
-        {"profile": profile, "nodes": 2, "node_rank": 1, "leader": "head"},
-    ]
-    plans = [launcher.plan(folder, backend="vllm", **given) for given in options]
-    result, known = ask(
-        real_engine(table, plans[0], engine_python),
-        ["vllm_parses", [plan.command for plan in plans]],
-        ["vllm_knows", None],
-    )
-    assert result["parsed"] == [
-        {
-            "host": "127.0.0.1",
-            "kv_cache_memory_bytes": plan.memory["kv_cache"],
-            "max_model_len": plan.context,
-            "nnodes": given.get("nodes", 1),
-            "headless": "nodes" in given,
-        }
-        for plan, given in zip(plans, options, strict=True)
-    ]
-    assert {*vllm.TOOL_PARSERS.values(), *vllm.TOOL_PARSERS_BY_TYPE.values()} <= set(result["tool_parsers"])
-    assert common.architectures(table) <= set(known)

@@ -180,3 +180,19 @@ def test_one_node_keeps_gloo_on_loopback(plan):
 def test_the_routes_that_we_pass_on_are_the_real_engines():
     recorded = json.loads((STAND_INS / "packages/vllm/recorded.json").read_text())
     assert Vllm.api.extra_routes <= set(recorded["routes"])
+
+
+@pytest.mark.parametrize("backend", ["vllm", "lmdeploy"])
+def test_wsl_leaves_less_than_nvml_says(plan, backend):
+    wsl, linux = (
+        plan(LLAMA, "rtx-4090", machine={"wsl": wsl}, backend=backend, concurrency=8).memory
+        for wsl in (True, False)
+    )
+    assert wsl.overhead - linux.overhead == 700 * 2**20
+
+
+def test_the_8_bit_cache_gets_attention_that_reads_it_without_a_toolkit(plan, cause):
+    made = [plan(LLAMA, profile, cache_bits=8) for profile in ("h100", "rtx-4090")]
+    assert [flag(each, "--kv-cache-dtype") for each in made] == ["fp8", "fp8"]
+    assert [flag(each, "--attention-backend") for each in made] == [None, "TRITON_ATTN"]
+    assert cause(LLAMA, "rtx-3090", cache_bits=8) == "quantization-unsupported"

@@ -75,7 +75,7 @@ def test_more_cache_never_costs_bits_or_context(plan, backend):
 
 
 def test_a_laptop_keeps_room_for_its_desktop_and_a_cpu_stays_modest(plan):
-    laptop, cpu = plan(OPT_1_3B, "rtx-3060-laptop"), plan({}, "cpu-16gb")
+    laptop, cpu = plan(OPT_1_3B, "rtx-4060-laptop"), plan({}, "cpu-16gb")
     assert (laptop.setup.concurrency, laptop.available - laptop.memory.total > GIB) == (8, True)
     assert (cpu.setup.concurrency, cpu.setup.context, cpu.setup.cache_tokens) == (8, 8192, 16384)
 

@@ -145,37 +145,5 @@ def mii_accepts(folders):
     return list(map(accepts, folders))
 
 
-def vllm_parses(commands):
-    import vllm.platforms
-    from vllm.platforms.cpu import CpuPlatform
-
-    vllm.platforms.current_platform = CpuPlatform()
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-    from vllm.tool_parsers import ToolParserManager
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser, subcommand = FlexibleArgumentParser(), ServeSubcommand()
-    subcommand.subparser_init(parser.add_subparsers(dest="subparser"))
-    results = []
-    for command in commands:
-        options = parser.parse_args(command[3:])
-        subcommand.validate(options)
-        assert options.quantization in (None, *QUANTIZATION_METHODS)
-        results.append(
-            {
-                key: getattr(options, key)
-                for key in ("host", "kv_cache_memory_bytes", "max_model_len", "nnodes", "headless")
-            }
-        )
-    return {"parsed": results, "tool_parsers": ToolParserManager.list_registered()}
-
-
-def vllm_knows(_):
-    from vllm.model_executor.models.registry import ModelRegistry
-
-    return list(ModelRegistry.get_supported_archs())
-
-
 if __name__ == "__main__":
     print("\n" + json.dumps([globals()[name](*arguments) for name, *arguments in json.loads(sys.argv[1])]))

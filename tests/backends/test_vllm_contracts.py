@@ -1,0 +1,122 @@
+"""Both of vLLM's pinned releases judge our commands and our sizes for its cache, without a GPU."""
+
+from dataclasses import replace
+
+import pytest
+from launcher.backends import common, vllm
+from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
+from support.cache_shapes import CACHE_SHAPES
+from support.contracts import ask, real_engine
+from support.models import SEVEN_B, write_model
+
+from launcher.planning.gather import gather_facts
+from launcher.planning.planner import make_plan
+from launcher.settings import Settings
+
+pytestmark = pytest.mark.slow
+
+QWEN = {**SEVEN_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 2}
+VISION = {**QWEN, "architectures": ["LlavaForConditionalGeneration"], "vision_config": {"hidden_size": 64}}
+SETUPS = {
+    "one request": {"profile": "h100", "context": 8192, "concurrency": 1},
+    "short requests": {"profile": "h100", "context": 2000, "concurrency": 8},
+    "tensor parallel": {"profile": "h100:4", "engine_args": ("-tp", "4")},
+    "pipeline parallel": {"profile": "h100:2", "concurrency": 16, "engine_args": ("-pp", "2")},
+}
+
+
+def plan(release, folder, machine=(), **options):
+    facts = gather_facts(str(folder), Settings(backend="vllm", **options), to_run=False)
+    driver = {"driver_cuda": (13, 0) if release is NEWEST else (12, 8)}
+    return make_plan(replace(facts, machine=replace(facts.machine, **driver, **dict(machine))))
+
+
+def commands_to_parse(release, folder):
+    text = write_model(folder / "text", chat_template="<tool_call>", **QWEN)
+    return [
+        plan(release, text, profile="a10:2"),
+        plan(release, text, profile="rtx-2080ti", quantize="8bit"),
+        plan(release, text, profile="a10", nodes=2, node_rank=1, leader="head"),
+        plan(release, text, {"wsl": True}, profile="rtx-4090", cache_bits=8),
+        plan(release, text, profile="b200"),
+        plan(release, write_model(folder / "vision", **VISION), profile="rtx-5090"),
+    ]
+
+
+def caches_to_size(release, folder):
+    plans = {}
+    for architecture in sorted(CACHE_SHAPES.keys() & common.architectures(release.architectures)):
+        config = {**CACHE_SHAPES[architecture], "architectures": [architecture], "torch_dtype": "bfloat16"}
+        model = write_model(folder / architecture, **config)
+        plans |= {f"{architecture}, {name}": plan(release, model, **given) for name, given in SETUPS.items()}
+    plans["8-bit cache"] = plan(release, folder / "Gemma3ForCausalLM", profile="h100", cache_bits=8)
+    return plans
+
+
+@pytest.fixture(scope="module", params=[NEWEST, FOR_CUDA_12], ids=lambda release: release.architectures)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def verdicts(release, engine_python, tmp_path_factory):
+    """One process answers everything, since importing vLLM takes longer than the answers."""
+    folder = tmp_path_factory.mktemp("models")
+    to_parse, to_size = commands_to_parse(release, folder), caches_to_size(release, folder)
+    known, *answers = ask(
+        real_engine(release.architectures, to_parse[0], engine_python),
+        ["knows"],
+        *(["parses", made.preview().command] for made in to_parse),
+        *(["sizes_cache", made.preview().command] for made in to_size.values()),
+        checks="vllm_checks.py",
+    )
+    parsed, pools = answers[: len(to_parse)], answers[len(to_parse) :]
+    return {
+        "known": known,
+        "parsed": list(zip(to_parse, parsed, strict=True)),
+        "pools": dict(zip(to_size, zip(to_size.values(), pools, strict=True), strict=True)),
+    }
+
+
+def test_it_parses_our_commands_and_knows_our_variables(verdicts):
+    for made, parsed in verdicts["parsed"]:
+        assert parsed == {
+            "host": "127.0.0.1",
+            "kv_cache_memory_bytes": made.memory.kv_cache,
+            "max_model_len": made.setup.context,
+            "nnodes": made.setup.nodes,
+            "headless": made.setup.nodes > 1,
+        }
+        ours = {name for name in made.preview().env if name.startswith("VLLM_")}
+        assert ours <= set(verdicts["known"]["variables"])
+
+
+def test_it_knows_our_architectures_and_tool_parsers(release, verdicts):
+    known = verdicts["known"]
+    assert {*vllm.TOOL_PARSERS.values(), *vllm.TOOL_PARSERS_BY_TYPE.values()} <= set(known["tool_parsers"])
+    assert common.architectures(release.architectures) <= set(known["architectures"])
+    assert {"gemma4", "glm4_moe_lite"} <= set(known["model_types"])  # transformers 4 has neither
+
+
+def test_one_request_takes_the_cache_that_we_predict(verdicts):
+    errors = {}
+    for name, (made, pools) in verdicts["pools"].items():
+        assert isinstance(pools, list), f"{name}: {pools}"
+        theirs = max(pool["block_bytes"] * sum(blocks for _, blocks in pool["groups"]) for pool in pools)
+        errors[name] = made.memory.kv_cache_min / theirs - 1
+    assert {name: error for name, error in errors.items() if not -0.005 <= error <= 0.1} == {}
+
+
+def test_the_cache_holds_the_plans_tokens_and_a_state_for_every_request(verdicts):
+    short = {}
+    for name, (made, pools) in verdicts["pools"].items():
+        assert isinstance(pools, list), f"{name}: {pools}"
+        requests = made.setup.cache_tokens / made.setup.context
+        for pool in pools:
+            needed = 1 + sum(  # It keeps one block for itself.
+                max(blocks * requests, made.setup.concurrency if "Mamba" in kind else 0)
+                for kind, blocks in pool["groups"]
+            )
+            if needed > pool["blocks"]:
+                short[name] = (needed, pool["blocks"])
+    assert short == {}

@@ -1,0 +1,188 @@
+"""Puts our commands and predictions before vLLM's own code. Runs in its environment, without a GPU."""
+
+# ruff: noqa: E402
+
+import importlib
+import json
+import math
+import os
+import sys
+from functools import cache
+from unittest import mock
+
+# Nothing may be fetched, or written to the user's own cache.
+os.environ |= {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_CACHE_ROOT": os.environ["STOKER_HOME"],
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+sys.modules["kernels"] = None  # It shows through from the environment that lends its torch.
+sys.modules["torchvision.transforms.v2"] = sys.modules["torchvision.transforms"] = (
+    mock.Mock()
+)  # None suits that torch.
+
+import vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+IS_NEWEST = vllm.__version_tuple__ >= (0, 24)
+
+
+class AsOnAGpu(CpuPlatform):
+    """Builds layers without a GPU, and leaves blocks, states and scheduling as they are on one."""
+
+    check_and_update_config = classmethod(lambda *_: None)
+    update_block_size_for_backend = classmethod(Platform.update_block_size_for_backend.__func__)
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        return AttentionBackendEnum[
+            "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
+        ].get_path()
+
+
+vllm.platforms.current_platform = AsOnAGpu()
+
+
+@cache
+def parser():
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    made = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(made.add_subparsers(dest="subparser"))
+    return made
+
+
+def parses(command):
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+
+    options = parser().parse_args(command[3:])
+    ServeSubcommand().validate(options)
+    assert options.quantization in (None, *QUANTIZATION_METHODS)
+    assert {options.attention_backend, options.mm_encoder_attn_backend} <= {
+        None,
+        *AttentionBackendEnum.__members__,
+    }
+    keys = ("host", "kv_cache_memory_bytes", "max_model_len", "nnodes", "headless")
+    return {key: getattr(options, key) for key in keys}
+
+
+def knows():
+    from transformers import CONFIG_MAPPING
+    from vllm.envs import environment_variables
+    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.tool_parsers import ToolParserManager
+
+    return {
+        "architectures": list(ModelRegistry.get_supported_archs()),
+        "model_types": list(CONFIG_MAPPING.keys()),
+        "tool_parsers": ToolParserManager.list_registered(),
+        "variables": list(environment_variables),
+    }
+
+
+def sizes_cache(command):
+    """The steps of its own start, from our command to the cache's layout; or why it would not start."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    options = parser().parse_args([*command[3:], "--skip-tokenizer-init", "--enforce-eager"])
+    options.model = options.model_tag
+    stages = []
+    for stage in range(options.pipeline_parallel_size):
+        # It would start a Python for each architecture.
+        with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
+            config = AsyncEngineArgs.from_cli_args(options).create_engine_config()
+        stages.append(_layers_of(config, stage))
+    lay_out = _pools if IS_NEWEST else _pools_of_0_19
+    try:
+        return lay_out(config, stages, [options.kv_cache_memory_bytes] * len(stages))
+    except ValueError as error:
+        return str(error)
+
+
+def _pools(config, stages, memory):
+    """For each stage: its blocks, and how many of them a request of full context takes in each group."""
+    from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
+    from vllm.v1.core import kv_cache_planning as planning
+
+    layouts = [[layout.name for layout in get_supported_kv_cache_layouts([])]]
+    resolve_kv_cache_layout(config, layouts, [layer for layers in stages for layer in layers.values()])
+    groups = planning.get_global_kv_cache_groups(config, stages)
+    pools = planning.get_kv_cache_configs(config, stages, memory, groups)
+    # The start has checked for room for every step in flight. Those further steps are not one request's own.
+    with mock.patch.object(type(config), "max_concurrent_batches", 1):
+        return [
+            {
+                "blocks": pool.num_blocks,
+                "block_bytes": planning._pool_bytes_per_block(config, pool.kv_cache_groups),
+                "groups": [
+                    [group.manager_cls.__name__, group.max_allocated_blocks_per_request(config)]
+                    for group in pool.kv_cache_groups
+                ],
+            }
+            for pool in pools
+        ]
+
+
+def _pools_of_0_19(config, stages, memory):
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
+
+    def blocks(spec):
+        return math.ceil(spec.max_memory_usage_bytes(config) / spec.page_size_bytes)
+
+    return [
+        {
+            "blocks": pool.num_blocks,
+            "block_bytes": sum(tensor.size for tensor in pool.kv_cache_tensors) // pool.num_blocks,
+            "groups": [
+                [type(group.kv_cache_spec).__name__, blocks(group.kv_cache_spec)]
+                for group in pool.kv_cache_groups
+            ],
+        }
+        for pool in get_kv_cache_configs(config, stages, memory)
+    ]
+
+
+def _layers_of(config, stage):
+    """Its own model class, built on the meta device as the first worker of this stage would."""
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.gpu import attn_utils
+
+    def group(size, rank=0):
+        ends = {"is_first_rank": rank == 0, "is_last_rank": rank == size - 1}
+        inner = mock.Mock(size=lambda: size, rank=lambda: rank)
+        return mock.Mock(world_size=size, rank=rank, rank_in_group=rank, device_group=inner, **ends)
+
+    parallel = config.parallel_config
+    groups = {name: group(1) for name in ("_DP", "_DCP", "_PCP")}
+    groups |= {
+        name: group(parallel.tensor_parallel_size)
+        for name in ("_TP", "_ETP", "_EP")
+        if hasattr(parallel_state, name)
+    }
+    groups["_PP"] = group(parallel.pipeline_parallel_size, stage)
+    if IS_NEWEST:  # These two keep a further copy of their state, but only on a GPU.
+        on_gpu = mock.Mock(wraps=AsOnAGpu(), is_cpu=lambda: False, is_cuda_alike=lambda: True)
+        for layer in ("short_conv", "gdn.qwen_gdn_linear_attn"):
+            importlib.import_module(f"vllm.model_executor.layers.mamba.{layer}").current_platform = on_gpu
+    else:  # It looks for kernels as it builds.
+        torch.ops._C.gelu_tanh_and_mul = mock.Mock()
+        importlib.import_module(
+            "vllm.model_executor.layers.attention.mla_attention"
+        ).flash_attn_varlen_func = mock.Mock()
+    with mock.patch.multiple(parallel_state, **groups), set_current_vllm_config(config):
+        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+            initialize_model(config)
+        vllm.platforms.current_platform.update_block_size_for_backend(config)
+        return (attn_utils.get_kv_cache_layer_configs if IS_NEWEST else attn_utils.get_kv_cache_spec)(config)
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps([globals()[name](*arguments) for name, *arguments in json.loads(sys.argv[1])]))
