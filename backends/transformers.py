@@ -3,7 +3,6 @@
 from launcher.backend import (
     GIB,
     MIB,
-    WORKER_STEP_TOKENS,
     Api,
     Backend,
     Change,
@@ -24,12 +23,13 @@ from launcher.backend import (
 )
 
 from . import common
+from .transformers_memory import batches, cache_bytes, step_bytes
 
 PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
 DEVICE_RUNTIME = {"cuda": 800 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
 VISION_ENCODER = GIB
-# These rescale every position by the longest sequence in a step, so one request would change another.
-LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
+# A CPU is busy with a few requests. A card mostly waits for Python, which costs the same for many.
+MOST_CONCURRENCY = {"cpu": 8, "mps": 8, "cuda": 32, "rocm": 32, "npu": 32}
 OLDEST_TORCH_FOR_5 = (2, 6)
 DEVICE_VARIABLES = {
     # torch would hand some products to Triton, and the last resort must run without a compiler.
@@ -79,13 +79,15 @@ class Transformers(Backend):
             splits_heads=False,
             dequantize=bool(stored and stored.legacy and not has_bitsandbytes),
             notes=notes,
+            sizes_cache=batches(model),
+            most_concurrency=MOST_CONCURRENCY[job.device.kind] if batches(model) else 1,
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model, shape, on_cpu = job.model, job.model.shape, setup.device.kind == "cpu"
-        cache = shape.expanded_kv_bytes_per_token * setup.context * setup.value_bytes // 2 // setup.shares
+        cache = cache_bytes(model, setup)
         largest = model.weights.largest_values
-        overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + _step_bytes(job, setup)
+        overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step_bytes(model, setup)
         if setup.quantize or model.weights.quantization:
             overhead += (12 if on_cpu else 4) * shape.hidden * shape.intermediate  # one layer, dequantised
         if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
@@ -107,9 +109,10 @@ class Transformers(Backend):
             devices=len(setup.devices),
             dtype=setup.dtype,
             context=setup.context,
-            concurrency=settings.concurrency,
+            cache_tokens=setup.cache_tokens,
+            concurrency=setup.concurrency,
             quantize=setup.quantize,
-            serial=not _batches(model),
+            serial=not batches(model),
             images=model.vision and model.native,
             allow_image_urls=settings.allow_image_urls,
             model_code=model.needs_code and not model.native,
@@ -146,25 +149,3 @@ def _has_plain_experts(model: Model) -> bool:
     """bitsandbytes passes over fused experts, and transformers 5 fuses them all as it loads."""
     is_unfused = common.was_saved_by_transformers_4(model) and not model.weights.has_fused_experts
     return bool(model.shape.experts) and is_unfused
-
-
-def _batches(model: Model) -> bool:
-    shape = model.shape
-    return (
-        model.native
-        and not model.vision
-        and not shape.hybrid
-        and shape.rope_scaling not in LENGTH_DEPENDENT_ROPE
-    )
-
-
-def _step_bytes(job: Job, setup: Setup) -> int:
-    """The largest forward pass: a chunk of a prompt in a batch, and otherwise a whole one."""
-    shape = job.model.shape
-    per_token = 4 * (3 * shape.intermediate + 4 * shape.hidden)
-    if not _batches(job.model):
-        logits = 0 if job.model.native else 4 * shape.vocabulary  # old code computes them for every token
-        return setup.context * (per_token // 2 + logits)
-    groups = shape.heads // max(1, shape.kv_heads)
-    mask = WORKER_STEP_TOKENS * setup.context * ((groups + 1) * setup.value_bytes + 3)
-    return 3 * WORKER_STEP_TOKENS * per_token + mask + 16 * job.settings.concurrency * shape.vocabulary

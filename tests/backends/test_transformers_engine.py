@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -96,8 +97,28 @@ def test_sliding_windows_and_hybrid_caches(serve, engine_python, smollm, tmp_pat
 def test_a_cache_too_small_for_all_makes_requests_wait_and_changes_no_answer(
     serve, engine_python, distilgpt2
 ):
-    server = serve(distilgpt2, *ON_TRANSFORMERS, "--context", "48", env=WITH_ENGINES)
+    server = serve(distilgpt2, *ON_TRANSFORMERS, "--context", "48", "--cache-tokens", "48", env=WITH_ENGINES)
     assert_like_generate(server, engine_python, distilgpt2, PROMPTS[:4], [30, 28, 26, 24])
+
+
+@pytest.mark.parametrize(("cache", "together"), [(128, True), (64, False)])
+def test_two_nearly_full_contexts_run_at_once_if_the_cache_holds_both(
+    serve, engine_python, distilgpt2, cache, together
+):
+    server = serve(distilgpt2, *ON_TRANSFORMERS, "--context", "64", "--cache-tokens", cache, env=WITH_ENGINES)
+    body = {"prompt": [[5] * 44, [6] * 44], "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    events = server.request("/v1/completions", {**body, "max_tokens": 20, "stream": True}).events[:-1]
+    assert [event["choices"][0]["index"] for event in events] == (
+        [0, 1] * 20 if together else [0] * 20 + [1] * 20
+    )
+    too_long = server.request("/v1/completions", {"prompt": [5] * 70})
+    assert (too_long.status, too_long.json["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_transformers_is_told_to_fetch_no_kernels_from_the_hub(server, engine_python):
+    code = "from transformers.integrations.hub_kernels import _kernels_enabled; print(_kernels_enabled())"
+    env = psutil.Process(server.ready["engine_pid"]).environ()
+    assert subprocess.check_output([engine_python, "-c", code], env=env, text=True).strip() == "False"
 
 
 def test_the_openai_client_streams_an_answer_with_usage(server):

@@ -34,11 +34,11 @@ def snapshot(repo):
     )
 
 
-def in_torch(python, function, *arguments):
-    """Calls a function of torch_tools.py in an engine's environment."""
+def in_torch(python, function, *arguments, tools="torch_tools.py"):
+    """Calls a function of `tools` in an engine's environment."""
     command = [
         python,
-        Path(__file__).with_name("torch_tools.py"),
+        Path(__file__).with_name(tools),
         function,
         json.dumps(arguments, default=str),
     ]

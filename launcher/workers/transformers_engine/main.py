@@ -32,8 +32,9 @@ def main(arguments: list[str]) -> None:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     service = pretrained.make_service(options, tokenizer, vocabulary, processor)
     with torch.inference_mode():
-        batched = None if options.serial else PackedModel.if_possible(model, options.context)
-        runner = Scheduler(batched, options.context, options.concurrency) if batched else SerialRunner(model)
+        capacity = max(options.cache_tokens, options.context)
+        batched = None if options.serial else PackedModel.if_possible(model, options.context, capacity)
+        runner = Scheduler(batched, capacity, options.concurrency) if batched else SerialRunner(model)
         gc.freeze()
         gc.enable()
         serve_in_background(service, options.port)
@@ -51,6 +52,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--dtype", required=True)
     parser.add_argument("--context", type=int, required=True)
+    parser.add_argument("--cache-tokens", type=int, default=0)
     parser.add_argument("--concurrency", type=int, required=True)
     parser.add_argument("--quantize", choices=("8bit", "4bit"))
     for switch in ("--serial", "--images", "--allow-image-urls", "--model-code", "--trust-remote-code"):

@@ -1,5 +1,6 @@
 """A transformers model, made to take the tokens of many sequences in one row."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,29 +19,27 @@ class PackedModel:
         self._cache = SharedCache(capacity)
 
     @classmethod
-    def if_possible(cls, model: Any, capacity: int) -> "PackedModel | None":
+    def if_possible(cls, model: Any, context: int, capacity: int) -> "PackedModel | None":
         """None, with the model as it was, unless a trial batch gives what the model gives by itself."""
-        original = model.config._attn_implementation
+        original, packed = model.config._attn_implementation, cls(model, capacity)
         try:
-            packed = cls(model, capacity)
-            packed._replace_attention(capacity)
+            packed._replace_attention(context)
         except (NotBatchable, TypeError, ValueError, AttributeError) as reason:
             print(f"Requests cannot be batched: {reason}", flush=True)
             model.set_attn_implementation(original)
+            packed._cache.discard()
             return None
         return packed
 
     def forward(self, chunks: list[Chunk]) -> Any:
         device = self._model.device
-        sequence_ids = torch.tensor([chunk.sequence_id for chunk in chunks for _ in chunk.tokens])
-        positions = torch.tensor(
-            [chunk.start + step for chunk in chunks for step in range(len(chunk.tokens))]
-        )
-        last = torch.tensor([len(chunk.tokens) for chunk in chunks]).cumsum(0) - 1
-        self._cache.begin_step(sequence_ids, positions)
+        positions = [chunk.start + step for chunk in chunks for step in range(len(chunk.tokens))]
+        # A list: accelerate would move a tensor to the first card, and it indexes one on the last.
+        last = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in chunks)]
+        self._cache.begin_step(chunks)
         output = self._model(
             input_ids=torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=device),
-            position_ids=positions[None].to(device),
+            position_ids=torch.tensor([positions], device=device),
             logits_to_keep=last,
             use_cache=False,
         )
@@ -50,7 +49,7 @@ class PackedModel:
     def release(self, sequence_id: int, failed: bool) -> None:
         self._cache.release(sequence_id, wipe=failed)
 
-    def _replace_attention(self, capacity: int) -> None:
+    def _replace_attention(self, context: int) -> None:
         config = self._model.config
         if not getattr(self._model, "_supports_attention_backend", False):
             raise NotBatchable("its attention cannot be replaced")
@@ -71,6 +70,6 @@ class PackedModel:
         if (batched - expected).abs().max() > TRIAL_TOLERANCE * (expected.max() - expected.min()):
             raise NotBatchable("a trial batch gave other logits than the model alone")
         slides = not layer_types or "sliding_attention" in layer_types
-        window = getattr(config, "sliding_window", None) or capacity
-        if slides and window < capacity and not self._cache.saw_window:
+        window = getattr(config, "sliding_window", None) or context
+        if slides and window < context and not self._cache.saw_window:
             raise NotBatchable("its sliding window is applied outside of attention")

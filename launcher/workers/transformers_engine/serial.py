@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, cache_utils
 
 from ..openai_api.sequence import Sequence, WaitingQueue
 from .sampler import extend
@@ -17,6 +17,7 @@ class SerialRunner:
         self._is_native = type(model).__module__.startswith("transformers.")
         self._accepted = inspect.signature(model.forward).parameters
         model.generation_config = GenerationConfig()  # Its penalties would be applied on top of ours.
+        _keep_only_windows()
 
     def run(self, queue: WaitingQueue) -> None:
         while sequence := queue.take(wait=True):
@@ -74,3 +75,17 @@ class SerialRunner:
         if not torch.is_tensor(value):
             return value
         return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
+
+
+def _keep_only_windows() -> None:
+    """A sliding layer keeps its window as a view, which holds on to the whole prompt's keys and values."""
+    sliding = cache_utils.DynamicSlidingWindowLayer
+    update = sliding.update
+
+    def update_and_copy(layer: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+        states = update(layer, keys, *arguments, **options)
+        if keys.shape[-2] > layer.sliding_window:
+            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        return states
+
+    sliding.update = update_and_copy

@@ -1,0 +1,91 @@
+"""What the transformers worker allocates besides weights, when it batches and when it does not."""
+
+import math
+
+from launcher.backend import WORKER_STEP_TOKENS, Model, Setup
+
+# These rescale every position by the longest sequence in a step, so one request would change another.
+LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
+# Their attention is written out in plain torch, and holds a score for every pair of tokens.
+WITH_PLAIN_ATTENTION = frozenset("bloom gemma2 gpt_neo gpt_oss mimo_v2_flash mpt vaultgemma xglm".split())
+# The worker's trial batch would fail: their attention cannot be replaced, or does more than ours.
+UNBATCHED = WITH_PLAIN_ATTENTION | set(
+    "biogpt deepseek_v32 deepseek_v4 falcon glm_moe_dsa llama4_text stablelm".split()
+)
+
+
+def batches(model: Model) -> bool:
+    shape = model.shape
+    return (
+        model.native
+        and not model.vision
+        and not shape.hybrid
+        and shape.rope_scaling not in LENGTH_DEPENDENT_ROPE
+        and model.text_type not in UNBATCHED
+    )
+
+
+def cache_bytes(model: Model, setup: Setup) -> int:
+    """On the device with the most layers."""
+    shape = model.shape
+    if batches(model):  # Every layer has every slot, even one that slides.
+        whole = shape.expanded_kv_bytes_per_token // 2 * setup.cache_tokens * setup.value_bytes
+    else:
+        values = shape.expanded_kv_bytes_per_token // 2 * setup.context
+        if model.native:
+            windowed = (cache for cache in shape.caches if 0 < cache.window < setup.context)
+            values -= sum(cache.values * (setup.context - cache.window) for cache in windowed)
+        values += sum(state.convolution_values for state in shape.states)
+        whole = values * setup.value_bytes + 4 * sum(state.state_values for state in shape.states)
+    return whole * _most_layers(model, setup) // shape.layers
+
+
+def step_bytes(model: Model, setup: Setup) -> int:
+    """The largest forward pass: a chunk of a prompt in a batch, and otherwise a whole one."""
+    shape = model.shape
+    # One layer's keys and values are copied, to move them or to add a token.
+    copy = setup.context * max((cache.values for cache in shape.caches), default=0) * setup.value_bytes
+    if not batches(model):
+        return copy + setup.context * _bytes_per_prompt_token(model, setup)
+    tokens = max(WORKER_STEP_TOKENS, setup.concurrency)
+    groups = shape.heads // max(1, shape.kv_heads)
+    mask = WORKER_STEP_TOKENS * setup.context * ((groups + 1) * setup.value_bytes + 3)
+    return copy + mask + 12 * tokens * _layer_values(model) + 16 * setup.concurrency * shape.vocabulary
+
+
+def _most_layers(model: Model, setup: Setup) -> int:
+    """Weights are spread evenly, so a device without the embedding gets more layers."""
+    shape, parameters = model.shape, model.weights.parameters
+    embeddings = shape.vocabulary * shape.hidden * (2 if model.weights.has_output_layer else 1)
+    in_layers = max(1, parameters - embeddings)
+    return min(shape.layers, math.ceil(shape.layers * parameters / in_layers / setup.shares))
+
+
+def _layer_values(model: Model) -> int:
+    """What a feed-forward layer holds for each token."""
+    shape = model.shape
+    experts = shape.experts if model.text_type == "llama4_text" else shape.active_experts  # It runs them all.
+    in_experts = experts * (3 * (shape.expert_intermediate or shape.intermediate) + 2 * shape.hidden)
+    return max(3 * shape.intermediate, in_experts) + 6 * shape.hidden
+
+
+def _bytes_per_prompt_token(model: Model, setup: Setup) -> int:
+    shape = model.shape
+    layer = _layer_values(model) * setup.value_bytes
+    if not model.native:
+        return layer + 4 * shape.vocabulary  # Old code computes the logits of every token.
+    has_mask = model.text_type in UNBATCHED or any(0 < c.window < setup.context for c in shape.caches)
+    per_pair = 2 + setup.value_bytes if has_mask else 0
+    if model.text_type in WITH_PLAIN_ATTENTION:
+        per_pair += shape.heads * (8 + 3 * setup.value_bytes)
+    return layer + per_pair * setup.context + _scan_bytes(model)
+
+
+def _scan_bytes(model: Model) -> int:
+    """For each token of a prompt in a recurrent layer, in float32. The factors are measured."""
+    if not model.shape.states:
+        return 0
+    state = model.shape.states[0]
+    if not state.heads:
+        return 28 * state.state_values  # Mamba 1 keeps several states for each token.
+    return max(11 * state.convolution_values, 8192 * state.heads)  # a delta rule; Mamba 2
