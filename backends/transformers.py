@@ -10,6 +10,7 @@ from launcher.backend import (
     Launch,
     Memory,
     Model,
+    Pace,
     PythonNeeds,
     Setup,
     Site,
@@ -82,6 +83,15 @@ class Transformers(Backend):
             sizes_cache=batches(model),
             most_concurrency=MOST_CONCURRENCY[job.device.kind] if batches(model) else 1,
         )
+
+    def pace(self, job: Job, setup: Setup) -> Pace | None:
+        """Fitted to SmolLM2 on a CPU, to OPT on an H200, and to published figures for Llama."""
+        if setup.quantize or job.model.weights.quantization:
+            return None  # bitsandbytes' kernels differ too much from one device to the next.
+        unread = common.unread_bytes(job.model, setup)
+        if setup.device.kind == "cpu":
+            return Pace(0.9, seconds_per_layer=0.3e-3, unread_bytes=unread)
+        return Pace(0.8, least_seconds=0.75e-3 * job.model.shape.layers, unread_bytes=unread)
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model, shape, on_cpu = job.model, job.model.shape, setup.device.kind == "cpu"

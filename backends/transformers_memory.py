@@ -77,7 +77,7 @@ def _bytes_per_prompt_token(model: Model, setup: Setup) -> int:
     has_mask = model.text_type in UNBATCHED or any(0 < c.window < setup.context for c in shape.caches)
     per_pair = 2 + setup.value_bytes if has_mask else 0
     if model.text_type in WITH_PLAIN_ATTENTION:
-        per_pair += shape.heads * (8 + 3 * setup.value_bytes)
+        per_pair += 14 * shape.heads  # the scores, in up to three copies
     return layer + per_pair * setup.context + _scan_bytes(model)
 
 

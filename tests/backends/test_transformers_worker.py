@@ -62,7 +62,7 @@ KINDS = {
         "deepseek_v3", kv_lora_rank=32, q_lora_rank=32, first_k_dense_replace=4, n_routed_experts=0
     )
     | {"num_key_value_heads": 4},
-    "plain attention": small("gemma2", 2, head_dim=32, sliding_window=64),
+    "plain attention": small("gemma2", 2, head_dim=32, sliding_window=64, dtype="bfloat16"),
     "sliding, alone": small(
         "mistral", 16, sliding_window=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0}
     )
@@ -80,17 +80,24 @@ def test_the_plan_covers_what_each_kind_of_layer_allocates(engine_python, home, 
     for (name, config), (is_batched, peak) in zip(KINDS.items(), measured, strict=True):
         folder = write_model(tmp_path / name)
         (folder / "config.json").write_text(json.dumps(config))
-        made = plan(folder, "--context", context, "--cache-tokens", cache)
+        made = plan(
+            folder,
+            "--context",
+            context,
+            "--cache-tokens",
+            cache if is_batched else context,
+            "--dtype",
+            config["dtype"],
+        )
         assert ("--serial" not in made["command"]) == is_batched, name
         ratios[name] = (made["memory"]["kv_cache"] + made["memory"]["overhead"] - PROCESS) / peak
-    print(ratios)
     assert all(1 <= ratio < 2 for ratio in ratios.values()), ratios
 
 
 @pytest.mark.parametrize("flag", ["--context", "--cache-tokens", "--concurrency"])
 def test_memory_grows_with_each_setting(home, tmp_path, flag):
     folder = write_model(tmp_path / "model", **EIGHT_B)
-    base = {"--context": 512, "--cache-tokens": 1024, "--concurrency": 2}
+    base = {"--context": 512, "--cache-tokens": 4096, "--concurrency": 2}
     settings = [base | {flag: base[flag] * times} for times in (1, 2, 8)]
     totals = [plan(folder, *sum(each.items(), ()), profile="h100")["memory"]["total"] for each in settings]
     assert totals == sorted(set(totals))
