@@ -12,7 +12,20 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import cache, chat, doctor, explain, install, k8s, locks, plan, prepare, run, servers
+from launcher.cli import (
+    cache,
+    chat,
+    doctor,
+    explain,
+    install,
+    k8s,
+    locks,
+    plan,
+    prepare,
+    run,
+    servers,
+    vllm_flags,
+)
 from launcher.cli.command import Invocation
 from launcher.cli.init import act_as_init
 from launcher.cli.output import show
@@ -21,6 +34,7 @@ from launcher.errors import StokerError, during, usage_error
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
 OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+WITH_A_MODEL = ("run", "plan", "prepare", "k8s")
 COMMANDS = {
     "run": run.run,
     "plan": plan.plan,
@@ -85,8 +99,7 @@ def _run(arguments: Sequence[str]) -> int:
                 _with_command(ours), standalone_mode=False, obj=invocation, prog_name=_program_name()
             )
     except typer.TyperException as error:
-        topic = f"{ours[0]} " if ours[0] in COMMANDS else "run "
-        return _fail(usage_error(error.format_message(), f"See `serve {topic}--help`."), invocation)
+        return _fail(_wrong_usage(error, ours), invocation)
     except StokerError as error:
         return _fail(error, invocation)
     except (KeyboardInterrupt, typer.Abort):
@@ -104,6 +117,13 @@ def _with_command(arguments: list[str]) -> list[str]:
         fix = f"Did you mean {meant[0]}? For a model, write: serve run {first}"
         raise usage_error(f"{first} is not a command.", fix)
     return ["run", *arguments]
+
+
+def _wrong_usage(error: typer.TyperException, arguments: list[str]) -> StokerError:
+    command = arguments[0] if arguments[0] in COMMANDS else "run"
+    unknown = getattr(error, "option_name", "") if command in WITH_A_MODEL else ""
+    plain = usage_error(error.format_message(), f"See `serve {command} --help`.")
+    return vllm_flags.hint(unknown, arguments) or plain
 
 
 def _program_name() -> str:
