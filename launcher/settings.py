@@ -66,7 +66,7 @@ class Settings(BaseModel):
     image: str | None = Field(None, description="The container image, for an engine that runs in one.")
     nodes: int = Field(1, ge=1, le=64, description="Spread the model over this many machines.")
     profile: str | None = Field(
-        None, description="Plan for NAME[:COUNT] or a profile file, not this machine."
+        None, description="Plan for NAME[:COUNT] or a profile file, not this machine. `plan` also takes all."
     )
 
     host: str = Field("127.0.0.1", min_length=1, description="Address to listen on.")

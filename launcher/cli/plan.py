@@ -17,9 +17,14 @@ BAR_WIDTH = 40
 @with_settings(*PLANNING)
 def plan(session: Session, model: ModelArgument) -> None:
     """Say what would happen, and why. Downloads no weights, and installs and starts nothing."""
+    from launcher.cli.survey import plan_for_every_profile
+    from launcher.hardware.profiles import means_all
     from launcher.planning.gather import gather_facts
     from launcher.planning.planner import make_plan
 
+    if means_all(session.settings.profile):
+        plan_for_every_profile(session, model)
+        return
     made = make_plan(gather_facts(model, session.settings, to_run=False))
     session.answer(made.to_json(), lambda: _show_plan(made))
 

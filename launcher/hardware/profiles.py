@@ -114,6 +114,11 @@ def built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
+def means_all(reference: str | None) -> bool:
+    """Even beside a file of that name, which is written ./all."""
+    return (reference or "").lower() == "all"
+
+
 def load_profile(reference: str) -> Machine:
     """NAME or FILE, with an optional :COUNT of accelerators."""
     name, colon, count = reference.rpartition(":")
@@ -129,6 +134,9 @@ def load_profile(reference: str) -> Machine:
 
 
 def _find(name: str) -> Path:
+    if means_all(name):
+        message = "--profile all is only for `serve plan` on the command line, and takes no count."
+        raise usage_error(message, "Name one machine; `serve profiles` lists them.")
     profiles, path = built_in(), Path(os.path.expanduser(name))
     if name.lower() in profiles and not path.is_file():
         return profiles[name.lower()]

@@ -18,17 +18,17 @@ MOST_COMMANDS = 3
 CARD_COUNTS = (2, 4, 8)
 
 
-def make_plan(facts: Facts) -> Plan:
+def make_plan(facts: Facts, *, finds_larger: bool = True) -> Plan:
     try:
         plan = published.plan_with_published(facts)
     except StokerError as error:
-        _add_commands(error, facts)
+        _add_commands(error, facts, finds_larger)
         error.details = {"model": facts.models[-1].to_json(), "rejected": [], **error.details}
         raise
     return published.as_replacement(plan, facts.replaces) if facts.replaces else plan
 
 
-def _add_commands(error: StokerError, facts: Facts) -> None:
+def _add_commands(error: StokerError, facts: Facts, finds_larger: bool) -> None:
     model, asked = facts.models[0].origin.reference, facts.settings
     working = _alternatives_that_plan(facts)
     offers = published.offers(facts)[: max(1, MOST_COMMANDS - len(working))]
@@ -41,7 +41,7 @@ def _add_commands(error: StokerError, facts: Facts) -> None:
         error.fix += f" Check that {' or '.join(others)} takes the arguments after `--`."
     if error.commands:
         error.fix += f" This would work: {error.commands[0]}"
-    elif error.cause in published.MEMORY_CAUSES and (larger := _on_a_larger_machine(facts)):
+    elif finds_larger and error.cause in published.MEMORY_CAUSES and (larger := _on_a_larger_machine(facts)):
         error.commands = [command_line(model, larger)]
         error.fix += f" The smallest machine that holds it: {error.commands[0]}"
 
