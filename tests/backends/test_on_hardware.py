@@ -1,7 +1,13 @@
-"""`scripts/test -m hardware` serves a small model on every engine that this machine allows. It installs them."""
+"""`scripts/test -m hardware` installs every engine that this machine allows, and asks each a real question.
+
+Then it runs scripts/check-hardware on them. Without a network, only that is run.
+"""
+
+import os
+import subprocess
 
 import pytest
-from support.commands import Server, run
+from support.commands import ROOT, Server, run
 from support.engines import HOME, SMOLLM
 
 from launcher.planning.gather import load_backends
@@ -22,3 +28,8 @@ def test_the_engine_answers(backend):
         assert "Paris" in server.answer()
         assert server.chat(stream=True).events[-1] == "[DONE]"
         print(server.log)
+
+
+def test_the_hardware_check_has_no_failed_row():
+    env = {**os.environ, "STOKER_HOME": str(HOME)}
+    assert subprocess.run([ROOT / "scripts/check-hardware", "--out", ROOT], env=env).returncode == 0

@@ -1,0 +1,60 @@
+"""Requests that time a server, and then fill its cache."""
+
+import asyncio
+import random
+import statistics
+import time
+
+import aiohttp
+
+REPLY_TOKENS = 64
+SHORT_PROMPT = 8
+SPARE_TOKENS = 8  # for what a tokenizer or an engine adds to a prompt
+SLOWEST_STEP_TOKENS = 256  # the fewest tokens of a prompt that an engine reads in one step
+DEADLINE = 3600
+
+
+def run_load(url, plan):
+    """Tokens a second for one client, for all at once and for a prompt; and the tokens that filled the cache."""
+    dice, context, cache = random.Random(0), plan["context"], plan["cache_tokens"]
+    clients = plan["concurrency"] * plan["data_parallel"]
+
+    def send(count, prompt_tokens, reply_tokens):
+        # Random digits: each is one token, and no prompt is found in a prefix cache.
+        prompts = ["".join(dice.choices("0123456789", k=prompt_tokens)) for _ in range(count)]
+        bodies = [{"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0} for prompt in prompts]
+        started = time.monotonic()
+        usages = asyncio.run(_post_all(f"{url}/v1/completions", bodies))
+        read, written = (
+            sum(usage[key] for usage in usages) for key in ("prompt_tokens", "completion_tokens")
+        )
+        return read, written, time.monotonic() - started
+
+    def speed(count):
+        _, written, seconds = send(count, SHORT_PROMPT, min(REPLY_TOKENS, context // 2))
+        return written / seconds
+
+    one_client, all_clients = statistics.median(speed(1) for _ in range(3)), speed(clients)
+    prompt, _, seconds = send(1, context - SPARE_TOKENS - 1, 1)
+    # Replies are long enough that the first is still running when the last prompt has been read.
+    each = max(2, min(context, cache // plan["concurrency"]) - SPARE_TOKENS)
+    reply = min(each // 2, cache // SLOWEST_STEP_TOKENS + SPARE_TOKENS)
+    read, written, _ = send(clients, each - reply, reply)
+    return {
+        "speed": round(one_client, 1),
+        "speed_of_all": round(all_clients, 1),
+        "prompt_speed": round(prompt / seconds, 1),
+        "filled_tokens": read + written,
+    }
+
+
+async def _post_all(url, bodies):
+    async def post(session, body):
+        async with session.post(url, json=body) as reply:
+            if reply.status != 200:
+                raise RuntimeError(f"HTTP {reply.status}: {await reply.text()}")
+            return (await reply.json())["usage"]
+
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(DEADLINE)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        return await asyncio.gather(*(post(session, body) for body in bodies))
