@@ -108,13 +108,11 @@ def table(*rows):
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
-def publish(name, *blocks, machine=None):
+def publish(name, *blocks):
     """Prints the result and, with --write, puts it between that section's markers."""
     cpu, flags = host.cpu_name_and_flags(Path("/"))
     cores, has_bf16 = host.usable_cores(Path("/")), "avx512_bf16" in flags
-    machine = (
-        machine or f"{cpu}, {cores} core{'s' * (cores > 1)}, {'with' if has_bf16 else 'no'} AVX-512 bf16"
-    )
+    machine = f"{cpu}, {cores} core{'s' * (cores > 1)}, {'with' if has_bf16 else 'no'} AVX-512 bf16"
     text = "\n\n".join([*blocks, f"Measured on: {machine}."])
     print(text)
     if "--write" in sys.argv:

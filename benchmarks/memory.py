@@ -16,7 +16,16 @@ CASES = {
 def measure(backend, size, quantize, context):
     dtype = ["--dtype", "float16"] if backend == "llamacpp" else []
     with commands.Server(
-        smollm(size), "--backend", backend, "--quantize", quantize, "--context", context, *dtype
+        smollm(size),
+        "--backend",
+        backend,
+        "--quantize",
+        quantize,
+        "--context",
+        context,
+        "--cache-tokens",
+        context,
+        *dtype,
     ) as server:
         url, dice = f"{server.url}/v1/completions", random.Random(0)
         post_all(url, [{"prompt": f"{n} bottles", "max_tokens": 8} for n in range(8)])
