@@ -76,19 +76,13 @@ KINDS = {
 def test_the_plan_covers_what_each_kind_of_layer_allocates(engine_python, home, tmp_path):
     context, cache = 1024, 16384
     measured = in_worker(engine_python, "peaks", [[config, context, cache] for config in KINDS.values()])
-    ratios = {}
+    ratios, profile = {}, tmp_path / "cpu.toml"
+    profile.write_text('cores = 2\nmemory = "16 GiB"\ncpu_flags = ["avx2", "avx512_bf16"]')
     for (name, config), (is_batched, peak) in zip(KINDS.items(), measured, strict=True):
         folder = write_model(tmp_path / name)
         (folder / "config.json").write_text(json.dumps(config))
-        made = plan(
-            folder,
-            "--context",
-            context,
-            "--cache-tokens",
-            cache if is_batched else context,
-            "--dtype",
-            config["dtype"],
-        )
+        sizes = ("--context", context, "--cache-tokens", cache if is_batched else context)
+        made = plan(folder, *sizes, "--dtype", config["dtype"], profile=profile)
         assert ("--serial" not in made["command"]) == is_batched, name
         ratios[name] = (made["memory"]["kv_cache"] + made["memory"]["overhead"] - PROCESS) / peak
     assert all(1 <= ratio < 2 for ratio in ratios.values()), ratios
