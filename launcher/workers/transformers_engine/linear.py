@@ -20,7 +20,9 @@ def speed_up_on_cpu(model: Any, dtype: Any) -> None:
     if dtype == torch.float32:
         return
     if _multiplies_natively(dtype):
-        model.register_forward_pre_hook(_choose_kernel, with_kwargs=True)
+        # Without oneDNN, a recurrent layer's convolution is computed one channel at a time.
+        if not any(isinstance(module, torch.nn.Conv1d) and module.groups > 1 for module in model.modules()):
+            model.register_forward_pre_hook(_choose_kernel, with_kwargs=True)
         return
     layers = [module for module in model.modules() if type(module) is torch.nn.Linear]
     scratch = torch.empty(max([BLOCK_VALUES, *(layer.in_features for layer in layers)]))
