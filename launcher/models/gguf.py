@@ -3,13 +3,12 @@
 import re
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any
 
 from launcher.errors import StokerError, suggest
 from launcher.models.gguf_header import read_header
+from launcher.models.gguf_shape import read_gguf_config, read_gguf_shape
 from launcher.models.model import Model, Quantization, Weights
 from launcher.models.selection import SHARD, all_shards, require
-from launcher.models.shape import read_shape
 from launcher.models.source import Source
 
 TYPE_IN_NAME = re.compile(
@@ -21,19 +20,6 @@ FILE_TYPES = {
     32: "BF16", 38: "MXFP4",
 }  # fmt: skip
 PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-AS_CONFIG = {
-    "block_count": "num_hidden_layers",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "context_length": "max_position_embeddings",
-    "expert_count": "num_experts",
-    "leading_dense_block_count": "first_k_dense_replace",
-    "full_attention_interval": "full_attention_interval",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "v_head_dim",
-}
 PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.I)
 NOT_MODELS = re.compile(r"mmproj|imatrix|^\.", re.I)
 
@@ -63,15 +49,18 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
     if is_encoder or not parameters:
         message = f"{source.name} is a {kind} model, which does not generate text."
         raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")
-    config = _config(metadata, kind)
+    try:
+        config, shape = read_gguf_config(metadata), read_gguf_shape(metadata)
+    except ValueError as error:
+        raise source.damaged(f"its GGUF header cannot be used: {error}", "config-invalid") from error
+    file_type = metadata.get("general.file_type")
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
     template = "\n".join(text for text in templates if isinstance(text, str)) or None
-    shape = read_shape(config)
     projector = _projector(source, shape.hidden)
 
     def model(files: dict[str, str]) -> Model:
         stored, first = sum(source.sizes[name] for name in files.values()), next(iter(files.values()))
-        stated = FILE_TYPES.get(metadata.get("general.file_type", -1)) if files is sample else None
+        stated = FILE_TYPES.get(file_type) if files is sample and isinstance(file_type, int) else None
         label = stated or _type_in_name(first) or "GGUF"
         digit = re.search(r"\d", label)
         bits = int(digit[0]) if digit else 8 * stored // parameters
@@ -145,14 +134,3 @@ def _projects_to(source: Source, name: str) -> object:
 def _type_in_name(name: str) -> str | None:
     found = TYPE_IN_NAME.findall(name)
     return found[-1].upper() if found else None
-
-
-def _config(metadata: dict[str, Any], kind: str) -> dict[str, Any]:
-    config = {
-        key: metadata[f"{kind}.{name}"] for name, key in AS_CONFIG.items() if f"{kind}.{name}" in metadata
-    }
-    tokens = metadata.get("tokenizer.ggml.tokens", 0)
-    config["vocab_size"] = len(tokens) if isinstance(tokens, list) else tokens
-    if isinstance(per_layer := config.get("num_key_value_heads"), list):
-        config["layer_types"] = ["attention" if heads else "recurrent" for heads in per_layer]
-    return config
