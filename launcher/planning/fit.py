@@ -132,7 +132,10 @@ class Fitter:
         spills += [replace(setup, cpu_expert_layers=most, cpu_layers=count) for count in range(1, layers)]
         given = {name: getattr(overrides, name) for name in ("cpu_layers", "cpu_expert_layers")}
         given = {name: value for name, value in given.items() if value is not None}
-        return next(filter(self._fits, (replace(spill, **given) for spill in spills)), None)
+        spills = [replace(spill, **given) for spill in spills] if given else spills
+        # The first that the device can hold also asks the least of the host.
+        first = bisect_left(spills, True, key=self._check.fits_device)
+        return next(filter(self._fits, spills[first : first + 1]), None)
 
     def _result(self, fitted: Setup, compromise: int) -> Fit:
         setup = capacity.with_capacity(fitted, self._check)

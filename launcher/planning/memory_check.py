@@ -23,11 +23,14 @@ class MemoryCheck:
         """The margin stays free on each device, and in main memory if the device shares that."""
         memory = self.memory(setup)
         host_free = self.job.machine.memory_free - (margin if setup.device.integrated else 0)
-        return (
-            on_host(setup, memory) <= host_free
-            and memory.total <= min(self.free(setup) - margin, self.lesson.most_memory or math.inf)
-            and memory.kv_cache <= (self.overrides.cache_bytes or math.inf)
-        )
+        return on_host(setup, memory) <= host_free and self._device_holds(setup, memory, margin)
+
+    def fits_device(self, setup: Setup) -> bool:
+        return self._device_holds(setup, self.memory(setup), margin=0)
+
+    def _device_holds(self, setup: Setup, memory: Memory, margin: int) -> bool:
+        room = min(self.free(setup) - margin, self.lesson.most_memory or math.inf)
+        return memory.total <= room and memory.kv_cache <= (self.overrides.cache_bytes or math.inf)
 
     def free(self, setup: Setup) -> int:
         share = self.overrides.memory_share
