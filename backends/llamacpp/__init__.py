@@ -16,9 +16,11 @@ from launcher.backend import (
     Launch,
     Machine,
     Memory,
+    Overrides,
     Settings,
     Setup,
     Site,
+    StokerError,
     Support,
     command_output,
     options,
@@ -26,13 +28,18 @@ from launcher.backend import (
     worker_command,
 )
 
-from . import binary, installs, memory
+from . import binary, installs, memory, request_limit
 from .build import SourceBuild
+from .cache import Cache
 from .convert import CONVERTED, PROJECTOR, QUANTIZED_TYPES, GgufConverter, has_projector
+from .flags import ALIASES, UserFlags, prediction_layers, read_overrides, require_slots
 from .ready import ReadyBuild
 from .source import find_source
 
 HEAD_SIZES_FOR_8_BIT_CACHE = (64, 128, 256)  # Its flash attention has kernels for these.
+# Each slot has its own window or state, and one thread samples for all, so more seldom pays.
+MOST_CONCURRENCY = {"cuda": 32, "rocm": 16, "mps": 16, "vulkan": 16}
+ALL_LAYERS = 999
 
 
 class LlamaCpp(Backend):
@@ -53,14 +60,15 @@ class LlamaCpp(Backend):
     def support(self, job: Job) -> Support:
         model, shape, on_cpu = job.model, job.model.shape, job.device.kind == "cpu"
         converter = None if model.weights.format == "gguf" else GgufConverter.for_job(job)
-        built = SourceBuild.for_job(job)
-        needs = ReadyBuild.for_job(job) or built
+        require_slots(job)
+        needs, built = _builds(job)
         found = needs.pick(job)
         if not on_cpu:
             installs.require_device(found, job.device, job.machine)
         # Builds from before --cache-ram do not turn on flash attention, which an 8-bit cache needs.
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and binary.has_flag(found, "--cache-ram")
         quantizes = tuple(QUANTIZED_TYPES) if found is None or found.has_quantizer else ("8bit",)
+        shares_cache = binary.has_flag(found, "--kv-unified")
         return Support(
             needs,
             needs_to_spill=built,
@@ -68,12 +76,21 @@ class LlamaCpp(Backend):
             requantizes=converter is not None,
             quantizes_cache=has_kernels and not shape.has_latent_attention,
             splits_heads=False,
-            spills=True,
-            spills_experts=binary.has_flag(built.pick(job), "--n-cpu-moe"),
+            spills=built is not None,
+            spills_experts=built is not None and binary.has_flag(built.pick(job), "--n-cpu-moe"),
+            sizes_cache=request_limit.can_limit(job, found, isinstance(needs, ReadyBuild)),
+            # Without a shared cache each slot would get only its share of the context.
+            most_concurrency=MOST_CONCURRENCY.get(job.device.kind) if shares_cache else 1,
             runs_code_unasked=True,  # Upstream's converter runs the model's code.
             converter=converter,
             installs_unasked=converter is None or not on_cpu,
             notes=tuple(_notes(job, found)),
+        )
+
+    def overrides(self, job: Job) -> Overrides:
+        needs = _builds(job)[0]
+        return read_overrides(
+            job, request_limit.can_limit(job, needs.pick(job), isinstance(needs, ReadyBuild))
         )
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
@@ -86,28 +103,33 @@ class LlamaCpp(Backend):
         model, settings, on_cpu = job.model, job.settings, setup.device.kind == "cpu"
         template = template_for(model) if support.converter is None else None
         template_file, server = site.scratch / "chat.jinja", site.environment
-        cache_type = "q8_0" if setup.cache_bits == 8 else None
-        required = options(
+        cache, cache_type = Cache(job, setup), "q8_0" if setup.cache_bits == 8 else None
+        files = options(
             model=_files(job, support, site)[0],
             mmproj=site.model / (model.weights.projector or PROJECTOR) if has_projector(model) else None,
             alias=_alias(site.name),
             host="127.0.0.1",
             port=site.port,
-            ctx_size=setup.context,
+            chat_template_file=template and template_file,
+        )
+        sizes = job.arguments.other_options(
+            ALIASES,
+            ctx_size=cache.tokens,
             cache_type_k=cache_type,
             cache_type_v=cache_type,
             threads=job.machine.cores,
-            n_gpu_layers=0 if on_cpu else model.shape.layers + 1 - setup.cpu_layers,
+            n_gpu_layers=_gpu_layers(job, setup),
             n_cpu_moe=setup.cpu_expert_layers or None,
-            chat_template_file=template and template_file,
+            tensor_split=memory.tensor_split(job, setup) if len(setup.devices) > 1 else None,
         )
         devices = ("none",) if on_cpu else binary.device_ids(server, setup.devices, job.machine)
-        optional = binary.supported(
-            server,
-            # Without a shared cache each slot would get only its share of the context.
-            ("--kv-unified", "--parallel", str(settings.concurrency)),
+        groups = (
+            ("--kv-unified",),
+            ("--parallel", str(setup.concurrency)) if binary.has_flag(server, "--kv-unified") else (),
+            request_limit.limit_flags(job, setup, server, isinstance(support.needs, ReadyBuild)),
             ("--fit", "off"),
-            ("--cache-ram", str(memory.prompt_cache(job, setup) // MIB)),
+            ("--cache-ram", str(cache.prompt_cache_bytes // MIB)),
+            ("--ctx-checkpoints", str(cache.checkpoints)) if cache.checkpoints is not None else (),
             ("--device", ",".join(devices)) if devices else (),
             ("--no-mmproj-offload",) if on_cpu and has_projector(model) else (),
             # Repacked weights would otherwise be in memory twice, once as the mapped file.
@@ -118,8 +140,12 @@ class LlamaCpp(Backend):
             ("--no-slots",),
             ("--sse-ping-interval", "-1"),  # The watchdog would count a ping as progress.
         )
+        theirs = UserFlags(job.arguments)
+        optional = binary.supported(
+            server, *(group for group in groups if group and not theirs.has(group[0]))
+        )
         return Launch(
-            (*binary.program(server.executable), *required, *optional, *settings.engine_args),
+            (*binary.program(server.executable), *files, *sizes, *optional, *settings.engine_args),
             {"LLAMA_API_KEY": site.key},
             {template_file: template.jinja} if template else {},
             model_name=_alias(site.name),
@@ -135,6 +161,25 @@ class LlamaCpp(Backend):
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         ours = installs.find_installs(machine, settings)
         return (*ours, *find_source(settings), *binary.find_on_path(machine))
+
+
+def _builds(job: Job) -> tuple[ReadyBuild | SourceBuild, SourceBuild | None]:
+    """The build to use, and the one that can leave work to the CPU, if this machine can make it."""
+    ready = ReadyBuild.for_job(job)
+    try:
+        built = SourceBuild.for_job(job)
+    except StokerError:
+        if ready is None:
+            raise
+        return ready, None
+    return ready or built, built
+
+
+def _gpu_layers(job: Job, setup: Setup) -> int:
+    if setup.device.kind == "cpu":
+        return 0
+    with_output = job.model.shape.layers + prediction_layers(job.model) + 1
+    return with_output - setup.cpu_layers if setup.cpu_layers else ALL_LAYERS
 
 
 def _notes(job: Job, found: Environment | None) -> Iterator[Change]:

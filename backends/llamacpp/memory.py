@@ -1,15 +1,21 @@
 """How much memory llama.cpp takes, to serve and to convert."""
 
+from itertools import pairwise
+from operator import add
+from typing import NamedTuple
+
 from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 
+from . import split
+from .cache import Cache
 from .convert import has_projector, has_second_pass
+from .flags import UserFlags, prediction_layers
 
 PROCESS = 60 * MIB
 DEVICE_RUNTIME = 600 * MIB  # measured with CUDA
 HOST_RUNTIME = 512 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
 CONVERTER_PROCESS = 700 * MIB
-STEP_TOKENS = 512
 Q8_0, Q6_K = 8.5, 6.5625  # bits for each value
 # Bits in the layers, and in the input embedding. K-quants need rows that are a multiple of 256; the third
 # figure is for the wider types that other rows fall back to.
@@ -21,38 +27,75 @@ BITS = {
 }
 
 
+class Placed(NamedTuple):
+    """What one device holds."""
+
+    layers: int
+    weights: int
+    cache: int
+
+
 def serving_memory(job: Job, setup: Setup) -> Memory:
-    model, shape = job.model, job.model.shape
+    model, flags, cache = job.model, UserFlags(job.arguments), Cache(job, setup)
     layers, embedding = _weight_bytes(model, setup)
-    cache = int(shape.kv_bytes_per_token * setup.context * (Q8_0 / 16 if setup.cache_bits == 8 else 1))
-    step = STEP_TOKENS * 4 * (3 * shape.intermediate + 6 * shape.hidden)
-    attention = 2 * STEP_TOKENS * setup.context  # the mask
-    if setup.cache_bits == 8:  # A layer's keys and values are widened to read a prompt.
-        attention += 4 * shape.kv_heads * shape.head_size * setup.context
     projector = _projector_bytes(model, setup) + VISION_ENCODER if has_projector(model) else 0
-    host = PROCESS + 24 * shape.vocabulary * job.settings.concurrency + prompt_cache(job, setup)
+    overhead = _compute_bytes(job, setup, cache) + projector
+    host = PROCESS + 24 * model.shape.vocabulary * setup.concurrency
+    host += cache.prompt_cache_bytes + cache.checkpoint_bytes
     if setup.device.kind == "cpu":
-        return Memory(layers + embedding, cache, host + step + attention + projector)
-    whole_layers = setup.cpu_layers / shape.layers
-    dense = int(model.text_config.get("first_k_dense_replace") or 0)  # --n-cpu-moe counts these too.
-    only_experts = max(0, setup.cpu_expert_layers - max(dense, setup.cpu_layers)) / max(
-        1, shape.layers - dense
-    )
-    experts = only_experts * model.weights.expert_values / (_values_in_layers(model) + _table(model))
-    spilled_weights, spilled_cache = int(layers * (whole_layers + experts)), int(cache * whole_layers)
+        return Memory(layers + embedding, sum(cache.layer_bytes), host + overhead)
+    devices = _place(job, setup, cache)
+    fullest = max(devices, key=lambda device: device.weights + device.cache)
+    spilled = layers + sum(cache.layer_bytes) - sum(device.weights + device.cache for device in devices)
+    mask = 4 * flags.step_tokens * cache.cells  # is filled on the host
+    host += HOST_RUNTIME + embedding + spilled + mask
+    return Memory(fullest.weights, fullest.cache, DEVICE_RUNTIME + overhead, host=host)
+
+
+def tensor_split(job: Job, setup: Setup) -> tuple[int, ...]:
+    """The layers for each device. Left to itself, the engine counts all layers as one size."""
+    counts = [device.layers for device in _place(job, setup, Cache(job, setup))]
+    last = max(index for index, count in enumerate(counts) if count)
+    counts[last] += prediction_layers(job.model)
+    return tuple(counts)
+
+
+def _place(job: Job, setup: Setup, cache: Cache) -> list[Placed]:
+    flags, first = UserFlags(job.arguments), setup.cpu_layers
+    weights = _device_weights(job.model, setup)[first:]
+    caches = [*cache.layer_bytes[first:], 0] if flags.offloads_cache else [0] * len(weights)
+    if parts := flags.split:
+        ends = split.proportional(len(weights), parts)
+    else:
+        ends = split.balanced(list(map(add, weights, caches)), len(setup.devices))
+    return [Placed(b - a, sum(weights[a:b]), sum(caches[a:b])) for a, b in pairwise([0, *ends])]
+
+
+def _device_weights(model: Model, setup: Setup) -> list[int]:
+    """The bytes of each layer without the experts that stay on the CPU, and then of the output layer."""
+    count, total = model.shape.layers, _weight_bytes(model, setup)[0]
+    output = min(total, _output_bytes(model, setup))
+    experts = (total - output) * min(1, model.weights.expert_values / _values_in_layers(model))
+    dense = min(count - 1, int(model.text_config.get("first_k_dense_replace") or 0))
+    first_with_experts = max(dense, setup.cpu_expert_layers)  # --n-cpu-moe counts the dense layers too.
+    rest, own_experts = int(total - output - experts) // count, int(experts) // (count - dense)
+    return [*(rest + (own_experts if n >= first_with_experts else 0) for n in range(count)), output]
+
+
+def _compute_bytes(job: Job, setup: Setup, cache: Cache) -> int:
+    shape, flags = job.model.shape, UserFlags(job.arguments)
+    tokens = flags.step_tokens
+    experts = shape.active_experts * (3 * shape.expert_intermediate + shape.hidden)
+    step = 4 * tokens * (max(3 * shape.intermediate, experts) + 6 * shape.hidden)
+    if not flags.has_flash_attention:
+        step = max(step, 4 * tokens * (cache.cells * (shape.heads + 1) + 4 * shape.hidden))
+    mask = 2 * tokens * cache.cells
+    if setup.device.kind == "cpu":
+        return step + mask + cache.widening_bytes
+    # Older builds also keep the mask in float32. Several devices work on four steps at once.
+    step += 2 * mask * (4 if len(setup.devices) > 1 else 1)
     # The same buffer holds a step's activations, and then its logits.
-    compute = max(step, 4 * STEP_TOKENS * (shape.vocabulary + shape.hidden)) + attention
-    return Memory(
-        (layers - spilled_weights) // setup.shares,
-        (cache - spilled_cache) // setup.shares,
-        DEVICE_RUNTIME + compute + projector,
-        host=host + HOST_RUNTIME + embedding + spilled_weights + spilled_cache,
-    )
-
-
-def prompt_cache(job: Job, setup: Setup) -> int:
-    """Main memory for the prompts of earlier requests. Its own default is 8 GiB, whatever the limit."""
-    return min(job.model.shape.kv_bytes_per_token * setup.context // 4, job.machine.memory_total // 16)
+    return max(step, 4 * tokens * (shape.vocabulary + shape.hidden)) + mask + cache.widening_bytes
 
 
 def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
@@ -75,6 +118,13 @@ def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
     return int(_values_in_layers(model) * bits + table * output_bits) // 8, embedding
 
 
+def _output_bytes(model: Model, setup: Setup) -> int:
+    weights = model.weights
+    if weights.format != "gguf":
+        return int(_table(model) * _bits(model, setup)[2]) // 8
+    return max(weights.embedding_bytes, int(_table(model) * Q6_K) // 8 if weights.has_output_layer else 0)
+
+
 def _table(model: Model) -> int:
     """The values in the embedding, or in the output layer."""
     return min(model.shape.vocabulary * model.shape.hidden, model.weights.parameters // 2)
@@ -93,7 +143,7 @@ def _bits(model: Model, setup: Setup) -> tuple[float, float, float]:
     bits, embedding_bits, fallback = BITS[setup.quantize]
     if model.shape.hidden % 256:
         return fallback, fallback, Q8_0
-    if int(model.text_config.get("moe_intermediate_size") or model.shape.intermediate) % 256:
+    if (model.shape.expert_intermediate or model.shape.intermediate) % 256:
         bits += (fallback - bits) / 2  # Only the down projections fall back, and those are the widest.
     return bits, embedding_bits, max(embedding_bits, Q6_K)
 

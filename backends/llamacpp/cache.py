@@ -1,0 +1,116 @@
+"""The cache as llama.cpp allocates it, and the copies of it that the server keeps in main memory."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from launcher.backend import MIB, Job, Model, Setup
+
+from .flags import UserFlags
+
+CELL_PADDING = 256
+STATE_BYTES = 4  # always float32
+MOST_CHECKPOINTS = 8  # for each slot; its own default is 32
+# Of other families it gives every layer the whole cache, whatever their config says: Mistral, Phi-3, Qwen2.
+KEEP_THEIR_WINDOWS = """
+    afmoe cohere2 cohere2_moe exaone4 exaone_moe gemma2 gemma3_text gemma3n_text gemma4_text gpt_oss laguna
+    llama4_text mellum mimo_v2 mimo_v2_flash olmo3 plamo3 step3p5
+""".split()
+EXPAND_THEIR_LATENTS = ("minicpm3", "plm")
+
+
+class Kind(NamedTuple):
+    """What some layers keep for each token."""
+
+    values: int
+    window: int  # 0: every token
+    is_keys_alone: bool
+
+
+class Cache:
+    def __init__(self, job: Job, setup: Setup) -> None:
+        self._job, self._setup, self._flags = job, setup, UserFlags(job.arguments)
+        self._kinds = _layers_by_kind(job.model, slides=not self._flags.has("--swa-full"))
+        self._key_bits, self._value_bits = self._flags.cache_bits(setup.cache_bits)
+        # Either all slots share one stream of cells, or each has its own.
+        self.streams = 1 if self._flags.shares_cache else setup.concurrency
+        self.tokens = max(setup.cache_tokens, self.streams * setup.context)
+        self.cells = _padded(_padded(self.tokens) // self.streams)  # in each stream
+        self.layer_bytes = self._bytes_by_layer()
+
+    @property
+    def widening_bytes(self) -> int:
+        """To read a prompt, one layer of a quantised cache is copied to 16 bits."""
+        if min(self._key_bits, self._value_bits) >= 16:
+            return 0
+        widest = max((kind.values for kind in self._kinds if not kind.window), default=0)
+        return 2 * widest * self.cells
+
+    @property
+    def prompt_cache_bytes(self) -> int:
+        """For the prompts of earlier requests. Its own default is 8 GiB, whatever the machine has."""
+        if (asked := self._flags.integer("--cache-ram")) is not None and asked >= 0:
+            return asked * MIB
+        return min(sum(self.layer_bytes) // 4, self._job.machine.memory_total // 16)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """A window or a state cannot be rolled back, so the server copies it at points in each prompt."""
+        if (asked := self._flags.integer("--ctx-checkpoints")) is not None:
+            return max(0, asked) * self._checkpoint_of_every_slot()
+        device = self._setup.device
+        share = 16 if device.kind == "cpu" or device.integrated else 8  # There the weights need it more.
+        return min(
+            MOST_CHECKPOINTS * self._checkpoint_of_every_slot(), self._job.machine.memory_total // share
+        )
+
+    @property
+    def checkpoints(self) -> int | None:
+        """For each slot. None if this model has none."""
+        each = self._checkpoint_of_every_slot()
+        return self.checkpoint_bytes // each if each else None
+
+    def _bytes_by_layer(self) -> list[int]:
+        shape, slots, step = self._job.model.shape, self._setup.concurrency, self._flags.step_tokens
+        sizes = [0] * shape.layers
+        for kind, layers in self._kinds.items():
+            sliding = _padded(kind.window * slots // self.streams + step) if kind.window else self.cells
+            size = self._bytes(kind, min(self.cells, sliding) * self.streams)
+            for layer in layers:
+                sizes[layer] += size
+        for state in shape.states:
+            sizes[state.layer] += STATE_BYTES * slots * (state.convolution_values + state.state_values)
+        return sizes
+
+    def _checkpoint_of_every_slot(self) -> int:
+        slots, context = self._setup.concurrency, self._setup.context
+        windows = sum(
+            len(layers) * self._bytes(kind, min(self.tokens, slots * min(kind.window, context)))
+            for kind, layers in self._kinds.items()
+        )
+        states = sum(state.convolution_values + state.state_values for state in self._job.model.shape.states)
+        return windows + STATE_BYTES * slots * states
+
+    def _bytes(self, kind: Kind, cells: int) -> int:
+        bits = self._key_bits if kind.is_keys_alone else (self._key_bits + self._value_bits) / 2
+        return int(kind.values * cells * bits) // 8
+
+
+def _layers_by_kind(model: Model, slides: bool) -> dict[Kind, list[int]]:
+    """A GGUF header is read as llama.cpp reads it. A config says only what the model could keep."""
+    shape, is_gguf = model.shape, model.weights.format == "gguf"
+    if not is_gguf and shape.caches and model.text_type in EXPAND_THEIR_LATENTS:
+        values = shape.expanded_kv_bytes_per_token // (2 * len(shape.caches))
+        return {Kind(values, 0, False): [cache.layer for cache in shape.caches]}
+    slides = slides and (is_gguf or model.text_type in KEEP_THEIR_WINDOWS)
+    alike = defaultdict(list)
+    for cache in shape.caches:
+        alike[cache.values, cache.window if slides else 0, cache.kind == "latent"].append(cache.layer)
+    kinds = {Kind(*kind): layers for kind, layers in alike.items()}
+    # Sparse attention chooses its tokens by a further key.
+    if isinstance(index := model.text_config.get("index_head_dim"), int) and index > 0:
+        kinds.setdefault(Kind(index, 0, True), []).extend(c.layer for c in shape.caches if not c.window)
+    return kinds
+
+
+def _padded(cells: int) -> int:
+    return -(-cells // CELL_PADDING) * CELL_PADDING

@@ -1,0 +1,99 @@
+"""Keeps each request within the context, when the shared cache is larger."""
+
+from launcher.backend import Environment, Job, Model, Setup
+
+from . import binary
+
+PER_SLOT = "--kv-unified-per-slot"
+# Builds that have this flag hold a request to the header's context length, which we can override.
+CAPS_AT_HEADER = "--fit"
+# These size a tensor by that length, or read something else from it.
+NEEDS_ITS_OWN_LENGTH = ("gpt2", "starcoder", "mpt", "laguna", "glm-dsa")
+CHANGES_THE_LENGTH = ("--override-kv", "--rope-scaling", "--rope-scale", "--rope-freq-scale")
+# These choose their RoPE factors by the size of the cache, not of the request.
+WITH_LONG_ROPE = ("phi3", "phimoe", "minicpm", "minicpm3")
+# The architecture in the header that the converter writes, for each class.
+CONVERTED_AS = {
+    "cohere2": "Cohere2ForCausalLM",
+    "command-r": "CohereForCausalLM",
+    "deepseek2": "DeepseekV2ForCausalLM DeepseekV3ForCausalLM",
+    "falcon": "FalconForCausalLM",
+    "gemma": "GemmaForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3": "Gemma3ForCausalLM Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForCausalLM Gemma4ForConditionalGeneration",
+    "glm4": "Glm4ForCausalLM",
+    "glm4moe": "Glm4MoeForCausalLM",
+    "gpt-oss": "GptOssForCausalLM",
+    "gptneox": "GPTNeoXForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "internlm2": "InternLM2ForCausalLM",
+    "lfm2": "Lfm2ForCausalLM",
+    "llama": "LlamaForCausalLM MistralForCausalLM MixtralForCausalLM VLlama3ForCausalLM",
+    "llama4": "Llama4ForCausalLM Llama4ForConditionalGeneration",
+    "olmo2": "Olmo2ForCausalLM",
+    "olmoe": "OlmoeForCausalLM",
+    "phi2": "PhiForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen2moe": "Qwen2MoeForCausalLM",
+    "qwen2vl": "Qwen2VLForConditionalGeneration Qwen2_5_VLForConditionalGeneration",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen35": "Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration",
+    "qwen35moe": "Qwen3_5MoeForCausalLM Qwen3_5MoeForConditionalGeneration",
+    "qwen3moe": "Qwen3MoeForCausalLM",
+    "qwen3vl": "Qwen3VLForConditionalGeneration",
+    "qwen3vlmoe": "Qwen3VLMoeForConditionalGeneration",
+    "smollm3": "SmolLM3ForCausalLM",
+    "stablelm": "StableLmForCausalLM",
+    "starcoder2": "Starcoder2ForCausalLM",
+}
+
+
+def can_limit(job: Job, server: Environment | None, is_ready: bool) -> bool:
+    """`server` is None if it is still to be installed; `is_ready`: from conda-forge."""
+    if _would_change_rope(job):
+        return False
+    has_flag = binary.has_flag(server, PER_SLOT) if server else not is_ready
+    return has_flag or (binary.has_flag(server, CAPS_AT_HEADER) and _length_key(job) is not None)
+
+
+def limit_flags(job: Job, setup: Setup, server: Environment, is_ready: bool) -> tuple[str, ...]:
+    if binary.has_flag(server, PER_SLOT) and (isinstance(server, binary.LlamaServer) or not is_ready):
+        return PER_SLOT, str(setup.context)
+    if setup.context < min(setup.cache_tokens, job.model.shape.context) and (key := _length_key(job)):
+        return "--override-kv", f"{key}=int:{setup.context}"
+    return ()
+
+
+def _length_key(job: Job) -> str | None:
+    """The header's key for the context length, if overriding it changes nothing else."""
+    model, name = job.model, _architecture(job.model)
+    # Scaled RoPE starts from that length, unless the header gives the original one.
+    scales_from_it = model.shape.rope_scaling in ("yarn", "longrope") or name in WITH_LONG_ROPE
+    if scales_from_it and not _original_context(model):
+        return None
+    if name is None or name in NEEDS_ITS_OWN_LENGTH or job.arguments.has(*CHANGES_THE_LENGTH):
+        return None
+    return f"{name}.context_length"
+
+
+def _would_change_rope(job: Job) -> bool:
+    model, asked = job.model, job.settings.context or job.model.shape.context
+    return model.text_type in WITH_LONG_ROPE and asked <= _original_context(model) < model.shape.context
+
+
+def _original_context(model: Model) -> int:
+    config = model.text_config
+    tables = (config, config.get("rope_scaling"), config.get("rope_parameters"))
+    stated = (table.get("original_max_position_embeddings") for table in tables if isinstance(table, dict))
+    return next((length for length in stated if isinstance(length, int)), 0)
+
+
+def _architecture(model: Model) -> str | None:
+    if model.weights.format == "gguf":
+        return model.architecture
+    # The converter goes by the language model's own class, if a vision model names one.
+    own = next(iter(model.text_config.get("architectures") or ()), model.architecture)
+    return next((name for name, classes in CONVERTED_AS.items() if own in classes.split()), None)
