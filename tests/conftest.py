@@ -15,6 +15,7 @@ REAL_THINGS = {
     "engine_python",
     "old_engine_python",
     "llama_server",
+    "ready_server",
     "smollm",
     "distilgpt2",
     "podman",

@@ -1,7 +1,7 @@
 """llama-server's flags that change memory, and what the user's words after `--` say with them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.backend import EngineArguments, Job, Model, Overrides, StokerError
 
@@ -112,18 +112,16 @@ def read_overrides(job: Job, limits_requests: bool) -> Overrides:
         cache_bits = 8 if max(flags.cache_bits(16)) < 16 else 16
     elif not flags.has_flash_attention:  # which a quantised cache needs
         cache_bits = 16
-    on_cpu = job.device.kind == "cpu"
-    devices = None if on_cpu else _devices(flags)
-    return Overrides(
-        context=context,
-        concurrency=slots,
-        cache_tokens=cache_tokens,
-        cache_bits=cache_bits,
+    sizes = Overrides(context=context, concurrency=slots, cache_tokens=cache_tokens, cache_bits=cache_bits)
+    devices = _devices(flags)
+    placed = replace(
+        sizes,
         tensor_parallel=1 if devices else None,
         pipeline_parallel=devices,
-        cpu_layers=None if on_cpu else _cpu_layers(flags, job.model),
-        cpu_expert_layers=None if on_cpu else _cpu_expert_layers(flags, job.model),
+        cpu_layers=_cpu_layers(flags, job.model),
+        cpu_expert_layers=_cpu_expert_layers(flags, job.model),
     )
+    return sizes if job.device.kind == "cpu" else placed
 
 
 def require_slots(job: Job) -> None:

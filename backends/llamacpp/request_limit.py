@@ -40,8 +40,6 @@ CONVERTED_AS = {
     "qwen2moe": "Qwen2MoeForCausalLM",
     "qwen2vl": "Qwen2VLForConditionalGeneration Qwen2_5_VLForConditionalGeneration",
     "qwen3": "Qwen3ForCausalLM",
-    "qwen35": "Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration",
-    "qwen35moe": "Qwen3_5MoeForCausalLM Qwen3_5MoeForConditionalGeneration",
     "qwen3moe": "Qwen3MoeForCausalLM",
     "qwen3vl": "Qwen3VLForConditionalGeneration",
     "qwen3vlmoe": "Qwen3VLMoeForConditionalGeneration",

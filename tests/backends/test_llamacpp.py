@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -180,7 +181,7 @@ def test_a_users_own_binary_gets_only_the_flags_that_it_has_and_a_slow_one_is_ca
     ids=["judged well", "denser than judged"],
 )
 def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf, text, stream):
-    server = serve(smollm_gguf, "--context", "512")
+    server = serve(smollm_gguf, "--context", "512", "--cache-tokens", "512")
     body = {"max_tokens": 32, "ignore_eos": True, "stream": stream}
     with ThreadPoolExecutor(5) as pool:
         replies = list(
@@ -188,6 +189,29 @@ def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf,
         )
     assert [reply.text for reply in replies if reply.status != 200 or '"error"' in reply.text] == []
     assert server.metric("stoker_generated_tokens_total") == 5 * 32
+
+
+@pytest.mark.parametrize("build", ["llama_server", "ready_server"])
+def test_a_larger_cache_is_shared_and_each_request_keeps_to_the_context(serve, smollm_gguf, request, build):
+    program = request.getfixturevalue(build)
+    env = {"STOKER_SHARED_HOME": "", "PATH": f"{program.parent}:{os.environ['PATH']}"}
+    server = serve(smollm_gguf, "--context", "256", "--cache-tokens", "1024", env=env)
+    assert server.plan["command"][0] == str(program)
+
+    assert server.request("/v1/completions", {"prompt": "7" * 300, "max_tokens": 1}).status == 400
+    endless = server.request("/v1/completions", {"prompt": "7" * 250, "max_tokens": None, "ignore_eos": True})
+    assert endless.json["usage"]["total_tokens"] <= 256
+    client, arrivals = server.client, []
+
+    def stream(digit):
+        body = {"prompt": digit * 150, "max_tokens": 100, "extra_body": {"ignore_eos": True}}
+        for _ in client.completions.create(model="m", stream=True, **body):
+            arrivals.append(digit)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(stream, "12"))
+    # Had they taken turns, one's tokens would all come before the other's.
+    assert sum(before != after for before, after in pairwise(arrivals)) > 10
 
 
 def huge_bytes(pid):

@@ -76,6 +76,14 @@ def test_a_card_that_no_toolchain_suits(models, profile, changes, cause):
     assert refusal.value.cause == cause
 
 
+def test_a_mac_without_a_compiler_gets_the_ready_build(models):
+    made = plan(models["small"], "apple-m2-16gb", compiler=False)
+    assert "conda-forge's llama.cpp for Metal" in made.to_install[0].summary
+    with pytest.raises(StokerError) as refusal:
+        plan(models["new"], "apple-m2-16gb", compiler=False)
+    assert refusal.value.cause == "compiler-missing"
+
+
 def listing(folder, *devices):
     """A llama-server that does nothing but list these devices."""
     script = folder / "llama-server"

@@ -99,6 +99,11 @@ def write_gguf(path, gibibytes, **changes):
     def text(value):
         return struct.pack("<Q", len(value)) + value.encode()
 
+    def typed(value):
+        if isinstance(value, list):
+            return struct.pack(f"<IIQ{len(value)}I", 9, 4, len(value), *value)
+        return struct.pack("<I", 8) + text(value) if isinstance(value, str) else struct.pack("<II", 4, value)
+
     numbers = {
         "block_count": 32,
         "embedding_length": 4096,
@@ -110,8 +115,8 @@ def write_gguf(path, gibibytes, **changes):
     }
     values = int(gibibytes * 2**29)
     header = b"GGUF" + struct.pack("<IQQ", 3, 1, len(numbers) + 1)
-    header += text("general.architecture") + struct.pack("<I", 8) + text("llama")
-    header += b"".join(text(key) + struct.pack("<II", 4, value) for key, value in numbers.items())
+    header += text("general.architecture") + typed("llama")
+    header += b"".join(text(key) + typed(value) for key, value in numbers.items())
     header += text("weight") + struct.pack("<IQIQ", 1, values, 1, 0)
     with open(path, "wb") as file:
         file.truncate(file.write(header) + 2 * values)

@@ -25,10 +25,16 @@ def as_the_users_own(server):
 
 
 @pytest.fixture(scope="session")
-def vulkan_server(engine_python, tmp_path_factory):
-    if not list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*")):
-        why = "this rig needs mesa-vulkan-drivers; .ci/run installs it"
-        (pytest.fail if os.environ.get("RIGS_REQUIRED") else pytest.skip)(why)
+def ready_server(tmp_path_factory):
+    """conda-forge's build. It also runs on the CPU, without a Vulkan driver."""
     machine = software_gpu(tmp_path_factory.mktemp("vulkan"))
     env = {**WITH_LAVAPIPE, "STOKER_HOME": str(HOME)}
     return Path(succeed("install", "llamacpp", *machine, env=env, timeout=1800)["path"])
+
+
+@pytest.fixture(scope="session")
+def vulkan_server(engine_python, ready_server):
+    if not list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*")):
+        why = "this rig needs mesa-vulkan-drivers; .ci/run installs it"
+        (pytest.fail if os.environ.get("RIGS_REQUIRED") else pytest.skip)(why)
+    return ready_server
