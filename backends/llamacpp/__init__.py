@@ -17,6 +17,7 @@ from launcher.backend import (
     Machine,
     Memory,
     Overrides,
+    Pace,
     Settings,
     Setup,
     Site,
@@ -40,6 +41,7 @@ HEAD_SIZES_FOR_8_BIT_CACHE = (64, 128, 256)  # Its flash attention has kernels f
 # Each slot has its own window or state, and one thread samples for all, so more seldom pays.
 MOST_CONCURRENCY = {"cuda": 32, "rocm": 16, "mps": 16, "vulkan": 16}
 ALL_LAYERS = 999
+STACKED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))
 
 
 class LlamaCpp(Backend):
@@ -95,6 +97,18 @@ class LlamaCpp(Backend):
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         return memory.serving_memory(job, setup)
+
+    def pace(self, job: Job, setup: Setup) -> Pace:
+        """Fitted to published speeds. Its kernels do not keep up with the largest cards' stacked memory."""
+        device = setup.device
+        if device.kind == "cpu":
+            return Pace(1, seconds_per_layer=0.1e-3)
+        if device.kind == "mps":
+            return Pace(0.78, seconds_per_token=4.2e-3)
+        if device.capability in STACKED_MEMORY or device.gfx.startswith("gfx9"):
+            return Pace(0.6, seconds_per_token=2.9e-3)
+        is_tuned = device.kind == "cuda" or device.integrated
+        return Pace(0.85 if is_tuned else 0.6, seconds_per_token=1.9e-3)
 
     def conversion_cost(self, job: Job, support: Support, setup: Setup) -> ConversionCost:
         return memory.conversion_cost(job, setup)

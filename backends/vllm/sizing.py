@@ -8,7 +8,8 @@ import math
 from launcher.backend import GIB, MIB, Job, Memory, Model, Overrides, PythonNeeds, Setup, Support, as_dtype
 
 from .. import common
-from .cache import cache_bytes
+from . import releases
+from .cache import BLOCK_TOKENS, OLD_BLOCK_TOKENS, cache_bytes
 
 DEVICE_CONTEXT = 850 * MIB  # CUDA's, and its libraries' workspaces
 NCCL_OVER_NVLINK, NCCL = 3 * GIB, 512 * MIB  # its buffers on each device
@@ -36,7 +37,7 @@ def read_overrides(job: Job) -> Overrides:
     return Overrides(
         context=given.number("--max-model-len"),
         concurrency=given.number("--max-num-seqs"),
-        cache_tokens=blocks and blocks * (given.number("--block-size") or 16),
+        cache_tokens=blocks and blocks * (given.number("--block-size") or _block_tokens(job)),
         cache_bytes=cache,
         memory_share=None if cache or blocks else given.share("--gpu-memory-utilization"),
         cache_bits=None if cache_type is None else 8 if "8" in cache_type else 16,
@@ -79,6 +80,10 @@ def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:
         pipeline_parallel_size=stages if stages > 1 else None,
         data_parallel_size=setup.copies if setup.copies > 1 else None,
     )
+
+
+def _block_tokens(job: Job) -> int:
+    return BLOCK_TOKENS if releases.choose(job)[0] is releases.NEWEST else OLD_BLOCK_TOKENS
 
 
 def _given_cache_bytes(job: Job) -> int | None:

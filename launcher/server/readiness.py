@@ -60,9 +60,8 @@ def check_generation(upstream: Upstream, timeout: float) -> None:
                 continue
             choice = json.loads(reply)["choices"][0]
             message = choice.get("message") or {}
-            texts.append(
-                choice.get("text") or message.get("content") or message.get("reasoning_content") or ""
-            )
+            reasoning = message.get("reasoning_content") or message.get("reasoning")
+            texts.append(choice.get("text") or message.get("content") or reasoning or "")
         except BAD_REPLY as error:
             raise NotSane("engine-failed", f"no valid reply: {error!r}") from error
         if not NONSENSE.fullmatch(texts[-1]):

@@ -237,5 +237,5 @@ def test_the_speed_follows_bandwidth_and_bits(plan):
 
 
 def test_a_clearly_faster_plan_of_equal_quality_beats_the_engines_rank(plan):
-    made = plan(EIGHT_B, "rtx-3090", quantize="4bit")
-    assert (made.backend, made.fallbacks[0]) == ("llamacpp", "tgi")
+    made, ranked_higher = (plan(EIGHT_B, "h100", quantize="4bit", backend=name) for name in (None, "tgi"))
+    assert (made.backend, made.compromise) == ("llamacpp", ranked_higher.compromise)

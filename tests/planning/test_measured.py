@@ -36,6 +36,7 @@ SMALL_QWENS = {
     "14B": (48, 5120, 13824, 40, 8),
 }
 CARDS = {"cuda": 'kind = "cuda"\ncapability = "8.6"', "metal": 'kind = "mps"'}
+CARDS |= {"A100": 'kind = "cuda"\ncapability = "8.0"'}
 CARDS |= dict.fromkeys(("rocm", "vulkan"), 'kind = "rocm"\ngfx = "gfx1100"')
 
 
@@ -104,7 +105,9 @@ def test_speed(shared, sample, tmp_path):
         if not (model := model_for(row, 16 if converts else bits, sample, tmp_path / row["id"])):
             continue
         host = 'cores = 16\nmemory = "2048 GiB"\ndriver_cuda = "13.0"\n'
-        card = f'[[accelerator]]\n{CARDS[row["backend"]]}\nname = "{row["card"]}"\nmemory = "400 GiB"\n'
+        kind = CARDS["A100" if re.match("[AH]100", row["card"]) else row["backend"]]
+        kind = kind.replace("gfx1100", "gfx1151") if row["card"] in ("Strix Halo", "Radeon 780M") else kind
+        card = f'[[accelerator]]\n{kind}\nname = "{row["card"]}"\nmemory = "400 GiB"\n'
         (profile := tmp_path / "card.toml").write_text(host + card)
         quantize = f"{bits}bit" if converts else None
         speed = launcher.plan(
