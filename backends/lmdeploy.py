@@ -80,6 +80,7 @@ class Lmdeploy(Backend):
             dequantize=common.has_legacy_weights(model),
             sizes_cache=True,
             most_concurrency=512,
+            unusable_bytes=common.wsl_reserve(job),
         )
 
     def overrides(self, job: Job) -> Overrides:
@@ -106,9 +107,7 @@ class Lmdeploy(Backend):
         cache += state * (setup.concurrency + SPARE_STATES) // setup.tensor_parallel
         step = job.arguments.number("--max-prefill-token-num") or STEP_TOKENS
         logits = (2 * step + common.SAMPLER_BYTES * setup.concurrency) * model.shape.vocabulary
-        overhead = (
-            RUNTIME + common.wsl_reserve(job) + int(logits) + common.activation_bytes(model, setup, step)
-        )
+        overhead = RUNTIME + int(logits) + common.activation_bytes(model, setup, step)
         host = (2 + 2 * len(setup.devices)) * GIB
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 

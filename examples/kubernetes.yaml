@@ -52,8 +52,12 @@ spec:
         - "4096"
         - --quantize
         - none
+        - --cache-bits
+        - "16"
         - --concurrency
         - "8"
+        - --cache-tokens
+        - "14592"
         - --devices
         - "0"
         - --name
@@ -111,8 +115,12 @@ spec:
         - "4096"
         - --quantize
         - none
+        - --cache-bits
+        - "16"
         - --concurrency
         - "8"
+        - --cache-tokens
+        - "14592"
         - --devices
         - "0"
         - --name

@@ -65,6 +65,7 @@ class Vllm(Backend):
             most_concurrency=1024,
             pipelines=True,
             runs_copies=True,
+            unusable_bytes=common.wsl_reserve(job),
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(job.model),
             notes=kernels.notes(job, release),

@@ -144,7 +144,6 @@ def _runtime_bytes(job: Job, setup: Setup) -> int:
         DEVICE_CONTEXT
         + int(graphs * captured)
         + links
-        + common.wsl_reserve(job)
         + (LATENT_WORKSPACE if shape.has_latent_attention else 0)
     )
 

@@ -82,6 +82,7 @@ class Support:
     most_concurrency: int | None = None  # the largest default for `Setup.concurrency`; None: always 8
     pipelines: bool = False  # it follows `Setup.stages`
     runs_copies: bool = False  # it follows `Setup.copies`
+    unusable_bytes: int = 0  # of each device's free memory, which the engine cannot get
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ PERSONAL_CONCURRENCY = 8
 CONCURRENCY_BY_MEMORY = {0: PERSONAL_CONCURRENCY, 10: 32, 20: 64, 38: 256, 128: 512}
 TYPICAL_REQUEST_TOKENS = 1024  # A default concurrency leaves each request this much of the cache.
 CPU_REQUEST_TOKENS = 2048  # A CPU cannot keep many long requests going, so its cache stays small.
+LEAST_MARGIN = GIB // 2  # Serving several requests at all is worth more than the rest of the margin.
 CACHE_STEP = 256
 MOST_CACHE_TOKENS = 2**31
 LAPTOP_CHIP = re.compile(r"Laptop|Max-Q|Mobile|\bMX ?\d|\bRX \d{3,4}[MS]\b|\bArc.* A\d{3}M\b", re.I)
@@ -51,7 +52,8 @@ def with_capacity(fitted: Setup, check: MemoryCheck) -> Setup:
     spare = 0 if is_sized_by_engine else max(margin(job.machine, device) for device in fitted.devices)
     for concurrency in _concurrencies(fitted, check):
         setup = replace(fitted, concurrency=concurrency)
-        if setup != fitted and not check.fits(setup, spare):
+        kept = spare if concurrency > PERSONAL_CONCURRENCY else min(spare, LEAST_MARGIN)
+        if setup != fitted and not check.fits(setup, kept):
             continue
         if check.support.sizes_cache and not job.settings.cache_tokens:
             wanted = MOST_CACHE_TOKENS if is_sized_by_engine else concurrency * each

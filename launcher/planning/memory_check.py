@@ -35,7 +35,8 @@ class MemoryCheck:
     def free(self, setup: Setup) -> int:
         share = self.overrides.memory_share
         allowed = [int(share * device.memory_total) for device in setup.devices] if share else []
-        return min(allowed + [device.memory_free for device in setup.devices])
+        free = min(device.memory_free for device in setup.devices) - self.support.unusable_bytes
+        return min([max(0, free), *allowed])
 
 
 def on_host(setup: Setup, memory: Memory) -> int:

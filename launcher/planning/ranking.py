@@ -9,10 +9,12 @@ from launcher.causes import ExitCode, find_cause
 from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
+from launcher.planning.capacity import PERSONAL_CONCURRENCY
 from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.planning.precision import Compromise
 from launcher.settings import Settings
+from launcher.units import size
 
 FEWEST_GOOD_BITS = 4
 CLEARLY_FASTER = 2
@@ -183,10 +185,15 @@ def _advice(best: Plan, others: list[Plan], facts: Facts) -> Iterator[str]:
     fastest = min([best, *installable], key=lambda plan: _slowness(plan, [best, *others]))
     if fastest is not best:
         yield f"{fastest.backend} would be faster: serve install {fastest.backend}"
+    usual = min(PERSONAL_CONCURRENCY, best.support.most_concurrency or PERSONAL_CONCURRENCY)
+    if best.setup.concurrency < usual and not best.job.settings.asked_concurrency:
+        yield f"--concurrency {usual} would serve more requests at once, at a cost in context or bits."
     if idle := _idle_devices(best):
         yield idle
     if best.lesson.on(best.job.device).most_memory:
         yield "An earlier start ran out of memory, so this one takes less. --force forgets that."
+    elif excess := best.lesson.unpredicted_bytes:
+        yield f"The last start took {size(excess)} more than estimated, so this plan allows for that."
     longest = best.model.shape.context
     if longest > best.setup.context == LONGEST_DEFAULT_CONTEXT and not facts.settings.context:
         yield f"The model takes up to {longest} tokens: ask for them with --context."

@@ -10,7 +10,9 @@ from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Plan
 from launcher.server.engine import Engine
 from launcher.server.remedies import after_running_out
-from launcher.units import size
+from launcher.units import GIB, size
+
+MOST_EXCESS = 4 * GIB  # More is likely another program's, which started meanwhile.
 
 
 def note_start(engine: Engine) -> str:
@@ -19,6 +21,7 @@ def note_start(engine: Engine) -> str:
     estimate = plan.memory.total - plan.lesson.unpredicted_bytes
     if measured > 0:
         excess = max(0, measured - estimate - (plan.memory.host if plan.setup.device.kind == "mps" else 0))
+        excess = min(excess, MOST_EXCESS)
         _remember(plan, replace(plan.lesson, unpredicted_bytes=excess, measured=measured, estimate=estimate))
     now = f"{size(measured)} measured now" if measured > 0 else "not measurable here"
     return f"{size(plan.memory.total)} predicted under full load, {now}"

@@ -13,6 +13,7 @@ from launcher.backend import EngineArguments, Environment, StokerError
 from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
 from launcher.settings import Settings
+from launcher.units import size
 
 
 def family(model_type, architecture, **numbers):
@@ -184,11 +185,14 @@ def test_the_routes_that_we_pass_on_are_the_real_engines():
 
 @pytest.mark.parametrize("backend", ["vllm", "lmdeploy"])
 def test_wsl_leaves_less_than_nvml_says(plan, backend):
-    wsl, linux = (
-        plan(LLAMA, "rtx-4090", machine={"wsl": wsl}, backend=backend, concurrency=8).memory
-        for wsl in (True, False)
-    )
-    assert wsl.overhead - linux.overhead == 700 * 2**20
+    free = plan(LLAMA, "rtx-4090", backend=backend).available
+    said = []
+    for wsl in (True, False):
+        with pytest.raises(StokerError) as raised:
+            plan(LLAMA, "rtx-4090", machine={"wsl": wsl}, backend=backend, cache_tokens=10**8)
+        said.append(raised.value.message)
+    assert f"{size(free - 700 * 2**20)} is free" in said[0]
+    assert f"{size(free)} is free" in said[1]
 
 
 def test_the_8_bit_cache_gets_attention_that_reads_it_without_a_toolkit(plan, cause):

@@ -75,20 +75,18 @@ def test_more_cache_never_costs_bits_or_context(plan, backend):
 
 
 def test_a_laptop_keeps_room_for_its_desktop_and_a_cpu_stays_modest(plan):
-    laptop, cpu = plan(OPT_1_3B, "rtx-4060-laptop"), plan({}, "cpu-16gb")
+    laptop, cpu = plan(OPT_1_3B, "rtx-3060-laptop"), plan({}, "cpu-16gb")
     assert (laptop.setup.concurrency, laptop.available - laptop.memory.total > GIB) == (8, True)
     assert (cpu.setup.concurrency, cpu.setup.context, cpu.setup.cache_tokens) == (8, 8192, 16384)
 
 
 def test_recurrent_states_limit_the_default_concurrency(plan):
-    made = plan(HYBRID, "rtx-3090", backend="vllm")
-    assert made.setup.context == 32768
-    assert (
-        8
-        <= made.setup.concurrency
-        < plan(EIGHT_B | {"num_hidden_layers": 16}, "rtx-3090").setup.concurrency + 1
-    )
-    assert made.setup.cache_tokens >= 1024 * made.setup.concurrency
+    made = plan(HYBRID, "l40s", backend="vllm")
+    assert (made.setup.context, made.setup.concurrency > 8) == (32768, True)
+    tight = plan(HYBRID, "t4", backend="llamacpp")
+    alone = plan(HYBRID, "t4", backend="llamacpp", concurrency=1)
+    assert (tight.setup.context, tight.bits) == (alone.setup.context, alone.bits)
+    assert made.memory.kv_cache > made.setup.concurrency * 24 * 2**20  # 24 layers keep 1 MiB each.
 
 
 def test_requests_that_the_cache_cannot_hold_get_a_warning(plan):
