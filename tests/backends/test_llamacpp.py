@@ -195,16 +195,16 @@ def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf,
 def test_a_larger_cache_is_shared_and_each_request_keeps_to_the_context(serve, smollm_gguf, request, build):
     program = request.getfixturevalue(build)
     env = {"STOKER_SHARED_HOME": "", "PATH": f"{program.parent}:{os.environ['PATH']}"}
-    server = serve(smollm_gguf, "--context", "256", "--cache-tokens", "1024", env=env)
+    server = serve(smollm_gguf, "--context", "96", "--cache-tokens", "512", env=env)
     assert server.plan["command"][0] == str(program)
 
-    assert server.request("/v1/completions", {"prompt": "7" * 300, "max_tokens": 1}).status == 400
-    endless = server.request("/v1/completions", {"prompt": "7" * 250, "max_tokens": None, "ignore_eos": True})
-    assert endless.json["usage"]["total_tokens"] <= 256
+    assert server.request("/v1/completions", {"prompt": "7" * 100, "max_tokens": 1}).status == 400
+    endless = server.request("/v1/completions", {"prompt": "7" * 92, "max_tokens": None, "ignore_eos": True})
+    assert endless.json["usage"]["total_tokens"] <= 96
     client, arrivals = server.client, []
 
     def stream(digit):
-        body = {"prompt": digit * 150, "max_tokens": 100, "extra_body": {"ignore_eos": True}}
+        body = {"prompt": digit * 60, "max_tokens": 30, "extra_body": {"ignore_eos": True}}
         for _ in client.completions.create(model="m", stream=True, **body):
             arrivals.append(digit)
 
