@@ -102,13 +102,13 @@ def _layers_by_kind(model: Model, slides: bool) -> dict[Kind, list[int]]:
         values = shape.expanded_kv_bytes_per_token // (2 * len(shape.caches))
         return {Kind(values, 0, False): [cache.layer for cache in shape.caches]}
     slides = slides and (is_gguf or model.text_type in KEEP_THEIR_WINDOWS)
-    alike = defaultdict(list)
-    for cache in shape.caches:
-        alike[cache.values, cache.window if slides else 0, cache.kind == "latent"].append(cache.layer)
-    kinds = {Kind(*kind): layers for kind, layers in alike.items()}
-    # Sparse attention chooses its tokens by a further key.
-    if isinstance(index := model.text_config.get("index_head_dim"), int) and index > 0:
-        kinds.setdefault(Kind(index, 0, True), []).extend(c.layer for c in shape.caches if not c.window)
+    index = model.text_config.get("index_head_dim")
+    kinds = defaultdict[Kind, list[int]](list)
+    for cache, layers in shape.layers_by_cache.items():
+        kinds[Kind(cache.values, cache.window if slides else 0, cache.kind == "latent")] += layers
+        # Sparse attention chooses its tokens by a further key.
+        if isinstance(index, int) and index > 0 and not cache.window:
+            kinds[Kind(index, 0, True)] += layers
     return kinds
 
 

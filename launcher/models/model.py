@@ -1,7 +1,8 @@
 """The facts about a model that planning needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,6 +77,14 @@ class Shape:
     @property
     def has_latent_attention(self) -> bool:
         return self.kv_bytes_per_token != self.expanded_kv_bytes_per_token
+
+    @cached_property
+    def layers_by_cache(self) -> Mapping[LayerCache, list[int]]:
+        """Each different cache, as layer 0, with the layers that have it. A plan asks thousands of times."""
+        alike: dict[LayerCache, list[int]] = {}
+        for cache in self.caches:
+            alike.setdefault(replace(cache, layer=0), []).append(cache.layer)
+        return alike
 
     def splits_over(self, devices: int) -> bool:
         kv_heads = max(1, self.kv_heads)
