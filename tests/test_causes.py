@@ -25,7 +25,7 @@ COMMANDS = {
 
 
 def sentences(path):
-    """The file's strings that read as sentences, without its docstrings."""
+    """The file's strings that read as sentences, without its docstrings and lists of words."""
     nodes = list(ast.walk(ast.parse(path.read_text())))
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     strings = [
@@ -33,6 +33,7 @@ def sentences(path):
         for n in nodes
         if isinstance(n, ast.Constant) and isinstance(n.value, str) and n not in docstrings
     ]
+    strings = [text for text in strings if not text.startswith("\n    --")]
     return [text for text in strings if re.search(r"[a-z]{2,} [a-z-]{2,}|^Its? ", text)]
 
 

@@ -27,9 +27,9 @@ class _Kind:
 
 def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> Cache:
     """`is_old`: the release for CUDA 12."""
-    layers = defaultdict(list)
-    for cache in model.shape.caches:
-        layers[_attention(cache, setup)].append(cache.layer)
+    layers: dict[_Kind, list[int]] = defaultdict(list)
+    for cache, alike in model.shape.layers_by_cache.items():
+        layers[_attention(cache, setup)] += alike
     for state in model.shape.states:
         layers[_Kind("state", _state_bytes(state, model, setup))].append(state.layer)
     if not any(kind.size for kind in layers):
@@ -72,6 +72,8 @@ def _groups(layers: dict[_Kind, list[int]]) -> list[tuple[_Kind, list[int]]]:
 def _layers_in_a_block(groups: list[tuple[_Kind, list[int]]], model: Model, setup: Setup) -> int:
     """The most layers that one group has in one pipeline stage."""
     stages = setup.stages * setup.nodes
+    if stages == 1:
+        return max(len(layers) for _, layers in groups)
     sizes = [model.shape.layers // stages] * stages
     for extra in range(model.shape.layers % stages):  # The last stage has the output layer instead.
         sizes[-2 - extra] += 1

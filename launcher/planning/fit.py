@@ -8,6 +8,7 @@ What is left of the memory then goes to capacity.py.
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from launcher.backend import Change, Memory, Setup
 from launcher.errors import StokerError
@@ -115,10 +116,14 @@ class Fitter:
     def _shorten(self, setups: list[Setup], least: int) -> Setup | None:
         """The longest context that fits, on as many devices as help."""
         contexts = (*range(self._longest // CONTEXT_STEP * CONTEXT_STEP, least, -CONTEXT_STEP), least)
+
+        def fits(setup: Setup, context: int) -> bool:
+            return self._fits(replace(setup, context=context))
+
         for setup in reversed(setups):
-            shrinking = [replace(setup, context=context) for context in contexts]
-            if (position := bisect_left(shrinking, True, key=self._fits)) < len(shrinking):
-                return shrinking[position]
+            position = bisect_left(contexts, True, key=partial(fits, setup))
+            if position < len(contexts):
+                return replace(setup, context=contexts[position])
         return None
 
     def _spill(self, setup: Setup) -> Setup | None:
