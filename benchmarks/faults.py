@@ -1,4 +1,4 @@
-"""200 seeded rounds that kill or stop the launcher, the keeper or the engine at a random moment."""
+"""Seeded rounds that kill or stop the launcher, a keeper or its child at a random moment."""
 
 import tempfile
 from collections import Counter
@@ -6,28 +6,35 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import commands, note, publish
-from support.faults import play_round
+from support.faults import STEPS, play_round, play_round_in_step
 from support.models import write_model
 
-ROUNDS = 200
+ROUNDS = 1000
 AT_ONCE = 4
+MOMENTS = ("start", "start", *STEPS)
 
 
 def play(seed):
+    step = MOMENTS[seed % len(MOMENTS)]
     with tempfile.TemporaryDirectory() as folder:
-        env = {**commands.scripted("talk:0.4"), "STOKER_HOME": folder}
-        outcome = play_round(seed, write_model(Path(folder, "model")), env=env, latest=5)
-    if outcome.problems:
-        note(seed, outcome)
+        if step in STEPS:
+            outcome = play_round_in_step(seed, step, Path(folder))
+        else:
+            env = {**commands.scripted("talk:0.4"), "STOKER_HOME": folder}
+            outcome = play_round(seed, write_model(Path(folder, "model")), env=env, latest=5)
+    if outcome.problems or seed % 50 == 0:
+        note(seed, step, outcome)
     return outcome
 
 
 with ThreadPoolExecutor(AT_ONCE) as pool:
     outcomes = list(pool.map(play, range(ROUNDS)))
-victims = ", ".join(
-    f"{count} the {victim}" for victim, count in Counter(o.victim for o in outcomes).most_common()
-)
-failed = sum(bool(outcome.problems) for outcome in outcomes)
+victims = Counter(outcome.victim for outcome in outcomes)
+failed, each = sum(bool(outcome.problems) for outcome in outcomes), ROUNDS // len(MOMENTS)
 publish(
-    "faults", f"Of {ROUNDS} rounds ({victims}), {failed} ended in a hang, an orphan or a failed next start."
+    "faults",
+    f"Of {ROUNDS:,} rounds, {failed} ended in a hang, an orphan, a half-written file or a failed next start. "
+    f"{each} each were aimed at an install, a download and a conversion, and the rest at a start or a server. "
+    f"The signal went to the launcher in {victims['launcher']}, to a keeper in {victims['keeper']}, and to the "
+    f"engine or the step's process in {victims['engine']}.",
 )

@@ -88,6 +88,7 @@ class Server:
     pid: int
     engine_pid: int | None
     plan: Plan | None  # None for an attached engine
+    sanity: Literal["ok", "doubtful"] = "ok"
 
 
 def plan(model: StrPath, **options: "Unpack[Options]") -> Plan:
@@ -140,7 +141,7 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
             raise _as_error(answers[0] if answers else {}, code, str(process.log))
         ready = answers[0]
         made = ready["plan"] and _as_plan(ready["plan"])
-        yield Server(ready["url"], ready["name"], ready["pid"], ready["engine_pid"], made)
+        yield Server(ready["url"], ready["name"], ready["pid"], ready["engine_pid"], made, ready["sanity"])
 
 
 def _as_plan(document: Mapping[str, Any]) -> Plan:

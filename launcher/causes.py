@@ -72,6 +72,12 @@ _ALL = (
         remedy=Remedy.SAFER_DTYPE,
     ),
     _engine(
+        "sanity-doubtful",
+        "The model runs, but fails at what any working language model can do.",
+        "Check that its config, tokenizer and weights belong together, or get it again. Without --strict it "
+        "is served with a warning.",
+    ),
+    _engine(
         "dtype-unsupported",
         "The device or the engine cannot compute in the model's data type.",
         "Use --dtype float16 on a device without bfloat16, or --dtype float32 where float16 is refused too.",
@@ -168,6 +174,7 @@ _ALL = (
     ),
     _engine("engine-not-found", "The engine is missing, and Stoker cannot install it.", _ANOTHER_ENGINE),
     _engine("engine-too-old", "The installed release runs only if its files are changed.", "Upgrade it."),
+    _engine("install-damaged", "An engine's install has lost files.", "Run `serve install ENGINE`."),
     _engine("install-failed", "Setting up Stoker or an engine failed.", _READ_THE_LOG),
     _engine("conversion-failed", "The engine's converter could not convert the model.", _ANOTHER_ENGINE),
     _engine("command-failed", "A program could not be run.", "Check that it is installed, and may be run."),
@@ -211,6 +218,12 @@ _ALL = (
         "The tokenizer has no chat template, so chat requests cannot be formatted.",
         "Use /v1/completions, serve the model's instruction-tuned variant, or add a chat_template.jinja to "
         "a copy of the model.",
+        varies_by_engine=True,
+    ),
+    _model(
+        "chat-template-broken",
+        "The chat template cannot render a single user message.",
+        "Put a working chat_template.jinja into a copy of the model. --force serves it as it is.",
         varies_by_engine=True,
     ),
     _model(
@@ -295,6 +308,11 @@ _ALL = (
         "index-unreachable",
         "The package index cannot be reached, so no engine can be installed.",
         "Check the network and HTTPS_PROXY, or set PIP_INDEX_URL to a mirror.",
+    ),
+    _host(
+        "download-corrupt",
+        "A file never arrived with the hash that the Hub lists.",
+        "A proxy or mirror may be changing it: try without HF_ENDPOINT and HTTPS_PROXY.",
     ),
     _host("no-ranges", "The Hub's mirror does not send parts of files.", "Download the model."),
     _host("io-error", "A file could not be read or written.", "Check the path, and the disk that it is on."),

@@ -44,6 +44,15 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
     return _normalise_keys(table)
 
 
+def require_format(stated: object, supported: int, path: Path) -> None:
+    """For a file that people write, who may put the number in quotes."""
+    version = str(stated).strip()
+    if version.isdecimal() and int(version) > supported:
+        raise usage_error(f"{path} has format {version}; this Stoker reads {supported}.", "Upgrade Stoker.")
+    if version != str(supported) and stated != supported:
+        raise usage_error(f"{path} has {stated!r} as its format.", f"Write `format = {supported}`.")
+
+
 def _normalise_keys(table: dict[str, Any]) -> dict[str, Any]:
     def normalise(value: Any) -> Any:
         if isinstance(value, list):
@@ -100,5 +109,6 @@ def free_space(path: Path) -> int:
 
 
 def folder_size(folder: Path) -> int:
-    """Bytes in the folder itself; what its links point at is not counted."""
-    return sum(os.lstat(Path(root, name)).st_size for root, _, names in os.walk(folder) for name in names)
+    """Bytes in the folder itself. What its links point at is not counted, nor the holes in a sparse file."""
+    files = (os.lstat(Path(root, name)) for root, _, names in os.walk(folder) for name in names)
+    return sum(min(file.st_size, 512 * file.st_blocks) for file in files)

@@ -28,8 +28,12 @@ class Reporter:
     """Keeps track of the stages and shows nothing. The command line has subclasses that print."""
 
     def __init__(self) -> None:
-        self.current: Stage | None = None
+        self.stages: list[Stage] = []  # that are running: an install may go on beside a download
         self.durations: dict[str, float] = {}
+
+    @property
+    def current(self) -> Stage | None:
+        return next(reversed(self.stages), None)
 
     def fact(self, label: str, text: str) -> None:
         """Something that was found or decided."""
@@ -53,13 +57,13 @@ class Reporter:
     def stage(
         self, name: str, title: str, total: int | None = None, unit: Literal["bytes", "steps"] = "bytes"
     ) -> Iterator[Stage]:
-        outer, stage, succeeded = self.current, Stage(name, title, total, unit), False
-        self.current = stage
+        stage, succeeded = Stage(name, title, total, unit), False
+        self.stages.append(stage)
         self.stage_started(stage)
         try:
             yield stage
             succeeded = True
         finally:
-            self.current = outer
+            self.stages.remove(stage)
             self.durations[name] = stage.elapsed
             self.stage_ended(stage, succeeded)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, Valid
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode
 
 from launcher.errors import usage_error
-from launcher.files import read_toml, read_user_text
+from launcher.files import read_toml, read_user_text, require_format
 from launcher.validation import explain_invalid
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -172,7 +172,11 @@ class Settings(BaseModel):
     def key(self) -> str | None:
         if self.api_key_file is None:
             return self.api_key.get_secret_value().strip() if self.api_key else None
-        if key := read_user_text(self.api_key_file, "key file").strip():
+        key = read_user_text(self.api_key_file, "key file").strip()
+        if "\n" in key:
+            message = f"The key file {self.api_key_file} has more than one line."
+            raise usage_error(message, "Keep only the key in it: a server has one.")
+        if key:
             return key
         raise usage_error(f"The key file {self.api_key_file} is empty.", "Put the key in it.")
 
@@ -233,8 +237,7 @@ def _default_file() -> Path | None:
 
 def _read_file(path: Path) -> dict[str, Any]:
     table = read_toml(path, "settings file")
-    if (version := table.pop("format", FORMAT)) != FORMAT:
-        raise usage_error(f"{path} has format {version}; this Stoker reads {FORMAT}.", "Upgrade Stoker.")
+    require_format(table.pop("format", FORMAT), FORMAT, path)
     return table
 
 

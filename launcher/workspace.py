@@ -3,10 +3,12 @@
 import fcntl
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.errors import StokerError
@@ -23,6 +25,12 @@ class Workspace:
 
     settings: Settings
     reporter: Reporter
+    cancelled: threading.Event = field(default_factory=threading.Event, kw_only=True)
+
+    def raise_if_cancelled(self) -> None:
+        """For a step in a thread of its own, which Ctrl-C does not reach."""
+        if self.cancelled.is_set():
+            raise CancelledError
 
     def folder(self, *names: str) -> Path:
         path = self.settings.home.joinpath(*names)
@@ -39,8 +47,11 @@ class Workspace:
         return logs / f"{stamp}-{slug(subject)}-{os.getpid()}.log"
 
     @contextmanager
-    def lock(self, path: Path, what: str) -> Iterator[None]:
-        """Hold a lock that the kernel releases if its owner dies. Reports a wait, up to --lock-timeout."""
+    def lock(self, path: Path, what: str, progress: Callable[[], object] = tuple) -> Iterator[None]:
+        """Hold a lock that the kernel releases if its owner dies.
+
+        A wait is reported. It ends after --lock-timeout, counted from the last change of `progress`.
+        """
         from filelock import FileLock, Timeout  # A plan needs no lock, and this import is slow.
 
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,15 +62,22 @@ class Workspace:
                 return owner_note.read_text()
             return "another process"
 
-        try:
-            lock.acquire(timeout=0.2)
-        except Timeout:
-            try:
-                with self.reporter.stage("wait", f"Waiting for {owner()}, which is {what}"):
-                    lock.acquire(timeout=self.settings.lock_timeout)
-            except Timeout:
-                message = f"Gave up after {self.settings.lock_timeout:g} s: {owner()} is still {what}."
-                raise StokerError("lock-timeout", message) from None
+        def acquired() -> bool:
+            with suppress(Timeout):
+                lock.acquire(timeout=0.2)
+            return lock.is_locked
+
+        if not acquired():
+            limit, seen, since = self.settings.lock_timeout, progress(), time.monotonic()
+            with self.reporter.stage("wait", f"Waiting for {owner()}, which is {what}"):
+                while not acquired():
+                    self.raise_if_cancelled()
+                    if (now := progress()) != seen:
+                        seen, since = now, time.monotonic()
+                    if time.monotonic() - since > limit:
+                        raise StokerError(
+                            "lock-timeout", f"Gave up after {limit:g} s: {owner()} is still {what}."
+                        )
         try:
             with suppress(OSError):  # The note is optional; the real work will report a full disk.
                 owner_note.write_text(f"pid {os.getpid()} on {socket.gethostname()}")

@@ -102,6 +102,7 @@ class Check:
             if plan["device"] == "cpu" and machine.accelerators:
                 return self._skip(what, "It would run on the CPU, and this machine has an accelerator.")
             _say(f"Serving {what}")
+            flags = {**flags, "dtype": plan["dtype"]}  # Or the doubt about random weights would try another.
             with Gauge(machine, plan) as gauge, launcher.serve(folder, backend=engine, **flags) as server:
                 # The server's own plan, which differs from the first if a start had to be tried again.
                 gauge.pid, plan = server.engine_pid, server.plan.to_json()

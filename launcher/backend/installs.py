@@ -1,17 +1,28 @@
 """The folders under STOKER_HOME/engines, each with a record that is written once its install is whole."""
 
+import csv
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from launcher.files import read_record, write_json
 from launcher.settings import Settings
 from launcher.workspace import Workspace, in_use
 
 RECORD = "stoker-environment.json"
+FILE_LIST = "stoker-files.json"
 FORMAT = 1
-EMPTY_RECORD = {"format": FORMAT, "packages": {}, "accelerator": "cpu", "cuda": [], "pins": []}
+EMPTY_RECORD: dict[str, Any] = {
+    "format": FORMAT,
+    "packages": {},
+    "accelerator": "cpu",
+    "cuda": [],
+    "pins": [],
+}
 
 
 def install_once(folder: Path, workspace: Workspace, fill: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -25,7 +36,10 @@ def install_once(folder: Path, workspace: Workspace, fill: Callable[[], dict[str
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 with in_use(folder), in_use(workspace.folder("packages")):
-                    write_json(folder / RECORD, record := EMPTY_RECORD | fill())
+                    record = EMPTY_RECORD | fill()
+                    if "python" not in record["packages"]:  # Python's packages list their own files.
+                        write_json(folder / FILE_LIST, {"format": FORMAT, "files": _list_files(folder)})
+                    write_json(folder / RECORD, record)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -38,6 +52,41 @@ def finished_installs(settings: Settings, pattern: str) -> Iterator[tuple[Path, 
         for folder in sorted(home.glob(f"engines/{pattern}")):
             if record := _read(folder):
                 yield folder, record
+
+
+def find_damage(folder: Path) -> str | None:
+    """What the install has lost. This looks at every file, which takes a fraction of a second."""
+    record = read_record(folder / RECORD, FORMAT) or EMPTY_RECORD
+    listed = (read_record(folder / FILE_LIST, FORMAT) or {}).get("files", {})
+    sizes = {os.path.join(folder, name): {size} for name, size in listed.items()}
+    packages = {"python"}
+    for listing in folder.glob("lib/python*/site-packages/*.dist-info/RECORD"):
+        packages.add(canonicalize_name(listing.parent.name.partition("-")[0]))
+        with open(listing, newline="", encoding="utf-8", errors="replace") as rows:
+            for row in csv.reader(rows):
+                if len(row) == 3 and row[2].isdecimal() and not row[0].endswith(".pyc"):
+                    # Two packages may both bring a file, and then either's size is right.
+                    sizes.setdefault(os.path.join(listing.parents[1], row[0]), set()).add(int(row[2]))
+    if lost := sorted(set(record["packages"]) - packages if "python" in record["packages"] else ()):
+        return f"the package {lost[0]} is gone"
+    for path, expected in sizes.items():
+        if not os.path.exists(path):
+            return f"{os.path.relpath(path, folder)} is gone"
+        if os.path.getsize(path) not in expected:
+            return f"{os.path.relpath(path, folder)} has changed"
+    return None
+
+
+def remove_install(folder: Path, workspace: Workspace) -> None:
+    with workspace.lock(workspace.folder("locks") / folder.name, f"installing {folder.name}"):
+        if find_damage(folder):  # Another launcher may have rebuilt it meanwhile.
+            (folder / RECORD).unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _list_files(folder: Path) -> dict[str, int]:
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
 
 
 def _read(folder: Path) -> dict[str, Any] | None:

@@ -1,8 +1,9 @@
 """What `serve doctor` finds: the state of each engine, and what is wrong with the machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from launcher.backend.installs import find_damage
 from launcher.errors import StokerError
 from launcher.hardware.machine import Machine, Problem
 from launcher.planning.plan import Facts
@@ -16,7 +17,7 @@ DISK_FOR_AN_ENGINE = 10 * GIB
 @dataclass(frozen=True)
 class EngineState:
     backend: str
-    state: str  # installed, installable or unusable
+    state: str  # installed, damaged, installable or unusable
     detail: str
 
 
@@ -30,14 +31,22 @@ def engine_states(facts: Facts) -> Iterator[EngineState]:
             continue
         if (needs := plan.support.needs) and plan.environment is None:
             yield EngineState(name, "installable", f"{needs.summary}, about {size(needs.disk_bytes)}")
+        elif (
+            plan.environment and plan.environment.folder and (damage := find_damage(plan.environment.folder))
+        ):
+            yield EngineState(name, "damaged", damage)
         else:
             where = f", {plan.environment.executable}" if plan.environment else ""
             yield EngineState(name, "installed", f"on {plan.setup.device.kind}{where}")
 
 
-def problems(facts: Facts) -> Iterator[Problem]:
+def problems(facts: Facts, engines: Iterable[EngineState]) -> Iterator[Problem]:
     machine = facts.machine
     yield from machine.unusable
+    for engine in engines:
+        if engine.state == "damaged":
+            message = f"The install of {engine.backend} is damaged: {engine.detail}."
+            yield Problem("install-damaged", message, f"Run `serve install {engine.backend}`.")
     if any(device.kind == "cuda" for device in machine.accelerators):
         yield from _cuda_problems(machine)
     if len(machine.accelerators) > 1 and machine.shm is not None and machine.shm < GIB:

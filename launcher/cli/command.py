@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.output import PlainReporter, make_reporter, show
+from launcher.cli.output import PlainReporter, make_reporter, show, show_logged_warnings
 from launcher.settings import DEADLINES, PLANNING, SERVING, Settings, load_settings
 from launcher.workspace import Workspace
 
@@ -67,6 +67,7 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
             flags = {name: given.pop(name) for name in (*names, "log_format")}
             settings = load_settings({**flags, "engine_args": tuple(invocation.after_dashes) or None}, config)
             invocation.reporter = make_reporter(settings.log_format, verbose)
+            show_logged_warnings(invocation.reporter)
             function(Session(settings, invocation.reporter, invocation), **given)
 
         own = list(inspect.signature(function).parameters.values())[1:]

@@ -28,7 +28,8 @@ def doctor(
     from launcher.planning.sample_model import sample_facts
 
     facts = sample_facts(session.settings)
-    engines, problems = list(checkup.engine_states(facts)), list(checkup.problems(facts))
+    engines = list(checkup.engine_states(facts))
+    problems = list(checkup.problems(facts, engines))
     if save_profile:
         write_atomically(save_profile, to_toml(facts.machine))
         session.reporter.fact("Saved", f"{save_profile}; plan for it with --profile {save_profile}")

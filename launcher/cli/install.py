@@ -33,12 +33,14 @@ def install(
     plan = sample_plan(backend.lower(), facts)
     with ExitStack() as held:
         provisioner = Provisioner(facts, session, held)
-        environment = provisioner.install_engine(plan)
+        provisioner.install_engine(plan)
         for needs in plan.support.converter.needs if plan.support.converter else ():
             provisioner.provide(needs, plan)
+        was_damaged = provisioner.repair_installs()
+        environment = provisioner.install_engine(plan)
     document = {
         "backend": plan.backend,
         "path": str(environment.executable),
-        "installed": bool(plan.to_install),
+        "installed": bool(plan.to_install) or was_damaged,
     }
     session.answer(document, lambda: show(f"{plan.backend} is installed: {environment.executable}"))

@@ -1,6 +1,7 @@
 """Messages for people and log collectors on stderr, and results on stdout."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -123,7 +124,7 @@ class JsonReporter(PlainReporter):
 
 
 class TerminalReporter(PlainReporter):
-    """Colour, and a live line for the running stage."""
+    """Colour, and a live line for each running stage."""
 
     STYLES = (("Error", "bold red"), ("Warning", "yellow"), ("Ready", "bold green"), ("Fix", "bold"))
 
@@ -133,6 +134,7 @@ class TerminalReporter(PlainReporter):
         super().__init__(verbose)
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._live: Live | None = None
+        self._changing_live = threading.Lock()
 
     def say(self, label: str, text: str) -> None:
         from rich.text import Text
@@ -145,26 +147,29 @@ class TerminalReporter(PlainReporter):
     def stage_started(self, stage: Stage) -> None:
         from rich.live import Live
 
-        if self._live is None:
-            self._live = Live(
-                console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
-            )
-            with suppress(OSError):
+        with self._changing_live, suppress(OSError):
+            if self._live is None:
+                self._live = Live(
+                    console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
+                )
                 self._live.start()
 
     def stage_ended(self, stage: Stage, succeeded: bool) -> None:
-        if self._live and self.current is None:
-            with suppress(OSError):
-                self._live.stop()
-            self._live = None
+        with self._changing_live, suppress(OSError):
+            if self._live and not self.stages:
+                live, self._live = self._live, None
+                live.stop()
         if succeeded:
             self.say("Done", f"{stage.title} ({stage.elapsed:.1f} s)")
 
     def _render(self) -> Any:
+        from rich.console import Group
+
+        return Group(*map(self._render_stage, list(self.stages)))
+
+    def _render_stage(self, stage: Stage) -> Any:
         from rich.text import Text
 
-        if (stage := self.current) is None:
-            return Text()
         filled = min(20, 20 * stage.done // stage.total) if stage.total else 0
         bar = f"{'━' * filled}{'╌' * (20 - filled)} " if stage.total else ""
         spinner = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"[int(stage.elapsed * 4) % 10]
@@ -172,6 +177,16 @@ class TerminalReporter(PlainReporter):
         return Text.assemble(
             (spinner.ljust(LABEL_WIDTH), "cyan"), f"{stage.title} ", (bar, "cyan"), (status, "dim")
         )
+
+
+def show_logged_warnings(reporter: Reporter) -> None:
+    """Reading the facts has no reporter, so it logs what it waits for."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            reporter.warn(record.getMessage())
+
+    logging.getLogger("stoker").handlers = [Handler(logging.WARNING)]
 
 
 def make_reporter(log_format: str, verbose: bool = False) -> PlainReporter:

@@ -8,6 +8,7 @@ import typer
 
 from launcher.cli.command import ModelArgument, Session, with_settings
 from launcher.cli.output import show
+from launcher.errors import StokerError
 from launcher.settings import PLANNING
 
 
@@ -31,7 +32,15 @@ def prepare(
         check_destination(out, facts.models[0].origin.folder)
     with ExitStack() as held:
         provisioner = Provisioner(facts, session, held)
-        plan, prepared = provisioner.prepare(provisioner.plan_for_preparing())
+        plan = provisioner.plan_for_preparing()
+        while True:
+            try:
+                plan, prepared = provisioner.prepare(plan)
+                break
+            except StokerError as error:
+                if not provisioner.repair(error):
+                    raise
+                plan = provisioner.plan()
         path = (export(plan, prepared, out, session) if out else prepared).path
     session.answer(
         {"path": str(path), "changes": [change.to_json() for change in plan.changes]}, lambda: show(str(path))

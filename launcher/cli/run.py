@@ -4,12 +4,14 @@ import json
 import os
 import shlex
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli.command import ModelArgument, Session, with_settings
 from launcher.errors import usage_error
+from launcher.files import decode
 from launcher.settings import DEADLINES, PLANNING, SERVING
 
 if TYPE_CHECKING:
@@ -73,19 +75,38 @@ def _serve(session: Session, model: str) -> None:
 def _announce(session: Session, gateway: "Gateway", entry: "Registration", ready: "Ready") -> None:
     backend = ready.plan.backend if ready.plan else session.settings.backend
     entry.update(state="ready", backend=backend, engine_pid=ready.engine_pid, engine_log=ready.log)
+    if ready.doubt:
+        from launcher.server.starts import with_evidence
+
+        advice = (
+            "Check that its config, tokenizer and weights belong together. --strict refuses such a model."
+        )
+        session.reporter.warn(f"DOUBTFUL: {with_evidence(ready.doubt)}\n{advice}")
+    caveat = " (sanity: doubtful)" if ready.doubt else ""
     if session.invocation.has_answered:
-        return session.reporter.fact("Ready", "again")
-    session.reporter.fact("Ready", f"{gateway.url}/v1")
+        return session.reporter.fact("Ready", f"again{caveat}")
+    session.reporter.fact("Ready", f"{gateway.url}/v1{caveat}")
     session.reporter.fact("Try", _curl_line(gateway, session))
     document = {"url": gateway.url, "name": gateway.name, "pid": os.getpid(), "engine_pid": ready.engine_pid}
     return session.answer(
-        {**document, "plan": ready.plan and ready.plan.to_json()}, lambda: None, one_line=True
+        {**document, "sanity": ready.sanity, "plan": ready.plan and ready.plan.to_json()},
+        lambda: None,
+        one_line=True,
     )
+
+
+def _key_reader(file: Path) -> str:
+    """A command that prints the key, without the byte order mark and carriage return of a Windows editor."""
+    is_plain = (
+        file.is_file() and file.read_bytes().removesuffix(b"\n") == decode(file.read_bytes()).strip().encode()
+    )
+    path = shlex.quote(str(file))
+    return f"cat {path}" if is_plain else f"LC_ALL=C tr -cd '[:print:]' < {path}"
 
 
 def _curl_line(gateway: "Gateway", session: Session) -> str:
     settings = session.settings
-    key = f"$(cat {shlex.quote(str(settings.api_key_file))})" if settings.api_key_file else "$STOKER_API_KEY"
+    key = f"$({_key_reader(settings.api_key_file)})" if settings.api_key_file else "$STOKER_API_KEY"
     authorization = f' -H "Authorization: Bearer {key}"' if settings.key() else ""
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40})
     return f"curl {shlex.quote(f'{gateway.url}/v1/chat/completions')}{authorization} -d {shlex.quote(body)}"

@@ -32,6 +32,7 @@ class Metrics:
             "stage_duration_seconds", "How long each stage of the start took.", ("stage",), **ours
         )
         self._plan = Info("plan", "What is being served, and how.", **ours)
+        self.sanity = Info("sanity", "The result of the sanity check: ok or doubtful.", **ours)
         Gauge("requests_in_flight", "Generations running or queued.", **ours).set_function(
             lambda: traffic.in_flight
         )

@@ -70,7 +70,8 @@ class Gateway:
     def rename(self, name: str) -> None:
         self.name = self._proxy.name = name
 
-    def open(self, upstream: Upstream, plan: Mapping[str, Any]) -> None:
+    def open(self, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
+        self._proxy.metrics.sanity.info({"sanity": sanity})
         self._run(self._proxy.open(upstream, plan))
 
     def close(self, failure: str) -> None:

@@ -11,11 +11,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 
 from launcher.errors import suggest, usage_error
-from launcher.files import read_toml
+from launcher.files import read_toml, require_format
 from launcher.hardware.machine import Device, Machine
 from launcher.units import MIB, dotted, parse_version
 from launcher.validation import explain_invalid
 
+FORMAT = 1
 MOST_DEVICES = 64
 
 
@@ -81,7 +82,6 @@ class _Accelerator(_Memory):
 
 
 class _Profile(_Memory):
-    format: Literal[1] = 1
     os: Annotated[Literal["linux", "macos"], AnyCase] = "linux"
     arch: str = "x86_64"
     wsl: bool = False
@@ -147,6 +147,7 @@ def _find(name: str) -> Path:
 
 def _read(path: Path) -> Machine:
     table = read_toml(path, "profile")
+    require_format(table.pop("format", FORMAT), FORMAT, path)
     if isinstance(table.get("accelerator"), dict):
         table["accelerator"] = [table["accelerator"]]
     try:
@@ -177,7 +178,7 @@ def to_toml(machine: Machine) -> str:
     host: dict[str, Any] = {key: getattr(machine, key) for key in SHARED_KEYS}
     host |= {key: f"{host[key] // MIB} MiB" for key in ("shm", "disk_free") if host[key] is not None}
     host["cpu_flags"] = sorted(machine.cpu_flags)
-    text = lines({"format": 1, **sizes(machine.memory_total, machine.memory_free), **host})
+    text = lines({"format": FORMAT, **sizes(machine.memory_total, machine.memory_free), **host})
     for card, alike in groupby(replace(card, selector="") for card in machine.accelerators):
         table = {"kind": card.kind, "name": card.name, "count": len(list(alike))}
         table |= sizes(card.memory_total, card.memory_free)

@@ -1,17 +1,19 @@
 """Sizes and parameter counts, added up from the checkpoint's own headers."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from launcher.errors import StokerError
+from launcher.models.config import Config
 from launcher.models.model import Quantization, Weights
 from launcher.models.pickles import PickleIndex, read_pickle
 from launcher.models.quantization import read_quantization
 from launcher.models.selection import Format
+from launcher.models.shape import text_config
 from launcher.models.source import Source
 from launcher.models.tensors import FLOAT_DTYPES, Tensor, read_safetensors
 
@@ -26,6 +28,11 @@ NOT_LINEAR = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|output_layer|^output\.")
 EXPERTS = re.compile(r"\.experts\.")
 VISION = re.compile(r"vis(ion|ual)|audio_tower|multi_modal_projector|\bconnector\b")
 OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer|embed_out)\.weight$")
+
+IN_A_LAYER = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers|h|blocks))\.(?P<number>\d+)\.")
+# Only a head that predicts further tokens has these. DeepSeek and GLM number it as one more layer.
+PREDICTION_HEAD = re.compile(r"eh_proj|\b[eh]norm\b|shared_head|mtp|nextn")
+PREDICTION_HEAD_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
 
 def read_weights(
@@ -66,7 +73,26 @@ def read_weights(
         expert_values=total["experts"],
         vision_values=total["vision"],
         has_output_layer=any(OUTPUT_LAYER.search(tensor.name) for tensor in tensors),
+        layers=_count_layers(tensors, Config(text_config(config))),
     )
+
+
+def _count_layers(tensors: list[Tensor], config: Config) -> int:
+    """Without prediction heads. 0 if there are several stacks: the config may count any of them."""
+    stacks, heads = defaultdict[str, set[int]](set), set()
+    for tensor in tensors:
+        if (found := IN_A_LAYER.match(tensor.name)) and not VISION.search(found["stack"]):
+            stacks[found["stack"]].add(int(found["number"]))
+            if PREDICTION_HEAD.search(tensor.name):
+                heads.add((found["stack"], int(found["number"])))
+    first_head = config.number("layers")
+    declared = range(first_head, first_head + max(map(config.number, PREDICTION_HEAD_COUNTS)))
+    counts = [
+        max(layers) + 1
+        for stack, numbers in stacks.items()
+        if (layers := [n for n in numbers if (stack, n) not in heads and n not in declared])
+    ]
+    return counts[0] if len(counts) == 1 else 0
 
 
 def _sample(source: Source, names: list[str]) -> list[str]:

@@ -56,6 +56,7 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
     file_type = metadata.get("general.file_type")
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
     template = "\n".join(text for text in templates if isinstance(text, str)) or None
+    default = metadata.get("tokenizer.chat_template")  # or only a name, such as chatml
     projector = _projector(source, shape.hidden)
 
     def model(files: dict[str, str]) -> Model:
@@ -87,7 +88,16 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
             stem = part["stem"] if part else PurePosixPath(first).stem
             origin = replace(origin, name=source.name if stem == "model" else stem)
         return Model(
-            origin, config, config, kind, kind, shape, weights, vision=bool(projector), chat_template=template
+            origin,
+            config,
+            config,
+            kind,
+            kind,
+            shape,
+            weights,
+            vision=bool(projector),
+            chat_template=template,
+            default_template=default if isinstance(default, str) and "{" in default else None,
         )
 
     return list(map(model, choices))

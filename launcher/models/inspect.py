@@ -7,10 +7,11 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.models import selection
 from launcher.models.checkpoint import read_weights
+from launcher.models.contradictions import require_consistent
 from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
 from launcher.models.gguf import gguf_names, read_gguf_models
 from launcher.models.model import Model
-from launcher.models.reference import FORMS, Reference, parse_reference
+from launcher.models.reference import FORMS, parse_reference
 from launcher.models.shape import read_shape, text_config
 from launcher.models.source import Source
 from launcher.settings import Settings
@@ -24,22 +25,24 @@ ENCODERS_WITH_A_DECODER_CLASS = ("bert", "roberta", "xlm-roberta", "electra", "c
 def inspect_model(text: str, settings: Settings) -> list[Model]:
     """The model; or, from a collection of GGUF files, each of them, best first."""
     reference = parse_reference(text, settings.revision)
-    source = _open(reference, settings.offline)
-    try:
-        has_only_gguf = gguf_names(source) and not selection.has_other_weights(source)
-        is_gguf = reference.variant or has_only_gguf
-        return read_gguf_models(source, reference.variant) if is_gguf else [_read(source)]
-    except (TypeError, AttributeError, ValueError, RecursionError) as error:
-        what = f"its config has a value of the wrong kind ({error})"
-        raise source.damaged(what, "config-invalid") from error
 
+    def read(source: Source) -> list[Model]:
+        try:
+            has_only_gguf = gguf_names(source) and not selection.has_other_weights(source)
+            is_gguf = reference.variant or has_only_gguf
+            models = read_gguf_models(source, reference.variant) if is_gguf else [_read(source)]
+        except (TypeError, AttributeError, ValueError, RecursionError) as error:
+            what = f"its config has a value of the wrong kind ({error})"
+            raise source.damaged(what, "config-invalid") from error
+        if not settings.force:
+            require_consistent(models[0], source)
+        return models
 
-def _open(reference: Reference, offline: bool) -> Source:
     if reference.folder:
-        return Source.from_folder(reference.text, reference.folder)
-    from launcher.models.hub import open_repo  # A folder is planned without the cost of this import.
+        return read(Source.from_folder(reference.text, reference.folder))
+    from launcher.models.hub import read_repo  # A folder is planned without the cost of this import.
 
-    return open_repo(reference.text, str(reference.repo), reference.revision, offline)
+    return read_repo(reference.text, str(reference.repo), reference.revision, settings.offline, read)
 
 
 def _read(source: Source) -> Model:
@@ -59,6 +62,7 @@ def _read(source: Source) -> Model:
     if (defaults := source.find("generation_config.json")) and source.is_on_disk(defaults):
         source.read_json(defaults)  # Only to catch damage before an engine does.
     tokenizer = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+    templates = _chat_templates(source, tokenizer)
     brings_model = any(key.startswith("AutoModel") for key in config.get("auto_map") or {})
     classes = {known.text, known.vision} - {None}
     native = architecture in classes or (bool(classes) and not brings_model)
@@ -74,7 +78,8 @@ def _read(source: Source) -> Model:
         native=native,
         needs_code=(brings_model and not native) or needs_tokenizer_code,
         vision=architecture == known.vision or (not native and "vision_config" in config),
-        chat_template=_chat_template(source, tokenizer),
+        chat_template="\n".join(templates.values()) or None,
+        default_template=templates.get("default"),
         chat_stops=tuple(map(str, tokenizer.get("chat_stop") or ())),
         overflows_float16=bool({model_type, str(text.get("model_type"))} & OVERFLOW_IN_FLOAT16),
         base_model=_base_model(source) if weights.quantization and weights.quantization.unreadable else None,
@@ -125,10 +130,12 @@ def _base_model(source: Source) -> str | None:
     return found[1] if (found := BASE_MODEL.search(card)) else None
 
 
-def _chat_template(source: Source, tokenizer: Mapping[str, Any]) -> str | None:
+def _chat_templates(source: Source, tokenizer: Mapping[str, Any]) -> dict[str, str]:
     if file := source.find("chat_template.jinja"):
-        return source.read_text(file)
+        return {"default": source.read_text(file)}
     template = tokenizer.get("chat_template") or source.read_json("chat_template.json").get("chat_template")
     if isinstance(template, list):
-        return "\n".join(str(named.get("template")) for named in template)
-    return str(template) if template else None
+        return {str(named.get("name")): str(named.get("template")) for named in template}
+    if isinstance(template, dict):
+        return {name: str(text) for name, text in template.items()}
+    return {"default": str(template)} if template else {}

@@ -10,6 +10,13 @@ from launcher.units import count, size
 from launcher.workers.openai_api.tools import dialect_of
 
 GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
+FEWEST_USEFUL_PARAMETERS = 50_000_000
+
+
+@dataclass(frozen=True)
+class HubFile:
+    size: int
+    blob: str  # its name in the cache: the SHA-256 of a large file, and git's object id of a small one
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Origin:
     missing: tuple[str, ...] = ()
     download_bytes: int = 0
     with_byte_order_mark: tuple[str, ...] = ()
+    hub_files: Mapping[str, HubFile] = field(default_factory=dict)  # by the name in the folder
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,7 @@ class Weights:
     embedding_bytes: int = 0  # of a GGUF file
     projector: str | None = None  # the GGUF file that reads images
     projector_bytes: int = 0
+    layers: int = 0  # of the language model, as the tensors' names count them; 0 if they do not
 
 
 @dataclass(frozen=True)
@@ -153,10 +162,16 @@ class Model:
     chat_stops: tuple[str, ...] = ()  # text that ends a turn, where no token does
     overflows_float16: bool = False
     base_model: str | None = None  # of an unreadable quantisation: the original, as its model card says
+    default_template: str | None = None  # `chat_template` joins all of them, if the model has several
 
     @property
     def text_type(self) -> str:
         return str(self.text_config.get("model_type") or self.model_type)
+
+    @property
+    def is_for_tests(self) -> bool:
+        """Too small to write sense: people serve such models, with random weights, in their tests."""
+        return self.weights.parameters < FEWEST_USEFUL_PARAMETERS
 
     @property
     def tool_format(self) -> str | None:

@@ -45,13 +45,6 @@ def parse_reference(text: str, revision: str | None = None) -> Reference:
     raise StokerError("model-not-found", f"There is no folder or file {text}.", fix)
 
 
-def hub_cache() -> Path:
-    """huggingface_hub's rule, without the third of a second that importing it takes."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.abspath(os.path.expandvars(os.path.expanduser(cache))))
-
-
 def _from_url(text: str, revision: str | None) -> Reference:
     try:
         url = urlsplit(text if "://" in text else f"https://{text}")

@@ -12,9 +12,10 @@ from launcher.hardware.detect import detect
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
 from launcher.models.descendants import find_quantizations
+from launcher.models.hub_cache import hub_cache
 from launcher.models.inspect import inspect_model
 from launcher.models.model import Model
-from launcher.models.reference import hub_cache, parse_reference
+from launcher.models.reference import parse_reference
 from launcher.planning import past_starts, published, replacements
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
@@ -48,6 +49,10 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     known = replacements.recall(settings.home, str(models[0].origin.repo))
     facts = replace(facts, published=find_quantizations(models[0], known))
     return _with_lessons(facts) if is_here else facts
+
+
+def with_machine_as_it_is_now(facts: Facts) -> Facts:
+    return _with_lessons(replace(facts, machine=find_machine(facts.settings)))
 
 
 def _with_lessons(facts: Facts) -> Facts:

@@ -43,6 +43,9 @@ def run_task(
         if (message := messages.parse(line)) is not None:
             watchdog.progress()
             stage.done += message.pop("advance", 0)
+            stage.detail = message.pop("detail", stage.detail)
+            if warning := message.pop("warning", None):
+                workspace.reporter.warn(warning)
             received.update(message)
             return
         watchdog.note_line(line)
@@ -57,6 +60,7 @@ def run_task(
     log = workspace.new_log(stage.name)
     with KeptProcess(command, environment, log=log, on_line=on_line, cwd=cwd, stop_seconds=0.5) as process:
         while (code := process.wait(0.25)) is None:
+            workspace.raise_if_cancelled()
             watchdog.tick(process)
             if watchdog.idle_seconds > limit:
                 what = f"{stage.title}: no progress for {limit:g} s"

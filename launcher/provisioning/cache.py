@@ -1,4 +1,4 @@
-"""What Stoker keeps under STOKER_HOME, and removing what is not in use."""
+"""What Stoker keeps under STOKER_HOME and has left unfinished in the Hub cache, and removing that."""
 
 import shutil
 from collections.abc import Iterator
@@ -8,10 +8,12 @@ from pathlib import Path
 
 from launcher.backend.installs import RECORD
 from launcher.files import folder_size
+from launcher.models.hub_cache import PARTIAL, hub_cache
 from launcher.provisioning.store import MANIFEST, remove_abandoned_drafts
 from launcher.workspace import exclusive_use
 
 KINDS = {"prepared/[!.]*": "model", "engines/*": "engine", "builds/*/": "kernels", "packages": "downloads"}
+UNFINISHED = "partial"
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,24 @@ class Entry:
     bytes: int
     in_use: bool
 
+    @property
+    def name(self) -> str:
+        return self.path.parent.name.removeprefix("models--") if self.kind == UNFINISHED else self.path.name
+
 
 def list_entries(home: Path) -> Iterator[Entry]:
-    for pattern, kind in KINDS.items():
-        for folder in filter(Path.is_dir, sorted(home.glob(pattern))):
+    places = [(kind, home.glob(pattern)) for pattern, kind in KINDS.items()]
+    for kind, folders in [*places, (UNFINISHED, hub_cache().glob(f"models--*/{PARTIAL}"))]:
+        for folder in filter(Path.is_dir, sorted(folders)):
             with suppress(FileNotFoundError):
                 with exclusive_use(folder) as unused:
                     pass
                 yield Entry(kind, folder, folder_size(folder), not unused)
+
+
+def remove_packages(home: Path) -> None:
+    with suppress(FileNotFoundError):
+        remove(Entry("downloads", home / "packages", 0, False))
 
 
 def remove(entry: Entry) -> bool:

@@ -1,79 +1,82 @@
-"""Fetching the files that a plan needs into the standard Hub cache.
+"""Fetching the files that a plan needs into the standard Hub cache. transfer.py moves the bytes."""
 
-The transfer runs as a child process (this module), so that it can be stopped at any moment.
-"""
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
 
-import json
-import sys
-from typing import Any
-
-from launcher.errors import StokerError, during
+from launcher.errors import during
 from launcher.files import write_atomically
-from launcher.models.model import Origin
+from launcher.models.hub_cache import PARTIAL, hub_cache, received_parts, storage_of
+from launcher.models.model import HubFile, Origin
 from launcher.process.kept import python_module
 from launcher.process.task import run_task
-from launcher.units import KIB, size
-from launcher.workers.messages import send
-from launcher.workspace import Workspace
-
-PARALLEL_FILES = 4
+from launcher.provisioning import verified
+from launcher.units import size
+from launcher.workspace import Workspace, in_use
 
 
 @during("download")
-def download(origin: Origin, workspace: Workspace) -> None:
-    if not origin.missing:
-        return
-    request = {"repo": origin.repo, "commit": origin.commit, "files": origin.missing}
-    command = [*python_module(__name__), json.dumps(request)]
-    title = f"Downloading {origin.name} ({size(origin.download_bytes)})"
-    # Our own lock first: a wait for the Hub client's lock would look like a stalled transfer.
-    with (
-        workspace.lock(
-            workspace.folder("locks") / f"download-{origin.identity}", f"downloading {origin.name}"
-        ),
-        workspace.reporter.stage("download", title, origin.download_bytes) as stage,
-    ):
-        run_task(command, workspace, stage, cause="hub-unreachable", env={"HF_HUB_DISABLE_TELEMETRY": "1"})
+def download(
+    origin: Origin, names: Collection[str], title: str, workspace: Workspace, again: bool = False
+) -> None:
+    """Each file appears only once it has the Hub's hash. `again` replaces the cached ones."""
+    repo, files = str(origin.repo), {name: origin.hub_files[name] for name in names}
+    storage = storage_of(repo)
+
+    def received() -> int:
+        return sum(sum(received_parts(repo, path.stem)) for path in storage.glob(f"{PARTIAL}/*.progress"))
+
+    # In the Hub cache, which machines with different homes may share.
+    with workspace.lock(hub_cache() / ".locks" / storage.name / "stoker", f"downloading {repo}", received):
+        absent = {
+            name: file
+            for name, file in files.items()
+            if again or not ((origin.folder / name).exists() or (storage / "blobs" / file.blob).exists())
+        }
+        if absent:
+            _transfer(origin, absent, title, workspace)
+        for name, file in files.items():
+            if again or not (origin.folder / name).exists():
+                _link(origin.folder / name, storage / "blobs" / file.blob)
+    verified.remember(origin, absent, workspace.settings.home)
+
+
+@during("download")
+def record_revision(origin: Origin) -> None:
+    """Last, so that a branch leads to its older snapshot until the new one is whole."""
     if origin.revision and origin.commit and origin.revision != origin.commit:
-        # The Hub's client records a branch only when asked for it by name, and we ask for the commit.
-        ref = origin.folder.parents[1] / "refs" / origin.revision
+        ref = storage_of(str(origin.repo)) / "refs" / origin.revision
         ref.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(ref, origin.commit)
 
 
-def _fetch(repo: str, commit: str, files: list[str]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from huggingface_hub import constants, hf_hub_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    from launcher.models.hub import hub_errors
-
-    constants.DOWNLOAD_CHUNK_SIZE = 256 * KIB  # At the default 10 MiB, a slow line looks like a dead one.
-
-    class Progress(tqdm):
-        def __init__(self, *_: Any, initial: int = 0, **__: Any) -> None:
-            super().__init__(disable=True)  # type: ignore[no-untyped-call]
-            self.update(initial)
-
-        def update(self, n: float | None = 1) -> None:
-            send(advance=int(n or 0))
-
-    def fetch(name: str) -> None:
-        with hub_errors(repo, commit):
-            hf_hub_download(repo, name, revision=commit, tqdm_class=Progress)
-
-    # Small files first: a snapshot that has its weights then has everything, even after an interruption.
-    weights = [name for name in files if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".gguf"))]
-    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-        list(pool.map(fetch, [name for name in files if name not in weights]))
-        list(pool.map(fetch, weights))
-
-
-if __name__ == "__main__":
+def _transfer(origin: Origin, files: Mapping[str, HubFile], title: str, workspace: Workspace) -> None:
+    repo = str(origin.repo)
+    names = {file: name for name, file in files.items()}  # Equal files share one blob.
+    command = [*python_module("launcher.provisioning.transfer"), repo, str(origin.commit)]
+    command.append(str(workspace.settings.stall_timeout))
+    command += [word for file, name in names.items() for word in (name, str(file.size), file.blob)]
+    total, before = sum(file.size for file in names), sum(sum(received_parts(repo, f.blob)) for f in names)
+    amount = f"{size(total)}, going on from {size(before)}" if before else size(total)
+    unfinished = storage_of(repo) / PARTIAL
+    for folder in (unfinished, unfinished.with_name("blobs")):
+        folder.mkdir(parents=True, exist_ok=True)
     try:
-        with during("download"):
-            _fetch(**json.loads(sys.argv[1]))
-    except StokerError as failure:
-        send(error=failure.to_json()["error"])
-        sys.exit(1)
+        with in_use(unfinished), workspace.reporter.stage("download", f"{title} ({amount})", total) as stage:
+            stage.done = before
+            run_task(
+                command, workspace, stage, cause="hub-unreachable", env={"HF_HUB_DISABLE_TELEMETRY": "1"}
+            )
+    finally:
+        with suppress(OSError):  # It stays while it holds anything.
+            unfinished.rmdir()
+
+
+def _link(path: Path, blob: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        path.symlink_to(os.path.relpath(blob, path.parent))
+    except OSError:  # A disk without links, such as exFAT. The Hub's client does the same.
+        blob.rename(path)

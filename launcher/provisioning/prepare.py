@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backend import Change, Environment, Needs
-from launcher.errors import during, usage_error
+from launcher.errors import StokerError, during, usage_error
 from launcher.files import decode, digest
 from launcher.flags import options
+from launcher.models.model import Origin
 from launcher.planning.config_edits import Edit, apply_edits
 from launcher.planning.pickle_converter import conversion_needs
 from launcher.planning.plan import Plan
@@ -34,16 +35,27 @@ class Prepared:
 def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
     folder = plan.model_folder
     if not plan.recipe.needs_copy:
+        _require_present(plan.model.origin)
         return Prepared(folder)
     if not (manifest := store.read_manifest(folder)):
+        _require_present(plan.model.origin)
         with workspace.lock(workspace.folder("locks") / folder.name, f"preparing {plan.model.origin.name}"):
-            manifest = store.read_manifest(folder) or store.publish(
-                folder, partial(_fill, plan, workspace, provide)
-            )
+            if not (manifest := store.read_manifest(folder)):
+                if (folder / store.MANIFEST).exists():
+                    workspace.reporter.warn(f"The prepared copy {folder} is not whole. Making it again.")
+                manifest = store.publish(folder, partial(_fill, plan, workspace, provide))
     store.remove_abandoned_drafts(folder.parent)
     return Prepared(
         folder, tuple(Change(c["what"], c["from"], c["to"], c["why"]) for c in manifest["found_changes"])
     )
+
+
+def _require_present(origin: Origin) -> None:
+    """A restart may come weeks after the model was read."""
+    if gone := [name for name in origin.files.values() if not (origin.folder / name).exists()]:
+        what = origin.folder / gone[0] if origin.folder.exists() else origin.folder
+        fix = "Run the command again, to download it." if origin.repo else "Put it back, or mount it again."
+        raise StokerError("model-not-found", f"The model has gone: {what} is no longer there.", fix)
 
 
 def check_destination(out: Path, source: Path) -> None:

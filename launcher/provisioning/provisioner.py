@@ -1,24 +1,37 @@
 """Gets everything that a plan needs onto the disk: the engine, the model, and its prepared copy."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from launcher.backend import Environment, Needs
 from launcher.errors import StokerError, during
+from launcher.models.contradictions import require_matching_tokenizer
 from launcher.models.inspect import inspect_model
+from launcher.models.source import Source
 from launcher.planning import replacements
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.published import MEMORY_CAUSES
-from launcher.provisioning.download import download
+from launcher.process.probe import in_background
+from launcher.provisioning import repairs, verified
+from launcher.provisioning.download import download, record_revision
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.prepare import Prepared, prepare
 from launcher.units import GIB
 from launcher.workspace import Workspace, in_use
 
 UNLIMITED = 4096 * GIB
+STOP_SECONDS = 5
+# Hashing a model takes long, so it follows only the failures that a damaged file can cause.
+SIGNS_OF_DAMAGE = """
+    sanity-doubtful dtype-overflow weights-corrupt weights-missing config-invalid tokenizer-broken
+    architecture-unsupported format-unsupported conversion-failed engine-failed
+""".split()
 
 
 @dataclass
@@ -29,11 +42,18 @@ class Provisioner:
     workspace: Workspace
     held: ExitStack
     _announced: Plan | None = None
+    _provided: dict[Path, tuple[Environment, Needs]] = field(default_factory=dict)  # by executable
+    _held_folders: set[tuple[Path, int]] = field(default_factory=set)
+    _checked: set[object] = field(default_factory=set)  # for damage, which is done once
 
     def plan(self) -> Plan:
         plan = make_plan(self.facts)
         self._announce(plan)
         return plan
+
+    @property
+    def latest_plan(self) -> Plan:
+        return self._announced or self.plan()
 
     def plan_for_preparing(self) -> Plan:
         """A model that is here already can be repaired on a machine that is too small to serve it."""
@@ -51,17 +71,24 @@ class Provisioner:
         self.facts = replace(self.facts, machine=larger)
         return self.plan()
 
-    def prepare(self, plan: Plan) -> tuple[Plan, Prepared]:
+    def prepare(self, plan: Plan, with_engine: bool = False) -> tuple[Plan, Prepared]:
         """Download and prepare the model. The plan may change, if the files show more than their headers."""
         asked, taken = self.facts.models[0].origin, plan.model.origin
         if taken.repo != asked.repo:
             replacements.remember(self.workspace.settings.home, str(asked.repo), str(taken.repo))
         while True:
-            if plan.model.origin.missing:
-                download(plan.model.origin, self.workspace)
-                self._after_download(plan)
+            origin = plan.model.origin
+            if origin.missing:
+                self._download(plan, partial(self._install_all, plan) if with_engine else lambda: None)
                 plan = self.plan()
                 continue
+            if with_engine:
+                self.install_engine(plan)  # First, so that its torch can convert a pickle.
+            with during("download"):
+                unverified = verified.unverified(origin, self.workspace.settings.home)
+            repairs.repair_download(origin, unverified, self.workspace)
+            if plan.recipe.needs_copy:
+                repairs.discard_damaged_copy(plan.model_folder, self.workspace, only_if_written=True)
             try:
                 prepared = prepare(plan, self.workspace, partial(self.provide, plan=plan))
             except ExceedsFloat16 as found:
@@ -71,7 +98,7 @@ class Provisioner:
                 plan = self.plan()
                 continue
             self.facts = replace(self.facts, prepared=self.facts.prepared | {prepared.path.name})
-            self.held.enter_context(in_use(prepared.path))
+            self._hold(prepared.path)
             for change in prepared.found_changes:
                 self.workspace.reporter.fact("Change", str(change))
             return replace(plan, changes=(*plan.changes, *prepared.found_changes)), prepared
@@ -91,8 +118,85 @@ class Provisioner:
             environment = needs.install(self.workspace)
             self.facts = replace(self.facts, environments=(*self.facts.environments, environment))
         if environment.folder:
-            self.held.enter_context(in_use(environment.folder))
+            self._hold(environment.folder)
+        self._provided[environment.executable] = environment, needs
         return environment
+
+    def repair(self, error: StokerError) -> bool:
+        """After a failure: whether one of our own files was damaged, so that another try may work."""
+        if error.phase not in ("prepare", "start"):
+            return False
+        plan, is_repaired = self.latest_plan, self.repair_installs()
+        origin = plan.model.origin
+        if is_repaired or error.cause not in SIGNS_OF_DAMAGE:
+            return is_repaired
+        if not origin.missing and self._is_unchecked(origin.identity):
+            is_repaired = repairs.repair_download(origin, origin.hub_files, self.workspace)
+        if plan.recipe.needs_copy and self._is_unchecked(plan.model_folder):
+            is_repaired |= repairs.discard_damaged_copy(plan.model_folder, self.workspace)
+        return is_repaired
+
+    def repair_installs(self) -> bool:
+        """Of those that were provided."""
+        is_repaired = False
+        for environment, needs in list(self._provided.values()):
+            if self._is_unchecked(environment.executable) and (
+                new := repairs.repair_install(environment, needs, self.workspace)
+            ):
+                others = (found for found in self.facts.environments if found is not environment)
+                self.facts, is_repaired = replace(self.facts, environments=(*others, new)), True
+        return is_repaired
+
+    def forget_checks(self) -> None:
+        self._checked.clear()
+
+    def _hold(self, folder: Path) -> None:
+        """Once, however often the engine restarts."""
+        if (identity := (folder, folder.stat().st_ino)) not in self._held_folders:
+            self._held_folders.add(identity)
+            self.held.enter_context(in_use(folder))
+
+    def _is_unchecked(self, subject: object) -> bool:
+        is_new = subject not in self._checked
+        self._checked.add(subject)
+        return is_new
+
+    def _install_all(self, plan: Plan) -> None:
+        for needs in plan.to_install:
+            self.provide(needs, plan)
+
+    def _download(self, plan: Plan, meanwhile: Callable[[], None]) -> None:
+        """The small files come first: they may show that the weights are not worth fetching."""
+        model, origin = plan.model, plan.model.origin
+        large = {origin.files.get(name) for name in (*model.weights.files, model.weights.projector) if name}
+        if small := [name for name in origin.missing if name not in large]:
+            download(origin, small, "Downloading the config and tokenizer", self.workspace)
+            if not self.facts.settings.force:
+                require_matching_tokenizer(model, Source.from_folder(origin.reference, origin.folder))
+        background = replace(self.workspace, cancelled=threading.Event())
+        weights = [name for name in origin.missing if name in large]
+        installed = threading.Event()
+
+        def fetch() -> None:
+            try:
+                download(origin, weights, f"Downloading {origin.name}", background)
+            except StokerError as error:
+                if not installed.is_set():
+                    background.reporter.warn(f"{error.message} Finishing the install before giving up.")
+                raise
+
+        fetching = in_background(fetch)
+        try:
+            meanwhile()
+            installed.set()
+            while not wait([fetching], 0.25).done:  # A signal may reach another thread, and wake only that.
+                pass
+            fetching.result()
+        finally:
+            background.cancelled.set()
+            wait([fetching], STOP_SECONDS)
+        record_revision(origin)
+        self._after_download(plan)
 
     def _after_download(self, plan: Plan) -> None:
         origin = plan.model.origin

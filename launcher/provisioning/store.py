@@ -2,12 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import StokerError
 from launcher.files import read_record, write_json
+from launcher.process.probe import in_background
+from launcher.provisioning.checksums import Crc32, hash_files
 from launcher.workspace import exclusive_use, in_use
 
 MANIFEST = "stoker-manifest.json"
@@ -27,6 +31,39 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest if is_whole else None
 
 
+def own_files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if not path.is_symlink() and path.name != MANIFEST]
+
+
+def written_since(folder: Path) -> list[Path]:
+    """The files that are newer than the manifest's last check."""
+    checked = (folder / MANIFEST).stat().st_mtime_ns
+    return [path for path in own_files(folder) if path.stat().st_mtime_ns > checked]
+
+
+def find_damaged(folder: Path, files: Iterable[Path]) -> list[str]:
+    """An older manifest has no checksums, so each of its files may be damaged."""
+    manifest = read_record(folder / MANIFEST, FORMAT) or {}
+    found = _checksums(path for path in files if path.name in manifest.get("files", ()))
+    damaged = [name for name, checksum in found.items() if manifest.get("crc32", {}).get(name) != checksum]
+    if found and not damaged:
+        with suppress(OSError):
+            (folder / MANIFEST).touch()
+    return damaged
+
+
+def discard(folder: Path) -> None:
+    """The files stay until the new copy replaces them: another server may be reading them."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+
+
+def copies_of(model: str, commit: str | None, home: Path) -> Iterator[Path]:
+    for path in home.glob(f"prepared/*/{MANIFEST}"):
+        manifest = read_record(path, FORMAT) or {}
+        if (manifest.get("model"), manifest.get("revision")) == (model, commit):
+            yield path.parent
+
+
 def publish(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     """Fill a draft beside `folder`, then rename it into place. The caller holds the folder's lock."""
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +76,9 @@ def publish(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> dict[str, A
             content.mkdir()
             manifest = {"format": FORMAT, **fill(content)}
             manifest["files"] = {path.name: path.stat().st_size for path in sorted(content.iterdir())}
-            _sync(content)
+            synced = in_background(partial(_sync, content))
+            manifest["crc32"] = _checksums(own_files(content))
+            synced.result()
             write_json(content / MANIFEST, manifest)
             if folder.exists():
                 folder.rename(draft / "replaced")
@@ -70,8 +109,11 @@ def require_ours(out: Path) -> None:
         raise StokerError("output-exists", f"{out} holds files that Stoker did not write.")
 
 
+def _checksums(files: Iterable[Path]) -> dict[str, str]:
+    return {path.name: found for path, found in hash_files({path: Crc32() for path in files}).items()}
+
+
 def _sync(folder: Path) -> None:
-    for path in folder.iterdir():
-        if not path.is_symlink():
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
+    for path in own_files(folder):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())

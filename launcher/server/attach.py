@@ -11,7 +11,7 @@ from launcher.causes import ExitCode
 from launcher.errors import StokerError, during, suggest, usage_error
 from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
-from launcher.server import readiness
+from launcher.server import readiness, sanity
 from launcher.server.supervisor import Ready
 from launcher.workspace import Workspace
 
@@ -30,10 +30,15 @@ def attach(gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], N
         url, os.environ.get(KEY_VARIABLE, ""), "/v1/models", gateway.name, backend or "the engine", api
     )
     while True:
-        upstream = _await_ready(upstream, workspace)
-        gateway.open(upstream, {"backend": upstream.backend, "context": workspace.settings.context})
+        upstream, doubt = _await_ready(upstream, workspace)
+        if doubt and workspace.settings.strict:
+            raise doubt
+        ready = Ready(None, None, None, doubt)
+        gateway.open(
+            upstream, {"backend": upstream.backend, "context": workspace.settings.context}, ready.sanity
+        )
         try:
-            on_ready(Ready(None, None, None))
+            on_ready(ready)
             missed = 0
             while missed < MISSED_CHECKS:
                 answers = gateway.traffic.answers
@@ -48,7 +53,7 @@ def attach(gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], N
 
 
 @during("start")
-def _await_ready(upstream: Upstream, workspace: Workspace) -> Upstream:
+def _await_ready(upstream: Upstream, workspace: Workspace) -> tuple[Upstream, StokerError | None]:
     limit = workspace.settings.start_timeout
     with workspace.reporter.stage("start", f"Waiting for the engine at {upstream.url}") as stage:
         while not (found := readiness.identify(upstream)):
@@ -58,13 +63,14 @@ def _await_ready(upstream: Upstream, workspace: Workspace) -> Upstream:
                 raise StokerError("start-timeout", message, fix)
             time.sleep(0.25)
         try:
-            readiness.check_generation(found, max(1, limit - stage.elapsed))
-        except readiness.NotSane as failure:
+            doubts = sanity.find_doubts(found, max(1, limit - stage.elapsed), needs_chat=False)
+        except sanity.NotSane as failure:
             message = f"The engine at {upstream.url} gave no sane answer: {failure}"
             raise StokerError(
                 failure.cause, message, "Check the engine's own log.", ExitCode.ENGINE_FAILED
             ) from None
-    return found
+    message = f"The engine at {upstream.url} runs, but it may write nonsense."
+    return found, sanity.doubtful(message, doubts) if doubts else None
 
 
 def _checked_url(text: str) -> str:

@@ -8,7 +8,7 @@ from concurrent.futures import TimeoutError as NoAnswer
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import psutil
 
@@ -19,19 +19,22 @@ from launcher.gateway.upstream import Traffic, Upstream
 from launcher.planning.plan import Plan
 from launcher.process import probe
 from launcher.process.failure import describe_exit, explain_failure, fatal_signal
+from launcher.process.jit.builders import Builder
 from launcher.process.jit.repair import repair
 from launcher.process.jit.watch import LockWatch
 from launcher.process.kept import KeptProcess, Stopwatch
 from launcher.process.stacks import StackDumper
 from launcher.process.watchdog import Watchdog
 from launcher.report import Stage
-from launcher.server import readiness
+from launcher.server import readiness, sanity
 from launcher.server.site import build_folder, engine_variables, open_site
 from launcher.workspace import Workspace, in_use
 
 HEALTH_EVERY = 2.0
 UNWATCHED_SECONDS = 5.0
 HEALTH_TIMEOUT = 5.0
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -40,32 +43,32 @@ def running_engine(
 ) -> Iterator["Engine"]:
     """Yields once the engine has generated. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
-    with ExitStack() as running, ExitStack() as starting:
-        site = running.enter_context(open_site(plan, environment, model, workspace))
+    with ExitStack() as running:
+        site, builder = running.enter_context(open_site(plan, environment, model, workspace)), None
         if "torch" in environment.packages:
             builds.mkdir(parents=True, exist_ok=True)
             running.enter_context(in_use(builds))
-            starting.enter_context(workspace.lock(builds / "guard", f"starting {plan.backend}"))
-            repair(builds, workspace.reporter, guarded=True)
+            builder = running.enter_context(Builder(builds))
+            with workspace.lock(builds / "repairing", "clearing dead build locks"):
+                repair(builds, workspace.reporter, builder.is_disowned)
         with workspace.reporter.stage("start", f"Starting {plan.backend}") as stage:
-            engine = Engine(plan, site, builds, workspace)
+            engine = Engine(plan, site, builds, builder, workspace)
             running.enter_context(engine.process)
-            try:
-                engine.await_ready(stage)
-            except BaseException:
-                engine.process.stop()  # Before the guard's lock is released.
-                raise
-        starting.close()
+            engine.await_ready(stage)
         yield engine
 
 
 class Engine:
-    def __init__(self, plan: Plan, site: Site, builds: Path, workspace: Workspace) -> None:
+    def __init__(
+        self, plan: Plan, site: Site, builds: Path, builder: Builder | None, workspace: Workspace
+    ) -> None:
         self.plan = plan
+        self.doubt: StokerError | None = None  # what it failed at in the sanity check
+        self._builder = builder
         self._settings, self._reporter = workspace.settings, workspace.reporter
         self._launch = launch = plan.launch(site)
         self._stacks = StackDumper(site.scratch / "stacks")
-        self._locks = LockWatch(builds, workspace, self._stacks, guarded=True)
+        self._locks = LockWatch(builds, workspace, self._stacks, builder)
         self._watchdog = Watchdog(self._outside)
         self._outside_root: psutil.Process | None = None
         self.upstream = _upstream(plan, site, launch)
@@ -92,12 +95,16 @@ class Engine:
         while not self._await(probe.in_background(self._poll_health_while_starting), stage, "loading"):
             pass
         try:
-            answer = probe.in_background(partial(readiness.check_generation, self.upstream, limit))
-            self._await(answer, stage, "first answer")
-        except readiness.NotSane as failure:
+            check = partial(sanity.find_doubts, self.upstream, limit, needs_chat=not self._settings.force)
+            doubts = self._await(probe.in_background(check), stage, "first answer")
+        except sanity.NotSane as failure:
             self._require_alive(wait=0.5)
             what = f"{self.plan.backend} started, but its first answer was not sane"
             raise explain_failure(what, self.process, failure.cause, [str(failure)]) from None
+        if doubts:
+            self._require_alive(wait=0)
+            message = f"{self.plan.name} runs on {self.plan.backend}, but it may write nonsense."
+            self.doubt = sanity.doubtful(message, doubts, log=str(self.process.log))
 
     def watch(self, traffic: Traffic) -> StokerError:
         """Returns when the engine has died, or has stopped working on what it was asked."""
@@ -112,6 +119,8 @@ class Engine:
                 if health.done():
                     unhealthy = 0.0 if health.result() else unhealthy
                     health = probe.in_background(self._poll_health_while_serving)
+                    if self._builder:
+                        self._builder.disown_others(self.process.members)
                 if traffic.answers != answers:
                     unanswered, unhealthy, answers = 0.0, 0.0, traffic.answers
                 if not traffic.waiting:
@@ -135,7 +144,7 @@ class Engine:
                 total += member.memory_info().rss
         return total
 
-    def _await(self, work: "Future[Any]", stage: Stage, doing: str) -> object:
+    def _await(self, work: "Future[T]", stage: Stage, doing: str) -> T:
         while True:
             with suppress(NoAnswer):
                 work.exception(0.1)

@@ -1,6 +1,7 @@
 """What to try after a failure: the cause's remedy; then, if the engine was at fault, the next one."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from launcher.causes import Remedy, find_cause
@@ -36,15 +37,31 @@ class Remedies:
                 return changed, f"Trying again with a newer {plan.backend}, built from source."
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
             return None
-        failed = (
-            *facts.past_failures.failed_backends,
-            Rejection(plan.backend, error.cause, error.message, error.fix),
-        )
-        changed = replace(facts, past_failures=replace(facts.past_failures, failed_backends=failed))
-        following = _plan(changed)
+        following = _plan(changed := _without_engine(error, plan, facts))
         if not following or following.awaits_install_request:
             return None
         return changed, f"Trying {following.backend} instead."
+
+
+def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[tuple[Facts, str]]:
+    """The model is the likelier culprit, so nothing is installed or downloaded for these tries."""
+    if plan.model.is_for_tests or plan.setup.nodes > 1:
+        return
+    facts = facts.with_settings(no_install=True)
+    safer = _plan(changed := _apply(Remedy.SAFER_DTYPE, doubt.cause, plan, facts))
+    is_alike = safer and (safer.backend, safer.setup.device.kind) == (plan.backend, plan.setup.device.kind)
+    if safer and is_alike and safer.setup.dtype != plan.setup.dtype and not safer.quantization:
+        yield changed, f"Trying again as {safer.describe()}."
+    if not facts.settings.backend and not facts.settings.strict:
+        following = _plan(changed := _without_engine(doubt, plan, facts))
+        if following and not following.model.origin.missing:
+            yield changed, f"Trying {following.backend} instead."
+
+
+def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:
+    past = facts.past_failures
+    failed = (*past.failed_backends, Rejection(plan.backend, error.cause, error.message, error.fix))
+    return replace(facts, past_failures=replace(past, failed_backends=failed))
 
 
 def after_running_out(plan: Plan) -> Lesson:
@@ -81,9 +98,10 @@ def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
     if remedy in (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT):
         lesson = after_running_out(plan) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
         return replace(facts, lessons={**facts.lessons, (plan.model.origin.identity, plan.backend): lesson})
-    if cause != "dtype-overflow" or setup.dtype != "float32":
+    needs_range = cause != "dtype-unsupported"
+    if not needs_range or setup.dtype != "float32":
         # Only more range cures an overflow: float16 never does, and nothing has more than float32.
-        dtypes: set[str] = {setup.dtype, "float16"} if cause == "dtype-overflow" else {setup.dtype}
+        dtypes: set[str] = {setup.dtype, "float16"} if needs_range else {setup.dtype}
         failed = {
             (plan.backend, dtype): f"the start in {setup.dtype} failed with {cause}" for dtype in dtypes
         }

@@ -4,12 +4,13 @@ import asyncio
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
-from support.commands import ROOT, SERVE, is_alive, request, run, scripted, succeed
+from support.commands import ROOT, SERVE, in_process, is_alive, request, run, scripted, succeed
 
 import launcher
 from launcher.api import Options
@@ -56,6 +57,44 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
         (1, 0),
         "bfloat16",
     )
+
+
+@pytest.mark.parametrize(
+    ("stated", "fix"), [('"1"', None), ("2", "Upgrade Stoker."), ('"one"', "Write `format = 1`.")]
+)
+def test_only_a_later_format_asks_for_an_upgrade(tmp_path, stated, fix):
+    (tmp_path / "settings.toml").write_text(f"format = {stated}")
+    assert in_process("profiles", "--config", tmp_path / "settings.toml").get("error", {}).get("fix") == fix
+
+
+def test_a_key_file_holds_one_line(home, tiny, tmp_path):
+    (tmp_path / "key").write_text("first\r\nsecond\r\n")
+    error = run(tiny, "--port", "0", "--api-key-file", tmp_path / "key", "--json", env=scripted()).error
+    assert (error["cause"], "more than one line" in error["message"]) == ("usage", True)
+
+
+@slow
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_the_printed_curl_line_works_with_any_key_file(serve, tiny, tmp_path, encoding, end):
+    (file := tmp_path / "my 密钥").write_bytes(f"sesame{end}".encode(encoding))
+    server = serve(tiny, "--api-key-file", file, env=scripted())
+    (line,) = [line[3:] for line in server.log.splitlines() if line.startswith("Try ")]
+    assert "choices" in json.loads(subprocess.run(["sh", "-c", line], capture_output=True).stdout)
+
+
+@slow
+@pytest.mark.parametrize("program", [ROOT / "serve", SERVE])
+def test_ctrl_c_during_the_imports_prints_no_traceback(spawn, program):
+    """Python names each import as it ends, which shows how far it has come."""
+    env = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    for module in ("hashlib", "launcher.errors", "typer"):
+        process = spawn(program, "doctor", stderr=subprocess.PIPE, text=True, env=env)
+        assert any(line.rpartition("|")[2].strip() == module for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert ("Traceback" in process.stderr.read(), process.wait() in (130, -signal.SIGINT)) == (
+            False,
+            True,
+        )
 
 
 def test_a_misspelt_setting_gets_a_suggestion(tmp_path):

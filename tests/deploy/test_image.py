@@ -10,7 +10,7 @@ from support.engines import SMOLLM
 from support.rigs import BASE_IMAGE, sh
 
 from launcher.backend.python.pip_settings import pip_settings
-from launcher.models.reference import hub_cache
+from launcher.models.hub_cache import hub_cache
 
 IMAGE = "localhost/stoker-test:1"
 

@@ -12,6 +12,7 @@ from support.commands import SERVE, eventually, is_alive, run, succeed
 from support.engines import cached_environment
 
 from launcher.process.jit import locks
+from launcher.process.jit.builders import Builder
 
 TINY = '#include <pybind11/pybind11.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("answer", [] { return 42; }); }\n'
 LOAD = "from torch.utils.cpp_extension import load; print(load('tiny', ['tiny.cpp']).answer())"
@@ -80,6 +81,29 @@ def test_a_lock_on_a_network_file_system_is_unknown(lock, monkeypatch):
     lock.touch()
     monkeypatch.setattr(locks, "_file_system", lambda path: "nfs4")
     assert locks.examine(lock).state == "unknown"
+
+
+def test_there_it_is_stale_once_every_launcher_has_disowned_it(lock, owner, monkeypatch):
+    monkeypatch.setattr(locks, "_file_system", lambda path: "nfs4")
+    monkeypatch.setattr(locks, "_owners", lambda path: iter(()))  # The owner is on another machine.
+    folder, engine = lock.parents[1], [psutil.Process(owner.pid)]
+    (folder / "guard-of-a-dead-launcher").touch()
+    with Builder(folder) as loading, Builder(folder) as building:
+        os.utime(lock, (1, 1))  # It is taken now.
+        with Builder(folder) as ours:
+
+            def state():
+                return locks.find_locks([folder], ours.is_disowned)[0].state
+
+            loading.disown_others(list)
+            building.disown_others(lambda: engine)
+            assert (ours.is_disowned(lock), state()) == (False, "unknown")
+            owner.kill()
+            owner.wait()
+            assert state() == "unknown"
+            building.disown_others(lambda: engine)
+            assert state() == "stale"
+    assert list(folder.glob("guard*")) == []
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a PID namespace needs root")

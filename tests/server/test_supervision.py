@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support.commands import eventually, is_alive, run, scripted, succeed
-from support.faults import play_round
-from support.models import write_model
+from support.faults import STEPS, play_round, play_round_in_step
+from support.models import SEVEN_B, write_model
 
 from launcher.server.site import free_port
 
@@ -68,14 +70,10 @@ def test_a_spinning_engine_meets_the_start_timeout_and_a_download_does_not(serve
     assert serve(tiny, "--start-timeout", "3", env=scripted("download:6")).answer()
 
 
-@pytest.mark.parametrize("word", ["!", pytest.param("", marks=slow), pytest.param(" nan", marks=slow)])
-def test_nonsense_is_never_ready(home, tiny, word):
+@pytest.mark.parametrize("word", ["!", pytest.param("", marks=slow)])
+def test_one_token_for_every_prompt_is_taken_for_nan(home, tiny, word):
     result = fail(tiny, first=f"say:{word}")
     assert (result.code, result.error["cause"]) == (4, "dtype-overflow")
-
-
-def test_a_model_that_repeats_a_real_word_is_sane(serve, tiny):
-    assert serve(tiny, env=scripted("say: the")).answer(max_tokens=3) == " the the the"
 
 
 def test_overflow_is_remedied_with_a_safer_dtype(serve, home, tmp_path):
@@ -156,16 +154,55 @@ def test_a_dead_lock_is_cleared_whether_it_appears_during_a_start_or_before(serv
 
 
 @slow
-def test_a_second_launcher_waits_only_for_the_first_ones_start(serve, home, tiny):
-    first = serve(tiny, env=scripted("hang"), wait=False)
+def test_a_start_does_not_wait_for_another_ones_load_and_still_clears_a_dead_lock(serve, home, tiny):
+    loading = serve(tiny, env=scripted("hang"), wait=False)
     eventually(lambda: starts(home))
-    result = fail(tiny, "--lock-timeout", "1")
-    assert (result.code, result.error["cause"]) == (5, "lock-timeout")
-    assert f"pid {first.process.pid}" in result.error["message"]
+    assert serve(tiny, "--lock-timeout", "1", env=scripted()).answer()
+    assert "whose owner is dead" in serve(tiny, env=scripted(";;baton:leave;baton")).log
+    assert "Warning" not in loading.log
+
+
+@slow
+def test_the_nodes_of_one_server_share_a_home(serve, home, tiny):
+    nodes = ("--nodes", "2", "--leader", "127.0.0.1", "--lock-timeout", "1", "--profile", "l4", "--node-rank")
+    leader = serve(tiny, *nodes, "0", env=scripted("meet"), wait=False)
+    eventually(lambda: starts(home))
+    serve(tiny, *nodes, "1", env=scripted("meet"))
+    assert leader.wait().answer()
+
+
+@slow
+def test_another_starts_build_keeps_its_lock(serve, home, tiny):
+    first = serve(tiny, env=scripted("build"), wait=False)
+    (lock,) = eventually(lambda: list(home.glob("builds/*/op/lock")))
+    result = fail(tiny, "--lock-timeout", "1", first="baton")
+    assert (result.code, result.error["cause"], lock.exists()) == (5, "lock-timeout", True)
+    family = first.descendants
     first.stop(signal.SIGKILL)
-    assert all(
-        server.answer() for server in [serve(tiny, "--lock-timeout", "5", env=scripted()) for _ in range(2)]
-    )
+    eventually(lambda: not any(map(is_alive, family)))
+    assert "Cleared a build lock" in serve(tiny, env=scripted("lock")).log
+
+
+@slow
+def test_a_restart_plans_against_the_memory_that_is_free_then(serve, tmp_path):
+    model, profile = write_model(tmp_path / "model", **SEVEN_B), tmp_path / "machine.toml"
+    card = 'memory = "64GiB"\ncores = 8\n[[accelerator]]\nkind = "cuda"\nname = "A"\ncapability = "8.6"\n'
+    profile.write_text(f'driver_cuda = "13.0"\n{card}memory = "24GiB"\n')
+    server = serve(model, "--profile", profile, env=scripted())
+    profile.write_text(profile.read_text().replace("24GiB", "15.5GiB"))
+    os.kill(server.ready["engine_pid"], signal.SIGKILL)
+    eventually(lambda: server.metric("stoker_engine_restarts_total") == 1)
+    (context,) = re.findall(r'stoker_plan_info.*context="(\d+)"', server.request("/metrics").text)
+    assert int(context) < server.plan["context"]
+
+
+@slow
+def test_a_restart_says_that_the_model_has_gone(serve, tmp_path):
+    server = serve(write_model(tmp_path / "model"), env=scripted())
+    shutil.rmtree(tmp_path / "model")
+    os.kill(server.ready["engine_pid"], signal.SIGKILL)
+    assert server.process.wait(120) == 4
+    assert f"The model has gone: {tmp_path / 'model'} is no longer there" in server.log
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=slow)])
@@ -232,3 +269,10 @@ def test_nothing_outlives_the_launcher(serve, tiny, number):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_faults_leave_no_hang_and_no_orphan(home, tiny, seed):
     assert play_round(seed, tiny, env=scripted("talk:0.4")).problems == []
+
+
+@slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("step", STEPS)
+def test_random_faults_before_the_start_leave_nothing_half_written(tmp_path, step, seed):
+    assert play_round_in_step(seed, step, tmp_path).problems == []

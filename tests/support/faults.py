@@ -13,7 +13,10 @@ from http.client import HTTPException
 import psutil
 
 from launcher.server.site import free_port
-from support.commands import Server, eventually, is_alive
+from support.commands import Server, eventually, is_alive, scripted
+from support.hub import FakeHub
+from support.models import with_random_weights, write_model
+from support.packages import wheelhouse
 
 FAULTS = [
     *(
@@ -23,6 +26,13 @@ FAULTS = [
     *(("engine", number) for number in (signal.SIGKILL, signal.SIGSTOP)),
     ("keeper", signal.SIGKILL),
 ]
+# Each step before the start: the words that announce it, and about how many seconds it takes.
+STEPS = {
+    "install": ("Installing", 0.6),
+    "download": ("Downloading org/tiny (", 1.4),
+    "convert": ("Converting", 0.4),
+}
+UNFINISHED = ("hub/*/stoker-partial*", "hub/*/blobs/*.*", "home/prepared/.*/*")
 
 
 @dataclass
@@ -32,7 +42,22 @@ class Round:
     problems: list = field(default_factory=list)
 
 
-def play_round(seed, model, *arguments, env=None, latest=2.5):
+def play_round_in_step(seed, step, folder):
+    """A real install by uv, a download from a Hub on loopback, or a conversion that only copies."""
+    (words, seconds), model = STEPS[step], with_random_weights(write_model(folder / "tiny"), 1.5)
+    env = scripted() | wheelhouse(folder / "wheels") | {"STOKER_HOME": str(folder / "home")}
+    env |= {"SCRIPTED_STEPS": step, "SCRIPTED_WEIGHTS": str(model / "model.safetensors")}
+    with FakeHub(folder / "hub") as hub:
+        hub.repos["org/tiny"], hub.pause = model, 0.03
+        named = "org/tiny" if step == "download" else model
+        outcome = play_round(seed, named, env=env | hub.env, latest=seconds, after=words)
+    outcome.problems += [f"left {path}" for pattern in UNFINISHED for path in folder.glob(pattern)]
+    outcome.problems += ["an engine was given damaged weights"] * (folder / "home/met-damage").exists()
+    return outcome
+
+
+def play_round(seed, model, *arguments, env=None, latest=2.5, after=""):
+    """The fault comes up to `latest` seconds after these words in the launcher's output."""
     dice = random.Random(seed)
     (victim, number), moment = dice.choice(FAULTS), dice.uniform(0, latest)
     outcome, mark = Round(victim, number.name), uuid.uuid4().hex
@@ -42,6 +67,7 @@ def play_round(seed, model, *arguments, env=None, latest=2.5):
     client = threading.Thread(target=_keep_asking, args=(server, done), daemon=True)
     client.start()
     try:
+        eventually(lambda: after in server.log)
         time.sleep(moment)
         _send_signal(server, victim, number)
         _check(
@@ -54,16 +80,18 @@ def play_round(seed, model, *arguments, env=None, latest=2.5):
         _check(outcome, "left an orphan", lambda: not _marked(mark), timeout=10)
         done.set()
         _check(outcome, "left a client hanging", lambda: not client.is_alive())
-        if "Traceback" in server.log and moment > 1:
+        if "Traceback" in server.log and (after or moment > 0.2):
             outcome.problems.append(server.log)
     finally:
         done.set()
         for process in _marked(mark):
             process.kill()
         server.close()
-    with Server(*arguments, env=env) as following:
-        if not _answers(following):
-            outcome.problems.append("the next start did not answer")
+    try:
+        with Server(*arguments, env=env) as following:
+            assert _answers(following), following.log
+    except AssertionError as failure:
+        outcome.problems.append(f"the next start did not answer: {failure}")
     return outcome
 
 

@@ -1,14 +1,16 @@
-"""A Hub on loopback, for what the real one cannot be made to do: be gated, be slow, or go away."""
+"""A Hub on loopback, for what the real one cannot be made to do: be gated, slow or faulty, or go away."""
 
 import hashlib
 import json
 import re
 import threading
 import time
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
 
 COMMIT = "c" * 40
+MOST_READ_BY_A_PLAN = 2**20
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -17,6 +19,10 @@ class FakeHub(ThreadingHTTPServer):
         self.repos, self.tokens, self.downloaded = {}, {}, []
         self.tags, self.searches, self.search_fault = {}, 0, None
         self.bytes_sent, self.has_ranges, self.pause = 0, True, 0
+        self.refusals = []  # (words in the path, status, headers): each is used once
+        self.corrupt = {}  # a file's name: how many more times it is sent with zeroes in its middle
+        self.cut_after, self.hold_at, self.listing_delay = None, None, 0  # bytes, bytes, seconds
+        self.is_holding, self.counting = threading.Event(), threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,
@@ -46,6 +52,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, _, query = self.path.partition("?")
+        for refusal in self.server.refusals:
+            if refusal[0] in path:
+                self.server.refusals.remove(refusal)
+                return self.reply(refusal[1], b"{}", refusal[2])
         if path == "/api/models":
             return self.search(parse_qs(query, strict_parsing=True))
         found = re.fullmatch(
@@ -59,10 +69,8 @@ class Handler(BaseHTTPRequestHandler):
         folder = self.server.repos[repo]
         if action == "tree":
             files = [file for file in folder.rglob("*") if file.is_file()]
-            listing = [
-                {"type": "file", "path": str(f.relative_to(folder)), "size": f.stat().st_size, "oid": etag(f)}
-                for f in files
-            ]
+            listing = [{"type": "file", "path": str(f.relative_to(folder)), **describe(f)} for f in files]
+            time.sleep(self.server.listing_delay)
             return self.reply(200, json.dumps(listing).encode())
         if action != "resolve":
             return self.reply(200, json.dumps({"id": repo, "sha": COMMIT}).encode())
@@ -98,25 +106,52 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(
             206 if wanted else 200,
             b"",
-            {"ETag": etag(file), "X-Repo-Commit": COMMIT, "Content-Length": end - start},
+            {"X-Repo-Commit": COMMIT, "Content-Length": end - start},
         )
         if self.command == "HEAD":
             return
-        is_download = not self.headers["Range"]
-        self.server.downloaded += [file.name] * is_download
+        hub, is_download = self.server, not self.headers["Range"] or end - start > MOST_READ_BY_A_PLAN
+        hub.downloaded += [file.name] * is_download
+        is_corrupt = is_download and hub.corrupt.get(file.name, 0) > 0
+        if is_corrupt:
+            hub.corrupt[file.name] -= 1
         with open(file, "rb") as content:
             content.seek(start)
             while chunk := content.read(min(2**16, end - content.tell())):
-                self.server.bytes_sent += self.wfile.write(chunk)
-                time.sleep(self.server.pause * is_download)
+                if is_download and hub.hold_at is not None and hub.bytes_sent >= hub.hold_at:
+                    hub.is_holding.set()
+                    self.rfile.read()
+                    return
+                if is_corrupt and content.tell() - len(chunk) <= size // 2 < content.tell():
+                    chunk = bytes(len(chunk))
+                self.send(chunk)
+                if is_download and hub.cut_after and content.tell() - start >= hub.cut_after:
+                    return
+                time.sleep(hub.pause * is_download)
 
     def reply(self, status, body, headers=()):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.server.bytes_sent += self.wfile.write(body * (self.command != "HEAD"))
+        self.send(body * (self.command != "HEAD"))
+
+    def send(self, data):
+        with self.server.counting:
+            self.server.bytes_sent += len(data)
+        self.wfile.write(data)
 
 
-def etag(file):
-    return hashlib.sha1(str(file).encode()).hexdigest()
+def describe(file):
+    """As the Hub does: weights are in LFS, with a SHA-256, and other files have git's object id."""
+    status = file.stat()
+    return _describe(file, status.st_size, status.st_mtime_ns)
+
+
+@cache
+def _describe(file, size, _):
+    if file.suffix not in (".safetensors", ".bin", ".gguf"):
+        return {"size": size, "oid": hashlib.sha1(b"blob %d\0" % size + file.read_bytes()).hexdigest()}
+    is_hollow = size > 2**26 and file.stat().st_blocks < size // 1024  # It is planned, and never fetched.
+    checksum = hashlib.sha256(bytes(file) if is_hollow else file.read_bytes()).hexdigest()
+    return {"size": size, "oid": checksum[:40], "lfs": {"oid": checksum, "size": size, "pointerSize": 134}}

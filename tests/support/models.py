@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+import os
+import random
 import struct
 from pathlib import Path
 
@@ -91,6 +93,23 @@ def write_model(folder, chat_template="{{ messages }}", **changes):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": chat_template}))
     write_safetensors(folder / "model.safetensors", tensors_of(config))
     return folder
+
+
+def with_random_weights(folder, mebibytes):
+    """Fills the hole, so that each lost or misplaced byte shows."""
+    values = int(mebibytes * 2**18)
+    data = random.Random(0).randbytes(2**20 + 1) * (int(mebibytes) + 1)
+    write_safetensors(folder / "model.safetensors", {"weight": ("F32", [values])}, data[: 4 * values])
+    return folder
+
+
+def overwrite(path, start, data, keep_time=False):
+    before = path.stat()
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(data)
+    if keep_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def write_gguf(path, gibibytes, **changes):

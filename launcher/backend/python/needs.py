@@ -114,7 +114,8 @@ class PythonNeeds:
                 stage.detail = "checking that it computes"
                 check = (*worker_command(python, "check_device"), *filter(None, [self.check_on]))
                 check = with_ascend_variables(check) if self.check_on == "npu" else check
-                return {**run_task(check, workspace, stage), "executable": "bin/python", "pins": self.pins}
+                found = run_task(check, workspace, stage, env={"PYTHONPATH": ""})  # Only its own packages.
+                return {**found, "executable": "bin/python", "pins": self.pins}
 
         return from_record(python, install_once(folder, workspace, fill), folder)
 

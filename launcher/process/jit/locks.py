@@ -9,7 +9,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from launcher.process.watchdog import COMPILER
 from launcher.units import parse_version
 
 State = Literal["live", "stale", "free", "unknown"]
+Proof = Callable[[Path], bool]  # whether every machine and user that builds there has disowned a lock
 
 FIRST_TORCH_WITH_FLOCK = (2, 14)
 SHARED_FILE_SYSTEMS = re.compile(
@@ -62,36 +63,49 @@ def known_roots(home: Path) -> list[Path]:
     return list(dict.fromkeys([program_root(), default_root(), home / "builds"]))
 
 
-def find_locks(roots: Iterable[Path], guarded: bool = False) -> list[BuildLock]:
-    """`guarded` says that we hold the folder's own guard, so no owner can be on another machine."""
+def lock_files(roots: Iterable[Path]) -> list[Path]:
     paths = {path for root in roots for pattern in ("*/lock", "*/*/lock") for path in root.glob(pattern)}
+    return sorted(filter(os.path.isfile, paths))
+
+
+def find_locks(roots: Iterable[Path], is_disowned: Proof | None = None) -> list[BuildLock]:
     locks = []
-    for path in sorted(filter(os.path.isfile, paths)):
+    for path in lock_files(roots):
         with suppress(FileNotFoundError):  # Its build has just finished.
-            locks.append(examine(path, guarded))
+            locks.append(examine(path, is_disowned is not None and is_disowned(path)))
     return locks
 
 
-def examine(path: Path, guarded: bool = False) -> BuildLock:
+def is_owned_by(path: Path, processes: list[psutil.Process]) -> bool:
+    with suppress(FileNotFoundError):
+        return any(_users(path, processes))
+    return False
+
+
+def examine(path: Path, is_disowned: bool = False) -> BuildLock:
     if pid := next(_owners(path), None):
         return BuildLock(path, "live", pid)
-    if not _is_closed_everywhere(path, guarded):
+    if not _is_closed_everywhere(path, is_disowned):
         return BuildLock(path, "unknown")
     return BuildLock(path, "free" if _built_with(path.parent) >= FIRST_TORCH_WITH_FLOCK else "stale")
 
 
 def _owners(path: Path) -> Iterator[int]:
-    lock, folder = path.stat(), path.parent.resolve()
+    lock = path.stat()
     device = f"{os.major(lock.st_dev):02x}:{os.minor(lock.st_dev):02x}:{lock.st_ino}"
     yield from map(
         int, re.findall(rf"^\d+: FLOCK +\w+ +\w+ +([1-9]\d*) {device} ", read(Path("/proc/locks")), re.M)
     )
-    others = [process for process in psutil.process_iter(["name"]) if process.pid != os.getpid()]
-    yield from (process.pid for process in others if _has_open(process, lock))
+    yield from _users(path, [process for process in psutil.process_iter() if process.pid != os.getpid()])
+
+
+def _users(path: Path, processes: list[psutil.Process]) -> Iterator[int]:
+    lock, folder = path.stat(), path.parent.resolve()
+    yield from (process.pid for process in processes if _has_open(process, lock))
     # Compilers outlive a killed owner, and are still writing into the folder.
-    for process in others:
+    for process in processes:
         with suppress(psutil.Error):
-            name = process.info["name"] or ""
+            name = process.name()
             if (name == "ninja" or COMPILER.fullmatch(name)) and Path(process.cwd()) == folder:
                 yield process.pid
 
@@ -108,8 +122,8 @@ def _has_open(process: psutil.Process, lock: os.stat_result) -> bool:
     return False
 
 
-def _is_closed_everywhere(path: Path, guarded: bool) -> bool:
-    if not guarded and SHARED_FILE_SYSTEMS.fullmatch(_file_system(path)):
+def _is_closed_everywhere(path: Path, is_disowned: bool) -> bool:
+    if not is_disowned and SHARED_FILE_SYSTEMS.fullmatch(_file_system(path)):
         return False  # Its owner may be on another machine.
     try:
         with open(path, "rb") as file:
@@ -129,7 +143,7 @@ def _is_closed_everywhere(path: Path, guarded: bool) -> bool:
     in_container = any(
         map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io"))
     )
-    return guarded or (path.stat().st_uid == os.geteuid() and not in_container)
+    return is_disowned or (path.stat().st_uid == os.geteuid() and not in_container)
 
 
 def _file_system(path: Path) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.process.jit.locks import BuildLock, find_locks
+from launcher.process.jit.locks import BuildLock, Proof, find_locks
 from launcher.report import Reporter
 
 ELF_HEADER = struct.Struct("<4s36xQ10xHH")  # magic; then the offset, entry size and count of the sections
@@ -18,12 +18,12 @@ def clear(locks: Iterable[BuildLock]) -> list[BuildLock]:
     return cleared
 
 
-def repair(root: Path, reporter: Reporter, guarded: bool = False) -> list[BuildLock]:
+def repair(root: Path, reporter: Reporter, is_disowned: Proof | None = None) -> list[BuildLock]:
     """Make the folder safe to build in, and return the locks that have an owner.
 
     Free locks go too: they are harmless to the torch that left them, and hang an older one.
     """
-    locks = find_locks([root], guarded)
+    locks = find_locks([root], is_disowned)
     for lock in clear(locks):
         if lock.state == "stale":
             reporter.warn(f"Cleared a build lock whose owner is dead: {lock.path}")

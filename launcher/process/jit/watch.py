@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher.causes import ExitCode
 from launcher.errors import StokerError
+from launcher.process.jit.builders import Builder
 from launcher.process.jit.locks import BuildLock, find_locks
 from launcher.process.kept import KeptProcess
 from launcher.process.stacks import StackDumper
@@ -30,7 +31,7 @@ class LockWatch:
     root: Path
     workspace: Workspace
     stacks: StackDumper
-    guarded: bool = False  # only this program builds in the folder
+    builder: Builder | None = None  # if only engines build in the folder
     waiting_since: float | None = None
     _last_look: float = 0.0
 
@@ -43,6 +44,8 @@ class LockWatch:
         if now - self._last_look < LOOK_EVERY:
             return
         self._last_look = now
+        if self.builder:
+            self.builder.disown_others(process.members)
         lock = self._awaited(process) if idle_seconds >= LOOK_EVERY else None
         if lock is None:
             self.waiting_since = None
@@ -57,13 +60,15 @@ class LockWatch:
 
     def _awaited(self, process: KeptProcess) -> BuildLock | None:
         ours = {member.pid for member in process.members()}
-        locks = [lock for lock in find_locks([self.root], self.guarded) if lock.pid not in ours]
+        proof = self.builder.is_disowned if self.builder else None
+        locks = [lock for lock in find_locks([self.root], proof) if lock.pid not in ours]
         if not locks:
             return None
         # In a shared folder the lock may be another program's: only the stack shows a wait.
         frame = WAITING_FRAME.search(self.stacks.dump(process))
         if not frame:
-            locks = [lock for lock in locks if self.guarded and lock.state != "free"]
+            is_alone = self.builder is not None and self.builder.is_alone()
+            locks = [lock for lock in locks if is_alone and lock.state != "free"]
         elif "file_baton" not in frame[0]:
             locks = [lock for lock in locks if not lock.is_unowned]  # A flock cannot outlive its owner.
         return max(locks, key=lambda lock: lock.is_unowned, default=None)

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from launcher.backend import Api, Backend, Environment, Launch, Support
+from launcher.backend import Api, Backend, Environment, Launch, PythonNeeds, Support, run_task
 from launcher.errors import StokerError
 
 
@@ -17,6 +17,21 @@ class Present:
         return Environment(Path(sys.executable), {"torch": "2.13.0", "python": "3"})
 
 
+class Copier:
+    """A converter that copies the weights, slowly."""
+
+    needs = ()
+
+    def target(self, setup):
+        return "a copy"
+
+    def convert(self, source, out, setup, tools, engine, workspace):
+        slowly = 'for n in 0 1 2 3; do dd if="$0" bs=512K skip=$n count=1 >> "$1"; sleep 0.1; done'
+        command = ["sh", "-c", slowly, str(source / "model.safetensors"), str(out / "weights")]
+        with workspace.reporter.stage("convert", "Converting to a copy") as stage:
+            run_task(command, workspace, stage, cause="conversion-failed")
+
+
 class Scripted(Backend):
     name = "scripted"
     kinds = ("cpu", "cuda")
@@ -26,13 +41,17 @@ class Scripted(Backend):
     def support(self, job):
         if os.environ[self.name.upper()] == "absent":
             raise StokerError("device-unsupported", "This test leaves it out.", "None.")
-        return Support(Present())
+        steps = os.environ.get("SCRIPTED_STEPS", "").split()
+        real = PythonNeeds("scripted", ("sample-kernels==1",), (), None, sys.version_info[:2], None, 0, True)
+        converter = Copier() if "convert" in steps else None
+        return Support(real if "install" in steps else Present(), converter=converter, spans_nodes=True)
 
     def launch(self, job, support, setup, site):
         script = Path(__file__).with_name("scripted_engine.py")
         starts = job.settings.home / f"{self.name}-starts"
         arguments = (site.port, os.environ[self.name.upper()], starts, setup.dtype, setup.context, site.name)
-        return Launch((sys.executable, str(script), *map(str, arguments)), stop_seconds=1)
+        command = (str(site.environment.executable), str(script), *map(str, arguments))
+        return Launch(command, {"MODEL": str(site.model)}, stop_seconds=1)
 
 
 class Fallback(Scripted):

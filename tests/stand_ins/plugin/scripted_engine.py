@@ -10,12 +10,24 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import file_baton
+
 port, script, starts, dtype, context, name = sys.argv[1:]
 with open(starts, "a+") as record:
     record.seek(0)
     number = len(record.readlines())
     print(dtype, context, port, file=record)
 act, _, detail = script.split(";")[min(number, script.count(";"))].partition(":")
+
+if "install" in os.environ.get("SCRIPTED_STEPS", ""):
+    import sample_kernels.attention  # noqa: F401
+if original := os.environ.get("SCRIPTED_WEIGHTS"):  # With any other weights, it writes nonsense.
+    (weights,) = [
+        path for name in ("weights", "model.safetensors") for path in Path(os.environ["MODEL"]).glob(name)
+    ]
+    if weights.read_bytes() != Path(original).read_bytes():
+        Path(starts).with_name("met-damage").touch()
+        act, detail = "say", " damaged"
 
 
 def waiting_for_ever():
@@ -49,16 +61,35 @@ match act:
             for _ in for_a_while():
                 file.write(bytes(4096))
                 time.sleep(0.1)
-    case "lock":
+    case "lock" | "baton":
         lock = Path(os.environ["TORCH_EXTENSIONS_DIR"], "op", "lock")
         lock.parent.mkdir(exist_ok=True)
         if detail:
             lock.touch()
+        if act == "baton":
+            file_baton.wait(lock)
         while lock.exists():
             time.sleep(0.1)
+    case "meet":
+        while len(Path(starts).read_text().splitlines()) < 2:
+            time.sleep(0.1)
+    case "build":
+        lock = Path(os.environ["TORCH_EXTENSIONS_DIR"], "op", "lock")
+        lock.parent.mkdir(exist_ok=True)
+        with open(lock, "x"):
+            waiting_for_ever()
     case "family":
         for escape in ({"preexec_fn": os.setpgrp}, {"start_new_session": True}):
             subprocess.Popen(["sh", "-c", "trap '' INT TERM HUP; sleep 1000; :"], **escape)
+
+
+def continuation(prompt):
+    """What follows in a count, or where the last two words came before."""
+    words = prompt.split() if isinstance(prompt, str) else []
+    if len(words) > 3 and all(word.rstrip(",").isdecimal() for word in words):
+        return f" {int(words[-1].rstrip(',')) + 1}"
+    earlier = [at for at in range(2, len(words) - 8) if words[at - 2 : at] == words[-2:]]
+    return " " + " ".join(words[earlier[0] :][:4]) if earlier else None
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -75,6 +106,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         word = detail if act == "say" else "word "
         count, is_chat = min(body.get("max_tokens", 2), 10**6), "chat" in self.path
+        if act != "say" and (known := continuation(body.get("prompt"))):
+            word, count = known, 1
         usage = {"prompt_tokens": 3, "completion_tokens": count}
         if body.get("block") is True:
             waiting_for_ever()

@@ -1,0 +1,87 @@
+"""Proofs that a model's files do not belong together. An engine would load them, and write nonsense."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from launcher.errors import StokerError
+from launcher.models.config import Config
+from launcher.models.model import Model
+from launcher.models.rendering import why_not_rendered
+from launcher.models.source import HEADER_LIMIT, Source
+
+ANYWAY = "--force serves it as it is."
+FEWEST_TOKENS = 256  # With fewer than there are bytes, it is a placeholder.
+SPARE_TOKENS = 32  # Some of Code Llama's sizes lack the rows for 16 tokens that only infilling uses.
+LIBRARY_DEFAULT_END = {2}  # transformers writes this when it is given none, and working models keep it.
+
+
+def require_consistent(model: Model, source: Source) -> None:
+    """The tokenizer is too large to fetch for a plan, so it is checked once it is on the disk."""
+    name, stored, used = model.origin.name, model.weights.layers, model.shape.layers
+    if stored > used > 0:
+        message = f"{name} has weights for {stored} layers, and its config uses only {used}."
+        fix = f"Restore the config that came with the weights, or set its layers to {stored}. {ANYWAY}"
+        raise StokerError("config-invalid", message, fix)
+    if model.default_template and (why := why_not_rendered(model.default_template)):
+        message = f"The chat template of {name} cannot render one user message: {why}."
+        raise StokerError("chat-template-broken", message)
+    require_matching_tokenizer(model, source)
+
+
+def require_matching_tokenizer(model: Model, source: Source) -> None:
+    name = source.find("tokenizer.json") or source.find("vocab.json")
+    if model.weights.format == "gguf" or not name or not source.is_on_disk(name):
+        return
+    document = source.read_json(name, HEADER_LIMIT, "tokenizer-broken")
+    try:
+        why = next(_tokenizer_contradictions(model, source, document, name.lower()), None)
+    except (TypeError, AttributeError, LookupError, ValueError):
+        return  # A layout that we do not know proves nothing.
+    if why:
+        fix = f"Restore the tokenizer's files from the model that these weights came with. {ANYWAY}"
+        raise StokerError(
+            "tokenizer-broken", f"{model.origin.name} has another model's tokenizer: {why}.", fix
+        )
+
+
+def _tokenizer_contradictions(model: Model, source: Source, document: Any, name: str) -> Iterator[str]:
+    vocabulary = document["model"]["vocab"] if name == "tokenizer.json" else document
+    if isinstance(vocabulary, list):  # Unigram: pairs of a token and its score.
+        vocabulary = {token: id for id, (token, _) in enumerate(vocabulary)}
+    if len(vocabulary) < FEWEST_TOKENS:
+        return
+    settings = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+    declared = {int(id): entry["content"] for id, entry in settings.get("added_tokens_decoder", {}).items()}
+    added = {entry["id"] for entry in document.get("added_tokens", ())} if name == "tokenizer.json" else set()
+    ordinary = {id: token for token, id in vocabulary.items() if id not in added and not _is_markup(token)}
+    rows = Config(model.text_config).number("vocabulary")
+
+    # Added tokens beyond the embedding are common, and harmless until one is used.
+    if max(ordinary) >= rows + SPARE_TOKENS and rows:
+        yield f"its ids go up to {max(ordinary)}, and the model knows {rows} tokens"
+    for id, token in declared.items():
+        if ordinary.get(id, token) != token:
+            yield f"tokenizer_config.json has {token!r} as token {id}, which is {ordinary[id]!r} in {name}"
+    ends = _end_ids(model.config, model.text_config, source.read_json("generation_config.json"))
+    special = (added | declared.keys() | set(vocabulary.values())) - ordinary.keys()
+    special |= {vocabulary.get(_content(settings.get("eos_token")))}
+    has_same_size = len(vocabulary) > 0.9 * rows
+    is_excused = has_same_size and (ends == LIBRARY_DEFAULT_END or model.is_for_tests)
+    if name == "tokenizer.json" and ends and not ends & special and not is_excused:
+        found = repr(ordinary[min(ends)]) if min(ends) in ordinary else "absent"
+        yield f"the model ends its text with token {min(ends)}, which in {name} is {found}"
+
+
+def _end_ids(*configs: Mapping[str, Any]) -> set[int]:
+    stated = [config.get("eos_token_id") for config in configs]
+    ids = [id for value in stated for id in (value if isinstance(value, list) else [value])]
+    return {id for id in ids if isinstance(id, int) and id >= 0}
+
+
+def _is_markup(token: str) -> bool:
+    """Such as </s> or [SEP], which older tokenizers do not list as special."""
+    return len(token) > 2 and token[0] + token[-1] in ("<>", "[]")
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

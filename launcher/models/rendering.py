@@ -1,0 +1,52 @@
+"""Renders a model's chat template in a sandbox, with what transformers offers to a template."""
+
+import json
+import re
+import time
+from concurrent.futures import TimeoutError as NoAnswer
+from functools import partial
+from typing import Any, NoReturn
+
+from launcher.process.probe import in_background
+
+SECONDS = 10
+QUESTION = "What is a stoker?"
+CONTENTS = (QUESTION, [{"type": "text", "text": QUESTION}])  # A vision model's may take only the second.
+SPECIAL_TOKENS = {f"{kind}_token": f"<{kind}>" for kind in "bos eos unk sep pad cls mask".split()}
+GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # marks text for training
+
+
+def why_not_rendered(template: str) -> str | None:
+    """None if it renders one user message."""
+    try:
+        return in_background(partial(_try_contents, template)).result(SECONDS)
+    except NoAnswer:
+        return f"it was still running after {SECONDS} s"
+
+
+def _try_contents(template: str) -> str | None:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # A base model's plan is spared this import.
+
+    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = lambda value, *_, **__: json.dumps(value)
+    environment.globals |= {"raise_exception": _raise, "strftime_now": time.strftime, **SPECIAL_TOKENS}
+    faults = []
+    for content in CONTENTS:
+        try:
+            text = environment.from_string(GENERATION_TAG.sub("", template)).render(
+                messages=[{"role": "user", "content": content}],
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            faults.append(f"it raises {str(error)[:200]!r}")
+            continue
+        if QUESTION in text:
+            return None
+        faults.append("it leaves the message out")
+    return faults[0]
+
+
+def _raise(message: Any) -> NoReturn:
+    raise ValueError(message)

@@ -1,0 +1,64 @@
+"""Hashing files: as the Hub does, and quickly for our own."""
+
+import hashlib
+import re
+import threading
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+from launcher.models.model import HubFile
+from launcher.units import MIB
+
+FILES_AT_ONCE = 8
+
+
+class Hash(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
+
+
+class Crc32:
+    """Enough to show accidental damage, at three times the speed of SHA-256."""
+
+    _value = 0
+
+    def update(self, data: bytes, /) -> None:
+        self._value = zlib.crc32(data, self._value)
+
+    def hexdigest(self) -> str:
+        return f"{self._value:08x}"
+
+
+def is_hash(blob: str) -> bool:
+    """In a cache without links, a file's hash is known only while the Hub answers."""
+    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob))
+
+
+def is_large(file: HubFile) -> bool:
+    return len(file.blob) == 64
+
+
+def hub_hash(file: HubFile) -> Hash:
+    return (
+        hashlib.sha256() if is_large(file) else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+    )
+
+
+def hash_files(hashes: Mapping[Path, Hash]) -> dict[Path, str]:
+    interrupted = threading.Event()
+
+    def hash_file(path: Path) -> str:
+        with open(path, "rb", buffering=0) as file:
+            while not interrupted.is_set() and (chunk := file.read(MIB)):
+                hashes[path].update(chunk)
+        return hashes[path].hexdigest()
+
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        try:
+            return dict(zip(hashes, pool.map(hash_file, hashes), strict=True))
+        finally:
+            interrupted.set()

@@ -1,0 +1,75 @@
+"""Finds damage in the files that Stoker fetched or made, and has them made again."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from launcher.backend import Environment, Needs
+from launcher.backend.installs import find_damage, remove_install
+from launcher.errors import StokerError, during
+from launcher.models.model import Origin
+from launcher.provisioning import cache, store, verified
+from launcher.provisioning.checksums import is_large
+from launcher.provisioning.download import download
+from launcher.workspace import Workspace
+
+
+@during("download")
+def repair_download(origin: Origin, names: Iterable[str], workspace: Workspace) -> bool:
+    """Hashes these files, and fetches the damaged ones again. False if there were none."""
+    settings = workspace.settings
+    if not (damaged := verified.find_damaged(origin, names, workspace)):
+        return False
+    message = f"{', '.join(damaged)} of {origin.name} in the Hub cache does not match the Hub's hash."
+    if settings.offline:
+        raise StokerError("weights-corrupt", message, "Run this once without --offline, to fetch it again.")
+    workspace.reporter.warn(f"{message} Fetching it again.")
+    for copy in list(store.copies_of(origin.name, origin.commit, settings.home)):
+        store.discard(copy)
+    for name in damaged:
+        if not is_large(origin.hub_files[name]):  # It may be an edit.
+            kept = workspace.folder("replaced", origin.folder.parents[1].name) / Path(name).name
+            kept.write_bytes((origin.folder / name).read_bytes())
+            workspace.reporter.warn(f"The changed {name} is kept as {kept}.")
+    download(origin, damaged, f"Downloading {origin.name} again", workspace, again=True)
+    return True
+
+
+@during("prepare")
+def discard_damaged_copy(folder: Path, workspace: Workspace, only_if_written: bool = False) -> bool:
+    """The next `prepare` makes it again."""
+    if not (manifest := store.read_manifest(folder)):
+        return False
+    if only_if_written and "crc32" not in manifest:
+        return False
+    if not (files := store.written_since(folder) if only_if_written else store.own_files(folder)):
+        return False
+    with workspace.reporter.stage("verify", "Checking the prepared copy"):
+        damaged = store.find_damaged(folder, files)
+    if damaged:
+        state = "is damaged" if "crc32" in manifest else "may be damaged"
+        workspace.reporter.warn(f"{folder / damaged[0]}, of the prepared copy, {state}. Making it again.")
+        store.discard(folder)
+    return bool(damaged)
+
+
+@during("install")
+def repair_install(environment: Environment, needs: Needs, workspace: Workspace) -> Environment | None:
+    """The new install, if this one was damaged."""
+    settings, folder = workspace.settings, environment.folder
+    if not folder or not (damage := find_damage(folder)):
+        return None
+    message = f"The install in {folder} is damaged: {damage}."
+    if settings.no_install or settings.offline:
+        fix = "Run this once without --no-install and --offline, and it is installed again."
+        raise StokerError("install-damaged", message, fix)
+    workspace.reporter.warn(f"{message} Installing it again.")
+    if folder.is_relative_to(settings.home):
+        remove_install(folder, workspace)
+    new = needs.install(workspace)
+    if new.folder and find_damage(
+        new.folder
+    ):  # Installed files are hard links, so the cache shares a change.
+        cache.remove_packages(settings.home)
+        remove_install(new.folder, workspace)
+        new = needs.install(workspace)
+    return new

@@ -1,0 +1,103 @@
+"""From the facts to a running engine: one start, and what follows if it fails or leaves doubt."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from launcher.errors import StokerError, during
+from launcher.planning.gather import with_machine_as_it_is_now
+from launcher.planning.plan import Plan
+from launcher.provisioning.provisioner import Provisioner
+from launcher.server import measurements
+from launcher.server.engine import Engine, running_engine
+from launcher.server.remedies import Remedies, after_doubt
+
+
+@dataclass
+class Starter:
+    """The engine that it returns runs until `running` closes."""
+
+    provisioner: Provisioner
+    running: ExitStack
+
+    def first_start(self) -> Engine:
+        engine = self._with_fallback()
+        return self._accept(self._resolve_doubt(engine, engine.doubt) if engine.doubt else engine)
+
+    def restart(self) -> Engine:
+        self.provisioner.facts = with_machine_as_it_is_now(self.provisioner.facts)
+        return self._accept(self._start(self.provisioner.plan()))
+
+    def warn(self, error: StokerError, intention: str) -> None:
+        self.provisioner.workspace.reporter.warn(f"{with_evidence(error)}\n{intention}")
+
+    def _accept(self, engine: Engine) -> Engine:
+        if engine.doubt and self.provisioner.facts.settings.strict:
+            self.running.close()
+            raise engine.doubt
+        self.provisioner.forget_checks()
+        return engine
+
+    def _with_fallback(self) -> Engine:
+        remedies = Remedies()
+        while True:
+            plan = self.provisioner.plan()
+            try:
+                return self._start(plan)
+            except StokerError as error:
+                if not (
+                    next_step := remedies.after(error, self.provisioner.latest_plan, self.provisioner.facts)
+                ):
+                    raise
+                self.provisioner.facts, intention = next_step
+                self.warn(error, intention)
+
+    def _resolve_doubt(self, first: Engine, failure: StokerError) -> Engine:
+        """If no remedy helps, the first plan is still the best."""
+        facts = self.provisioner.facts
+        if not (remedies := list(after_doubt(failure, first.plan, facts))):
+            return first
+        for changed, intention in remedies:
+            self.warn(failure, intention)
+            self.running.close()
+            self.provisioner.facts = changed
+            try:
+                engine = self._start(self.provisioner.plan())
+            except StokerError as error:
+                failure = error
+                continue
+            if not engine.doubt:
+                return engine
+            failure = engine.doubt
+        if facts.settings.strict:
+            return first
+        self.warn(failure, f"Going back to {first.plan.describe()}.")
+        self.running.close()
+        self.provisioner.facts = facts
+        return self._with_fallback()
+
+    def _start(self, plan: Plan) -> Engine:
+        """Once more after each repair of our own files."""
+        provisioner = self.provisioner
+        while True:
+            try:
+                plan, prepared = provisioner.prepare(plan, with_engine=True)
+                environment = provisioner.install_engine(plan)
+                with during("start"):
+                    starting = running_engine(plan, environment, prepared.path, provisioner.workspace)
+                    engine = self.running.enter_context(starting)
+            except StokerError as error:
+                measurements.note_failure(error, provisioner.latest_plan)
+                if not provisioner.repair(error):
+                    raise
+            else:
+                with ExitStack() as doubtful:
+                    doubtful.callback(self.running.close)
+                    if not (engine.doubt and provisioner.repair(engine.doubt)):
+                        doubtful.pop_all()
+                        return engine
+            plan = provisioner.plan()
+
+
+def with_evidence(error: StokerError) -> str:
+    quoted = [f"  | {line}" for line in error.details.get("evidence", ())[:4]]
+    return "\n".join([f"{error.message} [{error.cause}]", *quoted])
