@@ -223,7 +223,8 @@ _ALL = (
     _model(
         "chat-template-broken",
         "The chat template cannot render a single user message.",
-        "Put a working chat_template.jinja into a copy of the model. --force serves it as it is.",
+        "Put a working chat_template.jinja into a copy of the model. If the template only needs further "
+        "inputs, --force serves it as it is.",
         varies_by_engine=True,
     ),
     _model(

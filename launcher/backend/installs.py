@@ -77,13 +77,6 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
-def remove_install(folder: Path, workspace: Workspace) -> None:
-    with workspace.lock(workspace.folder("locks") / folder.name, f"installing {folder.name}"):
-        if find_damage(folder):  # Another launcher may have rebuilt it meanwhile.
-            (folder / RECORD).unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
-
-
 def _list_files(folder: Path) -> dict[str, int]:
     files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
     return {str(path.relative_to(folder)): path.stat().st_size for path in files}

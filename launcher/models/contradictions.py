@@ -12,7 +12,7 @@ from launcher.models.source import HEADER_LIMIT, Source
 ANYWAY = "--force serves it as it is."
 FEWEST_TOKENS = 256  # With fewer than there are bytes, it is a placeholder.
 SPARE_TOKENS = 32  # Some of Code Llama's sizes lack the rows for 16 tokens that only infilling uses.
-LIBRARY_DEFAULT_END = {2}  # transformers writes this when it is given none, and working models keep it.
+LIBRARY_DEFAULT_ENDS = {2, 50256}  # transformers writes one when it is given none; working models keep it.
 
 
 def require_consistent(model: Model, source: Source) -> None:
@@ -66,7 +66,7 @@ def _tokenizer_contradictions(model: Model, source: Source, document: Any, name:
     special = (added | declared.keys() | set(vocabulary.values())) - ordinary.keys()
     special |= {vocabulary.get(_content(settings.get("eos_token")))}
     has_same_size = len(vocabulary) > 0.9 * rows
-    is_excused = has_same_size and (ends == LIBRARY_DEFAULT_END or model.is_for_tests)
+    is_excused = has_same_size and (ends <= LIBRARY_DEFAULT_ENDS or model.is_for_tests)
     if name == "tokenizer.json" and ends and not ends & special and not is_excused:
         found = repr(ordinary[min(ends)]) if min(ends) in ordinary else "absent"
         yield f"the model ends its text with token {min(ends)}, which in {name} is {found}"

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import constants
 
 from launcher.errors import StokerError
 from launcher.files import digest
-from launcher.models.hub_cache import received_parts, storage_of
+from launcher.models.hub_cache import is_hub_offline, received_parts, storage_of
 from launcher.models.hub_requests import TIMEOUT, hub_errors, request_file, with_retries
 from launcher.models.model import HubFile, Origin
-from launcher.models.source import Source
+from launcher.models.source import HEADER_LIMIT, Source
 from launcher.process.probe import in_background
 from launcher.units import KIB
 
@@ -40,13 +39,14 @@ class HubSource(Source):
         self.revision = revision
         self.commit = commit
         self.files = files
-        self.reads_cache = True
+        self._changed: list[str] = []
+        self._distrusted: list[str] = []
 
     def is_on_disk(self, name: str) -> bool:
-        return self.reads_cache and self._cached(name) is not None
+        return name not in self._distrusted and self._cached(name) is not None
 
     def open(self, name: str) -> BinaryIO:
-        if self.reads_cache and (path := self._cached(name)):
+        if name not in self._distrusted and (path := self._cached(name)):
             return open(path, "rb")
         return io.BufferedReader(_RemoteFile(self.name, name, self.commit, self.sizes[name]), READ_AHEAD)
 
@@ -54,6 +54,19 @@ class HubSource(Source):
         return StokerError(
             cause, f"{self.name}: {what}.", "Try another --revision, or another copy of the model."
         )
+
+    def distrust_cache(self, error: StokerError) -> bool:
+        """Read from the Hub the cached files that may have caused the error. False if there are none."""
+        for name, file in self.files.items():
+            if not (path := self._cached(name)) or not file.has_hash:
+                continue
+            if file.size <= HEADER_LIMIT:
+                (found := file.new_hash()).update(path.read_bytes())
+                self._changed += [name] if found.hexdigest() != file.blob else []
+            elif error.cause == "weights-corrupt":  # Too large to hash for a plan. The start will.
+                self._distrusted.append(name)
+        self._distrusted += self._changed
+        return bool(self._distrusted)
 
     def origin(self, files: Mapping[str, str]) -> Origin:
         missing = tuple(name for name in files.values() if not (self.folder / name).exists())
@@ -70,6 +83,7 @@ class HubSource(Source):
             download_bytes=sum(file.size - sum(received_parts(self.name, file.blob)) for file in absent),
             with_byte_order_mark=self._with_byte_order_mark(files),
             hub_files={name: self.files[name] for name in files.values()},
+            damaged=tuple(name for name in self._changed if name in files.values()),
         )
 
     def _cached(self, name: str) -> Path | None:
@@ -82,7 +96,7 @@ def read_repo(text: str, repo: str, revision: str | None, offline: bool, read: C
     """What `read` makes of the repository. A whole copy in the cache stands in for a slow or absent Hub."""
     revision = revision or "main"
     cached = _from_cache(text, repo, revision)
-    is_offline = offline or constants.HF_HUB_OFFLINE
+    is_offline = offline or is_hub_offline()
 
     def listing(seconds: float) -> HubSource:
         return in_background(partial(_from_hub, text, repo, revision)).result(seconds)
@@ -106,9 +120,8 @@ def read_repo(text: str, repo: str, revision: str | None, offline: bool, read: C
     try:
         return read(listed)
     except StokerError as error:
-        if error.cause != "weights-corrupt" or not any(map(listed.is_on_disk, listed.files)):
+        if error.scope != "model" or not listed.distrust_cache(error):
             raise
-    listed.reads_cache = False  # If only the cached file is damaged, the start will fetch it again.
     return read(listed)
 
 

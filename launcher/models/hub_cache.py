@@ -20,6 +20,12 @@ def hub_cache() -> Path:
     return Path(os.path.abspath(os.path.expandvars(os.path.expanduser(cache))))
 
 
+def is_hub_offline() -> bool:
+    """huggingface_hub's rule."""
+    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return value.upper() in ("1", "ON", "YES", "TRUE")
+
+
 def storage_of(repo: str) -> Path:
     return hub_cache() / f"models--{repo.replace('/', '--')}"
 

@@ -1,5 +1,7 @@
 """The facts about a model that planning needs."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +20,23 @@ class HubFile:
     size: int
     blob: str  # its name in the cache: the SHA-256 of a large file, and git's object id of a small one
 
+    @property
+    def has_hash(self) -> bool:
+        """In a cache without links, a file's hash is known only while the Hub answers."""
+        return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.blob))
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.blob) == 64
+
+    def new_hash(self) -> "hashlib._Hash":
+        """Given the file's bytes, it becomes `blob`."""
+        return (
+            hashlib.sha256()
+            if self.is_large
+            else hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False)
+        )
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -35,6 +54,7 @@ class Origin:
     download_bytes: int = 0
     with_byte_order_mark: tuple[str, ...] = ()
     hub_files: Mapping[str, HubFile] = field(default_factory=dict)  # by the name in the folder
+    damaged: tuple[str, ...] = ()  # in the Hub cache, so the plan read the Hub's
 
 
 @dataclass(frozen=True)

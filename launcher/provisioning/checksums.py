@@ -1,7 +1,5 @@
-"""Hashing files: as the Hub does, and quickly for our own."""
+"""Hashing large files, several at once."""
 
-import hashlib
-import re
 import threading
 import zlib
 from collections.abc import Mapping
@@ -9,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
-from launcher.models.model import HubFile
 from launcher.units import MIB
 
 FILES_AT_ONCE = 8
@@ -31,21 +28,6 @@ class Crc32:
 
     def hexdigest(self) -> str:
         return f"{self._value:08x}"
-
-
-def is_hash(blob: str) -> bool:
-    """In a cache without links, a file's hash is known only while the Hub answers."""
-    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob))
-
-
-def is_large(file: HubFile) -> bool:
-    return len(file.blob) == 64
-
-
-def hub_hash(file: HubFile) -> Hash:
-    return (
-        hashlib.sha256() if is_large(file) else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
-    )
 
 
 def hash_files(hashes: Mapping[Path, Hash]) -> dict[Path, str]:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from launcher.backend import Environment, Needs
+from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.models.contradictions import require_matching_tokenizer
 from launcher.models.inspect import inspect_model
@@ -32,6 +33,7 @@ SIGNS_OF_DAMAGE = """
     sanity-doubtful dtype-overflow weights-corrupt weights-missing config-invalid tokenizer-broken
     architecture-unsupported format-unsupported conversion-failed engine-failed
 """.split()
+NO_SIGNS_OF_DAMAGE = (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT, Remedy.RETRY)
 
 
 @dataclass
@@ -86,7 +88,10 @@ class Provisioner:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
             with during("download"):
                 unverified = verified.unverified(origin, self.workspace.settings.home)
-            repairs.repair_download(origin, unverified, self.workspace)
+            if repairs.repair_download(origin, {*unverified, *origin.damaged}, self.workspace):
+                self._after_download(plan, has_changed=True)
+                plan = self.plan()
+                continue
             if plan.recipe.needs_copy:
                 repairs.discard_damaged_copy(plan.model_folder, self.workspace, only_if_written=True)
             try:
@@ -124,14 +129,15 @@ class Provisioner:
 
     def repair(self, error: StokerError) -> bool:
         """After a failure: whether one of our own files was damaged, so that another try may work."""
-        if error.phase not in ("prepare", "start"):
+        if error.phase not in ("prepare", "start") or find_cause(error.cause).remedy in NO_SIGNS_OF_DAMAGE:
             return False
         plan, is_repaired = self.latest_plan, self.repair_installs()
         origin = plan.model.origin
         if is_repaired or error.cause not in SIGNS_OF_DAMAGE:
             return is_repaired
-        if not origin.missing and self._is_unchecked(origin.identity):
-            is_repaired = repairs.repair_download(origin, origin.hub_files, self.workspace)
+        is_unchecked = not origin.missing and self._is_unchecked(origin.identity)
+        if is_repaired := is_unchecked and repairs.repair_download(origin, origin.hub_files, self.workspace):
+            self._after_download(plan, has_changed=True)
         if plan.recipe.needs_copy and self._is_unchecked(plan.model_folder):
             is_repaired |= repairs.discard_damaged_copy(plan.model_folder, self.workspace)
         return is_repaired
@@ -198,10 +204,10 @@ class Provisioner:
         record_revision(origin)
         self._after_download(plan)
 
-    def _after_download(self, plan: Plan) -> None:
+    def _after_download(self, plan: Plan, has_changed: bool = False) -> None:
         origin = plan.model.origin
-        model = replace(plan.model, origin=replace(origin, missing=(), download_bytes=0))
-        if plan.model.weights.estimated:
+        model = replace(plan.model, origin=replace(origin, missing=(), damaged=(), download_bytes=0))
+        if model.weights.estimated or (has_changed and model.weights.format != "gguf"):
             pinned = self.facts.settings.changed(revision=origin.commit, offline=True)
             model = replace(inspect_model(str(origin.repo), pinned)[0], origin=model.origin)
         if origin.repo == self.facts.models[0].origin.repo:

@@ -1,14 +1,16 @@
 """Finds damage in the files that Stoker fetched or made, and has them made again."""
 
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.backend import Environment, Needs
-from launcher.backend.installs import find_damage, remove_install
+from launcher.backend.installs import find_damage
 from launcher.errors import StokerError, during
+from launcher.models.hub_cache import is_hub_offline
 from launcher.models.model import Origin
 from launcher.provisioning import cache, store, verified
-from launcher.provisioning.checksums import is_large
 from launcher.provisioning.download import download
 from launcher.workspace import Workspace
 
@@ -20,13 +22,14 @@ def repair_download(origin: Origin, names: Iterable[str], workspace: Workspace) 
     if not (damaged := verified.find_damaged(origin, names, workspace)):
         return False
     message = f"{', '.join(damaged)} of {origin.name} in the Hub cache does not match the Hub's hash."
-    if settings.offline:
-        raise StokerError("weights-corrupt", message, "Run this once without --offline, to fetch it again.")
+    if settings.offline or is_hub_offline():
+        fix = "Run this once without --offline and HF_HUB_OFFLINE, to fetch it again."
+        raise StokerError("weights-corrupt", message, fix)
     workspace.reporter.warn(f"{message} Fetching it again.")
     for copy in list(store.copies_of(origin.name, origin.commit, settings.home)):
         store.discard(copy)
     for name in damaged:
-        if not is_large(origin.hub_files[name]):  # It may be an edit.
+        if not origin.hub_files[name].is_large:  # It may be an edit.
             kept = workspace.folder("replaced", origin.folder.parents[1].name) / Path(name).name
             kept.write_bytes((origin.folder / name).read_bytes())
             workspace.reporter.warn(f"The changed {name} is kept as {kept}.")
@@ -63,13 +66,33 @@ def repair_install(environment: Environment, needs: Needs, workspace: Workspace)
         fix = "Run this once without --no-install and --offline, and it is installed again."
         raise StokerError("install-damaged", message, fix)
     workspace.reporter.warn(f"{message} Installing it again.")
-    if folder.is_relative_to(settings.home):
-        remove_install(folder, workspace)
-    new = needs.install(workspace)
-    if new.folder and find_damage(
-        new.folder
-    ):  # Installed files are hard links, so the cache shares a change.
-        cache.remove_packages(settings.home)
-        remove_install(new.folder, workspace)
+    with _set_aside(folder, workspace):
         new = needs.install(workspace)
+        if new.folder and find_damage(
+            new.folder
+        ):  # Its files are hard links, so the cache shared the change.
+            cache.remove_packages(settings.home)
+            shutil.rmtree(new.folder)
+            new = needs.install(workspace)
     return new
+
+
+@contextmanager
+def _set_aside(folder: Path, workspace: Workspace) -> Iterator[None]:
+    """A damaged install may still serve other models, so it comes back if the new one fails."""
+    if not folder.is_relative_to(workspace.settings.home):  # A shared home is only read.
+        yield
+        return
+    with workspace.lock(workspace.folder("locks") / f"repair-{folder.name}", f"repairing {folder.name}"):
+        aside = workspace.folder("engines", f".damaged-{folder.name}")
+        try:
+            if folder.exists() and find_damage(folder):  # Another launcher may have rebuilt it meanwhile.
+                shutil.rmtree(aside / folder.name, ignore_errors=True)
+                folder.rename(aside / folder.name)
+            yield
+        except BaseException:
+            with suppress(OSError):
+                (aside / folder.name).rename(folder)
+            raise
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)

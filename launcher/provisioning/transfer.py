@@ -16,7 +16,7 @@ from launcher.errors import StokerError, during
 from launcher.models.hub_cache import PART_BYTES, PART_PROGRESS, progress_file, received_parts, storage_of
 from launcher.models.hub_requests import ANY_NETWORK_ERROR, Backoff, hub_errors, request_file
 from launcher.models.model import HubFile
-from launcher.provisioning.checksums import hash_files, hub_hash, is_hash
+from launcher.provisioning.checksums import hash_files
 from launcher.workers.messages import send
 
 CONNECTIONS = 8
@@ -70,7 +70,7 @@ class Transfer:
 
     def _matches(self) -> bool:
         blob = self._file.blob
-        return not is_hash(blob) or hash_files({self._path: hub_hash(self._file)})[self._path] == blob
+        return not self._file.has_hash or hash_files({self._path: self._file.new_hash()})[self._path] == blob
 
     def _rest(self, number: int) -> range:
         return self._parts[number][self._received[number] :]

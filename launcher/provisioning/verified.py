@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.files import digest, read_record, write_json
 from launcher.models.model import Origin
-from launcher.provisioning.checksums import hash_files, hub_hash, is_hash, is_large
+from launcher.provisioning.checksums import hash_files
 from launcher.units import size
 from launcher.workspace import Workspace
 
@@ -18,7 +18,7 @@ def unverified(origin: Origin, home: Path) -> list[str]:
     return [
         name
         for name, file in origin.hub_files.items()
-        if is_large(file)
+        if file.is_large
         and (origin.folder / name).exists()
         and known.get(file.blob) != _stamp(origin.folder / name)
     ]
@@ -26,12 +26,12 @@ def unverified(origin: Origin, home: Path) -> list[str]:
 
 def find_damaged(origin: Origin, names: Iterable[str], workspace: Workspace) -> list[str]:
     present = (name for name in names if (origin.folder / name).exists())
-    files = {name: origin.hub_files[name] for name in present if is_hash(origin.hub_files[name].blob)}
+    files = {name: origin.hub_files[name] for name in present if origin.hub_files[name].has_hash}
     if not files:
         return []
     title = f"Checking {origin.name} against the Hub's hashes ({size(sum(f.size for f in files.values()))})"
     with workspace.reporter.stage("verify", title):
-        found = hash_files({origin.folder / name: hub_hash(file) for name, file in files.items()})
+        found = hash_files({origin.folder / name: file.new_hash() for name, file in files.items()})
     whole = [name for name, file in files.items() if found[origin.folder / name] == file.blob]
     damaged = [name for name in files if name not in whole]
     remember(origin, whole, workspace.settings.home, damaged)

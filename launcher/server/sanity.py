@@ -2,12 +2,14 @@
 
 The trials are plain text, so they need no chat tuning, knowledge or particular language. Repeating a line
 shows that attention and positions work. Counting shows that the tokens mean what the model learned.
+Some chat models write nonsense outside their template, so a failed trial is put again as a request in a chat.
 """
 
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,11 @@ from launcher.server.readiness import BAD_REPLY, request
 LEAST_PROBABILITY = 0.08
 ALTERNATIVES = 5
 NOT_A_NUMBER = re.compile(r"\bnan\b", re.I)
-GREETING = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+CHAT_TOKENS = 96
+
+Step = tuple[
+    str, float, Mapping[str, float]
+]  # the written token, its log-probability, and the likeliest ones
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,28 @@ class Trial:
     prompt: str
     expected: str
     tokens: int
+    request: str  # the same, in a chat
+    answer: str  # a pattern; the model's reasoning counts too
 
 
 LINE = "lamp river seven cloud stone bread window tiger"
 TRIALS = (
-    Trial("repeat a line", f"{LINE}\n{LINE}\nlamp river", " seven cloud stone", tokens=4),
-    Trial("count to 7", "1, 2, 3, 4, 5, 6,", " 7", tokens=2),
+    Trial(
+        "repeat a line",
+        prompt=f"{LINE}\n{LINE}\nlamp river",
+        expected=" seven cloud stone",
+        tokens=4,
+        request=f"Repeat this line: {LINE}",
+        answer=LINE.replace(" ", r"\W+"),
+    ),
+    Trial(
+        "count to 7",
+        prompt="1, 2, 3, 4, 5, 6,",
+        expected=" 7",
+        tokens=2,
+        request="Count from 1 to 9.",
+        answer=r"5\W+6\W+7",
+    ),
 )
 
 
@@ -67,31 +89,38 @@ def doubtful(message: str, doubts: list[str], **details: str) -> StokerError:
 
 
 def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
-    doubts, refusals, choices = [], [], []
-    try:
-        _generate(upstream, "/v1/chat/completions", GREETING, timeout)
-    except _Refused as refusal:
-        is_template = "template" in str(refusal).lower()
-        if is_template and not needs_chat:
-            doubts.append(f"it cannot chat: {refusal}")
-        elif is_template or refusal.status >= 500:
-            raise NotSane("chat-template-broken" if is_template else "engine-failed", str(refusal)) from None
-        refusals.append(refusal)  # Or the context is too short for the template.
+    chat_refusal = _greet(upstream, timeout, needs_chat)
+    doubts, choices, replies = list[str](), [], []
     for trial in TRIALS:
         try:
             choices.append(choice := _complete(upstream, trial, timeout))
+            doubt = judge(trial, choice)
         except _Refused as refusal:
-            refusals.append(refusal)
-            doubts.append(f"it could not be asked to {trial.task}: {refusal}")
-        else:
-            doubts += filter(None, [judge(trial, choice)])
-    if len(refusals) > len(TRIALS):
-        raise NotSane("engine-failed", str(refusals[0]))
+            doubt = f"it could not be asked to {trial.task}: {refusal}"
+        if doubt and not doubts:
+            with suppress(_Refused):
+                replies.append(_chat(upstream, trial.request, CHAT_TOKENS, timeout))
+                doubt = None if re.search(trial.answer, replies[-1], re.I) else doubt
+        doubts += [doubt] if doubt else []
+    if chat_refusal and not choices:
+        raise NotSane("engine-failed", str(chat_refusal))
     # Without log-probabilities, NaN shows only as one and the same token, whatever the prompt.
-    texts = [choice.get("text") or "" for choice in choices]
-    if len(texts) == len(TRIALS) and not any(map(_steps, choices)) and len(set("".join(texts))) <= 1:
-        raise NotSane("dtype-overflow", f"it wrote only {', '.join(map(repr, texts))}")
+    texts = [*(choice.get("text") or "" for choice in choices), *replies]
+    if doubts and len(texts) > 1 and not any(map(_steps, choices)) and len(set("".join(texts))) <= 1:
+        raise NotSane("dtype-overflow", f"it wrote only {', '.join(repr(text[:8]) for text in texts)}")
     return doubts
+
+
+def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | None:
+    """Returns a refusal that is no fault, such as for a context shorter than the template."""
+    try:
+        _chat(upstream, "Hello", 1, timeout)
+    except _Refused as refusal:
+        is_template = "template" in str(refusal).lower()
+        if needs_chat if is_template else refusal.status >= 500:
+            raise NotSane("chat-template-broken" if is_template else "engine-failed", str(refusal)) from None
+        return refusal
+    return None
 
 
 def judge(trial: Trial, choice: Mapping[str, Any]) -> str | None:
@@ -105,14 +134,18 @@ def judge(trial: Trial, choice: Mapping[str, Any]) -> str | None:
     return None if written and (written.startswith(expected) or expected.startswith(written)) else wrong
 
 
-def _probabilities(steps: list[tuple[str, Mapping[str, float]]], expected: str) -> Iterator[float]:
+def _probabilities(steps: list[Step], expected: str) -> Iterator[float]:
     """Of going on rightly, at each step up to the first wrong one. White space is passed over."""
-    for token, alternatives in steps:
+    for token, logprob, alternatives in steps:
         if not expected:
             return
-        if token.isspace():
+        if not _letters(token):
             continue
-        yield sum(math.exp(value) for other, value in alternatives.items() if _fits(other, expected))
+        # Tokens that differ only in their space may share one entry, so the written one is taken as given.
+        fitting = (
+            value for other, value in {**alternatives, token: logprob}.items() if _fits(other, expected)
+        )
+        yield sum(map(math.exp, fitting))
         if not _fits(token, expected):
             return
         expected = expected[len(_letters(token)) :]
@@ -121,20 +154,29 @@ def _probabilities(steps: list[tuple[str, Mapping[str, float]]], expected: str) 
 def _fits(token: str, expected: str) -> bool:
     """Some tokenizers write the space before a digit as a token of its own."""
     letters = _letters(token)
-    return (expected.startswith(letters) or letters.startswith(expected)) if letters else token == " "
+    return (
+        (expected.startswith(letters) or letters.startswith(expected))
+        if letters
+        else token in (" ", "Ġ", "▁")
+    )
 
 
 def _letters(text: str) -> str:
     return re.sub(r"[\sĠ▁]", "", text)  # Some engines show a token's space as its vocabulary spells it.
 
 
-def _steps(choice: Mapping[str, Any]) -> list[tuple[str, Mapping[str, float]]]:
-    """Each token that was written, with the likeliest ones and their log-probabilities."""
+def _steps(choice: Mapping[str, Any]) -> list[Step]:
     found = choice.get("logprobs") or {}
     if any(value is None or math.isnan(value) for value in found.get("token_logprobs") or ()):
         raise NotSane("dtype-overflow", "its log-probabilities are NaN")
-    steps = zip(found.get("tokens") or (), found.get("top_logprobs") or (), strict=False)
-    return [(token, alternatives) for token, alternatives in steps if alternatives]
+    columns = (found.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+    return [(token, logprob, others or {}) for token, logprob, others in zip(*columns, strict=False)]
+
+
+def _chat(upstream: Upstream, text: str, tokens: int, timeout: float) -> str:
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens}
+    message = _generate(upstream, "/v1/chat/completions", body, timeout).get("message") or {}
+    return "".join(message.get(key) or "" for key in ("reasoning_content", "reasoning", "content"))
 
 
 def _complete(upstream: Upstream, trial: Trial, timeout: float) -> dict[str, Any]:

@@ -138,6 +138,15 @@ def test_a_cached_file_that_cannot_even_be_read_is_replaced(hub, model, serve, d
 
 
 @slow
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_a_small_cached_file_that_is_cut_short_is_replaced(hub, model, serve, name):
+    succeed("prepare", "org/tiny")
+    cached(hub, name).write_text("{")
+    assert serve("org/tiny").ready["sanity"] == "ok"
+    assert cached(hub, name).read_text() == (model / name).read_text()
+
+
+@slow
 def test_an_edit_in_the_cache_is_left_alone_while_it_works_and_kept_when_it_does_not(hub, model, serve, home):
     succeed("prepare", "org/tiny")
     cached(hub, "config.json").write_text(edited := (model / "config.json").read_text() + "\n")

@@ -50,6 +50,18 @@ def test_a_start_rebuilds_a_damaged_install_unless_that_is_forbidden(model, home
     assert serve(model).log.count("Installing it again") == 1
 
 
+def test_a_damaged_install_stays_if_no_new_one_can_be_made(model, home, tmp_path):
+    succeed("install", "scripted")
+    damage_install(home, "file")
+    for folder in (tmp_path / "wheels", home / "packages"):
+        shutil.rmtree(folder)
+    assert (run("install", "scripted").code != 0, state(), len(list(home.glob("engines/*")))) == (
+        True,
+        "damaged",
+        1,
+    )
+
+
 @pytest.mark.parametrize("how", ["written", "silently", "truncated", "silently, before checksums"])
 def test_a_damaged_prepared_copy_is_made_again(model, home, serve, how):
     succeed("prepare", model)

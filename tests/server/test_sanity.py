@@ -40,6 +40,9 @@ def answer(*steps):
     ("trial", "choice", "passes"),
     [
         (COUNT, answer({" ": 0.9}, {"7": 0.9}), True),
+        (COUNT, answer({"": 0.9}, {"7": 0.9}), True),  # SentencePiece's space, decoded alone
+        (COUNT, answer({"▁": 0.9}, {"7": 0.9}), True),
+        (COUNT, {"logprobs": {"tokens": ["7"], "token_logprobs": [-0.1], "top_logprobs": [{"7": -9}]}}, True),
         (COUNT, answer({"▁7": 0.9}, {"!": 0.9}), True),
         (COUNT, answer({" and": 0.5, " 7": 0.3}), True),
         (COUNT, answer({" and": 0.5, " 7": 0.01}), False),
@@ -73,6 +76,11 @@ def test_a_test_model_is_served_as_doubtful_after_one_start(serve, home, tiny):
         [],
     )
     assert 'stoker_sanity_info{sanity="doubtful"} 1' in server.request("/metrics").text
+
+
+@slow
+def test_a_model_that_works_only_inside_its_template_is_sound(serve, tiny):
+    assert serve(tiny, "--strict", env=scripted("chat")).ready["sanity"] == "ok"
 
 
 @slow

@@ -106,7 +106,9 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         word = detail if act == "say" else "word "
         count, is_chat = min(body.get("max_tokens", 2), 10**6), "chat" in self.path
-        if act != "say" and (known := continuation(body.get("prompt"))):
+        if act == "chat":
+            word, count = f"{body['messages'][0]['content']} 5, 6, 7" if is_chat else "", 1
+        elif act != "say" and (known := continuation(body.get("prompt"))):
             word, count = known, 1
         usage = {"prompt_tokens": 3, "completion_tokens": count}
         if body.get("block") is True:
