@@ -221,15 +221,8 @@ _ALL = (
         varies_by_engine=True,
     ),
     _model(
-        "chat-template-broken",
-        "The chat template cannot render a single user message.",
-        "Put a working chat_template.jinja into a copy of the model. If the template only needs further "
-        "inputs, --force serves it as it is.",
-        varies_by_engine=True,
-    ),
-    _model(
         "tokenizer-broken",
-        "The model's tokenizer is missing, damaged or written for another version of the library.",
+        "The model's tokenizer or chat template is missing, damaged or written for another version of the library.",
         "Download the tokenizer files again, taking them from the base model if there are none, or choose "
         "another engine with --backend.",
         varies_by_engine=True,

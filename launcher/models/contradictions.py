@@ -6,7 +6,7 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.models.config import Config
 from launcher.models.model import Model
-from launcher.models.rendering import why_not_rendered
+from launcher.models.rendering import LEFT_OUT, why_not_rendered
 from launcher.models.source import HEADER_LIMIT, Source
 
 ANYWAY = "--force serves it as it is."
@@ -22,9 +22,12 @@ def require_consistent(model: Model, source: Source) -> None:
         message = f"{name} has weights for {stored} layers, and its config uses only {used}."
         fix = f"Restore the config that came with the weights, or set its layers to {stored}. {ANYWAY}"
         raise StokerError("config-invalid", message, fix)
-    if model.default_template and (why := why_not_rendered(model.default_template)):
+    why = model.default_template and why_not_rendered(model.default_template)
+    is_placeholder = source.sizes.get("tokenizer.json", FEWEST_TOKENS) < FEWEST_TOKENS
+    if why and not (why == LEFT_OUT and is_placeholder):
         message = f"The chat template of {name} cannot render one user message: {why}."
-        raise StokerError("chat-template-broken", message)
+        fix = f"Put a working chat_template.jinja into a copy of the model. Or {ANYWAY}"
+        raise StokerError("tokenizer-broken", message, fix)
     require_matching_tokenizer(model, source)
 
 

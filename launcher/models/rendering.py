@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from launcher.process.probe import in_background
 
 SECONDS = 10
+LEFT_OUT = "it leaves the message out"
 QUESTION = "What is a stoker?"
 CONTENTS = (QUESTION, [{"type": "text", "text": QUESTION}])  # A vision model's may take only the second.
 SPECIAL_TOKENS = {f"{kind}_token": f"<{kind}>" for kind in "bos eos unk sep pad cls mask".split()}
@@ -44,7 +45,7 @@ def _try_contents(template: str) -> str | None:
             continue
         if QUESTION in text:
             return None
-        faults.append("it leaves the message out")
+        faults.append(LEFT_OUT)
     return faults[0]
 
 

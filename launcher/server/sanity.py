@@ -118,7 +118,7 @@ def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | N
     except _Refused as refusal:
         is_template = "template" in str(refusal).lower()
         if needs_chat if is_template else refusal.status >= 500:
-            raise NotSane("chat-template-broken" if is_template else "engine-failed", str(refusal)) from None
+            raise NotSane("tokenizer-broken" if is_template else "engine-failed", str(refusal)) from None
         return refusal
     return None
 

@@ -268,7 +268,7 @@ def test_a_broken_chat_template_is_never_ready_and_starts_no_build(home, engine_
     model = shutil.copytree(smollm, tmp_path / "model")
     (model / "chat_template.jinja").write_text("{{ messages }")
     result = run(model, "--engine-python", engine_python, "--port", "0", "--json")
-    assert (result.code, result.error["cause"], "Trying" in result.err) == (4, "tokenizer-broken", False)
+    assert (result.code, result.error["cause"], "Trying" in result.err) == (3, "tokenizer-broken", False)
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])

@@ -89,9 +89,15 @@ def test_a_wrong_tokenizer_on_the_hub_is_refused_before_the_weights_are_fetched(
     assert (error["cause"], "model.safetensors" in hub.downloaded) == ("tokenizer-broken", False)
 
 
-@pytest.mark.parametrize("template", ["{{ raise_exception('No') }}", "{% if %}", "{{ a.b.c }}", "Hello"])
+@pytest.mark.parametrize("template", ["{{ raise_exception('No') }}", "{% if %}", "{{ a.b.c }}"])
 def test_a_template_that_cannot_render_a_message(tmp_path, template):
-    assert refusal(write_model(tmp_path, chat_template=template))["cause"] == "chat-template-broken"
+    assert refusal(write_model(tmp_path, chat_template=template))["cause"] == "tokenizer-broken"
+
+
+def test_a_template_that_leaves_the_message_out_is_refused_unless_all_is_a_placeholder(tmp_path):
+    (with_tokenizer(tmp_path / "real", 1000, {}) / "chat_template.jinja").write_text("Hello")
+    assert refusal(tmp_path / "real")["cause"] == "tokenizer-broken"
+    assert refusal(write_model(tmp_path / "hollow", chat_template="Hello")) is None
 
 
 def test_only_the_default_of_several_templates_must_render(tmp_path):

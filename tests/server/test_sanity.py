@@ -111,7 +111,7 @@ def test_doubt_tries_a_safer_dtype_then_the_next_engine(serve, home, useful, fir
     [
         ("10 of 30 layers", "transformers", "config-invalid"),
         ("GPT-2's tokenizer", "transformers", "tokenizer-broken"),
-        ("a template that raises", "llamacpp", "chat-template-broken"),
+        ("a template that raises", "llamacpp", "tokenizer-broken"),
         ("rope_theta 10", "transformers", "sanity-doubtful"),
         ("40 MiB zeroed", "llamacpp", "sanity-doubtful"),
     ],

@@ -141,7 +141,7 @@ def test_a_failed_download_is_not_blamed_on_the_engine(home, hub, tmp_path, faul
     env = hub.env | scripted(second="healthy") | cache
     result = run("org/tiny", "--port", "0", "--stall-timeout", "3", "--json", env=env)
     assert (result.code, result.error["cause"], result.error["phase"]) == (code, cause, "download")
-    assert (result.err.count("Downloading org/tiny (") > 0, "Trying" in result.err) == (True, False)
+    assert ("Downloading" in result.err, "Trying" in result.err) == (fault == "stall", False)
 
 
 @slow
