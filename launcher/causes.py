@@ -222,7 +222,7 @@ _ALL = (
     ),
     _model(
         "tokenizer-broken",
-        "The model's tokenizer or chat template is missing, damaged or written for another version of the library.",
+        "The model's tokenizer or chat template is missing, damaged or written for another library.",
         "Download the tokenizer files again, taking them from the base model if there are none, or choose "
         "another engine with --backend.",
         varies_by_engine=True,

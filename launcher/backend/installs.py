@@ -37,7 +37,7 @@ def install_once(folder: Path, workspace: Workspace, fill: Callable[[], dict[str
             try:
                 with in_use(folder), in_use(workspace.folder("packages")):
                     record = EMPTY_RECORD | fill()
-                    if "python" not in record["packages"]:  # Python's packages list their own files.
+                    if not _is_venv(folder):  # Its packages list their own files.
                         write_json(folder / FILE_LIST, {"format": FORMAT, "files": _list_files(folder)})
                     write_json(folder / RECORD, record)
             except BaseException:
@@ -67,7 +67,7 @@ def find_damage(folder: Path) -> str | None:
                 if len(row) == 3 and row[2].isdecimal() and not row[0].endswith(".pyc"):
                     # Two packages may both bring a file, and then either's size is right.
                     sizes.setdefault(os.path.join(listing.parents[1], row[0]), set()).add(int(row[2]))
-    if lost := sorted(set(record["packages"]) - packages if "python" in record["packages"] else ()):
+    if lost := sorted(set(record["packages"]) - packages if _is_venv(folder) else ()):
         return f"the package {lost[0]} is gone"
     for path, expected in sizes.items():
         if not os.path.exists(path):
@@ -75,6 +75,10 @@ def find_damage(folder: Path) -> str | None:
         if os.path.getsize(path) not in expected:
             return f"{os.path.relpath(path, folder)} has changed"
     return None
+
+
+def _is_venv(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists()
 
 
 def _list_files(folder: Path) -> dict[str, int]:
