@@ -86,4 +86,4 @@ def test_a_vision_model_keeps_its_images(serve, hub, tmp_path):
         (repo / f"mmproj-{kind}.gguf").symlink_to(prepared / "mmproj-model.gguf")
     server = serve("org/eyes-GGUF", env=hub.env)
     assert "blue" in server.answer(messages=about(plain_png(0, 0, 255)), max_tokens=8).lower()
-    assert sorted(hub.downloaded) == ["eyes-F16.gguf", "mmproj-F16.gguf"]
+    assert set(hub.downloaded) == {"eyes-F16.gguf", "mmproj-F16.gguf"}

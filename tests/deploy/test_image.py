@@ -115,5 +115,6 @@ def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
         assert sh("podman", "inspect", "--format={{.State.ExitCode}}", name) == "0\n"
     finally:
         sh("podman", "rm", "--force", name)
-    assert podman_run(server, "--rm", more=["--context", "99999"]).returncode == 3
+    too_long = ["--context", "99999", "--cache-tokens", "99999"]
+    assert podman_run(server, "--rm", more=too_long).returncode == 3
     assert (tmp_path / "ending").read_text().startswith("context-too-long")

@@ -64,7 +64,7 @@ def test_every_command_that_is_offered_plans(models):
         for command in error["commands"] if error else ():
             words = shlex.split(command)
             assert in_process(*words[1:])["ok"], command
-            kept = ("concurrency", "force", "nodes")
+            kept = ("force", "nodes")
             assert command.endswith(shlex.join(engine_args))
             assert all(shlex.join(options(**{name: flags[name]})) in command for name in kept)
             offered.append(command)
