@@ -30,6 +30,7 @@ QUANTIZED_TYPES = {"8bit": "Q8_0", "6bit": "Q6_K", "5bit": "Q5_K_M", "4bit": "Q4
 UNPACKED_FORMATS = ("float-quantized", "int-quantized", "pack-quantized")  # of compressed-tensors
 # transformers saves these without their multi-token prediction heads, and the converter must then be told.
 WITH_PREDICTION_HEADS = ("qwen3_5", "qwen3_next")
+WITH_OLD_CONFIG_KEYS = ("gpt_neox",)  # The converter reads rotary_pct, which transformers 5 renames.
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class GgufConverter:
     @classmethod
     def for_job(cls, job: Job) -> "GgufConverter":
         _require_convertible(job)
-        extra = "transformers4" if common.has_old_code(job.model) else "transformers"
-        accepts = ("torch>=2.6", "transformers>=4.57", "sentencepiece", "protobuf", "requests")
+        has_old_keys = job.model.model_type in WITH_OLD_CONFIG_KEYS
+        extra = "transformers4" if has_old_keys or common.has_old_code(job.model) else "transformers"
+        library = "transformers>=4.57,<5" if has_old_keys else "transformers>=4.57"
+        accepts = ("torch>=2.6", library, "sentencepiece", "protobuf", "requests")
         python = PythonNeeds.for_tool(job, extra, accepts)
         expects_heads = job.model.text_type.startswith(WITH_PREDICTION_HEADS)
         return cls((python, Source()), expects_heads, has_projector(job.model))
