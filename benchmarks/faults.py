@@ -1,12 +1,13 @@
 """Seeded rounds that kill or stop the launcher, a keeper or its child at a random moment."""
 
 import tempfile
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import commands, note, publish
-from support.faults import STEPS, play_round, play_round_in_step
+from support.faults import STEPS, Round, play_round, play_round_in_step
 from support.models import write_model
 
 ROUNDS = 1000
@@ -16,12 +17,15 @@ MOMENTS = ("start", "start", *STEPS)
 
 def play(seed):
     step = MOMENTS[seed % len(MOMENTS)]
-    with tempfile.TemporaryDirectory() as folder:
-        if step in STEPS:
-            outcome = play_round_in_step(seed, step, Path(folder))
-        else:
-            env = {**commands.scripted("talk:0.4"), "STOKER_HOME": folder}
-            outcome = play_round(seed, write_model(Path(folder, "model")), env=env, latest=5)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if step in STEPS:
+                outcome = play_round_in_step(seed, step, Path(folder))
+            else:
+                env = {**commands.scripted("talk:0.4"), "STOKER_HOME": folder}
+                outcome = play_round(seed, write_model(Path(folder, "model")), env=env, latest=5)
+    except Exception:  # It counts as failed, and the other rounds are not lost.
+        outcome = Round("unknown", "unknown", [traceback.format_exc()])
     if outcome.problems or seed % 50 == 0:
         note(seed, step, outcome)
     return outcome

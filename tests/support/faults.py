@@ -103,15 +103,15 @@ def _send_signal(server, victim, number):
             server.process.send_signal(signal.SIGCONT)
         return
 
-    def find():
-        with suppress(psutil.Error):
-            keepers = [
-                child for child in server.descendants if "keeper" in child.cmdline() and child.children()
-            ]
-            return keepers and (keepers[0] if victim == "keeper" else keepers[0].children()[0])
+    def was_sent():
+        with suppress(psutil.Error):  # A short step may end first. Then the next one gets the signal.
+            for keeper in server.descendants:
+                if "keeper" in keeper.cmdline() and (children := keeper.children()):
+                    (keeper if victim == "keeper" else children[0]).send_signal(number)
+                    return True
+        return False
 
-    with suppress(psutil.NoSuchProcess):
-        eventually(find).send_signal(number)
+    eventually(was_sent)
 
 
 def _keep_asking(server, done):
