@@ -40,3 +40,9 @@ def received_parts(repo: str, blob: str) -> list[int]:
         if progress.with_name(blob).exists():
             return [received for (received,) in PART_PROGRESS.iter_unpack(progress.read_bytes())]
     return []
+
+
+def discard_parts(repo: str, blob: str) -> None:
+    progress = progress_file(repo, blob)
+    progress.with_name(blob).unlink(missing_ok=True)
+    progress.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.errors import during
 from launcher.files import write_atomically
-from launcher.models.hub_cache import PARTIAL, hub_cache, received_parts, storage_of
+from launcher.models.hub_cache import PARTIAL, discard_parts, hub_cache, received_parts, storage_of
 from launcher.models.model import HubFile, Origin
 from launcher.process.kept import python_module
 from launcher.process.task import run_task
@@ -34,8 +34,15 @@ def download(
             for name, file in files.items()
             if again or not ((origin.folder / name).exists() or (storage / "blobs" / file.blob).exists())
         }
-        if absent:
-            _transfer(origin, absent, title, workspace)
+        # Cleaning up comes before the links, so that a kill before it leads the next start back here.
+        try:
+            if absent:
+                _transfer(origin, absent, title, workspace)
+            for file in files.values():
+                discard_parts(repo, file.blob)
+        finally:
+            with suppress(OSError):  # It stays while it holds anything.
+                (storage / PARTIAL).rmdir()
         for name, file in files.items():
             if again or not (origin.folder / name).exists():
                 _link(origin.folder / name, storage / "blobs" / file.blob)
@@ -62,15 +69,9 @@ def _transfer(origin: Origin, files: Mapping[str, HubFile], title: str, workspac
     unfinished = storage_of(repo) / PARTIAL
     for folder in (unfinished, unfinished.with_name("blobs")):
         folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with in_use(unfinished), workspace.reporter.stage("download", f"{title} ({amount})", total) as stage:
-            stage.done = before
-            run_task(
-                command, workspace, stage, cause="hub-unreachable", env={"HF_HUB_DISABLE_TELEMETRY": "1"}
-            )
-    finally:
-        with suppress(OSError):  # It stays while it holds anything.
-            unfinished.rmdir()
+    with in_use(unfinished), workspace.reporter.stage("download", f"{title} ({amount})", total) as stage:
+        stage.done = before
+        run_task(command, workspace, stage, cause="hub-unreachable", env={"HF_HUB_DISABLE_TELEMETRY": "1"})
 
 
 def _link(path: Path, blob: Path) -> None:

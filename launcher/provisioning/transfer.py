@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import StokerError, during
-from launcher.models.hub_cache import PART_BYTES, PART_PROGRESS, progress_file, received_parts, storage_of
+from launcher.models.hub_cache import (
+    PART_BYTES,
+    PART_PROGRESS,
+    discard_parts,
+    progress_file,
+    received_parts,
+    storage_of,
+)
 from launcher.models.hub_requests import ANY_NETWORK_ERROR, Backoff, hub_errors, request_file
 from launcher.models.model import HubFile
 from launcher.provisioning.checksums import hash_files
@@ -58,8 +65,7 @@ class Transfer:
                     os.fsync(file.fileno())
                 self._path.replace(storage_of(self._repo.name) / "blobs" / self._file.blob)
                 return self._progress_path.unlink()
-        self._path.unlink()
-        self._progress_path.unlink()
+        discard_parts(self._repo.name, self._file.blob)
         message = f"{self._name} of {self._repo.name} arrived {ATTEMPTS} times, never with the Hub's hash."
         raise StokerError("download-corrupt", message)
 

@@ -68,6 +68,20 @@ def test_killed_five_times_it_fetches_little_twice_and_leaves_nothing(hub, model
 
 
 @slow
+@pytest.mark.parametrize("has_progress_file", [True, False])
+def test_killed_just_after_the_last_file_arrived_it_leaves_nothing(hub, model, has_progress_file):
+    succeed("prepare", "org/tiny")
+    (unfinished := storage(hub) / "stoker-partial-1").mkdir()
+    if has_progress_file:
+        (unfinished / f"{cached(hub).resolve().name}.progress").write_bytes(bytes(8))
+    cached(hub).unlink()
+    hub.downloaded.clear()
+    succeed("prepare", "org/tiny")
+    assert WEIGHTS not in hub.downloaded
+    assert_whole(hub, model)
+
+
+@slow
 def test_serve_cache_clears_an_unfinished_download_and_only_ours(hub, model, spawn):
     kill_after(hub, spawn, 2**22)
     (theirs := storage(hub) / "blobs/abc.incomplete").touch()
