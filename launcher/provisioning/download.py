@@ -49,13 +49,14 @@ def download(
     verified.remember(origin, absent, workspace.settings.home)
 
 
-@during("download")
 def record_revision(origin: Origin) -> None:
     """Last, so that a branch leads to its older snapshot until the new one is whole."""
     if origin.revision and origin.commit and origin.revision != origin.commit:
         ref = storage_of(str(origin.repo)) / "refs" / origin.revision
-        ref.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(ref, origin.commit)
+        with suppress(OSError):  # A read-only cache serves without it.
+            if not ref.is_file() or ref.read_text() != origin.commit:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(ref, origin.commit)
 
 
 def _transfer(origin: Origin, files: Mapping[str, HubFile], title: str, workspace: Workspace) -> None:

@@ -84,6 +84,7 @@ class Provisioner:
                 self._download(plan, partial(self._install_all, plan) if with_engine else lambda: None)
                 plan = self.plan()
                 continue
+            record_revision(origin)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
             with during("download"):
@@ -201,7 +202,6 @@ class Provisioner:
         finally:
             background.cancelled.set()
             wait([fetching], STOP_SECONDS)
-        record_revision(origin)
         self._after_download(plan)
 
     def _after_download(self, plan: Plan, has_changed: bool = False) -> None:

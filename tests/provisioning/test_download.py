@@ -82,6 +82,14 @@ def test_killed_just_after_the_last_file_arrived_it_leaves_nothing(hub, model, h
 
 
 @slow
+def test_killed_before_the_branch_was_recorded_the_next_start_records_it(hub, model):
+    succeed("prepare", "org/tiny")
+    (storage(hub) / "refs/main").unlink()
+    succeed("prepare", "org/tiny")
+    assert succeed("plan", "org/tiny", "--offline")["download_bytes"] == 0
+
+
+@slow
 def test_serve_cache_clears_an_unfinished_download_and_only_ours(hub, model, spawn):
     kill_after(hub, spawn, 2**22)
     (theirs := storage(hub) / "blobs/abc.incomplete").touch()
