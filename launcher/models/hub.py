@@ -141,9 +141,11 @@ def _from_cache(text: str, repo: str, revision: str) -> HubSource | None:
 def _from_hub(text: str, repo: str, revision: str) -> HubSource:
     api = hub.HfApi()
     commit = str(api.model_info(repo, revision=revision, expand=["sha"], timeout=TIMEOUT).sha)
+    # By name, since some mirrors list a commit only in part, or not at all.
+    # If the branch moves between the two requests, the download's hash check notices.
     files = {
         entry.path: HubFile(entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
+        for entry in api.list_repo_tree(repo, revision=revision, recursive=True)
         if isinstance(entry, hub.RepoFile)
     }
     # All of these become paths in the cache.

@@ -192,6 +192,13 @@ def test_a_busy_hub_is_asked_again_in_the_plan_and_in_the_download(hub, model):
     assert_whole(hub, model)
 
 
+@slow
+def test_a_mirror_that_lists_only_branches_gives_the_whole_model(hub, model):
+    hub.refusals = [(f"/tree/{COMMIT}", 404, {})]
+    succeed("prepare", "org/tiny")
+    assert_whole(hub, model)
+
+
 def test_a_pause_too_long_for_a_plan_is_refused_at_once(hub, model):
     hub.refusals = [("/revision/", 429, {"Retry-After": formatdate(time.time() + 3000, usegmt=True)})]
     error = run("plan", "org/tiny", "--json").error

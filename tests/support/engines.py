@@ -10,6 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from launcher.backend.python.pip_settings import pip_settings, uv_variables
+from launcher.files import write_atomically
 from support.commands import CACHE, TIMEOUT, succeed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,13 +26,17 @@ def install(*arguments):
 
 
 def snapshot(repo):
-    from huggingface_hub import snapshot_download
+    """Not `snapshot_download`: it lists files by commit, which some mirrors do only in part."""
+    from huggingface_hub import hf_hub_download, list_repo_files, model_info
 
-    return Path(
-        snapshot_download(
-            repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"]
-        )
-    )
+    commit = model_info(repo).sha
+    for name in list_repo_files(repo):
+        if "/" not in name and name.endswith((".json", ".txt")):
+            hf_hub_download(repo, name, revision=commit)
+    folder = Path(hf_hub_download(repo, "model.safetensors", revision=commit)).parent
+    (refs := folder.parent.with_name("refs")).mkdir(exist_ok=True)
+    write_atomically(refs / "main", commit)  # for the tests that name the model offline
+    return folder
 
 
 def in_torch(python, function, *arguments, tools="torch_tools.py"):
