@@ -3,8 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from launcher.workspace import Workspace
 SHORTEST_QUEUE = 256
 WAITING_FOR_EACH_RUNNING = 4
 SHORTEST_ENGINE_KEEP_ALIVE = 5  # uvicorn's and llama.cpp's; reusing an older connection races with its close
+SEND_ATTEMPTS = 3
 
 T = TypeVar("T")
 
@@ -123,7 +124,7 @@ class EngineProxy:
             data, headers = encode(body), {"X-Request-Id": request[REQUEST_ID]}
             send = partial(session.post, upstream.url + route, data=data, headers=headers)
             for reservation in self._reservations(body, len(data)):
-                async with reservation, await self.from_engine(send()) as reply:
+                async with reservation, await self.from_engine(_send_until_taken(send)) as reply:
                     if reply.status == 200:
                         yield reply
                         return
@@ -171,6 +172,14 @@ class EngineProxy:
                 yield whole + separator
         if unfinished.strip():
             yield unfinished + b"\n\n"
+
+
+async def _send_until_taken(send: Callable[[], Awaitable[T]]) -> T:
+    """Some builds of llama.cpp close a connection after a stream, unannounced, while we reuse it."""
+    for _ in range(SEND_ATTEMPTS - 1):
+        with suppress(aiohttp.ClientConnectionError):
+            return await send()
+    return await send()
 
 
 def _matches(pattern: str | None, text: bytes) -> bool:

@@ -63,6 +63,11 @@ def test_a_stream_that_just_ends_gets_an_error_event(server):
     assert server.chat(stream=True, cut=True).events[-1]["error"]["code"] == "engine_failed"
 
 
+def test_a_connection_that_the_engine_closes_between_requests_is_no_failure(tiny, serve):
+    server = serve(tiny, env=scripted())
+    assert [server.chat(hang_up=True).status for _ in range(3)] == [200] * 3
+
+
 def test_what_the_engine_lacks_is_a_400_that_names_one_that_has_it(server):
     for reply in (
         server.chat(response_format={"type": "json_object"}),

@@ -95,6 +95,7 @@ def continuation(prompt):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    hangs_up = False
 
     def log_message(self, *_):
         pass
@@ -104,6 +105,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.hangs_up:
+            raise ConnectionAbortedError
+        self.hangs_up = body.get("hang_up") is True
         word = detail if act == "say" else "word "
         count, is_chat = min(body.get("max_tokens", 2), 10**6), "chat" in self.path
         if act == "chat":
