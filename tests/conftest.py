@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from support import commands, models
 from support.hub import FakeHub
 
+# With this set, each of thousands of processes would compile the same modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -29,6 +31,13 @@ def pytest_configure(config):
     if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), worker["workercount"]
         os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) % len(cores) :: count])
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick subset is spared the imports of files that are slow as a whole."""
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.slow\n" in collection_path.read_text() or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -33,6 +33,7 @@ def test_pips_settings_reach_uv(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_no_install_refuses_and_a_named_python_must_have_the_engine(home, tiny):
     assert (
         run(tiny, "--no-install", "--backend", "transformers", "--port", "0", "--json").error["cause"]

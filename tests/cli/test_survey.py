@@ -6,6 +6,8 @@ from support.models import EIGHT_B, SEVENTY_B, write_model
 
 from launcher.hardware.profiles import built_in
 
+pytestmark = pytest.mark.slow
+
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4}, "torch_dtype": "float16"}
 
 
@@ -33,7 +35,6 @@ def test_the_table_goes_from_small_to_large_whatever_files_are_around(home, tmp_
     assert {"bfloat16", "32768"} <= set(rows["b200"].split())
 
 
-@pytest.mark.slow
 def test_the_hub_is_asked_no_more_than_for_one_machine(hub, home, tmp_path):
     hub.repos["org/medium"] = write_model(tmp_path / "medium", **EIGHT_B)
     hub.repos["org/medium-awq"] = write_model(tmp_path / "awq", **EIGHT_B | AWQ)

@@ -14,6 +14,8 @@ from support.engines import cached_environment
 from launcher.process.jit import locks
 from launcher.process.jit.builders import Builder
 
+pytestmark = pytest.mark.slow
+
 TINY = '#include <pybind11/pybind11.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("answer", [] { return 42; }); }\n'
 LOAD = "from torch.utils.cpp_extension import load; print(load('tiny', ['tiny.cpp']).answer())"
 HOLD = "import sys, time; file = open(sys.argv[1]); print(flush=True); time.sleep(600)"
@@ -126,7 +128,6 @@ def test_guard_passes_on_input_output_and_the_exit_code():
     assert "No such file" in run("guard", "--", "no-such-program").err
 
 
-@pytest.mark.slow
 def test_a_program_that_only_sleeps_is_not_restarted_for_a_strangers_lock(lock):
     result = run(
         "guard",

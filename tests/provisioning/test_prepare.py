@@ -60,6 +60,7 @@ def test_files_as_windows_saves_them_are_tidied(home, tmp_path):
 @pytest.mark.parametrize(
     ("value", "dtype"), [(65280.0, "float16"), (float("-inf"), "float16"), (-65536.0, "float32")]
 )
+@pytest.mark.slow
 def test_weights_beyond_float16_take_float32(home, tmp_path, value, dtype):
     source = write_model(tmp_path / "model", torch_dtype="bfloat16")
     write_safetensors(

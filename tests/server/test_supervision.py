@@ -16,6 +16,8 @@ from support.models import SEVEN_B, write_model
 
 from launcher.server.site import free_port
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 OUT_OF_MEMORY = "crash:torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 
