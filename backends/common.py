@@ -1,14 +1,40 @@
 """Facts and estimates that several of the built-in backends share."""
 
+import importlib.util
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Job, Model, Pace, Setup, parse_version
+from launcher.backend import MIB, Api, Job, Model, Pace, Setup, Site, TokenRoutes, parse_version
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
 MOST_HEAD_BYTES_ON_TURING = 512
 WSL_RESERVE = 700 * MIB
+WORKER_API = Api(
+    extensions=frozenset(
+        """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
+        continue_final_message ignore_eos""".split()
+    ),
+    joins_tools_and_schema=True,
+    token_routes=TokenRoutes(),
+)
+
+
+def worker_variables(site: Site) -> dict[str, str]:
+    """For our own worker, which borrows the launcher's llguidance."""
+    found = importlib.util.find_spec("llguidance")
+    folder = Path(found.origin).parents[1] if found and found.origin else ""
+    return {"STOKER_ENGINE_KEY": site.key, "STOKER_LLGUIDANCE": str(folder)}
+
+
+def suits_reasoning_parsers(model: Model, site: Site) -> bool:
+    """The reasoning parsers of vLLM and lmdeploy need each marker to be one token, and see no command."""
+    markers, tokenizer = model.reasoning.markers, site.model / "tokenizer.json"
+    if markers is None or model.reasoning.reads_command:
+        return False
+    if not tokenizer.is_file():
+        return not site.model.exists()  # A plan comes before the download.
+    return f'"{markers.closer}"'.encode() in tokenizer.read_bytes()
 
 
 @cache

@@ -1,7 +1,9 @@
 """lmdeploy's PyTorch engine."""
 
 import math
+import re
 from dataclasses import replace
+from typing import Any
 
 from launcher.backend import (
     GIB,
@@ -44,18 +46,35 @@ TOOL_PARSERS_BY_TYPE = {
 }
 
 
+def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
+    asked = body.pop("structured_outputs", {})
+    if pattern := asked.get("regex") or "|".join(map(re.escape, asked.get("choice", ()))):
+        body["response_format"] = {"type": "regex_schema", "regex_schema": pattern}
+    if "response_format" in body and body.get("tool_choice") != "required":
+        # Its grammar holds from the first token, and its parser would take the reply for a thought.
+        off = {"enable_thinking": False, "thinking": False}
+        body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **off}
+    return body
+
+
 class Lmdeploy(Backend):
     name = "lmdeploy"
     kinds = ("cuda",)
     speed = 40
     api = Api(
-        extra_routes=frozenset({"/v1/responses", "/v1/messages"}),
         lacks=frozenset(
             {"presence_penalty", "frequency_penalty", "echo"}  # accepted, and ignored
             | {"logprobs", "top_logprobs"}  # need an engine mode that slows every request
             | {"logit_bias"}  # cannot be pickled on its way to the engine's process
         ),
         reads_token_ids=False,
+        extensions=frozenset(
+            "guided_choice guided_regex chat_template_kwargs ignore_eos include_stop_str_in_output".split()
+        ),
+        reads_named_tool=False,
+        forces_calls=False,  # Only some of its parsers can.
+        rewrite=_with_own_formats,
+        owner="lmdeploy",
     )
 
     def support(self, job: Job) -> Support:
@@ -113,6 +132,7 @@ class Lmdeploy(Backend):
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         settings, dialect = job.settings, job.model.tool_format
+        reasoning_parser = _reasoning_parser(job.model, site)
         arguments = job.arguments.other_options(
             {"--num-gpu-blocks": ("--cache-max-entry-count",)},
             backend="pytorch",
@@ -128,6 +148,7 @@ class Lmdeploy(Backend):
             # It would otherwise guess a template from words in the folder's path.
             chat_template="hf" if job.model.chat_template or not job.model.vision else None,
             tool_call_parser=TOOL_PARSERS.get(dialect or "") or TOOL_PARSERS_BY_TYPE.get(job.model.text_type),
+            reasoning_parser=reasoning_parser,
             trust_remote_code=settings.trust_remote_code,
             disable_fastapi_docs=True,
         )
@@ -135,7 +156,19 @@ class Lmdeploy(Backend):
         command = (*program, str(site.model), *arguments, *settings.engine_args)
         # On several GPUs it would ask Ray for 30% of the host's memory, more than a pod's /dev/shm.
         env = {"STOKER_ENGINE_KEY": site.key, "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(GIB)}
-        return Launch(command, env, stop_seconds=10)
+        parses_reasoning = bool(reasoning_parser) or job.arguments.has("--reasoning-parser")
+        return Launch(command, env, stop_seconds=10, parses_reasoning=parses_reasoning)
+
+
+def _reasoning_parser(model: Model, site: Site) -> str | None:
+    """Both of these take the reply to begin inside the thought, unless the request turns it off."""
+    markers = model.reasoning.markers
+    if not markers or markers.opener != "<think>" or not common.suits_reasoning_parsers(model, site):
+        return None
+    if model.reasoning.is_off_by_default:
+        return "deepseek-v3"
+    is_always_open = model.reasoning.is_compulsory and None in model.reasoning.opened_by
+    return "default" if model.reasoning.switches or is_always_open else None
 
 
 def _class_names(model: Model) -> list[str]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from launcher.backend import (
     GIB,
     WORKER_STEP_TOKENS,
-    Api,
     Backend,
     Dtype,
     Job,
@@ -38,7 +37,7 @@ class Mii(Backend):
     name = "mii"
     kinds = ("cuda",)
     speed = 20
-    api = Api(lacks=frozenset({"response_format"}))
+    api = common.WORKER_API
 
     def support(self, job: Job) -> Support:
         model = job.model
@@ -95,9 +94,8 @@ class Mii(Backend):
             trust_remote_code=settings.trust_remote_code,
         )
         command = (*worker_command(site.environment.executable, "mii_engine"), str(site.model), *arguments)
-        return Launch(
-            (*command, *settings.engine_args), {"STOKER_ENGINE_KEY": site.key, "NCCL_SOCKET_IFNAME": "lo"}
-        )
+        env = {**common.worker_variables(site), "NCCL_SOCKET_IFNAME": "lo"}
+        return Launch((*command, *settings.engine_args), env, parses_reasoning=True)
 
 
 def _unsupported(model: Model) -> str | None:

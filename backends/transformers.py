@@ -3,7 +3,6 @@
 from launcher.backend import (
     GIB,
     MIB,
-    Api,
     Backend,
     Change,
     Job,
@@ -43,7 +42,7 @@ DEVICE_VARIABLES = {
 class Transformers(Backend):
     name = "transformers"
     kinds = ("cpu", "cuda", "rocm", "mps", "npu")
-    api = Api(lacks=frozenset({"response_format"}))
+    api = common.WORKER_API
 
     def support(self, job: Job) -> Support:
         model, settings = job.model, job.settings
@@ -130,8 +129,10 @@ class Transformers(Backend):
         )
         program = (*worker_command(site.environment.executable, "transformers_engine.main"), str(site.model))
         command = (*program, *arguments, *settings.engine_args)
-        env = {"STOKER_ENGINE_KEY": site.key, **DEVICE_VARIABLES.get(kind, {})}
-        return Launch(with_ascend_variables(command) if kind == "npu" else command, env)
+        env = {**common.worker_variables(site), **DEVICE_VARIABLES.get(kind, {})}
+        return Launch(
+            with_ascend_variables(command) if kind == "npu" else command, env, parses_reasoning=True
+        )
 
 
 def _needs(job: Job, with_bitsandbytes: bool) -> PythonNeeds:

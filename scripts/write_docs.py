@@ -24,8 +24,8 @@ ROOT = Path(__file__).parents[1]
 SERVE = Path(sys.executable).with_name("serve")
 COMMON = {"as_json", "verbose", "config"}
 PROTOCOL_CLASSES = """
-    Backend Job Support Setup Memory Pace Overrides EngineArguments Site Launch Api Change Environment Needs
-    PythonNeeds Converter Workspace
+    Backend Job Support Setup Memory Pace Overrides EngineArguments Site Launch Api TokenRoutes Change
+    Environment Needs PythonNeeds Converter Workspace
 """.split()
 CASES = {
     "facebook--opt-1.3b": (
@@ -137,7 +137,7 @@ def function_row(node, prefix=""):
     for parameter in parameters:
         parameter.annotation = None
     listed = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
-    is_property = any(ast.unparse(decorator) == "property" for decorator in node.decorator_list)
+    is_property = any(ast.unparse(decorator).endswith("property") for decorator in node.decorator_list)
     returns = ast.unparse(node.returns).strip("'")
     signature = f"{node.name}: {returns}" if is_property else f"{prefix}{node.name}({listed}) -> {returns}"
     return code(signature), summary(node)

@@ -7,7 +7,6 @@ from pathlib import Path
 from launcher.backend import (
     MIB,
     UNOPTIMISED,
-    Api,
     Backend,
     Change,
     ConversionCost,
@@ -30,6 +29,7 @@ from launcher.backend import (
 )
 
 from . import binary, installs, memory, request_limit
+from .api import API
 from .build import SourceBuild
 from .cache import Cache
 from .convert import CONVERTED, PROJECTOR, QUANTIZED_TYPES, GgufConverter, has_projector
@@ -48,16 +48,7 @@ class LlamaCpp(Backend):
     name = "llamacpp"
     kinds = ("cpu", "cuda", "rocm", "mps", "vulkan")
     speed = 10
-    api = Api(
-        extra_routes=frozenset({"/v1/embeddings", "/v1/responses", "/v1/messages"}),
-        lacks=frozenset({"echo"}),
-        mislabelled_errors=(
-            r"(?i)failed to parse|json\.exception|jinja|template"
-            r"|not supported|unsupported|invalid (?!input batch)"
-        ),
-        overflow_error="Context size has been exceeded",
-        renamed={"repetition_penalty": "repeat_penalty"},
-    )
+    api = API
 
     def support(self, job: Job) -> Support:
         model, shape, on_cpu = job.model, job.model.shape, job.device.kind == "cpu"
@@ -165,6 +156,7 @@ class LlamaCpp(Backend):
             model_name=_alias(site.name),
             shows_tools="tools" in (model.chat_template or "")
             or any(word.startswith("--chat-template") for word in settings.engine_args),
+            parses_reasoning=True,
         )
 
     def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:

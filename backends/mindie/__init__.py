@@ -49,9 +49,10 @@ class Mindie(Backend):
     speed = 50
     api = Api(
         lacks=frozenset({"response_format", "logit_bias", "echo", "logprobs", "top_logprobs"}),
-        renamed={"max_completion_tokens": "max_tokens"},
         finish_reasons={"eos_token": "stop", "stop_sequence": "stop"},
         streams_usage=False,
+        extensions=frozenset({"chat_template_kwargs", "ignore_eos", "stop_token_ids"}),
+        reads_named_tool=False,
     )
 
     def support(self, job: Job) -> Support:

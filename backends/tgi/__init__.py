@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from launcher.backend import (
     GIB,
@@ -43,12 +44,23 @@ NATIVE_TYPES = frozenset(
     """.split()
 )
 READS = ("gptq", "awq", "marlin", "compressed-tensors", "fp8")
-# It takes presence_penalty plus 2 for a repetition penalty, and has its own shape for response_format.
-MISREAD = {"presence_penalty", "response_format"}
+MISREAD = {"presence_penalty"}  # It takes that, plus 2, for a repetition penalty.
 QUANTIZERS = {"8bit": "bitsandbytes", "4bit": "bitsandbytes-nf4"}
 GIVEN_QUANTIZERS = {name: bits for bits, name in QUANTIZERS.items()}
 GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
 BITSANDBYTES_SECONDS_PER_LAYER = 1e-3
+
+
+def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
+    if pattern := body.pop("structured_outputs", {}).get("regex"):
+        body["response_format"] = {"type": "regex", "value": pattern}
+    elif asked := body.get("response_format"):
+        schema = asked.get("json_schema", {}).get("schema") or {"type": "object"}
+        # It refuses a schema without this key.
+        body["response_format"] = (
+            asked if "value" in asked else {"type": "json", "value": {"properties": {}, **schema}}
+        )
+    return body
 
 
 class Tgi(Backend):
@@ -58,11 +70,12 @@ class Tgi(Backend):
     api = Api(
         lacks=frozenset({"n", "logit_bias", "echo", "top_k", "logprobs", "top_logprobs"} | MISREAD),
         rejected_defaults={"top_p": 1},
-        renamed={"max_completion_tokens": "max_tokens"},
         finish_reasons={"stop_sequence": "stop", "eos_token": "stop"},
         keeps_stop_text=True,
         end_token_reason="eos_token",
         reads_token_ids=False,
+        extensions=frozenset({"guided_regex"}),
+        rewrite=_with_own_formats,
     )
 
     def support(self, job: Job) -> Support:

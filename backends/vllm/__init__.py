@@ -1,6 +1,7 @@
 """vLLM, in the newest release that the driver, the Python and the model allow."""
 
 from launcher.backend import (
+    EXTENSIONS,
     Api,
     Backend,
     Dtype,
@@ -13,29 +14,23 @@ from launcher.backend import (
     Site,
     StokerError,
     Support,
+    TokenRoutes,
     options,
     parse_version,
     require,
 )
 
 from .. import common
-from . import cpu, kernels, releases, sizing
+from . import cpu, kernels, parsers, releases, sizing
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
-TOOL_PARSERS = {"hermes": "hermes", "qwen3-xml": "qwen3_coder", "llama3": "llama3_json", "mistral": "mistral"}
-TOOL_PARSERS_BY_TYPE = {
-    "gpt_oss": "openai",
-    "deepseek_v3": "deepseek_v3",
-    "glm4_moe": "glm45",
-    "internlm2": "internlm",
-}
 
 
 class Vllm(Backend):
     name = "vllm"
     kinds = ("cuda", "rocm")
     speed = 50
-    api = Api(extra_routes=frozenset({"/v1/responses", "/v1/messages"}))
+    api = Api(extensions=EXTENSIONS - {"best_of", "functions"}, token_routes=TokenRoutes(), owner="vllm")
 
     def runs_on(self, job: Job) -> bool:
         return cpu.is_named(job) if job.device.kind == "cpu" else super().runs_on(job)
@@ -84,7 +79,7 @@ class Vllm(Backend):
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, memory = job.model, job.settings, self.memory(job, support, setup)
-        parser = TOOL_PARSERS_BY_TYPE.get(model.text_type) or TOOL_PARSERS.get(model.tool_format or "")
+        parser, reasoning_parser = parsers.for_tools(model), parsers.for_reasoning(model, site)
         installed = parse_version(site.environment.packages.get("vllm", ""))
         release = releases.like(installed) if installed else releases.choose(job)[0]
         is_newest = release is releases.NEWEST
@@ -96,6 +91,8 @@ class Vllm(Backend):
             trust_remote_code=settings.trust_remote_code,
             enable_auto_tool_choice=bool(parser),
             tool_call_parser=parser,
+            reasoning_parser=reasoning_parser,
+            default_chat_template_kwargs=reasoning_parser and parsers.template_defaults(model),
             enforce_eager=job.device.kind == "cpu",  # It would compile C++ for minutes.
             disable_uvicorn_access_log=True,
         )
@@ -133,4 +130,6 @@ class Vllm(Backend):
             "serve",
             str(site.model),
         )
-        return Launch((*program, *arguments, *settings.engine_args), env, stop_seconds=10)
+        parses_reasoning = bool(reasoning_parser) or job.arguments.has("--reasoning-parser")
+        command = (*program, *arguments, *settings.engine_args)
+        return Launch(command, env, stop_seconds=10, parses_reasoning=parses_reasoning)

@@ -4,6 +4,7 @@ A package adds an engine by naming a Backend subclass in the `stoker.backends` e
 """
 
 from launcher.backend import require
+from launcher.backend.api import EXTENSIONS, Api, TokenRoutes
 from launcher.backend.arguments import EngineArguments, Overrides
 from launcher.backend.conda import install_conda
 from launcher.backend.installs import finished_installs, install_once
@@ -18,7 +19,7 @@ from launcher.backend.job import (
     Pace,
     Setup,
 )
-from launcher.backend.protocol import Api, Backend, Converter, Launch, Needs, Site, Support
+from launcher.backend.protocol import Backend, Converter, Launch, Needs, Site, Support
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
@@ -41,6 +42,7 @@ from launcher.workspace import Workspace, in_use
 
 __all__ = [
     "BYTES_PER_QUANTIZED_VALUE",
+    "EXTENSIONS",
     "GIB",
     "MIB",
     "UNOPTIMISED",
@@ -72,6 +74,7 @@ __all__ = [
     "StokerError",
     "Support",
     "Tensor",
+    "TokenRoutes",
     "Version",
     "Workspace",
     "as_dtype",

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
+from launcher.backend.api import Api
 from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup
 from launcher.hardware.machine import DeviceKind, Machine
@@ -111,23 +112,7 @@ class Launch:
     stop_seconds: float = 3  # until SIGKILL
     cleanup: tuple[str, ...] = ()  # run when the engine ends, even if the launcher was killed
     pid_command: tuple[str, ...] = ()  # prints the pid of work that runs outside our process tree
-
-
-@dataclass(frozen=True)
-class Api:
-    """How an engine's OpenAI routes differ from OpenAI's."""
-
-    extra_routes: frozenset[str] = frozenset()  # of /v1/embeddings, /v1/responses and /v1/messages
-    lacks: frozenset[str] = frozenset()  # request fields that it cannot honour
-    rejected_defaults: Mapping[str, Any] = field(default_factory=dict)  # values that it must not be sent
-    renamed: Mapping[str, str] = field(default_factory=dict)  # request fields, from OpenAI's name to its own
-    finish_reasons: Mapping[str, str] = field(default_factory=dict)  # from its words to OpenAI's
-    mislabelled_errors: str | None = None  # a pattern for the 500s that are really the client's mistakes
-    overflow_error: str | None = None  # a pattern for its error, if a full cache makes requests fail
-    streams_usage: bool = True  # it accepts stream_options.include_usage
-    keeps_stop_text: bool = False  # its replies end with the stop string
-    end_token_reason: str | None = None  # marks a streamed completion chunk whose text is only the end token
-    reads_token_ids: bool = True  # as a prompt
+    parses_reasoning: bool = False  # if not, the gateway separates it from the answer
 
 
 class Backend(ABC):

@@ -66,6 +66,11 @@ def _print_reply(pieces: Iterator[str]) -> str:
     return reply
 
 
+def _print_thought(text: str) -> None:
+    """On stderr, so that a pipe gets only the answer."""
+    print(CONTROL_CODES.sub("", text), end="", file=sys.stderr, flush=True)
+
+
 def _stream(url: str, body: dict[str, Any], session: Session) -> Iterator[str]:
     import http.client
     import urllib.error
@@ -73,6 +78,7 @@ def _stream(url: str, body: dict[str, Any], session: Session) -> Iterator[str]:
 
     key = session.settings.key()
     headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+    was_thinking = False
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         request = urllib.request.Request(
@@ -84,7 +90,13 @@ def _stream(url: str, body: dict[str, Any], session: Session) -> Iterator[str]:
                     raise StokerError(
                         "engine-failed", event["error"]["message"], "Try again.", ExitCode.ENGINE_FAILED
                     )
-                yield from (choice["delta"].get("content") or "" for choice in event["choices"])
+                for delta in (choice["delta"] for choice in event["choices"]):
+                    if thought := delta.get("reasoning_content"):
+                        _print_thought(thought)
+                    elif was_thinking:
+                        _print_thought("\n")
+                    was_thinking = bool(thought)
+                    yield delta.get("content") or ""
     except urllib.error.HTTPError as error:
         fixes = {400: "/clear starts a new conversation.", 401: "Set STOKER_API_KEY, or give --api-key-file."}
         message = f"The server answered {error.code}: {error.read().decode(errors='replace')[:500]}"

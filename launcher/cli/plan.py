@@ -40,6 +40,7 @@ def _show_plan(plan: "Plan") -> None:
         "Capacity": [plan.describe_capacity()],
         "Memory": _memory_lines(plan),
         "Changes": list(map(str, plan.changes)),
+        "Lacks": [", ".join(sorted(plan.engine.api.missing))] if plan.engine.api.missing else [],
         "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
         "Download": [size(download)] if download else [],
         "Convert": [f"{size(recipe.memory_bytes)} of RAM and {size(recipe.disk_bytes)} of disk, once"]

@@ -65,7 +65,7 @@ def _serve(session: Session, model: str) -> None:
     ):
         on_ready = partial(_announce, session, gateway, entry)
         if gathering is None:
-            attach(gateway, session, on_ready)
+            attach(model, gateway, session, on_ready)
         facts = gathering.result()
         gateway.rename(settings.name or facts.replaces or facts.models[0].origin.name)
         entry.update(name=gateway.name)

@@ -1,45 +1,50 @@
-"""Admits requests by their estimated KV tokens, for an engine that fails them all if its cache overflows."""
+"""Admits requests by their tokens, for an engine that fails them all if its cache overflows."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from dataclasses import dataclass
 
-BYTES_PER_TOKEN = 3  # English prose has about four, so this errs on the safe side
-TEMPLATE_TOKENS = 64
-LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    most: int  # the tokens that the request holds if its reply reaches its limit
+    expected: int | None = None  # the fewer that are likely, if it can recover from an overflow
 
 
 class KvAdmission:
-    def __init__(self, tokens: int, concurrency: int) -> None:
-        self.size = self._free = tokens
-        self._unlimited_reply = tokens // (2 * concurrency)
-        self._front_of_queue = asyncio.Lock()
-        self._freed = asyncio.Event()
+    """The cache is promised more than once only while every request in it could recover."""
 
-    def estimate(self, body: dict[str, Any], body_bytes: int) -> int:
-        """The launcher has no tokenizer, so a prompt is judged by its size."""
-        limits = (body[field] for field in LIMIT_FIELDS if _is_count(body.get(field)))
-        replies: int = body["n"] if _is_count(body.get("n")) else 1
-        if isinstance(prompts := body.get("prompt"), list) and not all(type(p) is int for p in prompts):
-            replies *= len(prompts)
-        reply: int = next(limits, self._unlimited_reply)
-        return min(self.size, body_bytes // BYTES_PER_TOKEN + replies * (TEMPLATE_TOKENS + reply))
+    def __init__(self, tokens: int) -> None:
+        self._size = tokens
+        self._running: list[Claim] = []
+        self._waiting: deque[tuple[Claim, asyncio.Event]] = deque()
 
     @asynccontextmanager
-    async def reserve(self, tokens: int) -> AsyncIterator[None]:
+    async def reserve(self, claim: Claim, is_urgent: bool = False) -> AsyncIterator[None]:
         """First come, first served, so that small requests cannot starve a large one."""
-        async with self._front_of_queue:
-            while self._free < tokens:
-                self._freed.clear()
-                await self._freed.wait()
-            self._free -= tokens
+        entry = (claim, asyncio.Event())
+        (self._waiting.appendleft if is_urgent else self._waiting.append)(entry)
         try:
+            self._admit()
+            await entry[1].wait()
             yield
         finally:
-            self._free += tokens
-            self._freed.set()
+            if entry[1].is_set():
+                self._running.remove(claim)
+            else:
+                self._waiting.remove(entry)
+            self._admit()
 
+    def _admit(self) -> None:
+        while self._waiting and (not self._running or self._fit([*self._running, self._waiting[0][0]])):
+            claim, admitted = self._waiting.popleft()
+            self._running.append(claim)
+            admitted.set()
 
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
+    def _fit(self, claims: list[Claim]) -> bool:
+        expected = [claim.expected for claim in claims if claim.expected is not None]
+        return (
+            sum(expected if len(expected) == len(claims) else [claim.most for claim in claims]) <= self._size
+        )

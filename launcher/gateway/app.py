@@ -8,9 +8,10 @@ import uuid
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from launcher.gateway import openai, tgi
+from launcher.gateway import dialects
 from launcher.gateway.access import OPEN_ROUTES, Access
-from launcher.gateway.body import LARGEST_BODY
+from launcher.gateway.dialects import responses
+from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.errors import HttpError
 from launcher.gateway.proxy import PROXY, REQUEST_ID, EngineProxy
 from launcher.gateway.streams import ClientGone
@@ -23,9 +24,10 @@ routes = web.RouteTableDef()
 
 
 def make_app(proxy: EngineProxy, access: Access) -> web.Application:
-    app = web.Application(middlewares=[_track_request], client_max_size=LARGEST_BODY)
+    app = web.Application(middlewares=[_track_request])
     app[PROXY], app[ACCESS] = proxy, access
-    app.add_routes([*routes, *openai.routes, *tgi.routes])
+    app.add_routes([*routes, *dialects.ROUTES])
+    app[responses.STORE] = ResponseStore()
     app.on_response_prepare.append(_add_headers)
     return app
 
@@ -73,18 +75,15 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
         request.app[ACCESS].check(request)
         return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
     except HttpError as refused:
-        return refused.response(request.path)
-    except web.HTTPException as error:
-        return HttpError(error.status, f"There is no route {request.method} {request.path}.").response(
-            request.path
-        )
+        error = refused
+    except web.HTTPException as unknown:
+        error = HttpError(unknown.status, f"There is no route {request.method} {request.path}.")
     except (ClientGone, ConnectionError):
         return web.Response(status=CLIENT_CLOSED)
     except Exception:
         request.app[PROXY].reporter.warn(f"A request failed inside Stoker:\n{traceback.format_exc()}")
-        return HttpError(500, "The request failed inside Stoker; its log has the details.").response(
-            request.path
-        )
+        error = HttpError(500, "The request failed inside Stoker; its log has the details.")
+    return dialects.error_response(request.path, error)
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from launcher.gateway.upstream import Traffic
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-PROMPT_COUNTS, GENERATED_COUNTS = ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")
 PLAN_LABELS = ("backend", "device", "devices", "dtype", "quantization", "context")
 
 
@@ -42,8 +41,9 @@ class Metrics:
 
     def count_usage(self, usage: Any) -> None:
         counts = usage if isinstance(usage, dict) else {}
-        for counter, names in ((self._prompt, PROMPT_COUNTS), (self._generated, GENERATED_COUNTS)):
-            counter.inc(next((n for n in map(counts.get, names) if isinstance(n, int) and n > 0), 0))
+        for counter, name in ((self._prompt, "prompt_tokens"), (self._generated, "completion_tokens")):
+            if isinstance(count := counts.get(name), int) and count > 0:
+                counter.inc(count)
 
     def describe_plan(self, name: str, plan: Mapping[str, Any]) -> None:
         self._plan.info({"model": name, **{label: str(plan.get(label) or "") for label in PLAN_LABELS}})

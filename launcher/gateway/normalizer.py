@@ -1,90 +1,87 @@
 """Rewrites an engine's replies into OpenAI's form."""
 
-import json
 import re
 from collections import defaultdict
 from typing import Any
 
-from launcher.gateway.errors import HttpError
-from launcher.gateway.proxy import EngineProxy
+from launcher.gateway.chat_choice import ChatChoice
+from launcher.gateway.errors import HttpError, cut_short, parse_reply
+from launcher.gateway.request import Request
 from launcher.gateway.streams import event, payloads
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.text import MarkerSearch
 
 # Inside a JSON string a quote is escaped, so generated text cannot match these.
-NEEDS_PARSING = re.compile(rb'"usage": ?\{|"error": ?["{]|"finish_reason": ?"|^data: ?\[DONE\]', re.M)
-DONE = b"data: [DONE]\n\n"
+NEEDS_PARSING = re.compile(
+    rb'"(?:usage": ?\{|error": ?["{]|(?:finish_reason|reasoning(?:_content)?)": ?"|tool_calls": ?[\[{])'
+    rb"|^data: ?\[DONE\]",
+    re.M,
+)
 
 
 class ResponseNormalizer:
-    def __init__(
-        self, proxy: EngineProxy, upstream: Upstream, asked: dict[str, Any], stops: list[str]
-    ) -> None:
-        self._proxy, self._upstream = proxy, upstream
-        options = asked.get("stream_options")
-        self._end_token_reason = upstream.api.end_token_reason if asked.get("stream") else None
-        self._wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-        # The text-generation client names the model "tgi", needs more keys, and fails on [DONE].
-        self._for_tgi_client = asked.get("model") == "tgi"
+    def __init__(self, request: Request, upstream: Upstream, name: str) -> None:
+        fields, stops = request.fields, request.fields.get("stop", ())
+        self._request, self._upstream, self._name = request, upstream, name
+        self._end_token_reason = upstream.api.end_token_reason if request.streams else None
+        # The text-generation client names the model "tgi", and needs more keys.
+        self._for_tgi_client = fields.get("model") == "tgi"
         self._trims = upstream.api.keeps_stop_text and bool(stops)
         self._stops: dict[int, MarkerSearch] = defaultdict(lambda: MarkerSearch(stops))
-        self._rewrites_all = self._for_tgi_client or self._trims or {"prompt", "logprobs"} <= asked.keys()
-        self._has_begun = False
+        self._chats: dict[int, ChatChoice] = defaultdict(lambda: ChatChoice(request, upstream))
+        self._rewrites_all = self._for_tgi_client or self._trims or {"prompt", "logprobs"} <= fields.keys()
+        self._passes_text = False
         self._has_finished = False
-        self._usage: Any = None
         self._error: HttpError | None = None
+        self.usage: Any = None
 
-    def whole(self, data: bytes) -> dict[str, Any]:
-        document = self._normalize(data)
-        if self._error:
-            raise self._error
-        self._proxy.metrics.count_usage(self._usage)
+    def whole(self, document: dict[str, Any]) -> dict[str, Any]:
+        self._normalize(document)
         return document
 
     def events(self, events: bytes) -> bytes:
-        if self._error:
-            return b""
-        if self._has_begun and not self._rewrites_all and not NEEDS_PARSING.search(events):
+        """Up to an error, if they hold one."""
+        if self._passes_text and not NEEDS_PARSING.search(events):
             return events
         normalized = []
         for payload in payloads(events):
             if payload == b"[DONE]":
                 self._has_finished = True
                 continue
-            document = self._normalize(payload)
-            if self._error:
+            try:
+                self._normalize(document := parse_reply(payload))
+            except HttpError as error:
+                self._error = error
                 break
-            if not self._wants_usage:
+            if not self._request.wants_usage:
                 document.pop("usage", None)
             if document.get("choices") or document.get("usage"):
                 normalized.append(event(document))
         return b"".join(normalized)
 
-    def ending(self) -> bytes:
-        self._proxy.metrics.count_usage(self._usage)
-        if self._error or not self._has_finished:
-            raise self._error or HttpError(
-                503, "The engine stopped in the middle of its reply.", "engine_failed"
-            )
-        return b"" if self._for_tgi_client else DONE
+    def raise_error(self) -> None:
+        if self._error:
+            raise self._error
 
-    def _normalize(self, data: bytes) -> dict[str, Any]:
-        try:
-            document = dict(json.loads(data))
-        except (ValueError, TypeError) as error:
-            raise HttpError(502, "The engine's reply is not a JSON object.", "engine_failed") from error
+    def require_end(self) -> None:
+        if not self._has_finished:
+            raise cut_short()
+
+    def _normalize(self, document: dict[str, Any]) -> None:
         if document.get("error"):
-            self._error = HttpError.from_stream(document)
-        self._usage = document.get("usage") or self._usage
-        self._has_begun = True
-        if document.get("model", self._proxy.name) != self._proxy.name:
+            raise HttpError.from_stream(document)
+        self.usage = document.get("usage") or self.usage
+        if document.get("model", self._name) != self._name:
             self._rewrites_all = True
-            document["model"] = self._proxy.name
+            document["model"] = self._name
         for choice in document.get("choices") or ():
             self._normalize_choice(choice)
         if self._for_tgi_client:
             document["system_fingerprint"] = document.get("system_fingerprint") or self._upstream.backend
-        return document
+        is_answering = not self._request.is_chat or (
+            self._request.choices == 1 and self._chats[0].is_answering
+        )
+        self._passes_text = is_answering and not self._rewrites_all
 
     def _normalize_choice(self, choice: dict[str, Any]) -> None:
         if "text" in choice:
@@ -96,13 +93,15 @@ class ResponseNormalizer:
                 text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get(
                     "content"
                 )
-                self._error = HttpError.from_stream({"error": text or "The engine aborted the request."})
+                raise HttpError.from_stream({"error": text or "The engine aborted the request."})
+        if self._trims:
+            self._trim(choice)
+        if self._request.is_chat:
+            self._chats[choice.get("index", 0)].normalize(choice)
         if self._for_tgi_client:
             choice.setdefault("logprobs", None)
             if "delta" in choice:
                 choice["delta"] = {"role": "assistant", "tool_calls": None, **choice["delta"]}
-        if self._trims:
-            self._trim(choice)
 
     def _trim(self, choice: dict[str, Any]) -> None:
         key = "text" if "text" in choice else "content"

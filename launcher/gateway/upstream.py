@@ -1,8 +1,10 @@
 """What the gateway and the supervisor share: the engine's address, and counts of the traffic."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from launcher.backend import Api
+from launcher.models.reasoning import Reasoning
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,12 @@ class Upstream:
     api: Api
     shows_tools: bool = True
     chat_stops: tuple[str, ...] = ()
+    context: int | None = None  # None, here and below: an attached engine has not said
+    vocabulary: int | None = None
+    takes_images: bool = True
+    reasoning: Reasoning | None = None
+    parses_reasoning: bool = False
+    tokenizer: Path | None = None  # the model's tokenizer.json
 
     @property
     def headers(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from launcher.models.reasoning import Reasoning, read_reasoning
 from launcher.units import count, size
 from launcher.workers.openai_api.tools import dialect_of
 
@@ -197,6 +198,10 @@ class Model:
     def tool_format(self) -> str | None:
         """How its chat template writes tool calls: hermes, qwen3-xml, mistral or llama3."""
         return dialect.name if (dialect := dialect_of(self.chat_template)) else None
+
+    @cached_property
+    def reasoning(self) -> Reasoning:
+        return read_reasoning(self.default_template)
 
     def describe(self) -> str:
         weights = self.weights

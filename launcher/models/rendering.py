@@ -3,11 +3,16 @@
 import json
 import re
 import time
+from collections.abc import Mapping
 from concurrent.futures import TimeoutError as NoAnswer
-from functools import partial
-from typing import Any, NoReturn
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from launcher.process.probe import in_background
+
+if TYPE_CHECKING:
+    from jinja2 import Environment, Template
 
 SECONDS = 10
 LEFT_OUT = "it leaves the message out"
@@ -25,21 +30,28 @@ def why_not_rendered(template: str) -> str | None:
         return f"it was still running after {SECONDS} s"
 
 
-def _try_contents(template: str) -> str | None:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # A base model's plan is spared this import.
+def sample_prompt(template: str, variables: Mapping[str, Any]) -> str:
+    """For one user message; empty if the template cannot render it."""
+    for content in CONTENTS:
+        with suppress(Exception):
+            return in_background(partial(_render, template, content, variables)).result(SECONDS)
+    return ""
 
-    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
-    environment.filters["tojson"] = lambda value, *_, **__: json.dumps(value)
-    environment.globals |= {"raise_exception": _raise, "strftime_now": time.strftime, **SPECIAL_TOKENS}
+
+def variables_read(template: str) -> set[str]:
+    from jinja2 import TemplateError, meta
+
+    try:
+        return meta.find_undeclared_variables(_environment().parse(GENERATION_TAG.sub("", template)))
+    except TemplateError:
+        return set()
+
+
+def _try_contents(template: str) -> str | None:
     faults = []
     for content in CONTENTS:
         try:
-            text = environment.from_string(GENERATION_TAG.sub("", template)).render(
-                messages=[{"role": "user", "content": content}],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-            )
+            text = _render(template, content, {})
         except Exception as error:  # A template is a program, and can raise anything.
             faults.append(f"it raises {str(error)[:200]!r}")
             continue
@@ -47,6 +59,27 @@ def _try_contents(template: str) -> str | None:
             return None
         faults.append(LEFT_OUT)
     return faults[0]
+
+
+def _render(template: str, content: Any, variables: Mapping[str, Any]) -> str:
+    messages = [{"role": "user", "content": content}]
+    return _compile(template).render(
+        messages=messages, add_generation_prompt=True, tools=None, documents=None, **variables
+    )
+
+
+@lru_cache(maxsize=2)
+def _compile(template: str) -> "Template":
+    return _environment().from_string(GENERATION_TAG.sub("", template))
+
+
+def _environment() -> "Environment":
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # A base model's plan is spared this import.
+
+    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = lambda value, *_, **__: json.dumps(value)
+    environment.globals |= {"raise_exception": _raise, "strftime_now": time.strftime, **SPECIAL_TOKENS}
+    return environment
 
 
 def _raise(message: Any) -> NoReturn:

@@ -181,6 +181,7 @@ class Plan:
             "install": [{"what": needs.summary, "bytes": needs.disk_bytes} for needs in self.to_install],
             "pins": list(needs.all_pins) if isinstance(needs, PythonNeeds) else [],
             "download_bytes": self.model.origin.download_bytes,
+            "lacks": sorted(self.engine.api.missing),
             "fallbacks": list(self.fallbacks),
             "model": self.model.to_json(),
             "memory": {

@@ -2,7 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
@@ -17,26 +19,33 @@ from launcher.workspace import Workspace
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"
 MISSED_CHECKS = 3
+TOKENIZER = "tokenizer.json"
+# An engine that has not said what it is might ignore a constraint.
+UNKNOWN_API = Api(extensions=frozenset({"chat_template_kwargs"}), reads_named_tool=False)
 
 
-def attach(gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], None]) -> NoReturn:
+def attach(model: str, gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], None]) -> NoReturn:
     """We cannot watch its process, so --start-timeout is the only deadline."""
     url = _checked_url(workspace.settings.attach or "")
     backend = workspace.settings.backend
     if backend and backend not in gateway.apis:
         raise usage_error(f"There is no engine called {backend}.", suggest(backend, gateway.apis))
-    api = gateway.apis[backend] if backend else Api()
-    upstream = Upstream(
-        url, os.environ.get(KEY_VARIABLE, ""), "/v1/models", gateway.name, backend or "the engine", api
+    expected = Upstream(
+        url,
+        os.environ.get(KEY_VARIABLE, ""),
+        "/v1/models",
+        gateway.name,
+        backend or "the engine",
+        gateway.apis[backend] if backend else UNKNOWN_API,
+        context=workspace.settings.context,
+        tokenizer=_tokenizer_file(model),
     )
     while True:
-        upstream, doubt = _await_ready(upstream, workspace)
+        upstream, doubt = _await_ready(expected, {} if backend else gateway.apis, workspace)
         if doubt and workspace.settings.strict:
             raise doubt
         ready = Ready(None, None, None, doubt)
-        gateway.open(
-            upstream, {"backend": upstream.backend, "context": workspace.settings.context}, ready.sanity
-        )
+        gateway.open(upstream, {"backend": upstream.backend, "context": upstream.context}, ready.sanity)
         try:
             on_ready(ready)
             missed = 0
@@ -53,10 +62,12 @@ def attach(gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], N
 
 
 @during("start")
-def _await_ready(upstream: Upstream, workspace: Workspace) -> tuple[Upstream, StokerError | None]:
+def _await_ready(
+    upstream: Upstream, apis: Mapping[str, Api], workspace: Workspace
+) -> tuple[Upstream, StokerError | None]:
     limit = workspace.settings.start_timeout
     with workspace.reporter.stage("start", f"Waiting for the engine at {upstream.url}") as stage:
-        while not (found := readiness.identify(upstream)):
+        while not (found := readiness.identify(upstream, apis)):
             if stage.elapsed > limit:
                 message = f"Nothing answered at {upstream.url} in {limit:g} s."
                 fix = f"Check the engine's own log, and set {KEY_VARIABLE} if it needs a key."
@@ -71,6 +82,16 @@ def _await_ready(upstream: Upstream, workspace: Workspace) -> tuple[Upstream, St
             ) from None
     message = f"The engine at {upstream.url} runs, but it may write nonsense."
     return found, sanity.doubtful(message, doubts) if doubts else None
+
+
+def _tokenizer_file(model: str) -> Path:
+    """In the model's folder, or in the Hub cache. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError, OSError):
+        if not Path(model).is_dir() and isinstance(found := try_to_load_from_cache(model, TOKENIZER), str):
+            return Path(found)
+    return Path(model, TOKENIZER)
 
 
 def _checked_url(text: str) -> str:

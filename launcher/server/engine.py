@@ -217,4 +217,14 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         api=plan.engine.api,
         shows_tools=launch.shows_tools,
         chat_stops=template.stops if template else plan.model.chat_stops,
+        context=plan.setup.context,
+        vocabulary=plan.model.shape.vocabulary,
+        takes_images=plan.model.vision,
+        reasoning=None if _has_own_template(plan) else plan.model.reasoning,
+        parses_reasoning=launch.parses_reasoning,
+        tokenizer=site.model / "tokenizer.json",
     )
+
+
+def _has_own_template(plan: Plan) -> bool:
+    return any(word.startswith("--chat-template") for word in plan.job.settings.engine_args)

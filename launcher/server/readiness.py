@@ -2,10 +2,12 @@
 
 import http.client
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from launcher.backend import Api
 from launcher.gateway.upstream import Upstream
 
 BAD_REPLY = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
@@ -18,15 +20,22 @@ def is_healthy(upstream: Upstream, timeout: float) -> bool:
         return False
 
 
-def identify(upstream: Upstream) -> Upstream | None:
-    """An attached engine, with the name that it has for its model. Old ones have /health and no list."""
+def identify(upstream: Upstream, apis: Mapping[str, Api]) -> Upstream | None:
+    """An attached engine, with what its list of models says of it. Old ones have /health and no list."""
     try:
         status, reply = request(upstream, "GET", "/v1/models", None, 5)
         if status == 404:
             upstream = replace(upstream, health="/health")
             return upstream if is_healthy(upstream, 5) else None
-        names = [model["id"] for model in json.loads(reply)["data"]]
-        return upstream if upstream.model_name in names else replace(upstream, model_name=names[0])
+        models = json.loads(reply)["data"]
+        model = next((each for each in models if each["id"] == upstream.model_name), models[0])
+        for name, api in apis.items():
+            if api.owner and api.owner == model.get("owned_by"):
+                upstream = replace(upstream, backend=name, api=api)
+        context = model.get("max_model_len") or (model.get("meta") or {}).get("n_ctx")
+        return replace(
+            upstream, model_name=model["id"], context=upstream.context or (context and int(context))
+        )
     except BAD_REPLY:
         return None
 

@@ -95,6 +95,8 @@ def _load(options: argparse.Namespace) -> Any:
 
 
 class MiiModel:
+    most_scored_tokens = 1  # It gives only the logits after a chunk's last token.
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._known: set[int] = set()

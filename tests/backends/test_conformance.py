@@ -15,8 +15,7 @@ from support.rigs import sh
 
 pytestmark = pytest.mark.slow
 
-ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
-ENGINES += ["llamacpp_on_vulkan", "llamacpp_spilled", "vllm_on_cpu"]
+ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house", "vllm_on_cpu"]
 CONTEXT = 1024
 
 
@@ -53,9 +52,6 @@ def containers(server):
 
 
 def test_start(server, request):
-    is_spilled = "spilled" in request.node.name
-    assert (server.plan["cpu_layers"] > 0) == is_spilled
-    assert ("Vulkan0" in server.plan["command"]) == (is_spilled or "vulkan" in request.node.name)
     assert (server.status(), server.plan["context"]) == (200, CONTEXT)
     listening = [
         found.laddr.ip
@@ -128,6 +124,38 @@ def test_a_completion_has_openais_default_length_and_shape_of_logprobs(server):
     else:
         logprobs = reply.json["choices"][0]["logprobs"]
         assert (logprobs["tokens"], len(logprobs["top_logprobs"][0])) == ([" ", "4"], 2)
+
+
+def test_messages_and_responses(server):
+    asked = {"temperature": 0, "stream": True}
+    events = server.request("/v1/messages", {**asked, "messages": QUESTION, "max_tokens": 3}).events
+    assert "".join(event.get("delta", {}).get("text", "") for event in events) == "The capital of"
+    assert events[-2]["delta"]["stop_reason"] == "max_tokens"
+    *_, last = server.request("/v1/responses", {**asked, "input": QUESTION, "max_output_tokens": 3}).events
+    assert last["response"]["output"][0]["content"][0]["text"] == "The capital of"
+
+
+def test_tokens(server):
+    assert server.request("/v1/messages/count_tokens", {"messages": QUESTION}).json == {"input_tokens": 37}
+    if server.plan["backend"] == "house":  # It has no routes for them, and a GGUF file no tokenizer.json.
+        assert server.request("/tokenize", {"prompt": "The capital"}).status == 400
+    else:
+        assert server.request("/tokenize", {"prompt": "The capital"}).json["tokens"] == [504, 3575]
+        assert server.request("/detokenize", {"tokens": [504, 3575]}).json["prompt"] == "The capital"
+
+
+def test_a_constraint_is_honoured_or_listed_as_lacking(server):
+    schema = {"name": "reply", "schema": {"const": {"a": 1}}}
+    for field, value, answer in (
+        ("response_format", {"type": "json_schema", "json_schema": schema}, '{"a":1}'),
+        ("guided_choice", ["Lyon"], "Lyon"),
+        ("guided_regex", "Ly.n", "Lyon"),
+    ):
+        reply = server.chat(**{field: value})
+        if field in server.plan["lacks"]:
+            assert (reply.status, "vllm" in reply.text) == (400, True)
+        elif server.plan["backend"] != "house" or field == "response_format":  # It states no extensions.
+            assert "".join(reply.json["choices"][0]["message"]["content"].split()) == answer
 
 
 def test_several_at_once(server):

@@ -10,7 +10,7 @@ from launcher.backends import lmdeploy
 from support.commands import SERVE, TIMEOUT, succeed
 from support.contracts import ask, real_engine, resolve
 from support.engines import site_packages
-from support.models import OPT_1_3B, SEVEN_B, write_model
+from support.models import OPT_1_3B, SEVEN_B, write_model, write_thinking_model
 
 import launcher
 from launcher.hardware.profiles import load_profile, to_toml
@@ -58,7 +58,7 @@ def test_the_pins_resolve_to_a_cuda_that_the_driver_runs(tmp_path, with_toolkit,
 
 
 def test_lmdeploy(engine_python, tmp_path):
-    folder = write_model(tmp_path, **QWEN)
+    folder = write_thinking_model(tmp_path, **QWEN)
     plan = launcher.plan(folder, backend="lmdeploy", profile="rtx-2080ti:2", devices=(0, 1))
     succeed("prepare", folder, "--backend", "lmdeploy", "--profile", "rtx-2080ti:2")
     python = real_engine("lmdeploy", plan, engine_python)
@@ -74,6 +74,7 @@ def test_lmdeploy(engine_python, tmp_path):
         "server_name": "127.0.0.1",
         "api_keys": ["secret"],
         "tool_call_parser": "qwen2d5",
+        "reasoning_parser": "deepseek-v3",
     }
     assert (parsed, dtype) == (expected, "torch.float16")
     sources = "".join(

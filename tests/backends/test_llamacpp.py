@@ -177,8 +177,8 @@ def test_a_users_own_binary_gets_only_the_flags_that_it_has_and_a_slow_one_is_ca
 
 @pytest.mark.parametrize(
     ("text", "stream"),
-    [("The quick brown fox jumps over the lazy dog. " * 14, True), ("7" * 240, False)],
-    ids=["judged well", "denser than judged"],
+    [("The quick brown fox jumps over the lazy dog. " * 14, False), ("7" * 240, True)],
+    ids=["prose", "a token for each byte"],
 )
 def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf, text, stream):
     server = serve(smollm_gguf, "--context", "512", "--cache-tokens", "512")
@@ -189,6 +189,29 @@ def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf,
         )
     assert [reply.text for reply in replies if reply.status != 200 or '"error"' in reply.text] == []
     assert server.metric("stoker_generated_tokens_total") == 5 * 32
+
+
+@pytest.mark.parametrize("build", ["llama_server", "ready_server"])
+def test_streams_without_a_limit_go_on_after_the_cache_overflows(serve, agent_model, request, build):
+    gguf = Path(succeed("prepare", agent_model, "--backend", "llamacpp")["path"], "model.gguf")
+    env = {"STOKER_SHARED_HOME": "", "PATH": f"{request.getfixturevalue(build).parent}:{os.environ['PATH']}"}
+    server = serve(gguf, "--context", "1024", "--cache-tokens", "1024", "--verbose", env=env)
+    asked = {"messages": [{"role": "user", "content": "Sing."}], "max_tokens": None, "ignore_eos": True}
+    asked |= {"logit_bias": {server.request("/tokenize", {"prompt": " la"}).json["tokens"][0]: 3}}
+
+    def sing(stream):
+        reply = server.chat(**asked, stream=stream, stream_options={"include_usage": True})
+        if not stream:
+            return reply.json["choices"][0]["message"]["content"], reply.json["usage"]["completion_tokens"]
+        *chunks, last, _ = reply.events
+        assert len({chunk["id"] for chunk in chunks}) == 1
+        text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+        return text, last["usage"]["completion_tokens"]
+
+    alone = sing(stream=True)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(sing, [True, True, True, False])) == [alone] * 4
+    assert "Context size has been exceeded" in server.log
 
 
 @pytest.mark.parametrize("build", ["llama_server", "ready_server"])
@@ -236,6 +259,21 @@ def test_weights_that_were_cached_in_small_pages_are_mapped_in_huge_ones(serve, 
     assert "Paris" in server.answer()
 
 
+def test_a_choice_is_the_answer_though_the_prompt_has_opened_a_thought(serve, agent_model, tmp_path):
+    template = Path(__file__).parents[1].joinpath("support/agent_template.jinja").read_text()
+    (tmp_path / "always.jinja").write_text(
+        template.partition("{%- if enable_thinking")[0] + "{{ '<think>\\n' }}{% endif %}"
+    )
+    server = serve(
+        agent_model, "--backend", "llamacpp", "--", "--chat-template-file", tmp_path / "always.jinja"
+    )
+    asked = {"messages": [{"role": "user", "content": "Describe Rome."}], "max_tokens": 40}
+    assert (server.answer(**asked), server.answer(**asked, guided_choice=["Rome"])) == (
+        "Rome is a city.",
+        "Rome",
+    )
+
+
 def test_tools_that_the_model_would_never_see_are_refused(server):
     tools = [{"type": "function", "function": {"name": "weather"}}]
     assert [server.chat(tools=tools, tool_choice=choice).status for choice in ("required", "none")] == [
@@ -244,18 +282,7 @@ def test_tools_that_the_model_would_never_see_are_refused(server):
     ]
 
 
-def test_routes_that_it_has_pass_through(server):
-    message = {
-        "model": "m",
-        "max_tokens": 12,
-        "temperature": 0,
-        "messages": [{"role": "user", "content": "What is the capital of France?"}],
-    }
-    assert "Paris" in server.request("/v1/messages", message).json["content"][0]["text"]
-    assert "event: message_stop" in server.request("/v1/messages", {**message, "stream": True}).text
-    assert server.client.responses.create(
-        model="m", input="What is the capital of France?", temperature=0, max_output_tokens=16
-    ).output_text
+def test_embeddings_pass_through(server):
     assert server.request("/v1/embeddings", {"input": "hi"}).status == 400  # It must be started for them.
 
 

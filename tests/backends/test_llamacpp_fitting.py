@@ -8,7 +8,7 @@ from support.commands import succeed
 from support.engines import WITH_ENGINES, in_torch, snapshot
 from support.images import about, plain_png
 from support.real_shapes import shape
-from support.vulkan import as_the_users_own, software_gpu
+from support.vulkan import WITH_LAVAPIPE, as_the_users_own, software_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -56,12 +56,35 @@ def test_a_quantised_checkpoint_is_requantised(serve, engine_python, smollm, tmp
     assert "Paris" in server.answer()
 
 
+@pytest.mark.parametrize("spills", [False, True])
+def test_a_model_answers_on_vulkan(serve, vulkan_server, agent_model, tmp_path, spills):
+    flags = (
+        agent_model,
+        "--backend",
+        "llamacpp",
+        "--quantize",
+        "none",
+        "--context",
+        "32",
+        "--cache-bits",
+        "16",
+    )
+    machine, env = software_gpu(tmp_path), as_the_users_own(vulkan_server) if spills else WITH_LAVAPIPE
+    server = serve(*flags, *machine, *(("--", "-ngl", "2") if spills else ()), env=env)
+    assert ("Vulkan0" in server.plan["command"], server.plan["cpu_layers"]) == (True, spills)
+    described = server.answer(
+        messages=[{"role": "user", "content": "Describe Rome."}], reasoning_effort="none"
+    )
+    assert described == "Rome is a city."
+
+
 def test_experts_go_to_the_cpu_before_whole_layers(serve, vulkan_server, engine_python, smollm, tmp_path):
-    config = shape("mixtral", 4, 256, 4, 2, 2048, 49152, 512, num_local_experts=8, num_experts_per_tok=2)
+    config = shape("mixtral", 4, 256, 4, 2, 512, 49152, 512, num_local_experts=8, num_experts_per_tok=2)
     in_torch(engine_python, "make_full_size", smollm, tmp_path / "mixture", config)
     flags = (tmp_path / "mixture", "--backend", "llamacpp", "--quantize", "none")
+    flags += ("--context", "32")  # The software device is slow, and random weights would fill more.
     whole = succeed("plan", *flags, *software_gpu(tmp_path))["memory"]["total"]
-    machine = software_gpu(tmp_path, f"{(whole >> 20) - 40} MiB")
+    machine = software_gpu(tmp_path, f"{(whole >> 20) - 9} MiB")
     server = serve(*flags, *machine, *VERBOSE, env=as_the_users_own(vulkan_server))
     assert (server.plan["cpu_expert_layers"], server.plan["cpu_layers"]) == (2, 0)
     assert buffers(server)["Vulkan0", "model"] * 2**20 == pytest.approx(
@@ -73,6 +96,8 @@ def test_a_vision_model_keeps_its_images(serve, hub, tmp_path):
     server = serve(snapshot("HuggingFaceTB/SmolVLM-256M-Instruct"))
     assert (server.plan["backend"], server.plan["command"].count("--mmproj")) == ("llamacpp", 1)
     assert "red" in server.answer(messages=about(plain_png(255, 0, 0)), max_tokens=8).lower()
+    too_many = server.chat(messages=about(plain_png(255, 0, 0, 64, 64)) * 100)
+    assert (too_many.status, "or more" in too_many.text) == (400, True)
     assert server.chat(messages=about("data:image/png;base64,AAAA")).status == 400
     assert server.chat(messages=about("http://127.0.0.1:1/a.png")).status == 400
 

@@ -202,7 +202,7 @@ def test_logprobs(server):
     [
         {"mirostat": 2},
         {"best_of": 3},
-        {"response_format": {"type": "json_object"}},
+        {"min_tokens": 3},
         {"top_logprobs": 3},
         {"top_k": "5"},
     ],
@@ -210,6 +210,31 @@ def test_logprobs(server):
 def test_what_cannot_be_honoured_is_a_400(server, field):
     with pytest.raises(openai.BadRequestError, match=next(iter(field))):
         server.client.chat.completions.create(model="any", messages=QUESTION, extra_body=field)
+
+
+def test_a_schema_that_cannot_be_enforced_is_a_400(server):
+    reply = server.chat(guided_json={"type": "array", "uniqueItems": True})
+    assert (reply.status, "uniqueItems" in reply.text) == (400, True)
+
+
+def test_a_prompt_is_scored_as_by_the_model_itself(server, engine_python, smollm):
+    prompts = ["Hello there", STORY * 16]  # The second is read in two steps.
+    reply = server.request(
+        "/v1/completions", {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
+    )
+    expected = in_torch(engine_python, "prompt_logprobs", smollm, prompts)
+    for choice, prompt, scores in zip(reply.json["choices"], prompts, expected, strict=True):
+        first, *others = choice["logprobs"]["token_logprobs"]
+        assert (choice["text"], first, others) == (prompt, None, pytest.approx(scores, abs=1e-3))
+
+
+def test_a_stream_that_is_not_read_waits_while_others_are_served(serve, agent_model):
+    server = serve(agent_model, *ON_TRANSFORMERS, "--dtype", "float32", env=WITH_ENGINES)
+    engine = psutil.Process(server.ready["engine_pid"])
+    endless = {"prompt": "la", "max_tokens": 8000, "logprobs": 20, "n": 4, "extra_body": {"ignore_eos": True}}
+    with server.client.completions.create(model="m", stream=True, temperature=0, **endless):
+        eventually(lambda: engine.cpu_percent(0.5) < 10, timeout=120)
+        assert (server.metric("stoker_requests_in_flight"), server.chat().status) == (1, 200)
 
 
 def test_a_prompt_over_the_context_gets_both_numbers(server):

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from launcher.backends import common, vllm
+from launcher.backends import common
+from launcher.backends.vllm import parsers
 from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
 from support.cache_shapes import CACHE_SHAPES
 from support.contracts import ask, real_engine
-from support.models import SEVEN_B, write_model
+from support.models import SEVEN_B, write_model, write_thinking_model
 
 from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
@@ -33,7 +34,9 @@ def plan(release, folder, machine=(), **options):
 
 def commands_to_parse(release, folder):
     text = write_model(folder / "text", chat_template="<tool_call>", **QWEN)
+    thinking = write_thinking_model(folder / "thinking", **QWEN)
     return [
+        plan(release, thinking, profile="a10"),
         plan(release, text, profile="a10:2"),
         plan(release, text, profile="rtx-2080ti", quantize="8bit"),
         plan(release, text, profile="a10", nodes=2, node_rank=1, leader="head"),
@@ -91,9 +94,13 @@ def test_it_parses_our_commands_and_knows_our_variables(verdicts):
         assert ours <= set(verdicts["known"]["variables"])
 
 
-def test_it_knows_our_architectures_and_tool_parsers(release, verdicts):
+def test_it_knows_our_architectures_and_parsers(release, verdicts):
     known = verdicts["known"]
-    assert {*vllm.TOOL_PARSERS.values(), *vllm.TOOL_PARSERS_BY_TYPE.values()} <= set(known["tool_parsers"])
+    assert {*parsers.TOOL_PARSERS.values(), *parsers.TOOL_PARSERS_BY_TYPE.values()} <= set(
+        known["tool_parsers"]
+    )
+    reasoning = {*parsers.REASONING_PARSERS.values(), "qwen3", "deepseek_v3", "deepseek_r1"}
+    assert reasoning <= set(known["reasoning_parsers"])
     assert common.architectures(release.architectures) <= set(known["architectures"])
     assert {"gemma4", "glm4_moe_lite"} <= set(known["model_types"])  # transformers 4 has neither
 

@@ -11,6 +11,7 @@ import sys
 import psutil
 import pytest
 from support.commands import ROOT, SERVE, in_process, is_alive, request, run, scripted, succeed
+from support.models import write_thinking_model
 
 import launcher
 from launcher.api import Options
@@ -120,6 +121,7 @@ def test_the_plan_for_people(tiny):
     }
 
 
+@pytest.mark.slow
 def test_doctor_finds_the_laptops_problems_and_saves_this_machine(tmp_path):
     problems = {
         problem["cause"]: problem["fix"]
@@ -191,6 +193,7 @@ def test_completion_and_version():
     )
 
 
+@pytest.mark.slow
 def test_python_api_inside_a_running_loop(home, tiny, monkeypatch):
     for name, value in scripted().items():
         monkeypatch.setenv(name, value)
@@ -225,3 +228,10 @@ def test_a_stop_signal_during_an_import_is_raised_after_it(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (result.stdout, result.stderr.split()[-1]) == ("whole\n", "KeyboardInterrupt")
+
+
+@pytest.mark.slow
+def test_chat_keeps_the_thought_off_stdout(serve, tmp_path):
+    server = serve(write_thinking_model(tmp_path / "model"), env=scripted("say:<think>Hm.</think>Yes."))
+    result = run("chat", server.url, "--max-tokens", "1", input="hi\n")
+    assert (result.out, result.err) == ("Yes.\n", "Hm.\n")

@@ -2,27 +2,14 @@
 
 import asyncio
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.gateway.admission import KvAdmission
+from launcher.gateway.admission import Claim, KvAdmission
 
-
-@pytest.mark.parametrize(
-    ("body", "reply_tokens"),
-    [
-        ({"max_tokens": 10}, 74),
-        ({"max_tokens": 10, "max_completion_tokens": 20}, 84),
-        ({"max_tokens": 10, "n": 3}, 3 * 74),
-        ({"max_tokens": 10, "prompt": ["a", "b"]}, 2 * 74),
-        ({"max_tokens": 10, "prompt": [1, 2]}, 74),
-        ({"max_tokens": True}, 64 + 256),
-        ({"max_tokens": 10**6}, 4096 - 100),
-    ],
+claims = st.integers(1, 100).flatmap(
+    lambda most: st.builds(Claim, st.just(most), st.none() | st.integers(1, most))
 )
-def test_the_estimate(body, reply_tokens):
-    assert KvAdmission(4096, concurrency=8).estimate(body, body_bytes=300) == 100 + reply_tokens
 
 
 async def let_others_run(times=10):
@@ -30,30 +17,31 @@ async def let_others_run(times=10):
         await asyncio.sleep(0)
 
 
-@given(st.lists(st.tuples(st.integers(1, 100), st.integers(0, 3)), max_size=12))
-def test_requests_never_overfill_the_cache_and_start_in_order(requests):
-    admission, running, started = KvAdmission(100, 8), [], []
+@given(st.lists(st.tuples(claims, st.integers(0, 3)), max_size=12))
+def test_only_requests_that_can_recover_overfill_the_cache_and_all_get_their_turn(requests):
+    admission, running, started = KvAdmission(100), [], []
 
-    async def request(number, tokens, steps):
-        async with admission.reserve(tokens):
-            running.append(tokens)
+    async def request(number, claim, steps):
+        async with admission.reserve(claim):
+            running.append(claim)
             started.append(number)
-            assert sum(running) <= 100
+            can_recover = all(each.expected for each in running)
+            assert sum(each.expected if can_recover else each.most for each in running) <= 100
             await let_others_run(steps)
-            running.remove(tokens)
+            running.remove(claim)
 
     async def everything():
         await asyncio.wait_for(asyncio.gather(*(request(n, *pair) for n, pair in enumerate(requests))), 60)
 
     asyncio.run(everything())
-    assert started == list(range(len(requests)))
+    assert sorted(started) == list(range(len(requests)))
 
 
 def test_a_client_that_leaves_frees_its_tokens_or_its_place():
-    admission, started = KvAdmission(100, 8), []
+    admission, started = KvAdmission(100), []
 
     async def request(name, tokens):
-        async with admission.reserve(tokens):
+        async with admission.reserve(Claim(tokens)):
             started.append(name)
             await asyncio.Event().wait()
 

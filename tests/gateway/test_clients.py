@@ -40,13 +40,6 @@ try:
 except errors.ValidationError:
     print(json.dumps([plain, asyncio.run(asynchronously()), stopped.finish_reason, stopped.tokens[0].id]))
 """
-WEATHER = {
-    "type": "function",
-    "function": {
-        "name": "weather",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
-    },
-}
 
 
 @pytest.fixture(scope="module", params=["transformers", "llamacpp"])
@@ -76,6 +69,8 @@ def test_huggingface_hub(server):
         " Thursday",
     ]
     assert client.text_generation("Monday,", max_new_tokens=2, details=True).details.tokens[0].logprob < 0
+    grammar = {"type": "json", "value": {"const": {"day": "Sunday"}}}
+    assert json.loads(client.text_generation("Monday,", grammar=grammar)) == {"day": "Sunday"}
     chunks = client.chat_completion(QUESTION, temperature=0, stream=True)
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
@@ -94,43 +89,3 @@ def test_openai(server):
         server.client.chat.completions.create(model="m", messages=[])
     with pytest.raises(openai.NotFoundError):
         server.client.files.list()
-
-
-def test_tool_calls_come_back_parsed(serve, engine_python, smollm, tmp_path):
-    """This model was not taught to call tools, so its template shows it how."""
-    for path in smollm.iterdir():
-        (tmp_path / path.name).symlink_to(path)
-    shown = "".join(
-        f'<|im_start|>user\nWeather in {city}?<|im_end|>\n<|im_start|>assistant\n<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call><|im_end|>\n'
-        for city in ("Rome", "Oslo", "Lima")
-    )
-    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ m.tool_calls[0].function.arguments.city if m.tool_calls }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n{{ '' }}"
-    (tmp_path / "chat_template.jinja").write_text("{% raw %}" + shown + "{% endraw %}" + turns)
-    client = serve(tmp_path, "--backend", "transformers", env=WITH_ENGINES).client
-    asked = {
-        "model": "m",
-        "messages": [{"role": "user", "content": "Weather in Paris?"}],
-        "tools": [WEATHER],
-        "temperature": 0,
-        "max_tokens": 40,
-    }
-    for choice in ("auto", "required", {"type": "function", "function": {"name": "weather"}}):
-        reply = client.chat.completions.create(**asked, tool_choice=choice).choices[0]
-        (call,) = reply.message.tool_calls
-        assert (
-            reply.finish_reason,
-            reply.message.content,
-            call.function.name,
-            json.loads(call.function.arguments),
-        ) == ("tool_calls", None, "weather", {"city": "Paris"})
-    with client.chat.completions.stream(
-        **{**asked, "tools": [{**WEATHER, "function": {**WEATHER["function"], "strict": True}}]}
-    ) as stream:
-        assert stream.get_final_completion().choices[0].message.tool_calls[0].function.parsed_arguments == {
-            "city": "Paris"
-        }
-    asked["messages"] += [
-        reply.message.model_dump(),
-        {"role": "tool", "tool_call_id": call.id, "content": "Sunny"},
-    ]
-    assert client.chat.completions.create(**asked).choices

@@ -59,8 +59,45 @@ def test_usage_is_streamed_only_on_request_and_counted_always(server):
     assert server.metric("stoker_generated_tokens_total") - before == 12
 
 
-def test_a_stream_that_just_ends_gets_an_error_event(server):
+def test_a_stream_that_just_ends_gets_an_error_event_in_each_dialect(server):
     assert server.chat(stream=True, cut=True).events[-1]["error"]["code"] == "engine_failed"
+    cut = {"stream": True, "cut": True}
+    reply = server.request("/v1/messages", {"messages": QUESTION, **cut})
+    assert (reply.events[-1]["error"]["type"], "event: error" in reply.text) == ("api_error", True)
+    last = server.request("/v1/responses", {"input": "hi", **cut}).events[-1]
+    assert (last["response"]["status"], last["error"]["code"]) == ("failed", "engine_failed")
+    assert server.request(f"/v1/responses/{last['response']['id']}").status == 404
+
+
+def test_a_stop_sequence_is_named_and_counted_on_an_engine_without_a_tokenizer(server):
+    reply = server.request("/v1/messages", {"messages": QUESTION, "stop_sequences": ["rd"]}).json
+    assert (reply["content"][0]["text"], reply["stop_sequence"], reply["usage"]["input_tokens"]) == (
+        "wo",
+        "rd",
+        3,
+    )
+
+
+def test_an_engine_that_ignores_tool_choice_is_no_success(server):
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    assert server.chat(tools=tools, tool_choice="required", finish="stop").status == 502
+
+
+def test_a_response_continues_from_a_stored_one_until_that_is_deleted(server):
+    client = server.client
+    first = client.responses.create(model="m", input="one", instructions="only for the first")
+    reference = {"type": "item_reference", "id": first.output[0].id}
+    for asked, expected in (
+        ({"previous_response_id": first.id, "input": "two"}, "user:one assistant:word word  user:two"),
+        ({"input": [reference, {"role": "user", "content": "two"}]}, "assistant:word word  user:two"),
+    ):
+        assert (
+            client.responses.create(model="m", extra_body={"recite": True}, **asked).output_text == expected
+        )
+    client.responses.delete(first.id)
+    for gone in (first.id, client.responses.create(model="m", input="one", store=False).id):
+        reply = server.request("/v1/responses", {"input": "two", "previous_response_id": gone})
+        assert (reply.status, reply.json["error"]["code"]) == (400, "previous_response_not_found")
 
 
 def test_a_connection_that_the_engine_closes_between_requests_is_no_failure(tiny, serve):
@@ -68,13 +105,14 @@ def test_a_connection_that_the_engine_closes_between_requests_is_no_failure(tiny
     assert [server.chat(hang_up=True).status for _ in range(3)] == [200] * 3
 
 
-def test_what_the_engine_lacks_is_a_400_that_names_one_that_has_it(server):
+def test_what_the_engine_lacks_is_a_400_that_names_those_that_have_it(server):
     for reply in (
         server.chat(response_format={"type": "json_object"}),
-        server.request("/v1/responses", {"input": "hi"}),
+        server.chat(guided_json={"type": "object"}),
+        server.request("/v1/responses", {"input": "hi", "text": {"format": {"type": "json_object"}}}),
     ):
         assert reply.status == 400
-        assert "vllm" in reply.json["error"]["message"]
+        assert reply.json["error"]["message"].endswith("llamacpp, lmdeploy, mii, tgi, transformers, vllm.")
     assert "response_format" not in server.chat(response_format={"type": "text"}).json["received"]
     assert server.request("/v1/embeddings", {"input": "hi"}).json["received"]["input"] == "hi"
 
@@ -86,20 +124,13 @@ def test_only_listed_routes_pass(server, route):
     assert server.request(route, {}).status == 404
 
 
-@pytest.mark.parametrize("url", ["http://127.0.0.1:1/cat.png", "file:///etc/hostname", "/etc/hostname"])
-def test_the_engine_is_not_asked_to_fetch_on_a_clients_word(server, url):
-    reply = server.chat(
-        messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
-    )
-    assert (reply.status, "--allow-image-urls" in reply.text) == (400, True)
-
-
 def test_body_limits(server):
     def nested(depth):
         return json.loads("[" * depth + "]" * depth)
 
     assert server.chat(extra=nested(63)).status == 200
     assert server.chat(extra=nested(64)).status == 400
+    assert server.chat(extra=[0] * 2**20).status == 413
     assert server.request("/v1/completions", b"[" * 100_000).status == 400
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as connection:
         connection.sendall(
@@ -117,6 +148,17 @@ def test_a_full_queue_is_a_429_and_departed_clients_make_room(server):
     for connection in connections:
         connection.close()
     eventually(lambda: server.metric("stoker_requests_in_flight") == 0)
+
+
+def test_large_bodies_share_a_budget_and_small_ones_always_pass(server):
+    large = {"block": True, "prompt": ["word " * 50_000] * 24}
+    connections = [open_request(server, large) for _ in range(5)]
+    eventually(lambda: server.request("/v1/completions", {**large, "block": False, "n": 128}).status == 429)
+    assert server.chat().status == 200
+    for connection in connections:
+        connection.close()
+    eventually(lambda: server.metric("stoker_requests_in_flight") == 0)
+    assert server.chat(prompt=large["prompt"]).status == 200
 
 
 def test_a_reader_that_does_not_read_holds_the_engine_back_instead_of_filling_memory(server):

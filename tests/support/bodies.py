@@ -8,7 +8,8 @@ from support.commands import QUESTION
 
 FIELDS = """messages prompt inputs parameters stream stream_options stop n temperature top_p top_k min_p seed logprobs
 top_logprobs logit_bias tools tool_choice response_format echo presence_penalty frequency_penalty repetition_penalty
-details do_sample chat_template_kwargs model""".split()
+details do_sample chat_template_kwargs model structured_outputs guided_json guided_choice grammar reasoning_effort
+input instructions text reasoning previous_response_id include system thinking output_config stop_sequences tokens""".split()
 KEYS = [
     "role",
     "content",
@@ -21,6 +22,11 @@ KEYS = [
     "tool_calls",
     "arguments",
     "5",
+    "format",
+    "choice",
+    "json",
+    "effort",
+    "source",
 ]
 WORDS = [
     "user",
@@ -31,6 +37,9 @@ WORDS = [
     "function",
     "auto",
     "required",
+    "json_schema",
+    "system",
+    "image",
     "data:,x",
     "",
     "\ud800",
@@ -60,6 +69,9 @@ def malformed_requests(draw):
             [
                 ("/v1/chat/completions", {"messages": QUESTION, "max_tokens": 1}),
                 ("/v1/chat/completions", {"messages": draw(messages), "max_tokens": 1}),
+                ("/v1/messages", {"messages": draw(st.just(QUESTION) | messages), "max_tokens": 1}),
+                ("/v1/responses", {"input": draw(st.just(QUESTION) | messages), "max_output_tokens": 1}),
+                (draw(st.sampled_from(["/tokenize", "/detokenize"])), {"prompt": "Hi", "tokens": [5]}),
                 ("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
                 ("/", {"inputs": "Hi", "parameters": {**draw(changes), "max_new_tokens": 1}}),
             ]

@@ -33,7 +33,7 @@ def lmdeploy_parses(command):
     return {
         "class": type(config).__name__,
         **sizes,
-        **{key: given[key] for key in ("server_name", "api_keys", "tool_call_parser")},
+        **{key: given[key] for key in ("server_name", "api_keys", "tool_call_parser", "reasoning_parser")},
     }
 
 

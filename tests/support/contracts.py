@@ -1,13 +1,12 @@
 """Engines that need a GPU, installed at the product's own pins, and asked questions that need none."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 
 from support.commands import ROOT, TIMEOUT
-from support.engines import KEEPING_BYTECODE, cached_environment, site_packages, uv
+from support.engines import cached_environment, site_packages, uv
 
 GPU_ONLY = re.compile(
     r"torch(vision|audio|codec|-c-dlpack-ext)?==|nvidia-(?!ml-py)|cuda-|triton|flash|cupy|nccl|ray==|timm|tilelang|quack|humming|tokenspeed|pynvvideo|nixl"
@@ -43,7 +42,6 @@ def ask(python, *calls, checks="contract_checks.py"):
         text=True,
         timeout=TIMEOUT,
         stdin=subprocess.DEVNULL,
-        env=os.environ | KEEPING_BYTECODE,
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout.splitlines()[-1])

@@ -7,18 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from uv import find_uv_bin
 
 from launcher.backend.python.pip_settings import pip_settings, uv_variables
-from launcher.files import write_atomically
+from launcher.files import digest, write_atomically
 from support.commands import CACHE, TIMEOUT, succeed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOME = CACHE / "home"
 WITH_ENGINES = {"STOKER_SHARED_HOME": str(HOME)}
 VLLM_CPU = Path(__file__).with_name("vllm_cpu")
-# Without this, each of vLLM's processes may compile thousands of modules again.
-KEEPING_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def install(*arguments):
@@ -133,6 +132,19 @@ def opt(old_engine_python, distilgpt2, tmp_path_factory):
     """An OPT that writes English, with only a pytorch_model.bin."""
     folder = tmp_path_factory.mktemp("models") / "opt"
     in_torch(old_engine_python, "make_opt", distilgpt2, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def agent_model(engine_python, smollm):
+    """It thinks and calls tools: see agent_model.py."""
+    recipe = [
+        Path(__file__).with_name(name).read_text() for name in ("agent_model.py", "agent_template.jinja")
+    ]
+    folder = CACHE / "models" / f"agent-{digest(recipe)}"
+    with FileLock(CACHE / "agent-model.lock"):
+        if not (folder / "model.safetensors").exists():
+            in_torch(engine_python, "make", smollm, folder, tools="agent_model.py")
     return folder
 
 

@@ -5,14 +5,16 @@ import struct
 import zlib
 
 
-def plain_png(red, green, blue):
+def plain_png(red, green, blue, width=64, height=8):
+    """Wide unless asked otherwise, so that it is cut into few tiles."""
+
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    rows = (b"\0" + bytes([red, green, blue]) * 64) * 8  # Wide, so that it is cut into few tiles.
+    rows = (b"\0" + bytes([red, green, blue]) * width) * height
     image = (
         b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">2I5B", 64, 8, 8, 2, 0, 0, 0))
+        + chunk(b"IHDR", struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0))
         + chunk(b"IDAT", zlib.compress(rows))
         + chunk(b"IEND", b"")
     )

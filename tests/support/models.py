@@ -95,6 +95,14 @@ def write_model(folder, chat_template="{{ messages }}", **changes):
     return folder
 
 
+def write_thinking_model(folder, **changes):
+    """It calls tools, and thinks only if it is told to."""
+    template = "{{ messages }}{# <tool_call> #}{{ '<think>' if enable_thinking else '</think>' }}"
+    write_model(folder, **{**changes, "chat_template": template})
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"id": 5, "content": "</think>"}]}))
+    return folder
+
+
 def with_random_weights(folder, mebibytes):
     """Fills the hole, so that each lost or misplaced byte shows."""
     values = int(mebibytes * 2**18)

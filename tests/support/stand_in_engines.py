@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import sysconfig
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,6 @@ from launcher import workers
 from launcher.hardware.profiles import load_profile, to_toml
 from support.commands import CACHE, ROOT, STAND_INS
 from support.engines import (
-    KEEPING_BYTECODE,
     WITH_ENGINES,
     add_distribution,
     layered_environment,
@@ -21,7 +21,6 @@ from support.engines import (
     uv,
 )
 from support.rigs import BASE_IMAGE, private_network, sh
-from support.vulkan import WITH_LAVAPIPE, as_the_users_own, software_gpu
 
 CDI_SPEC = Path("/var/run/cdi/stoker-test.json")
 MINDIE_CONFIG = {
@@ -52,7 +51,11 @@ MINDIE_CONFIG = {
 
 
 def real_model_behind(python):
-    return {"REAL_PYTHON": str(python), "REAL_WORKERS": str(workers.FOLDER)}
+    return {
+        "REAL_PYTHON": str(python),
+        "REAL_WORKERS": str(workers.FOLDER),
+        "STOKER_LLGUIDANCE": sysconfig.get_path("platlib"),
+    }
 
 
 def profile(folder, name, **changes):
@@ -72,17 +75,6 @@ def llamacpp(get, folder):
 
 
 @contextmanager
-def llamacpp_on_vulkan(get, folder):
-    get("vulkan_server")
-    yield [get("smollm_gguf"), *software_gpu(folder)], WITH_LAVAPIPE
-
-
-@contextmanager
-def llamacpp_spilled(get, folder):
-    yield [get("smollm_gguf"), *software_gpu(folder, "800 MiB")], as_the_users_own(get("vulkan_server"))
-
-
-@contextmanager
 def house(get, folder):
     source = shutil.copytree(ROOT / "tests/release/075da35/outside_backend", folder / "source")
     uv("pip", "install", "--python", sys.executable, "--target", folder / "site", source)
@@ -91,7 +83,7 @@ def house(get, folder):
 
 @contextmanager
 def vllm_on_cpu(get, folder):
-    yield [get("smollm"), "--engine-python", get("vllm_python")], KEEPING_BYTECODE
+    yield [get("smollm"), "--engine-python", get("vllm_python")], {}
 
 
 @contextmanager

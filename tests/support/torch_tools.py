@@ -72,6 +72,15 @@ def greedy_until_a_tie(folder, prompts, length):
     return answers
 
 
+def prompt_logprobs(folder, prompts):
+    tokenizer, model = load_model(folder)
+    rows = [torch.tensor(tokenizer(prompt).input_ids) for prompt in prompts]
+    return [
+        model(row[None]).logits[0, :-1].log_softmax(-1).gather(1, row[1:, None])[:, 0].tolist()
+        for row in rows
+    ]
+
+
 def same_logits(first, second):
     tokens = torch.arange(100, 120)[None]
     return torch.equal(*(load_model(folder)[1](tokens).logits for folder in (first, second)))

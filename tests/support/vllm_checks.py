@@ -74,11 +74,13 @@ def knows():
     from transformers import CONFIG_MAPPING
     from vllm.envs import environment_variables
     from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
     return {
         "architectures": list(ModelRegistry.get_supported_archs()),
         "model_types": list(CONFIG_MAPPING.keys()),
+        "reasoning_parsers": ReasoningParserManager.list_registered(),
         "tool_parsers": ToolParserManager.list_registered(),
         "variables": list(environment_variables),
     }

@@ -36,6 +36,7 @@ def generate_alone(model, length):
         tokens=[5] * length, prompt=SimpleNamespace(image_inputs={}), max_tokens=2, sampling=Sampling()
     )
     sequence.random, sequence.ended = random.Random(0), False
+    sequence.matcher, sequence.is_scoring, sequence.is_unread = None, False, False
     sequence.accept, sequence.finish = lambda sampled: sequence.tokens.append(sampled.token), lambda _: None
     SerialRunner(model)._generate(sequence)
 

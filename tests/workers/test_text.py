@@ -1,13 +1,16 @@
 """Streaming text and tool calls, without a model."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.workers.openai_api.calls import CallReader
+from launcher.workers.openai_api.reasoning import THINK, ReasoningReader
 from launcher.workers.openai_api.text import Detokenizer, MarkerSearch
-from launcher.workers.openai_api.tools import CallReader, dialect_of
+from launcher.workers.openai_api.tools import dialect_of
 
 SCHEMAS = {"weather": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}}
 ARGUMENTS = {"city": "北京", "days": 2}
@@ -27,13 +30,27 @@ def test_text_is_cut_at_the_marker_however_it_is_split(pieces, marker):
     assert passed + ("" if search.found else search.held) == "".join(pieces).partition(marker)[0]
 
 
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<", "/", "think>", " ", "a"])), st.booleans(), st.data()
+)
+def test_reasoning_is_found_however_it_is_split(words, is_open, data):
+    text, reader = "".join(words), ReasoningReader(THINK, is_open)
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=4))), len(text)]
+    pieces = [*(reader.add(text[start:end]) for start, end in pairwise(cuts)), reader.add("", is_last=True)]
+    has_opener = text.lstrip().startswith("<think>")
+    inside = text.lstrip().removeprefix("<think>") if has_opener else text
+    expected = inside.partition("</think>")[::2] if is_open or has_opener else ("", text)
+    assert tuple(map("".join, zip(*pieces, strict=True))) == expected
+
+
 def read(template, reply):
-    reader = CallReader(dialect_of(template), SCHEMAS, "", parallel=True)
-    prose = "".join(map(reader.add, reply))
-    rest, calls = reader.finish()
-    return prose + rest, [
-        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls
-    ]
+    """The prose, and each call's name and the pieces of its arguments."""
+    reader = CallReader(dialect_of(template), SCHEMAS, parallel=True)
+    steps, calls = [*map(reader.add, reply), reader.finish()], {}
+    for piece in (piece for _, pieces in steps for piece in pieces):
+        function = piece["function"]
+        calls.setdefault(piece["index"], (function.get("name"), []))[1].append(function["arguments"])
+    return "".join(prose for prose, _ in steps), list(calls.values())
 
 
 @pytest.mark.parametrize(
@@ -51,6 +68,9 @@ def read(template, reply):
     ],
 )
 def test_tool_calls(template, call):
-    assert read(template, f"One moment.{call}{call}") == ("One moment.", [("weather", ARGUMENTS)] * 2)
-    for broken in (call[: len(call) // 2], call.replace("weather", "unlisted")):
+    prose, calls = read(template, f"One moment.{call}{call}")
+    whole = [(name, json.loads("".join(pieces))) for name, pieces in calls]
+    assert (prose, whole) == ("One moment.", [("weather", ARGUMENTS)] * 2)
+    assert len(calls[0][1]) > 4
+    for broken in (call[: call.index("weather") + 3], call.replace("weather", "unlisted")):
         assert read(template, broken) == (broken, [])

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import os
 import urllib.request
 from typing import Any
@@ -10,25 +11,27 @@ from .parameters import ApiError
 
 MOST_BYTES = 20 * 1024**2
 MOST_PIXELS = 40_000_000
+MOST_PIXELS_READ = 2**24  # by any model that we know
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 FETCH_TIMEOUT = 15
 
 
-def load_image(url: Any, may_fetch: bool) -> Any:
-    from PIL import Image
-
-    if not isinstance(url, str):
-        raise ApiError("An image_url part needs a url.", "messages")
+def load_image(url: str, may_fetch: bool) -> Any:
     if not url.startswith("data:") and not may_fetch:
         raise ApiError(
             "Send the image as a data: URL. The operator has not set --allow-image-urls.", "messages"
         )
+    from PIL import Image
+
     try:
-        image = Image.open(io.BytesIO(_read(url)), formats=("PNG", "JPEG", "WEBP", "GIF", "BMP"))
+        image = Image.open(io.BytesIO(_read(url)), formats=FORMATS)
         if image.width * image.height > MOST_PIXELS:
             raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-        return image.convert("RGB")
+        image = image.convert("RGB")
     except Exception as error:
         raise ApiError(f"The image could not be read: {error}", "messages") from error
+    # Processors make several copies at full size before they shrink it further.
+    return image.reduce(math.ceil(math.sqrt(image.width * image.height / MOST_PIXELS_READ)))
 
 
 def _read(url: str) -> bytes:

@@ -1,24 +1,19 @@
-"""Checks a request's body. What cannot be honoured is an error, never ignored."""
+"""Reads a request's body, which the gateway has validated. What cannot be honoured is an error."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-MOST_CHOICES = 16
-MOST_TOP_LOGPROBS = 20
-MOST_STOPS = 16
-DEFAULT_COMPLETION_TOKENS = 16
-
 # Bookkeeping that has no bearing on the reply.
-IGNORED_FIELDS = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
+IGNORED_FIELDS = frozenset(
+    """model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention store
+    """.split()
+)
+# The gateway has put these into other fields too.
+IGNORED_FIELDS |= {"reasoning_effort", "guided_json", "guided_choice", "guided_regex", "guided_grammar"}
+IGNORED_FIELDS |= {"json_schema", "grammar"}
 # Fields that we do not support, with the values at which they change nothing.
-NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "store": (False,),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-}
+NEUTRAL: dict[str, tuple[Any, ...]] = {"modalities": (["text"],)}
 
 
 class ApiError(Exception):
@@ -54,37 +49,18 @@ class Parameters:
     ignore_eos: bool
     stream: bool
     stream_usage: bool
+    response_format: Mapping[str, Any]
+    structured_outputs: Mapping[str, Any]
 
 
 class Body:
     """Removes each field as it is read, so that unread ones can be refused."""
 
-    def __init__(self, fields: Any) -> None:
-        if not isinstance(fields, dict):
-            raise ApiError("The body must be a JSON object.")
-        self._fields = {
-            key: value for key, value in fields.items() if value is not None and key not in IGNORED_FIELDS
-        }
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._fields = {name: value for name, value in given.items() if name not in IGNORED_FIELDS}
 
-    def take(self, name: str, kind: Any, described: str, default: Any = None) -> Any:
-        if name not in self._fields:
-            return default
-        value = self._fields.pop(name)
-        if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-            raise ApiError(f"{name} must be {described}.", name)
-        return value
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.take(name, bool, "true or false", default))
-
-    def number(
-        self, name: str, lowest: float, highest: float, default: Any = None, kind: Any = (int, float)
-    ) -> Any:
-        described = f"{'an integer' if kind is int else 'a number'} from {lowest} to {highest}"
-        value = self.take(name, kind, described)
-        if value is not None and not lowest <= value <= highest:
-            raise ApiError(f"{name} must be {described}.", name)
-        return default if value is None else value
+    def take(self, name: str, default: Any = None) -> Any:
+        return self._fields.pop(name, default)
 
     def refuse_unread_fields(self) -> None:
         for name, value in self._fields.items():
@@ -93,52 +69,30 @@ class Body:
 
 
 def read_parameters(body: Body, defaults: Sampling, vocabulary: int, is_chat: bool) -> Parameters:
+    asked = {each.name: body.take(each.name, getattr(defaults, each.name)) for each in fields(Sampling)}
+    sampling = Sampling(**asked)
+    try:
+        biases = {int(token): float(bias) for token, bias in sampling.logit_bias.items()}
+    except (ValueError, AttributeError):
+        raise ApiError("logit_bias must map token ids to numbers.", "logit_bias") from None
+    require_known(list(biases), vocabulary, "logit_bias")
+    sampling = replace(sampling, top_k=max(0, sampling.top_k), logit_bias=biases)
     if is_chat:
-        wanted, top = body.flag("logprobs"), body.number("top_logprobs", 0, MOST_TOP_LOGPROBS, 0, int)
-        if top and not wanted:
-            raise ApiError("top_logprobs needs logprobs: true.", "top_logprobs")
-        logprobs = top if wanted else None
-    else:
-        logprobs = body.number("logprobs", 0, MOST_TOP_LOGPROBS, kind=int)
-    sampling = Sampling(
-        temperature=body.number("temperature", 0, 100, defaults.temperature),
-        top_p=body.number("top_p", 0, 1, defaults.top_p),
-        top_k=max(0, body.number("top_k", -1, 2**31, defaults.top_k, int)),
-        min_p=body.number("min_p", 0, 1, defaults.min_p),
-        seed=body.number("seed", -(2**63), 2**64 - 1, kind=int),
-        repetition_penalty=body.number("repetition_penalty", 0.01, 100, defaults.repetition_penalty),
-        frequency_penalty=body.number("frequency_penalty", -2, 2, 0),
-        presence_penalty=body.number("presence_penalty", -2, 2, 0),
-        logit_bias=_logit_bias(body, vocabulary),
-        logprobs=logprobs,
-    )
-    max_tokens = body.number("max_tokens", 1, 2**31, None if is_chat else DEFAULT_COMPLETION_TOKENS, int)
+        alternatives = body.take("top_logprobs", 0)
+        sampling = replace(sampling, logprobs=alternatives if sampling.logprobs else None)
     return Parameters(
         sampling,
-        max_tokens=body.number("max_completion_tokens", 1, 2**31, max_tokens, int),
-        choices=body.number("n", 1, MOST_CHOICES, 1, int),
-        stop=_stop(body),
-        ignore_eos=body.flag("ignore_eos"),
-        stream=body.flag("stream"),
-        stream_usage=bool(body.take("stream_options", dict, "an object", {}).get("include_usage")),
+        max_tokens=body.take("max_tokens"),
+        choices=body.take("n", 1),
+        stop=tuple(body.take("stop", ())),
+        ignore_eos=body.take("ignore_eos", False),
+        stream=body.take("stream", False),
+        stream_usage=bool(body.take("stream_options", {}).get("include_usage")),
+        response_format=body.take("response_format", {}),
+        structured_outputs=body.take("structured_outputs", {}),
     )
 
 
-def _stop(body: Body) -> tuple[str, ...]:
-    described = f"a string, or a list of at most {MOST_STOPS} strings"
-    stop = body.take("stop", (str, list), described, [])
-    stops = [stop] if isinstance(stop, str) else stop
-    if len(stops) > MOST_STOPS or not all(isinstance(text, str) for text in stops):
-        raise ApiError(f"stop must be {described}.", "stop")
-    return tuple(filter(None, stops))
-
-
-def _logit_bias(body: Body, vocabulary: int) -> dict[int, float]:
-    described = f"an object that maps token ids below {vocabulary} to numbers from -100 to 100"
-    try:
-        biases = {int(key): float(bias) for key, bias in body.take("logit_bias", dict, described, {}).items()}
-        if all(0 <= token < vocabulary and abs(bias) <= 100 for token, bias in biases.items()):
-            return biases
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ApiError(f"logit_bias must be {described}.", "logit_bias")
+def require_known(tokens: list[int], vocabulary: int, name: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+        raise ApiError(f"{name} must hold token ids below {vocabulary}.", name)

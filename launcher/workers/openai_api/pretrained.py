@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .constraints import Constraints
 from .parameters import Sampling
 from .prompts import PromptBuilder
 from .service import Service
@@ -38,14 +39,9 @@ def make_service(
     prompt_builder = PromptBuilder(
         tokenizer, vocabulary, processor, may_fetch=bool(processor and options.allow_image_urls)
     )
-    folder = options.model
-    return Service(
-        options.name,
-        options.context,
-        prompt_builder,
-        _end_tokens(folder, tokenizer),
-        _sampling_defaults(folder),
-    )
+    eos, defaults = _end_tokens(options.model, tokenizer), _sampling_defaults(options.model)
+    constraints = Constraints(tokenizer, vocabulary, eos)
+    return Service(options.name, options.context, prompt_builder, constraints, eos, defaults)
 
 
 def _end_tokens(folder: Path, tokenizer: Any) -> set[int]:

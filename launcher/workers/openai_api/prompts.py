@@ -1,34 +1,38 @@
 """From a request's messages or prompt to tokens, with a transformers tokenizer or processor."""
 
 import json
-from dataclasses import dataclass, field
+import threading
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .images import load_image
-from .parameters import ApiError, Body
-from .tools import CallReader, Dialect, dialect_of
+from .parameters import ApiError, Body, require_known
+from .reasoning import Markers, markers_of
+from .tools import Dialect, dialect_of
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-TEMPLATE_ARGUMENTS = {"tokenize", "chat_template", "conversation", "tools", "add_generation_prompt", "self"}
+TEMPLATE_ARGUMENTS = frozenset(
+    "tokenize chat_template conversation tools add_generation_prompt continue_final_message self".split()
+)
+PIECE_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
 class Tools:
     dialect: Dialect
-    schemas: dict[str, Any]
-    written: str  # the start of a call that the client demands, which ends the prompt
+    schemas: dict[str, Any]  # of the tools that may be called
     parallel: bool
-
-    def reader(self) -> CallReader:
-        return CallReader(self.dialect, self.schemas, self.written, self.parallel)
+    is_forced: bool
+    is_strict: bool
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    echo: str = ""
+    echo: str | None = None
     tools: Tools | None = None
     image_inputs: dict[str, Any] = field(default_factory=dict)
+    reasoning: Markers | None = None  # if the reply may think
+    is_thinking: bool = False  # the prompt has opened the reasoning
 
 
 class PromptBuilder:
@@ -41,128 +45,131 @@ class PromptBuilder:
         self._may_fetch = may_fetch
         self._templated = processor if getattr(processor, "chat_template", None) else tokenizer
         self._dialect = dialect_of(str(self._templated.chat_template))
+        self._markers = markers_of(str(self._templated.chat_template))
+        self._large_input = threading.Lock()  # Each may take hundreds of megabytes for a moment.
 
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         options = {"skip_special_tokens": not keep_special, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode(tokens, **options))
 
-    def completion(self, body: Body) -> list[Prompt]:
-        given = body.take("prompt", (str, list), "a string, a list of token ids, or a list of either")
-        if given is None or given == []:
-            raise ApiError("prompt is required.", "prompt")
-        echo = body.flag("echo")
+    def completion(self, body: Body, most_tokens: int) -> list[Prompt]:
+        given, echo = body.take("prompt"), body.take("echo")
+        adds_special = body.take("add_special_tokens", True)
+        markers = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        start = [token for token in markers if token is not None][:1]
         prompts = []
-        for prompt in given if isinstance(given, list) and not isinstance(given[0], int) else [given]:
+        for prompt in [given] if isinstance(given, str) or isinstance(given[0], int) else given:
             if isinstance(prompt, str):
-                markers = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
-                start = [token for token in markers if token is not None]
-                tokens = self._encode(prompt, add_special_tokens=True) or start[:1]
-            elif isinstance(prompt, list) and all(
-                type(id) is int and 0 <= id < self.vocabulary for id in prompt
-            ):
-                tokens, prompt = prompt, self.decode(prompt)
+                tokens = self.encode(prompt, adds_special, most_tokens) or start
             else:
-                raise ApiError(f"prompt must be text, or token ids below {self.vocabulary}.", "prompt")
-            prompts.append(Prompt(tokens, prompt if echo else ""))
+                require_known(prompt, self.vocabulary, "prompt")
+                tokens, prompt = prompt, self.decode(prompt) if echo else ""
+            prompts.append(Prompt(tokens, prompt if echo else None))
         return prompts
 
-    def chat(self, body: Body) -> list[Prompt]:
-        given = body.take("messages", list, "a list of messages")
-        if not given:
-            raise ApiError("messages must hold at least one message.", "messages")
-        images: list[Any] = []
-        messages = [self._message(message, images) for message in given]
+    def chat(self, body: Body, most_tokens: int) -> Prompt:
+        urls: list[str] = []
+        messages = [self._message(message, urls) for message in body.take("messages")]
         offered, tools = self._tools(body)
-        variables = body.take("chat_template_kwargs", dict, "an object", {})
+        variables = body.take("chat_template_kwargs", {})
         if reserved := TEMPLATE_ARGUMENTS & variables.keys():
             raise ApiError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        continues = body.take("continue_final_message", False)
+        ending = {
+            "continue_final_message": continues,
+            "add_generation_prompt": body.take("add_generation_prompt", not continues),
+        }
         try:
             text = self._templated.apply_chat_template(
-                messages, tools=offered, add_generation_prompt=True, tokenize=False, **variables
+                messages, tools=offered, tokenize=False, **ending, **variables
             )
-            text += tools.written if tools else ""
-            if not images:
-                return [Prompt(self._encode(text, add_special_tokens=False), tools=tools)]
-            inputs = dict(
-                self._processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
-            )
-        except ApiError:
-            raise
         except Exception as error:  # A template is a program, and raises what it likes.
             raise ApiError(f"The model's chat template refused the messages: {error}", "messages") from error
-        return [Prompt(inputs.pop("input_ids")[0].tolist(), tools=tools, image_inputs=inputs)]
+        prompt = Prompt(self.encode(text, False, most_tokens), tools=tools)
+        if self._markers and not self._markers.is_closed(text) and not continues:
+            prompt = replace(prompt, reasoning=self._markers, is_thinking=self._markers.is_open(text))
+        return self._with_images(prompt, text, urls, most_tokens) if urls else prompt
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ApiError("The text holds half of a surrogate pair, so it is not Unicode.") from error
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
+    def encode(self, text: str, add_special_tokens: bool, most_tokens: int) -> list[int]:
+        if len(text) <= PIECE_CHARACTERS:
+            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        with self._large_input:
+            counted = 0
+            for start in range(0, len(text), PIECE_CHARACTERS):
+                counted += len(self.tokenizer.encode(text[start : start + PIECE_CHARACTERS]))
+                if counted > 2 * most_tokens:  # Pieces count a little differently from the whole.
+                    raise too_long(f"over {counted}", most_tokens)
+            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
-    def _message(self, message: Any, images: list[Any]) -> dict[str, Any]:
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise ApiError(f"Each message needs a role, one of: {', '.join(ROLES)}.", "messages")
-        content = message.get("content")
-        if content is None and not message.get("tool_calls"):
-            raise ApiError("Each message needs content.", "messages")
-        as_text = [{"type": "text", "text": "" if content is None else content}]
-        parts = [self._part(part, images) for part in (content if isinstance(content, list) else as_text)]
-        shaped = {key: value for key, value in message.items() if value is not None}
-        shaped["role"] = "system" if message["role"] == "developer" else message["role"]
-        shaped["content"] = (
-            parts if self._templated is self._processor or images else "\n".join(p["text"] for p in parts)
-        )
+    def _with_images(self, prompt: Prompt, text: str, urls: list[str], most_tokens: int) -> Prompt:
+        def process(text: str, images: list[Any]) -> dict[str, Any]:
+            options = {"add_special_tokens": False, "return_tensors": "pt"}
+            try:
+                return dict(self._processor(text=[text], images=[images], **options))
+            except Exception as error:
+                raise ApiError(f"The model could not take the images: {error}", "messages") from error
+
+        with self._large_input:
+            images, counted = [], 0
+            for url in urls:
+                images.append(load_image(url, self._may_fetch))
+                if len(urls) > 1:  # One at a time first: a small file can become a thousand tokens.
+                    alone = [{"role": "user", "content": [{"type": "image"}]}]
+                    shown = self._templated.apply_chat_template(alone, tokenize=False)
+                    counted += len(process(shown, images[-1:])["input_ids"][0])
+                    counted -= len(self.tokenizer.encode(shown))
+                    if counted > most_tokens:
+                        raise too_long(f"over {counted}", most_tokens)
+            inputs = process(text, images)
+        return replace(prompt, tokens=inputs.pop("input_ids")[0].tolist(), image_inputs=inputs)
+
+    def _message(self, message: dict[str, Any], urls: list[str]) -> dict[str, Any]:
+        content = message.get("content") or ""
+        given = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        parts = [self._part(part, urls) for part in given]
+        takes_parts = self._templated is self._processor or urls
+        shaped = {**message, "content": parts if takes_parts else "\n".join(part["text"] for part in parts)}
         if calls := shaped.pop("tool_calls", None):
-            shaped["tool_calls"] = _with_parsed_arguments(calls)
+            shaped["tool_calls"] = list(map(_with_parsed_arguments, calls))
         return shaped
 
-    def _part(self, part: Any, images: list[Any]) -> dict[str, Any]:
+    def _part(self, part: Any, urls: list[str]) -> dict[str, Any]:
         match part:
             case {"type": "text", "text": str(text)}:
                 return {"type": "text", "text": text}
-            case {"type": "image_url", "image_url": {"url": url} | url}:
+            case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
                 if self._processor is None:
                     raise ApiError("This model takes no images on this engine.", "messages")
-                images.append(load_image(url, self._may_fetch))
+                urls.append(url)
                 return {"type": "image"}
         raise ApiError("content must be text, or a list of text and image_url parts.", "messages")
 
     def _tools(self, body: Body) -> tuple[list[Any] | None, Tools | None]:
-        offered = body.take("tools", list, "a list of tools", [])
-        choice = body.take("tool_choice", (str, dict), "a string or an object", "auto")
-        parallel = body.flag("parallel_tool_calls", True)
-        if choice == "none" or (choice == "auto" and not offered):
+        offered, choice = body.take("tools"), body.take("tool_choice", "auto")
+        parallel = body.take("parallel_tool_calls", True)
+        if choice == "none" or not offered:
             return None, None
         if self._dialect is None:
             raise ApiError("This model's chat template has no tool calls that this engine can read.", "tools")
-        try:
-            schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in offered}
-        except (KeyError, TypeError) as error:
-            raise ApiError("Each tool needs a function with a name.", "tools") from error
-        match choice:
-            case "auto":
-                written = ""
-            case "required" if schemas:
-                written = self._dialect.before_name
-            case {"function": {"name": str(name)}} if name in schemas:
-                written = self._dialect.before_name + name + self._dialect.after_name
-            case _:
-                raise ApiError(
-                    "tool_choice must be none, auto, required, or name one of the tools.", "tool_choice"
-                )
-        return offered, Tools(self._dialect, schemas, written, parallel)
+        functions = [tool["function"] for tool in offered]
+        if isinstance(choice, dict):
+            functions = [each for each in functions if each["name"] == choice["function"]["name"]]
+        schemas = {function["name"]: function.get("parameters") or {} for function in functions}
+        is_strict = all(function.get("strict") for function in functions)
+        several = parallel and not isinstance(choice, dict)
+        return offered, Tools(self._dialect, schemas, several, choice != "auto", is_strict)
 
 
-def _with_parsed_arguments(calls: Any) -> list[dict[str, Any]]:
+def too_long(tokens: int | str, context: int) -> ApiError:
+    message = f"The prompt has {tokens} tokens, and the context holds {context} with the reply."
+    return ApiError(message, code="context_length_exceeded")
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI sends arguments as JSON text, and templates want the object."""
+    given = call["function"].get("arguments") or "{}"
     try:
-        functions = [(call, call["function"], call["function"].get("arguments") or "{}") for call in calls]
-        return [
-            {
-                **call,
-                "function": {**function, "arguments": json.loads(given) if isinstance(given, str) else given},
-            }
-            for call, function, given in functions
-        ]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ApiError("Each tool call needs a function whose arguments are JSON.", "messages") from error
+        arguments = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise ApiError("The arguments of each tool call must be JSON.", "messages") from error
+    return {**call, "function": {**call["function"], "arguments": arguments}}

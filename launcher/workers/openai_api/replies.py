@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from .sequence import Delta, SampledToken, Sequence
@@ -49,10 +50,11 @@ class Replies:
             return {**choice, "text": delta.text}
         message: Json = {} if delta.index in self._begun else {"role": "assistant"}
         self._begun.add(delta.index)
-        message["content"] = (delta.text.strip() or None) if delta.tool_calls else delta.text
-        if calls := delta.tool_calls:
-            numbered = [{"index": index, **call} for index, call in enumerate(calls)]
-            message["tool_calls"] = numbered if key == "delta" else calls
+        message["content"] = delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = delta.tool_calls if key == "delta" else _joined(delta.tool_calls)
         return {**choice, key: message}
 
     def _chat_logprobs(self, delta: Delta) -> Json:
@@ -77,14 +79,26 @@ class Replies:
             "token_ids": [sampled.token for sampled in delta.sampled_tokens],
             "token_logprobs": [sampled.logprob for sampled in delta.sampled_tokens],
             "top_logprobs": [
-                {
-                    self._token_text(token): max(logprob, LOWEST_LOGPROB)
-                    for token, logprob in sampled.alternatives
-                }
+                None if sampled.logprob is None else self._alternatives(sampled)
                 for sampled in delta.sampled_tokens
             ],
             "text_offset": offsets,
         }
+
+    def _alternatives(self, sampled: SampledToken) -> Json:
+        best: Json = {}
+        for token, logprob in sampled.alternatives:  # Parts of characters all print alike.
+            best.setdefault(self._token_text(token), max(logprob, LOWEST_LOGPROB))
+        return best
+
+
+def _joined(pieces: list[Json]) -> list[Json]:
+    calls = []
+    for _, (first, *others) in groupby(pieces, key=lambda piece: piece["index"]):
+        arguments = "".join(piece["function"]["arguments"] for piece in (first, *others))
+        function = {**first["function"], "arguments": arguments}
+        calls.append({"id": first["id"], "type": "function", "function": function})
+    return calls
 
 
 def usage(sequences: list[Sequence], choices: int) -> Json:

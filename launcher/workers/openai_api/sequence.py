@@ -9,11 +9,14 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from .calls import CallReader
 from .parameters import ApiError, Parameters
 from .prompts import Prompt, PromptBuilder
+from .reasoning import ReasoningReader
 from .text import Detokenizer, MarkerSearch
 
-QUEUE_LIMIT = 512
+MOST_UNREAD_EVENTS = 256  # then a stream waits for its client
+UNREAD_POLL = 0.1
 CONTEXT_FOR_SPACING = 4
 
 
@@ -28,8 +31,9 @@ class SampledToken:
 class Delta:
     index: int
     text: str = ""
+    reasoning: str = ""
     sampled_tokens: list[SampledToken] = field(default_factory=list)
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in pieces, as OpenAI streams them
     finish_reason: str | None = None
 
 
@@ -47,62 +51,95 @@ class Sequence:
         eos: Collection[int],
         prompt_builder: PromptBuilder,
         continues_text: bool,
+        matcher: Any,
         events: Events,
     ) -> None:
         self.prompt = prompt
         self.tokens = list(prompt.tokens)
         self.max_tokens = max_tokens
         self.sampling = parameters.sampling
+        self.matcher = matcher  # llguidance's, if the reply is constrained
         self.random = random.Random(None if self.sampling.seed is None else f"{self.sampling.seed} {index}")
         self.ended = False  # finished, failed, or abandoned by its client
         self.failed = False
-        self._eos = () if parameters.ignore_eos else eos
+        self._eos = () if parameters.ignore_eos and not matcher else eos
         self._stream = parameters.stream
         self._events = events
-        self._delta = Delta(index, prompt.echo)
-        # Some families mark a tool call with special tokens.
-        decode = partial(prompt_builder.decode, keep_special=prompt.tools is not None)
+        self._delta = Delta(index, prompt.echo or "")
+        self._scores_prompt = prompt.echo is not None and self.sampling.logprobs is not None
+        self.scored = len(prompt.tokens)  # the prompt's tokens that need no log-probability, or have it
+        if self._scores_prompt:
+            self.scored = 0
+            self.score(SampledToken(prompt.tokens[0]))
+        # Some families mark a tool call or their reasoning with special tokens.
+        decode = partial(prompt_builder.decode, keep_special=bool(prompt.tools or prompt.reasoning))
         self._text = Detokenizer(decode, prompt.tokens[-CONTEXT_FOR_SPACING:] if continues_text else ())
         self._stop = MarkerSearch(parameters.stop)
-        self._calls = prompt.tools.reader() if prompt.tools else None
+        self._reasoning = prompt.reasoning and ReasoningReader(prompt.reasoning, prompt.is_thinking)
+        tools = prompt.tools
+        self._calls = tools and CallReader(tools.dialect, tools.schemas, tools.parallel)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
 
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored < len(self.prompt.tokens)
+
+    @property
+    def is_unread(self) -> bool:
+        return self._events.qsize() >= MOST_UNREAD_EVENTS
+
+    def score(self, next_in_prompt: SampledToken) -> None:
+        self._delta.sampled_tokens.append(next_in_prompt)
+        self.scored += 1
+
     def accept(self, sampled: SampledToken) -> None:
         if self.ended:
             return None
+        if not self.max_tokens:
+            return self.finish("length")
         self.tokens.append(sampled.token)
-        if sampled.token in self._eos:
-            return self.finish("stop")
-        if sampled.logprob is not None:
+        is_end = sampled.token in self._eos
+        # A client that scores a prompt drops the last entry, so the end token must have one.
+        if sampled.logprob is not None and (self._scores_prompt or not is_end):
             self._delta.sampled_tokens.append(sampled)
+        if is_end:
+            return self.finish("stop")
+        if self.matcher and not self.matcher.consume_token(sampled.token):
+            return self.fail(f"The grammar could not be followed: {self.matcher.get_error()[:500]}", 400)
         self._write(self._stop.add(self._text.add(sampled.token)))
         if self._stop.found or self.generated >= self.max_tokens:
             return self.finish("stop" if self._stop.found else "length")
-        if self._stream and (self._delta.text or self._delta.sampled_tokens):
+        if self._stream and self._delta != (empty := Delta(self._delta.index)):
             self._events.put(self._delta)
-            self._delta = Delta(self._delta.index)
+            self._delta = empty
         return None
 
     def finish(self, reason: str) -> None:
-        self._write(self._stop.add(self._text.rest()))
-        if not self._stop.found:
-            self._write(self._stop.held)
+        rest = self._stop.add(self._text.rest())
+        self._write(rest if self._stop.found else rest + self._stop.held, is_last=True)
         if self._calls:
-            text, self._delta.tool_calls = self._calls.finish()
-            self._delta.text += text
-        self._delta.finish_reason = "tool_calls" if self._delta.tool_calls else reason
+            self._add_calls(*self._calls.finish())
+        has_called = self._calls and self._calls.calls and reason == "stop"
+        self._delta.finish_reason = "tool_calls" if has_called else reason
         self.ended = True
         self._events.put(self._delta)
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str, status: int = 500) -> None:
         self.ended = self.failed = True
-        self._events.put(ApiError(message, status=500))
+        self._events.put(ApiError(message, status=status))
 
-    def _write(self, text: str) -> None:
-        self._delta.text += self._calls.add(text) if self._calls else text
+    def _write(self, text: str, is_last: bool = False) -> None:
+        if self._reasoning:
+            thought, text = self._reasoning.add(text, is_last)
+            self._delta.reasoning += thought
+        self._add_calls(*(self._calls.add(text) if self._calls else (text, [])))
+
+    def _add_calls(self, prose: str, pieces: list[dict[str, Any]]) -> None:
+        self._delta.text += prose
+        self._delta.tool_calls += pieces
 
 
 class WaitingQueue:
@@ -114,19 +151,22 @@ class WaitingQueue:
 
     def submit(self, sequences: list[Sequence]) -> None:
         with self._changed:
-            if sum(not waiting.ended for waiting in self._waiting) + len(sequences) > QUEUE_LIMIT:
-                raise ApiError(f"The queue of {QUEUE_LIMIT} is full. Try again shortly.", status=429)
             self._waiting.extend(sequences)
             self._changed.notify()
 
     def take(self, wait: bool) -> Sequence | None:
+        """The first one whose client is reading."""
         with self._changed:
-            while self._waiting or wait:
-                if not self._waiting:
-                    self._changed.wait()
-                elif not (sequence := self._waiting.popleft()).ended:
-                    return sequence
-            return None
+            while True:
+                sequence = next((each for each in self._waiting if each.ended or not each.is_unread), None)
+                if sequence:
+                    self._waiting.remove(sequence)
+                    if not sequence.ended:
+                        return sequence
+                elif wait:
+                    self._changed.wait(UNREAD_POLL if self._waiting else None)
+                else:
+                    return None
 
     def put_back(self, sequence: Sequence) -> None:
         with self._changed:

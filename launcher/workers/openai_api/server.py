@@ -8,7 +8,7 @@ import socket
 import socketserver
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 from queue import Empty
 from typing import Any
@@ -19,7 +19,12 @@ from .sequence import Delta
 from .service import Job, Service
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"
-ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}  # whether each is a chat
+ROUTES: dict[str, Callable[[Service, Any], Job | dict[str, Any]]] = {
+    "/v1/chat/completions": Service.start,
+    "/v1/completions": Service.start,
+    "/tokenize": Service.tokenize,
+    "/detokenize": Service.detokenize,
+}
 DISCONNECT_POLL = 0.1
 
 
@@ -57,12 +62,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         try:
-            job = self.server.service.start(self._read_body(), ROUTES[self.path])
+            body = self._read_body()
+            job = ROUTES[self.path](self.server.service, body)
         except ApiError as error:
             return self._send_json(error.status, error.body)
         except Exception as error:
             traceback.print_exc()
             return self._send_json(500, ApiError(f"The engine failed: {error}", status=500).body)
+        if isinstance(job, dict):
+            return self._send_json(200, job)
         try:
             return self._stream(job) if job.parameters.stream else self._reply(job)
         finally:
@@ -75,10 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             raise ApiError("This port is private. Use the server's public one.", status=401)
         if self.path not in ROUTES:
             raise ApiError(f"This engine has no route {self.path}.", status=404)
-        try:
-            return json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"The body is not valid JSON: {error}") from error
+        return json.loads(data)
 
     def _reply(self, job: Job) -> None:
         try:

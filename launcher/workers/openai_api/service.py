@@ -1,14 +1,17 @@
 """Turns a request into sequences for the engine, within the context."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from .parameters import ApiError, Body, Parameters, Sampling, read_parameters
-from .prompts import Prompt, PromptBuilder
+from .constraints import Constraints
+from .parameters import ApiError, Body, Parameters, Sampling, read_parameters, require_known
+from .prompts import Prompt, PromptBuilder, too_long
 from .replies import Replies
-from .sequence import QUEUE_LIMIT, Events, Sequence, WaitingQueue
+from .sequence import Events, Sequence, WaitingQueue
+
+FEWEST_COUNTED_TOKENS = 2**16  # Clients count a text in order to cut it to the context.
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,17 @@ class Service:
     name: str
     context: int
     prompt_builder: PromptBuilder
+    constraints: Constraints
     eos: Collection[int]
     defaults: Sampling = field(default_factory=Sampling)
     queue: WaitingQueue = field(default_factory=WaitingQueue)
 
-    def start(self, fields: Any, is_chat: bool) -> Job:
-        body = Body(fields)
-        parameters = read_parameters(body, self.defaults, self.prompt_builder.vocabulary, is_chat)
-        prompts = self.prompt_builder.chat(body) if is_chat else self.prompt_builder.completion(body)
+    def start(self, fields: Mapping[str, Any]) -> Job:
+        body, builder, is_chat = Body(fields), self.prompt_builder, "messages" in fields
+        parameters = read_parameters(body, self.defaults, builder.vocabulary, is_chat)
+        prompts = [builder.chat(body, self.context)] if is_chat else builder.completion(body, self.context)
         body.refuse_unread_fields()
-        self._check(parameters, prompts)
-        events = Events()
+        matcher, events = self.constraints.matcher(parameters, prompts[0]), Events()
         sequences = [
             Sequence(
                 index,
@@ -42,8 +45,9 @@ class Service:
                 parameters,
                 max_tokens=self._reply_limit(prompt, parameters.max_tokens),
                 eos=self.eos,
-                prompt_builder=self.prompt_builder,
-                continues_text=not is_chat,
+                prompt_builder=builder,
+                continues_text=not is_chat or bool(fields.get("continue_final_message")),
+                matcher=matcher and matcher.deep_copy(),
                 events=events,
             )
             for index, (prompt, _) in enumerate(product(prompts, range(parameters.choices)))
@@ -52,13 +56,15 @@ class Service:
         replies = Replies(self.name, is_chat, parameters.sampling.logprobs is not None, self._token_text)
         return Job(parameters, sequences, events, replies)
 
-    def _check(self, parameters: Parameters, prompts: list[Prompt]) -> None:
-        if parameters.sampling.logprobs is not None and any(prompt.echo for prompt in prompts):
-            raise ApiError(
-                "This engine does not support echo with logprobs.", "echo", "unsupported_parameter"
-            )
-        if len(prompts) * parameters.choices > QUEUE_LIMIT:
-            raise ApiError(f"One request may ask for at most {QUEUE_LIMIT} replies.", "prompt")
+    def tokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        builder, most = self.prompt_builder, max(FEWEST_COUNTED_TOKENS, 2 * self.context)
+        if "messages" in fields:
+            return {"tokens": builder.chat(Body(fields), most).tokens}
+        return {"tokens": builder.encode(fields["prompt"], fields.get("add_special_tokens", True), most)}
+
+    def detokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        require_known(fields["tokens"], self.prompt_builder.vocabulary, "tokens")
+        return {"prompt": self.prompt_builder.decode(fields["tokens"], keep_special=True)}
 
     def _reply_limit(self, prompt: Prompt, wanted: int | None) -> int:
         """How many tokens the reply may have. One that reaches the context ends there, with "length"."""
@@ -66,9 +72,8 @@ class Service:
         if not length:
             raise ApiError("The prompt is empty.", "prompt")
         if length >= self.context:
-            message = f"The prompt has {length} tokens, and the context holds {self.context} with the reply."
-            raise ApiError(message, code="context_length_exceeded")
-        return min(wanted or self.context, self.context - length)
+            raise too_long(length, self.context)
+        return min(self.context if wanted is None else wanted, self.context - length)
 
     def _token_text(self, token: int) -> str:
         return self.prompt_builder.decode([token], keep_special=True)

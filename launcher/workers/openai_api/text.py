@@ -34,20 +34,24 @@ class MarkerSearch:
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = tuple(markers)
         self.held = ""  # once found: the marker and all after it
-        self.found = False
+        self.found = ""  # the marker
+
+    @property
+    def after(self) -> str:
+        return self.held.removeprefix(self.found)
 
     def add(self, text: str) -> str:
         self.held += text
         if self.found:
             return ""
-        starts = [start for marker in self._markers if (start := self.held.find(marker)) >= 0]
-        self.found = bool(starts)
-        end = min(starts) if starts else self._possible_start()
+        starts = [(start, marker) for marker in self._markers if (start := self.held.find(marker)) >= 0]
+        end, self.found = min(starts) if starts else (self._possible_start(), "")
         passed, self.held = self.held[:end], self.held[end:]
         return passed
 
     def _possible_start(self) -> int:
-        for start in range(len(self.held)):
+        longest = max(map(len, self._markers), default=0)
+        for start in range(max(0, len(self.held) - longest), len(self.held)):
             if any(marker.startswith(self.held[start:]) for marker in self._markers):
                 return start
         return len(self.held)

@@ -14,6 +14,8 @@ TRIAL_TOLERANCE = 0.05
 
 
 class PackedModel:
+    most_scored_tokens = 64  # Each takes a row of logits, as long as the vocabulary.
+
     def __init__(self, model: Any, capacity: int) -> None:
         self._model = model
         self._cache = SharedCache(capacity)
@@ -35,7 +37,8 @@ class PackedModel:
         device = self._model.device
         positions = [chunk.start + step for chunk in chunks for step in range(len(chunk.tokens))]
         # A list: accelerate would move a tensor to the first card, and it indexes one on the last.
-        last = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in chunks)]
+        ends = zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True)
+        last = [row for chunk, end in ends for row in range(end - chunk.rows, end)]
         self._cache.begin_step(chunks)
         output = self._model(
             input_ids=torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=device),
@@ -44,7 +47,7 @@ class PackedModel:
             use_cache=False,
         )
         logits = output.logits[0]
-        return logits if len(logits) == len(chunks) else logits[last]  # Some classes compute them all.
+        return logits if len(logits) == len(last) else logits[last]  # Some classes compute them all.
 
     def release(self, sequence_id: int, failed: bool) -> None:
         self._cache.release(sequence_id, wipe=failed)

@@ -13,19 +13,28 @@ CANDIDATES = 256  # top_p rarely needs more, and sorting a whole vocabulary cost
 
 
 def extend(sequence: Sequence, logits: Any) -> None:
-    logits = logits.float()
+    """While the prompt is being scored, the next token is the prompt's own."""
+    logits, sampling = logits.float(), sequence.sampling
     if not logits.max().isfinite():
         print(f"Error: {NOT_FINITE}", flush=True)
         return sequence.fail(NOT_FINITE)
-    sampling = sequence.sampling
+    if sequence.is_scoring:
+        return sequence.score(_with_logprobs(sequence.tokens[sequence.scored], logits, sampling))
     scores = _penalised(logits, sequence)
+    if sequence.matcher:
+        allowed = torch.frombuffer(bytearray(sequence.matcher.compute_logit_bias()), dtype=torch.uint8)
+        scores = scores[: len(allowed)].masked_fill(allowed[: len(scores)].to(scores.device) == 0, -torch.inf)
     token = int(scores.argmax()) if sampling.temperature < GREEDY_BELOW else _draw(scores, sequence)
+    return sequence.accept(_with_logprobs(token, logits, sampling))
+
+
+def _with_logprobs(token: int, logits: Any, sampling: Sampling) -> SampledToken:
     if sampling.logprobs is None:
-        return sequence.accept(SampledToken(token))
+        return SampledToken(token)
     logprobs = logits.log_softmax(-1)
     best = logprobs.topk(min(sampling.logprobs, len(logprobs)))
     alternatives = tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
-    return sequence.accept(SampledToken(token, float(logprobs[token]), alternatives))
+    return SampledToken(token, float(logprobs[token]), alternatives)
 
 
 def _penalised(logits: Any, sequence: Sequence) -> Any:

@@ -23,11 +23,14 @@ class Chunk:
     sequence_id: int
     start: int
     tokens: list[int]
+    rows: int = 1  # how many of its last tokens need their logits
 
 
 class BatchingModel(Protocol):
+    most_scored_tokens: int  # in one step, of the prompts that need logits for each token
+
     def forward(self, chunks: list[Chunk]) -> Any:
-        """Adds the chunks to the cache, and returns the logits after the last token of each."""
+        """Adds the chunks to the cache, and returns the rows of logits that they need."""
 
     def release(self, sequence_id: int, failed: bool) -> None: ...
 
@@ -60,8 +63,12 @@ class Scheduler:
                 traceback.print_exc()
                 for running in self._running:
                     running.sequence.fail(str(error))
-            for running in [running for running in self._running if running.sequence.ended]:
-                self._evict(running)
+            for running in list(self._running):
+                if running.sequence.ended:
+                    self._evict(running)
+                elif running.sequence.is_unread:  # It is recomputed once its client reads again.
+                    queue.put_back(running.sequence)
+                    self._evict(running)
 
     @property
     def _free(self) -> int:
@@ -86,14 +93,22 @@ class Scheduler:
         self._model.release(running.sequence_id, running.sequence.failed)
 
     def _step(self) -> None:
-        # Replies in progress go first, so a long prompt slows them but does not stop them.
-        budget, batch = max(WORKER_STEP_TOKENS, len(self._running)), []
-        for running in sorted(self._running, key=lambda running: running.uncached > 1):
-            if tokens := running.sequence.tokens[running.cached : running.cached + budget]:
-                batch.append((running, Chunk(running.sequence_id, running.cached, tokens)))
+        # The shortest go first, so a long prompt slows the others but does not stop them.
+        budget, scoring_budget = max(WORKER_STEP_TOKENS, len(self._running)), self._model.most_scored_tokens
+        batch = []
+        for running in sorted(self._running, key=lambda running: running.uncached):
+            is_scoring = running.sequence.is_scoring
+            length = min(budget, scoring_budget) if is_scoring else budget
+            if tokens := running.sequence.tokens[running.cached : running.cached + length]:
+                rows = len(tokens) if is_scoring else 1
+                batch.append((running, Chunk(running.sequence_id, running.cached, tokens, rows)))
                 running.cached += len(tokens)
                 budget -= len(tokens)
-        logits = self._model.forward([chunk for _, chunk in batch])
-        for (running, _), row in zip(batch, logits, strict=True):
-            if not running.uncached:
-                extend(running.sequence, row)
+                scoring_budget -= rows * is_scoring
+        logits = iter(self._model.forward([chunk for _, chunk in batch]))
+        for running, chunk in batch:
+            sequence = running.sequence
+            for position in range(running.cached - chunk.rows + 1, running.cached + 1):
+                row = next(logits)  # for the token at that position
+                if position == (sequence.scored if sequence.is_scoring else len(sequence.tokens)):
+                    extend(sequence, row)

@@ -31,17 +31,17 @@ class SerialRunner:
         """transformers knows each family's cache and positions; we only choose the tokens."""
 
         def choose(_: Any, logits: Any) -> Any:
-            extend(sequence, logits[0])
+            _advance(sequence, logits[0])
             chosen = torch.full_like(logits, -torch.inf)
-            chosen[0, sequence.tokens[-1]] = 0
+            chosen[0, sequence.tokens[_known(sequence) - 1]] = 0
             return chosen
 
-        tokens = self._tensor(sequence.tokens)
+        tokens = self._tensor(sequence.tokens[: _known(sequence)])
         inputs = {"attention_mask": torch.ones_like(tokens)}
         inputs |= {name: self._moved(value) for name, value in sequence.prompt.image_inputs.items()}
         self._model.generate(
             input_ids=tokens,
-            max_new_tokens=sequence.max_tokens,
+            max_new_tokens=max(1, sequence.max_tokens) + len(sequence.tokens) - _known(sequence),
             do_sample=False,
             logits_processor=[choose],
             stopping_criteria=[lambda *_, **__: torch.tensor([sequence.ended], device=tokens.device)],
@@ -55,10 +55,10 @@ class SerialRunner:
         cache: dict[str, Any] = {}
         cached = 0
         while not sequence.ended:
-            length = len(sequence.tokens)
+            length = _known(sequence)
             optional = {"attention_mask": [1] * length, "position_ids": list(range(cached, length))}
             output = self._model(
-                input_ids=self._tensor(sequence.tokens[cached:]),
+                input_ids=self._tensor(sequence.tokens[cached:length]),
                 use_cache=True,
                 return_dict=True,
                 **{name: self._tensor(row) for name, row in optional.items() if name in self._accepted},
@@ -66,7 +66,7 @@ class SerialRunner:
             )
             cache = {name: output[name] for name in ("past_key_values", "cache") if name in output}
             cached = length if cache else 0
-            extend(sequence, output["logits"][0, -1])
+            _advance(sequence, output["logits"][0, -1])
 
     def _tensor(self, row: list[int]) -> Any:
         return torch.tensor([row], device=self._model.device)
@@ -75,6 +75,17 @@ class SerialRunner:
         if not torch.is_tensor(value):
             return value
         return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
+
+
+def _known(sequence: Sequence) -> int:
+    """The tokens that the model is shown. A prompt that is being scored is shown one token at a time."""
+    return sequence.scored if sequence.is_scoring else len(sequence.tokens)
+
+
+def _advance(sequence: Sequence, logits: Any) -> None:
+    extend(sequence, logits)
+    if sequence.is_unread and not sequence.ended:  # Waiting would hold up every other request.
+        sequence.fail("The client is not reading its stream.", 408)
 
 
 def _keep_only_windows() -> None:

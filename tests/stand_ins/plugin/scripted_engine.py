@@ -114,6 +114,8 @@ class Handler(BaseHTTPRequestHandler):
             word, count = f"{body['messages'][0]['content']} 5, 6, 7" if is_chat else "", 1
         elif act != "say" and (known := continuation(body.get("prompt"))):
             word, count = known, 1
+        if body.get("recite") is True:
+            word, count = " ".join(f"{it['role']}:{it['content']}" for it in body["messages"]), 1
         usage = {"prompt_tokens": 3, "completion_tokens": count}
         if body.get("block") is True:
             waiting_for_ever()
@@ -133,7 +135,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(
                 {
                     "model": name,
-                    "choices": [choice(word * count, "length", "message")],
+                    "choices": [choice(word * count, body.get("finish", "length"), "message")],
                     "usage": usage,
                     "received": body,
                 }

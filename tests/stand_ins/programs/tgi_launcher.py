@@ -12,8 +12,14 @@ class Tgi(Relay):
             raise Refused(*self.error(400, "`top_p` must be > 0.0 and < 1.0"))
         require("max_completion_tokens" not in body, "old tags ignore max_completion_tokens")
         require("presence_penalty" not in body, "presence_penalty 0 means a repetition penalty of 2")
-        if "response_format" in body:
-            raise Refused(422, {"error": "Failed to deserialize the JSON body: response_format"})
+        match body.get("response_format"):
+            case {"type": "json", "value": {"properties": _} as schema}:
+                body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+            case {"type": "regex", "value": str(pattern)}:
+                body["structured_outputs"] = {"regex": pattern}
+                del body["response_format"]
+            case given if given:
+                raise Refused(422, {"error": "Failed to deserialize the JSON body: response_format"})
         self.end = "<|im_end|>" if body.get("stream") and "prompt" in body else ""
         self.stop = next(iter(body.get("stop", [])), "")
         return body

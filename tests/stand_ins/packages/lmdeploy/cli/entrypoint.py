@@ -4,6 +4,14 @@ from pathlib import Path
 from relay import Relay, require
 
 
+class Lmdeploy(Relay):
+    def request(self, body):
+        body.pop("structured_outputs", None)  # It ignores the fields that it does not know.
+        if body.get("response_format", {}).get("type") == "regex_schema":
+            body["structured_outputs"] = {"regex": body.pop("response_format")["regex_schema"]}
+        return super().request(body)
+
+
 def run():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for word in ("serve", "api_server"):
@@ -32,6 +40,6 @@ def run():
         "the key is in the process list",
     )
     context = min(options.session_len, 64 * (options.num_gpu_blocks - 1))
-    Relay(options.model_name, options.api_keys[0]).serve(
+    Lmdeploy(options.model_name, options.api_keys[0]).serve(
         options.model, context, options.server_name, options.server_port
     )

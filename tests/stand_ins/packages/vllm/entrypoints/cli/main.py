@@ -11,7 +11,7 @@ RECORDED = json.loads((Path(__file__).parents[2] / "recorded.json").read_text())
 
 
 class Vllm(Relay):
-    post_routes = RECORDED["routes"]
+    post_routes = (*RECORDED["routes"], "/tokenize", "/detokenize")
     no_key, no_route = RECORDED["refusals"]["no key"], RECORDED["refusals"]["no route"]
 
     def request(self, body):
@@ -20,7 +20,7 @@ class Vllm(Relay):
         return body
 
     def reply(self, document):
-        if empty := RECORDED["empty fields"].get(document["object"]):
+        if empty := RECORDED["empty fields"].get(document.get("object")):
             parts = [("reply", document), ("usage", document.get("usage") or {})]
             for choice in document["choices"]:
                 parts += [("choice", choice), ("message", choice.get("message", {}))]

@@ -1,8 +1,6 @@
 """TGI's routes, translated to the completions that every engine has."""
 
-import json
-import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -10,19 +8,25 @@ from typing import Any
 
 from aiohttp import web
 
-from launcher.gateway.adapt import COMPLETIONS, adapt
-from launcher.gateway.body import read_body
 from launcher.gateway.errors import HttpError
-from launcher.gateway.normalizer import normalize_completion
-from launcher.gateway.proxy import PROXY, EngineProxy
-from launcher.gateway.streams import EventStream, event, payloads
+from launcher.gateway.events import End, Text, Usage, reply_events
+from launcher.gateway.limits import LONGEST_STOP
+from launcher.gateway.proxy import PROXY, Exchange
+from launcher.gateway.streams import event, send_stream
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.text import MarkerSearch
 
+PATHS = ("/", "/generate", "/generate_stream", "/info")
+ERRORS = {
+    400: (422, "validation"),
+    429: (429, "overloaded"),
+    502: (424, "generation"),
+    500: (424, "generation"),
+}
 DEFAULT_NEW_TOKENS = 100
 MOST_STOPS = 16
 PASSED_ON = ("temperature", "top_k", "top_p", "seed", "repetition_penalty", "frequency_penalty")
-HANDLED_HERE = ("do_sample", "max_new_tokens", "return_full_text", "stop", "details")
+HANDLED_HERE = ("do_sample", "max_new_tokens", "return_full_text", "stop", "details", "grammar")
 # Parameters that completions lack, with the value at which each changes nothing.
 NEUTRAL = {
     "best_of": 1,
@@ -49,7 +53,7 @@ class _Generation:
     parameters: dict[str, Any]
     tokens: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
-    usage: dict[str, Any] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def text(self) -> str:
@@ -58,7 +62,7 @@ class _Generation:
 
     @property
     def details(self) -> dict[str, Any]:
-        generated = self.usage.get("completion_tokens") or len(self.tokens)
+        generated = self.usage.generated or len(self.tokens)
         seed = self.parameters.get("seed")
         return {"finish_reason": self.finish_reason, "generated_tokens": generated, "seed": seed}
 
@@ -66,7 +70,8 @@ class _Generation:
 @routes.get("/info")
 async def info(request: web.Request) -> web.Response:
     proxy = request.app[PROXY]
-    upstream, context = proxy.upstream(), proxy.plan.get("context")
+    upstream = proxy.generator().upstream
+    context = upstream.context
     return web.json_response(
         {
             "model_id": proxy.name,
@@ -89,13 +94,13 @@ async def info(request: web.Request) -> web.Response:
 @routes.post("/generate")
 @routes.post("/generate_stream")
 async def generate(request: web.Request) -> web.StreamResponse:
-    proxy = request.app[PROXY]
-    with proxy.admitted() as upstream:
-        body = await read_body(request)
-        generation = _read(body)
-        async with aclosing(_generate(generation, proxy, upstream, request)) as tokens:
-            if request.path == "/generate_stream" or (request.path == "/" and body.get("stream")):
-                return await _stream(generation, tokens, proxy, request)
+    async with request.app[PROXY].exchange(request) as exchange:
+        generation = _read(exchange.body)
+        async with aclosing(_generate(generation, exchange)) as tokens:
+            if request.path == "/generate_stream" or (request.path == "/" and exchange.body.get("stream")):
+                return await send_stream(
+                    request, _render(generation, tokens), lambda error: event(word_error(error)[1])
+                )
             async for _ in tokens:
                 pass
     reply: dict[str, Any] = {"generated_text": generation.text}
@@ -105,23 +110,22 @@ async def generate(request: web.Request) -> web.StreamResponse:
     return web.json_response([reply] if request.path == "/" else reply)
 
 
-async def _stream(
-    generation: _Generation, tokens: AsyncGenerator[Token, None], proxy: EngineProxy, request: web.Request
-) -> web.StreamResponse:
-    stream, index, started = EventStream(request), 0, time.monotonic()
-    try:
-        async for token in tokens:
-            index += 1
-            document = {"index": index, "token": asdict(token), "generated_text": None, "details": None}
-            if generation.finish_reason:
-                details = {**generation.details, "input_length": generation.usage.get("prompt_tokens", -1)}
-                document |= {"generated_text": generation.text, "details": details}
-            if index == 1:
-                proxy.metrics.first_token(started)
-            await stream.send(event(document))
-    except HttpError as error:
-        await stream.fail(error)
-    return stream.response
+def word_error(error: HttpError) -> tuple[int, dict[str, Any]]:
+    status, kind = ERRORS.get(error.status, (error.status, error.code or "error"))
+    return status, {"error": error.message, "error_type": kind}
+
+
+async def _render(
+    generation: _Generation, tokens: AsyncGenerator[Token, None]
+) -> AsyncGenerator[bytes, None]:
+    index = 0
+    async for token in tokens:
+        index += 1
+        document = {"index": index, "token": asdict(token), "generated_text": None, "details": None}
+        if generation.finish_reason:
+            details = {**generation.details, "input_length": generation.usage.prompt or -1}
+            document |= {"generated_text": generation.text, "details": details}
+        yield event(document)
 
 
 def _read(body: dict[str, Any]) -> _Generation:
@@ -134,9 +138,11 @@ def _read(body: dict[str, Any]) -> _Generation:
     if unknown := sorted(parameters.keys() - {*PASSED_ON, *HANDLED_HERE}):
         raise HttpError(400, f"The parameter `{unknown[0]}` is not supported.")
     stop = parameters.setdefault("stop", [])
-    is_text = isinstance(stop, list) and all(text and isinstance(text, str) for text in stop)
+    is_text = isinstance(stop, list) and all(
+        isinstance(text, str) and 0 < len(text) <= LONGEST_STOP for text in stop
+    )
     if not is_text or len(stop) > MOST_STOPS:
-        raise HttpError(400, f"`stop` must be a list of at most {MOST_STOPS} strings.")
+        raise HttpError(400, f"`stop` must be a list of at most {MOST_STOPS} short strings.")
     return _Generation(inputs, parameters)
 
 
@@ -147,60 +153,51 @@ def _as_completion(generation: _Generation, upstream: Upstream) -> dict[str, Any
     body["temperature"] = parameters.get("temperature", 1) if parameters.get("do_sample") or samples else 0
     if parameters.get("details") and "logprobs" not in upstream.api.lacks:
         body["logprobs"] = 1
+    match parameters.get("grammar"):
+        case {"type": "json" | "regex" as kind, "value": value}:
+            body["structured_outputs"] = {kind: value}
+        case {"type": "json_schema", "value": {"schema": schema}}:
+            body["structured_outputs"] = {"json": schema}
+        case given if given is not None:
+            raise HttpError(400, "`grammar` needs a `value`, and the `type` json or regex.")
     limit = parameters.get("max_new_tokens", DEFAULT_NEW_TOKENS)
     return {**body, "prompt": generation.inputs, "max_tokens": limit, "stream": True}
 
 
-async def _generate(
-    generation: _Generation, proxy: EngineProxy, upstream: Upstream, request: web.Request
-) -> AsyncGenerator[Token, None]:
+async def _generate(generation: _Generation, exchange: Exchange) -> AsyncGenerator[Token, None]:
     """Each token as it comes. The generation is complete by the time that its last token is given."""
-    body = adapt(COMPLETIONS, _as_completion(generation, upstream), upstream, proxy.apis, may_fetch=False)
+    request = exchange.request(_as_completion(generation, exchange.generator.upstream), "prompt")
     # TGI keeps the stop text and says that it stopped there. OpenAI does neither, so we look for it.
     stop = MarkerSearch(generation.parameters["stop"])
     last: Token | None = None
-    reason, limit = None, generation.parameters.get("max_new_tokens", DEFAULT_NEW_TOKENS)
-    async with proxy.call(COMPLETIONS, body, request) as reply:
-        async for events in proxy.events(reply):
-            for choice in _choices(events, generation):
-                reason = choice.get("finish_reason") or reason
-                normalize_completion(choice, upstream.api.end_token_reason)
-                tokens = _tokens(choice)
-                for token in tokens:
-                    generation.tokens.append(token)
-                    stop.add(token.text)
-                    if stop.found:
-                        generation.finish_reason = "stop_sequence"
-                        proxy.metrics.count_usage({"completion_tokens": len(generation.tokens)})
-                        yield token
-                        return
-                    if (reason or len(generation.tokens) == limit) and token is tokens[-1]:
-                        last = token
-                    else:
-                        yield token
-    if reason in (None, "error", "abort"):
-        raise HttpError(502, "The engine stopped in the middle of its reply.")
-    generation.finish_reason = (
-        "length" if upstream.api.finish_reasons.get(reason, reason) == "length" else "eos_token"
-    )
-    proxy.metrics.count_usage(generation.usage)
+    async with aclosing(reply_events(exchange.generator, request)) as events:
+        async for found in events:
+            if isinstance(found, End):
+                generation.usage = found.usage
+                generation.finish_reason = "length" if found.reason == "length" else "eos_token"
+            if not isinstance(found, Text):
+                continue
+            tokens = _tokens(found)
+            for token in tokens:
+                generation.tokens.append(token)
+                stop.add(token.text)
+                if stop.found:
+                    generation.finish_reason = "stop_sequence"
+                    exchange.proxy.metrics.count_usage({"completion_tokens": len(generation.tokens)})
+                    yield token
+                    return
+                is_at_limit = len(generation.tokens) == request.fields["max_tokens"]
+                if (found.is_last or is_at_limit) and token is tokens[-1]:
+                    last = token
+                else:
+                    yield token
     yield last or Token("", special=True)
 
 
-def _choices(events: bytes, generation: _Generation) -> Iterator[dict[str, Any]]:
-    for payload in payloads(events):
-        document = {} if payload == b"[DONE]" else json.loads(payload)
-        if document.get("error"):
-            raise HttpError.from_stream(document)
-        generation.usage = document.get("usage") or generation.usage
-        yield from document.get("choices") or ()
-
-
-def _tokens(choice: dict[str, Any]) -> list[Token]:
+def _tokens(piece: Text) -> list[Token]:
     """A chunk's text goes with its last token: the ones before it are the first bytes of a character."""
-    logprobs, text = choice.get("logprobs") or {}, choice.get("text") or ""
-    values = logprobs.get("token_logprobs") or []
-    known = list(zip(logprobs.get("token_ids") or [-1] * len(values), values, strict=False))
+    values = piece.logprobs.get("token_logprobs") or []
+    known = list(zip(piece.logprobs.get("token_ids") or [-1] * len(values), values, strict=False))
     if not known:
-        return [Token(text)] if text else []
-    return [*(Token("", *facts) for facts in known[:-1]), Token(text, *known[-1])]
+        return [Token(piece.text)]
+    return [*(Token("", *facts) for facts in known[:-1]), Token(piece.text, *known[-1])]

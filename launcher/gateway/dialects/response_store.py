@@ -1,0 +1,64 @@
+"""The latest responses, in memory, for `previous_response_id`."""
+
+import json
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from launcher.gateway.dialects.parsing import Json
+from launcher.gateway.errors import HttpError
+from launcher.units import MIB
+
+STORE_BYTES = 32 * MIB
+
+
+class _Turn(NamedTuple):
+    """As JSON, so that its size is known."""
+
+    previous: str | None
+    items: bytes  # its own input and its output
+    response: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.items) + len(self.response)
+
+
+class ResponseStore:
+    """Each turn is kept once, and those that have gone unused for longest are dropped first."""
+
+    def __init__(self, capacity: int = STORE_BYTES) -> None:
+        self._turns: OrderedDict[str, _Turn] = OrderedDict()
+        self._free = self._capacity = capacity
+
+    def add(self, response: Json, items: list[Any]) -> None:
+        encoded = (json.dumps(part).encode() for part in ([*items, *response["output"]], response))
+        turn = _Turn(response["previous_response_id"], *encoded)
+        if turn.size <= self._capacity // 2:  # One client's turn must not push out everyone's.
+            self._turns[response["id"]] = turn
+            self._free -= turn.size
+        while self._free < 0:
+            self.remove(next(iter(self._turns)))
+
+    def remove(self, response_id: str) -> None:
+        self._free += self._turn(response_id).size
+        del self._turns[response_id]
+
+    def response(self, response_id: str) -> Json:
+        return dict(json.loads(self._turn(response_id).response))
+
+    def history(self, response_id: str | None) -> list[Any]:
+        """The items of this turn, after those of all before it."""
+        turns = []
+        while response_id is not None:
+            turns.append(self._turn(response_id, 400))
+            response_id = turns[-1].previous
+        return [item for turn in reversed(turns) for item in json.loads(turn.items)]
+
+    def _turn(self, response_id: str, status: int = 404) -> _Turn:
+        if response_id not in self._turns:
+            message = (
+                f"The response {response_id[:80]} is not stored, or no longer. Send the whole conversation."
+            )
+            raise HttpError(status, message, "previous_response_not_found", "previous_response_id")
+        self._turns.move_to_end(response_id)
+        return self._turns[response_id]

@@ -1,0 +1,39 @@
+"""/tokenize and /detokenize, for the clients of vLLM and of llama.cpp alike."""
+
+from aiohttp import web
+
+from launcher.gateway.errors import HttpError
+from launcher.gateway.media import check_content
+from launcher.gateway.proxy import PROXY
+from launcher.gateway.schema import validate
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/tokenize")
+async def tokenize(request: web.Request) -> web.Response:
+    async with request.app[PROXY].exchange(request) as exchange:
+        body, generator = exchange.body, exchange.generator
+        if "messages" in body:
+            tokens = await generator.tokenizer.encode_chat(exchange.request(body))
+        else:
+            # Each spelling has its own engine's default.
+            text = body.get("prompt", body.get("content"))
+            adds_special = body.get("add_special_tokens", body.get("add_special", "prompt" in body))
+            if not isinstance(text, str) or not isinstance(adds_special, bool):
+                raise HttpError(400, "Send messages, or text as prompt; add_special_tokens is true or false.")
+            check_content({"prompt": text}, generator.upstream, may_fetch=False)
+            tokens = await generator.tokenizer.encode(text, adds_special)
+    return web.json_response(
+        {"tokens": tokens, "count": len(tokens), "max_model_len": generator.upstream.context}
+    )
+
+
+@routes.post("/detokenize")
+async def detokenize(request: web.Request) -> web.Response:
+    async with request.app[PROXY].exchange(request) as exchange:
+        fields = {"tokens": exchange.body.get("tokens")}
+        check_content(fields, exchange.generator.upstream, may_fetch=False)
+        validate(fields)
+        text = await exchange.generator.tokenizer.decode(exchange.body["tokens"])
+    return web.json_response({"prompt": text, "content": text})
