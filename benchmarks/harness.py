@@ -57,6 +57,23 @@ def launched(command, url, model, env=None):
         process.wait()
 
 
+@contextmanager
+def memory_limit(limit):
+    """Yields a command prefix that enters a child of our own memory cgroup (version 1)."""
+    ours = next(
+        line.split(":")[2]
+        for line in Path("/proc/self/cgroup").read_text().splitlines()
+        if ":memory:" in line
+    )
+    group = Path(f"/sys/fs/cgroup/memory{ours}/stoker-benchmark")
+    group.mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(limit))
+        yield ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh"]
+    finally:
+        group.rmdir()
+
+
 def post_all(url, bodies, headers=None):
     """The replies to requests sent at once, and the seconds that all took."""
 

@@ -5,31 +5,13 @@ import shutil
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
-from harness import commands, engines, publish, ratio, smollm, summary, table, verdict
+from harness import commands, engines, memory_limit, publish, ratio, smollm, summary, table, verdict
 
 LIMIT = 1_500_000_000
 REPEATS = 3
 BASELINE = "import sys, torch; from safetensors.torch import save_file; save_file(torch.load(sys.argv[1]), sys.argv[2])"
-
-
-@contextmanager
-def memory_limit():
-    """Yields a command prefix that enters a child of our own memory cgroup (version 1)."""
-    ours = next(
-        line.split(":")[2]
-        for line in Path("/proc/self/cgroup").read_text().splitlines()
-        if ":memory:" in line
-    )
-    group = Path(f"/sys/fs/cgroup/memory{ours}/stoker-benchmark")
-    group.mkdir()
-    try:
-        (group / "memory.limit_in_bytes").write_text(str(LIMIT))
-        yield ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh"]
-    finally:
-        group.rmdir()
 
 
 def timed(action):
@@ -57,7 +39,7 @@ def main(work):
         (work / "baseline.safetensors").unlink()
         times["ours"].append(timed(prepare))
         shutil.rmtree(home)
-        with memory_limit() as prefix:
+        with memory_limit(LIMIT) as prefix:
             times["limited"].append(timed(lambda: prepare(prefix)))
         times["again"].append(timed(prepare))
         times["plan"].append(timed(lambda: commands.succeed("plan", source, env=env)))
