@@ -65,10 +65,8 @@ class ChatChoice:
     def _trim_text(self, text: str, is_last: bool) -> str:
         if self._has_text:
             return text
-        text, follows_thought = (
-            self._before_text + text,
-            self._has_thought or bool(self._reader and self._reader.has_thought),
-        )
+        text = self._before_text + text
+        follows_thought = self._has_thought or bool(self._reader and self._reader.has_thought)
         if text.strip():
             self._has_text = True
             return text.lstrip() if follows_thought else text
@@ -84,10 +82,8 @@ class ChatChoice:
             if index not in self._calls:
                 self._calls.add(index)
                 call["id"] = call.get("id") or new_call_id()
-                if self._request.named_tool not in (
-                    None,
-                    call["function"].get("name") or self._request.named_tool,
-                ):
+                name, demanded = call["function"].get("name"), self._request.named_tool
+                if name and demanded and name != demanded:
                     raise self._ignored_choice()
 
     def _ignored_choice(self) -> HttpError:

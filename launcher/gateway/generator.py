@@ -37,12 +37,13 @@ class Generator:
         self.name, self.client, self.upstream, self._metrics = name, client, client.upstream, metrics
         self.tokenizer = Tokenizer(client, apis)
         # An attached engine has no plan.
-        self.slots = slots = plan["concurrency"] * plan["data_parallel"] if "concurrency" in plan else None
-        cache = plan.get("cache_tokens") or self.upstream.context
+        self.slots = plan["concurrency"] * plan["data_parallel"] if "concurrency" in plan else None
+        self._most_at_once = max(1, self.slots // 2) if self.slots else MOST_REPLIES
         self._cache = None
-        if self.upstream.api.overflow_error and cache:
-            self._cache = SharedCache(client, self.tokenizer, cache, slots or USUAL_SLOTS)
-        self._most_at_once = max(1, (slots or (USUAL_SLOTS if self._cache else 2 * MOST_REPLIES)) // 2)
+        if self.upstream.api.overflow_error and (tokens := plan.get("cache_tokens") or self.upstream.context):
+            slots = self.slots or USUAL_SLOTS
+            self._cache = SharedCache(client, self.tokenizer, tokens, slots)
+            self._most_at_once = max(1, slots // 2)
 
     async def whole(self, request: Request) -> Json:
         if self._is_split(request):

@@ -64,19 +64,18 @@ class TwoPasses:
     async def stream(
         self, run: Callable[[Request], AsyncGenerator[bytes, None]]
     ) -> AsyncGenerator[bytes, None]:
-        thought, held, has_called, head = "", list[Json](), False, dict[str, Any]()
+        thought, has_called = "", False
+        head: Json = {}
+        held: list[Json] = []  # from the first text on, until a call shows that this pass will do
         async with aclosing(_chunks(run(self._first()))) as chunks:
             async for chunk, choice in chunks:
-                head, delta = (
-                    head or {key: chunk[key] for key in chunk.keys() & {"id", "created"}},
-                    choice["delta"],
-                )
+                head = head or {key: chunk[key] for key in chunk.keys() & {"id", "created"}}
+                delta = choice["delta"]
                 thought += delta.get("reasoning_content") or ""
                 has_called |= bool(delta.get("tool_calls"))
+                is_answering = bool(held or delta.get("content")) or choice["finish_reason"] == "stop"
                 held.append(chunk)
-                if has_called or not (
-                    len(held) > 1 or delta.get("content") or choice["finish_reason"] == "stop"
-                ):
+                if has_called or not is_answering:
                     yield b"".join(map(event, held))
                     held = []
                 elif len(held) > LONGEST_PREAMBLE:
@@ -116,7 +115,5 @@ async def _chunks(source: AsyncGenerator[bytes, None]) -> AsyncGenerator[tuple[J
     async with aclosing(source):
         async for events in source:
             for chunk in map(parse_reply, payloads(events)):
-                yield (
-                    chunk,
-                    {"delta": {}, "finish_reason": None, **next(iter(chunk.get("choices") or ()), {})},
-                )
+                (choice,) = chunk.get("choices") or [{}]
+                yield chunk, {"delta": {}, "finish_reason": None, **choice}
