@@ -56,10 +56,7 @@ def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
         body["response_format"] = {"type": "regex", "value": pattern}
     elif asked := body.get("response_format"):
         schema = asked.get("json_schema", {}).get("schema") or {"type": "object"}
-        # It refuses a schema without this key.
-        body["response_format"] = (
-            asked if "value" in asked else {"type": "json", "value": {"properties": {}, **schema}}
-        )
+        body["response_format"] = asked if "value" in asked else {"type": "json", "value": schema}
     return body
 
 

@@ -145,7 +145,10 @@ def test_tokens(server):
 
 
 def test_a_constraint_is_honoured_or_listed_as_lacking(server):
-    schema = {"name": "reply", "schema": {"const": {"a": 1}}}
+    schema = {
+        "name": "reply",
+        "schema": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]},
+    }
     for field, value, answer in (
         ("response_format", {"type": "json_schema", "json_schema": schema}, '{"a":1}'),
         ("guided_choice", ["Lyon"], "Lyon"),
