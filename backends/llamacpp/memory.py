@@ -49,7 +49,9 @@ def serving_memory(job: Job, setup: Setup) -> Memory:
     spilled = layers + sum(cache.layer_bytes) - sum(device.weights + device.cache for device in devices)
     mask = 4 * flags.step_tokens * cache.cells  # is filled on the host
     host += HOST_RUNTIME + embedding + spilled + mask
-    return Memory(fullest.weights, fullest.cache, DEVICE_RUNTIME + overhead, host=host)
+    # The fullest device may hold only the output layer. The cache is then another's, within the same total.
+    shown = fullest.cache or max(device.cache for device in devices)
+    return Memory(fullest.weights + fullest.cache - shown, shown, DEVICE_RUNTIME + overhead, host=host)
 
 
 def tensor_split(job: Job, setup: Setup) -> tuple[int, ...]:

@@ -335,3 +335,14 @@ def test_an_accepted_plan_fits_suits_the_device_and_keeps_every_explicit_choice(
         assert (setup.quantize is None or asked.quantize) and not plan.fallbacks  # noqa: PT018
         assert (setup.device.kind == "cpu") == (not facts.machine.accelerators)
     assert plan.to_json()["command"]
+
+
+def test_a_card_with_only_the_output_layer_does_not_hide_the_cache():
+    config = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 8}
+    config |= {"num_key_value_heads": 1, "max_position_embeddings": 512}
+    weights = Weights("safetensors", ("w",), 12 * 2**20, 6 * 2**20, "bfloat16", 6 * 2**20)
+    origin = Origin("m", "m", Path("m"), {}, "m")
+    model = Model(origin, config, config, "llama", "LlamaForCausalLM", read_shape(config), weights)
+    options = Settings(backend="llamacpp", quantize="4bit", devices=(0, 1))
+    memory = make_plan(Facts((model,), load_profile("rtx-3090:2"), options, BACKENDS)).memory
+    assert 0 < memory.kv_cache_min <= memory.kv_cache
