@@ -15,7 +15,8 @@ from support.rigs import sh
 
 pytestmark = pytest.mark.slow
 
-ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house", "vllm_on_cpu"]
+ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
+ENGINES += ["llamacpp_on_vulkan", "llamacpp_spilled", "vllm_on_cpu"]
 CONTEXT = 1024
 
 
@@ -52,6 +53,9 @@ def containers(server):
 
 
 def test_start(server, request):
+    is_spilled = "spilled" in request.node.name
+    assert (server.plan["cpu_layers"] > 0) == is_spilled
+    assert ("Vulkan0" in server.plan["command"]) == (is_spilled or "vulkan" in request.node.name)
     assert (server.status(), server.plan["context"]) == (200, CONTEXT)
     listening = [
         found.laddr.ip

@@ -8,7 +8,7 @@ from support.commands import succeed
 from support.engines import WITH_ENGINES, in_torch, snapshot
 from support.images import about, plain_png
 from support.real_shapes import shape
-from support.vulkan import WITH_LAVAPIPE, as_the_users_own, software_gpu
+from support.vulkan import as_the_users_own, software_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -54,28 +54,6 @@ def test_a_quantised_checkpoint_is_requantised(serve, engine_python, smollm, tmp
     change = next(change for change in server.plan["changes"] if change["what"] == "quantization")
     assert (server.plan["backend"], change["from"], change["to"]) == ("llamacpp", method, "8bit")
     assert "Paris" in server.answer()
-
-
-@pytest.mark.parametrize("spills", [False, True])
-def test_a_model_answers_on_vulkan(serve, vulkan_server, agent_model, tmp_path, spills):
-    flags = (
-        agent_model,
-        "--backend",
-        "llamacpp",
-        "--quantize",
-        "none",
-        "--context",
-        "32",
-        "--cache-bits",
-        "16",
-    )
-    machine, env = software_gpu(tmp_path), as_the_users_own(vulkan_server) if spills else WITH_LAVAPIPE
-    server = serve(*flags, *machine, *(("--", "-ngl", "2") if spills else ()), env=env)
-    assert ("Vulkan0" in server.plan["command"], server.plan["cpu_layers"]) == (True, spills)
-    described = server.answer(
-        messages=[{"role": "user", "content": "Describe Rome."}], reasoning_effort="none"
-    )
-    assert described == "Rome is a city."
 
 
 def test_experts_go_to_the_cpu_before_whole_layers(serve, vulkan_server, engine_python, smollm, tmp_path):

@@ -21,6 +21,7 @@ from support.engines import (
     uv,
 )
 from support.rigs import BASE_IMAGE, private_network, sh
+from support.vulkan import WITH_LAVAPIPE, as_the_users_own, software_gpu
 
 CDI_SPEC = Path("/var/run/cdi/stoker-test.json")
 MINDIE_CONFIG = {
@@ -72,6 +73,17 @@ def transformers(get, folder):
 @contextmanager
 def llamacpp(get, folder):
     yield [get("smollm_gguf")], WITH_ENGINES
+
+
+@contextmanager
+def llamacpp_on_vulkan(get, folder):
+    get("vulkan_server")
+    yield [get("smollm_gguf"), *software_gpu(folder)], WITH_LAVAPIPE
+
+
+@contextmanager
+def llamacpp_spilled(get, folder):
+    yield [get("smollm_gguf"), *software_gpu(folder, "800 MiB")], as_the_users_own(get("vulkan_server"))
 
 
 @contextmanager
