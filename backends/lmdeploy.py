@@ -167,8 +167,7 @@ def _reasoning_parser(model: Model, site: Site) -> str | None:
         return None
     if model.reasoning.is_off_by_default:
         return "deepseek-v3"
-    is_always_open = model.reasoning.is_compulsory and None in model.reasoning.opened_by
-    return "default" if model.reasoning.switches or is_always_open else None
+    return "default" if model.reasoning.switches or model.reasoning.is_always_open else None
 
 
 def _class_names(model: Model) -> list[str]:

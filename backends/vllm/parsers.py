@@ -30,13 +30,9 @@ def for_reasoning(model: Model, site: Site) -> str | None:
     # These three take the reply to begin inside the thought, unless their switch is off.
     if "enable_thinking" in reasoning.switches:
         return "qwen3"
-    return (
-        "deepseek_v3"
-        if reasoning.switches
-        else "deepseek_r1"
-        if reasoning.is_compulsory and None in reasoning.opened_by
-        else None
-    )
+    if reasoning.switches:
+        return "deepseek_v3"
+    return "deepseek_r1" if reasoning.is_always_open else None
 
 
 def template_defaults(model: Model) -> str | None:

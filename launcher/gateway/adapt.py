@@ -27,8 +27,7 @@ def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Requ
     fields = {name: value for name, value in request.fields.items() if name not in missing}
     for feature, param in _features(request):
         if feature in missing:
-            able = [name for name, other in apis.items() if other.is_known_to_have(feature)]
-            raise unsupported(feature, upstream, able, param)
+            raise unsupported(feature, upstream, _engines_with(feature, apis), param)
     if request.offers_tools and not upstream.shows_tools:
         raise HttpError(400, "This model's chat template has no place for tools.", param="tools")
     if (effort := fields.pop(EFFORT, None)) and request.is_chat:
@@ -46,8 +45,7 @@ def for_engine(request: Request, upstream: Upstream) -> dict[str, Any]:
         if name not in api.rejected_defaults or value != api.rejected_defaults[name]
     }
     if request.named_tool and not api.reads_named_tool:
-        named = [tool for tool in body["tools"] if tool["function"]["name"] == request.named_tool]
-        body |= {"tools": named, "tool_choice": "required", "parallel_tool_calls": False}
+        body |= {**request.only_named_tool, "tool_choice": "required"}
     if request.streams and api.streams_usage:
         body["stream_options"] = {**body.get("stream_options", {}), "include_usage": True}
     body["model"] = upstream.model_name
@@ -59,6 +57,10 @@ def unsupported(feature: str, upstream: Upstream, able: list[str], param: str | 
     return HttpError(
         400, f"{upstream.backend} does not support {feature}.{others}", "unsupported_parameter", param
     )
+
+
+def _engines_with(feature: str, apis: Mapping[str, Api]) -> list[str]:
+    return [name for name, api in apis.items() if api.is_known_to_have(feature)]
 
 
 def _features(request: Request) -> Iterator[tuple[str, str]]:
@@ -88,6 +90,6 @@ def _thinking_fields(
     if variables and "chat_template_kwargs" not in upstream.api.missing:
         return {**own, "chat_template_kwargs": {**variables, **fields.get("chat_template_kwargs", {})}}
     if variables and thinks == reasoning.is_off_by_default:
-        able = [name for name, other in apis.items() if other.is_known_to_have("chat_template_kwargs")]
+        able = _engines_with("chat_template_kwargs", apis)
         raise unsupported("turning thinking on or off", upstream, able, EFFORT)
     return {}

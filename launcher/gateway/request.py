@@ -76,8 +76,20 @@ class Request:
     def is_constrained(self) -> bool:
         return self.forces_tool or bool(self.fields.keys() & {"response_format", "structured_outputs"})
 
+    @property
+    def only_named_tool(self) -> dict[str, Any]:
+        """The fields that offer the named tool alone; none if no tool is named."""
+        if not self.named_tool:
+            return {}
+        tools = [tool for tool in self.fields["tools"] if tool["function"]["name"] == self.named_tool]
+        return {"tools": tools, "parallel_tool_calls": False}
+
     def changed(self, **fields: Any) -> "Request":
         return replace(self, fields={**self.fields, **fields})
+
+
+def schema_format(schema: dict[str, Any], name: str = "reply") -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
 
 
 def read_request(body: Mapping[str, Any], required: str, upstream: Upstream, may_fetch: bool) -> Request:
@@ -133,14 +145,12 @@ def _unify_constraints(fields: dict[str, Any]) -> None:
     if asked.pop("json_object", None):
         fields["response_format"] = {"type": "json_object"}
     elif "json" in asked:
-        schema = {"name": "reply", "schema": _as_object(asked.pop("json"))}
-        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        fields["response_format"] = schema_format(_as_object(asked.pop("json")))
     if asked:
         fields["structured_outputs"] = asked
     given = fields.get("response_format", {})
     if given.get("type") in ("json_object", "json_schema") and isinstance(given.get("schema"), dict):
-        schema = {"name": "reply", "schema": given["schema"]}  # where llama.cpp's clients put it
-        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        fields["response_format"] = schema_format(given["schema"])  # where llama.cpp's clients put it
     elif given.get("type") == "json_schema" and "json_schema" not in given:
         raise HttpError(400, "response_format needs json_schema.", param="response_format")
 

@@ -89,14 +89,11 @@ class TwoPasses:
                 yield event(chunk | head)
 
     def _first(self) -> Request:
-        fields, named = self.request.fields, self.request.named_tool
+        fields = self.request.fields
         free = {
             name: value for name, value in fields.items() if name not in CONSTRAINTS and "guided_" not in name
         }
-        if named:
-            tools = [tool for tool in fields["tools"] if tool["function"]["name"] == named]
-            free |= {"tools": tools, "parallel_tool_calls": False}
-        return replace(self.request, fields={**free, "tool_choice": "auto"})
+        return replace(self.request, fields={**free, **self.request.only_named_tool, "tool_choice": "auto"})
 
     def _second(self, thought: str) -> Request:
         if self.opener is None:

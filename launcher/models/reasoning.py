@@ -29,15 +29,18 @@ class Reasoning:
     markers: Markers | None = None  # around the thought
     switches: tuple[str, ...] = ()  # that the template reads
     efforts: Mapping[str, str] = field(default_factory=dict)  # from a client's word to the template's
-    opened_by: frozenset[bool | str | None] = (
-        frozenset()
-    )  # the settings with which the prompt opens a thought
+    opened_by: frozenset[bool | str | None] = frozenset()  # settings with which the prompt opens a thought
     is_off_by_default: bool = False
     reads_command: bool = False  # a message can turn thinking off
 
     @property
     def is_compulsory(self) -> bool:
         return not self.switches and "none" not in self.efforts and bool(self.opened_by or self.efforts)
+
+    @property
+    def is_always_open(self) -> bool:
+        """Every reply begins inside the thought."""
+        return self.is_compulsory and None in self.opened_by
 
     def is_opened(self, variables: Mapping[str, Any], messages: Iterable[Mapping[str, Any]]) -> bool:
         """By the prompt that the template makes of these."""

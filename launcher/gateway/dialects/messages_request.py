@@ -11,6 +11,7 @@ from launcher.gateway.dialects.parsing import (
     function_tool,
     image_part,
     listed,
+    other_fields,
     text_part,
     tool_call,
     tool_result,
@@ -18,7 +19,7 @@ from launcher.gateway.dialects.parsing import (
     with_one_system_message,
 )
 from launcher.gateway.errors import HttpError
-from launcher.gateway.request import PREFILL
+from launcher.gateway.request import PREFILL, schema_format
 
 TRANSLATED = "messages system tools tool_choice thinking output_config output_format stop_sequences".split()
 IGNORED = "model metadata service_tier cache_control context_management inference_geo speed n".split()
@@ -27,12 +28,9 @@ BUDGETS = {"low": 2048, "medium": 16384}  # the largest budget_tokens that each 
 
 
 def as_chat(body: Json) -> Json:
-    """Fields of no dialect pass through, as they do on OpenAI's routes."""
-    if refused := [name for name in REFUSED if body.get(name)]:
-        raise HttpError(400, f"{refused[0]} is not supported.", "unsupported_parameter", refused[0])
+    fields = other_fields(body, TRANSLATED + IGNORED, REFUSED)
     turns = [{"role": "system", "content": body.get("system", "")}, *listed(body.get("messages"), "messages")]
     messages = with_one_system_message([message for turn in turns for message in _messages(turn)])
-    fields = {name: value for name, value in body.items() if name not in (*TRANSLATED, *IGNORED, *REFUSED)}
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         fields |= PREFILL
     if tools := list(map(_tool, client_tools(body.get("tools", []), "custom"))):
@@ -138,7 +136,7 @@ def _format(body: Json) -> Json | None:
         case None:
             return None
         case {"type": "json_schema", "schema": dict(schema)}:
-            return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+            return schema_format(schema)
         case other:
             raise unreadable(other, "output_config")
 

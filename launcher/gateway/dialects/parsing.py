@@ -8,6 +8,13 @@ from launcher.gateway.limits import MOST_MESSAGES
 Json = dict[str, Any]
 
 
+def other_fields(body: Json, handled: list[str], refused: tuple[str, ...]) -> Json:
+    """Fields of no dialect pass through, as they do on OpenAI's routes."""
+    if asked := [name for name in refused if body.get(name)]:
+        raise HttpError(400, f"{asked[0]} is not supported.", "unsupported_parameter", asked[0])
+    return {name: value for name, value in body.items() if name not in (*handled, *refused)}
+
+
 def listed(value: Any, name: str) -> list[Any]:
     if not isinstance(value, list) or len(value) > MOST_MESSAGES:
         raise HttpError(400, f"{name} must be a list of at most {MOST_MESSAGES} entries.", param=name)

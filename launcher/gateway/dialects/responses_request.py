@@ -9,6 +9,7 @@ from launcher.gateway.dialects.parsing import (
     function_tool,
     image_part,
     listed,
+    other_fields,
     text_part,
     tool_call,
     tool_result,
@@ -16,6 +17,7 @@ from launcher.gateway.dialects.parsing import (
     with_one_system_message,
 )
 from launcher.gateway.errors import HttpError
+from launcher.gateway.request import schema_format
 
 TRANSLATED = (
     "input instructions tools tool_choice text reasoning max_output_tokens previous_response_id".split()
@@ -26,13 +28,11 @@ REFUSED = ("background", "conversation", "prompt")
 
 
 def as_chat(body: Json, items: list[Any]) -> Json:
-    """`items` are the whole conversation. Fields of no dialect pass through, as on the other routes."""
-    if refused := [name for name in REFUSED if body.get(name)]:
-        raise HttpError(400, f"{refused[0]} is not supported.", "unsupported_parameter", refused[0])
+    """`items` are the whole conversation."""
+    fields = other_fields(body, TRANSLATED + IGNORED, REFUSED)
     messages = [{"role": "system", "content": body.get("instructions", "")}]
     for item in items:
         _add_item(messages, item)
-    fields = {name: value for name, value in body.items() if name not in (*TRANSLATED, *IGNORED, *REFUSED)}
     if body.get("top_logprobs") or "message.output_text.logprobs" in listed(
         body.get("include", []), "include"
     ):
@@ -124,10 +124,7 @@ def _format(given: Any) -> Json | None:
         case {"type": "json_object"}:
             return {"type": "json_object"}
         case {"type": "json_schema", "schema": dict(schema)}:
-            return {
-                "type": "json_schema",
-                "json_schema": {"name": given.get("name") or "reply", "schema": schema},
-            }
+            return schema_format(schema, given.get("name") or "reply")
     raise unreadable(given, "text")
 
 
