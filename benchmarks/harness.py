@@ -40,8 +40,9 @@ def question(text, tokens=TOKENS):
 def launched(command, url, model, env=None):
     """Yields the process, and the seconds from its start to its first answer."""
     started = time.monotonic()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(list(map(str, command)), env={**os.environ, **(env or {})}, **quiet)
+    # Linux shares the cores out by session, and `serve` starts its engine in a new one.
+    apart = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+    process = subprocess.Popen(list(map(str, command)), env={**os.environ, **(env or {})}, **apart)
 
     def answers():
         assert process.poll() is None, f"{command} exited"
