@@ -78,6 +78,7 @@ def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
 def _detect_host(root: Path) -> Machine:
     total, free = host.memory(root)
     cpu, flags = host.cpu_name_and_flags(root)
+    cores = host.performance_cores(root)
     return Machine(
         memory_total=total,
         memory_free=free,
@@ -85,7 +86,8 @@ def _detect_host(root: Path) -> Machine:
         arch=platform.machine(),
         wsl=host.is_wsl(root),
         cpu=cpu,
-        cores=host.usable_cores(root),
+        cores=cores,
+        efficiency_cores=host.usable_cores(root) - cores,
         cpu_flags=flags,
         shm=host.shared_memory(root),
         compiler=any(map(shutil.which, (*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"))),

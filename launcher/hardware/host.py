@@ -30,6 +30,7 @@ def cpu_name_and_flags(root: Path) -> tuple[str, frozenset[str]]:
 
 
 def usable_cores(root: Path) -> int:
+    """Physical cores of every kind."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -40,6 +41,20 @@ def usable_cores(root: Path) -> int:
             # Rounded down: threads that spin while they wait for a throttled one waste the quota.
             limits.append(math.floor(int(quota) / int(period)))
     return max(1, min(limits))
+
+
+def performance_cores(root: Path) -> int:
+    """The usable cores without efficiency cores: every step of a model waits for its slowest thread."""
+    usable = usable_cores(root)
+    if sys.platform == "darwin":
+        fast = command_output("sysctl", "-n", "hw.perflevel0.physicalcpu").strip()
+        return min(usable, int(fast)) if fast.isdigit() else usable
+    cpus = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0)}
+    capacities = {cpu: int(read(folder / "cpu_capacity") or 0) for cpu, folder in cpus.items()}
+    slow = {cpu for cpu, capacity in capacities.items() if 2 * capacity < max(capacities.values())}  # Arm
+    slow |= _cpu_list(read(root / "sys/devices/cpu_atom/cpus"))  # Intel
+    cores = {read(cpus[cpu] / "topology/thread_siblings_list") or cpu for cpu in cpus.keys() - slow}
+    return min(usable, len(cores)) or usable
 
 
 def memory(root: Path) -> tuple[int, int]:
@@ -69,6 +84,12 @@ def visible(variable: str) -> list[str] | None:
     """The entries of a *_VISIBLE_DEVICES variable; None when it is not set."""
     value = os.environ.get(variable)
     return None if value is None else [entry.strip() for entry in value.split(",") if entry.strip()]
+
+
+def _cpu_list(text: str) -> set[int]:
+    """The kernel writes 0-3,8."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _page_cache(group: Path) -> int:

@@ -72,7 +72,7 @@ class Machine:
     wsl: bool = False
     python: Version = sys.version_info[:2]
     cpu: str = "CPU"
-    cores: int = 1  # physical cores that this process may keep busy
+    cores: int = 1  # physical cores that this process may keep busy, without efficiency cores
     cpu_flags: frozenset[str] = frozenset()
     shm: int | None = None
     disk_free: int | None = None
@@ -89,6 +89,7 @@ class Machine:
     container_runtime: Literal["docker", "podman"] | None = None
     unusable: tuple[Problem, ...] = ()  # accelerators that are present but cannot be used
     vulkan_driver: bool = True  # for AMD's or Intel's GPUs
+    efficiency_cores: int = 0  # They help a compiler, and would slow a model down.
 
     @property
     def host(self) -> Device:

@@ -245,6 +245,29 @@ def test_cgroup_limits(tmp_path, files):
     assert (host.memory(tmp_path), host.usable_cores(tmp_path)) == ((512 * MIB, 412 * MIB), 1)
 
 
+CPUS = "sys/devices/system/cpu"
+INTEL_HYBRID = {"sys/devices/cpu_atom/cpus": "4-10,11"}
+INTEL_HYBRID |= {f"{CPUS}/cpu{n}/topology/thread_siblings_list": f"{n & 2}-{n | 1}" for n in range(4)}
+BIG_LITTLE = {f"{CPUS}/cpu{n}/cpu_capacity": 1024 if n == 11 else 720 if n > 7 else 280 for n in range(12)}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "cores"),
+    [
+        (INTEL_HYBRID, range(12), 2),
+        (INTEL_HYBRID, range(4, 7), 3),
+        (BIG_LITTLE, range(12), 4),
+        ({}, range(12), 10),
+    ],
+    ids=["Intel", "only efficiency cores are allowed", "Arm", "all alike"],
+)
+def test_efficiency_cores_get_no_threads(tmp_path, monkeypatch, files, allowed, cores):
+    tree(tmp_path, files)
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 10)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda pid: set(allowed))
+    assert host.performance_cores(tmp_path) == cores
+
+
 @pytest.mark.parametrize("name", built_in())
 def test_a_saved_profile_reads_back(tmp_path, name):
     path = tmp_path / f"{name}.toml"
