@@ -36,7 +36,8 @@ API = Api(
         r"(?i)failed to parse|json\.exception|jinja|template|_M_range_check|grammar"
         r"|not supported|unsupported|invalid (?!input batch)"
     ),
-    overflow_error="Context size has been exceeded",
+    # The second is what a full cache looks like while drafts are being checked.
+    overflow_error="Context size has been exceeded|is not inside the current sub-batch",
     renamed={"repetition_penalty": "repeat_penalty"},
     extensions=frozenset(
         """guided_choice guided_grammar constrained_completions chat_template_kwargs

@@ -37,6 +37,7 @@ class LlamaServer(Environment):
     has_quantizer: bool = True
     devices: tuple[ListedDevice, ...] = ()
     is_ready: bool = False  # conda-forge's build
+    is_outdated: bool = False  # our own build, from before today's patch
 
     def runs_on(self, device: Device) -> bool:
         is_portable = self.accelerator == "vulkan" and device.kind in ("cuda", "rocm")

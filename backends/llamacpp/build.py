@@ -25,12 +25,13 @@ from launcher.backend import (
 )
 
 from . import binary, installs
+from .patch import QUICK_BUILD, patched_copy
 from .source import COMMIT, Source
 from .toolchain import Toolchain, choose_toolchain, knows_card
 
 PROGRAMS = ("llama-server", binary.QUANTIZER)
 MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "vulkan": 2 * GIB, "cuda": 2 * GIB}
-MINUTES_ON_ONE_CORE = {"cpu": 22, "mps": 22, "vulkan": 35, "cuda": 80}
+MINUTES_ON_ONE_CORE = {"cpu": 9, "mps": 9, "vulkan": 22, "cuda": 67}
 OFF = """
     BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_APP
     LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL GGML_CUDA_NCCL
@@ -56,8 +57,11 @@ class SourceBuild:
     def summary(self) -> str:
         target = f"{installs.API_NAMES[self.api]} {dotted(self.toolchain.cuda)}".strip()
         compiler = " with conda-forge's compiler" if self.toolchain.tools else ""
-        minutes = max(2, round(MINUTES_ON_ONE_CORE[self.api] / self._jobs))
-        return f"llama.cpp {COMMIT}, built for {target}{compiler} (some {minutes} minutes)"
+        return f"llama.cpp {COMMIT}, built for {target}{compiler} (some {self.minutes} minutes)"
+
+    @property
+    def minutes(self) -> int:
+        return max(2, round(MINUTES_ON_ONE_CORE[self.api] / self._jobs))
 
     @property
     def disk_bytes(self) -> int:
@@ -85,7 +89,8 @@ class SourceBuild:
 
     @property
     def _jobs(self) -> int:
-        return max(1, min(self.machine.cores, self.machine.memory_free // MEMORY_PER_JOB[self.api]))
+        cores = self.machine.cores + self.machine.efficiency_cores
+        return max(1, min(cores, self.machine.memory_free // MEMORY_PER_JOB[self.api]))
 
     def _build(self, tree: Path, folder: Path, tools: Path, workspace: Workspace) -> None:
         work, machine, toolchain = folder / "work", self.machine, self.toolchain
@@ -96,7 +101,15 @@ class SourceBuild:
                     install_conda(prefix, specs, workspace, stage, machine.driver_cuda)
         path = [str(work / "cmake/bin"), str(tools / "bin"), os.environ.get("PATH", os.defpath)]
         settings = self._settings() | toolchain.cmake_settings(machine, tools, libraries)
-        configure = ["cmake", "-S", str(tree), "-B", str(work / "out"), "-G", "Ninja"]
+        configure = [
+            "cmake",
+            "-S",
+            str(patched_copy(tree, work / "tree")),
+            "-B",
+            str(work / "out"),
+            "-G",
+            "Ninja",
+        ]
         configure += [f"-D{name}={value}" for name, value in settings.items()]
         jobs = min(self._jobs, os.cpu_count() or 1)  # A profile's cores are another machine's.
         with workspace.reporter.stage("build", f"Installing {self.summary}") as stage:
@@ -112,6 +125,7 @@ class SourceBuild:
     def _settings(self) -> dict[str, object]:
         machine = self.machine
         settings: dict[str, object] = {"CMAKE_BUILD_TYPE": "Release", **dict.fromkeys(OFF, "OFF")}
+        settings["CMAKE_PROJECT_llama.cpp_INCLUDE"] = QUICK_BUILD
         is_portable = installs.is_portable(machine, self.api)
         settings["GGML_NATIVE"] = "OFF" if is_portable else "ON"
         if is_portable and machine.arch == "x86_64":

@@ -23,6 +23,7 @@ from launcher.backend import (
 
 from . import binary
 from .binary import LlamaServer
+from .patch import REVISION
 from .source import COMMIT
 
 EXECUTABLE = "bin/llama-server"
@@ -45,7 +46,7 @@ def folder_for(home: Path, machine: Machine, api: DeviceKind, is_ready: bool) ->
     if is_ready:
         return home / "engines" / f"llamacpp-{api}-ready-{_portable_key(machine)}"
     key = _portable_key(machine) if is_portable(machine, api) else _native_key(machine)
-    return home / "engines" / f"llamacpp-{api}-{key}"
+    return home / "engines" / f"llamacpp-{api}-{REVISION}-{key}"
 
 
 def find_installs(machine: Machine, settings: Settings) -> Iterator[LlamaServer]:
@@ -65,9 +66,14 @@ def pick(job: Job, accepts_ready: bool) -> LlamaServer | None:
         and found.runs_on(job.device)
         and (on_cpu or found.folder is not None or found.listed_for(job.device))
         and (accepts_ready or not found.is_ready)
+        and not (job.settings.from_source and found.is_outdated)
         and (accepts_slow or UNOPTIMISED not in found.features)
     ]
-    return min(usable, key=lambda found: (found.is_ready, (found.folder is None) == on_cpu), default=None)
+    return min(
+        usable,
+        key=lambda found: (found.is_ready, (found.folder is None) == on_cpu, found.is_outdated),
+        default=None,
+    )
 
 
 def install(
@@ -121,6 +127,7 @@ def _from_record(folder: Path, record: dict[str, Any]) -> LlamaServer:
         flags=frozenset(record["features"]),
         devices=binary.list_devices(executable) if api != "cpu" else (),
         is_ready="-ready-" in folder.name,
+        is_outdated=not {"ready", REVISION} & set(folder.name.split("-")),
     )
 
 

@@ -1,15 +1,12 @@
 """The predicted cache against the engine's own figure, for each family, from its config and its GGUF header."""
 
-import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from launcher.backends.llamacpp.request_limit import CONVERTED_AS
-from support import small_families
 from support.commands import TIMEOUT, in_process
-from support.small_families import SMALL_FAMILIES
+from support.small_families import SMALL_FAMILIES, convert_families
 
 from launcher.units import MIB
 
@@ -22,12 +19,7 @@ KNOWN_TO_THE_READY_BUILD = [name for name in SMALL_FAMILIES if name != "qwen3.5"
 def converted(engine_python, llama_server, tmp_path_factory):
     """The folder with each model and its GGUF file, and the converter's name for each class."""
     folder = tmp_path_factory.mktemp("families")
-    (tree,) = llama_server.parents[2].glob("llamacpp-source-*/tree")
-    script = Path(small_families.__file__).with_name("convert_families.py")
-    command = [engine_python, script, tree, folder, json.dumps(SMALL_FAMILIES), *CLASSES]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return folder, json.loads(result.stdout.splitlines()[-1])
+    return folder, convert_families(engine_python, llama_server, folder, SMALL_FAMILIES, CLASSES)
 
 
 def plans(converted, family, *arguments):

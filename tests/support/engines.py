@@ -101,7 +101,7 @@ def old_engine_python():
 
 @pytest.fixture(scope="session")
 def llama_server(engine_python):
-    return install("llamacpp")
+    return install("llamacpp", "--from-source")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,10 @@
 """A small model of each family whose cache is laid out differently, as arguments for its config class."""
 
+import json
+import subprocess
+from pathlib import Path
+
+from support.commands import TIMEOUT
 from support.real_shapes import shape
 
 VOCABULARY = 259
@@ -58,3 +63,13 @@ SMALL_FAMILIES = {
     "falcon-h1": small("falcon_h1", mamba_d_ssm=256, **MAMBA_2),
     "mamba": {"model_type": "mamba", "num_hidden_layers": 4, "hidden_size": 128, "vocab_size": VOCABULARY, "state_size": 128},
 }  # fmt: skip
+
+
+def convert_families(python, llama_server, folder, families, classes=()):
+    """Writes FAMILY and FAMILY.gguf into the folder. Returns the converter's name for each class."""
+    (tree,) = llama_server.parents[2].glob("llamacpp-source-*/tree")
+    configs = json.dumps({family: SMALL_FAMILIES[family] for family in families})
+    command = [python, Path(__file__).with_name("convert_families.py"), tree, folder, configs, *classes]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads(result.stdout.splitlines()[-1])
