@@ -110,7 +110,7 @@ class MiiModel:
                 [chunk.sequence_id for chunk in chunks], [torch.tensor(chunk.tokens) for chunk in chunks]
             )
 
-    def release(self, sequence_id: int, failed: bool) -> None:
+    def release(self, sequence_id: int) -> None:
         if sequence_id in self._known:
             self._known.remove(sequence_id)
             self._engine.flush(sequence_id)

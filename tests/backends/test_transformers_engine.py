@@ -134,6 +134,20 @@ def test_the_openai_client_streams_an_answer_with_usage(server):
     )
 
 
+def test_a_later_turn_reports_its_cached_tokens_and_equals_generate(server, engine_python, smollm):
+    body = {"prompt": "Chapter 2. " + STORY * 2, "max_tokens": 5, "temperature": 0}
+    first = server.request("/v1/completions", body).json
+    body["prompt"] += first["choices"][0]["text"] + "\nThe end of the"
+    streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    *events, last, _ = server.request("/v1/completions", streamed).events
+    cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, last)]
+    assert cached == [0, first["usage"]["total_tokens"] - 1]
+    (expected,) = in_torch(engine_python, "greedy", smollm, [body["prompt"]], [5])
+    assert "".join(event["choices"][0]["text"] for event in events) == expected["text"]
+    _, again = (server.chat().json["usage"] for _ in range(2))
+    assert again["prompt_tokens_details"]["cached_tokens"] == again["prompt_tokens"] - 1
+
+
 def test_list_valued_content_and_both_names_for_the_limit(server):
     parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
     assert (
@@ -302,11 +316,10 @@ def test_quantising_at_load(serve, engine_python, smollm, bits):
     assert (server.plan["quantization"], "Paris" in server.answer(max_tokens=10)) == (bits, True)
 
 
-def test_float16_on_a_cpu_gives_the_same_answer(serve, engine_python, smollm):
-    assert (
-        serve(smollm, *ON_TRANSFORMERS, "--dtype", "float16", env=WITH_ENGINES).answer()
-        == "The capital of France is Paris."
-    )
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bits_on_a_cpu_batch_and_give_the_same_answer(serve, engine_python, smollm, dtype):
+    server = serve(smollm, *ON_TRANSFORMERS, "--dtype", dtype, "-v", env=WITH_ENGINES)
+    assert ("batching" in server.log, server.answer()) == (True, "The capital of France is Paris.")
 
 
 def test_a_vision_model_sees_its_images(serve, engine_python):

@@ -12,6 +12,7 @@ from support.models import EIGHT_B, write_model
 from support.real_shapes import shape
 
 from launcher.workers.transformers_engine.extents import Extents
+from launcher.workers.transformers_engine.prefixes import IdlePrefixes, common_length
 
 
 def small(kind, layers=4, **more):
@@ -27,32 +28,102 @@ def plan(folder, *flags, profile="cpu-16gb"):
     return in_process("plan", folder, "--backend", "transformers", "--profile", profile, *flags)
 
 
-@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 90)), max_size=60))
-def test_runs_of_slots_never_overlap_and_can_fill_the_cache(steps):
-    extents, lengths = Extents(200), {}
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(-60, 90)), max_size=60))
+def test_runs_of_slots_keep_their_contents_and_can_fill_the_cache(steps):
+    extents, lengths, cache = Extents(200), dict.fromkeys(range(6), 0), [None] * 200
     for sequence_id, more in steps:
-        if not (more := min(more, 200 - sum(lengths.values()))):
-            lengths.pop(sequence_id, None)
-            extents.slots.pop(sequence_id, None)
-            continue
-        lengths[sequence_id] = lengths.get(sequence_id, 0) + more
-        extents.grow({sequence_id: lengths[sequence_id]})
-        slots = [slot for run in extents.slots.values() for slot in run]
-        assert (slots, len(slots), extents.end <= 200) == (sorted(set(slots)), sum(lengths.values()), True)
+        length = max(0, lengths[sequence_id] + min(more, 200 - sum(lengths.values())))
+        if length <= lengths[sequence_id]:
+            extents.cut(sequence_id, length)
+        else:
+            for old, new in extents.grow(sequence_id, length):
+                cache[new.start : new.stop] = cache[old.start : old.stop]
+            for position, slot in enumerate(extents.slots[sequence_id]):
+                cache[slot] = sequence_id, position
+        lengths[sequence_id] = length
+        for key, length in lengths.items():
+            assert [cache[slot] for slot in extents.slots.get(key, ())] == [(key, n) for n in range(length)]
 
 
-def test_joining_moving_and_leaving_change_no_logits(engine_python):
-    config = small("qwen2", 2, use_sliding_window=True, sliding_window=24, max_window_layers=1)
-    assert in_worker(engine_python, "worst_error_in_a_crowd", config, 400) < 1e-4
+def test_growing_in_a_full_cache_moves_far_less_than_attention_reads():
+    extents, moved, read = Extents(32000), 0, 0
+    idle = IdlePrefixes(extents.cut)
+    for first in range(0, 160, 4):
+        for length in range(400, 600):
+            idle.shrink_to(28000 - 4 * length)
+            for sequence_id in range(first, first + 4):
+                moved += sum(len(old) for old, _ in extents.grow(sequence_id, length))
+                read += length
+        for sequence_id in range(first, first + 4):
+            idle.add(sequence_id, [sequence_id] * length)
+    assert moved < read / 50
 
 
-def test_a_lone_request_reads_and_touches_only_its_own_part_of_a_large_cache(engine_python):
-    found = in_worker(engine_python, "lone_request", small("llama"), 2**20)  # 2 GiB
-    assert (found["slots"], found["bytes"] < 2**28) == (341, True)
+@given(*[st.lists(st.integers(0, 1), max_size=5)] * 2, st.integers(0, 300))
+def test_the_common_length_of_two_prompts(one, other, shared):
+    one, other = [7] * shared + one, [7] * shared + other
+    same = [length for length in range(len(one) + 1) if one[:length] == other[:length]]
+    assert common_length(one, other) == max(same)
 
 
-def test_a_model_on_two_devices(engine_python):
-    assert in_worker(engine_python, "logits_on_two_devices", small("llama")) == ["meta", 2, 1000]
+SLIDING = small("qwen2", 2, use_sliding_window=True, sliding_window=24, max_window_layers=1)
+HYBRID = small("lfm2", 2, layer_types=["conv", "full_attention"], initializer_range=0.1)
+RESCALED = small("llama", 2, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+ALONE = {
+    "plain": ([small("llama", 2)], [0, 43, 30, 0]),
+    "sliding": ([SLIDING], [0, 43, 0, 0]),
+    "hybrid": ([HYBRID], [0, 43, 0, 0]),
+    "forgetful": ([HYBRID, True], [0, 0, 0, 0]),
+    "rescaled": ([RESCALED | {"max_position_embeddings": 45}], [0, 0, 0, 0]),
+}
+
+
+@pytest.fixture(scope="module")
+def found(engine_python):
+    calls = {
+        "reading": ("reading", small("llama"), 2**20),  # 2 GiB
+        "two devices": ("logits_on_two_devices", small("llama")),
+        "savings": ("savings", small("llama", 2)),
+        **{
+            f"crowd {seed}": ("crowd", SLIDING | {"tie_word_embeddings": False}, 400, seed) for seed in (0, 1)
+        },
+        **{name: ("turns_alone", *arguments) for name, (arguments, _) in ALONE.items()},
+    }
+    return in_worker(engine_python, "several", calls)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_reusing_moving_failing_and_leaving_change_no_answer(found, seed):
+    expected = {"error": pytest.approx(0, abs=1e-4), "only the poisoned failed": True, "reused": True}
+    assert found[f"crowd {seed}"] == expected
+
+
+def test_a_shared_prefix_is_computed_once_and_kept_until_its_room_is_needed(found):
+    assert found["savings"] == {  # the tokens computed, then each request's cached tokens
+        "together": [300 + 2 * 6, 0, 300],
+        "afterwards": [6, 300],
+        "later turn": [3, 306],
+        "scored": [303, 0],
+        "used last": [1, 399],
+        "used first": [200, 200],
+        "whole cache": [1023, 0],
+        "after a NaN": [0],
+    }
+
+
+def test_a_token_reads_only_its_own_sequence_and_the_rest_of_a_large_cache_is_not_touched(found):
+    # The three short ones share a call, each padded to the longest of them. One of 1500 tokens is idle.
+    assert (found["reading"]["slots"], found["reading"]["bytes"] < 2**28) == ([3 * 41, 301, 1001], True)
+
+
+@pytest.mark.parametrize("kind", ALONE)
+def test_one_at_a_time_the_last_conversation_goes_on_where_that_is_safe(found, kind):
+    *cached, is_right = found[kind]
+    assert (cached, is_right or kind == "rescaled") == (ALONE[kind][1], True)
+
+
+def test_a_model_on_two_devices(found):
+    assert found["two devices"] == ["meta", 2, 1000]
 
 
 KINDS = {

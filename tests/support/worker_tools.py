@@ -4,7 +4,7 @@ import gc
 import json
 import random
 import sys
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +16,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 sys.path.append(str(Path(__file__).parents[2] / "launcher"))
 
 from workers.openai_api.parameters import Sampling
+from workers.openai_api.prompts import Prompt
+from workers.openai_api.sequence import Events, Sequence, WaitingQueue
 from workers.transformers_engine.packed import PackedModel
-from workers.transformers_engine.scheduler import WORKER_STEP_TOKENS, Chunk
+from workers.transformers_engine.scheduler import WORKER_STEP_TOKENS, Chunk, Scheduler
 from workers.transformers_engine.serial import SerialRunner
 
 
@@ -31,14 +33,56 @@ def read_in_chunks(packed, sequence_id, length):
         packed.forward([Chunk(sequence_id, start, [5] * min(WORKER_STEP_TOKENS, length - start))])
 
 
-def generate_alone(model, length):
-    sequence = SimpleNamespace(
-        tokens=[5] * length, prompt=SimpleNamespace(image_inputs={}), max_tokens=2, sampling=Sampling()
+def request(tokens, max_tokens=4, scores=False):
+    """A real sequence, whose text is always empty."""
+    parameters = SimpleNamespace(
+        sampling=Sampling(temperature=0, logprobs=0), ignore_eos=True, stream=False, stop=()
     )
-    sequence.random, sequence.ended = random.Random(0), False
-    sequence.matcher, sequence.is_scoring, sequence.is_unread = None, False, False
-    sequence.accept, sequence.finish = lambda sampled: sequence.tokens.append(sampled.token), lambda _: None
-    SerialRunner(model)._generate(sequence)
+    return Sequence(
+        0,
+        Prompt(list(tokens), echo="" if scores else None),
+        parameters,
+        max_tokens=max_tokens,
+        eos=(),
+        prompt_builder=SimpleNamespace(decode=lambda *_, **__: ""),
+        continues_text=False,
+        matcher=None,
+        events=Events(),
+    )
+
+
+def error_of(sequence, model):
+    """How far its log-probabilities are from the model's own, or its tokens from the likeliest."""
+    sampled = [each for each in sequence._events.get().sampled_tokens if each.logprob is not None]
+    logprobs = model(torch.tensor([sequence.tokens[:-1]])).logits[0].log_softmax(-1)
+    assert len(sampled) == (len(logprobs) if sequence.prompt.echo is not None else sequence.generated)
+    pairs = list(zip(sampled, logprobs[-len(sampled) :], strict=True))
+    errors = [row[each.token] - each.logprob for each, row in pairs]
+    errors += [row.max() - row[each.token] for each, row in pairs[-sequence.generated :]]
+    return float(torch.stack(errors).abs().nan_to_num(1).max())
+
+
+class Batching:
+    """A scheduler that counts the tokens that it computes, on a cache whose unwritten slots are NaN."""
+
+    def __init__(self, model, capacity, concurrency=8):
+        self.packed, self.queue = PackedModel.if_possible(model, capacity, capacity), WaitingQueue()
+        self.scheduler = Scheduler(self.packed, capacity, concurrency, self.packed.cache)
+        self.computed = 0
+        model.register_forward_pre_hook(self._count, with_kwargs=True)
+        for keys, values in self.packed.cache._layers:
+            keys[:] = values[:] = torch.nan
+
+    def _count(self, model, arguments, keywords):
+        self.computed += keywords["input_ids"].numel()
+
+    def finish(self, *sequences):
+        """The tokens that were computed, and those that each found in the cache."""
+        self.computed = 0
+        self.queue.submit(list(sequences))
+        while not all(sequence.ended for sequence in sequences):
+            self.scheduler.advance(self.queue)
+        return [self.computed, *(sequence.cached_tokens for sequence in sequences)]
 
 
 def peaks(cases):
@@ -55,54 +99,112 @@ def peaks(cases):
             if packed:
                 read_in_chunks(packed, 0, context)
             else:
-                generate_alone(model, context - 2)
+                SerialRunner(model).answer(request([5] * (context - 2), 2))
         events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
         found.append([packed is not None, max(accumulate(changes))])
         if packed:
-            packed._cache.discard()
+            packed.cache.discard()
     return found
 
 
-def worst_error_in_a_crowd(config, capacity):
-    """Sequences join, grow and leave at random. Each step's logits are compared with the model's own."""
-    model, alone, dice = build(config), build(config), random.Random(0)
-    packed, running, worst = PackedModel.if_possible(model, capacity, capacity), {}, 0.0
-    for step in range(150):
-        new = {sequence_id: [dice.randrange(100)] for sequence_id in running}
-        if dice.random() < 0.15 or not running:
-            running[step], new[step] = [], dice.choices(range(100), k=dice.choice([2, 20, 120]))
-        while sum(len(running[key]) + len(new[key]) for key in running) > capacity:
-            leaving = dice.choice(list(running))
-            packed.release(leaving, failed=dice.random() < 0.5)
-            del running[leaving], new[leaving]
-        logits = packed.forward([Chunk(key, len(running[key]), new[key]) for key in running])
-        for key, row in zip(running, logits, strict=True):
-            running[key] += new[key]
-            worst = max(worst, float((row - alone(torch.tensor([running[key]])).logits[0, -1]).abs().max()))
-    return worst
+def crowd(config, capacity, seed):
+    """Requests branch off earlier ones, score, fail and leave at random, in a cache that is too small."""
+    model, alone, dice, poison = build(config), build(config), random.Random(seed), 999
+    model.get_input_embeddings().weight[poison] = torch.nan
+    model.lm_head.weight[poison] = alone.lm_head.weight[poison] = 0  # so that it is never the likeliest
+    engine, sent, left = Batching(model, capacity, 5), [request([1])], []
+    engine.finish(*sent)
+    for step in count():
+        is_idle = all(sequence.ended for sequence in sent)
+        if is_idle and step > 250:
+            break
+        for _ in range(dice.choice([1, 1, 3]) if step <= 250 and (is_idle or dice.random() < 0.08) else 0):
+            start = [token for token in dice.choice(sent[-6:]).tokens if token != poison]
+            start = start[: dice.choice([0, dice.randrange(len(start) + 1), len(start), len(start)])]
+            more = dice.choices(range(100), k=dice.choice([0, 2, 20, 120])) + [poison] * (dice.random() < 0.1)
+            tokens = (start + more)[: capacity - 50] or [7]
+            sent.append(request(tokens, dice.choice([1, 5, 50]), scores=dice.random() < 0.15))
+            engine.queue.submit(sent[-1:])
+        engine.scheduler.advance(engine.queue)
+        if dice.random() < 0.03 and not (leaving := dice.choice(sent[-4:])).ended:
+            leaving.ended = True
+            left.append(leaving)
+    stayed = [sequence for sequence in sent if sequence not in left]
+    return {
+        "error": max(error_of(sequence, alone) for sequence in stayed if not sequence.failed),
+        "only the poisoned failed": all(each.failed == (poison in each.prompt.tokens) for each in stayed),
+        "reused": sum(bool(sequence.cached_tokens) for sequence in stayed) > 5,
+    }
 
 
-def lone_request(config, capacity):
-    """The slots that a request reads once its neighbours have left, and the memory that the cache then takes."""
+def savings(config):
+    engine, system, found = Batching(build(config), 1024), list(range(100, 400)), {}
+    users = [request([*system, user, 5, 5], 4) for user in range(3)]
+    found["together"] = engine.finish(*users[:2])
+    found["afterwards"] = engine.finish(users[2])
+    found["later turn"] = engine.finish(request([*users[1].tokens, 6, 6], 1))
+    found["scored"] = engine.finish(request(users[1].prompt.tokens, 1, scores=True))
+    old, new = [7] * 400, [8] * 400
+    for tokens in (old, new, old, [9] * 296):
+        engine.finish(request(tokens, 1))
+    found["used last"] = engine.finish(request(old, 1))
+    found["used first"] = engine.finish(request(new, 1))
+    found["whole cache"] = engine.finish(request([10] * 1020, 4))
+    spoilt = request([11] * 100 + [999] + [11] * 400)
+    engine.packed._model.get_input_embeddings().weight[999] = torch.nan
+    engine.queue.submit([spoilt])
+    engine.scheduler.advance(engine.queue)
+    spoilt.ended = True
+    found["after a NaN"] = engine.finish(request([11] * 100, 1))[1:]
+    return found
+
+
+def reading(config, capacity):
+    """The slots that a step's tokens read, the calls that it takes, and the memory that the cache takes."""
     model, read, attention = build(config), [], sys.modules["workers.transformers_engine.shared_cache"]
-    read_in_chunks(
-        PackedModel.if_possible(build(config), 512, 512), 0, 300
-    )  # So that torch's own pages are in.
+    # So that torch's own pages are in.
+    read_in_chunks(PackedModel.if_possible(build(config), 512, 512), 0, 300)
     before = psutil.Process().memory_info().rss
-    packed = PackedModel.if_possible(model, 512, capacity)
-    for sequence_id in range(3):
-        read_in_chunks(packed, sequence_id, 300)
-    for length in range(300, 340):
-        packed.forward([Chunk(sequence_id, length, [5]) for sequence_id in range(3)])
-    packed.release(1, failed=False)
-    packed.release(2, failed=False)
+    packed, lengths = PackedModel.if_possible(model, 2048, capacity), [20, 1500, 30, 300, 40, 1000]
+    for sequence_id, length in enumerate(lengths):
+        read_in_chunks(packed, sequence_id, length)
     kernel = attention.scaled_dot_product_attention
-    attention.scaled_dot_product_attention = lambda *given, **more: (
-        read.append(given[1]) or kernel(*given, **more)
-    )
-    packed.forward([Chunk(0, 340, [5])])
-    return {"slots": read[0].shape[2], "bytes": psutil.Process().memory_info().rss - before}
+
+    def counted(rows, keys, *more, **options):
+        read.append(rows.shape[:3].numel() * keys.shape[2] // config["num_attention_heads"])
+        return kernel(rows, keys, *more, **options)
+
+    attention.scaled_dot_product_attention = counted
+    packed.forward([Chunk(sequence_id, lengths[sequence_id], [5]) for sequence_id in (0, 2, 4, 3, 5)])
+    attention.scaled_dot_product_attention = kernel
+    calls = len(read) // config["num_hidden_layers"]
+    return {"slots": read[:calls], "bytes": psutil.Process().memory_info().rss - before}
+
+
+def turns_alone(config, forgets=False):
+    """The cached tokens of a first turn, a later one, another user and one with an image; the worst error."""
+    model, alone = build(config), build(config)
+    if forgets:  # its past, when it is given two tokens at once
+
+        def forget(module, arguments, options):
+            if (states := options["hidden_states"]).shape[1] == 2:
+                return (), {"hidden_states": states}
+            return None
+
+        model.model.layers[0].conv.register_forward_pre_hook(forget, with_kwargs=True)
+    runner, sent = SerialRunner(model), [request(range(100, 140))]
+    runner.answer(sent[0])
+    sent += [request([*sent[0].tokens, 6, 7, 8]), request([*range(100, 130), 9, 9]), request(range(100, 130))]
+    sent[-1].prompt.image_inputs["attention_mask"] = torch.ones(1, 30, dtype=torch.long)
+    for sequence in sent[1:]:
+        runner.answer(sequence)
+    return [*(each.cached_tokens for each in sent), max(error_of(each, alone) for each in sent) < 1e-4]
+
+
+def several(calls):
+    """One process for all, since starting it takes longer than they do."""
+    return {name: globals()[function](*arguments) for name, (function, *arguments) in calls.items()}
 
 
 class OneDeviceAtATime(torch.overrides.TorchFunctionMode):
@@ -119,14 +221,15 @@ def logits_on_two_devices(config):
     """With accelerate's hooks as on two cards: the CPU is the first, and the meta device the second."""
     model = build(config)
     packed = PackedModel.if_possible(model, 64, 64)
-    packed._cache.discard()  # The trial put every layer's cache on the CPU.
+    packed.cache.discard()  # The trial put every layer's cache on the CPU.
     add_hook_to_module(model, AlignDevicesHook("cpu"))
     for module in (model.model.layers[-1], model.model.norm, model.lm_head):
         add_hook_to_module(module.to("meta"), AlignDevicesHook("meta"))
     with OneDeviceAtATime():
         packed.forward([Chunk(0, 0, [5] * 4), Chunk(1, 0, [5] * 3)])
-        packed.release(0, failed=True)
-        logits = packed.forward([Chunk(1, 3, [5]), Chunk(2, 0, [5] * 3)])
+        packed.release(0)
+        packed.cache.copy(1, 2, 2)
+        logits = packed.forward([Chunk(1, 3, [5]), Chunk(2, 2, [5])])
     return [logits.device.type, *logits.shape]
 
 

@@ -104,4 +104,10 @@ def _joined(pieces: list[Json]) -> list[Json]:
 def usage(sequences: list[Sequence], choices: int) -> Json:
     prompt = sum(len(sequence.prompt.tokens) for sequence in sequences[::choices])
     completion = sum(sequence.generated for sequence in sequences)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    cached = sum(sequence.cached_tokens or 0 for sequence in sequences[::choices])
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

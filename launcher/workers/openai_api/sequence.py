@@ -62,6 +62,7 @@ class Sequence:
         self.random = random.Random(None if self.sampling.seed is None else f"{self.sampling.seed} {index}")
         self.ended = False  # finished, failed, or abandoned by its client
         self.failed = False
+        self.cached_tokens: int | None = None  # those of the prompt that the cache held, once it has begun
         self._eos = () if parameters.ignore_eos and not matcher else eos
         self._stream = parameters.stream
         self._events = events
@@ -88,8 +89,22 @@ class Sequence:
         return self.scored < len(self.prompt.tokens)
 
     @property
+    def known(self) -> int:
+        """The position whose logits are needed next."""
+        return self.scored if self.is_scoring else len(self.tokens)
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that may come from a cache, which holds no logits."""
+        return self.tokens[: self.known - 1]
+
+    @property
     def is_unread(self) -> bool:
         return self._events.qsize() >= MOST_UNREAD_EVENTS
+
+    def begin_at(self, position: int) -> None:
+        if self.cached_tokens is None:  # What it finds of its own after a pause is no saving.
+            self.cached_tokens = position
 
     def score(self, next_in_prompt: SampledToken) -> None:
         self._delta.sampled_tokens.append(next_in_prompt)

@@ -1,10 +1,9 @@
 """Where each sequence lies in the shared cache: in one run of slots, with a little room to grow."""
 
-from collections.abc import Mapping
+from itertools import accumulate
 
 FEWEST_SPARE_SLOTS = 32
-SPARE_SHARE = 16  # of a sequence's length, so that moving it costs little beside reading it for each token
-MOST_SPREAD = 1.25  # slots up to the last one in use, for each token; beyond it a newcomer closes the gaps
+SPARE_SHARE = 8  # of a sequence's length, so that moving it costs little beside reading it for each token
 
 Move = tuple[range, range]  # the slots that a sequence had, and those that it has now
 
@@ -12,42 +11,58 @@ Move = tuple[range, range]  # the slots that a sequence had, and those that it h
 class Extents:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.slots: dict[int, range] = {}  # by sequence, from the lowest slot up
+        self.slots: dict[int, range] = {}  # by sequence
+        self._rooms: dict[int, range] = {}  # its slots, and the spare ones after them
 
-    @property
-    def end(self) -> int:
-        return max((slots.stop for slots in self.slots.values()), default=0)
+    def grow(self, sequence_id: int, length: int) -> list[Move]:
+        """All sequences together must fit in the capacity.
 
-    def grow(self, lengths: Mapping[int, int]) -> list[Move]:
-        """Give these sequences their new lengths. All sequences together must fit in the capacity."""
-        before = dict(self.slots)
-        for sequence_id, length in lengths.items():
-            start = before[sequence_id].start if sequence_id in before else self._next_start()
-            self.slots[sequence_id] = range(start, start + length)
-        has_newcomer = len(self.slots) > len(before)
-        if self._overlaps() or (has_newcomer and self.end > MOST_SPREAD * self._tokens()):
-            self._pack()
-        moves = [(old, self.slots[sequence_id][: len(old)]) for sequence_id, old in before.items()]
-        return [(old, new) for old, new in moves if old != new]
+        The moves are of its neighbours, in an order in which none is written over before it has moved.
+        """
+        moves: list[Move] = []
+        if length > len(self._rooms.get(sequence_id, ())):
+            moves = self._find_room(sequence_id, length)
+        self.slots[sequence_id] = self._rooms[sequence_id][:length]
+        return moves
 
-    def _tokens(self) -> int:
-        return sum(map(len, self.slots.values()))
+    def cut(self, sequence_id: int, length: int) -> None:
+        """Free all but its first slots."""
+        if length:
+            self.slots[sequence_id] = self._rooms[sequence_id] = self.slots[sequence_id][:length]
+        else:
+            self.slots.pop(sequence_id, None)
+            self._rooms.pop(sequence_id, None)
 
-    def _next_start(self) -> int:
-        last = next(reversed(self.slots.values()), None)
-        return last.stop + _spare(last) if last else 0
+    def _find_room(self, sequence_id: int, length: int) -> list[Move]:
+        old, rooms = self._rooms.pop(sequence_id, None), self._rooms
+        if length + sum(map(len, rooms.values())) > self.capacity:
+            rooms.update({other: self.slots[other] for other in rooms})
+        free = self.capacity - length - sum(map(len, rooms.values()))
+        size = length + min(max(FEWEST_SPARE_SLOTS, length // SPARE_SHARE), free // 2)
+        others = sorted(rooms, key=lambda other: rooms[other].start)
+        starts = [0, *(rooms[other].stop for other in others)]
+        stops = [*(rooms[other].start for other in others), self.capacity]
+        gaps = list(map(range, starts, stops))
+        if old and any(old.start in gap and old.start + size <= gap.stop for gap in gaps):
+            rooms[sequence_id] = range(old.start, old.start + size)
+            return []
+        first, last = _cheapest_to_join(gaps, size)
+        start, moves = gaps[first].start, []
+        for other in others[first:last]:
+            before, rooms[other] = self.slots[other], range(start, start + len(rooms[other]))
+            self.slots[other] = rooms[other][: len(before)]
+            moves.append((before, self.slots[other]))
+            start = rooms[other].stop
+        rooms[sequence_id] = range(start, start + size)
+        return moves
 
-    def _overlaps(self) -> bool:
-        limits = [*(slots.start for slots in self.slots.values()), self.capacity][1:]
-        return any(slots.stop > limit for slots, limit in zip(self.slots.values(), limits, strict=True))
 
-    def _pack(self) -> None:
-        fair_share = (self.capacity - self._tokens()) // len(self.slots)
-        start = 0
-        for sequence_id, slots in self.slots.items():
-            self.slots[sequence_id] = range(start, start + len(slots))
-            start += len(slots) + min(_spare(slots), fair_share)
-
-
-def _spare(slots: range) -> int:
-    return max(FEWEST_SPARE_SLOTS, len(slots) // SPARE_SHARE)
+def _cheapest_to_join(gaps: list[range], size: int) -> tuple[int, int]:
+    """The first and last of the neighbouring gaps that add up to the size with the least between them."""
+    free, first, choices = [0, *accumulate(map(len, gaps))], 0, []
+    for last in range(len(gaps)):
+        while free[last + 1] - free[first + 1] >= size:
+            first += 1
+        if (joined := free[last + 1] - free[first]) >= size:
+            choices.append((gaps[last].stop - gaps[first].start - joined, first, last))
+    return min(choices)[1:]

@@ -34,7 +34,11 @@ def main(arguments: list[str]) -> None:
     with torch.inference_mode():
         capacity = max(options.cache_tokens, options.context)
         batched = None if options.serial else PackedModel.if_possible(model, options.context, capacity)
-        runner = Scheduler(batched, capacity, options.concurrency) if batched else SerialRunner(model)
+        runner = (
+            Scheduler(batched, capacity, options.concurrency, batched.cache)
+            if batched
+            else SerialRunner(model)
+        )
         gc.freeze()
         gc.enable()
         serve_in_background(service, options.port)

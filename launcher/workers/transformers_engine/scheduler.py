@@ -1,4 +1,7 @@
-"""Continuous batching: sequences join and leave between tokens, within a cache of a fixed size."""
+"""Continuous batching: sequences join and leave between tokens, within a cache of a fixed size.
+
+What a sequence computed stays until the room is needed, and one that starts alike goes on from it.
+"""
 
 import traceback
 from dataclasses import dataclass, field
@@ -9,9 +12,11 @@ import torch
 
 from ..openai_api.sequence import Sequence, WaitingQueue
 from ..sizes import WORKER_STEP_TOKENS
+from .prefixes import FEWEST_REUSED_TOKENS, IdlePrefixes, common_length
 from .sampler import extend
 
 RESERVED_TOKENS = 16  # tokens kept for each running sequence when another is admitted
+SLACK_SHARE = 8  # Idle sequences leave this share of the cache free, so that growing ones move few others.
 
 _sequence_ids = count()
 
@@ -32,76 +37,140 @@ class BatchingModel(Protocol):
     def forward(self, chunks: list[Chunk]) -> Any:
         """Adds the chunks to the cache, and returns the rows of logits that they need."""
 
-    def release(self, sequence_id: int, failed: bool) -> None: ...
+    def release(self, sequence_id: int) -> None: ...
 
 
-@dataclass
+class ReusableCache(Protocol):
+    def copy(self, source_id: int, sequence_id: int, length: int) -> None:
+        """Starts a new sequence with the first tokens of another."""
+
+    def cut(self, sequence_id: int, length: int) -> None:
+        """Forgets all but its first tokens."""
+
+
+@dataclass(eq=False)
 class _Running:
     sequence: Sequence
     sequence_id: int = field(default_factory=lambda: next(_sequence_ids))
     cached: int = 0
+    awaited: "tuple[_Running, int] | None" = None  # who is computing its first tokens, and how many
+    is_finite: bool = True
 
     @property
     def uncached(self) -> int:
         return len(self.sequence.tokens) - self.cached
 
+    @property
+    def is_sound(self) -> bool:
+        return self.is_finite and not self.sequence.failed
+
 
 class Scheduler:
-    def __init__(self, model: BatchingModel, capacity: int, concurrency: int) -> None:
+    def __init__(
+        self, model: BatchingModel, capacity: int, concurrency: int, cache: ReusableCache | None = None
+    ) -> None:
         self._model = model
         self._capacity = capacity
         self._concurrency = concurrency
+        self._cache = cache
         self._running: list[_Running] = []
+        self._idle = IdlePrefixes(cache.cut if cache else lambda sequence_id, _: model.release(sequence_id))
 
     def run(self, queue: WaitingQueue) -> None:
         while True:
-            self._admit(queue)
-            self._preempt(queue)
-            try:
-                self._step()
-            except torch.cuda.OutOfMemoryError as error:  # Any other error may have left the device unusable.
-                traceback.print_exc()
-                for running in self._running:
-                    running.sequence.fail(str(error))
-            for running in list(self._running):
-                if running.sequence.ended:
-                    self._evict(running)
-                elif running.sequence.is_unread:  # It is recomputed once its client reads again.
-                    queue.put_back(running.sequence)
-                    self._evict(running)
+            self.advance(queue)
+
+    def advance(self, queue: WaitingQueue) -> None:
+        self._admit(queue)
+        self._preempt(queue)
+        try:
+            for running in self._running:
+                if self._cache and not running.cached and not self._is_waiting(running):
+                    self._reuse(running, self._cache)
+            self._idle.shrink_to(self._idle_room)
+            self._step()
+        except torch.cuda.OutOfMemoryError as error:  # Any other error may have left the device unusable.
+            traceback.print_exc()
+            self._idle.shrink_to(0)  # They may have been half moved.
+            for running in self._running:
+                running.sequence.fail(str(error))
+        for running in list(self._running):
+            if running.sequence.ended:
+                self._evict(running)
+            elif running.sequence.is_unread:  # It goes on once its client reads again.
+                queue.put_back(running.sequence)
+                self._evict(running)
 
     @property
     def _free(self) -> int:
-        return self._capacity - sum(running.cached for running in self._running)
+        """With what idle sequences hold, since they always give way."""
+        return self._capacity - sum(len(running.sequence.tokens) for running in self._running)
+
+    @property
+    def _idle_room(self) -> int:
+        return self._free - self._capacity // SLACK_SHARE
 
     def _admit(self, queue: WaitingQueue) -> None:
         while len(self._running) < self._concurrency and (sequence := queue.take(wait=not self._running)):
-            promised = sum(running.uncached + RESERVED_TOKENS for running in self._running)
-            if len(sequence.tokens) + promised > self._free:
+            if len(sequence.tokens) + RESERVED_TOKENS * len(self._running) > self._free:
                 queue.put_back(sequence)
                 return
             self._running.append(_Running(sequence))
 
     def _preempt(self, queue: WaitingQueue) -> None:
         """While the cache is full, evict the newest sequence. It is queued, and recomputed later."""
-        while sum(running.uncached for running in self._running) > self._free:
+        while self._free < 0:
             queue.put_back(self._running[-1].sequence)
             self._evict(self._running[-1])
 
     def _evict(self, running: _Running) -> None:
         self._running.remove(running)
-        self._model.release(running.sequence_id, running.sequence.failed)
+        if self._cache and running.is_sound:
+            self._idle.add(running.sequence_id, running.sequence.tokens[: running.cached])
+        else:
+            self._model.release(running.sequence_id)
+
+    def _is_waiting(self, running: _Running) -> bool:
+        if not running.awaited:
+            return False
+        leader, length = running.awaited
+        return leader in self._running and leader.cached < length
+
+    def _reuse(self, running: _Running, cache: ReusableCache) -> None:
+        """Begin with the longest prefix that the cache holds, or wait for a longer one that is on its way."""
+        wanted, running.awaited = running.sequence.reusable, None
+        length, source_id = self._idle.longest_match(wanted)
+        is_idle = True
+        alike = [
+            (other, common_length(wanted, other.sequence.tokens)) for other in self._running if other.is_sound
+        ]
+        for other, common in alike:
+            if min(common, other.cached) > length:
+                length, source_id, is_idle = min(common, other.cached), other.sequence_id, False
+        earlier = self._running[: self._running.index(running)]  # So no two wait for each other.
+        coming = [(other, common) for other, common in alike if other in earlier]
+        longest = max(coming, key=lambda each: each[1], default=None)
+        if longest and longest[1] >= length + FEWEST_REUSED_TOKENS:
+            running.awaited = longest
+        elif length >= FEWEST_REUSED_TOKENS:
+            if is_idle and self._idle.take(source_id, length, self._idle_room):
+                running.sequence_id = source_id
+            else:
+                self._idle.shrink_to(self._idle_room)
+                cache.copy(source_id, running.sequence_id, length)
+            running.cached = length
 
     def _step(self) -> None:
         # The shortest go first, so a long prompt slows the others but does not stop them.
         budget, scoring_budget = max(WORKER_STEP_TOKENS, len(self._running)), self._model.most_scored_tokens
-        batch = []
-        for running in sorted(self._running, key=lambda running: running.uncached):
+        ready, batch = [running for running in self._running if not running.awaited], []
+        for running in sorted(ready, key=lambda running: (running.uncached, running.cached)):
             is_scoring = running.sequence.is_scoring
             length = min(budget, scoring_budget) if is_scoring else budget
             if tokens := running.sequence.tokens[running.cached : running.cached + length]:
                 rows = len(tokens) if is_scoring else 1
                 batch.append((running, Chunk(running.sequence_id, running.cached, tokens, rows)))
+                running.sequence.begin_at(running.cached)
                 running.cached += len(tokens)
                 budget -= len(tokens)
                 scoring_budget -= rows * is_scoring
@@ -110,5 +179,7 @@ class Scheduler:
             sequence = running.sequence
             for position in range(running.cached - chunk.rows + 1, running.cached + 1):
                 row = next(logits)  # for the token at that position
-                if position == (sequence.scored if sequence.is_scoring else len(sequence.tokens)):
+                if position == sequence.known:
                     extend(sequence, row)
+                else:  # A mask does not hide a NaN, so one spoils its whole chunk for others.
+                    running.is_finite &= bool(row.max().isfinite())

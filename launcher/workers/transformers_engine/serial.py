@@ -2,13 +2,18 @@
 
 import inspect
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, cache_utils
 
 from ..openai_api.sequence import Sequence, WaitingQueue
+from .last_conversation import Past, continued
 from .sampler import extend
+from .trial import are_alike, trial_tokens
+
+Choose = Callable[[Any], tuple[int, bool]]  # from logits: the next token, and whether it is the last
 
 
 class SerialRunner:
@@ -18,55 +23,115 @@ class SerialRunner:
         self._accepted = inspect.signature(model.forward).parameters
         model.generation_config = GenerationConfig()  # Its penalties would be applied on top of ours.
         _keep_only_windows()
+        self._last = Past()
+        self._continues = self._can_continue()
 
     def run(self, queue: WaitingQueue) -> None:
         while sequence := queue.take(wait=True):
             try:
-                (self._generate if self._is_native else self._decode)(sequence)
+                self.answer(sequence)
             except (ValueError, torch.cuda.OutOfMemoryError) as error:  # Others may leave the GPU unusable.
                 traceback.print_exc()
                 sequence.fail(str(error))
 
-    def _generate(self, sequence: Sequence) -> None:
-        """transformers knows each family's cache and positions; we only choose the tokens."""
+    def answer(self, sequence: Sequence) -> None:
+        def choose(logits: Any) -> tuple[int, bool]:
+            extend(sequence, logits)
+            if sequence.is_unread and not sequence.ended:  # Waiting would hold up every other request.
+                sequence.fail("The client is not reading its stream.", 408)
+            return sequence.tokens[sequence.known - 1], sequence.ended
 
-        def choose(_: Any, logits: Any) -> Any:
-            _advance(sequence, logits[0])
-            chosen = torch.full_like(logits, -torch.inf)
-            chosen[0, sequence.tokens[_known(sequence) - 1]] = 0
-            return chosen
-
-        tokens = self._tensor(sequence.tokens[: _known(sequence)])
-        inputs = {"attention_mask": torch.ones_like(tokens)}
-        inputs |= {name: self._moved(value) for name, value in sequence.prompt.image_inputs.items()}
-        self._model.generate(
-            input_ids=tokens,
-            max_new_tokens=max(1, sequence.max_tokens) + len(sequence.tokens) - _known(sequence),
-            do_sample=False,
-            logits_processor=[choose],
-            stopping_criteria=[lambda *_, **__: torch.tensor([sequence.ended], device=tokens.device)],
-            **inputs,
-        )
+        # A prompt that is being scored is shown one token at a time.
+        tokens, images = sequence.tokens[: sequence.known], sequence.prompt.image_inputs
+        keeps = self._continues and not images  # Different images have the same tokens.
+        past = continued(self._last, tokens, self._model.config.get_text_config()) if keeps else Past()
+        self._last = Past()  # The plan has room for one cache.
+        sequence.begin_at(len(past.tokens))
+        steps = max(1, sequence.max_tokens) + len(sequence.tokens) - len(tokens)
+        self._extend(tokens, past, choose, steps, images)
         if not sequence.ended:
             sequence.finish("stop")
+        if keeps and not sequence.failed:
+            self._last = past
 
-    def _decode(self, sequence: Sequence) -> None:
+    def _can_continue(self) -> bool:
+        """Some recurrent layers forget their state when they are given several tokens at once."""
+        tokens, past = trial_tokens(self._model), Past()
+        try:
+            expected = self._logits_after(tokens, Past())
+            self._logits_after(tokens[:4], past)
+            past.cut(3)
+            if are_alike(self._model, self._logits_after(tokens, past), expected):
+                return True
+            reason = "a trial gave other logits than the whole prompt"
+        except Exception as error:  # A model's own code may raise anything.
+            reason = repr(error)
+        print(f"Conversations are read from their start: {reason}", flush=True)
+        return False
+
+    def _logits_after(self, tokens: list[int], past: Past) -> Any:
+        seen = []
+
+        def note(logits: Any) -> tuple[int, bool]:
+            seen.append(logits)
+            return tokens[0], True
+
+        self._extend(tokens, past, note, 1, {})
+        return seen[0]
+
+    def _extend(
+        self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
+    ) -> None:
+        """Reads the tokens that the past lacks and those that are chosen, and adds them to it."""
+        if self._is_native:
+            self._generate(tokens, past, choose, steps, images)
+        else:
+            self._decode(list(tokens), past, choose)
+
+    def _generate(
+        self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
+    ) -> None:
+        """transformers knows each family's cache and positions; we only choose the tokens."""
+        is_last = False
+
+        def force(_: Any, logits: Any) -> Any:
+            nonlocal is_last
+            token, is_last = choose(logits[0])
+            chosen = torch.full_like(logits, -torch.inf)
+            chosen[0, token] = 0
+            return chosen
+
+        row = self._tensor(tokens)
+        inputs = {"attention_mask": torch.ones_like(row)}
+        inputs |= {name: self._moved(value) for name, value in images.items()}
+        output = self._model.generate(
+            input_ids=row,
+            max_new_tokens=steps,
+            do_sample=False,
+            logits_processor=[force],
+            stopping_criteria=[lambda *_, **__: torch.tensor([is_last], device=row.device)],
+            return_dict_in_generate=True,
+            **inputs,
+            **past.cache,
+        )
+        past.take_from(output, output["sequences"][0, :-1].tolist())
+
+    def _decode(self, tokens: list[int], past: Past, choose: Choose) -> None:
         """Old model code fails inside today's `generate`, but takes back whatever cache it returned."""
-        cache: dict[str, Any] = {}
-        cached = 0
-        while not sequence.ended:
-            length = _known(sequence)
+        is_last = False
+        while not is_last:
+            cached, length = len(past.tokens), len(tokens)
             optional = {"attention_mask": [1] * length, "position_ids": list(range(cached, length))}
             output = self._model(
-                input_ids=self._tensor(sequence.tokens[cached:length]),
+                input_ids=self._tensor(tokens[cached:]),
                 use_cache=True,
                 return_dict=True,
                 **{name: self._tensor(row) for name, row in optional.items() if name in self._accepted},
-                **cache,
+                **past.cache,
             )
-            cache = {name: output[name] for name in ("past_key_values", "cache") if name in output}
-            cached = length if cache else 0
-            _advance(sequence, output["logits"][0, -1])
+            past.take_from(output, tokens)
+            token, is_last = choose(output["logits"][0, -1])
+            tokens.append(token)
 
     def _tensor(self, row: list[int]) -> Any:
         return torch.tensor([row], device=self._model.device)
@@ -75,17 +140,6 @@ class SerialRunner:
         if not torch.is_tensor(value):
             return value
         return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
-
-
-def _known(sequence: Sequence) -> int:
-    """The tokens that the model is shown. A prompt that is being scored is shown one token at a time."""
-    return sequence.scored if sequence.is_scoring else len(sequence.tokens)
-
-
-def _advance(sequence: Sequence, logits: Any) -> None:
-    extend(sequence, logits)
-    if sequence.is_unread and not sequence.ended:  # Waiting would hold up every other request.
-        sequence.fail("The client is not reading its stream.", 408)
 
 
 def _keep_only_windows() -> None:

@@ -1,8 +1,8 @@
 """One key-value cache for all requests, and the attention function that reads it.
 
 A step packs the new tokens of every sequence into one row, with no padding. Each sequence has one run of
-slots and reads only that, so its speed does not depend on the size of the cache. Short neighbours share one
-call of the attention kernel, with a mask to keep them apart.
+slots and reads only that, so its speed depends on neither the size of the cache nor what else is in it.
+Short sequences of similar length share one call of the attention kernel, on a padded copy of their slots.
 """
 
 from collections.abc import Iterator
@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from .extents import Extents, Move
+from .extents import Extents
 from .scheduler import Chunk
 
 # Arguments that change what attention computes, and that plain attention has no place for.
 UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask", "indices")
-# Tokens times slots in a shared call. Beyond this, the masked work costs more than another call.
-SHARED_CELLS_ON_A_CPU = 2**13
-SHARED_CELLS = 2**16
+# Beyond this many slots, copying a sequence costs more than a call of its own.
+LONGEST_GATHERED_ON_A_CPU = 128
+LONGEST_GATHERED = 2048
+FREE_PADDING = 64  # slots; besides these, padding at most doubles what a sequence reads
 
 
 class NotBatchable(Exception):
@@ -29,39 +30,31 @@ class NotBatchable(Exception):
 @dataclass(frozen=True)
 class _Call:
     tokens: slice
-    slots: slice
+    slots: Any  # a slice for one sequence; for several, a tensor with as many slots for each
     mask: Any  # None if every token reads every slot
 
 
 class SharedCache:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, context: int) -> None:
         self.saw_window = False
+        self._context = context  # The plan has room for a copy of this many slots of one layer.
         self._extents = Extents(capacity)
         self._layers: list[tuple[Any, Any]] = []
-        self._cleared = 0  # Slots from here up have never been touched, and so take no main memory.
 
     def begin_step(self, chunks: list[Chunk]) -> None:
         """Give a slot to each token of the next forward pass."""
-        moves = self._extents.grow({chunk.sequence_id: chunk.start + len(chunk.tokens) for chunk in chunks})
-        if (end := self._extents.end) > self._cleared:
-            for tensor in self._tensors():
-                tensor[:, :, self._cleared : end] = 0  # A mask does not hide a NaN.
-            self._cleared = end
-        if moves:
-            self._move(moves)
+        for chunk in chunks:
+            self._place(chunk.sequence_id, chunk.start + len(chunk.tokens), chunk.sequence_id, chunk.start)
         extents = [(self._extents.slots[chunk.sequence_id], chunk.start) for chunk in chunks]
         self._runs = [(slots.start, slots[cached:]) for slots, cached in extents]
         self._layer = 0
         self._per_kind: dict[Any, tuple[Any, list[_Call]]] = {}
 
-    def release(self, sequence_id: int, wipe: bool = False) -> None:
-        self._extents.slots.pop(sequence_id, None)
-        if wipe:  # All free slots, since a move leaves a copy behind.
-            used = list(self._extents.slots.values())
-            starts, stops = [0, *(run.stop for run in used)], [*(run.start for run in used), self._cleared]
-            for tensor in self._tensors():
-                for start, stop in zip(starts, stops, strict=True):
-                    tensor[:, :, start:stop] = 0
+    def copy(self, source_id: int, sequence_id: int, length: int) -> None:
+        self._place(sequence_id, length, source_id, length)
+
+    def cut(self, sequence_id: int, length: int) -> None:
+        self._extents.cut(sequence_id, length)
 
     def discard(self) -> None:
         """Give the memory back. transformers keeps `attend`, and so this object, for good."""
@@ -75,8 +68,7 @@ class SharedCache:
             self._add_layer(key, value, options)
         keys, values = self._layers[self._layer]
         self._layer += 1
-        _, heads, _, size = query.shape
-        groups, window = heads // key.shape[1], options.get("sliding_window")
+        groups, window = query.shape[1] // key.shape[1], options.get("sliding_window")
         kind = (query.device, query.dtype, groups, window)
         if kind not in self._per_kind:
             slots = torch.tensor([slot for _, new in self._runs for slot in new], device=query.device)
@@ -84,65 +76,104 @@ class SharedCache:
         slots, calls = self._per_kind[kind]
         keys.index_copy_(2, slots, key)
         values.index_copy_(2, slots, value)
-        outputs = []
-        for call in calls:
-            # Query heads that share a key head become extra rows, so that the cache is read once.
-            rows = query[:, :, call.tokens].reshape(1, key.shape[1], -1, size)
-            output = scaled_dot_product_attention(
-                rows,
-                keys[:, :, call.slots],
-                values[:, :, call.slots],
-                call.mask,
-                scale=options.get("scaling"),
+        outputs = [
+            (_attend_alone if isinstance(call.slots, slice) else _attend_gathered)(
+                query[:, :, call.tokens], keys, values, call, options.get("scaling")
             )
-            outputs.append(output.reshape(1, heads, -1, value.shape[-1]).transpose(1, 2))
+            for call in calls
+        ]
         return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).contiguous(), None
-
-    def _tensors(self) -> Iterator[Any]:
-        return (tensor for layer in self._layers for tensor in layer)
 
     def _add_layer(self, key: Any, value: Any, options: dict[str, Any]) -> None:
         if unsupported := [name for name in UNSUPPORTED if options.get(name) is not None]:
             raise NotBatchable(f"its attention takes {unsupported[0]}")
         self.saw_window |= bool(options.get("sliding_window"))
+        # Only written slots are ever read. The others stay untouched, and so take no main memory.
         keys, values = (
             new.new_empty(1, new.shape[1], self._extents.capacity, new.shape[3]) for new in (key, value)
         )
-        keys[:, :, : self._cleared] = values[:, :, : self._cleared] = 0
         self._layers.append((keys, values))
 
-    def _move(self, moves: list[Move]) -> None:
-        # In this order no run is written over before it has moved.
-        down = [(old, new) for old, new in moves if new.start < old.start]
-        up = [(old, new) for old, new in reversed(moves) if new.start > old.start]
-        for tensor in self._tensors():
-            for old, new in (*down, *up):
-                tensor[:, :, new.start : new.stop] = tensor[:, :, old.start : old.stop].clone()
+    def _place(self, sequence_id: int, length: int, source_id: int, kept: int) -> None:
+        """Give a sequence its length, with the first tokens of the source, which may be itself."""
+        old = self._extents.slots.get(source_id, range(0))[:kept]
+        moves = self._extents.grow(sequence_id, length)
+        new = self._extents.slots[sequence_id][:kept]
+        if old == new and not moves:
+            return
+        for layer in self._layers:
+            for tensor in layer:
+                first = _run(tensor, old).clone()  # The others may move over it.
+                for before, after in moves:
+                    _run(tensor, after).copy_(_run(tensor, before).clone())
+                _run(tensor, new).copy_(first)
 
     def _calls(self, query: Any, groups: int, window: int | None) -> Iterator[_Call]:
-        most_cells = SHARED_CELLS_ON_A_CPU if query.device.type == "cpu" else SHARED_CELLS
-        shared: list[list[range]] = []  # for each call, the slots that each of its tokens reads
+        longest = LONGEST_GATHERED_ON_A_CPU if query.device.type == "cpu" else LONGEST_GATHERED
+        shared: list[tuple[list[range], bool]] = []  # the slots that each token reads; may others join?
         for start, new in self._runs:
             reads = [range(max(start, slot + 1 - window) if window else start, slot + 1) for slot in new]
-            joined = [*shared[-1], *reads] if shared else []
-            if joined and len(joined) * len(_span(joined)) <= most_cells:
-                shared[-1] = joined
+            is_short = len(reads) == 1 and len(reads[0]) <= longest
+            if is_short and shared and shared[-1][1] and self._are_alike([*shared[-1][0], *reads]):
+                shared[-1][0].extend(reads)
             else:
-                shared.append(reads)
+                shared.append((reads, is_short))
         first = 0
-        for reads in shared:
-            span = _span(reads)
-            mask = _mask(query, reads, span).repeat(1, 1, groups, 1) if len(reads) > 1 else None
-            yield _Call(slice(first, first + len(reads)), slice(span.start, span.stop), mask)
-            first += len(reads)
+        for reads, is_short in shared:
+            tokens = slice(first, first + len(reads))
+            make = _gathered_call if is_short and len(reads) > 1 else _lone_call
+            yield _Call(tokens, *make(query, reads, groups))
+            first = tokens.stop
+
+    def _are_alike(self, reads: list[range]) -> bool:
+        shortest, longest = min(map(len, reads)), max(map(len, reads))
+        return longest <= 2 * shortest + FREE_PADDING and longest * len(reads) <= self._context
 
 
-def _span(reads: list[range]) -> range:
-    return range(min(slots.start for slots in reads), max(slots.stop for slots in reads))
+def _run(tensor: Any, slots: range) -> Any:
+    return tensor[:, :, slots.start : slots.stop]
 
 
-def _mask(query: Any, reads: list[range], span: range) -> Any:
-    slots = torch.arange(span.start, span.stop, device=query.device)
-    limits = torch.tensor([(read.start, read.stop) for read in reads], device=query.device)
-    hidden = (slots < limits[:, :1]) | (slots >= limits[:, 1:])
+def _lone_call(query: Any, reads: list[range], groups: int) -> tuple[slice, Any]:
+    span = slice(reads[0].start, reads[-1].stop)
+    if len(reads) == 1:
+        return span, None
+    slots, limits = torch.arange(span.start, span.stop, device=query.device), _limits(query, reads)
+    return span, _mask(query, (slots < limits[:, :1]) | (slots >= limits[:, 1:])).repeat(1, 1, groups, 1)
+
+
+def _gathered_call(query: Any, reads: list[range], groups: int) -> tuple[Any, Any]:
+    limits = _limits(query, reads)
+    slots = limits[:, :1] + torch.arange(max(map(len, reads)), device=query.device)
+    mask = _mask(query, slots >= limits[:, 1:])[None, :, None].repeat(1, 1, groups, 1)
+    # Each is padded with its own last slot, since a mask would not hide a neighbour's NaN.
+    return slots.minimum(limits[:, 1:] - 1).flatten(), mask
+
+
+def _limits(query: Any, reads: list[range]) -> Any:
+    return torch.tensor([(read.start, read.stop) for read in reads], device=query.device)
+
+
+def _mask(query: Any, hidden: Any) -> Any:
     return query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def _attend_alone(query: Any, keys: Any, values: Any, call: _Call, scale: float | None) -> Any:
+    # Query heads that share a key head become extra rows, so that the cache is read once.
+    rows = query.reshape(1, keys.shape[1], -1, query.shape[-1])
+    output = scaled_dot_product_attention(
+        rows, keys[:, :, call.slots], values[:, :, call.slots], call.mask, scale=scale
+    )
+    return output.reshape(1, query.shape[1], -1, values.shape[-1]).transpose(1, 2)
+
+
+def _attend_gathered(query: Any, keys: Any, values: Any, call: _Call, scale: float | None) -> Any:
+    """To the kernel, the key heads are the batch and the sequences are the heads."""
+    (_, heads, sequences, size), key_heads = query.shape, keys.shape[1]
+    rows = query.reshape(key_heads, -1, sequences, size).transpose(1, 2)
+    keys, values = (
+        whole.index_select(2, call.slots).view(key_heads, sequences, -1, whole.shape[-1])
+        for whole in (keys, values)
+    )
+    output = scaled_dot_product_attention(rows, keys, values, call.mask, scale=scale)
+    return output.transpose(0, 1).reshape(1, sequences, heads, -1)

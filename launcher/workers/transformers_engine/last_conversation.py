@@ -1,0 +1,62 @@
+"""The cache that a model returned for the last request, and when the next may go on from it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import cache_utils
+
+from .prefixes import FEWEST_REUSED_TOKENS, common_length
+
+# Past these lengths, such rope rescales every position, and keys that were cached before are wrong.
+RESCALED_FROM = {
+    "dynamic": "max_position_embeddings",
+    "longrope": "original_max_position_embeddings",
+    "su": "original_max_position_embeddings",
+}
+MASK_CELLS_PER_HIDDEN_VALUE = 3
+
+
+@dataclass
+class Past:
+    tokens: list[int] = field(default_factory=list)
+    cache: dict[str, Any] = field(default_factory=dict)  # under the name that the model takes it by
+
+    def take_from(self, output: Any, tokens: list[int]) -> None:
+        self.cache = {name: output[name] for name in ("past_key_values", "cache") if name in output}
+        self.tokens = list(tokens) if self.cache else []
+
+    def cut(self, length: int) -> bool:
+        """False if it cannot go back, as a recurrent state and a sliding window cannot."""
+        if surplus := len(self.tokens) - length:
+            if not all(map(_holds_every_token, self.cache.values())):
+                return False
+            for cache in self.cache.values():
+                cache.crop(-surplus)
+            del self.tokens[length:]
+        return True
+
+
+def continued(past: Past, tokens: list[int], config: Any) -> Past:
+    """The part of the past that is safe for these tokens. It may be empty."""
+    length = common_length(past.tokens, tokens[:-1])
+    # Going on needs a mask, which must fit in what the plan has for the tokens that are not read again.
+    has_room = (len(tokens) - length) * len(tokens) <= MASK_CELLS_PER_HIDDEN_VALUE * _width(config) * length
+    is_safe = has_room and not _rescales(config, max(len(tokens), len(past.tokens)))
+    return past if length >= FEWEST_REUSED_TOKENS and is_safe and past.cut(length) else Past()
+
+
+def _holds_every_token(cache: Any) -> bool:
+    is_plain = type(cache) is cache_utils.DynamicCache
+    return is_plain and all(type(layer) is cache_utils.DynamicLayer for layer in cache.layers)
+
+
+def _width(config: Any) -> int:
+    return int(getattr(config, "hidden_size", 0))
+
+
+def _rescales(config: Any, length: int) -> bool:
+    if getattr(config, "use_dynamic_ntk", False):  # Qwen's own code
+        return bool(length > getattr(config, "seq_length", 0))
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    name = RESCALED_FROM.get(rope.get("rope_type") or rope.get("type") or "")
+    return name is not None and length > (getattr(config, name, None) or rope.get(name, 0))
