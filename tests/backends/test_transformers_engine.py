@@ -318,7 +318,7 @@ def test_quantising_at_load(serve, engine_python, smollm, bits):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bits_on_a_cpu_batch_and_give_the_same_answer(serve, engine_python, smollm, dtype):
-    server = serve(smollm, *ON_TRANSFORMERS, "--dtype", dtype, "-v", env=WITH_ENGINES)
+    server = serve(smollm, *ON_TRANSFORMERS, "--dtype", dtype, "--force", "-v", env=WITH_ENGINES)
     assert ("batching" in server.log, server.answer()) == (True, "The capital of France is Paris.")
 
 
