@@ -1,4 +1,4 @@
-"""What Stoker adds to the pinned source: native/scheduling.inc, and the calls to it."""
+"""What Stoker adds to the pinned source: the files of native/, and the calls to them."""
 
 import shutil
 from pathlib import Path
@@ -6,9 +6,8 @@ from pathlib import Path
 REVISION = "p1"  # in the install's name; raise it when native/ or the edits change what is built
 NATIVE = Path(__file__).with_name("native")
 QUICK_BUILD = NATIVE / "quick_build.cmake"
-SERVER = "tools/server/server-context.cpp"
-# Each place in that file, and what stands there afterwards; {} is the place itself.
-EDITS = {
+# Each place in a file, and what stands there afterwards; {} is the place itself.
+SCHEDULING = {
     "bool try_clear_idle_slots() {": (
         '\n#include "scheduling.inc"\n{} if (stoker_clear_oldest_slot()) return true;'
     ),
@@ -17,15 +16,27 @@ EDITS = {
     "// check if this is a child slot": "if (stoker_slots[slot.id].is_waiting) return; {}",
     "slot.get_n_draft_max()": "std::min({}, stoker_draft_limit(slot))",
 }
+# Upstream's two functions get new names, and ours take their place.
+FREE_CORES = {
+    "static thread_ret_t ggml_graph_compute_thread(": (
+        '#include "free_cores.inc"\nstatic thread_ret_t stoker_compute_thread('
+    ),
+    "enum ggml_status ggml_graph_compute(": "static enum ggml_status stoker_compute(",
+}
+PATCHES = (
+    ("tools/server/server-context.cpp", "scheduling.inc", SCHEDULING),
+    ("ggml/src/ggml-cpu/ggml-cpu.c", "free_cores.inc", FREE_CORES),
+)
 
 
 def patched_copy(tree: Path, copy: Path) -> Path:
     shutil.copytree(tree, copy)
-    server = copy / SERVER
-    text = server.read_text(encoding="utf-8")
-    for place, edit in EDITS.items():
-        before, after = text.split(place)  # The source is pinned, and has each place once.
-        text = before + edit.format(place) + after
-    server.write_text(text, encoding="utf-8")
-    shutil.copy(NATIVE / "scheduling.inc", server.parent)
+    for name, addition, edits in PATCHES:
+        source = copy / name
+        text = source.read_text(encoding="utf-8")
+        for place, edit in edits.items():
+            before, after = text.split(place)  # The source is pinned, and has each place once.
+            text = before + edit.format(place) + after
+        source.write_text(text, encoding="utf-8")
+        shutil.copy(NATIVE / addition, source.parent)
     return copy
