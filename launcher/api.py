@@ -36,6 +36,8 @@ class Options(TypedDict, total=False):
     cache_bits: Literal[8, 16]
     devices: Sequence[int]
     revision: str
+    draft: StrPath
+    no_speculation: bool
     trust_remote_code: bool
     strict: bool
     force: bool
@@ -76,6 +78,7 @@ class Plan:
     cache_tokens: int = 0
     data_parallel: int = 1
     speed: Mapping[str, float] | None = None
+    speculation: Mapping[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dict(self._document)

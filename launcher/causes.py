@@ -113,6 +113,18 @@ _ALL = (
     ),
     _engine("format-unsupported", "The engine does not read this file format.", _ANOTHER_ENGINE, rank=13),
     _engine(
+        "draft-unsupported",
+        "The engine cannot speculate with this draft model.",
+        "Leave out --draft, or choose another engine with --backend.",
+        rank=13,
+    ),
+    _engine(
+        "draft-mismatch",
+        "The draft model has another vocabulary than the model.",
+        "Give --draft a smaller model of the same family, or leave it out.",
+        rank=4,
+    ),
+    _engine(
         "device-unsupported",
         "This build of the engine does not support the chip.",
         "Choose another engine with --backend, or install a build made for this chip. "

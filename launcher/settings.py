@@ -23,7 +23,8 @@ DTYPE_ALIASES |= {"float": "float32"}
 # The settings that have flags, grouped as --help shows them. Every command also has --log-format.
 PLANNING = """
     backend dtype context concurrency cache_tokens quantize cache_bits devices revision name trust_remote_code
-    strict force no_install from_source offline engine_python image nodes profile
+    draft draft_revision no_speculation strict force no_install from_source offline engine_python image nodes
+    profile
 """.split()
 SERVING = "host port api_key_file no_auth allow_origin allow_image_urls attach node_rank leader".split()
 DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
@@ -56,6 +57,11 @@ class Settings(BaseModel):
         None, description="Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them."
     )
     revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
+    draft: str | None = Field(
+        None, min_length=1, description="A small model with the same tokenizer, which guesses tokens ahead."
+    )
+    draft_revision: str | None = Field(None, description="The draft's branch, tag or commit on the Hub.")
+    no_speculation: bool = Field(False, description="Generate one token at a time, and guess none ahead.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
     strict: bool = Field(False, description="Refuse to quantise, leave the accelerator or change engines.")
     force: bool = Field(False, description="Override a refusal that is only a prediction.")
@@ -114,7 +120,7 @@ class Settings(BaseModel):
     def _comma_separated(cls, value: Any) -> Any:
         return [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
 
-    @field_validator("profile", mode="before")
+    @field_validator("profile", "draft", mode="before")
     @classmethod
     def _name_or_path(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -214,6 +220,10 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
             f"--cache-tokens {settings.cache_tokens} cannot hold one request of --context {settings.context}."
         )
         raise usage_error(message, f"Give --cache-tokens {settings.context} or more, or a shorter --context.")
+    if settings.draft and settings.no_speculation:
+        raise usage_error("--draft asks for speculation, and --no-speculation forbids it.", "Give only one.")
+    if settings.draft_revision and not settings.draft:
+        raise usage_error("--draft-revision is given, and no draft.", "Give --draft too, or neither.")
     return settings
 
 

@@ -15,6 +15,7 @@ from launcher.backend import (
     Launch,
     Machine,
     Memory,
+    Model,
     Overrides,
     Pace,
     Settings,
@@ -28,7 +29,7 @@ from launcher.backend import (
     worker_command,
 )
 
-from . import binary, installs, memory, request_limit
+from . import binary, installs, memory, request_limit, speculation
 from .api import API
 from .build import SourceBuild
 from .cache import Cache
@@ -62,6 +63,10 @@ class LlamaCpp(Backend):
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and binary.has_flag(found, "--cache-ram")
         quantizes = tuple(QUANTIZED_TYPES) if found is None or found.has_quantizer else ("8bit",)
         shares_cache = binary.has_flag(found, "--kv-unified")
+        # Without a shared cache each slot would get only its share of the context.
+        most_concurrency = MOST_CONCURRENCY.get(job.device.kind) if shares_cache else 1
+        slots = job.settings.asked_concurrency or most_concurrency or job.settings.concurrency
+        is_recent = binary.has_flag(found, speculation.SINCE) if found else needs is built
         return Support(
             needs,
             needs_to_spill=built,
@@ -72,12 +77,12 @@ class LlamaCpp(Backend):
             spills=built is not None,
             spills_experts=built is not None and binary.has_flag(built.pick(job), "--n-cpu-moe"),
             sizes_cache=request_limit.can_limit(job, found, isinstance(needs, ReadyBuild)),
-            # Without a shared cache each slot would get only its share of the context.
-            most_concurrency=MOST_CONCURRENCY.get(job.device.kind) if shares_cache else 1,
+            most_concurrency=most_concurrency,
             runs_code_unasked=True,  # Upstream's converter runs the model's code.
             converter=converter,
             installs_unasked=converter is None or not on_cpu,
             notes=tuple(_notes(job, found)),
+            speculations=speculation.choices(job, is_recent, slots),
         )
 
     def overrides(self, job: Job) -> Overrides:
@@ -110,7 +115,7 @@ class LlamaCpp(Backend):
         template_file, server = site.scratch / "chat.jinja", site.environment
         cache, cache_type = Cache(job, setup), "q8_0" if setup.cache_bits == 8 else None
         files = options(
-            model=_files(job, support, site)[0],
+            model=_files(model, site.model)[0],
             mmproj=site.model / (model.weights.projector or PROJECTOR) if has_projector(model) else None,
             alias=_alias(site.name),
             host="127.0.0.1",
@@ -128,12 +133,15 @@ class LlamaCpp(Backend):
             tensor_split=memory.tensor_split(job, setup) if len(setup.devices) > 1 else None,
         )
         devices = ("none",) if on_cpu else binary.device_ids(server, setup.devices, job.machine)
+        draft = _files(job.draft, site.draft)[0] if job.draft and site.draft else None
         groups = (
             ("--kv-unified",),
             ("--parallel", str(setup.concurrency)) if binary.has_flag(server, "--kv-unified") else (),
             request_limit.limit_flags(job, setup, server, isinstance(support.needs, ReadyBuild)),
             ("--fit", "off"),
             ("--cache-ram", str(cache.prompt_cache_bytes // MIB)),
+            ("--no-cache-idle-slots",),  # Idle conversations stay in the cache, where they need no copy.
+            *speculation.flags_for(setup, draft),
             ("--ctx-checkpoints", str(cache.checkpoints)) if cache.checkpoints is not None else (),
             ("--device", ",".join(devices)) if devices else (),
             ("--no-mmproj-offload",) if on_cpu and has_projector(model) else (),
@@ -157,12 +165,13 @@ class LlamaCpp(Backend):
             shows_tools="tools" in (model.chat_template or "")
             or any(word.startswith("--chat-template") for word in settings.engine_args),
             parses_reasoning=True,
+            fatal_output=speculation.FATAL_OUTPUT if draft else {},
         )
 
     def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
         if sys.platform == "linux" and setup.device.kind == "cpu" and not _is_quantized(job, setup):
             # Only for speed, so a failure is ignored.
-            command_output(*worker_command(sys.executable, "huge_pages"), *_files(job, support, site))
+            command_output(*worker_command(sys.executable, "huge_pages"), *_files(job.model, site.model))
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         ours = installs.find_installs(machine, settings)
@@ -178,7 +187,7 @@ def _builds(job: Job) -> tuple[ReadyBuild | SourceBuild, SourceBuild | None]:
         if ready is None:
             raise
         return ready, None
-    return ready or built, built
+    return built if job.draft else ready or built, built  # A ready build may be too old to speculate.
 
 
 def _gpu_layers(job: Job, setup: Setup) -> int:
@@ -197,8 +206,10 @@ def _notes(job: Job, found: Environment | None) -> Iterator[Change]:
         yield Change("speed", "native", where, why)
 
 
-def _files(job: Job, support: Support, site: Site) -> list[Path]:
-    return [site.model / name for name in ((CONVERTED,) if support.converter else job.model.weights.files)]
+def _files(model: Model, folder: Path) -> list[Path]:
+    return [
+        folder / name for name in (model.weights.files if model.weights.format == "gguf" else [CONVERTED])
+    ]
 
 
 def _is_quantized(job: Job, setup: Setup) -> bool:

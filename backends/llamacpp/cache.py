@@ -46,6 +46,11 @@ class Cache:
         return 2 * widest * self.cells
 
     @property
+    def widest_layer_bytes(self) -> int:
+        """Of a layer that reads every token."""
+        return max((self._bytes(kind, self.cells * self.streams) for kind in self._kinds), default=0)
+
+    @property
     def prompt_cache_bytes(self) -> int:
         """For the prompts of earlier requests. Its own default is 8 GiB, whatever the machine has."""
         if (asked := self._flags.integer("--cache-ram")) is not None and asked >= 0:
@@ -77,8 +82,10 @@ class Cache:
             size = self._bytes(kind, min(self.cells, sliding) * self.streams)
             for layer in layers:
                 sizes[layer] += size
+        # To take back wrong guesses of its heads, it keeps the state as it was after each.
+        copies = slots * (1 + self._flags.draft_tokens if "mtp" in self._setup.speculation.methods else 1)
         for state in shape.states:
-            sizes[state.layer] += STATE_BYTES * slots * (state.convolution_values + state.state_values)
+            sizes[state.layer] += STATE_BYTES * copies * (state.convolution_values + state.state_values)
         return sizes
 
     def _checkpoint_of_every_slot(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from launcher.backend import EngineArguments, Job, Model, Overrides, StokerError
 
 MOST_SLOTS = 256
-STEP_TOKENS, BATCH_TOKENS = 512, 2048  # its defaults
+STEP_TOKENS, BATCH_TOKENS, DRAFT_TOKENS = 512, 2048, 3  # its defaults
 ALIASES = {
     "--ctx-size": ("-c",),
     "--parallel": ("-np",),
@@ -26,11 +26,22 @@ ALIASES = {
     "--device": ("-dev",),
     "--fit": ("-fit",),
     "--load-mode": ("-lm",),
+    "--no-cache-idle-slots": ("--cache-idle-slots",),
+    "--spec-draft-model": ("-md", "--model-draft"),
+    "--spec-draft-hf": ("-hfd", "-hfrd", "--hf-repo-draft"),
+    "--spec-draft-ngl": ("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft"),
+    "--spec-draft-type-k": ("-ctkd", "--cache-type-k-draft"),
+    "--spec-draft-type-v": ("-ctvd", "--cache-type-v-draft"),
 }
 CACHE_BITS = {
     "f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "f8_e4m3": 8,
     "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5,
 }  # fmt: skip
+# The converter keeps their heads and the server runs them; as GGUF files name them, and as config.json does.
+RUN_THEIR_HEADS = """
+    deepseek2 deepseek32 glm-dsa glm4moe qwen35 qwen35moe
+    deepseek_v32 glm4_moe glm4_moe_lite glm_moe_dsa qwen3_5_moe_text qwen3_5_text
+""".split()
 
 
 @dataclass(frozen=True)
@@ -70,8 +81,23 @@ class UserFlags:
         return self.text("--flash-attn") not in ("off", "0", "false", "disabled")
 
     @property
+    def batch_tokens(self) -> int:
+        return self.count("--batch-size") or BATCH_TOKENS
+
+    @property
     def step_tokens(self) -> int:
-        return min(self.count("--ubatch-size") or STEP_TOKENS, self.count("--batch-size") or BATCH_TOKENS)
+        return min(self.count("--ubatch-size") or STEP_TOKENS, self.batch_tokens)
+
+    @property
+    def draft_tokens(self) -> int:
+        """What a draft model or the prediction heads guess in a step."""
+        return self.count("--spec-draft-n-max") or DRAFT_TOKENS
+
+    @property
+    def for_draft(self) -> tuple[str, ...]:
+        """The words as they apply to a draft, whose cache has types of its own."""
+        keys, values = (self.text(f"--spec-draft-type-{part}") or "f16" for part in "kv")
+        return (*self.arguments.words, "--cache-type-k", keys, "--cache-type-v", values)
 
     @property
     def split(self) -> tuple[float, ...]:
@@ -132,9 +158,10 @@ def require_slots(job: Job) -> None:
 
 
 def prediction_layers(model: Model) -> int:
-    """Blocks after the last layer. They are not run, but --n-gpu-layers and --tensor-split count them."""
-    is_known = model.weights.format == "gguf"  # The converter keeps only some models'.
-    return int(model.config.get("num_nextn_predict_layers", 0)) if is_known else 0
+    """Blocks after the last layer. --n-gpu-layers and --tensor-split count them, even if they are not run."""
+    if model.weights.format == "gguf":
+        return int(model.config.get("num_nextn_predict_layers", 0))
+    return model.weights.prediction_layers if model.text_type in RUN_THEIR_HEADS else 0
 
 
 def _devices(flags: UserFlags) -> int | None:

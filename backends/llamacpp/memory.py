@@ -1,5 +1,6 @@
 """How much memory llama.cpp takes, to serve and to convert."""
 
+from dataclasses import replace
 from itertools import pairwise
 from operator import add
 from typing import NamedTuple
@@ -15,6 +16,7 @@ PROCESS = 60 * MIB
 DEVICE_RUNTIME = 600 * MIB  # measured with CUDA
 HOST_RUNTIME = 512 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
+SAMPLER_BYTES = 24  # for each slot and each token of the vocabulary
 CONVERTER_PROCESS = 700 * MIB
 Q8_0, Q6_K = 8.5, 6.5625  # bits for each value
 # Bits in the layers, and in the input embedding. K-quants need rows that are a multiple of 256; the third
@@ -36,11 +38,46 @@ class Placed(NamedTuple):
 
 
 def serving_memory(job: Job, setup: Setup) -> Memory:
+    own, added = _model_memory(job, setup), _speculation_memory(job, setup)
+    on_host = (0, added.host) if setup.device.kind != "cpu" else (added.host, 0)
+    return Memory(
+        own.weights + added.weights,
+        own.kv_cache + added.kv_cache,
+        own.overhead + added.overhead + on_host[0],
+        own.host + on_host[1],
+    )
+
+
+def _speculation_memory(job: Job, setup: Setup) -> Memory:
+    """What guessing adds. All of it is counted on the fullest device."""
+    speculation, shape, flags = setup.speculation, job.model.shape, UserFlags(job.arguments)
+    if not speculation.methods:
+        return Memory(0, 0, 0)
+    # Each guess has a row of logits on the host. A CPU computes them in a buffer of its own first.
+    rows = min(flags.batch_tokens, setup.concurrency * (1 + speculation.tokens))
+    rows += min(rows, flags.step_tokens) if setup.device.kind == "cpu" else 0
+    logits = 4 * shape.vocabulary * rows
+    if not {"draft", "mtp"} & set(speculation.methods):
+        return Memory(0, 0, 0, logits)
+    drafting = job.for_draft() if "draft" in speculation.methods else job
+    drafting = replace(drafting, settings=drafting.settings.changed(engine_args=flags.for_draft))
+    alone = setup.for_draft()
+    cache = Cache(drafting, alone)
+    compute = _compute_bytes(drafting, alone, cache, outputs=setup.concurrency)
+    host = logits + SAMPLER_BYTES * shape.vocabulary * setup.concurrency
+    if "mtp" in speculation.methods:  # The heads' weights are among the model's.
+        heads = max(1, prediction_layers(job.model)) * cache.widest_layer_bytes
+        return Memory(0, heads, compute, host + 2 * 4 * shape.hidden * flags.batch_tokens)
+    layers, embedding = _weight_bytes(drafting.model, alone)
+    return Memory(layers, sum(cache.layer_bytes), compute, host + embedding + cache.checkpoint_bytes)
+
+
+def _model_memory(job: Job, setup: Setup) -> Memory:
     model, flags, cache = job.model, UserFlags(job.arguments), Cache(job, setup)
     layers, embedding = _weight_bytes(model, setup)
     projector = _projector_bytes(model, setup) + VISION_ENCODER if has_projector(model) else 0
-    overhead = _compute_bytes(job, setup, cache) + projector
-    host = PROCESS + 24 * model.shape.vocabulary * setup.concurrency
+    overhead = _compute_bytes(job, setup, cache, outputs=flags.step_tokens) + projector
+    host = PROCESS + SAMPLER_BYTES * model.shape.vocabulary * setup.concurrency
     host += cache.prompt_cache_bytes + cache.checkpoint_bytes
     if setup.device.kind == "cpu":
         return Memory(layers + embedding, sum(cache.layer_bytes), host + overhead)
@@ -84,7 +121,7 @@ def _device_weights(model: Model, setup: Setup) -> list[int]:
     return [*(rest + (own_experts if n >= first_with_experts else 0) for n in range(count)), output]
 
 
-def _compute_bytes(job: Job, setup: Setup, cache: Cache) -> int:
+def _compute_bytes(job: Job, setup: Setup, cache: Cache, outputs: int) -> int:
     shape, flags = job.model.shape, UserFlags(job.arguments)
     tokens = flags.step_tokens
     experts = shape.active_experts * (3 * shape.expert_intermediate + shape.hidden)
@@ -97,7 +134,7 @@ def _compute_bytes(job: Job, setup: Setup, cache: Cache) -> int:
     # Older builds also keep the mask in float32. Several devices work on four steps at once.
     step += 2 * mask * (4 if len(setup.devices) > 1 else 1)
     # The same buffer holds a step's activations, and then its logits.
-    return max(step, 4 * tokens * (shape.vocabulary + shape.hidden)) + mask + cache.widening_bytes
+    return max(step, 4 * outputs * (shape.vocabulary + shape.hidden)) + mask + cache.widening_bytes
 
 
 def conversion_cost(job: Job, setup: Setup) -> ConversionCost:

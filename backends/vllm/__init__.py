@@ -21,7 +21,7 @@ from launcher.backend import (
 )
 
 from .. import common
-from . import cpu, kernels, parsers, releases, sizing
+from . import cpu, kernels, parsers, releases, sizing, speculation
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
 
@@ -51,6 +51,7 @@ class Vllm(Backend):
         is_integer = stored is not None and stored.method in ("awq", "gptq")
         only_float16 = stored and is_integer and (job.device.capability < (8, 0) or stored.bits < 4)
         takes_float32 = not stored and (needs_float32 or common.has_room_for_heads(job, 4))
+        speculations = speculation.choices(job, release, needs)
         return Support(
             needs,
             dtypes=("float16",) if only_float16 else Support.dtypes if takes_float32 else SIXTEEN_BITS,
@@ -58,13 +59,14 @@ class Vllm(Backend):
             spans_nodes=True,
             sizes_cache=True,
             most_concurrency=1024,
-            pipelines=True,
+            pipelines=not job.draft,
             runs_copies=True,
             unusable_bytes=common.wsl_reserve(job),
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(job.model),
             notes=kernels.notes(job, release),
             quantizes_cache=kernels.quantizes_cache(job) and not needs_float32,
+            speculations=speculations,
         )
 
     def overrides(self, job: Job) -> Overrides:
@@ -95,6 +97,11 @@ class Vllm(Backend):
             default_chat_template_kwargs=reasoning_parser and parsers.template_defaults(model),
             enforce_eager=job.device.kind == "cpu",  # It would compile C++ for minutes.
             disable_uvicorn_access_log=True,
+            speculative_config=speculation.config(setup, site.draft),
+        )
+        arguments += job.arguments.other_options(
+            {"--enable-prompt-tokens-details": ("--no-enable-prompt-tokens-details",)},
+            enable_prompt_tokens_details=True,
         )
         arguments += sizing.sizing_options(job, setup, memory)
         if job.device.kind == "cuda" and (not installed or installed >= (0, 19)):

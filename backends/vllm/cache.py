@@ -40,6 +40,7 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> C
     state_groups = sum(kind.name == "state" for kind in kinds)
     # With the prefix cache, which only newer releases use here, a request keeps two copies of its state.
     state_pages = 1 if is_old else 3
+    guesses = setup.speculation.tokens  # Each has a state of its own.
     # Newer releases schedule the next step while one runs.
     steps_in_flight = 1 if is_old else 1 + setup.stages * setup.nodes
     requests = setup.cache_tokens / setup.context
@@ -51,9 +52,9 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> C
             for steps in (1, steps_in_flight)
         )
         spare = 1 + most_pages - pages  # It keeps one page for itself.
-        states = state_groups * (setup.concurrency + (state_pages - 1) * math.ceil(requests))
+        states = state_groups * (setup.concurrency * (1 + guesses) + (state_pages - 1) * math.ceil(requests))
         total = math.ceil(pages * requests) + states + spare
-        return Cache((pages + state_pages * state_groups) * width * page, total * width * page)
+        return Cache((pages + (state_pages + guesses) * state_groups) * width * page, total * width * page)
 
     usual = with_blocks_of(_block_tokens(model, setup, is_old))
     if state_groups:  # Its blocks are far larger already.
@@ -118,6 +119,8 @@ def _state_bytes(state: RecurrentState, model: Model, setup: Setup) -> int:
         or config.get("mamba_ssm_dtype") == "float32"
         or (model.text_type == "nemotron_h" and config.get("mamba_ssm_cache_dtype", "float32") == "float32")
     )
-    whole = state.convolution_values * setup.value_bytes
+    kernel = config.get("linear_conv_kernel_dim") or 4  # The convolution also keeps each guess's input.
+    whole = state.convolution_values * (kernel - 1 + setup.speculation.tokens) // max(1, kernel - 1)
+    whole *= setup.value_bytes
     whole += state.state_values * (4 if is_float32 else setup.value_bytes)
     return whole // setup.tensor_parallel

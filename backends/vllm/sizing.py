@@ -4,6 +4,7 @@ The constants are fitted to what vLLM logged on real cards; docs/performance.md 
 """
 
 import math
+from dataclasses import replace
 
 from launcher.backend import GIB, MIB, Job, Memory, Model, Overrides, PythonNeeds, Setup, Support, as_dtype
 
@@ -52,13 +53,17 @@ def read_overrides(job: Job) -> Overrides:
 def serving_memory(job: Job, support: Support, setup: Setup) -> Memory:
     step = _step_tokens(job, setup)
     is_old = isinstance(support.needs, PythonNeeds) and support.needs.engine != "vllm"
-    cache = cache_bytes(job.model, setup, step, is_old)
+    cache = cache_bytes(_with_guessing_layers(job, setup), setup, step, is_old)
     offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
-    weights = _weight_bytes(job.model, support, setup)
+    weights = _weight_bytes(job.model, support, setup)  # with those of its prediction heads
+    overhead = _runtime_bytes(job, setup) + _activation_bytes(job.model, setup, step)
+    if job.draft and "draft" in setup.speculation.methods:
+        weights += _weight_bytes(job.draft, Support(), setup.for_draft())
+        overhead += GRAPHS_PER_LAYER * job.draft.shape.layers
     return Memory(
         max(0, weights - offloaded),
         max(cache.total, _given_cache_bytes(job) or 0),
-        _runtime_bytes(job, setup) + _activation_bytes(job.model, setup, step),
+        overhead,
         host=setup.copies * GIB + len(setup.devices) * (3 * GIB + min(weights, offloaded)),
         kv_cache_min=cache.one_request,
     )
@@ -82,6 +87,19 @@ def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:
     )
 
 
+def _with_guessing_layers(job: Job, setup: Setup) -> Model:
+    """A draft's layers, or the prediction heads, take their pages from the model's own pool."""
+    model, shape, methods = job.model, job.model.shape, setup.speculation.methods
+    if job.draft and "draft" in methods:
+        added = job.draft.shape.caches
+    elif "mtp" in methods:
+        added = tuple(c for c in shape.caches if not c.window)[-1:] * max(1, model.weights.prediction_layers)
+    else:
+        return model
+    last = (replace(cache, layer=shape.layers - 1) for cache in added)  # They are in the last stage.
+    return replace(model, shape=replace(shape, caches=(*shape.caches, *last)))
+
+
 def _block_tokens(job: Job) -> int:
     return BLOCK_TOKENS if releases.choose(job)[0] is releases.NEWEST else OLD_BLOCK_TOKENS
 
@@ -103,7 +121,9 @@ def _step_tokens(job: Job, setup: Setup) -> int:
             if is_large
             else IMAGE_STEP_TOKENS
         )
-    return LARGE_STEP_TOKENS if is_large and setup.concurrency >= 64 else max(STEP_TOKENS, setup.concurrency)
+    usual = LARGE_STEP_TOKENS if is_large and setup.concurrency >= 64 else STEP_TOKENS
+    guesses = setup.speculation.tokens and setup.speculation.tokens + 1  # A draft takes one more slot.
+    return max(usual, setup.concurrency * (1 + guesses))
 
 
 def _weight_bytes(model: Model, support: Support, setup: Setup) -> int:
@@ -152,7 +172,8 @@ def _activation_bytes(model: Model, setup: Setup, step: int) -> int:
     """The forward pass or the sampler, whichever is larger; the experts' workspace stays through both."""
     shape = model.shape
     forward = common.forward_bytes(model, setup, step)
-    sampler = int(common.SAMPLER_BYTES * setup.concurrency * shape.vocabulary)
+    rows = setup.concurrency * (1 + setup.speculation.tokens)
+    sampler = int(common.SAMPLER_BYTES * rows * shape.vocabulary)
     width = (shape.expert_intermediate or shape.intermediate) // setup.tensor_parallel
     per_expert = (max(2 * width, shape.hidden) + max(width, shape.hidden)) * setup.value_bytes
     return max(forward, sampler) + (step * shape.active_experts * per_expert if shape.experts else 0)

@@ -18,6 +18,7 @@ from launcher.backend.job import (
     Memory,
     Pace,
     Setup,
+    Speculation,
 )
 from launcher.backend.protocol import Backend, Converter, Launch, Needs, Site, Support
 from launcher.backend.python.installer import download_source, make_venv
@@ -71,6 +72,7 @@ __all__ = [
     "Settings",
     "Setup",
     "Site",
+    "Speculation",
     "StokerError",
     "Support",
     "Tensor",

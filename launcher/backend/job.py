@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from launcher.backend.arguments import EngineArguments
 from launcher.errors import StokerError
@@ -41,6 +41,7 @@ class Job:
     devices: tuple[Device, ...]  # the ones that may be used, best first
     environments: tuple[Environment, ...] = ()  # every install that was found, of any engine
     engine: str = "This engine"  # the name of the backend that is asked, for messages
+    draft: Model | None = None  # the one that --draft names
 
     @property
     def device(self) -> Device:
@@ -58,10 +59,28 @@ class Job:
             (found for found in self.environments if found.executable == self.settings.engine_python), None
         )
 
+    def for_draft(self) -> "Job":
+        """The draft as a job of its own, for the same engine."""
+        assert self.draft is not None
+        settings = self.settings.changed(backend=self.engine, draft=None, no_speculation=True, name=None)
+        return replace(self, model=self.draft, settings=settings, draft=None)
+
     def predict_failure(self, cause: str, message: str, fix: str | None = None) -> None:
         """Refuse for a reason that --force may override."""
         if not self.settings.force:
             raise StokerError(cause, message, fix)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Tokens are guessed cheaply, and the model checks several in one step. Its answers stay its own."""
+
+    why: str = "this engine generates one token at a time"
+    # ngram: from the request's own text; mtp: by the model's prediction heads; draft: by `Job.draft`
+    methods: tuple[Literal["ngram", "mtp", "draft", "custom"], ...] = ()
+    tokens: int = 0  # the most that are guessed in a step, for one request
+    draft_quantize: str | None = None  # what the draft's weights are to be made
+    by_arguments: bool = False  # the user's words after `--` decide it
 
 
 @dataclass(frozen=True)
@@ -80,6 +99,7 @@ class Setup:
     cache_size: int = 0  # read `cache_tokens`, which is never less than one context
     stages: int = 1  # pipeline stages on each node
     copies: int = 1  # data parallel: each has its own devices and cache
+    speculation: Speculation = Speculation()
 
     @property
     def cache_tokens(self) -> int:
@@ -108,6 +128,11 @@ class Setup:
     @property
     def value_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    def for_draft(self) -> "Setup":
+        """The draft has as large a cache as the model, and is whole on the same devices."""
+        whole = replace(self, cpu_layers=0, cpu_expert_layers=0, speculation=Speculation())
+        return replace(whole, quantize=self.speculation.draft_quantize)
 
     def weight_bytes(self, model: Model, dequantize: bool = False) -> int:
         """The size of the weights on the fullest device."""

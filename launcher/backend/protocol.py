@@ -9,7 +9,7 @@ from typing import ClassVar, Protocol
 
 from launcher.backend.api import Api
 from launcher.backend.arguments import Overrides
-from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup
+from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup, Speculation
 from launcher.hardware.machine import DeviceKind, Machine
 from launcher.settings import Dtype, Settings
 from launcher.units import GIB
@@ -84,6 +84,8 @@ class Support:
     pipelines: bool = False  # it follows `Setup.stages`
     runs_copies: bool = False  # it follows `Setup.copies`
     unusable_bytes: int = 0  # of each device's free memory, which the engine cannot get
+    # Best first. The job is fitted with the last, and gets an earlier one if that costs it nothing.
+    speculations: tuple[Speculation, ...] = (Speculation(),)
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Site:
     port: int  # on 127.0.0.1
     key: str  # the gateway sends it as a bearer token; keep it out of the command
     scratch: Path  # a private, writable folder; the working directory
+    draft: Path | None = None  # the folder of `Job.draft`, if the setup speculates with it
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,8 @@ class Launch:
     cleanup: tuple[str, ...] = ()  # run when the engine ends, even if the launcher was killed
     pid_command: tuple[str, ...] = ()  # prints the pid of work that runs outside our process tree
     parses_reasoning: bool = False  # if not, the gateway separates it from the answer
+    # Text in its output that fails the start although the engine would go on, each with its cause.
+    fatal_output: Mapping[str, str] = field(default_factory=dict)
 
 
 class Backend(ABC):

@@ -21,6 +21,7 @@ METAVARS = {
     "FILE": ("api_key_file", "engine_python"),
     "LIST": ("devices", "allow_origin"),
     "URL": ("attach",),
+    "MODEL": ("draft",),
 }
 
 ModelArgument = Annotated[

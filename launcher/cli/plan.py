@@ -30,21 +30,21 @@ def plan(session: Session, model: ModelArgument) -> None:
 
 
 def _show_plan(plan: "Plan") -> None:
-    machine, download = plan.job.machine, plan.model.origin.download_bytes
-    recipe = plan.recipe
+    machine, download, conversion = plan.job.machine, plan.download_bytes, plan.conversion
     sections = {
         "Machine": [f"{machine.name}: {machine.describe()}" if machine.is_profile else machine.describe()],
         "Warning": [f"{problem.message} {problem.fix}" for problem in machine.unusable] + list(plan.warnings),
         "Model": [plan.model.describe()],
         "Engine": [f"{plan.describe()} ({plan.reason})"],
         "Capacity": [plan.describe_capacity()],
+        "Drafting": [plan.describe_speculation()],
         "Memory": _memory_lines(plan),
         "Changes": list(map(str, plan.changes)),
         "Lacks": [", ".join(sorted(plan.engine.api.missing))] if plan.engine.api.missing else [],
         "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
         "Download": [size(download)] if download else [],
-        "Convert": [f"{size(recipe.memory_bytes)} of RAM and {size(recipe.disk_bytes)} of disk, once"]
-        if recipe.memory_bytes
+        "Convert": [f"{size(conversion.memory)} of RAM and {size(conversion.disk)} of disk, once"]
+        if conversion.memory
         else [],
         "Fallback": [", ".join(plan.fallbacks)] if plan.fallbacks else [],
         "Rejected": rejection_lines([rejection.to_json() for rejection in plan.rejected]),

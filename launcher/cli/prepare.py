@@ -8,7 +8,7 @@ import typer
 
 from launcher.cli.command import ModelArgument, Session, with_settings
 from launcher.cli.output import show
-from launcher.errors import StokerError
+from launcher.errors import StokerError, usage_error
 from launcher.settings import PLANNING
 
 
@@ -25,6 +25,9 @@ def prepare(
     from launcher.provisioning.prepare import check_destination, export
     from launcher.provisioning.provisioner import Provisioner
 
+    if out and session.settings.draft:
+        fix = "Prepare the draft with a command of its own, or leave out --out."
+        raise usage_error("--out holds one model, and --draft names a second.", fix)
     facts = gather_facts(model, session.settings, to_run=True)
     if facts.settings.backend:  # Preparing for an engine does not need that engine to be installed.
         facts = facts.with_settings(no_install=False, offline=False)
@@ -42,6 +45,8 @@ def prepare(
                     raise
                 plan = provisioner.plan()
         path = (export(plan, prepared, out, session) if out else prepared).path
-    session.answer(
-        {"path": str(path), "changes": [change.to_json() for change in plan.changes]}, lambda: show(str(path))
-    )
+    draft = plan.draft and str(plan.draft.model_folder)
+    if draft:
+        session.reporter.fact("Draft", draft)
+    document = {"path": str(path), "draft_path": draft, "changes": [c.to_json() for c in plan.changes]}
+    session.answer(document, lambda: show(str(path)))

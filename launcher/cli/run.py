@@ -48,6 +48,9 @@ def _serve(session: Session, model: str) -> None:
         raise usage_error(
             "--nodes needs this node's rank and the first node's address.", "Give --node-rank and --leader."
         )
+    if settings.attach and settings.draft:
+        message = "--draft is for an engine that Stoker starts, and --attach names one that runs."
+        raise usage_error(message, "Give that engine its draft yourself, and leave out --draft.")
     # The Hub's round trips take as long as the imports below.
     gathering = (
         None if settings.attach else in_background(partial(gather_facts, model, settings, to_run=True))

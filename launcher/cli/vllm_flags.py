@@ -30,6 +30,7 @@ OURS = {
     "--model": "Write the model without a flag: serve MODEL",
     "--download-dir": "Set HF_HUB_CACHE to that folder.",
     "--hf-token": "Set HF_TOKEN.",
+    "--speculative-config": f"Write --draft MODEL for a draft model. For anything else, {PASS_ON}.",
     "--nnodes": "Write --nodes {number}.",
     "--master-addr": "Write --leader ADDRESS.",
     "--enable-auto-tool-choice": "Leave it out: tool calls are on if the model's template has them.",
@@ -40,7 +41,7 @@ WITHOUT_OURS = """
     --enable-chunked-prefill --enable-expert-parallel --enable-lora --enable-prefix-caching --enforce-eager
     --generation-config --hf-overrides --limit-mm-per-prompt --load-format --lora-modules --max-logprobs
     --max-lora-rank --max-num-batched-tokens --no-enable-prefix-caching --reasoning-parser --rope-scaling
-    --seed --speculative-config --swap-space --tokenizer --tokenizer-mode --tool-call-parser
+    --seed --swap-space --tokenizer --tokenizer-mode --tool-call-parser
 """.split()
 MOST_LISTED_DEVICES = 8
 

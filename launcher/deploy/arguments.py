@@ -26,7 +26,7 @@ def prepare_arguments(plan: Plan, out: str | None) -> list[str]:
 
 def serve_arguments(plan: Plan) -> list[str]:
     # The init container has fetched everything. Only a model's own code may want more.
-    serving = _serving(plan, offline=not plan.model.needs_code)
+    serving = _serving(plan, offline=not plan.needs_code)
     return ["run", *_pinned(plan), *serving, *_engine_arguments(plan)]
 
 
@@ -52,6 +52,9 @@ def _pinned(plan: Plan) -> list[str]:
     setup, settings, on_cpu = plan.setup, plan.job.settings, plan.setup.device.kind == "cpu"
     flags = options(
         revision=plan.model.origin.commit,
+        draft=plan.draft and model_reference(plan.draft),
+        draft_revision=plan.draft and plan.draft.model.origin.commit,
+        no_speculation=settings.no_speculation,
         backend=plan.backend,
         dtype=setup.dtype,
         context=setup.context,

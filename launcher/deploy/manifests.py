@@ -44,6 +44,8 @@ def caveats(target: Target) -> Iterator[str]:
     plan, origin = target.plan, target.plan.model.origin
     if not origin.repo and not target.model_claim:
         yield f"The pod must find the model at {origin.folder}: put it in the image, or use --model-claim."
+    if plan.draft and not (draft := plan.draft.model.origin).repo:
+        yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
     if sidecar := sidecar_of(plan):
         yield f"{plan.backend}'s image is built for root. If it fails without, it needs the baseline level."
         if "." not in sidecar.command[0].partition("/")[0]:
@@ -61,6 +63,7 @@ def setup_commands(target: Target) -> Iterator[str]:
     has_sidecar, kind = sidecar_of(plan) is not None, plan.setup.device.kind
     quantizes = plan.quantization in ("4bit", "8bit") and not has_sidecar and "4bit" in plan.support.quantizes
     is_python = isinstance(plan.support.needs, PythonNeeds)
+    unpickles = any(part.recipe.unpickle for part in plan.parts)
     install_options = options(
         quantize="4bit" if quantizes else None,
         trust_remote_code=plan.model.needs_code,
@@ -73,7 +76,7 @@ def setup_commands(target: Target) -> Iterator[str]:
         "INSTALL_OPTIONS": " ".join(install_options) or None,
         "COMPILER": "yes" if kind in ("cuda", "rocm") and is_python else None,
         "VULKAN": "yes" if kind in ("vulkan", "rocm") and not is_python and not has_sidecar else None,
-        "CONVERTER": "yes" if plan.recipe.unpickle and (has_sidecar or kind == "npu") else None,
+        "CONVERTER": "yes" if unpickles and (has_sidecar or kind == "npu") else None,
     }
     given = [f"{key}={value}" for key, value in build.items() if value is not None]
     flags = [word for pair in given for word in ("--build-arg", pair)]

@@ -118,13 +118,10 @@ def _stoker_container(
 
 
 def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
-    plan, weights = target.plan, target.plan.model.weights
-    converts = plan.recipe.unpickle or plan.recipe.convert_to
-    converting = (
-        CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values if converts else GIB
-    )
-    memory = {"memory": _quantity(max(converting, plan.recipe.memory_bytes))}
-    disk = weights.stored_bytes * (2 if out else 1) + plan.recipe.disk_bytes + GIB
+    plan = target.plan
+    memory = {"memory": _quantity(max(plan.conversion.memory, *map(_preparing_bytes, plan.parts)))}
+    stored = sum(part.model.weights.stored_bytes for part in plan.parts)
+    disk = stored * (2 if out else 1) + plan.conversion.disk + GIB
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
     return {
         **_stoker_container(
@@ -132,6 +129,11 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
         ),
         "resources": {"requests": {"cpu": "1", **memory, **scratch}, "limits": memory},
     }
+
+
+def _preparing_bytes(plan: Plan) -> int:
+    weights, converts = plan.model.weights, plan.recipe.unpickle or plan.recipe.convert_to
+    return CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values if converts else GIB
 
 
 def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
@@ -146,7 +148,7 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
     plan = target.plan
     args = arguments.attach_arguments(plan, SIDECAR_PORT) if sidecar else arguments.serve_arguments(plan)
     secrets = {} if plan.job.settings.no_auth else {"STOKER_API_KEY": "api-key"}
-    secrets |= {"HF_TOKEN": "hf-token"} if plan.model.needs_code else {}
+    secrets |= {"HF_TOKEN": "hf-token"} if plan.needs_code else {}
     gateway_only = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
     return {
         **_stoker_container("server", target, args, mounts, secrets),

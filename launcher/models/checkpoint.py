@@ -74,17 +74,22 @@ def read_weights(
         vision_values=total["vision"],
         has_output_layer=any(OUTPUT_LAYER.search(tensor.name) for tensor in tensors),
         layers=_count_layers(tensors, Config(text_config(config))),
+        prediction_layers=len(_prediction_layers(tensors)),
     )
+
+
+def _prediction_layers(tensors: list[Tensor]) -> set[tuple[str, int]]:
+    """By stack and number. A config is no proof of them: transformers saves a model without."""
+    named = (IN_A_LAYER.match(tensor.name) for tensor in tensors if PREDICTION_HEAD.search(tensor.name))
+    return {(found["stack"], int(found["number"])) for found in named if found}
 
 
 def _count_layers(tensors: list[Tensor], config: Config) -> int:
     """Without prediction heads. 0 if there are several stacks: the config may count any of them."""
-    stacks, heads = defaultdict[str, set[int]](set), set()
+    stacks, heads = defaultdict[str, set[int]](set), _prediction_layers(tensors)
     for tensor in tensors:
         if (found := IN_A_LAYER.match(tensor.name)) and not VISION.search(found["stack"]):
             stacks[found["stack"]].add(int(found["number"]))
-            if PREDICTION_HEAD.search(tensor.name):
-                heads.add((found["stack"], int(found["number"])))
     first_head = config.number("layers")
     declared = range(first_head, first_head + max(map(config.number, PREDICTION_HEAD_COUNTS)))
     counts = [

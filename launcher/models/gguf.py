@@ -67,6 +67,8 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
         bits = int(digit[0]) if digit else 8 * stored // parameters
         quantization = None if label in PLAIN else Quantization(label, bits)
         names, dtype = tuple(files.values()), PLAIN.get(label, "float16")
+        # Some repositories have files with prediction heads and files without, under other names.
+        is_like_sample = not _are_several_models([first, next(iter(sample.values()))])
         weights = Weights(
             "gguf",
             names,
@@ -81,6 +83,7 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
             embedding_bytes=sum(header.embedding_bytes for header in headers) * stored // sampled_bytes,
             projector=projector,
             projector_bytes=source.sizes[projector] if projector else 0,
+            prediction_layers=sum(header.prediction_layers for header in headers) if is_like_sample else 0,
         )
         origin = source.origin({name: name for name in (*names, projector) if name})
         if not origin.repo:

@@ -23,11 +23,13 @@ class Header:
     expert_values: int = 0
     embedding_bytes: int = 0
     has_output_layer: bool = False
+    prediction_layers: int = 0
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, keeps_strings: bool) -> None:
         self._file, self._data, self.position = file, bytearray(), 0
+        self._keeps_strings = keeps_strings
 
     def advance(self, amount: int) -> int:
         start, self.position = self.position, self.position + amount
@@ -50,7 +52,7 @@ class _Reader:
         if kind != ARRAY:
             return self.string() if kind == STRING else self.scalar(SCALARS[kind])
         kind, length = self.scalar("I"), self.scalar("Q")
-        if length <= LONGEST_ARRAY_KEPT:
+        if length <= LONGEST_ARRAY_KEPT or (kind == STRING and self._keeps_strings):
             return [self.value(kind) for _ in range(length)]
         if kind != STRING:
             self.advance(length * struct.calcsize(SCALARS[kind]))
@@ -61,12 +63,12 @@ class _Reader:
         return length
 
 
-def read_header(source: Source, name: str) -> Header:
+def read_header(source: Source, name: str, with_vocabulary: bool = False) -> Header:
     if source.is_on_disk(name):
         source.start_of(name)
     try:
         with source.open(name) as file:
-            header, least_size = _parse(_Reader(file))
+            header, least_size = _parse(_Reader(file, with_vocabulary))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise source.damaged(f"{name} is not a valid GGUF file: {error}") from error
     if (actual := source.actual_size(name)) < least_size:
@@ -90,4 +92,6 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
         end = max(end, reader.scalar("Q") + stored[name])
     experts = sum(count for name, count in values.items() if "_exps." in name)
     embedding, has_output_layer = stored.get("token_embd.weight", 0), "output.weight" in stored
-    return Header(metadata, sum(values.values()), experts, embedding, has_output_layer), reader.position + end
+    heads = sum(name.endswith(".nextn.eh_proj.weight") for name in values)
+    header = Header(metadata, sum(values.values()), experts, embedding, has_output_layer, heads)
+    return header, reader.position + end

@@ -67,7 +67,7 @@ def read_gguf_config(metadata: Mapping[str, Any]) -> dict[str, int]:
 
 def read_gguf_shape(metadata: Mapping[str, Any]) -> Shape:
     keys = _Keys(metadata)
-    # The last blocks may predict further tokens. They are not run, and have no cache.
+    # The last blocks may predict further tokens. They run only to speculate, with a cache of their own.
     layers = keys.number("block_count") - keys.number("nextn_predict_layers")
     hidden, heads = keys.number("embedding_length"), keys.number("attention.head_count")
     if not 0 < layers <= MOST_LAYERS or not hidden:

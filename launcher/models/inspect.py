@@ -1,8 +1,8 @@
 """From the MODEL argument to a Model, refusing what is damaged or does not generate text."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from launcher.errors import StokerError
 from launcher.models import selection
@@ -11,7 +11,7 @@ from launcher.models.contradictions import require_consistent
 from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
 from launcher.models.gguf import gguf_names, read_gguf_models
 from launcher.models.model import Model
-from launcher.models.reference import FORMS, parse_reference
+from launcher.models.reference import FORMS, Reference, parse_reference
 from launcher.models.shape import read_shape, text_config
 from launcher.models.source import Source
 from launcher.settings import Settings
@@ -20,6 +20,8 @@ BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 NOT_GENERATING = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "RewardModel")
 ENCODERS_WITH_A_DECODER_CLASS = ("bert", "roberta", "xlm-roberta", "electra", "camembert")
+
+T = TypeVar("T")
 
 
 def inspect_model(text: str, settings: Settings) -> list[Model]:
@@ -38,6 +40,10 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
             require_consistent(models[0], source)
         return models
 
+    return read_from(reference, settings, read)
+
+
+def read_from(reference: Reference, settings: Settings, read: Callable[[Source], T]) -> T:
     if reference.folder:
         return read(Source.from_folder(reference.text, reference.folder))
     from launcher.models.hub import read_repo  # A folder is planned without the cost of this import.

@@ -165,6 +165,7 @@ class Weights:
     projector: str | None = None  # the GGUF file that reads images
     projector_bytes: int = 0
     layers: int = 0  # of the language model, as the tensors' names count them; 0 if they do not
+    prediction_layers: int = 0  # further layers that guess the tokens after the next; they are in the sizes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overri
 from launcher.errors import StokerError, usage_error
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
-from launcher.planning import capacity
+from launcher.planning import capacity, speculation
 from launcher.planning.dtype import UnusableDtype
 from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit, Fitter
 from launcher.planning.memory_check import MemoryCheck
@@ -16,7 +16,7 @@ from launcher.planning.past_starts import Lesson
 from launcher.planning.pickle_converter import brings_converter, conversion_needs
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.precision import Compromise
-from launcher.planning.recipe import Recipe, write_recipe
+from launcher.planning.recipe import write_recipe
 from launcher.planning.speed import estimate_speed
 from launcher.settings import Settings
 from launcher.units import GIB, size
@@ -52,7 +52,8 @@ def usable_devices(machine: Machine, settings: Settings) -> tuple[Device, ...]:
 
 def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
     settings, machine = facts.settings, facts.machine
-    job = Job(model, machine, settings, usable_devices(machine, settings), facts.environments, backend.name)
+    devices, draft = usable_devices(machine, settings), facts.draft if settings.draft else None
+    job = Job(model, machine, settings, devices, facts.environments, backend.name, draft)
     try:
         return _plan_on(backend, job, facts)
     except StokerError as error:
@@ -83,7 +84,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
     overrides = backend.overrides(job)
     job, overridden = with_overrides(job, overrides)
-    support = backend.support(job)
+    support, unheeded = speculation.as_asked(job, backend.support(job))
     support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
     if job.settings.nodes > 1 and not support.spans_nodes:
         raise usage_error(
@@ -91,9 +92,9 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
         )
     _check_sizes(job, support, overrides)
     lesson = facts.lessons.get((job.model.origin.identity, job.engine), Lesson())
-    fit = Fitter(
-        MemoryCheck(backend, job, support, overrides, lesson.on(job.device)), facts.past_failures
-    ).fit()
+    check = MemoryCheck(backend, job, support, overrides, lesson.on(job.device))
+    draft_support = speculation.draft_support(check)
+    fit = Fitter(check, facts.past_failures).fit()
     if fit.setup.quantize and support.needs_to_quantize:
         support = replace(support, needs=support.needs_to_quantize)
     if fit.setup.spills and support.needs_to_spill:
@@ -101,17 +102,17 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     cost = backend.conversion_cost(job, support, fit.setup) if support.converter else ConversionCost()
     recipe = write_recipe(job, support, fit.setup, cost)
     environment = support.needs.pick(job) if support.needs else None
-    is_prepared = recipe.folder(job.model, job.settings.home).name in facts.prepared
-    to_install = _missing(job, support, recipe, is_prepared)
-    changes = (*overridden, *fit.changes, *recipe.changes, *support.notes)
+    changes = (*overridden, *unheeded, *fit.changes, *recipe.changes, *support.notes)
     compromise = max(fit.compromise, Compromise.DEQUANTIZED) if support.dequantize else fit.compromise
-    plan = Plan(
-        backend, job, support, fit.setup, fit.memory, recipe, environment, to_install, changes, compromise
-    )
-    _check_host(plan, is_prepared)
+    plan = Plan(backend, job, support, fit.setup, fit.memory, recipe, environment, (), changes, compromise)
+    plan = speculation.with_draft(plan, draft_support) if draft_support else plan
+    unprepared = [part for part in plan.parts if part.model_folder.name not in facts.prepared]
+    plan = replace(plan, to_install=_missing(plan, unprepared))
+    _check_host(plan, unprepared)
     _check_installs(plan)
     speed = estimate_speed(backend, job, support, fit.setup)
-    return replace(plan, speed=speed, warnings=tuple(capacity.warnings(job, fit.setup)), lesson=lesson)
+    warnings = (*capacity.warnings(job, fit.setup), *speculation.warnings(plan))
+    return replace(plan, speed=speed, warnings=warnings, lesson=lesson)
 
 
 def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
@@ -128,12 +129,12 @@ def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
         job.predict_failure("out-of-memory", message, "Ask for less, or leave that to the plan.")
 
 
-def _missing(job: Job, support: Support, recipe: Recipe, is_prepared: bool) -> tuple[Needs, ...]:
-    wanted = [support.needs] if support.needs else []
-    if support.converter and not is_prepared:
-        wanted += support.converter.needs
+def _missing(plan: Plan, unprepared: list[Plan]) -> tuple[Needs, ...]:
+    job, wanted = plan.job, [plan.support.needs] if plan.support.needs else []
+    for converter in filter(None, (part.support.converter for part in unprepared)):
+        wanted += [needs for needs in converter.needs if needs not in wanted]
     missing = [needs for needs in wanted if not needs.pick(job)]
-    if recipe.unpickle and not is_prepared and not any(map(brings_converter, missing)):
+    if any(part.recipe.unpickle for part in unprepared) and not any(map(brings_converter, missing)):
         missing += [needs for needs in [conversion_needs(job)] if not needs.pick(job)]
     return tuple(missing)
 
@@ -152,21 +153,27 @@ def _check_installs(plan: Plan) -> None:
         raise StokerError("engine-not-installed", message, f"{install}.")
 
 
-def _check_host(plan: Plan, is_prepared: bool) -> None:
+def _check_conversion(plan: Plan) -> None:
     job, machine, weights = plan.job, plan.job.machine, plan.model.weights
     unpickling = weights.unmappable_bytes + GIB // 2 if weights.unmappable_bytes else 0
     needed, free = max(unpickling, plan.recipe.memory_bytes), machine.memory_free
-    if not is_prepared and needed > free:
+    if needed > free:
         what = "this old pickle" if needed == unpickling else f"this model for {job.engine}"
         message = f"Converting {what} needs {size(needed)} of RAM, and {size(free)} is free."
         job.predict_failure(
             "host-out-of-memory", message, "Run `serve prepare --out DIR` on a larger machine."
         )
+
+
+def _check_host(plan: Plan, unprepared: list[Plan]) -> None:
+    job, machine = plan.job, plan.job.machine
+    for part in unprepared:
+        _check_conversion(part)
     ours = {
         "the engine": sum(needs.disk_bytes for needs in plan.to_install),
-        "the prepared copy": 0 if is_prepared else plan.recipe.disk_bytes,
+        "the prepared copy": sum(part.recipe.disk_bytes for part in unprepared),
     }
-    download = {"the download": plan.model.origin.download_bytes}
+    download = {"the download": plan.download_bytes}
     if machine.download_disk_free is None:
         disks = [(download | ours, machine.disk_free)]
     else:

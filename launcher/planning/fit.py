@@ -2,7 +2,7 @@
 
 In order: more devices; a context as short as is usable; lower precision, as in precision.py; a shorter
 context still; experts, and then whole layers, on the CPU. candidate.py adds the last step, the CPU.
-What is left of the memory then goes to capacity.py.
+What is left of the memory then goes to capacity.py and speculation.py.
 """
 
 from bisect import bisect_left
@@ -17,6 +17,7 @@ from launcher.planning.dtype import choose_dtypes
 from launcher.planning.memory_check import MemoryCheck, on_host
 from launcher.planning.plan import PastFailures
 from launcher.planning.precision import Compromise, Precision, precisions
+from launcher.planning.speculation import with_speculation
 from launcher.planning.splits import Split, as_copies, splits
 from launcher.units import MIB, size
 
@@ -104,6 +105,7 @@ class Fitter:
             cache_size=self._settings.cache_tokens or 0,
             stages=split.stages,
             copies=split.copies,
+            speculation=self._support.speculations[-1],
         )
 
     def _copies(self, best: Precision) -> Setup | None:
@@ -143,7 +145,7 @@ class Fitter:
         return next(filter(self._fits, spills[first : first + 1]), None)
 
     def _result(self, fitted: Setup, compromise: int) -> Fit:
-        setup = capacity.with_capacity(fitted, self._check)
+        setup = with_speculation(fitted, self._check)
         memory = self._memory(setup)
         if memory.kv_cache_min is None:
             one_request = self._memory(replace(setup, concurrency=1, cache_size=0)).kv_cache
@@ -226,8 +228,9 @@ class Fitter:
             label = stored.label if stored and not self._support.dequantize else smallest.dtype
             each = f"on each of {smallest.shares} devices " if smallest.shares > 1 else ""
             place = "in main memory" if on_cpu else f"on the {smallest.device.name}"
+            draft = " with the draft's" if "draft" in smallest.speculation.methods else ""
             detail = (
-                f"{each}({size(memory.weights)} of {smallest.quantize or label} weights, a cache of "
+                f"{each}({size(memory.weights)} of {smallest.quantize or label} weights{draft}, a cache of "
                 f"{smallest.cache_tokens} tokens), and {size(free)} is free {place}"
             )
         error = DoesNotFit(cause, f"{self._job.engine} needs {size(needed)} {detail}.", fix)

@@ -12,6 +12,7 @@ from launcher.hardware.detect import detect
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
 from launcher.models.descendants import find_quantizations
+from launcher.models.draft import inspect_draft
 from launcher.models.hub_cache import hub_cache
 from launcher.models.inspect import inspect_model
 from launcher.models.model import Model
@@ -29,6 +30,7 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     finding_machine = in_background(partial(find_machine, settings))
     backends, broken = load_backends()
     models, replaces = _inspect(model, settings)
+    draft = inspect_draft(settings.draft, models[0], settings) if settings.draft else None
     machine = finding_machine.result()
     is_here = to_run or not machine.is_profile or settings.engine_python is not None
     installed = find_installed(backends, machine, settings) if is_here else ()
@@ -42,6 +44,7 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
         broken_backends=broken,
         prepared=prepared,
         replaces=replaces,
+        draft=draft,
     )
     facts = _with_lessons(facts) if is_here else facts
     if replaces or not published.could_help(facts):

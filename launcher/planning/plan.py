@@ -8,6 +8,7 @@ from typing import Any
 from launcher.backend import (
     Backend,
     Change,
+    ConversionCost,
     Environment,
     Job,
     Launch,
@@ -26,6 +27,7 @@ from launcher.planning.speed import Speed
 from launcher.settings import Settings
 
 SCHEMA = 1
+METHOD_NAMES = {"ngram": "n-gram lookup", "mtp": "prediction heads", "custom": "the engine's own method"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Facts:
     published: tuple[tuple[Model, ...], ...] = ()  # quantisations of the model on the Hub, by repository
     replaces: str | None = None  # the model that was asked for, if `models` are a quantisation of it
     lessons: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)  # by model identity and backend
+    draft: Model | None = None  # the one that --draft names
 
     def with_settings(self, **values: object) -> "Facts":
         return replace(self, settings=self.settings.changed(**values))
@@ -87,6 +90,7 @@ class Plan:
     speed: Speed | None = None  # tokens a second for one client; None if the device or engine is unknown
     warnings: tuple[str, ...] = ()
     lesson: Lesson = field(default_factory=Lesson)  # from earlier starts
+    draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
 
     @property
     def backend(self) -> str:
@@ -120,6 +124,24 @@ class Plan:
         return self.recipe.folder(self.model, self.job.settings.home)
 
     @property
+    def parts(self) -> tuple["Plan", ...]:
+        """One for each model that must be on the disk."""
+        return (self, self.draft) if self.draft else (self,)
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(part.model.origin.download_bytes for part in self.parts)
+
+    @property
+    def needs_code(self) -> bool:
+        return any(part.model.needs_code for part in self.parts)
+
+    @property
+    def conversion(self) -> ConversionCost:
+        recipes = [part.recipe for part in self.parts]
+        return ConversionCost(max(r.memory_bytes for r in recipes), sum(r.disk_bytes for r in recipes))
+
+    @property
     def awaits_install_request(self) -> bool:
         """The engine is missing, and takes too long to install unasked."""
         return self.environment is None and not self.support.installs_unasked
@@ -147,7 +169,15 @@ class Plan:
         speed = f"; {self.speed} tokens a second for one client" if self.speed else ""
         return f"{requests} a cache of {setup.cache_tokens} tokens{copies}{speed}"
 
+    def describe_speculation(self) -> str:
+        speculation = self.setup.speculation
+        names = METHOD_NAMES | ({"draft": f"the draft {self.draft.name}"} if self.draft else {})
+        methods = " and ".join(names[method] for method in speculation.methods) or "none"
+        length = f", guessing up to {speculation.tokens} ahead" if speculation.tokens else ""
+        return f"{methods}{length} ({speculation.why})"
+
     def launch(self, site: Site) -> Launch:
+        site = replace(site, draft=self.draft.model_folder) if self.draft else site
         return self.engine.launch(self.job, self.support, self.setup, site)
 
     def preview(self) -> Launch:
@@ -174,13 +204,19 @@ class Plan:
             "data_parallel": setup.copies,
             "pipeline_parallel": setup.stages,
             "speed": self.speed and asdict(self.speed),
+            "speculation": {
+                "methods": list(setup.speculation.methods),
+                "tokens": setup.speculation.tokens,
+                "why": setup.speculation.why,
+                "draft": self.draft and self.draft.model.to_json(),
+            },
             "cache_bits": setup.cache_bits,
             "cpu_layers": setup.cpu_layers,
             "cpu_expert_layers": setup.cpu_expert_layers,
             "command": list(self.preview().command),
             "install": [{"what": needs.summary, "bytes": needs.disk_bytes} for needs in self.to_install],
             "pins": list(needs.all_pins) if isinstance(needs, PythonNeeds) else [],
-            "download_bytes": self.model.origin.download_bytes,
+            "download_bytes": self.download_bytes,
             "lacks": sorted(self.engine.api.missing),
             "fallbacks": list(self.fallbacks),
             "model": self.model.to_json(),
@@ -194,7 +230,7 @@ class Plan:
                 "host": 0 if setup.device.kind == "cpu" else memory.host,
                 "shared_with_host": setup.device.integrated,
             },
-            "conversion": {"memory": self.recipe.memory_bytes, "disk": self.recipe.disk_bytes},
+            "conversion": asdict(self.conversion),
             "changes": [change.to_json() for change in self.changes],
             "warnings": list(self.warnings),
             "advice": [*self.warnings, *self.advice],

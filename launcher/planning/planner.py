@@ -91,7 +91,7 @@ def _other_settings(facts: Facts) -> Iterator[Settings]:
     trusting = asked.changed(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
     yield trusting
     groups = [("no_install", "offline"), ("context",), ("dtype",), ("devices",), ("cache_bits",)]
-    groups += [("cache_tokens",), ("concurrency",)]
+    groups += [("cache_tokens",), ("concurrency",), ("draft", "draft_revision")]
     yield from (asked.without_flags(*group) for group in groups)
     yield from (asked.changed(quantize=bits) for bits in ("8bit", "4bit"))
     last_groups = [("quantize",), ("backend", "engine_python"), ("strict",)]

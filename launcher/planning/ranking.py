@@ -171,7 +171,8 @@ def _idle_devices(plan: Plan) -> str | None:
         return None
     numbers = tuple(sorted(map(job.machine.accelerators.index, job.devices)))
     idle = f"{len(numbers)} cards are here, and the plan uses {used}"
-    facts = Facts((plan.model,), job.machine, job.settings.changed(devices=numbers), (), job.environments)
+    settings = job.settings.changed(devices=numbers)
+    facts = Facts((plan.model,), job.machine, settings, (), job.environments, draft=job.draft)
     with suppress(StokerError):
         wider = plan_with(plan.engine, plan.model, facts.with_settings(backend=plan.backend)).setup
         gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"

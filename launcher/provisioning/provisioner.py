@@ -13,6 +13,7 @@ from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.models.contradictions import require_matching_tokenizer
 from launcher.models.inspect import inspect_model
+from launcher.models.model import Model
 from launcher.models.source import Source
 from launcher.planning import replacements
 from launcher.planning.plan import Facts, Plan
@@ -79,32 +80,25 @@ class Provisioner:
         if taken.repo != asked.repo:
             replacements.remember(self.workspace.settings.home, str(asked.repo), str(taken.repo))
         while True:
-            origin = plan.model.origin
-            if origin.missing:
+            if any(part.model.origin.missing for part in plan.parts):
                 self._download(plan, partial(self._install_all, plan) if with_engine else lambda: None)
                 plan = self.plan()
                 continue
-            record_revision(origin)
+            for part in plan.parts:
+                record_revision(part.model.origin)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
-            with during("download"):
-                unverified = verified.unverified(origin, self.workspace.settings.home)
-            if repairs.repair_download(origin, {*unverified, *origin.damaged}, self.workspace):
-                self._after_download(plan, has_changed=True)
+            if any(map(self._verify, plan.parts)):
                 plan = self.plan()
                 continue
-            if plan.recipe.needs_copy:
-                repairs.discard_damaged_copy(plan.model_folder, self.workspace, only_if_written=True)
             try:
-                prepared = prepare(plan, self.workspace, partial(self.provide, plan=plan))
+                prepared, *_ = map(self._prepare_part, plan.parts)
             except ExceedsFloat16 as found:
                 self.facts = replace(
                     self.facts, past_failures=replace(self.facts.past_failures, exceeds_float16=str(found))
                 )
                 plan = self.plan()
                 continue
-            self.facts = replace(self.facts, prepared=self.facts.prepared | {prepared.path.name})
-            self._hold(prepared.path)
             for change in prepared.found_changes:
                 self.workspace.reporter.fact("Change", str(change))
             return replace(plan, changes=(*plan.changes, *prepared.found_changes)), prepared
@@ -133,9 +127,12 @@ class Provisioner:
         if error.phase not in ("prepare", "start") or find_cause(error.cause).remedy in NO_SIGNS_OF_DAMAGE:
             return False
         plan, is_repaired = self.latest_plan, self.repair_installs()
-        origin = plan.model.origin
         if is_repaired or error.cause not in SIGNS_OF_DAMAGE:
             return is_repaired
+        return any(map(self._repair_part, plan.parts))
+
+    def _repair_part(self, plan: Plan) -> bool:
+        origin = plan.model.origin
         is_unchecked = not origin.missing and self._is_unchecked(origin.identity)
         if is_repaired := is_unchecked and repairs.repair_download(origin, origin.hub_files, self.workspace):
             self._after_download(plan, has_changed=True)
@@ -157,6 +154,23 @@ class Provisioner:
     def forget_checks(self) -> None:
         self._checked.clear()
 
+    def _verify(self, plan: Plan) -> bool:
+        """Whether a file was damaged, and has been fetched again."""
+        origin = plan.model.origin
+        with during("download"):
+            unverified = verified.unverified(origin, self.workspace.settings.home)
+        if has_changed := repairs.repair_download(origin, {*unverified, *origin.damaged}, self.workspace):
+            self._after_download(plan, has_changed=True)
+        return has_changed
+
+    def _prepare_part(self, plan: Plan) -> Prepared:
+        if plan.recipe.needs_copy:
+            repairs.discard_damaged_copy(plan.model_folder, self.workspace, only_if_written=True)
+        prepared = prepare(plan, self.workspace, partial(self.provide, plan=plan))
+        self.facts = replace(self.facts, prepared=self.facts.prepared | {prepared.path.name})
+        self._hold(prepared.path)
+        return prepared
+
     def _hold(self, folder: Path) -> None:
         """Once, however often the engine restarts."""
         if (identity := (folder, folder.stat().st_ino)) not in self._held_folders:
@@ -174,19 +188,15 @@ class Provisioner:
 
     def _download(self, plan: Plan, meanwhile: Callable[[], None]) -> None:
         """The small files come first: they may show that the weights are not worth fetching."""
-        model, origin = plan.model, plan.model.origin
-        large = {origin.files.get(name) for name in (*model.weights.files, model.weights.projector) if name}
-        if small := [name for name in origin.missing if name not in large]:
-            download(origin, small, "Downloading the config and tokenizer", self.workspace)
-            if not self.facts.settings.force:
-                require_matching_tokenizer(model, Source.from_folder(origin.reference, origin.folder))
+        parts = [part for part in plan.parts if part.model.origin.missing]
+        weights = [(part.model.origin, self._download_small_files(part.model)) for part in parts]
         background = replace(self.workspace, cancelled=threading.Event())
-        weights = [name for name in origin.missing if name in large]
         installed = threading.Event()
 
         def fetch() -> None:
             try:
-                download(origin, weights, f"Downloading {origin.name}", background)
+                for origin, names in weights:
+                    download(origin, names, f"Downloading {origin.name}", background)
             except StokerError as error:
                 if not installed.is_set():
                     background.reporter.warn(f"{error.message} Finishing the install before giving up.")
@@ -202,7 +212,18 @@ class Provisioner:
         finally:
             background.cancelled.set()
             wait([fetching], STOP_SECONDS)
-        self._after_download(plan)
+        for part in parts:
+            self._after_download(part)
+
+    def _download_small_files(self, model: Model) -> list[str]:
+        """Returns the names of the large ones that are missing."""
+        origin = model.origin
+        large = {origin.files.get(name) for name in (*model.weights.files, model.weights.projector) if name}
+        if small := [name for name in origin.missing if name not in large]:
+            download(origin, small, "Downloading the config and tokenizer", self.workspace)
+            if not self.facts.settings.force:
+                require_matching_tokenizer(model, Source.from_folder(origin.reference, origin.folder))
+        return [name for name in origin.missing if name in large]
 
     def _after_download(self, plan: Plan, has_changed: bool = False) -> None:
         origin = plan.model.origin
@@ -210,7 +231,9 @@ class Provisioner:
         if model.weights.estimated or (has_changed and model.weights.format != "gguf"):
             pinned = self.facts.settings.changed(revision=origin.commit, offline=True)
             model = replace(inspect_model(str(origin.repo), pinned)[0], origin=model.origin)
-        if origin.repo == self.facts.models[0].origin.repo:
+        if plan.model is self.facts.draft:
+            self.facts = replace(self.facts, draft=model)
+        elif origin.repo == self.facts.models[0].origin.repo:
             self.facts = replace(self.facts, models=(model,))
         else:  # The original stays, in case no engine starts with this copy.
             self.facts = replace(self.facts, published=((model,),))
@@ -227,6 +250,8 @@ class Provisioner:
             reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
         if last is None or last.describe_capacity() != plan.describe_capacity():
             reporter.fact("Capacity", plan.describe_capacity())
+        if plan.setup.speculation != (last and last.setup.speculation) and plan.setup.speculation.methods:
+            reporter.fact("Drafting", plan.describe_speculation())
         for warning in plan.warnings if last is None else ():
             reporter.warn(warning)
         for change in plan.changes:

@@ -70,6 +70,7 @@ class Engine:
         self._stacks = StackDumper(site.scratch / "stacks")
         self._locks = LockWatch(builds, workspace, self._stacks, builder)
         self._watchdog = Watchdog(self._outside)
+        self._fatal: tuple[str, str] | None = None  # a line of its output, and its cause
         self._outside_root: psutil.Process | None = None
         self.upstream = _upstream(plan, site, launch)
 
@@ -159,6 +160,10 @@ class Engine:
                     raise self._stuck(
                         f"was not ready after {self._settings.start_timeout:g} s", "start-timeout"
                     )
+            if self._fatal:
+                line, cause = self._fatal
+                what = f"{self.plan.backend} did not start as planned"
+                raise explain_failure(what, self.process, cause, [line], diagnose=False)
             if work.done():
                 return work.result()
 
@@ -195,6 +200,9 @@ class Engine:
     def _on_line(self, line: str) -> None:
         self._watchdog.note_line(line)
         self._reporter.engine_output(line)
+        for text, cause in self._launch.fatal_output.items():
+            if text in line:
+                self._fatal = line, cause
 
     def _outside(self) -> list[psutil.Process]:
         with suppress(psutil.Error, ValueError):

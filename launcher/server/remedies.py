@@ -35,6 +35,8 @@ class Remedies:
                 return changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}."
             if retry and retry.needs_source_build and not plan.needs_source_build and not retry.environment:
                 return changed, f"Trying again with a newer {plan.backend}, built from source."
+        if error.scope == "engine" and error.phase == "start" and _uses_heads_unasked(plan):
+            return facts.with_settings(no_speculation=True), "Trying again without speculation."
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
             return None
         following = _plan(changed := _without_engine(error, plan, facts))
@@ -56,6 +58,11 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[tuple[
         following = _plan(changed := _without_engine(doubt, plan, facts))
         if following and not following.model.origin.missing:
             yield changed, f"Trying {following.backend} instead."
+
+
+def _uses_heads_unasked(plan: Plan) -> bool:
+    speculation = plan.setup.speculation
+    return "mtp" in speculation.methods and not (speculation.by_arguments or plan.job.settings.strict)
 
 
 def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:

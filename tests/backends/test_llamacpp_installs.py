@@ -134,7 +134,9 @@ def retried(model, profile, cause):
 
 def test_a_model_that_the_ready_build_cannot_load_gets_a_build_from_source(models):
     first, second = retried(models["8B"], "arc-b580", "architecture-unsupported")
-    assert (first.needs_source_build, second.needs_source_build, second.setup) == (False, True, first.setup)
+    assert (first.needs_source_build, second.needs_source_build) == (False, True)
+    assert (first.setup.speculation.methods, second.setup.speculation.methods) == ((), ("ngram",))
+    assert second.describe() == first.describe()
     assert "serve install llamacpp --from-source" in str(
         run("plan", models["70B"], "--profile", "rtx-3090", "--no-install", "--json").error["fix"]
     )

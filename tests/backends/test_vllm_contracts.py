@@ -8,7 +8,7 @@ from launcher.backends.vllm import parsers
 from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
 from support.cache_shapes import CACHE_SHAPES
 from support.contracts import ask, real_engine
-from support.models import SEVEN_B, write_model, write_thinking_model
+from support.models import SEVEN_B, with_prediction_head, write_model, write_thinking_model
 
 from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 QWEN = {**SEVEN_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 2}
 VISION = {**QWEN, "architectures": ["LlavaForConditionalGeneration"], "vision_config": {"hidden_size": 64}}
+HEADED = "Qwen3_5ForCausalLM"
 SETUPS = {
     "one request": {"profile": "h100", "context": 8192, "concurrency": 1},
     "short requests": {"profile": "h100", "context": 2000, "concurrency": 8},
@@ -53,6 +54,15 @@ def caches_to_size(release, folder):
         model = write_model(folder / architecture, **config)
         plans |= {f"{architecture}, {name}": plan(release, model, **given) for name, given in SETUPS.items()}
     plans["8-bit cache"] = plan(release, folder / "Gemma3ForCausalLM", profile="h100", cache_bits=8)
+    small = {**CACHE_SHAPES["LlamaForCausalLM"], "num_hidden_layers": 4, "num_key_value_heads": 4}
+    draft = write_model(folder / "draft", **small, torch_dtype="bfloat16")
+    plans["draft"] = plan(release, folder / "LlamaForCausalLM", profile="h100", draft=str(draft))
+    if release is NEWEST:
+        config = {**CACHE_SHAPES[HEADED], "architectures": [HEADED], "torch_dtype": "bfloat16"}
+        headed = with_prediction_head(write_model(folder / "headed", **config))
+        plans |= {
+            f"heads, {n}": plan(release, headed, **SETUPS[n]) for n in ("one request", "short requests")
+        }
     return plans
 
 

@@ -95,6 +95,14 @@ def write_model(folder, chat_template="{{ messages }}", **changes):
     return folder
 
 
+def with_prediction_head(folder):
+    config = json.loads((folder / "config.json").read_text())
+    head = {"mtp.layers.0.mlp.weight": ("BF16", [config["intermediate_size"], config["hidden_size"]])}
+    write_safetensors(folder / "model.safetensors", tensors_of(config) | head)
+    (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+    return folder
+
+
 def write_thinking_model(folder, **changes):
     """It calls tools, and thinks only if it is told to."""
     template = "{{ messages }}{# <tool_call> #}{{ '<think>' if enable_thinking else '</think>' }}"

@@ -176,6 +176,20 @@ def make_full_size(tokenizer_from, folder, config):
     shutil.copyfile(Path(tokenizer_from, "tokenizer_config.json"), Path(folder, "tokenizer_config.json"))
 
 
+def make_with_prediction_head(tokenizer_from, folder, config):
+    """A random Qwen3.5. Its head is a copy of the last layer that reads only the token, and is often right."""
+    make_full_size(tokenizer_from, folder, config)
+    config = json.loads(Path(folder, "config.json").read_text())
+    weights, hidden = load_all(folder), config["hidden_size"]
+    last = f"layers.{config['num_hidden_layers'] - 1}."
+    head = {f"layers.0.{name.partition(last)[2]}": weights[name].clone() for name in weights if last in name}
+    head["fc.weight"] = torch.eye(hidden, 2 * hidden)
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"{name}.weight"] = torch.zeros(hidden)
+    save_file(weights | {f"mtp.{name}": head[name] for name in head}, Path(folder, "model.safetensors"))
+    Path(folder, "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+
+
 def make_quantized(source, folder, method):
     """Rounds each linear layer to 8 bits, in the layout that the method's own tools write."""
     weights = {}

@@ -182,8 +182,20 @@ def _layers_of(config, stage):
     with mock.patch.multiple(parallel_state, **groups), set_current_vllm_config(config):
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
             initialize_model(config)
+            if guessing := config.speculative_config:
+                _add_guessing_layers(config, guessing.draft_model_config)
         vllm.platforms.current_platform.update_block_size_for_backend(config)
         return (attn_utils.get_kv_cache_layer_configs if IS_NEWEST else attn_utils.get_kv_cache_spec)(config)
+
+
+def _add_guessing_layers(config, draft):
+    """A draft model or the prediction heads. Their layers register with the model's own."""
+    from vllm.config import replace
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    is_own_model = config.speculative_config.method == "draft_model"
+    own = replace(config, model_config=draft) if is_own_model else config
+    initialize_model(own, model_config=draft, prefix="draft_model" if is_own_model else "")
 
 
 if __name__ == "__main__":
