@@ -83,6 +83,7 @@ class LlamaCpp(Backend):
             installs_unasked=converter is None or not on_cpu,
             notes=tuple(_notes(job, found)),
             speculations=speculation.choices(job, is_recent, slots),
+            install_minutes=built.minutes if built else 0,
         )
 
     def overrides(self, job: Job) -> Overrides:

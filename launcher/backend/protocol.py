@@ -84,8 +84,8 @@ class Support:
     pipelines: bool = False  # it follows `Setup.stages`
     runs_copies: bool = False  # it follows `Setup.copies`
     unusable_bytes: int = 0  # of each device's free memory, which the engine cannot get
-    # Best first. The job is fitted with the last, and gets an earlier one if that costs it nothing.
-    speculations: tuple[Speculation, ...] = (Speculation(),)
+    speculations: tuple[Speculation, ...] = (Speculation(),)  # best first; the job is fitted with the last
+    install_minutes: float = 0  # if not `installs_unasked`: a download about this long installs it anyway
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,7 @@ class Launch:
     cleanup: tuple[str, ...] = ()  # run when the engine ends, even if the launcher was killed
     pid_command: tuple[str, ...] = ()  # prints the pid of work that runs outside our process tree
     parses_reasoning: bool = False  # if not, the gateway separates it from the answer
-    # Text in its output that fails the start although the engine would go on, each with its cause.
-    fatal_output: Mapping[str, str] = field(default_factory=dict)
+    fatal_output: Mapping[str, str] = field(default_factory=dict)  # text that fails a start, and its cause
 
 
 class Backend(ABC):

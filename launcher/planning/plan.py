@@ -27,6 +27,7 @@ from launcher.planning.speed import Speed
 from launcher.settings import Settings
 
 SCHEMA = 1
+LEAST_HIDDEN_SHARE = 2 / 3  # of an install's time, which a download must cover
 METHOD_NAMES = {"ngram": "n-gram lookup", "mtp": "prediction heads", "custom": "the engine's own method"}
 
 
@@ -91,6 +92,7 @@ class Plan:
     warnings: tuple[str, ...] = ()
     lesson: Lesson = field(default_factory=Lesson)  # from earlier starts
     draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
+    faster: "Plan | None" = None  # with an engine that is installed only during a long download
 
     @property
     def backend(self) -> str:
@@ -145,6 +147,11 @@ class Plan:
     def awaits_install_request(self) -> bool:
         """The engine is missing, and takes too long to install unasked."""
         return self.environment is None and not self.support.installs_unasked
+
+    @property
+    def download_seconds_for_install(self) -> float:
+        """A download of this length is worth installing the engine unasked."""
+        return 60 * self.support.install_minutes * LEAST_HIDDEN_SHARE
 
     @property
     def needs_source_build(self) -> bool:

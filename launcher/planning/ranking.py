@@ -73,10 +73,12 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
     best, *others = sorted(
         plans, key=lambda plan: (plan.compromise, bool(plan.to_install), _slowness(plan, plans))
     )
+    fastest = _fastest_installable(best, [*others, *on_request])
+    best = replace(best, faster=fastest if _may_install_meanwhile(fastest, best) else None)
     return replace(
         best,
         reason=_reason(best, others, facts.settings),
-        advice=tuple(_advice(best, [*others, *on_request], facts)),
+        advice=tuple(_advice(best, fastest, facts)),
         fallbacks=() if facts.settings.strict else tuple(plan.backend for plan in others),
         rejected=tuple(rejected),
     )
@@ -181,11 +183,24 @@ def _idle_devices(plan: Plan) -> str | None:
     return f"{idle}: the others can serve another model, with --devices."
 
 
-def _advice(best: Plan, others: list[Plan], facts: Facts) -> Iterator[str]:
+def _fastest_installable(best: Plan, others: list[Plan]) -> Plan:
     installable = [other for other in others if other.compromise <= best.compromise and other.to_install]
-    fastest = min([best, *installable], key=lambda plan: _slowness(plan, [best, *others]))
-    if fastest is not best:
+    return min([best, *installable], key=lambda plan: _slowness(plan, [best, *others]))
+
+
+def _may_install_meanwhile(fastest: Plan, best: Plan) -> bool:
+    settings = best.job.settings
+    if fastest is best or settings.engine_args or settings.engine_python:  # Those are meant for `best`.
+        return False
+    return bool(fastest.awaits_install_request and fastest.support.install_minutes and best.download_bytes)
+
+
+def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
+    if fastest.backend != best.backend:
         yield f"{fastest.backend} would be faster: serve install {fastest.backend}"
+    if best.faster:
+        length = f"{best.faster.download_seconds_for_install:.0f} s"
+        yield f"If the download takes {length} or more, `serve` installs {fastest.backend} meanwhile."
     usual = min(PERSONAL_CONCURRENCY, best.support.most_concurrency or PERSONAL_CONCURRENCY)
     if best.setup.concurrency < usual and not best.job.settings.asked_concurrency:
         yield f"--concurrency {usual} would serve more requests at once, at a cost in context or bits."

@@ -1,14 +1,13 @@
 """Gets everything that a plan needs onto the disk: the engine, the model, and its prepared copy."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from launcher.backend import Environment, Needs
+from launcher.backend import Change, Environment, Needs
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.models.contradictions import require_matching_tokenizer
@@ -22,6 +21,7 @@ from launcher.planning.published import MEMORY_CAUSES
 from launcher.process.probe import in_background
 from launcher.provisioning import repairs, verified
 from launcher.provisioning.download import download, record_revision
+from launcher.provisioning.download_time import seconds_left
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.prepare import Prepared, prepare
 from launcher.units import GIB
@@ -81,7 +81,7 @@ class Provisioner:
             replacements.remember(self.workspace.settings.home, str(asked.repo), str(taken.repo))
         while True:
             if any(part.model.origin.missing for part in plan.parts):
-                self._download(plan, partial(self._install_all, plan) if with_engine else lambda: None)
+                self._download(plan, with_engine)
                 plan = self.plan()
                 continue
             for part in plan.parts:
@@ -186,7 +186,24 @@ class Provisioner:
         for needs in plan.to_install:
             self.provide(needs, plan)
 
-    def _download(self, plan: Plan, meanwhile: Callable[[], None]) -> None:
+    def _install_faster(self, plan: Plan, fetching: Future[None]) -> None:
+        """If the download hides most of that. The next plan then finds it installed, and takes it."""
+        if not (faster := plan.faster):
+            return
+        reporter, seconds = (
+            self.workspace.reporter,
+            seconds_left([p.model.origin for p in plan.parts], fetching),
+        )
+        if seconds < faster.download_seconds_for_install:
+            return
+        why = f"the download takes another {seconds:.0f} s or so, which leaves time to install it"
+        reporter.fact("Change", str(Change("engine", plan.backend, faster.backend, why)))
+        try:
+            self._install_all(faster)
+        except StokerError as error:
+            reporter.warn(f"{error.message}\nGoing on with {plan.backend}.")
+
+    def _download(self, plan: Plan, with_engine: bool) -> None:
         """The small files come first: they may show that the weights are not worth fetching."""
         parts = [part for part in plan.parts if part.model.origin.missing]
         weights = [(part.model.origin, self._download_small_files(part.model)) for part in parts]
@@ -204,7 +221,9 @@ class Provisioner:
 
         fetching = in_background(fetch)
         try:
-            meanwhile()
+            if with_engine:
+                self._install_all(plan)  # First: it shares the line, and the faster engine may need it too.
+                self._install_faster(plan, fetching)
             installed.set()
             while not wait([fetching], 0.25).done:  # A signal may reach another thread, and wake only that.
                 pass

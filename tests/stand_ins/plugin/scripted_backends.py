@@ -17,6 +17,24 @@ class Present:
         return Environment(Path(sys.executable), {"torch": "2.13.0", "python": "3"})
 
 
+class Built:
+    """Takes SCRIPTED_BUILD_MINUTES, by its own word."""
+
+    summary, disk_bytes = "a build", 0
+
+    def pick(self, job):
+        return next((found for found in job.environments if "built" in found.packages), None)
+
+    def future_executable(self, home):
+        return Path(sys.executable)
+
+    def install(self, workspace):
+        (workspace.folder() / "build-began").touch()
+        if os.environ.get("SCRIPTED_BUILD_FAILS"):
+            raise StokerError("install-failed", "The compiler crashed.")
+        return Environment(Path(sys.executable), {"built": "1"})
+
+
 class Copier:
     """A converter that copies the weights, slowly."""
 
@@ -41,6 +59,8 @@ class Scripted(Backend):
     def support(self, job):
         if os.environ[self.name.upper()] == "absent":
             raise StokerError("device-unsupported", "This test leaves it out.", "None.")
+        if self.name == "scripted" and (minutes := os.environ.get("SCRIPTED_BUILD_MINUTES")):
+            return Support(Built(), installs_unasked=False, install_minutes=float(minutes))
         steps = os.environ.get("SCRIPTED_STEPS", "").split()
         real = PythonNeeds("scripted", ("sample-kernels==1",), (), None, sys.version_info[:2], None, 0, True)
         converter = Copier() if "convert" in steps else None

@@ -1,0 +1,34 @@
+"""How long a running download will still take. Nothing but watching it can tell."""
+
+import time
+from collections.abc import Collection
+from concurrent.futures import Future, wait
+
+from launcher.models.hub_cache import received_parts, storage_of
+from launcher.models.model import Origin
+
+WATCH_SECONDS = 3
+
+
+def seconds_left(origins: Collection[Origin], fetching: Future[None]) -> float:
+    """At the speed of the next few seconds in which bytes arrive. 0 if it ends before that."""
+    before, since = _bytes_left(origins), None
+    while not wait([fetching], 0.25).done:
+        left, now = _bytes_left(origins), time.monotonic()
+        if since is None:  # Connecting, or a pause that the Hub asks for, says nothing about the line.
+            before, since = left, now if left < before else None
+        elif now - since >= WATCH_SECONDS and left < before:
+            return left * (now - since) / (before - left)
+    return 0
+
+
+def _bytes_left(origins: Collection[Origin]) -> int:
+    left = 0
+    for origin in origins:
+        repo = str(origin.repo)
+        for name in origin.missing:
+            file = origin.hub_files[name]
+            received = sum(received_parts(repo, file.blob))
+            if not ((storage_of(repo) / "blobs" / file.blob).exists() or (origin.folder / name).exists()):
+                left += file.size - received
+    return left
