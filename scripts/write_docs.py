@@ -24,8 +24,8 @@ ROOT = Path(__file__).parents[1]
 SERVE = Path(sys.executable).with_name("serve")
 COMMON = {"as_json", "verbose", "config"}
 PROTOCOL_CLASSES = """
-    Backend Job Support Setup Memory Pace Overrides EngineArguments Site Launch Api TokenRoutes Change
-    Environment Needs PythonNeeds Converter Workspace
+    Backend Job Support Setup Speculation Memory Pace Overrides EngineArguments Site Launch Api
+    TokenRoutes Change Environment Needs PythonNeeds Converter Workspace
 """.split()
 CASES = {
     "facebook--opt-1.3b": (
