@@ -14,7 +14,7 @@ SCHEDULING = {
     "slot_sched.select(get_slot_infos(), task, get_task_lora(task))": "stoker_select_slot(task)",
     "void pre_decode() {": "{} stoker_share_prefixes();",
     "// check if this is a child slot": "if (stoker_slots[slot.id].is_waiting) return; {}",
-    "slot.get_n_draft_max()": "std::min({}, stoker_draft_limit(slot))",
+    "slot.get_n_draft_max()": "std::min({}, stoker_draft_limit())",
 }
 # Upstream's two functions get new names, and ours take their place.
 FREE_CORES = {
@@ -23,20 +23,28 @@ FREE_CORES = {
     ),
     "enum ggml_status ggml_graph_compute(": "static enum ggml_status stoker_compute(",
 }
-PATCHES = (
-    ("tools/server/server-context.cpp", "scheduling.inc", SCHEDULING),
-    ("ggml/src/ggml-cpu/ggml-cpu.c", "free_cores.inc", FREE_CORES),
-)
+LOOKUP = {
+    "struct common_speculative_impl_ngram_simple :": '#include "lookup.inc"\n{}',
+    "common_ngram_simple_draft(": "stoker_look_up(",
+}
+SHORTEST_MATCH = {"common_params_speculative_ngram_map ngram_simple": "{} = {{4}}"}
+EDITS = {
+    "tools/server/server-context.cpp": SCHEDULING,
+    "ggml/src/ggml-cpu/ggml-cpu.c": FREE_CORES,
+    "common/speculative.cpp": LOOKUP,
+    "common/common.h": SHORTEST_MATCH,
+}
 
 
 def patched_copy(tree: Path, copy: Path) -> Path:
     shutil.copytree(tree, copy)
-    for name, addition, edits in PATCHES:
+    for name, edits in EDITS.items():
         source = copy / name
         text = source.read_text(encoding="utf-8")
         for place, edit in edits.items():
             before, after = text.split(place)  # The source is pinned, and has each place once.
             text = before + edit.format(place) + after
         source.write_text(text, encoding="utf-8")
-        shutil.copy(NATIVE / addition, source.parent)
+        for addition in NATIVE.glob("*.inc"):
+            shutil.copy(addition, source.parent)
     return copy

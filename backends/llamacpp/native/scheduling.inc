@@ -6,17 +6,12 @@
 static constexpr int STOKER_WORTH_WAITING = 32;  // tokens that a prompt must gain, to wait for another
 static constexpr int STOKER_REPLY_OPENER  = 4;   // tokens at a prompt's end that the next turn may lack: <think>
 static constexpr int STOKER_WORTH_SAVING  = 16;  // a slot goes to main memory if 1/16 of it is in no other slot
-static constexpr int STOKER_FIRST_DRAFT   = 8;
 static constexpr int STOKER_STEP_DRAFTS   = 64;  // tokens, for all slots together
 
 struct stoker_slot_state {
     int  id_task    = -1;
     int  n_prompt   = 0;
     bool is_waiting = false;
-
-    int      draft_limit = STOKER_FIRST_DRAFT;
-    uint64_t n_drafted   = 0;
-    uint64_t n_accepted  = 0;
 };
 std::map<int, stoker_slot_state> stoker_slots;  // by slot id
 
@@ -199,19 +194,9 @@ bool stoker_is_being_read(const server_slot & slot) {
     });
 }
 
-// A rejected token costs as much as an accepted one, so drafts grow only while they are accepted whole.
-int stoker_draft_limit(const server_slot & slot) {
-    auto & state = stoker_slots[slot.id];
-    const int n_drafted  = slot.stats.n_draft_tokens - state.n_drafted;
-    const int n_accepted = slot.stats.n_draft_accepted - state.n_accepted;
-    if (n_drafted > 0) {
-        state.draft_limit = n_accepted < n_drafted ? std::max(3, n_accepted)
-                                                   : std::min(STOKER_STEP_DRAFTS, 2 * state.draft_limit);
-    }
-    state.n_drafted  = slot.stats.n_draft_tokens;
-    state.n_accepted = slot.stats.n_draft_accepted;
-    const int n_generating = std::count_if(slots.begin(), slots.end(), [](const server_slot & other) {
-        return other.state == SLOT_STATE_GENERATING;
+// With many requests a step is no longer bound by memory, and guesses take the others' time.
+int stoker_draft_limit() const {
+    return STOKER_STEP_DRAFTS / std::count_if(slots.begin(), slots.end(), [](const server_slot & slot) {
+        return slot.state == SLOT_STATE_GENERATING;
     });
-    return std::min(state.draft_limit, STOKER_STEP_DRAFTS / n_generating);
 }
