@@ -1,16 +1,15 @@
-"""`serve` on llama.cpp beside bare llama-server, Ollama and `transformers serve`, all at 16 bits.
+"""`serve` on llama.cpp beside llama-server, Ollama and `transformers serve`, on the same GGUF file.
 
-Needs `ollama` on PATH. Give sizes, such as 360M, to run only those.
+Needs `ollama` and `cmake` on PATH. Name cases, such as 360M, to run only those.
 """
 
-import os
 import statistics
-import subprocess
 import sys
 from collections import defaultdict, namedtuple
 from contextlib import ExitStack
 from pathlib import Path
 
+import workloads
 from harness import (
     PAGE,
     commands,
@@ -18,9 +17,7 @@ from harness import (
     launched,
     note,
     peak_of_tree,
-    post_all,
     publish,
-    question,
     ratio,
     smollm,
     summary,
@@ -28,141 +25,142 @@ from harness import (
     tokens_per_second,
     verdict,
 )
+from peer_servers import Server, ollama, on_free_port, upstream_llama_server
 from transformers_engine import peer_command
 
 from launcher.server.site import free_port
 
-Server = namedtuple("Server", "command url model env", defaults=[None])
+Case = namedtuple("Case", "size flags repeats")
 
-REPEATS = {"360M": 3, "1.7B": 2}
-TURNS = {"360M": 8, "1.7B": 2}  # single requests in each repeat
-LONG_PROMPT = "The quick brown fox jumps over the lazy dog. " * 97  # 1000 tokens, with the template
-TARGETS = {"Ollama": (1.1, 2.5), "transformers serve": (2.5, 6), "llama-server": (0.97, 1.15)}
-COLUMNS = {
+TITLES = {
     "first": "First answer, s",
-    "prompt": "First token of 1000, s",
-    1: "1 client, tokens/s",
-    8: "8 clients, tokens/s",
+    "conversations": "Four conversations, s",
+    "edit": "The edit, tokens/s",
+    "prose": "1 client, tokens/s",
+    "eight": "8 clients, tokens/s",
+    "long": "First token of 4,000, s",
+    "busy": "Beside a busy core, % of idle",
     "memory": "Peak memory, GB",
+}
+WORK = {
+    "conversations": workloads.conversations_seconds,
+    "edit": workloads.edit_tokens_per_second,
+    "prose": lambda url, model, seed: tokens_per_second(url, model, 1, first=seed % 8),
+    "eight": lambda url, model, seed: tokens_per_second(url, model, 8),
+    "long": workloads.long_prompt_seconds,
+    "busy": workloads.percent_beside_a_busy_core,
+}
+CASES = {
+    "360M": Case("360M", (), {"conversations": 3, "edit": 3, "prose": 12, "eight": 3, "long": 1, "busy": 1}),
+    "4bit": Case("360M", ("--quantize", "4bit"), {"conversations": 1, "edit": 1, "prose": 12, "eight": 3}),
+}
+BARE, TUNED, OLLAMA, TUNED_OLLAMA = "llama-server", "llama-server, tuned", "Ollama", "Ollama, tuned"
+TORCH = "transformers serve"  # It reads no GGUF file, and is too slow for the longer work.
+TUNING = "--parallel 8 --kv-unified --no-cache-idle-slots --spec-type ngram-simple".split()
+# The work, the peers whose best counts, and the ratio to reach. For the conversations, less is better.
+TARGETS = {
+    "360M": [
+        ("conversations", (BARE, TUNED, OLLAMA, TUNED_OLLAMA), 0.7),
+        ("edit", (OLLAMA, TUNED_OLLAMA), 2),
+        ("eight", (TUNED_OLLAMA,), 1.15),
+        ("eight", (BARE,), 1.15),
+        ("eight", (TORCH,), 6),
+        ("prose", (BARE,), 0.95),
+        ("prose", (OLLAMA, TUNED_OLLAMA), 1.1),
+        ("prose", (TORCH,), 2.5),
+    ],
+    "4bit": [("prose", (BARE,), 0.95)],
 }
 
 
-def servers(size):
-    """By name: the command, the URL, the model's name in requests, and variables."""
-    folder, llama_server = smollm(size), engines.install("llamacpp")
-    gguf = Path(commands.succeed("prepare", folder, "--backend", "llamacpp")["path"], "model.gguf")
-    ports = [free_port() for _ in range(4)]
-    urls = [f"http://127.0.0.1:{port}" for port in ports]
-    ollama = {"OLLAMA_HOST": urls[2], "OLLAMA_MODELS": str(commands.CACHE / "ollama"), "OLLAMA_NO_CLOUD": "1"}
-    import_into_ollama(gguf, size.lower(), ollama)
-    return {
-        "serve": Server([commands.SERVE, folder, "--port", ports[0]], urls[0], "any"),
-        "llama-server": Server([llama_server, "--model", gguf, "--port", ports[1]], urls[1], "any"),
-        "Ollama": Server(["ollama", "serve"], urls[2], size.lower(), ollama),
-        "transformers serve": Server(peer_command(folder, ports[3]), urls[3], str(folder)),
+def servers(case):
+    engines.install("llamacpp", "--from-source")
+    folder, upstream = smollm(case.size), upstream_llama_server()
+    prepared = commands.succeed("prepare", folder, "--backend", "llamacpp", *case.flags)["path"]
+    gguf = Path(prepared, "model.gguf")
+    found = {
+        "serve": on_free_port(commands.SERVE, folder, *case.flags),
+        BARE: on_free_port(upstream, "--model", gguf),
+        TUNED: on_free_port(upstream, "--model", gguf, *TUNING),
+        OLLAMA: ollama(gguf),
+        TUNED_OLLAMA: ollama(gguf, OLLAMA_NUM_PARALLEL="8"),
     }
+    if not case.flags:
+        port = free_port()
+        found[TORCH] = Server(peer_command(folder, port), f"http://127.0.0.1:{port}", str(folder))
+    return found
 
 
-def import_into_ollama(gguf, name, env):
-    env, recipe = {**os.environ, **env}, commands.CACHE / "Modelfile"
-    chatml = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
-    system = (
-        "You are a helpful AI assistant named SmolLM, trained by Hugging Face"  # as in the model's template
-    )
-    recipe.write_text(f'FROM {gguf}\nTEMPLATE """{chatml}"""\nSYSTEM {system}\n')
-    with subprocess.Popen(
-        ["ollama", "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as daemon:
-        try:
-            commands.eventually(
-                lambda: not subprocess.run(["ollama", "list"], env=env, capture_output=True).returncode
-            )
-            subprocess.run(["ollama", "create", name, "-f", recipe], env=env, check=True, capture_output=True)
-        finally:
-            daemon.terminate()
-
-
-def measure(size):
-    contenders = servers(size)
+def measure(case):
+    """The machine's speed drifts by more than the targets allow, so the servers stay up and take turns."""
+    contenders = servers(case)
     results = {name: defaultdict(list) for name in contenders}
-    for _ in range(REPEATS[size]):
-        for name, server in contenders.items():
-            measure_alone(server, results[name])
-        measure_in_turns(contenders, results, TURNS[size])
-        note(size, results)
+    for name, server in [*contenders.items()] * 3:
+        with launched(*server) as (_, seconds):
+            results[name]["first"].append(seconds)
+    with ExitStack() as running:
+        processes = {name: running.enter_context(launched(*server))[0] for name, server in contenders.items()}
+        for work, repeats in case.repeats.items():
+            for seed in range(repeats):
+                for name, server in contenders.items():
+                    if name != TORCH or (work in ("prose", "eight") and 3 * seed < repeats):
+                        results[name][work].append(WORK[work](server.url, server.model, seed))
+            note(work, {name: result[work] for name, result in results.items()})
+        for name, process in processes.items():
+            results[name]["memory"].append(peak_of_tree(process) / 1e9)
     return results
 
 
-def measure_alone(server, result):
-    with launched(*server) as (process, seconds):
-        result["first"].append(seconds)
-        result[8].append(tokens_per_second(server.url, server.model, 8))
-        long_question = {"model": server.model, **question(LONG_PROMPT, 1)}
-        result["prompt"].append(post_all(f"{server.url}/v1/chat/completions", [long_question])[1])
-        result["memory"].append(peak_of_tree(process) / 1e9)
+def figures(results):
+    def cell(values):
+        return summary(values) if values[1:] else f"{values[0]:.1f}" if values else "-"
+
+    rows = (
+        [title, *(cell(result[work]) for result in results.values())]
+        for work, title in TITLES.items()
+        if results["serve"][work]
+    )
+    return table(["", *results], *rows)
 
 
-def measure_in_turns(contenders, results, turns):
-    """One client's speed drifts by more than the targets allow, so the servers take one request each in turn."""
-    with ExitStack() as running:
-        for server in contenders.values():
-            running.enter_context(launched(*server))
-        for topic in range(turns):
-            for name, server in contenders.items():
-                results[name][1].append(tokens_per_second(server.url, server.model, 1, first=topic))
+def verdicts(results, targets):
+    ours, rows = results["serve"], []
+    for work, peers, target in targets:
+        is_time = work == "conversations"
+        value, best = (max if is_time else min)((ratio(ours[work], results[p][work]), p) for p in peers)
+        rows.append([TITLES[work].partition(",")[0], best, verdict(value, target, at_most=is_time)])
+    if ours["busy"]:
+        later = statistics.median(ours["first"]) - statistics.median(results[BARE]["first"])
+        rows.append(["Beside a busy core", "its idle speed", verdict(ratio(ours["busy"], [100]), 0.4)])
+        rows.append(["First answer, seconds later", BARE, verdict(later, 1.5, at_most=True)])
+    return table(["`serve`", "Against", "Ratio (target)"], *rows)
 
 
 def chart(results):
-    medians = [
-        (f"{name}, {clients} client{'s' * (clients > 1)}", statistics.median(result[clients]))
-        for clients in (1, 8)
-        for name, result in results.items()
-    ]
-    scale, bars = 380 / max(value for _, value in medians), []
-    for row, (label, value) in enumerate(medians):
-        top, colour = (
-            34 + 24 * row + 12 * (row >= len(results)),
-            "#d9480f" if label.startswith("serve") else "#868e96",
-        )
-        bars.append(
-            f'<text x="205" y="{top + 13}" text-anchor="end">{label}</text>'
-            f'<rect x="215" y="{top}" width="{value * scale:.0f}" height="18" fill="{colour}"/>'
-            f'<text x="{221 + value * scale:.0f}" y="{top + 13}">{value:.0f}</text>'
-        )
-    frame = '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="250" font-family="sans-serif" font-size="13">'
-    title = '<rect width="640" height="250" fill="white"/><text x="215" y="20" font-weight="bold">Tokens a second</text>'
-    return "\n".join([frame, title, *bars, "</svg>\n"])
+    parts, top = [], 0
+    for work in ("conversations", "edit", "eight"):
+        medians = {name: statistics.median(found[work]) for name, found in results.items() if found[work]}
+        parts.append(f'<text x="160" y="{top + 24}" font-weight="bold">{TITLES[work]}</text>')
+        top += 32
+        for name, value in medians.items():
+            width, colour = 430 * value / max(medians.values()), "#d9480f" if name == "serve" else "#868e96"
+            parts.append(
+                f'<text x="150" y="{top + 13}" text-anchor="end">{name}</text>'
+                f'<rect x="160" y="{top}" width="{width:.0f}" height="16" fill="{colour}"/>'
+                f'<text x="{166 + width:.0f}" y="{top + 13}">{value:.0f}</text>'
+            )
+            top += 20
+    size = f'width="640" height="{top + 10}"'
+    frame = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([frame, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
 def main():
-    for size in [size for size in REPEATS if size in sys.argv] or REPEATS:
-        results = measure(size)
-        ours = results["serve"]
-        blocks = [
-            table(
-                ["", *COLUMNS.values()],
-                *([name, *(summary(result[key]) for key in COLUMNS)] for name, result in results.items()),
-            )
-        ]
-        if size == "360M":
-            rows = [
-                [
-                    name,
-                    *(
-                        verdict(ratio(ours[n], results[name][n]), target)
-                        for n, target in zip((1, 8), targets, strict=True)
-                    ),
-                ]
-                for name, targets in TARGETS.items()
-            ]
-            later = statistics.median(ours["first"]) - statistics.median(results["llama-server"]["first"])
-            blocks += [
-                table(["`serve` against", "1 client (target)", "8 clients (target)"], *rows),
-                f"Seconds that a warm start answers after bare llama-server: {verdict(later, 1.5, True)}.",
-            ]
-            if "--write" in sys.argv:
-                PAGE.with_name("peers.svg").write_text(chart(results))
-        publish(f"peers {size}", *blocks)
+    for name in [name for name in CASES if name in sys.argv] or CASES:
+        results = measure(CASES[name])
+        publish(f"peers {name}", figures(results), verdicts(results, TARGETS[name]))
+        if name == "360M" and "--write" in sys.argv:
+            PAGE.with_name("peers.svg").write_text(chart(results))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from harness import TOPICS, post_all, question
+from harness import TOPICS, post_all, question, tokens_per_second
 
 USERS, TURNS, REPLY_TOKENS = 4, 4, 12
 CODE = '''def summarise_orders(orders, tax_rate):
@@ -81,6 +81,14 @@ def long_prompt_seconds(url, model, seed):
 def first_token_seconds(url, model, messages):
     body = {"model": model, "messages": messages, "max_tokens": 1, "temperature": 0}
     return post_all(f"{url}/v1/chat/completions", [body])[1]
+
+
+def percent_beside_a_busy_core(url, model, seed):
+    """Of one client's speed on the idle machine. The client pauses first, as a person would."""
+    idle = tokens_per_second(url, model, 1, first=seed)
+    with busy_core():
+        time.sleep(1)
+        return 100 * tokens_per_second(url, model, 1, first=seed + 1) / idle
 
 
 @contextmanager
