@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.backend import LayerCache, Model, RecurrentState, Setup
 
@@ -34,7 +34,7 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> C
         layers[_Kind("state", _state_bytes(state, model, setup))].append(state.layer)
     if not any(kind.size for kind in layers):
         return Cache(0, 0)
-    groups = _groups(layers)
+    groups = _groups(_merged(layers) if setup.stages * setup.nodes == 1 else layers)
     width = _layers_in_a_block(groups, model, setup)
     kinds = [kind for kind, _ in groups]
     state_groups = sum(kind.name == "state" for kind in kinds)
@@ -60,6 +60,15 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> C
     if state_groups:  # Its blocks are far larger already.
         return usual
     return Cache(usual.one_request, max(usual.total, with_blocks_of(LARGEST_BLOCK_TOKENS).total))
+
+
+def _merged(layers: dict[_Kind, list[int]]) -> dict[_Kind, list[int]]:
+    """Layers that differ only in width, as a draft's do, form one group, in which each keeps its size."""
+    if len({(kind.name, kind.window) for kind in layers}) > 1:
+        return layers
+    every = [layer for alike in layers.values() for layer in alike]
+    mean = math.ceil(sum(kind.size * len(alike) for kind, alike in layers.items()) / len(every))
+    return {replace(next(iter(layers)), size=mean): every}
 
 
 def _groups(layers: dict[_Kind, list[int]]) -> list[tuple[_Kind, list[int]]]:
