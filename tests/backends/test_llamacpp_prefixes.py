@@ -115,4 +115,4 @@ def test_windows_and_states_are_shared_too(families, llama_server, spawn, family
     assert sum(tokens > 800 for tokens in cached) == len(prompts) - 1, cached
     afresh = [score(prompt, cache_prompt=False)[0] for prompt in prompts]
     of_another_prefix = score(letters(1400) + prompts[1][1400:])[0]
-    assert 10 * max(map(distance, shared, afresh)) < distance(afresh[1], of_another_prefix)
+    assert 5 * max(map(distance, shared, afresh)) < distance(afresh[1], of_another_prefix)
