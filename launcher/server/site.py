@@ -63,6 +63,8 @@ def engine_variables(plan: Plan, site: Site, builds: Path) -> dict[str, str]:
     machine, setup, home = plan.job.machine, plan.setup, plan.job.settings.home
     env = {name: str(home / "caches" / folder) for name, folder in CACHES.items()}
     env["OMP_NUM_THREADS"] = str(max(1, machine.cores // len(setup.devices)))
+    if "OMP_NUM_THREADS" not in os.environ:
+        env["STOKER_ADAPT_THREADS"] = "1"  # Our worker may use fewer while other programs are busy.
     env["TOKENIZERS_PARALLELISM"] = "false"
     env["USE_HUB_KERNELS"] = "0"  # On a GPU, transformers would fetch code from the Hub, and fail without it.
     env |= child_environment() | NO_TELEMETRY | build_variables(machine, setup.devices)

@@ -94,6 +94,12 @@ def test_sliding_windows_and_hybrid_caches(serve, engine_python, smollm, tmp_pat
     assert [tokens for tokens, _ in generated(server, PROMPTS, LENGTHS, together=True)] == expected
 
 
+def test_the_users_own_number_of_threads_is_kept(serve, engine_python, distilgpt2):
+    server = serve(distilgpt2, *ON_TRANSFORMERS, env={**WITH_ENGINES, "OMP_NUM_THREADS": "3"})
+    env = psutil.Process(server.ready["engine_pid"]).environ()
+    assert (env["OMP_NUM_THREADS"], "STOKER_ADAPT_THREADS" in env) == ("3", False)
+
+
 def test_a_cache_too_small_for_all_makes_requests_wait_and_changes_no_answer(
     serve, engine_python, distilgpt2
 ):
@@ -119,6 +125,10 @@ def test_transformers_is_told_to_fetch_no_kernels_from_the_hub(server, engine_py
     code = "from transformers.integrations.hub_kernels import _kernels_enabled; print(_kernels_enabled())"
     env = psutil.Process(server.ready["engine_pid"]).environ()
     assert subprocess.check_output([engine_python, "-c", code], env=env, text=True).strip() == "False"
+
+
+def test_the_worker_may_drop_the_threads_that_the_launcher_chose(server):
+    assert "STOKER_ADAPT_THREADS" in psutil.Process(server.ready["engine_pid"]).environ()
 
 
 def test_the_openai_client_streams_an_answer_with_usage(server):

@@ -7,6 +7,8 @@ import signal
 import sys
 from pathlib import Path
 
+from .threads import follow_free_cores, shorten_spinning
+
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
@@ -14,6 +16,8 @@ def main(arguments: list[str]) -> None:
     # Collecting while torch and transformers import finds nothing, and costs a fifth of the start.
     gc.disable()
     sys.setswitchinterval(0.001)
+    if options.device == "cpu":
+        shorten_spinning()
 
     import torch
 
@@ -28,6 +32,8 @@ def main(arguments: list[str]) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and so for each token.
     tokenizer = pretrained.load_tokenizer(options.model, options.trust_remote_code)
     model = load_model(options)
+    if options.device == "cpu":
+        follow_free_cores(model)
     processor = load_processor(options.model) if options.images else None
     vocabulary = model.get_input_embeddings().weight.shape[0]
     service = pretrained.make_service(options, tokenizer, vocabulary, processor)
