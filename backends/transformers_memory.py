@@ -2,7 +2,7 @@
 
 import math
 
-from launcher.backend import WORKER_STEP_TOKENS, Model, Setup
+from launcher.backend import WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES, Model, Setup
 
 # These rescale every position by the longest sequence in a step, so one request would change another.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
@@ -49,7 +49,11 @@ def step_bytes(model: Model, setup: Setup) -> int:
         return copy + setup.context * _bytes_per_prompt_token(model, setup)
     tokens = max(WORKER_STEP_TOKENS, setup.concurrency)
     groups = shape.heads // max(1, shape.kv_heads)
-    mask = WORKER_STEP_TOKENS * setup.context * ((groups + 1) * setup.value_bytes + 3)
+    is_widened = setup.device.kind == "cpu" and setup.dtype == "float16"  # Attention is then in float32.
+    mask = WORKER_STEP_TOKENS * setup.context * ((groups + 1) * (4 if is_widened else setup.value_bytes) + 3)
+    if is_widened:
+        values = copy // setup.value_bytes
+        copy += 4 * min(values, max(WORKER_WIDENED_VALUES, values // max(1, shape.kv_heads)))
     return copy + mask + 12 * tokens * _layer_values(model) + 16 * setup.concurrency * shape.vocabulary
 
 

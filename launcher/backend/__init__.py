@@ -38,7 +38,7 @@ from launcher.process.probe import command_output
 from launcher.process.task import run_task
 from launcher.settings import Dtype, Settings, as_dtype
 from launcher.units import GIB, MIB, Version, dotted, parse_version, size
-from launcher.workers.sizes import WORKER_STEP_TOKENS
+from launcher.workers.sizes import WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES
 from launcher.workspace import Workspace, in_use
 
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "MIB",
     "UNOPTIMISED",
     "WORKER_STEP_TOKENS",
+    "WORKER_WIDENED_VALUES",
     "Api",
     "Backend",
     "Change",

@@ -83,11 +83,13 @@ def found(engine_python):
     calls = {
         "reading": ("reading", small("llama"), 2**20),  # 2 GiB
         "two devices": ("logits_on_two_devices", small("llama")),
+        "threads": ("threads_on_one_core", small("llama", 1)),
         "savings": ("savings", small("llama", 2)),
         **{
             f"crowd {seed}": ("crowd", SLIDING | {"tie_word_embeddings": False}, 400, seed) for seed in (0, 1)
         },
         **{name: ("turns_alone", *arguments) for name, (arguments, _) in ALONE.items()},
+        "widened": ("widened", small("qwen2", 2, initializer_range=0.1)),
     }
     return in_worker(engine_python, "several", calls)
 
@@ -122,12 +124,21 @@ def test_one_at_a_time_the_last_conversation_goes_on_where_that_is_safe(found, k
     assert (cached, is_right or kind == "rescaled") == (ALONE[kind][1], True)
 
 
+def test_float16_attention_is_computed_in_float32_by_both_runners(found):
+    assert found["widened"] == [["torch.float32", pytest.approx(0, abs=0.03)]] * 2
+
+
+def test_threads_that_wait_for_a_core_are_dropped(found):
+    assert found["threads"] == 1
+
+
 def test_a_model_on_two_devices(found):
     assert found["two devices"] == ["meta", 2, 1000]
 
 
 KINDS = {
     "dense": small("llama"),
+    "widened": small("llama", 8, dtype="float16"),
     "mixture": small("olmoe", num_experts=8, num_experts_per_tok=4),
     "latent": small(
         "deepseek_v3", kv_lora_rank=32, q_lora_rank=32, first_k_dense_replace=4, n_routed_experts=0

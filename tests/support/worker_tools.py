@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import random
 import sys
 from itertools import accumulate, count
@@ -18,9 +19,11 @@ sys.path.append(str(Path(__file__).parents[2] / "launcher"))
 from workers.openai_api.parameters import Sampling
 from workers.openai_api.prompts import Prompt
 from workers.openai_api.sequence import Events, Sequence, WaitingQueue
+from workers.transformers_engine import attention, linear
 from workers.transformers_engine.packed import PackedModel
 from workers.transformers_engine.scheduler import WORKER_STEP_TOKENS, Chunk, Scheduler
 from workers.transformers_engine.serial import SerialRunner
+from workers.transformers_engine.threads import follow_free_cores
 
 
 def build(config):
@@ -162,7 +165,7 @@ def savings(config):
 
 def reading(config, capacity):
     """The slots that a step's tokens read, the calls that it takes, and the memory that the cache takes."""
-    model, read, attention = build(config), [], sys.modules["workers.transformers_engine.shared_cache"]
+    model, read = build(config), []
     # So that torch's own pages are in.
     read_in_chunks(PackedModel.if_possible(build(config), 512, 512), 0, 300)
     before = psutil.Process().memory_info().rss
@@ -200,6 +203,43 @@ def turns_alone(config, forgets=False):
     for sequence in sent[1:]:
         runner.answer(sequence)
     return [*(each.cached_tokens for each in sent), max(error_of(each, alone) for each in sent) < 1e-4]
+
+
+def widened(config):
+    """As on a CPU without float16, for each runner: the worst error, and the dtypes of a last token's attention."""
+    attention.multiplies_natively = linear.multiplies_natively = lambda _: False
+    attention.WORKER_WIDENED_VALUES = 3000  # One head at a time, but for the shortest.
+    kernel, dtypes, found = attention.scaled_dot_product_attention, [], []
+    attention.scaled_dot_product_attention = lambda rows, *more, **options: (
+        dtypes.append(str(rows.dtype)) or kernel(rows, *more, **options)
+    )
+    for is_batched in (True, False):
+        model, exact = build(config).half(), build(config).half().float()
+        linear.speed_up_on_cpu(model, torch.float16)
+        sent = [request(range(length, 2 * length), length // 50 + 4) for length in (5, 30, 40, 300)]
+        if is_batched:
+            Batching(model, 512).finish(*sent)
+        else:
+            list(map(SerialRunner(model).answer, sent))
+        found.append([dtypes[-1], max(error_of(each, exact) for each in sent)])
+    attention.scaled_dot_product_attention = torch.nn.functional.scaled_dot_product_attention = kernel
+    return found
+
+
+def threads_on_one_core(config):
+    """How many of two threads are left, once they have had to share a core."""
+    model, cores = build(config), os.sched_getaffinity(0)
+    os.environ["STOKER_ADAPT_THREADS"] = "1"
+    os.sched_setaffinity(0, {min(cores)})
+    torch.set_num_threads(2)
+    follow_free_cores(model)
+    for _ in range(100):
+        model(torch.tensor([[5] * 256]))
+        if (left := torch.get_num_threads()) == 1:
+            break
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, cores)
+    return left
 
 
 def several(calls):

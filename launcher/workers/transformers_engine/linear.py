@@ -19,7 +19,7 @@ BLOCK_VALUES = 1024**2
 def speed_up_on_cpu(model: Any, dtype: Any) -> None:
     if dtype == torch.float32:
         return
-    if _multiplies_natively(dtype):
+    if multiplies_natively(dtype):
         # Without oneDNN, a recurrent layer's convolution is computed one channel at a time.
         if not any(isinstance(module, torch.nn.Conv1d) and module.groups > 1 for module in model.modules()):
             model.register_forward_pre_hook(_choose_kernel, with_kwargs=True)
@@ -27,10 +27,10 @@ def speed_up_on_cpu(model: Any, dtype: Any) -> None:
     layers = [module for module in model.modules() if type(module) is torch.nn.Linear]
     scratch = torch.empty(max([BLOCK_VALUES, *(layer.in_features for layer in layers)]))
     for layer in layers:
-        layer.forward = partial(_widened, layer, scratch)
+        layer.forward = partial(_multiply, layer.weight, layer.bias, scratch)
 
 
-def _multiplies_natively(dtype: Any) -> bool:
+def multiplies_natively(dtype: Any) -> bool:
     check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)())
 
@@ -40,15 +40,17 @@ def _choose_kernel(model: Any, arguments: Any, keywords: dict[str, Any]) -> None
     torch.backends.mkldnn.enabled = tokens is None or tokens.numel() >= ROWS_WORTH_ONEDNN
 
 
-def _widened(layer: Any, scratch: Any, inputs: Any) -> Any:
-    width = layer.in_features
+def _multiply(weight: Any, bias: Any, scratch: Any, inputs: Any) -> Any:
+    *rows, width = inputs.shape
+    if bias is None and inputs.numel() == width:  # `linear` reaches the same kernel through five operators.
+        return torch.mv(weight, inputs.reshape(width)).view(*rows, -1)
     if inputs.numel() < ROWS_WORTH_WIDENING * width:
-        return linear(inputs, layer.weight, layer.bias)
+        return linear(inputs, weight, bias)
     columns = inputs.reshape(-1, width).float().T
-    blocks = layer.weight.split(len(scratch) // width)
+    blocks = weight.split(len(scratch) // width)
     outputs = torch.cat(
         [scratch[: block.numel()].view_as(block).copy_(block) @ columns for block in blocks]
     ).T
-    if layer.bias is not None:
-        outputs += layer.bias
-    return outputs.to(inputs.dtype, memory_format=torch.contiguous_format).view(*inputs.shape[:-1], -1)
+    if bias is not None:
+        outputs += bias
+    return outputs.to(inputs.dtype, memory_format=torch.contiguous_format).view(*rows, -1)

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, cache_utils
 
 from ..openai_api.sequence import Sequence, WaitingQueue
+from .attention import widen_single_tokens
 from .last_conversation import Past, continued
 from .sampler import extend
 from .trial import are_alike, trial_tokens
@@ -23,6 +24,7 @@ class SerialRunner:
         self._accepted = inspect.signature(model.forward).parameters
         model.generation_config = GenerationConfig()  # Its penalties would be applied on top of ours.
         _keep_only_windows()
+        widen_single_tokens(model)
         self._last = Past()
         self._continues = self._can_continue()
 

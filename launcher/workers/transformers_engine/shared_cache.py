@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
+from .attention import attention, attention_dtype
 from .extents import Extents
 from .scheduler import Chunk
 
@@ -68,6 +68,7 @@ class SharedCache:
             self._add_layer(key, value, options)
         keys, values = self._layers[self._layer]
         self._layer += 1
+        query = query.to(attention_dtype(query.device, query.dtype))
         groups, window = query.shape[1] // key.shape[1], options.get("sliding_window")
         kind = (query.device, query.dtype, groups, window)
         if kind not in self._per_kind:
@@ -82,7 +83,7 @@ class SharedCache:
             )
             for call in calls
         ]
-        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).contiguous(), None
+        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).to(value.dtype).contiguous(), None
 
     def _add_layer(self, key: Any, value: Any, options: dict[str, Any]) -> None:
         if unsupported := [name for name in UNSUPPORTED if options.get(name) is not None]:
@@ -161,9 +162,7 @@ def _mask(query: Any, hidden: Any) -> Any:
 def _attend_alone(query: Any, keys: Any, values: Any, call: _Call, scale: float | None) -> Any:
     # Query heads that share a key head become extra rows, so that the cache is read once.
     rows = query.reshape(1, keys.shape[1], -1, query.shape[-1])
-    output = scaled_dot_product_attention(
-        rows, keys[:, :, call.slots], values[:, :, call.slots], call.mask, scale=scale
-    )
+    output = attention(rows, keys[:, :, call.slots], values[:, :, call.slots], call.mask, scale)
     return output.reshape(1, query.shape[1], -1, values.shape[-1]).transpose(1, 2)
 
 
@@ -175,5 +174,5 @@ def _attend_gathered(query: Any, keys: Any, values: Any, call: _Call, scale: flo
         whole.index_select(2, call.slots).view(key_heads, sequences, -1, whole.shape[-1])
         for whole in (keys, values)
     )
-    output = scaled_dot_product_attention(rows, keys, values, call.mask, scale=scale)
+    output = attention(rows, keys, values, call.mask, scale, head_axis=0)
     return output.transpose(0, 1).reshape(1, sequences, heads, -1)
