@@ -31,7 +31,7 @@ from .toolchain import Toolchain, choose_toolchain, knows_card
 
 PROGRAMS = ("llama-server", binary.QUANTIZER)
 MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "vulkan": 2 * GIB, "cuda": 2 * GIB}
-MINUTES_ON_ONE_CORE = {"cpu": 9, "mps": 9, "vulkan": 22, "cuda": 67}
+MINUTES_ON_ONE_CORE = {"cpu": 10, "mps": 10, "vulkan": 22, "cuda": 67}
 OFF = """
     BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_APP
     LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL GGML_CUDA_NCCL
