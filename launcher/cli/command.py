@@ -26,7 +26,9 @@ METAVARS = {
 
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A Hub id or URL, a folder, or a GGUF file.", show_default=False),
+    typer.Argument(
+        metavar="MODEL", help="A Hub id or URL, a folder, a GGUF file, or ollama://NAME.", show_default=False
+    ),
 ]
 
 

@@ -20,6 +20,7 @@ from launcher.cli import (
     install,
     k8s,
     locks,
+    models,
     plan,
     prepare,
     run,
@@ -34,11 +35,13 @@ from launcher.errors import StokerError, during, usage_error
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
 OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
-WITH_A_MODEL = ("run", "plan", "prepare", "k8s")
+WITH_A_MODEL = ("run", "plan", "prepare", "pull", "k8s")
 COMMANDS = {
     "run": run.run,
     "plan": plan.plan,
     "prepare": prepare.prepare,
+    "pull": prepare.prepare,
+    "list": models.list_models,
     "install": install.install,
     "k8s": k8s.k8s,
     "ps": servers.ps,
@@ -55,7 +58,7 @@ COMMANDS = {
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
 for name, function in COMMANDS.items():
-    app.command(name)(function)
+    app.command(name, help="The same as prepare." if name == "pull" else None)(function)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """Models in GGUF files: one file, a split one, or a repository of several precisions."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -9,7 +10,7 @@ from launcher.models.gguf_header import read_header
 from launcher.models.gguf_shape import read_gguf_config, read_gguf_shape
 from launcher.models.model import Model, Quantization, Weights
 from launcher.models.selection import SHARD, all_shards, require
-from launcher.models.source import Source
+from launcher.models.source import Source, starts_as_gguf
 
 TYPE_IN_NAME = re.compile(
     r"(?<![a-z0-9])(?:(?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])", re.I
@@ -20,13 +21,15 @@ FILE_TYPES = {
     32: "BF16", 38: "MXFP4",
 }  # fmt: skip
 PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.I)
 NOT_MODELS = re.compile(r"mmproj|imatrix|^\.", re.I)
 
 
 def gguf_names(source: Source) -> list[str]:
     """One name for each model: a split model is listed by its first part."""
     names = [name for name in source.sizes if name.lower().endswith(".gguf")]
+    if not names and source.is_folder and not source.find("config.json"):
+        readable = (name for name in source.sizes if os.access(source.folder / name, os.R_OK))
+        names = [name for name in readable if starts_as_gguf(source.folder / name)]
     names = [name for name in names if not NOT_MODELS.search(PurePosixPath(name).name)]
     return sorted({all_shards(source, name)[0] for name in names})
 
@@ -49,6 +52,9 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
     if is_encoder or not parameters:
         message = f"{source.name} is a {kind} model, which does not generate text."
         raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")
+    if f"{kind}.vision.block_count" in metadata:
+        message = f"{source.name} has its image encoder in the same file, which only Ollama's engine reads."
+        raise StokerError("architecture-unsupported", message, "Serve this model from the Hub.")
     try:
         config, shape = read_gguf_config(metadata), read_gguf_shape(metadata)
     except ValueError as error:
@@ -88,8 +94,8 @@ def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
         origin = source.origin({name: name for name in (*names, projector) if name})
         if not origin.repo:
             part = SHARD.fullmatch(first)
-            stem = part["stem"] if part else PurePosixPath(first).stem
-            origin = replace(origin, name=source.name if stem == "model" else stem)
+            stem = part["stem"] if part else re.sub(r"(?i)\.(gguf|bin)$", "", first)
+            origin = replace(origin, name=source.name_of(stem))
         return Model(
             origin,
             config,
@@ -128,9 +134,9 @@ def _are_several_models(names: list[str]) -> bool:
 
 def _projector(source: Source, hidden: int) -> str | None:
     """The file that reads images. A folder may hold other models' too, so there its header must agree."""
-    names = [name for name in sorted(source.sizes) if PROJECTOR.fullmatch(PurePosixPath(name).name)]
-    if source.is_folder:
-        is_alone = not _are_several_models(gguf_names(source))
+    names = source.projector_names()
+    if names and source.is_folder:
+        is_alone = not _are_several_models([name for name in gguf_names(source) if name not in names])
         names = [name for name in names if is_alone and _projects_to(source, name) == hidden]
     return min(
         names, key=lambda name: (not source.is_on_disk(name), _type_in_name(name) != "F16"), default=None

@@ -11,6 +11,7 @@ from launcher.models.contradictions import require_consistent
 from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
 from launcher.models.gguf import gguf_names, read_gguf_models
 from launcher.models.model import Model
+from launcher.models.ollama import OllamaSource
 from launcher.models.reference import FORMS, Reference, parse_reference
 from launcher.models.shape import read_shape, text_config
 from launcher.models.source import Source
@@ -30,8 +31,7 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
 
     def read(source: Source) -> list[Model]:
         try:
-            has_only_gguf = gguf_names(source) and not selection.has_other_weights(source)
-            is_gguf = reference.variant or has_only_gguf
+            is_gguf = reference.variant or (gguf_names(source) and not selection.has_other_weights(source))
             models = read_gguf_models(source, reference.variant) if is_gguf else [_read(source)]
         except (TypeError, AttributeError, ValueError, RecursionError) as error:
             what = f"its config has a value of the wrong kind ({error})"
@@ -44,6 +44,8 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
 
 
 def read_from(reference: Reference, settings: Settings, read: Callable[[Source], T]) -> T:
+    if reference.stored:
+        return read(OllamaSource(reference.text, reference.stored))
     if reference.folder:
         return read(Source.from_folder(reference.text, reference.folder))
     from launcher.models.hub import read_repo  # A folder is planned without the cost of this import.

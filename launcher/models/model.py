@@ -56,6 +56,7 @@ class Origin:
     with_byte_order_mark: tuple[str, ...] = ()
     hub_files: Mapping[str, HubFile] = field(default_factory=dict)  # by the name in the folder
     damaged: tuple[str, ...] = ()  # in the Hub cache, so the plan read the Hub's
+    unused_modelfile: tuple[str, ...] = ()  # its instructions, such as SYSTEM, for a model of Ollama's
 
 
 @dataclass(frozen=True)

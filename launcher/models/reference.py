@@ -1,4 +1,4 @@
-"""What the MODEL argument names: a folder, a GGUF file, a Hub id or a Hub URL."""
+"""What the MODEL argument names: a folder, a GGUF file, a Hub id, a Hub URL or a model of Ollama's."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from launcher.errors import StokerError, suggest, usage_error
+from launcher.models import ollama
+from launcher.models.source import starts_as_gguf
 
 HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.A)
@@ -20,18 +22,23 @@ class Reference:
     repo: str | None = None
     revision: str | None = None
     variant: str | None = None  # a GGUF file's name, or a type such as Q4_K_M
+    stored: ollama.StoredModel | None = None
 
 
 def parse_reference(text: str, revision: str | None = None) -> Reference:
     if not text.strip():
         raise usage_error("MODEL is empty.", FORMS)
     path = Path(os.path.expanduser(text))
+    is_ollamas = text.lower().startswith(ollama.SCHEME)
+    if revision and (is_ollamas or os.path.exists(path)):
+        raise usage_error(f"--revision is for Hub models, and {text} is on this disk.", "Leave it out.")
+    if is_ollamas:
+        stored = ollama.find_model(text[len(ollama.SCHEME) :])
+        return Reference(text, variant=stored.layers["model"], stored=stored)
     if os.path.exists(path):
-        if revision:
-            raise usage_error(f"--revision is for Hub models, and {text} is on this disk.", "Leave it out.")
         if path.is_dir():
             return Reference(text, path)
-        if path.suffix.lower() == ".gguf":
+        if path.suffix.lower() == ".gguf" or starts_as_gguf(path):
             return Reference(text, path.parent, variant=path.name)
         raise StokerError("model-not-found", f"{text} is a file.", f"Give the model's folder: {path.parent}")
     if "://" in text or text.lower().startswith(tuple(f"{host}/" for host in HUB_HOSTS)):

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from launcher.errors import StokerError
@@ -14,6 +15,14 @@ from launcher.units import KIB, MIB, size
 CONFIG_LIMIT = 16 * MIB
 HEADER_LIMIT = 100 * MIB  # as in the safetensors format; also for indexes of shards and pickles
 LFS_POINTER = b"version https://git-lfs"
+PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.I)
+
+
+def starts_as_gguf(path: Path) -> bool:
+    if not path.is_file():  # Reading a pipe would wait for ever.
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 class Source:
@@ -36,6 +45,14 @@ class Source:
         if name in self.sizes:
             return name
         return next((actual for actual in self.sizes if actual.lower() == name.lower()), None)
+
+    def name_of(self, stem: str) -> str:
+        """The name of the model in a GGUF file, whose own name without its ending is `stem`."""
+        return self.name if stem == "model" else stem
+
+    def projector_names(self) -> list[str]:
+        """The GGUF files that may read images for a model."""
+        return [name for name in sorted(self.sizes) if PROJECTOR.fullmatch(PurePosixPath(name).name)]
 
     def is_on_disk(self, name: str) -> bool:
         return True

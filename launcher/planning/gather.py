@@ -34,7 +34,6 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     machine = finding_machine.result()
     is_here = to_run or not machine.is_profile or settings.engine_python is not None
     installed = find_installed(backends, machine, settings) if is_here else ()
-    prepared = frozenset(folder.name for folder in settings.home.glob("prepared/*"))
     facts = Facts(
         tuple(models),
         machine,
@@ -42,23 +41,23 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
         backends,
         installed,
         broken_backends=broken,
-        prepared=prepared,
+        prepared=prepared_copies(settings),
         replaces=replaces,
         draft=draft,
     )
-    facts = _with_lessons(facts) if is_here else facts
+    facts = with_lessons(facts) if is_here else facts
     if replaces or not published.could_help(facts):
         return facts
     known = replacements.recall(settings.home, str(models[0].origin.repo))
     facts = replace(facts, published=find_quantizations(models[0], known))
-    return _with_lessons(facts) if is_here else facts
+    return with_lessons(facts) if is_here else facts
 
 
 def with_machine_as_it_is_now(facts: Facts) -> Facts:
-    return _with_lessons(replace(facts, machine=find_machine(facts.settings)))
+    return with_lessons(replace(facts, machine=find_machine(facts.settings)))
 
 
-def _with_lessons(facts: Facts) -> Facts:
+def with_lessons(facts: Facts) -> Facts:
     if facts.settings.force:
         return facts
     models, engines = chain(facts.models, *facts.published), [backend.name for backend in facts.backends]
@@ -76,6 +75,10 @@ def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
         if not (known := replacements.recall(settings.home, repo)):
             raise
         return inspect_model(known[0], settings.changed(offline=True)), repo
+
+
+def prepared_copies(settings: Settings) -> frozenset[str]:
+    return frozenset(folder.name for folder in settings.home.glob("prepared/*"))
 
 
 def find_machine(settings: Settings) -> Machine:
