@@ -36,6 +36,9 @@ class Options(TypedDict, total=False):
     cache_bits: Literal[8, 16]
     devices: Sequence[int]
     revision: str
+    task: Literal["generate", "embed", "rerank"]
+    base: StrPath
+    chat_template: StrPath
     draft: StrPath
     no_speculation: bool
     trust_remote_code: bool
@@ -79,6 +82,7 @@ class Plan:
     data_parallel: int = 1
     speed: Mapping[str, float] | None = None
     speculation: Mapping[str, Any] | None = None
+    task: str = "generate"
 
     def to_json(self) -> dict[str, Any]:
         return dict(self._document)

@@ -14,6 +14,7 @@ from launcher.files import read_toml, read_user_text, require_format
 from launcher.validation import explain_invalid
 
 Dtype = Literal["bfloat16", "float16", "float32"]
+Task = Literal["generate", "embed", "rerank"]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 FORMAT = 1
@@ -24,7 +25,7 @@ DTYPE_ALIASES |= {"float": "float32"}
 PLANNING = """
     backend dtype context concurrency cache_tokens quantize cache_bits devices revision name trust_remote_code
     draft draft_revision no_speculation strict force no_install from_source offline engine_python image nodes
-    profile
+    profile task base base_revision chat_template
 """.split()
 SERVING = "host port api_key_file no_auth allow_origin allow_image_urls attach node_rank leader".split()
 DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
@@ -57,6 +58,14 @@ class Settings(BaseModel):
         None, description="Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them."
     )
     revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
+    task: Task | None = Field(
+        None, description="generate, embed or rerank. Default: as the model's files say."
+    )
+    base: str | None = Field(
+        None, min_length=1, description="The model that an adapter is merged into. Default: the one it names."
+    )
+    base_revision: str | None = Field(None, description="The base's branch, tag or commit on the Hub.")
+    chat_template: Path | None = Field(None, description="Lay out chats with this Jinja template.")
     draft: str | None = Field(
         None, min_length=1, description="A small model with the same tokenizer, which guesses tokens ahead."
     )
@@ -109,7 +118,7 @@ class Settings(BaseModel):
     _inherited: "Settings | None" = PrivateAttr(None)  # from the variables and the file alone
     _file: Path | None = PrivateAttr(None)  # given by --config
 
-    @field_validator("backend", "dtype", "quantize", "log_format", mode="before")
+    @field_validator("backend", "dtype", "quantize", "task", "log_format", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
         word = value.strip().lower() if isinstance(value, str) else value
@@ -120,7 +129,7 @@ class Settings(BaseModel):
     def _comma_separated(cls, value: Any) -> Any:
         return [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
 
-    @field_validator("profile", "draft", mode="before")
+    @field_validator("profile", "draft", "base", mode="before")
     @classmethod
     def _name_or_path(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -139,7 +148,7 @@ class Settings(BaseModel):
             raise ValueError("Give 8 or 16")
         return value
 
-    @field_validator("home", "shared_home", "engine_python", "api_key_file")
+    @field_validator("home", "shared_home", "engine_python", "api_key_file", "chat_template")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         # Not resolved: a virtual environment's python is a link, and its target is another environment.

@@ -11,7 +11,7 @@ from launcher.backend.api import Api
 from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup, Speculation
 from launcher.hardware.machine import DeviceKind, Machine
-from launcher.settings import Dtype, Settings
+from launcher.settings import Dtype, Settings, Task
 from launcher.units import GIB
 from launcher.workspace import Workspace
 
@@ -126,6 +126,7 @@ class Backend(ABC):
     kinds: ClassVar[tuple[DeviceKind, ...]]  # the devices that it runs on
     speed: ClassVar[int] = 0  # breaks ties: the fastest is chosen
     api: ClassVar[Api] = Api()
+    tasks: ClassVar[tuple[Task, ...]] = ("generate",)  # it is asked only about models with one of these
 
     def runs_on(self, job: Job) -> bool:
         """Whether the engine is for the job's kind of device. A user's own build may add to `kinds`."""

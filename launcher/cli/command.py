@@ -18,10 +18,10 @@ GROUPS = {"Planning": PLANNING, "Serving": SERVING, "Deadlines": DEADLINES}
 METAVARS = {
     "N": ("context", "concurrency", "cache_tokens", "nodes", "port", "node_rank"),
     "SECONDS": DEADLINES,
-    "FILE": ("api_key_file", "engine_python"),
+    "FILE": ("api_key_file", "engine_python", "chat_template"),
     "LIST": ("devices", "allow_origin"),
     "URL": ("attach",),
-    "MODEL": ("draft",),
+    "MODEL": ("draft", "base"),
 }
 
 ModelArgument = Annotated[

@@ -36,7 +36,7 @@ OURS = {
     "--enable-auto-tool-choice": "Leave it out: tool calls are on if the model's template has them.",
 }
 WITHOUT_OURS = """
-    --async-scheduling --attention-backend --block-size --chat-template --compilation-config --cpu-offload-gb
+    --async-scheduling --attention-backend --block-size --compilation-config --cpu-offload-gb
     --disable-custom-all-reduce --disable-log-requests --disable-log-stats --distributed-executor-backend
     --enable-chunked-prefill --enable-expert-parallel --enable-lora --enable-prefix-caching --enforce-eager
     --generation-config --hf-overrides --limit-mm-per-prompt --load-format --lora-modules --max-logprobs

@@ -18,9 +18,11 @@ from launcher.gateway.limits import LARGEST_BODY, largest_body
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.request import Request, read_request
 from launcher.gateway.upstream import Traffic, Upstream
+from launcher.settings import Task
 from launcher.units import KIB, MIB
 from launcher.workspace import Workspace
 
+ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 SHORTEST_QUEUE = 256
 WAITING_FOR_EACH_RUNNING = 4
 SMALL_BODY = 512 * KIB  # always has room
@@ -41,6 +43,11 @@ class Exchange:
         upstream = self.generator.upstream
         request = read_request(fields, required, upstream, self.proxy.may_fetch)
         return adapt(replace(request, id=self.request_id), upstream, self.proxy.apis)
+
+    def require_task(self, task: Task) -> None:
+        if (its := self.generator.upstream.task) != task:
+            message = f"The task of {self.proxy.name} is to {its}, not to {task}: use {ROUTES[its]}."
+            raise HttpError(400, message, "wrong_task", "model")
 
 
 class EngineProxy:

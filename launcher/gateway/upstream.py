@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.backend import Api
+from launcher.models.pooling import Pooling
 from launcher.models.reasoning import Reasoning
+from launcher.settings import Task
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Upstream:
     reasoning: Reasoning | None = None
     parses_reasoning: bool = False
     tokenizer: Path | None = None  # the model's tokenizer.json
+    task: Task = "generate"
+    pooling: Pooling | None = None
 
     @property
     def headers(self) -> dict[str, str]:

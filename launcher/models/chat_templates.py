@@ -52,7 +52,7 @@ BAICHUAN_1_VOCABULARY = 64000
 
 def template_for(model: Model) -> ChatTemplate | None:
     """The chat template that Stoker supplies, as `.jinja`; None if the model has its own."""
-    if model.chat_template:
+    if model.chat_template or model.task != "generate":
         return None
     template = BY_MODEL_TYPE.get(model.model_type, PLAIN)
     if template.name == "baichuan2" and model.shape.vocabulary == BAICHUAN_1_VOCABULARY:

@@ -11,6 +11,7 @@ from launcher.models.gguf_shape import read_gguf_config, read_gguf_shape
 from launcher.models.model import Model, Quantization, Weights
 from launcher.models.selection import SHARD, all_shards, require
 from launcher.models.source import Source, starts_as_gguf
+from launcher.settings import Task
 
 TYPE_IN_NAME = re.compile(
     r"(?<![a-z0-9])(?:(?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])", re.I
@@ -34,7 +35,7 @@ def gguf_names(source: Source) -> list[str]:
     return sorted({all_shards(source, name)[0] for name in names})
 
 
-def read_gguf_models(source: Source, variant: str | None) -> list[Model]:
+def read_gguf_models(source: Source, variant: str | None, task: Task | None = None) -> list[Model]:
     """Largest first. All are taken to be one model, so only one header is read."""
     choices = [require(source, all_shards(source, name)) for name in _matching(source, variant)]
     choices.sort(

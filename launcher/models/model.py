@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from launcher.models.pooling import Pooling
 from launcher.models.reasoning import Reasoning, read_reasoning
+from launcher.settings import Task
 from launcher.units import count, size
 from launcher.workers.openai_api.tools import dialect_of
 
@@ -186,6 +188,8 @@ class Model:
     overflows_float16: bool = False
     base_model: str | None = None  # of an unreadable quantisation: the original, as its model card says
     default_template: str | None = None  # `chat_template` joins all of them, if the model has several
+    task: Task = "generate"
+    pooling: Pooling | None = None  # unless the task is to generate
 
     @property
     def text_type(self) -> str:

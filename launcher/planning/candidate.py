@@ -82,6 +82,9 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     if not backend.runs_on(job):
         message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
+    if job.model.task not in backend.tasks:
+        message = f"{job.engine} does not support models that {job.model.task}."
+        raise StokerError("architecture-unsupported", message, "Choose another --backend.")
     overrides = backend.overrides(job)
     job, overridden = with_overrides(job, overrides)
     support, unheeded = speculation.as_asked(job, backend.support(job))

@@ -198,6 +198,7 @@ class Plan:
         return {
             "ok": True,
             "schema": SCHEMA,
+            "task": self.model.task,
             "backend": self.backend,
             "reason": self.reason,
             "device": setup.device.kind,

@@ -231,6 +231,8 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         reasoning=None if _has_own_template(plan) else plan.model.reasoning,
         parses_reasoning=launch.parses_reasoning,
         tokenizer=site.model / "tokenizer.json",
+        task=plan.model.task,
+        pooling=plan.model.pooling,
     )
 
 

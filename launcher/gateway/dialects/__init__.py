@@ -2,10 +2,17 @@
 
 from aiohttp import web
 
-from launcher.gateway.dialects import messages, openai, responses, tgi, tokenize
+from launcher.gateway.dialects import embeddings, messages, openai, responses, tgi, tokenize
 from launcher.gateway.errors import HttpError
 
-ROUTES = [*openai.routes, *responses.routes, *messages.routes, *tgi.routes, *tokenize.routes]
+ROUTES = [
+    *openai.routes,
+    *embeddings.routes,
+    *responses.routes,
+    *messages.routes,
+    *tgi.routes,
+    *tokenize.routes,
+]
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 

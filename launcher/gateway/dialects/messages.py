@@ -12,8 +12,9 @@ from launcher.gateway.dialects.messages_request import as_chat
 from launcher.gateway.dialects.parsing import Json
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import Arguments, End, Event, Reasoning, Text, ToolCall, Usage, reply_events
-from launcher.gateway.proxy import PROXY, Exchange
+from launcher.gateway.proxy import Exchange
 from launcher.gateway.request import Request
+from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import named_event, send_stream
 from launcher.workers.openai_api.text import MarkerSearch
 
@@ -33,7 +34,7 @@ routes = web.RouteTableDef()
 
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request) as exchange:
         asked, message = exchange.request(as_chat(exchange.body)), _Message(exchange.generator.name)
         async with aclosing(_events(exchange, asked)) as events:
             if asked.streams:
@@ -46,7 +47,7 @@ async def create(request: web.Request) -> web.StreamResponse:
 
 @routes.post(f"{PATH}/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request) as exchange:
         count = await exchange.generator.count_prompt(exchange.request(as_chat(exchange.body)))
     return web.json_response({"input_tokens": count})
 

@@ -1,4 +1,4 @@
-"""OpenAI's chat, completions, embeddings and models. Stream chunks that need no change pass as bytes."""
+"""OpenAI's chat, completions and models. Stream chunks that need no change pass as bytes."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -7,14 +7,12 @@ from typing import Any
 
 from aiohttp import web
 
-from launcher.gateway.adapt import unsupported
 from launcher.gateway.errors import HttpError
-from launcher.gateway.media import check_content
 from launcher.gateway.proxy import PROXY, EngineProxy
 from launcher.gateway.request import CHAT, COMPLETIONS
+from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import event, send_stream
 
-EMBEDDINGS = "/v1/embeddings"
 DONE = b"data: [DONE]\n\n"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -34,7 +32,7 @@ async def show_model(request: web.Request) -> web.Response:
 @routes.post(CHAT)
 @routes.post(COMPLETIONS)
 async def generate(request: web.Request) -> web.StreamResponse:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request) as exchange:
         asked = exchange.request(exchange.body, "messages" if request.path == CHAT else "prompt")
         if not asked.streams:
             return web.json_response(await exchange.generator.whole(asked))
@@ -42,20 +40,6 @@ async def generate(request: web.Request) -> web.StreamResponse:
         # The text-generation client names the model "tgi", and fails on [DONE].
         source = events if asked.fields.get("model") == "tgi" else _until_done(events)
         return await send_stream(request, source, lambda error: event(word_error(error)))
-
-
-@routes.post(EMBEDDINGS)
-async def embed(request: web.Request) -> web.Response:
-    proxy = request.app[PROXY]
-    async with proxy.exchange(request) as exchange:
-        upstream = exchange.generator.upstream
-        if EMBEDDINGS not in upstream.api.extra_routes:
-            raise unsupported(EMBEDDINGS, upstream, [])
-        check_content(exchange.body, upstream, proxy.may_fetch)
-        body = {**exchange.body, "model": upstream.model_name}
-        reply = await exchange.generator.client.ask(EMBEDDINGS, body, exchange.request_id)
-        proxy.metrics.count_usage(reply.get("usage"))
-        return web.json_response({**reply, "model": proxy.name})
 
 
 def word_error(error: HttpError) -> dict[str, Any]:

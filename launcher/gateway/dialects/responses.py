@@ -12,8 +12,9 @@ from launcher.gateway.dialects.responses_reply import Response, response_of
 from launcher.gateway.dialects.responses_request import as_chat
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import End, reply_events
-from launcher.gateway.proxy import PROXY, Exchange
+from launcher.gateway.proxy import Exchange
 from launcher.gateway.request import Request
+from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import named_event, send_stream
 
 PATH = "/v1/responses"
@@ -25,7 +26,7 @@ routes = web.RouteTableDef()
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
     store = request.app[STORE]
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request) as exchange:
         items, asked = _read(exchange, store)
         response = Response(exchange.generator.name, exchange.body)
 
@@ -46,7 +47,7 @@ async def create(request: web.Request) -> web.StreamResponse:
 
 @routes.post(f"{PATH}/input_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request) as exchange:
         count = await exchange.generator.count_prompt(_read(exchange, request.app[STORE])[1])
     return web.json_response({"object": "response.input_tokens", "input_tokens": count})
 

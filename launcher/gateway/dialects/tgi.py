@@ -12,6 +12,7 @@ from launcher.gateway.errors import HttpError
 from launcher.gateway.events import End, Text, Usage, reply_events
 from launcher.gateway.limits import LONGEST_STOP
 from launcher.gateway.proxy import PROXY, Exchange
+from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import event, send_stream
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.text import MarkerSearch
@@ -94,7 +95,7 @@ async def info(request: web.Request) -> web.Response:
 @routes.post("/generate")
 @routes.post("/generate_stream")
 async def generate(request: web.Request) -> web.StreamResponse:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request) as exchange:
         generation = _read(exchange.body)
         async with aclosing(_generate(generation, exchange)) as tokens:
             if request.path == "/generate_stream" or (request.path == "/" and exchange.body.get("stream")):

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from launcher.gateway.errors import HttpError
 from launcher.gateway.media import check_content
-from launcher.gateway.proxy import PROXY
+from launcher.gateway.routing import exchange_for
 from launcher.gateway.schema import validate
 
 routes = web.RouteTableDef()
@@ -12,7 +12,7 @@ routes = web.RouteTableDef()
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request, task=None) as exchange:
         body, generator = exchange.body, exchange.generator
         if "messages" in body:
             tokens = await generator.tokenizer.encode_chat(exchange.request(body))
@@ -31,7 +31,7 @@ async def tokenize(request: web.Request) -> web.Response:
 
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
-    async with request.app[PROXY].exchange(request) as exchange:
+    async with exchange_for(request, task=None) as exchange:
         fields = {"tokens": exchange.body.get("tokens")}
         check_content(fields, exchange.generator.upstream, may_fetch=False)
         validate(fields)
