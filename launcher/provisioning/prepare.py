@@ -69,9 +69,11 @@ def check_destination(out: Path, source: Path) -> None:
 def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> Prepared:
     """Write a copy without links to `out`."""
     if plan.recipe.needs_copy:
-        files = {path.name: path for path in prepared.path.iterdir() if path.name != store.MANIFEST}
+        files = store.files_in(prepared.path)
     else:
         files = {name: prepared.path / actual for name, actual in plan.model.origin.files.items()}
+    if plan.model.weights.format == "gguf":  # Its subfolders only sort a collection's types.
+        files = {Path(name).name: path for name, path in files.items()}
     described = _describe(plan, prepared.found_changes)
 
     def copy(draft: Path) -> dict[str, Any]:
@@ -79,7 +81,8 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
             "export", f"Copying to {out}", sum(p.stat().st_size for p in files.values())
         ) as stage:
             for name, path in files.items():
-                shutil.copyfile(path, draft / Path(name).name)
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, draft / name)
                 stage.done += path.stat().st_size
         return described
 
@@ -127,6 +130,7 @@ def _link_unchanged(plan: Plan, draft: Path) -> None:
             recipe.drop_code and name.endswith(".py")
         ):
             continue
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
         if name in origin.with_byte_order_mark:
             (draft / name).write_text(
                 decode((origin.folder / actual).read_bytes()), encoding="utf-8", newline=""

@@ -30,7 +30,8 @@ def repair_download(origin: Origin, names: Iterable[str], workspace: Workspace) 
         store.discard(copy)
     for name in damaged:
         if not origin.hub_files[name].is_large:  # It may be an edit.
-            kept = workspace.folder("replaced", origin.folder.parents[1].name) / Path(name).name
+            kept = workspace.folder("replaced", origin.folder.parents[1].name) / name
+            kept.parent.mkdir(parents=True, exist_ok=True)
             kept.write_bytes((origin.folder / name).read_bytes())
             workspace.reporter.warn(f"The changed {name} is kept as {kept}.")
     download(origin, damaged, f"Downloading {origin.name} again", workspace, again=True)

@@ -31,8 +31,14 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest if is_whole else None
 
 
+def files_in(folder: Path) -> dict[str, Path]:
+    """At any depth, by the names that a manifest gives them."""
+    paths = (path for path in sorted(folder.rglob("*")) if not path.is_dir() and path != folder / MANIFEST)
+    return {_name(path, folder): path for path in paths}
+
+
 def own_files(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if not path.is_symlink() and path.name != MANIFEST]
+    return [path for path in files_in(folder).values() if not path.is_symlink()]
 
 
 def written_since(folder: Path) -> list[Path]:
@@ -44,7 +50,7 @@ def written_since(folder: Path) -> list[Path]:
 def find_damaged(folder: Path, files: Iterable[Path]) -> list[str]:
     """An older manifest has no checksums, so each of its files may be damaged."""
     manifest = read_record(folder / MANIFEST, FORMAT) or {}
-    found = _checksums(path for path in files if path.name in manifest.get("files", ()))
+    found = _checksums(folder, (path for path in files if _name(path, folder) in manifest.get("files", ())))
     damaged = [name for name, checksum in found.items() if manifest.get("crc32", {}).get(name) != checksum]
     if found and not damaged:
         with suppress(OSError):
@@ -75,9 +81,9 @@ def publish(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> dict[str, A
             content = draft / "model"
             content.mkdir()
             manifest = {"format": FORMAT, **fill(content)}
-            manifest["files"] = {path.name: path.stat().st_size for path in sorted(content.iterdir())}
+            manifest["files"] = {name: path.stat().st_size for name, path in files_in(content).items()}
             synced = in_background(partial(_sync, content))
-            manifest["crc32"] = _checksums(own_files(content))
+            manifest["crc32"] = _checksums(content, own_files(content))
             synced.result()
             write_json(content / MANIFEST, manifest)
             if folder.exists():
@@ -105,12 +111,18 @@ def require_ours(out: Path) -> None:
         return
     manifest = read_record(out / MANIFEST, FORMAT) or {}
     ours = {MANIFEST, *manifest.get("files", ())} if manifest else set()
-    if not out.is_dir() or {path.name for path in out.iterdir()} - ours:
+    ours |= {parent.as_posix() for name in ours for parent in Path(name).parents}
+    if not out.is_dir() or any(_name(path, out) not in ours for path in out.rglob("*")):
         raise StokerError("output-exists", f"{out} holds files that Stoker did not write.")
 
 
-def _checksums(files: Iterable[Path]) -> dict[str, str]:
-    return {path.name: found for path, found in hash_files({path: Crc32() for path in files}).items()}
+def _name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix()
+
+
+def _checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    found = hash_files({path: Crc32() for path in files})
+    return {_name(path, folder): checksum for path, checksum in found.items()}
 
 
 def _sync(folder: Path) -> None:

@@ -9,7 +9,9 @@ import pytest
 from support.commands import run, scripted, succeed
 from support.models import SEVENTY_B, fingerprint, write_model, write_safetensors
 
+from launcher.errors import StokerError
 from launcher.planning.config_edits import apply_edits, dtype_edits, flash_attention_edits
+from launcher.provisioning import store
 
 ON_A_T4 = ("--profile", "t4", "--backend", "transformers")
 
@@ -44,6 +46,26 @@ def test_the_copy_links_what_is_unchanged_and_follows_its_source(home, tmp_path)
     assert (succeed("prepare", source, *ON_A_T4)["path"], fingerprint(copy)) == (str(copy), made)
     (source / "tokenizer.json").write_text("{ }")
     assert succeed("prepare", source, *ON_A_T4)["path"] != str(copy)
+
+
+def test_a_copy_checks_the_files_in_its_subfolders(tmp_path):
+    names, copy = ["1_Pooling/config.json", "2_Dense/config.json", "config.json"], tmp_path / "copy"
+
+    def fill(draft):
+        for name in names:
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_text(name)
+        return {}
+
+    assert list(store.publish(copy, fill)["files"]) == names
+    store.require_ours(copy)
+    (copy / names[1]).write_text(names[1].upper())
+    assert store.find_damaged(copy, store.own_files(copy)) == [names[1]]
+    (copy / "2_Dense/notes.txt").write_text("mine")
+    with pytest.raises(StokerError, match="did not write"):
+        store.require_ours(copy)
+    (copy / names[0]).unlink()
+    assert store.read_manifest(copy) is None
 
 
 def test_files_as_windows_saves_them_are_tidied(home, tmp_path):
