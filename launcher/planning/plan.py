@@ -67,6 +67,7 @@ class Facts:
     replaces: str | None = None  # the model that was asked for, if `models` are a quantisation of it
     lessons: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)  # by model identity and backend
     draft: Model | None = None  # the one that --draft names
+    share: Mapping[str, int] = field(default_factory=dict)  # among several models: see shares.py
 
     def with_settings(self, **values: object) -> "Facts":
         return replace(self, settings=self.settings.changed(**values))
@@ -198,6 +199,7 @@ class Plan:
         return {
             "ok": True,
             "schema": SCHEMA,
+            "name": self.name,
             "task": self.model.task,
             "backend": self.backend,
             "reason": self.reason,
