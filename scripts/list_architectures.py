@@ -17,6 +17,13 @@ n_positions max_seq_len kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_di
 attn_layer_period attn_layer_offset sliding_window attention_chunk_size num_experts_per_tok
 linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads linear_num_value_heads
 mamba_d_state mamba_d_conv mamba_expand mamba_n_groups mamba_n_heads state_size conv_kernel expand n_groups"""
+CLASSES = {
+    "text": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "vision": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "classifier": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+}
 
 
 def defaults(config_class):
@@ -26,17 +33,11 @@ def defaults(config_class):
 
 
 def main():
-    text = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    vision = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     table = {}
-    for model_type in {*text, *vision}:
+    for model_type in set().union(*CLASSES.values()):
         config_class = CONFIG_MAPPING[model_type]
         entry = table.setdefault(model_type, {})
-        entry |= {
-            kind: names[model_type]
-            for kind, names in (("text", text), ("vision", vision))
-            if model_type in names
-        }
+        entry |= {kind: names[model_type] for kind, names in CLASSES.items() if model_type in names}
         entry["defaults"] = defaults(config_class)
         nested = config_class.sub_configs.get("text_config")
         if nested_type := getattr(nested, "model_type", None):

@@ -9,13 +9,16 @@ from launcher.models.families import family
 CONTEXT_SPELLINGS = """
     max_position_embeddings n_positions seq_length max_seq_len max_sequence_length model_max_length
 """.split()
+INTERMEDIATE_SPELLINGS = """
+    intermediate_size ffn_dim ffn_hidden_size n_inner d_ff decoder_ffn_dim hidden_dim
+""".split()
 SPELLINGS: dict[str, Sequence[str]] = {
-    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
-    "hidden": ("hidden_size", "n_embd", "n_embed", "d_model"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"),
+    "hidden": ("hidden_size", "n_embd", "n_embed", "d_model", "dim"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads"),
     "kv_heads": ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads"),
-    "head_size": ("head_dim", "attention_head_dim", "kv_channels"),
-    "intermediate": ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner"),
+    "head_size": ("head_dim", "attention_head_dim", "kv_channels", "d_kv"),
+    "intermediate": INTERMEDIATE_SPELLINGS,
     "vocabulary": ("padded_vocab_size", "vocab_size"),
     "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
     "active_experts": ("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k"),

@@ -70,7 +70,7 @@ def _tokenizer_contradictions(model: Model, source: Source, document: Any, name:
     special |= {vocabulary.get(_content(settings.get("eos_token")))}
     has_same_size = len(vocabulary) > 0.9 * rows
     is_excused = has_same_size and (ends <= LIBRARY_DEFAULT_ENDS or model.is_for_tests)
-    if name == "tokenizer.json" and ends and not ends & special and not is_excused:
+    if name == "tokenizer.json" and model.task == "generate" and ends and not (ends & special or is_excused):
         found = repr(ordinary[min(ends)]) if min(ends) in ordinary else "absent"
         yield f"the model ends its text with token {min(ends)}, which in {name} is {found}"
 

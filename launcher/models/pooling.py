@@ -12,6 +12,7 @@ class Dense:
     inputs: int
     outputs: int
     activation: str  # the class's name in torch.nn, such as Tanh or Identity
+    weights: str = "model.safetensors"  # in the folder; an older model has only pytorch_model.bin
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,5 @@ class Pooling:
     includes_prompt: bool = True  # if not, the prompt's tokens are left out of the pooling
     lower_case: bool = False  # the text is made lower case before the tokenizer sees it
     activation: str = "Sigmoid"  # of a reranker's score: Sigmoid or Identity
+    is_truncated: bool = False  # last of all, the vector is cut to `dimensions`, and not normalised again
+    is_assumed: bool = False  # the model's files name no pooling, so this is sentence-transformers' default

@@ -2,30 +2,35 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from launcher.errors import StokerError
 from launcher.models import selection
 from launcher.models.checkpoint import read_weights
+from launcher.models.config import Config
 from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
-from launcher.models.model import Model
+from launcher.models.model import Model, Shape
+from launcher.models.modules import Modules
 from launcher.models.reference import FORMS
 from launcher.models.shape import read_shape, text_config
 from launcher.models.source import Source
-from launcher.settings import Settings
+from launcher.models.task import choose_task, is_decoder
+from launcher.settings import Settings, Task
 
 BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
-GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-NOT_GENERATING = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "RewardModel")
-ENCODERS_WITH_A_DECODER_CLASS = ("bert", "roberta", "xlm-roberta", "electra", "camembert")
+UNLIMITED = 10**9  # A tokenizer without a limit is saved with a huge one.
 
 
 def read_pretrained(source: Source, settings: Settings) -> Model:
+    modules = Modules(source)
+    if settings.task != "generate":
+        modules.require_transformer_first()
     config = _read_config(source)
     model_type = str(config.get("model_type") or "")
     known = family(model_type)
     architecture = _architecture(config, known)
-    _require_generation(source, config, architecture, known)
+    task = choose_task(source.name, config, architecture, known, modules, settings.task)
     text = text_config(config)
     shape = read_shape(text)
     format, weight_files = selection.weight_files(source)
@@ -37,13 +42,22 @@ def read_pretrained(source: Source, settings: Settings) -> Model:
     if (defaults := source.find("generation_config.json")) and source.is_on_disk(defaults):
         source.read_json(defaults)  # Only to catch damage before an engine does.
     tokenizer = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
-    templates = _chat_templates(source, tokenizer)
+    pooling = None
+    if task != "generate":
+        decodes = is_decoder(config, architecture, known)
+        mode = "lasttoken" if decodes and architecture.endswith("ForCausalLM") else "mean"
+        pooling = modules.embedder(shape.hidden, mode) if task == "embed" else modules.reranker(config)
+        shape = replace(shape, context=_longest_input(shape, text, tokenizer, modules))
+        if not decodes:
+            shape = replace(shape, kv_bytes_per_token=0, expanded_kv_bytes_per_token=0, caches=())
+    templates = {} if pooling else _chat_templates(source, tokenizer)
     brings_model = any(key.startswith("AutoModel") for key in config.get("auto_map") or {})
-    classes = {known.text, known.vision} - {None}
+    classes = _native_classes(config, known, task) - {None}
     native = architecture in classes or (bool(classes) and not brings_model)
+    has_vision = architecture == known.vision or (not native and "vision_config" in config)
     needs_tokenizer_code = bool(tokenizer.get("auto_map")) and not source.find("tokenizer.json")
     return Model(
-        source.origin({**selection.supporting_files(source, weight_files), **weight_files}),
+        source.origin({**selection.supporting_files(source, weight_files), **modules.files, **weight_files}),
         config,
         text,
         model_type,
@@ -52,12 +66,14 @@ def read_pretrained(source: Source, settings: Settings) -> Model:
         weights,
         native=native,
         needs_code=(brings_model and not native) or needs_tokenizer_code,
-        vision=architecture == known.vision or (not native and "vision_config" in config),
+        vision=has_vision and not pooling and not config.get("is_encoder_decoder"),
         chat_template="\n".join(templates.values()) or None,
         default_template=templates.get("default"),
         chat_stops=tuple(map(str, tokenizer.get("chat_stop") or ())),
         overflows_float16=bool({model_type, str(text.get("model_type"))} & OVERFLOW_IN_FLOAT16),
         base_model=_base_model(source) if weights.quantization and weights.quantization.unreadable else None,
+        task=task,
+        pooling=pooling,
     )
 
 
@@ -81,23 +97,31 @@ def _read_config(source: Source) -> dict[str, Any]:
 def _architecture(config: Mapping[str, Any], known: Family) -> str:
     named = config.get("architectures")
     first = named[0] if isinstance(named, list) and named else named
-    return str(first or known.vision or known.text or config.get("model_type") or "unknown")
-
-
-def _require_generation(source: Source, config: Mapping[str, Any], architecture: str, known: Family) -> None:
-    brings_generator = "AutoModelForCausalLM" in (config.get("auto_map") or {})
-    generates = (
-        architecture in (known.text, known.vision) or architecture.endswith(GENERATING) or brings_generator
+    return str(
+        first or known.vision or _default_class(config, known) or config.get("model_type") or "unknown"
     )
-    is_encoder = config.get("model_type") in ENCODERS_WITH_A_DECODER_CLASS and not config.get("is_decoder")
+
+
+def _default_class(config: Mapping[str, Any], known: Family) -> str | None:
     if config.get("is_encoder_decoder"):
-        why = "an encoder-decoder model, which these engines do not serve"
-    elif not generates or is_encoder or architecture.endswith(NOT_GENERATING):
-        why = "which does not generate text"
-    else:
-        return
-    fix = "Choose a chat or text-generation model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-    raise StokerError("architecture-unsupported", f"{source.name} is a {architecture}, {why}.", fix)
+        return known.seq2seq
+    return known.text if config.get("is_decoder") else known.masked or known.text
+
+
+def _native_classes(config: Mapping[str, Any], known: Family, task: Task) -> set[str | None]:
+    if task != "generate":
+        return {known.text, known.vision, known.masked, known.classifier, known.seq2seq}
+    return {known.seq2seq} if config.get("is_encoder_decoder") else {known.text, known.vision}
+
+
+def _longest_input(
+    shape: Shape, text: Mapping[str, Any], tokenizer: Mapping[str, Any], modules: Modules
+) -> int:
+    """A model is often trained on fewer tokens than it has positions for."""
+    stated = modules.longest_input or tokenizer.get("model_max_length")
+    if not isinstance(stated, int) or not 0 < stated < UNLIMITED:
+        return shape.context
+    return min(stated, shape.context) if Config(text).number("context") else stated
 
 
 def _base_model(source: Source) -> str | None:

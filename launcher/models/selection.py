@@ -16,6 +16,7 @@ SUPPORTING = re.compile(r".+\.(json|txt|model|tiktoken|jinja|py|bpe|spm|vocab)|l
 NOT_SUPPORTING = re.compile(r".+\.index\.json|trainer_state\.json|.*results\.json|stoker-manifest\.json|\..*")
 STANDARD_NAME = re.compile(
     r"(\w*config|tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template)\.\w+"
+    r"|(modules|config_sentence_transformers)\.json"
 )
 TOKENIZER = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.+\.(model|tiktoken|spm)")
 LARGEST_INDEX_TO_FETCH = MIB

@@ -5,11 +5,11 @@ from typing import Any
 
 from launcher.errors import StokerError
 from launcher.models.config import Config
-from launcher.models.families import family
+from launcher.models.families import POSITIONS_AFTER_PADDING, family
 from launcher.models.layers import layer_caches
 from launcher.models.model import Shape
 
-TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 # A switch that turns grouped attention on, and the key that then counts the groups.
 GROUP_SWITCHES = {
     "multi_query_attention": "multi_query_group_num",
@@ -48,7 +48,7 @@ def read_shape(text: Mapping[str, Any]) -> Shape:
         head_size,
         intermediate=config.number("intermediate") or 4 * hidden,
         vocabulary=config.number("vocabulary"),
-        context=config.number("context") or CONTEXT_WHEN_UNSTATED,
+        context=_positions(config) or CONTEXT_WHEN_UNSTATED,
         kv_bytes_per_token=2 * values,
         expanded_kv_bytes_per_token=2 * expanded,
         hybrid=bool(states) or any(key.startswith("mamba") for key in text),
@@ -59,6 +59,14 @@ def read_shape(text: Mapping[str, Any]) -> Shape:
         active_experts=config.number("active_experts"),
         expert_intermediate=config.number("moe_intermediate_size"),
     )
+
+
+def _positions(config: Config) -> int:
+    positions = config.number("context")
+    if config.get("model_type") in POSITIONS_AFTER_PADDING:
+        padding = 1 if config.get("pad_token_id") is None else config.number("pad_token_id")
+        return max(0, positions - padding - 1)
+    return positions
 
 
 def _kv_heads(config: Config, heads: int) -> int:

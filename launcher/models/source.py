@@ -38,6 +38,9 @@ class Source:
     def from_folder(cls, reference: str, folder: Path) -> "Source":
         folder = Path(os.path.abspath(folder))
         sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
+        if "modules.json" in map(str.lower, sizes):  # sentence-transformers gives each module a subfolder.
+            nested = filter(os.path.isfile, folder.glob("*/*"))
+            sizes |= {path.relative_to(folder).as_posix(): path.stat().st_size for path in nested}
         return cls(reference, folder.name or "model", folder, sizes)
 
     def find(self, name: str) -> str | None:

@@ -126,20 +126,20 @@ def configure(**changes):
         (lambda f: os.truncate(f / "config.json", 2**30), "config-invalid", "limit of 16 MiB"),
         (configure(hidden_size="wide"), "config-invalid", "hidden_size"),
         (configure(auto_map=3), "config-invalid", "wrong kind"),
-        (
-            configure(model_type="bert", architectures=["BertForMaskedLM"]),
-            "architecture-unsupported",
-            "BertForMaskedLM",
-        ),
+        (configure(model_type="vit", architectures=["ViTModel"]), "architecture-unsupported", "ViTModel"),
         (
             configure(architectures=["LlamaForSequenceClassification"]),
             "architecture-unsupported",
             "Classification",
         ),
         (
-            configure(architectures=["T5ForConditionalGeneration"], is_encoder_decoder=True),
+            configure(
+                model_type="whisper",
+                architectures=["WhisperForConditionalGeneration"],
+                is_encoder_decoder=True,
+            ),
             "architecture-unsupported",
-            "T5",
+            "Whisper",
         ),
     ],
 )

@@ -21,6 +21,7 @@ TINY = {
     "max_position_embeddings": 8192,
     "transformers_version": "4.44.0",
 }
+BERT = {"model_type": "bert", "architectures": ["BertModel"], "max_position_embeddings": 512}
 SEVEN_B = {
     "torch_dtype": "bfloat16",
     "num_hidden_layers": 32,
@@ -93,6 +94,25 @@ def write_model(folder, chat_template="{{ messages }}", **changes):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": chat_template}))
     write_safetensors(folder / "model.safetensors", tensors_of(config))
     return folder
+
+
+def write_embedder(folder, modules=("Pooling", "Normalize"), files=(), **changes):
+    """An encoder as sentence-transformers saves it. `files` adds JSON files by their paths, or replaces them."""
+    write_model(folder, **{**BERT, **changes})
+    listed = [
+        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
+        for index, kind in enumerate(("Transformer", *modules))
+    ]
+    usual = {"modules.json": listed, "1_Pooling/config.json": {"pooling_mode_mean_tokens": True}}
+    for name, document in (usual | dict(files)).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(document))
+    return folder
+
+
+def write_reranker(folder, **changes):
+    head = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+    return write_model(folder, **{**BERT, **head, **changes})
 
 
 def with_prediction_head(folder):
