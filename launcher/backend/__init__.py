@@ -32,11 +32,12 @@ from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.hardware.toolkit import find_nvcc
 from launcher.models.chat_templates import template_for
 from launcher.models.model import LayerCache, Model, RecurrentState
+from launcher.models.pooling import Dense, Pooling
 from launcher.models.tensors import Tensor, list_tensors
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
 from launcher.process.task import run_task
-from launcher.settings import Dtype, Settings, as_dtype
+from launcher.settings import Dtype, Settings, Task, as_dtype
 from launcher.units import GIB, MIB, Version, dotted, parse_version, size
 from launcher.workers.sizes import WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES
 from launcher.workspace import Workspace, in_use
@@ -54,6 +55,7 @@ __all__ = [
     "Change",
     "ConversionCost",
     "Converter",
+    "Dense",
     "Device",
     "DeviceKind",
     "Dtype",
@@ -68,6 +70,7 @@ __all__ = [
     "Needs",
     "Overrides",
     "Pace",
+    "Pooling",
     "PythonNeeds",
     "RecurrentState",
     "Settings",
@@ -76,6 +79,7 @@ __all__ = [
     "Speculation",
     "StokerError",
     "Support",
+    "Task",
     "Tensor",
     "TokenRoutes",
     "Version",

@@ -100,11 +100,17 @@ class Setup:
     stages: int = 1  # pipeline stages on each node
     copies: int = 1  # data parallel: each has its own devices and cache
     speculation: Speculation = Speculation()
+    batch_tokens: int = 0  # to embed or rerank: the most in a forward pass, unless one input has more
 
     @property
     def cache_tokens(self) -> int:
         """The tokens that all requests to one copy share."""
         return max(self.cache_size, self.context)
+
+    @property
+    def largest_pass(self) -> int:
+        """The most tokens that are embedded or reranked at once: a batch, or the longest input."""
+        return max(self.batch_tokens, self.context)
 
     @property
     def tensor_parallel(self) -> int:

@@ -127,6 +127,7 @@ class Backend(ABC):
     speed: ClassVar[int] = 0  # breaks ties: the fastest is chosen
     api: ClassVar[Api] = Api()
     tasks: ClassVar[tuple[Task, ...]] = ("generate",)  # it is asked only about models with one of these
+    runs_encoder_decoders: ClassVar[bool] = False  # it generates with models such as T5
 
     def runs_on(self, job: Job) -> bool:
         """Whether the engine is for the job's kind of device. A user's own build may add to `kinds`."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overrides, Support
+from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overrides, Speculation, Support
 from launcher.errors import StokerError, usage_error
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
@@ -29,6 +29,7 @@ DEVICE_NAMES = {
     "mps": "Apple silicon",
     "vulkan": "a GPU that only Vulkan drives",
 }
+ONLY_TO_GENERATE = ("cache_tokens", "cache_bits", "draft")
 
 
 class OtherDevice(StokerError):
@@ -82,12 +83,10 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     if not backend.runs_on(job):
         message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
-    if job.model.task not in backend.tasks:
-        message = f"{job.engine} does not support models that {job.model.task}."
-        raise StokerError("architecture-unsupported", message, "Choose another --backend.")
+    _check_task(backend, job)
     overrides = backend.overrides(job)
     job, overridden = with_overrides(job, overrides)
-    support, unheeded = speculation.as_asked(job, backend.support(job))
+    support, unheeded = speculation.as_asked(job, _support(backend, job))
     support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
     if job.settings.nodes > 1 and not support.spans_nodes:
         raise usage_error(
@@ -116,6 +115,42 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     speed = estimate_speed(backend, job, support, fit.setup)
     warnings = (*capacity.warnings(job, fit.setup), *speculation.warnings(plan))
     return replace(plan, speed=speed, warnings=warnings, lesson=lesson)
+
+
+def _check_task(backend: Backend, job: Job) -> None:
+    model, settings = job.model, job.settings
+    if model.task not in backend.tasks:
+        message = f"{job.engine} does not support models that {model.task}."
+        raise StokerError("architecture-unsupported", message, "Choose another --backend.")
+    if (
+        model.task == "generate"
+        and model.config.get("is_encoder_decoder")
+        and not backend.runs_encoder_decoders
+    ):
+        message = f"{job.engine} does not support encoder-decoder models, such as {model.architecture}."
+        raise StokerError("architecture-unsupported", message, "Choose another --backend.")
+    given = [f"--{name.replace('_', '-')}" for name in ONLY_TO_GENERATE if getattr(settings, name)]
+    if given and model.task != "generate":
+        message = (
+            f"{given[0]} is for models that generate, and the task of {model.origin.name} is {model.task}."
+        )
+        raise usage_error(message, f"Leave out {given[0]}.")
+
+
+def _support(backend: Backend, job: Job) -> Support:
+    """A model that only reads its input keeps no cache between steps, and has no tokens to guess."""
+    support = backend.support(job)
+    if not (pooling := job.model.pooling):
+        return support
+    why = "the model's files name none, so it is as sentence-transformers would choose"
+    notes = (Change("pooling", None, pooling.modes[0], why),) if pooling.is_assumed else ()
+    return replace(
+        support,
+        sizes_cache=False,
+        quantizes_cache=False,
+        speculations=(Speculation("the model does not generate"),),
+        notes=(*support.notes, *notes),
+    )
 
 
 def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:

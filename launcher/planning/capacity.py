@@ -1,4 +1,4 @@
-"""Spends the memory that a fitted setup leaves on more requests at once, and on a larger cache."""
+"""Spends the memory that a fitted setup leaves on more requests at once, and on a larger cache or batch."""
 
 import re
 from bisect import bisect_left
@@ -17,6 +17,10 @@ CPU_REQUEST_TOKENS = 2048  # A CPU cannot keep many long requests going, so its 
 LEAST_MARGIN = GIB // 2  # Serving several requests at all is worth more than the rest of the margin.
 CACHE_STEP = 256
 MOST_CACHE_TOKENS = 2**31
+# To embed or rerank. Larger batches are no faster, so the rest of the memory is left alone.
+CPU_BATCH_TOKENS = 2048
+ACCELERATOR_BATCH_TOKENS = 16384
+SMALLEST_BATCH_TOKENS = 256
 LAPTOP_CHIP = re.compile(r"Laptop|Max-Q|Mobile|\bMX ?\d|\bRX \d{3,4}[MS]\b|\bArc.* A\d{3}M\b", re.I)
 DESKTOP_CARD = re.compile(r"GeForce|TITAN|Radeon|\bArc\b", re.I)
 
@@ -36,6 +40,8 @@ def margin(machine: Machine, device: Device) -> int:
 
 
 def default_concurrency(job: Job, support: Support) -> int:
+    if job.model.pooling:  # A request holds no memory of its own, however small the device is.
+        return support.most_concurrency or PERSONAL_CONCURRENCY
     device = job.device
     by_memory = max(
         count for least, count in CONCURRENCY_BY_MEMORY.items() if device.memory_total >= least * GIB
@@ -46,6 +52,22 @@ def default_concurrency(job: Job, support: Support) -> int:
 
 def with_capacity(fitted: Setup, check: MemoryCheck) -> Setup:
     """Nothing that was fitted gets worse."""
+    return (_with_batch if check.job.model.pooling else _with_cache)(fitted, check)
+
+
+def _with_batch(fitted: Setup, check: MemoryCheck) -> Setup:
+    tokens = CPU_BATCH_TOKENS if fitted.device.kind == "cpu" or fitted.spills else ACCELERATOR_BATCH_TOKENS
+    while tokens >= SMALLEST_BATCH_TOKENS:
+        for concurrency in _concurrencies(fitted, check):
+            setup = replace(fitted, concurrency=concurrency, batch_tokens=tokens)
+            is_free = check.memory(setup).total <= check.memory(fitted).total
+            if is_free or check.fits(setup, LEAST_MARGIN if tokens > fitted.context else 0):
+                return setup
+        tokens //= 2
+    return fitted
+
+
+def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
     job, overrides = check.job, check.overrides
     is_sized_by_engine = overrides.cache_bytes or overrides.memory_share
     each = min(fitted.context, CPU_REQUEST_TOKENS) if fitted.device.kind == "cpu" else fitted.context
@@ -66,7 +88,7 @@ def with_capacity(fitted: Setup, check: MemoryCheck) -> Setup:
 
 def warnings(job: Job, setup: Setup) -> Iterator[str]:
     asked, held = job.settings.asked_concurrency, setup.cache_tokens // setup.context
-    if asked and held < asked:
+    if asked and held < asked and not job.model.pooling:
         yield (
             f"The cache of {setup.cache_tokens} tokens holds {held} of the {asked} requests at full context. "
             f"All run at once only if they average {setup.cache_tokens // asked} tokens; otherwise some wait."

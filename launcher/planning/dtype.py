@@ -10,6 +10,7 @@ PREFERENCE: dict[str, tuple[Dtype, ...]] = {
     "float16": ("float16", "bfloat16", "float32"),
     "float32": ("float32", "bfloat16", "float16"),
 }
+MOST_PARAMETERS_TO_WIDEN = 10**9  # Beyond this, float32 would take more memory than its speed is worth.
 
 
 class UnusableDtype(StokerError):
@@ -20,7 +21,7 @@ def choose_dtypes(job: Job, support: Support, past_failures: PastFailures) -> tu
     """The dtype to use, then a smaller one in case that does not fit; and why it is not the stored one."""
     if job.model.weights.format == "gguf":
         return (_of_gguf(job),), ""
-    preferred = PREFERENCE[job.model.weights.dtype]
+    preferred, why_faster = _for_batches(job) or (PREFERENCE[job.model.weights.dtype], "")
     objections = {dtype: _objection(dtype, job, support, past_failures) for dtype in preferred}
     usable = [dtype for dtype in preferred if not objections[dtype]]
     if asked := job.settings.dtype:
@@ -33,7 +34,24 @@ def choose_dtypes(job: Job, support: Support, past_failures: PastFailures) -> tu
     if not usable:
         message = f"{job.engine} has no usable dtype: {'; '.join(reasons)}."
         raise StokerError("dtype-unsupported", message, "Choose another engine.")
-    return tuple(usable[:2] if usable[0] == "float32" else usable[:1]), ", and ".join(reasons)
+    return tuple(usable[:2] if usable[0] == "float32" else usable[:1]), ", and ".join(reasons) or why_faster
+
+
+def _for_batches(job: Job) -> tuple[tuple[Dtype, ...], str] | None:
+    """Embedding and reranking are bound by arithmetic, where generating is bound by reading the weights."""
+    model, device = job.model, job.device
+    if not model.pooling or model.weights.quantization:
+        return None
+    stored = model.weights.dtype
+    if device.kind == "cpu":
+        if stored == "float32" or model.weights.parameters > MOST_PARAMETERS_TO_WIDEN:
+            return None
+        return ("float32", *PREFERENCE[stored][:2]), "most CPUs compute a batch fastest in float32"
+    has_fast_float16 = device.kind != "cuda" or device.capability >= (7, 0)
+    if stored != "float32" or job.settings.strict or not has_fast_float16:
+        return None
+    # Not bfloat16 in its place: with three bits fewer, the vectors would differ.
+    return ("float16", "float32", "bfloat16"), f"the {device.name} computes a batch much faster in float16"
 
 
 def _of_gguf(job: Job) -> Dtype:

@@ -229,8 +229,9 @@ class Fitter:
             each = f"on each of {smallest.shares} devices " if smallest.shares > 1 else ""
             place = "in main memory" if on_cpu else f"on the {smallest.device.name}"
             draft = " with the draft's" if "draft" in smallest.speculation.methods else ""
+            holder = "an input" if self._job.model.pooling else "a cache"
             detail = (
-                f"{each}({size(memory.weights)} of {smallest.quantize or label} weights{draft}, a cache of "
+                f"{each}({size(memory.weights)} of {smallest.quantize or label} weights{draft}, {holder} of "
                 f"{smallest.cache_tokens} tokens), and {size(free)} is free {place}"
             )
         error = DoesNotFit(cause, f"{self._job.engine} needs {size(needed)} {detail}.", fix)

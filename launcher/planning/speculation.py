@@ -21,7 +21,7 @@ def as_asked(job: Job, support: Support) -> tuple[Support, tuple[Change, ...]]:
         if least.by_arguments:
             return support, (Change("--draft", job.settings.draft, None, why),)
         raise StokerError("draft-unsupported", f"{job.engine} does not support --draft.")
-    if not job.settings.no_speculation:
+    if not job.settings.no_speculation or job.model.pooling:
         return support, ()
     if least.by_arguments:
         return support, (Change("--no-speculation", "on", "off", why),) if least.methods else ()

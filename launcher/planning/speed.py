@@ -22,7 +22,7 @@ class Speed:
 def estimate_speed(backend: Backend, job: Job, support: Support, setup: Setup) -> Speed | None:
     shape, weights = job.model.shape, job.model.weights
     rates = [bandwidth(job.machine, device) or 0 for device in setup.devices]
-    if not (pace := backend.pace(job, setup)) or not all(rates):
+    if job.model.pooling or not (pace := backend.pace(job, setup)) or not all(rates):
         return None
     alone = Setup(setup.devices[:1], setup.dtype, setup.context, setup.quantize)
     whole = backend.memory(job, support, alone).weights
