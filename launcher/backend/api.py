@@ -25,10 +25,21 @@ class TokenRoutes:
 
 
 @dataclass(frozen=True)
+class PoolingApi:
+    """For an engine that embeds or reranks, and leaves lengths and activations to the gateway."""
+
+    raw: Mapping[str, Any]  # request fields that ask for vectors and scores as the model gives them
+    normalized: Mapping[str, Any]  # request fields that ask for vectors of length 1
+    tokenizer_file: str = "tokenizer.json"  # beside the weights; without it, `token_routes` count the tokens
+    # With that file, a pair's score is the embedding of its ids, each plus its type times the file's size.
+    embeds_pairs: bool = False
+
+
+@dataclass(frozen=True)
 class Api:
     """How an engine's OpenAI routes differ from OpenAI's."""
 
-    extra_routes: frozenset[str] = frozenset()  # /v1/embeddings, if it has that; the gateway makes the others
+    extra_routes: frozenset[str] = frozenset()  # /v1/embeddings, if it has that for a model that generates
     lacks: frozenset[str] = frozenset()  # request fields that it cannot honour
     rejected_defaults: Mapping[str, Any] = field(default_factory=dict)  # values that it must not be sent
     renamed: Mapping[str, str] = field(default_factory=dict)  # request fields, from OpenAI's name to its own
@@ -47,6 +58,7 @@ class Api:
     rewrite: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # a request's last change
     token_routes: TokenRoutes | None = None  # None: the gateway reads the model's tokenizer.json
     owner: str | None = None  # `owned_by` in its list of models, by which --attach knows it
+    pooling: PoolingApi | None = None  # None: it truncates, normalises and activates as the model says
 
     @cached_property
     def missing(self) -> frozenset[str]:

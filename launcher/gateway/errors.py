@@ -5,7 +5,11 @@ import re
 from typing import Any
 
 CLIENTS_FAULT = re.compile(r'"validation"|invalid_request|BadRequest|"code": 4\d\d|INPUT_LENGTH_ERROR')
-TOO_LONG = re.compile(r"maximum context length|exceeds the available context|INPUT_LENGTH_ERROR")
+TOO_LONG = re.compile(
+    r"maximum context length|exceeds the available context|INPUT_LENGTH_ERROR"
+    r"|too large to process|larger than the max context"
+)
+NOT_IMPLEMENTED = "not_implemented"
 
 
 class HttpError(Exception):
@@ -26,6 +30,7 @@ class HttpError(Exception):
         code, param = (
             value if isinstance(value := details.get(key), str) else None for key in ("code", "param")
         )
+        code = code or (NOT_IMPLEMENTED if status == 501 else None)
         status = 400 if status in (400, 413, 422, 501) else status if status in (404, 429, 500, 503) else 502
         is_too_long = status == 400 and TOO_LONG.search(message)
         return cls(status, message, "context_length_exceeded" if is_too_long else code, param)

@@ -15,6 +15,7 @@ from launcher.gateway.fan_out import fan_out
 from launcher.gateway.limits import MOST_REPLIES
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.normalizer import ResponseNormalizer
+from launcher.gateway.pooling.pooler import Pooler
 from launcher.gateway.request import Request
 from launcher.gateway.shared_cache import SharedCache
 from launcher.gateway.streams import event, payloads
@@ -36,6 +37,7 @@ class Generator:
     ) -> None:
         self.name, self.client, self.upstream, self._metrics = name, client, client.upstream, metrics
         self.tokenizer = Tokenizer(client, apis)
+        self.pooler = Pooler(client)
         # An attached engine has no plan.
         self.slots = plan["concurrency"] * plan["data_parallel"] if "concurrency" in plan else None
         self._most_at_once = max(1, self.slots // 2) if self.slots else MOST_REPLIES

@@ -15,6 +15,7 @@ MOST_LISTED = 1024  # in any other list of choices, words or tokens
 MOST_TOP_LOGPROBS = 20
 MOST_REPLIES_TO_ONE_PROMPT = 128
 MOST_REPLIES = 512
+MOST_INPUTS = 2048  # texts to embed, as OpenAI has it, or documents to rank
 MOST_IMAGES = 100
 MOST_PIXELS_IN_ALL = 64_000_000
 CHARACTERS_FOR_EACH_TOKEN = 32  # Prose has four.
@@ -27,6 +28,6 @@ def most_characters(upstream: Upstream) -> int:
 
 
 def largest_body(upstream: Upstream) -> int:
-    if upstream.takes_images:
+    if upstream.takes_images or upstream.task != "generate":
         return LARGEST_BODY
     return min(LARGEST_BODY, max(8 * MIB, 2 * most_characters(upstream)))

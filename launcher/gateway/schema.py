@@ -6,6 +6,7 @@ Fields that are not listed pass unchecked.
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import ErrorDetails
 from typing_extensions import Required, TypedDict
 
 from launcher.gateway import limits
@@ -109,16 +110,22 @@ class Fields(TypedDict, total=False):
 FIELDS = TypeAdapter(Fields)
 
 
-def validate(body: Object) -> None:
+def validate(body: Object, fields: TypeAdapter[Any] = FIELDS) -> None:
     try:
-        FIELDS.validate_python(body)
+        fields.validate_python(body)
     except ValidationError as error:
         # Of a union's complaints, the telling one is from the member whose type was right.
         problems = error.errors(include_input=False, include_url=False)
-        problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+        problem = max(problems, key=_precision)
         name = str(problem["loc"][0]) if problem["loc"] else None
         place = _place(body, problem["loc"], problem["type"] == "missing")
+        if problem["type"] == "extra_forbidden":
+            raise HttpError(400, f"{place[:80]} is not supported.", "unsupported_parameter", name) from None
         raise HttpError(400, f"{place}: {problem['msg']}.", param=name) from None
+
+
+def _precision(problem: ErrorDetails) -> tuple[bool, int, bool]:
+    return problem["type"] == "too_long", len(problem["loc"]), not problem["type"].endswith("_type")
 
 
 def _place(value: Any, location: tuple[int | str, ...], is_missing: bool) -> str:

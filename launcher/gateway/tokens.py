@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from launcher.backend import Api
@@ -94,13 +95,20 @@ class Tokenizer:
     @cached_property
     def _file(self) -> Any:
         """On first use, since a large vocabulary takes 100 MB."""
-        from tokenizers import Tokenizer as FileTokenizer
-
-        try:
-            tokenizer = FileTokenizer.from_file(str(self._upstream.tokenizer))
-        except Exception as error:  # The library raises nothing narrower.
+        if (tokenizer := read_tokenizer(self._upstream.tokenizer)) is None:
             what = "tokenizing without a readable tokenizer.json of the model"
-            raise unsupported(what, self._upstream, self._able) from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+            raise unsupported(what, self._upstream, self._able)
         return tokenizer
+
+
+def read_tokenizer(path: Path | None) -> Any:
+    """A `tokenizers.Tokenizer`; None if the file is missing or damaged."""
+    from tokenizers import Tokenizer as FileTokenizer
+
+    try:
+        tokenizer = FileTokenizer.from_file(str(path))
+    except Exception:  # The library raises nothing narrower.
+        return None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

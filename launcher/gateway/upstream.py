@@ -8,6 +8,8 @@ from launcher.models.pooling import Pooling
 from launcher.models.reasoning import Reasoning
 from launcher.settings import Task
 
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+
 
 @dataclass(frozen=True)
 class Upstream:
@@ -27,6 +29,11 @@ class Upstream:
     tokenizer: Path | None = None  # the model's tokenizer.json
     task: Task = "generate"
     pooling: Pooling | None = None
+
+    def serves(self, task: Task) -> bool:
+        """Some engines also embed with a model that generates, if the user starts them so."""
+        passes_through = self.task == "generate" and EMBEDDINGS in self.api.extra_routes
+        return task == self.task or (task == "embed" and passes_through)
 
     @property
     def headers(self) -> dict[str, str]:

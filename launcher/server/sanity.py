@@ -15,8 +15,11 @@ from typing import Any
 
 from launcher.causes import ExitCode
 from launcher.errors import StokerError
+from launcher.gateway.errors import HttpError
 from launcher.gateway.normalizer import normalize_completion
+from launcher.gateway.pooling.pooler import NOT_FINITE
 from launcher.gateway.upstream import Upstream
+from launcher.server.pooling_sanity import find_pooling_doubts
 from launcher.server.readiness import BAD_REPLY, request
 
 # For each right token. Sound models of 70M parameters at 4 bits give over 0.2; damaged ones under 0.03.
@@ -78,7 +81,12 @@ class _Refused(Exception):
 def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
     """What the model failed at; nothing if it is sound."""
     try:
+        if upstream.task != "generate":
+            return find_pooling_doubts(upstream, timeout)
         return _find_doubts(upstream, timeout, needs_chat)
+    except HttpError as error:
+        is_nan = error.code == NOT_FINITE or NOT_A_NUMBER.search(error.message)
+        raise NotSane("dtype-overflow" if is_nan else "engine-failed", error.message[:400]) from error
     except BAD_REPLY as error:
         raise NotSane("engine-failed", f"no valid reply: {error!r}") from error
 

@@ -2,12 +2,13 @@
 
 from aiohttp import web
 
-from launcher.gateway.dialects import embeddings, messages, openai, responses, tgi, tokenize
+from launcher.gateway.dialects import embeddings, messages, openai, rerank, responses, tgi, tokenize
 from launcher.gateway.errors import HttpError
 
 ROUTES = [
     *openai.routes,
     *embeddings.routes,
+    *rerank.routes,
     *responses.routes,
     *messages.routes,
     *tgi.routes,

@@ -1,12 +1,25 @@
 """OpenAI's embeddings."""
 
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
 from aiohttp import web
+from pydantic_core import to_json
 
-from launcher.gateway.adapt import unsupported
+from launcher.gateway.errors import NOT_IMPLEMENTED, HttpError
 from launcher.gateway.media import check_content
+from launcher.gateway.pooling import vectors
+from launcher.gateway.pooling.fields import EMBED_FIELDS, read_limit
+from launcher.gateway.pooling.pooler import Outputs
+from launcher.gateway.pooling.prompts import choose_prompt
+from launcher.gateway.pooling.vectors import Vector
+from launcher.gateway.proxy import Exchange
 from launcher.gateway.routing import exchange_for
+from launcher.gateway.schema import validate
+from launcher.gateway.upstream import EMBEDDINGS
 
-EMBEDDINGS = "/v1/embeddings"
+VECTORS_AT_ONCE = 64  # are rendered, before other requests get their turn
 
 routes = web.RouteTableDef()
 
@@ -14,11 +27,68 @@ routes = web.RouteTableDef()
 @routes.post(EMBEDDINGS)
 async def embed(request: web.Request) -> web.Response:
     async with exchange_for(request, task=None) as exchange:
-        proxy, upstream = exchange.proxy, exchange.generator.upstream
-        if EMBEDDINGS not in upstream.api.extra_routes:
-            raise unsupported(EMBEDDINGS, upstream, [])
-        check_content(exchange.body, upstream, proxy.may_fetch)
-        body = {**exchange.body, "model": upstream.model_name}
+        body, upstream = exchange.body, exchange.generator.upstream
+        if not upstream.serves("embed"):
+            exchange.require_task("embed")
+        if upstream.pooling is None:
+            return await _pass_through(exchange)
+        validate(body, EMBED_FIELDS)
+        _require_dimensions(body, upstream.pooling.dimensions)
+        found = await _vectors(exchange)
+        _require_dimensions(body, len(found.values[0]))
+        exchange.proxy.metrics.count_usage(found.usage)
+        data = await _render(found.values, body, upstream.pooling.normalize)
+        rest = to_json({"object": "list", "model": exchange.proxy.name, "usage": found.usage})
+        return web.Response(body=b'%s,"data":[%s]}' % (rest[:-1], data), content_type="application/json")
+
+
+async def _vectors(exchange: Exchange) -> Outputs[Vector]:
+    body, pooler, upstream = exchange.body, exchange.generator.pooler, exchange.generator.upstream
+    given, limit = body["input"], read_limit(body, upstream)
+    inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if isinstance(inputs[0], str):
+        prompt = choose_prompt(pooler.pooling, body.get("prompt_name"), body.get("input_type"))
+        return await pooler.embed(inputs, prompt, limit, exchange.request_id)
+    if named := next((name for name in ("prompt_name", "input_type") if name in body), None):
+        raise HttpError(400, f"Token ids are embedded as they are, so {named} needs text.", param=named)
+    if upstream.vocabulary and max(map(max, inputs)) >= upstream.vocabulary:
+        message = (
+            f"input must be this model's token ids, which are below {upstream.vocabulary}. "
+            "LangChain sends text with check_embedding_ctx_length=False."
+        )
+        raise HttpError(400, message, param="input")
+    return await pooler.embed_ids(inputs, limit, exchange.request_id)
+
+
+def _require_dimensions(body: Mapping[str, Any], most: int) -> None:
+    if most and body.get("dimensions", 0) > most:
+        raise HttpError(400, f"dimensions may be at most {most} for this model.", param="dimensions")
+
+
+async def _render(found: list[Vector], body: Mapping[str, Any], normalize: bool) -> bytes:
+    """With pydantic's encoder, which writes floats ten times as fast as json's."""
+    dimensions, entries = body.get("dimensions"), []
+    for at, whole in enumerate(found):
+        is_shortened = dimensions and dimensions < len(whole)
+        vector = vectors.shorten(whole, body["dimensions"], normalize) if is_shortened else whole
+        embedding = vectors.to_base64(vector) if body.get("encoding_format") == "base64" else vector.tolist()
+        entries.append(to_json({"object": "embedding", "index": at, "embedding": embedding}))
+        if (at + 1) % VECTORS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return b",".join(entries)
+
+
+async def _pass_through(exchange: Exchange) -> web.Response:
+    """For an attached engine, or one that the user's own arguments made embed."""
+    proxy, upstream = exchange.proxy, exchange.generator.upstream
+    check_content(exchange.body, upstream, proxy.may_fetch)
+    body = {**exchange.body, "model": upstream.model_name}
+    try:
         reply = await exchange.generator.client.ask(EMBEDDINGS, body, exchange.request_id)
-        proxy.metrics.count_usage(reply.get("usage"))
-        return web.json_response({**reply, "model": proxy.name})
+    except HttpError as error:
+        if error.code == NOT_IMPLEMENTED and upstream.task == "generate":
+            message = f"The task of {proxy.name} is to generate, not to embed: use /v1/chat/completions."
+            raise HttpError(400, message, "wrong_task", "model") from None
+        raise
+    proxy.metrics.count_usage(reply.get("usage"))
+    return web.json_response({**reply, "model": proxy.name})

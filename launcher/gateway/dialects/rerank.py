@@ -1,0 +1,44 @@
+"""Reranking, in the shape that the clients of Cohere, Jina and vLLM share."""
+
+from typing import Any
+
+from aiohttp import web
+
+from launcher.gateway.adapt import unsupported
+from launcher.gateway.pooling.fields import RERANK_FIELDS, read_limit
+from launcher.gateway.routing import exchange_for
+from launcher.gateway.schema import validate
+from launcher.gateway.upstream import RERANK
+
+routes = web.RouteTableDef()
+
+
+@routes.post(RERANK)
+@routes.post("/v2/rerank")
+@routes.post("/rerank")
+async def rerank(request: web.Request) -> web.Response:
+    async with exchange_for(request, "rerank") as exchange:
+        body, pooler, upstream = exchange.body, exchange.generator.pooler, exchange.generator.upstream
+        validate(body, RERANK_FIELDS)
+        limit = read_limit(body, upstream)
+        if limit.truncates and upstream.pooling is None and "truncate_prompt_tokens" in upstream.api.missing:
+            raise unsupported("truncation when it is attached", upstream, [], "truncate")
+        read = documents = [each if isinstance(each, str) else each["text"] for each in body["documents"]]
+        if (most := body.get("max_tokens_per_doc")) and most < limit.tokens:
+            read = [await pooler.cut(text, most) for text in documents]
+        scores = await pooler.rerank(body["query"], read, limit, exchange.request_id)
+        exchange.proxy.metrics.count_usage(scores.usage)
+
+        def result(at: int) -> dict[str, Any]:
+            document = {"document": {"text": documents[at]}} if body.get("return_documents", True) else {}
+            return {"index": at, "relevance_score": scores.values[at], **document}
+
+        best = sorted(range(len(documents)), key=lambda at: -scores.values[at])[: body.get("top_n") or None]
+        return web.json_response(
+            {
+                "id": f"rerank-{exchange.request_id}",
+                "model": exchange.proxy.name,
+                "results": list(map(result, best)),
+                "usage": scores.usage,
+            }
+        )

@@ -1,0 +1,1 @@
+"""Embeddings and rerank scores, the same from every engine."""

@@ -1,0 +1,106 @@
+"""The sanity check of a model that embeds or reranks: it must go by meaning.
+
+In each trial the wrong text shares more words with the first than the right one does, and is nearer in
+length. Random weights see only those two things, so they do not pass by chance.
+"""
+
+# ruff: noqa: RUF001 (Chinese has its own punctuation)
+
+import asyncio
+from typing import NamedTuple
+
+from launcher.gateway.engine_client import EngineClient
+from launcher.gateway.errors import HttpError
+from launcher.gateway.pooling.lengths import Limit
+from launcher.gateway.pooling.pooler import Pooler
+from launcher.gateway.pooling.prompts import choose_prompt
+from launcher.gateway.pooling.vectors import cosine
+from launcher.gateway.upstream import Traffic, Upstream
+
+
+class Trial(NamedTuple):
+    text: str
+    right: str
+    wrong: str
+
+
+# A model has to pass in one language only.
+PARAPHRASES = (
+    (
+        Trial(
+            "The doctor treated the sick child.",
+            "A physician cared for an ill kid in hospital.",
+            "The bank raised the interest rate.",
+        ),
+        Trial(
+            "The dog chased the cat.",
+            "A puppy was running after a small kitten.",
+            "The court changed the law.",
+        ),
+    ),
+    (
+        Trial("他的医生治好了病。", "大夫给患者开药做手术，让人恢复健康。", "他的银行提高了利率。"),
+        Trial("那只狗在追一只猫。", "小犬跟着猫咪到处跑来跑去。", "那只股票在一直跌。"),
+    ),
+)
+QUESTIONS = (
+    (
+        Trial(
+            "What is the capital of France?",
+            "Paris has been France's capital city for many centuries.",
+            "What is the price of milk?",
+        ),
+        Trial(
+            "How do bees make honey?",
+            "Honey comes from nectar, which a bee collects and dries in its hive.",
+            "How do banks make money?",
+        ),
+    ),
+    (
+        Trial("法国的首都是哪里？", "巴黎作为法国首都，已经有很多年历史了。", "你们的牛奶是哪里买的？"),
+        Trial("蜜蜂是怎么酿蜜的？", "蜂蜜来自花蜜，由工蜂采集后在蜂巢里酿成。", "银行是怎么赚钱的？"),
+    ),
+)
+
+
+def find_pooling_doubts(upstream: Upstream, timeout: float) -> list[str]:
+    """It takes the same way as a client's request. Raises HttpError if there is no usable answer."""
+
+    async def check() -> list[str]:
+        client = EngineClient(upstream, Traffic())
+        try:
+            return await asyncio.wait_for(_doubts(Pooler(client), upstream), timeout)
+        except asyncio.TimeoutError:
+            raise HttpError(504, f"no reply in {timeout:g} s") from None
+        finally:
+            await client.close("The check is over.")
+
+    return asyncio.run(check())
+
+
+async def _doubts(pooler: Pooler, upstream: Upstream) -> list[str]:
+    languages, judge = (PARAPHRASES, _compare) if upstream.task == "embed" else (QUESTIONS, _rank)
+    limit, first = Limit.of(upstream, -1 if upstream.pooling else None), list[str]()
+    for trials in languages:
+        doubts = []
+        for trial in trials:
+            right, wrong = await judge(pooler, trial, limit)
+            if right <= wrong:
+                scores = f"it gave {trial.wrong!r} {wrong:.3g}, and {trial.right!r} only {right:.3g}"
+                doubts.append(f"for {trial.text!r}, {scores}")
+        if not doubts:
+            return []
+        first = first or doubts
+    return first
+
+
+async def _compare(pooler: Pooler, trial: Trial, limit: Limit) -> list[float]:
+    text, *others = (await pooler.embed(trial, choose_prompt(pooler.pooling), limit)).values
+    expected = pooler.pooling.dimensions or len(text)
+    if sizes := {len(vector) for vector in (text, *others)} - {expected}:
+        raise HttpError(502, f"its vectors have {min(sizes)} dimensions, and the model's have {expected}")
+    return [cosine(text, other) for other in others]
+
+
+async def _rank(pooler: Pooler, trial: Trial, limit: Limit) -> list[float]:
+    return (await pooler.rerank(trial.text, trial[1:], limit)).values
