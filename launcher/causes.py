@@ -228,8 +228,8 @@ _ALL = (
     _model(
         "chat-template-missing",
         "The tokenizer has no chat template, so chat requests cannot be formatted.",
-        "Use /v1/completions, serve the model's instruction-tuned variant, or add a chat_template.jinja to "
-        "a copy of the model.",
+        "Use /v1/completions, serve the model's instruction-tuned variant, or give a template with "
+        "--chat-template.",
         varies_by_engine=True,
     ),
     _model(

@@ -1,7 +1,6 @@
 """Chat templates for models that have none in their files."""
 
-from dataclasses import dataclass
-
+from launcher.models.model import ChatTemplate as ChatTemplate
 from launcher.models.model import Model
 
 # `text` is a message's content, whether that is a string or a list of parts.
@@ -12,20 +11,18 @@ _FOR_EACH = (
 )
 
 
-@dataclass(frozen=True)
-class ChatTemplate:
-    name: str
-    jinja: str
-    stops: tuple[str, ...]
-    why: str
-
-
 PLAIN = ChatTemplate(
     "plain",
     "{{ bos_token or '' }}" + _FOR_EACH + "{{ message.role | capitalize }}: {{ text + '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}",
     ("\nUser:", "\nAssistant:"),
     "a base model has none, so chat is laid out as User: and Assistant: lines",
+)
+BARE = ChatTemplate(
+    "the texts alone",
+    _FOR_EACH + "{{ text + ('' if loop.last else '\n') }}{% endfor %}",
+    (),
+    "an encoder-decoder reads an instruction as plain text",
 )
 _IN_CODE = "this family keeps its chat format in Python code"
 BY_MODEL_TYPE = {
@@ -51,9 +48,13 @@ BAICHUAN_1_VOCABULARY = 64000
 
 
 def template_for(model: Model) -> ChatTemplate | None:
-    """The chat template that Stoker supplies, as `.jinja`; None if the model has its own."""
+    """The chat template that Stoker supplies, as `.jinja`; None if the model's own is used."""
+    if model.given_template:
+        return model.given_template
     if model.chat_template or model.task != "generate":
         return None
+    if model.is_encoder_decoder:
+        return BARE
     template = BY_MODEL_TYPE.get(model.model_type, PLAIN)
     if template.name == "baichuan2" and model.shape.vocabulary == BAICHUAN_1_VOCABULARY:
         jinja = template.jinja.replace("reserved_106", "reserved_102").replace("reserved_107", "reserved_103")

@@ -5,7 +5,7 @@ from functools import partial
 
 from launcher.errors import StokerError
 from launcher.models.gguf_header import read_header
-from launcher.models.inspect import inspect_model, read_from
+from launcher.models.inspect import for_another_model, inspect_model, read_from
 from launcher.models.model import Model
 from launcher.models.reference import parse_reference
 from launcher.models.source import HEADER_LIMIT, Source
@@ -18,7 +18,7 @@ FILLER = re.compile(r"\[PAD\d+\]")  # a GGUF file's name for a row without a tok
 
 def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
     try:
-        choices = inspect_model(text, settings.changed(revision=settings.draft_revision))
+        choices = inspect_model(text, for_another_model(settings, settings.draft_revision))
     except StokerError as error:
         error.message = f"--draft: {error.message}"
         error.fix = error.fix.replace("--revision", "--draft-revision")

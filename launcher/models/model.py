@@ -172,6 +172,14 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class ChatTemplate:
+    name: str
+    jinja: str
+    stops: tuple[str, ...]
+    why: str
+
+
+@dataclass(frozen=True)
 class Model:
     origin: Origin
     config: Mapping[str, Any]
@@ -190,6 +198,19 @@ class Model:
     default_template: str | None = None  # `chat_template` joins all of them, if the model has several
     task: Task = "generate"
     pooling: Pooling | None = None  # unless the task is to generate
+    given_template: ChatTemplate | None = None  # in place of the one in its files
+
+    def with_template(self, template: ChatTemplate | None) -> "Model":
+        """Tools and reasoning are then read from this one."""
+        if template is None:
+            return self
+        jinja = template.jinja
+        return replace(self, given_template=template, chat_template=jinja, default_template=jinja)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """It generates with a decoder that reads the prompt through an encoder, as T5 does."""
+        return self.task == "generate" and bool(self.config.get("is_encoder_decoder"))
 
     @property
     def text_type(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from launcher.errors import StokerError, during
-from launcher.models.inspect import inspect_model
+from launcher.models.inspect import for_another_model, inspect_model
 from launcher.models.inventory import LocalModel, local_models
 from launcher.models.model import Model
 from launcher.planning.gather import prepared_copies, with_lessons
@@ -28,11 +28,10 @@ def plan_local_models(settings: Settings) -> Iterator[Entry]:
     prepared = prepared_copies(settings)
     for local in local_models():
         models: list[Model] = []
+        its_own = for_another_model(settings, local.revision).changed(offline=True)
         try:
             with during("plan"):
-                models = inspect_model(
-                    local.reference, settings.changed(revision=local.revision, offline=True)
-                )
+                models = inspect_model(local.reference, its_own)
                 facts = replace(here, models=tuple(models), prepared=prepared).with_settings(
                     revision=local.revision
                 )

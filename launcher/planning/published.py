@@ -82,7 +82,8 @@ def _owners_plan(facts: Facts, most_compromise: float) -> Plan | None:
 
 
 def _plans(facts: Facts) -> Iterator[Plan]:
-    for models in facts.published:
+    for copies in facts.published:
+        models = tuple(copy.with_template(facts.models[0].given_template) for copy in copies)
         with suppress(StokerError):
             if not (plan := best_plan(replace(facts, models=models))).setup.quantize:
                 yield plan

@@ -59,9 +59,11 @@ class Recipe:
 def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost) -> Recipe:
     model, origin, weights = job.model, job.model.origin, job.model.weights
     template = template_for(model)
-    changes = [Change("chat template", None, template.name, template.why)] if template else []
+    before = "the model's" if model.given_template else None
+    changes = [Change("chat template", before, template.name, template.why)] if template else []
     if origin.unused_modelfile:
-        why = "the chat template and sampling defaults are the GGUF file's own"
+        what = "sampling defaults" if template else "chat template and sampling defaults"
+        why = f"the {what} are the GGUF file's own"
         changes.append(Change("Ollama's Modelfile", ", ".join(origin.unused_modelfile), "not used", why))
     if weights.format == "gguf":
         return Recipe(changes=tuple(changes))  # The engine is handed a template; the file stays as it is.

@@ -2,7 +2,7 @@
 
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +10,12 @@ from typing import Protocol
 from launcher.units import MIB
 
 FILES_AT_ONCE = 8
+
+Poll = Callable[[], None]  # called between chunks; it raises to stop the work
+
+
+def keep_going() -> None:
+    pass
 
 
 class Hash(Protocol):
@@ -30,12 +36,13 @@ class Crc32:
         return f"{self._value:08x}"
 
 
-def hash_files(hashes: Mapping[Path, Hash]) -> dict[Path, str]:
+def hash_files(hashes: Mapping[Path, Hash], poll: Poll = keep_going) -> dict[Path, str]:
     interrupted = threading.Event()
 
     def hash_file(path: Path) -> str:
         with open(path, "rb", buffering=0) as file:
             while not interrupted.is_set() and (chunk := file.read(MIB)):
+                poll()
                 hashes[path].update(chunk)
         return hashes[path].hexdigest()
 

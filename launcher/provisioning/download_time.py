@@ -6,14 +6,16 @@ from concurrent.futures import Future, wait
 
 from launcher.models.hub_cache import received_parts, storage_of
 from launcher.models.model import Origin
+from launcher.provisioning.checksums import Poll, keep_going
 
 WATCH_SECONDS = 3
 
 
-def seconds_left(origins: Collection[Origin], fetching: Future[None]) -> float:
+def seconds_left(origins: Collection[Origin], fetching: Future[None], poll: Poll = keep_going) -> float:
     """At the speed of the next few seconds in which bytes arrive. 0 if it ends before that."""
     before, since = _bytes_left(origins), None
     while not wait([fetching], 0.25).done:
+        poll()
         left, now = _bytes_left(origins), time.monotonic()
         if since is None:  # Connecting, or a pause that the Hub asks for, says nothing about the line.
             before, since = left, now if left < before else None

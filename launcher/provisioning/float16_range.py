@@ -4,6 +4,7 @@ from array import array
 from pathlib import Path
 
 from launcher.models.tensors import list_tensors
+from launcher.provisioning.checksums import Poll, keep_going
 from launcher.report import Stage
 from launcher.units import MIB
 
@@ -20,7 +21,7 @@ class ExceedsFloat16(Exception):
     """The argument is the tensor's name."""
 
 
-def check_float16_range(folder: Path, stage: Stage) -> None:
+def check_float16_range(folder: Path, stage: Stage, poll: Poll = keep_going) -> None:
     for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors"):
         with open(path, "rb") as file:
             for tensor in list_tensors(path):
@@ -28,6 +29,7 @@ def check_float16_range(folder: Path, stage: Stage) -> None:
                     continue
                 file.seek(tensor.offset)
                 for start in range(0, tensor.stored_bytes, CHUNK):
+                    poll()
                     chunk = file.read(min(CHUNK, tensor.stored_bytes - start))
                     if _has_too_large(chunk, WIDTHS[tensor.dtype]):
                         raise ExceedsFloat16(tensor.name)

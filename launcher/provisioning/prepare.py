@@ -20,6 +20,7 @@ from launcher.process.kept import worker_command
 from launcher.process.task import run_task
 from launcher.provisioning import store
 from launcher.provisioning.float16_range import check_float16_range
+from launcher.units import MIB
 from launcher.workspace import Workspace
 
 Provide = Callable[[Needs], Environment]
@@ -43,7 +44,8 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
             if not (manifest := store.read_manifest(folder)):
                 if (folder / store.MANIFEST).exists():
                     workspace.reporter.warn(f"The prepared copy {folder} is not whole. Making it again.")
-                manifest = store.publish(folder, partial(_fill, plan, workspace, provide))
+                fill = partial(_fill, plan, workspace, provide)
+                manifest = store.publish(folder, fill, workspace.raise_if_cancelled)
     store.remove_abandoned_drafts(folder.parent)
     return Prepared(
         folder, tuple(Change(c["what"], c["from"], c["to"], c["why"]) for c in manifest["found_changes"])
@@ -68,6 +70,9 @@ def check_destination(out: Path, source: Path) -> None:
 @during("prepare")
 def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> Prepared:
     """Write a copy without links to `out`."""
+    if plan.model.given_template and plan.model.weights.format == "gguf":
+        fix = "Leave it out here, and give it when you serve the copy."
+        raise usage_error("--out copies a GGUF file as it is, so it cannot hold --chat-template.", fix)
     if plan.recipe.needs_copy:
         files = store.files_in(prepared.path)
     else:
@@ -82,15 +87,17 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
         ) as stage:
             for name, path in files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, draft / name)
-                stage.done += path.stat().st_size
+                with open(path, "rb") as original, open(draft / name, "wb") as written:
+                    while chunk := original.read(MIB):
+                        workspace.raise_if_cancelled()
+                        stage.done += written.write(chunk)
         return described
 
     out = out.resolve()
     with workspace.lock(workspace.folder("locks") / f"out-{digest(out)}", f"writing {out}"):
         store.require_ours(out)
         if (store.read_manifest(out) or {}).get("key") != described["key"]:
-            store.publish(out, copy)
+            store.publish(out, copy, workspace.raise_if_cancelled)
     return replace(prepared, path=out)
 
 
@@ -114,7 +121,7 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
     if recipe.check_float16:
         title = "Checking that the weights fit float16"
         with workspace.reporter.stage("check", title, plan.model.weights.stored_bytes) as stage:
-            check_float16_range(repaired, stage)
+            check_float16_range(repaired, stage, workspace.raise_if_cancelled)
     _write_configs(plan, repaired, (*recipe.edits, *edits))
     if converter:
         assert plan.support.needs is not None
@@ -187,6 +194,10 @@ def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
     chat = {"chat_template": template.jinja, "chat_stop": list(template.stops)} if template else {}
     chat_edits = [Edit((key,), None, value, "") for key, value in chat.items()]
     _rewrite(draft / "tokenizer_config.json", (*chat_edits, *without_code))
+    if template and plan.model.given_template:  # These two files win over tokenizer_config.json.
+        for name in ("chat_template.json", "chat_template.jinja"):
+            (draft / name).unlink(missing_ok=True)
+        (draft / "chat_template.jinja").write_text(template.jinja, encoding="utf-8")
 
 
 def _rewrite(path: Path, edits: tuple[Edit, ...]) -> None:

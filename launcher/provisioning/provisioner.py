@@ -11,7 +11,7 @@ from launcher.backend import Change, Environment, Needs
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.models.contradictions import require_matching_tokenizer
-from launcher.models.inspect import inspect_model
+from launcher.models.inspect import for_another_model, inspect_model
 from launcher.models.model import Model
 from launcher.models.source import Source
 from launcher.planning import replacements
@@ -190,10 +190,8 @@ class Provisioner:
         """If the download hides most of that. The next plan then finds it installed, and takes it."""
         if not (faster := plan.faster):
             return
-        reporter, seconds = (
-            self.workspace.reporter,
-            seconds_left([p.model.origin for p in plan.parts], fetching),
-        )
+        reporter, origins = self.workspace.reporter, [part.model.origin for part in plan.parts]
+        seconds = seconds_left(origins, fetching, self.workspace.raise_if_cancelled)
         if seconds < faster.download_seconds_for_install:
             return
         why = f"the download takes another {seconds:.0f} s or so, which leaves time to install it"
@@ -226,7 +224,7 @@ class Provisioner:
                 self._install_faster(plan, fetching)
             installed.set()
             while not wait([fetching], 0.25).done:  # A signal may reach another thread, and wake only that.
-                pass
+                self.workspace.raise_if_cancelled()
             fetching.result()
         finally:
             background.cancelled.set()
@@ -249,6 +247,7 @@ class Provisioner:
         model = replace(plan.model, origin=replace(origin, missing=(), damaged=(), download_bytes=0))
         if model.weights.estimated or (has_changed and model.weights.format != "gguf"):
             pinned = self.facts.settings.changed(revision=origin.commit, offline=True)
+            pinned = for_another_model(pinned, origin.commit) if plan.model is self.facts.draft else pinned
             model = replace(inspect_model(str(origin.repo), pinned)[0], origin=model.origin)
         if plan.model is self.facts.draft:
             self.facts = replace(self.facts, draft=model)
@@ -260,10 +259,11 @@ class Provisioner:
     def _announce(self, plan: Plan) -> None:
         """Says what is new since the last plan."""
         reporter, last, self._announced = self.workspace.reporter, self._announced, plan
-        if last is None:
+        if last is None and not self.facts.share:  # Of several models, none speaks for the machine.
             reporter.fact("Machine", plan.job.machine.describe())
             for problem in plan.job.machine.unusable:
                 reporter.warn(f"{problem.message} {problem.fix}")
+        if last is None:
             reporter.fact("Model", plan.model.describe())
         if last is None or last.describe() != plan.describe():
             reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")

@@ -48,7 +48,7 @@ def discard_damaged_copy(folder: Path, workspace: Workspace, only_if_written: bo
     if not (files := store.written_since(folder) if only_if_written else store.own_files(folder)):
         return False
     with workspace.reporter.stage("verify", "Checking the prepared copy"):
-        damaged = store.find_damaged(folder, files)
+        damaged = store.find_damaged(folder, files, workspace.raise_if_cancelled)
     if damaged:
         state = "is damaged" if "crc32" in manifest else "may be damaged"
         workspace.reporter.warn(f"{folder / damaged[0]}, of the prepared copy, {state}. Making it again.")

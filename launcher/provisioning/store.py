@@ -11,7 +11,7 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.files import read_record, write_json
 from launcher.process.probe import in_background
-from launcher.provisioning.checksums import Crc32, hash_files
+from launcher.provisioning.checksums import Crc32, Poll, hash_files, keep_going
 from launcher.workspace import exclusive_use, in_use
 
 MANIFEST = "stoker-manifest.json"
@@ -47,10 +47,11 @@ def written_since(folder: Path) -> list[Path]:
     return [path for path in own_files(folder) if path.stat().st_mtime_ns > checked]
 
 
-def find_damaged(folder: Path, files: Iterable[Path]) -> list[str]:
+def find_damaged(folder: Path, files: Iterable[Path], poll: Poll = keep_going) -> list[str]:
     """An older manifest has no checksums, so each of its files may be damaged."""
     manifest = read_record(folder / MANIFEST, FORMAT) or {}
-    found = _checksums(folder, (path for path in files if _name(path, folder) in manifest.get("files", ())))
+    listed = (path for path in files if _name(path, folder) in manifest.get("files", ()))
+    found = _checksums(folder, listed, poll)
     damaged = [name for name, checksum in found.items() if manifest.get("crc32", {}).get(name) != checksum]
     if found and not damaged:
         with suppress(OSError):
@@ -70,7 +71,7 @@ def copies_of(model: str, commit: str | None, home: Path) -> Iterator[Path]:
             yield path.parent
 
 
-def publish(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+def publish(folder: Path, fill: Callable[[Path], dict[str, Any]], poll: Poll = keep_going) -> dict[str, Any]:
     """Fill a draft beside `folder`, then rename it into place. The caller holds the folder's lock."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(folder.parent)
@@ -83,7 +84,7 @@ def publish(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> dict[str, A
             manifest = {"format": FORMAT, **fill(content)}
             manifest["files"] = {name: path.stat().st_size for name, path in files_in(content).items()}
             synced = in_background(partial(_sync, content))
-            manifest["crc32"] = _checksums(content, own_files(content))
+            manifest["crc32"] = _checksums(content, own_files(content), poll)
             synced.result()
             write_json(content / MANIFEST, manifest)
             if folder.exists():
@@ -120,8 +121,8 @@ def _name(path: Path, folder: Path) -> str:
     return path.relative_to(folder).as_posix()
 
 
-def _checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    found = hash_files({path: Crc32() for path in files})
+def _checksums(folder: Path, files: Iterable[Path], poll: Poll) -> dict[str, str]:
+    found = hash_files({path: Crc32() for path in files}, poll)
     return {_name(path, folder): checksum for path, checksum in found.items()}
 
 

@@ -31,7 +31,8 @@ def find_damaged(origin: Origin, names: Iterable[str], workspace: Workspace) -> 
         return []
     title = f"Checking {origin.name} against the Hub's hashes ({size(sum(f.size for f in files.values()))})"
     with workspace.reporter.stage("verify", title):
-        found = hash_files({origin.folder / name: file.new_hash() for name, file in files.items()})
+        hashes = {origin.folder / name: file.new_hash() for name, file in files.items()}
+        found = hash_files(hashes, workspace.raise_if_cancelled)
     whole = [name for name, file in files.items() if found[origin.folder / name] == file.blob]
     damaged = [name for name in files if name not in whole]
     remember(origin, whole, workspace.settings.home, damaged)
