@@ -4,7 +4,7 @@ A package adds an engine by naming a Backend subclass in the `stoker.backends` e
 """
 
 from launcher.backend import require
-from launcher.backend.api import EXTENSIONS, Api, TokenRoutes
+from launcher.backend.api import EXTENSIONS, Api, PoolingApi, TokenRoutes
 from launcher.backend.arguments import EngineArguments, Overrides
 from launcher.backend.conda import install_conda
 from launcher.backend.installs import finished_installs, install_once
@@ -71,6 +71,7 @@ __all__ = [
     "Overrides",
     "Pace",
     "Pooling",
+    "PoolingApi",
     "PythonNeeds",
     "RecurrentState",
     "Settings",

@@ -29,6 +29,7 @@ class Upstream:
     tokenizer: Path | None = None  # the model's tokenizer.json
     task: Task = "generate"
     pooling: Pooling | None = None
+    is_encoder_decoder: bool = False
 
     def serves(self, task: Task) -> bool:
         """Some engines also embed with a model that generates, if the user starts them so."""

@@ -62,6 +62,14 @@ TRIALS = (
         answer=r"5\W+6\W+7",
     ),
 )
+# Whether a model translates, sums up or copies these, it keeps the name or the number.
+REWRITING_TRIALS = tuple(
+    Trial(f"rewrite {text!r}", f"translate English to German: {text}", number, 24, "", f"{name}|{number}")
+    for text, name, number in (
+        ("Maria has 47 books.", "Maria", "47"),
+        ("Oslo has 83 bridges.", "Oslo", "83"),
+    )
+)
 
 
 class NotSane(Exception):
@@ -83,6 +91,8 @@ def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[st
     try:
         if upstream.task != "generate":
             return find_pooling_doubts(upstream, timeout)
+        if upstream.is_encoder_decoder:
+            return _find_doubts_in_rewriting(upstream, timeout, needs_chat)
         return _find_doubts(upstream, timeout, needs_chat)
     except HttpError as error:
         is_nan = error.code == NOT_FINITE or NOT_A_NUMBER.search(error.message)
@@ -116,6 +126,22 @@ def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[s
     texts = [*(choice.get("text") or "" for choice in choices), *replies]
     if doubts and len(texts) > 1 and not any(map(_steps, choices)) and len(set("".join(texts))) <= 1:
         raise NotSane("dtype-overflow", f"it wrote only {', '.join(repr(text[:8]) for text in texts)}")
+    return doubts
+
+
+def _find_doubts_in_rewriting(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
+    """An encoder-decoder answers a text, and does not continue it. One right answer shows that it reads."""
+    _greet(upstream, timeout, needs_chat)
+    doubts = []
+    for trial in REWRITING_TRIALS:
+        try:
+            choice = _complete(upstream, trial, timeout)
+        except _Refused as refusal:
+            raise NotSane("engine-failed", str(refusal)) from None
+        _steps(choice)  # which refuses NaN
+        if re.search(trial.answer, text := choice.get("text") or ""):
+            return []
+        doubts.append(f"asked to {trial.task}, it wrote {text!r}, without {trial.expected!r}")
     return doubts
 
 

@@ -67,7 +67,10 @@ class Pooler:
         if self._api is None:
             return await self._vectors([inputs], {}, request_id)
         fields = self._api.normalized if self.pooling.normalize else self._api.raw
-        return await self._vectors(_batches(inputs), fields, request_id)
+        found = await self._vectors(_batches(inputs), fields, request_id)
+        if self.pooling.is_truncated:
+            found.values = [vector[: self.pooling.dimensions] for vector in found.values]
+        return found
 
     async def rerank(
         self, query: str, documents: Sequence[str], limit: Limit, request_id: str = ""
