@@ -29,7 +29,7 @@ from launcher.backend import (
     worker_command,
 )
 
-from . import binary, installs, memory, request_limit, speculation
+from . import binary, installs, memory, pooling, request_limit, speculation
 from .api import API
 from .build import SourceBuild
 from .cache import Cache
@@ -50,6 +50,7 @@ class LlamaCpp(Backend):
     kinds = ("cpu", "cuda", "rocm", "mps", "vulkan")
     speed = 10
     api = API
+    tasks = ("generate", "embed", "rerank")
 
     def support(self, job: Job) -> Support:
         model, shape, on_cpu = job.model, job.model.shape, job.device.kind == "cpu"
@@ -64,9 +65,12 @@ class LlamaCpp(Backend):
         quantizes = tuple(QUANTIZED_TYPES) if found is None or found.has_quantizer else ("8bit",)
         shares_cache = binary.has_flag(found, "--kv-unified")
         # Without a shared cache each slot would get only its share of the context.
-        most_concurrency = MOST_CONCURRENCY.get(job.device.kind) if shares_cache else 1
+        usual = pooling.SLOTS if model.pooling else MOST_CONCURRENCY.get(job.device.kind)
+        most_concurrency = usual if shares_cache else 1
         slots = job.settings.asked_concurrency or most_concurrency or job.settings.concurrency
         is_recent = binary.has_flag(found, speculation.SINCE) if found else needs is built
+        if converter:
+            pooling.require_exact(job, is_recent)
         return Support(
             needs,
             needs_to_spill=built,
@@ -111,8 +115,10 @@ class LlamaCpp(Backend):
         return memory.conversion_cost(job, setup)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
+        if job.model.pooling:
+            job, setup = pooling.with_batch(job, setup)
         model, settings, on_cpu = job.model, job.settings, setup.device.kind == "cpu"
-        template = template_for(model) if support.converter is None else None
+        template = template_for(model) if support.converter is None and not model.pooling else None
         template_file, server = site.scratch / "chat.jinja", site.environment
         cache, cache_type = Cache(job, setup), "q8_0" if setup.cache_bits == 8 else None
         files = options(
@@ -158,8 +164,9 @@ class LlamaCpp(Backend):
         optional = binary.supported(
             server, *(group for group in groups if group and not theirs.has(group[0]))
         )
+        task = pooling.task_flags(job) if model.pooling else ()
         return Launch(
-            (*binary.program(server.executable), *files, *sizes, *optional, *settings.engine_args),
+            (*binary.program(server.executable), *files, *sizes, *task, *optional, *settings.engine_args),
             {"LLAMA_API_KEY": site.key},
             {template_file: template.jinja} if template else {},
             model_name=_alias(site.name),
@@ -199,6 +206,7 @@ def _gpu_layers(job: Job, setup: Setup) -> int:
 
 
 def _notes(job: Job, found: Environment | None) -> Iterator[Change]:
+    yield from pooling.notes(job.model)
     if job.model.vision and not has_projector(job.model):
         yield Change("images", "accepted", "text only", "llamacpp does not support this model's projector")
     if found and UNOPTIMISED in found.features:

@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
-from launcher.backend import Api, TokenRoutes
+from launcher.backend import Api, GgufTask, PoolingApi, TokenRoutes
+
+from .pooling import BATCH_TOKENS
 
 
 def _with_own_constraints(body: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +36,7 @@ API = Api(
     lacks=frozenset({"echo"}),
     mislabelled_errors=(
         r"(?i)failed to parse|json\.exception|jinja|template|_M_range_check|grammar"
-        r"|not supported|unsupported|invalid (?!input batch)"
+        r"|not supported|unsupported|invalid (?!input batch)|too large to process"
     ),
     # The second is what a full cache looks like while drafts are being checked.
     overflow_error="Context size has been exceeded|is not inside the current sub-batch",
@@ -51,4 +53,11 @@ API = Api(
         "content", "add_special", "/apply-template", "/v1/chat/completions/input_tokens"
     ),
     owner="llamacpp",
+    pooling=PoolingApi(
+        raw={"embd_normalize": -1},
+        normalized={"embd_normalize": 2},
+        tokenizer_file=GgufTask.TOKENIZER,
+        embeds_pairs=True,
+        tokens_at_once=BATCH_TOKENS,
+    ),
 )

@@ -55,6 +55,8 @@ class Cache:
         """For the prompts of earlier requests. Its own default is 8 GiB, whatever the machine has."""
         if (asked := self._flags.integer("--cache-ram")) is not None and asked >= 0:
             return asked * MIB
+        if self._job.model.pooling:
+            return 0
         return min(sum(self.layer_bytes) // 4, self._job.machine.memory_total // 16)
 
     @property
@@ -62,6 +64,8 @@ class Cache:
         """A window or a state cannot be rolled back, so the server copies it at points in each prompt."""
         if (asked := self._flags.integer("--ctx-checkpoints")) is not None:
             return max(0, asked) * self._checkpoint_of_every_slot()
+        if self._job.model.pooling:
+            return 0
         device = self._setup.device
         share = 16 if device.kind == "cpu" or device.integrated else 8  # There the weights need it more.
         return min(

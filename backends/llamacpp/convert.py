@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.backend import (
     Environment,
+    GgufTask,
     Job,
     Model,
     Needs,
@@ -17,6 +18,7 @@ from launcher.backend import (
     options,
     require,
     run_task,
+    worker_command,
 )
 
 from .. import common
@@ -38,6 +40,7 @@ class GgufConverter:
     needs: tuple[Needs, ...]
     expects_prediction_heads: bool = False
     with_projector: bool = False
+    purpose: GgufTask | None = None  # unless it generates
 
     @classmethod
     def for_job(cls, job: Job) -> "GgufConverter":
@@ -48,10 +51,14 @@ class GgufConverter:
         accepts = ("torch>=2.6", library, "sentencepiece", "protobuf", "requests")
         python = PythonNeeds.for_tool(job, extra, accepts)
         expects_heads = job.model.text_type.startswith(WITH_PREDICTION_HEADS)
-        return cls((python, Source()), expects_heads, has_projector(job.model))
+        model = job.model
+        purpose = GgufTask(model.task, model.pooling, model.shape.context) if model.pooling else None
+        return cls((python, Source()), expects_heads, has_projector(model), purpose)
 
     def target(self, setup: Setup) -> str:
         kind = QUANTIZED_TYPES.get(setup.quantize or "") or PLAIN_TYPES[setup.dtype].upper()
+        if self.purpose:
+            return f"GGUF {kind} to {self.purpose.task}"
         return f"GGUF {kind}{' with a projector' if self.with_projector else ''}"
 
     def convert(
@@ -76,9 +83,12 @@ class GgufConverter:
                     raise error if error.scope == "host" else error.with_cause("conversion-failed") from None
 
             drop_masks(source)
-            converter, plain = (python, script, str(source)), PLAIN_TYPES[setup.dtype]
+            converter: tuple[str, ...] = (python, script, str(source))
+            plain = PLAIN_TYPES[setup.dtype]
             if self.with_projector:
                 run(*converter, *options(mmproj=True, outfile=out / PROJECTOR, outtype=plain))
+            if self.purpose:
+                converter = _pooling_converter(python, Path(script).parent, source, out, self.purpose)
             lacks_heads = self.expects_prediction_heads and not has_prediction_heads(source)
             run(
                 *converter,
@@ -88,6 +98,14 @@ class GgufConverter:
                 files, kind = (str(first), str(out / CONVERTED)), QUANTIZED_TYPES[str(setup.quantize)]
                 quantizer = (*binary.without_driver(engine.executable), *binary.quantizer(engine.executable))
                 run(*quantizer, "--allow-requantize", *files, kind)
+
+
+def _pooling_converter(
+    python: str, tree: Path, source: Path, out: Path, purpose: GgufTask
+) -> tuple[str, ...]:
+    places = options(tree=tree, source=source, tokenizer=out / GgufTask.TOKENIZER)
+    facts = options(facts=purpose.to_json(), facts_key=GgufTask.KEY)
+    return (*worker_command(python, "gguf_pooling"), *places, *facts)
 
 
 def has_second_pass(setup: Setup) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 
-from . import split
+from . import pooling, split
 from .cache import Cache
 from .convert import has_projector, has_second_pass
 from .flags import UserFlags, prediction_layers
@@ -38,6 +38,8 @@ class Placed(NamedTuple):
 
 
 def serving_memory(job: Job, setup: Setup) -> Memory:
+    if job.model.pooling:
+        job, setup = pooling.with_batch(job, setup)
     own, added = _model_memory(job, setup), _speculation_memory(job, setup)
     on_host = (0, added.host) if setup.device.kind != "cpu" else (added.host, 0)
     return Memory(
@@ -76,8 +78,10 @@ def _model_memory(job: Job, setup: Setup) -> Memory:
     model, flags, cache = job.model, UserFlags(job.arguments), Cache(job, setup)
     layers, embedding = _weight_bytes(model, setup)
     projector = _projector_bytes(model, setup) + VISION_ENCODER if has_projector(model) else 0
-    overhead = _compute_bytes(job, setup, cache, outputs=flags.step_tokens) + projector
-    host = PROCESS + SAMPLER_BYTES * model.shape.vocabulary * setup.concurrency
+    overhead = (
+        _compute_bytes(job, setup, cache, outputs=0 if model.pooling else flags.step_tokens) + projector
+    )
+    host = PROCESS + (0 if model.pooling else SAMPLER_BYTES * model.shape.vocabulary * setup.concurrency)
     host += cache.prompt_cache_bytes + cache.checkpoint_bytes
     if setup.device.kind == "cpu":
         return Memory(layers + embedding, sum(cache.layer_bytes), host + overhead)
@@ -154,6 +158,8 @@ def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
         return weights.stored_bytes - embedding, embedding
     bits, embedding_bits, output_bits = _bits(model, setup)
     embedding = int(table * embedding_bits) // 8 if weights.has_output_layer else 0
+    if model.task == "rerank" and model.text_config.get("type_vocab_size") == 2:
+        embedding += int(table * embedding_bits) // 8  # Each token is there twice.
     return int(_values_in_layers(model) * bits + table * output_bits) // 8, embedding
 
 

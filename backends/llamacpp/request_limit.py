@@ -30,16 +30,16 @@ CONVERTED_AS = {
     "granitemoe": "GraniteMoeForCausalLM",
     "internlm2": "InternLM2ForCausalLM",
     "lfm2": "Lfm2ForCausalLM",
-    "llama": "LlamaForCausalLM MistralForCausalLM MixtralForCausalLM VLlama3ForCausalLM",
+    "llama": "LlamaForCausalLM LlamaModel MistralForCausalLM MixtralForCausalLM VLlama3ForCausalLM",
     "llama4": "Llama4ForCausalLM Llama4ForConditionalGeneration",
     "olmo2": "Olmo2ForCausalLM",
     "olmoe": "OlmoeForCausalLM",
     "phi2": "PhiForCausalLM",
     "phi3": "Phi3ForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
+    "qwen2": "Qwen2ForCausalLM Qwen2Model",
     "qwen2moe": "Qwen2MoeForCausalLM",
     "qwen2vl": "Qwen2VLForConditionalGeneration Qwen2_5_VLForConditionalGeneration",
-    "qwen3": "Qwen3ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM Qwen3Model",
     "qwen3moe": "Qwen3MoeForCausalLM",
     "qwen3vl": "Qwen3VLForConditionalGeneration",
     "qwen3vlmoe": "Qwen3VLMoeForConditionalGeneration",
@@ -58,6 +58,11 @@ def can_limit(job: Job, server: Environment | None, is_ready: bool) -> bool:
 
 
 def limit_flags(job: Job, setup: Setup, server: Environment, is_ready: bool) -> tuple[str, ...]:
+    if job.model.pooling:  # The gateway sets the limit. A decoder's input must be shorter than the header's.
+        key = (
+            _length_key(job) if job.model.shape.caches and setup.context >= job.model.shape.context else None
+        )
+        return ("--override-kv", f"{key}=int:{setup.context + 1}") if key else ()
     if binary.has_flag(server, PER_SLOT) and (isinstance(server, binary.LlamaServer) or not is_ready):
         return PER_SLOT, str(setup.context)
     if setup.context < min(setup.cache_tokens, job.model.shape.context) and (key := _length_key(job)):

@@ -31,6 +31,7 @@ from launcher.hardware.ascend import ascend_folders, with_ascend_variables
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.hardware.toolkit import find_nvcc
 from launcher.models.chat_templates import template_for
+from launcher.models.gguf_task import GgufTask
 from launcher.models.model import LayerCache, Model, RecurrentState
 from launcher.models.pooling import Dense, Pooling
 from launcher.models.tensors import Tensor, list_tensors
@@ -61,6 +62,7 @@ __all__ = [
     "Dtype",
     "EngineArguments",
     "Environment",
+    "GgufTask",
     "Job",
     "Launch",
     "LayerCache",

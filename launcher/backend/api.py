@@ -33,6 +33,7 @@ class PoolingApi:
     tokenizer_file: str = "tokenizer.json"  # beside the weights; without it, `token_routes` count the tokens
     # With that file, a pair's score is the embedding of its ids, each plus its type times the file's size.
     embeds_pairs: bool = False
+    tokens_at_once: int | None = None  # It may fail with more in flight, unless they are of one input.
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ IN_THE_PROMPT = frozenset(
 
 class Tokenizer:
     def __init__(self, client: EngineClient, apis: Mapping[str, Api]) -> None:
-        self._client, self._upstream, self._routes = client, client.upstream, client.upstream.api.token_routes
+        self._client, self._upstream = client, client.upstream
+        self._path = self._upstream.pooling_tokenizer
+        self._routes = None if self._path else self._upstream.api.token_routes
         self._able = [name for name, api in apis.items() if api.token_routes]
         self._count_route = self._routes.count_route if self._routes else None
         self._continues: bool | None = None
@@ -95,7 +97,7 @@ class Tokenizer:
     @cached_property
     def _file(self) -> Any:
         """On first use, since a large vocabulary takes 100 MB."""
-        if (tokenizer := read_tokenizer(self._upstream.tokenizer)) is None:
+        if (tokenizer := read_tokenizer(self._path or self._upstream.tokenizer)) is None:
             what = "tokenizing without a readable tokenizer.json of the model"
             raise unsupported(what, self._upstream, self._able)
         return tokenizer

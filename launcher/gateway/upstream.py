@@ -37,6 +37,16 @@ class Upstream:
         return task == self.task or (task == "embed" and passes_through)
 
     @property
+    def pooling_tokenizer(self) -> Path | None:
+        """The file that the gateway tokenizes with, to embed or rerank."""
+        if not (self.pooling and self.tokenizer):
+            return None
+        path = (
+            self.tokenizer.with_name(self.api.pooling.tokenizer_file) if self.api.pooling else self.tokenizer
+        )
+        return path if path.is_file() else None
+
+    @property
     def headers(self) -> dict[str, str]:
         authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         return {"Content-Type": "application/json", **authorization}

@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from launcher.errors import StokerError, suggest
 from launcher.models.gguf_header import read_header
 from launcher.models.gguf_shape import read_gguf_config, read_gguf_shape
+from launcher.models.gguf_task import GgufTask, read_gguf_task
 from launcher.models.model import Model, Quantization, Weights
 from launcher.models.selection import SHARD, all_shards, require
 from launcher.models.source import Source, starts_as_gguf
@@ -49,22 +52,23 @@ def read_gguf_models(source: Source, variant: str | None, task: Task | None = No
     sampled_bytes = sum(source.sizes[name] for name in sample.values())
     metadata, parameters = headers[0].metadata, sum(header.parameters for header in headers)
     kind = str(metadata.get("general.architecture"))
-    is_encoder = metadata.get(f"{kind}.attention.causal") is False or kind in ("clip", "t5", "t5encoder")
-    if is_encoder or not parameters:
-        message = f"{source.name} is a {kind} model, which does not generate text."
-        raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")
     if f"{kind}.vision.block_count" in metadata:
         message = f"{source.name} has its image encoder in the same file, which only Ollama's engine reads."
         raise StokerError("architecture-unsupported", message, "Serve this model from the Hub.")
     try:
+        has_classifier = any(header.has_classifier for header in headers)
+        whole = replace(headers[0], parameters=parameters, has_classifier=has_classifier)
+        purpose = read_gguf_task(source.name, whole, task)
         config, shape = read_gguf_config(metadata), read_gguf_shape(metadata)
     except ValueError as error:
         raise source.damaged(f"its GGUF header cannot be used: {error}", "config-invalid") from error
+    shape = replace(shape, context=min(shape.context, purpose.context or shape.context))
+    tokenizer = _own_tokenizer(source, metadata)
     file_type = metadata.get("general.file_type")
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
     template = "\n".join(text for text in templates if isinstance(text, str)) or None
     default = metadata.get("tokenizer.chat_template")  # or only a name, such as chatml
-    projector = _projector(source, shape.hidden)
+    projector = None if purpose.pooling else _projector(source, shape.hidden)
 
     def model(files: dict[str, str]) -> Model:
         stored, first = sum(source.sizes[name] for name in files.values()), next(iter(files.values()))
@@ -92,7 +96,7 @@ def read_gguf_models(source: Source, variant: str | None, task: Task | None = No
             projector_bytes=source.sizes[projector] if projector else 0,
             prediction_layers=sum(header.prediction_layers for header in headers) if is_like_sample else 0,
         )
-        origin = source.origin({name: name for name in (*names, projector) if name})
+        origin = source.origin({name: name for name in (*names, projector, tokenizer) if name})
         if not origin.repo:
             part = SHARD.fullmatch(first)
             stem = part["stem"] if part else re.sub(r"(?i)\.(gguf|bin)$", "", first)
@@ -108,9 +112,21 @@ def read_gguf_models(source: Source, variant: str | None, task: Task | None = No
             vision=bool(projector),
             chat_template=template,
             default_template=default if isinstance(default, str) and "{" in default else None,
+            task=purpose.task,
+            pooling=purpose.pooling,
         )
 
     return list(map(model, choices))
+
+
+def _own_tokenizer(source: Source, metadata: Mapping[str, Any]) -> str | None:
+    """Of a model that Stoker converted to embed or rerank."""
+    if GgufTask.KEY not in metadata:
+        return None
+    if not (found := source.find(GgufTask.TOKENIZER)):
+        message = f"{source.name} has no {GgufTask.TOKENIZER}, which was converted with it."
+        raise StokerError("tokenizer-broken", message, "Copy that file too, or serve the original model.")
+    return found
 
 
 def _matching(source: Source, variant: str | None) -> list[str]:

@@ -24,6 +24,7 @@ class Header:
     embedding_bytes: int = 0
     has_output_layer: bool = False
     prediction_layers: int = 0
+    has_classifier: bool = False
 
 
 class _Reader:
@@ -93,5 +94,8 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
     experts = sum(count for name, count in values.items() if "_exps." in name)
     embedding, has_output_layer = stored.get("token_embd.weight", 0), "output.weight" in stored
     heads = sum(name.endswith(".nextn.eh_proj.weight") for name in values)
-    header = Header(metadata, sum(values.values()), experts, embedding, has_output_layer, heads)
+    has_classifier = any(name.startswith("cls.") for name in values)
+    header = Header(
+        metadata, sum(values.values()), experts, embedding, has_output_layer, heads, has_classifier
+    )
     return header, reader.position + end

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from launcher.models.gguf_task import ENCODERS, GgufTask
 from launcher.models.model import LayerCache, RecurrentState, Shape
 from launcher.models.shape import CONTEXT_WHEN_UNSTATED, MOST_LAYERS
 
@@ -62,7 +63,9 @@ class _Keys:
 
 def read_gguf_config(metadata: Mapping[str, Any]) -> dict[str, int]:
     keys = _Keys(metadata)
-    return {key: number for name, key in AS_CONFIG.items() if (number := keys.number(name))}
+    config = {key: number for name, key in AS_CONFIG.items() if (number := keys.number(name))}
+    has_types = keys.kind == "bert" and metadata.get("tokenizer.ggml.token_type_count") == 2
+    return config | ({"loses_token_types": True} if has_types and GgufTask.KEY not in metadata else {})
 
 
 def read_gguf_shape(metadata: Mapping[str, Any]) -> Shape:
@@ -107,7 +110,7 @@ def _kv_heads(keys: _Keys, layer: int) -> int:
 
 
 def _attends(keys: _Keys, layer: int) -> bool:
-    if keys.kind in RECURRENT_ONLY or not _kv_heads(keys, layer):
+    if keys.kind in RECURRENT_ONLY or keys.kind in ENCODERS or not _kv_heads(keys, layer):
         return False
     if keys.get("attention.recurrent_layers") is not None:
         return not keys.at("attention.recurrent_layers", layer)
@@ -120,8 +123,8 @@ def _is_recurrent(keys: _Keys, layer: int) -> bool:
     if keys.kind in RECURRENT_BESIDE_ATTENTION:
         return True
     is_feed_forward = keys.kind.startswith("nemotron_h") and keys.at("feed_forward_length", layer)
-    # Deci's layers without attention keep nothing.
-    return not (_attends(keys, layer) or is_feed_forward or keys.kind == "deci")
+    # Deci's layers without attention keep nothing, and nor does an encoder.
+    return not (_attends(keys, layer) or is_feed_forward or keys.kind in ("deci", *ENCODERS))
 
 
 def _cache(keys: _Keys, layer: int, head_size: int) -> LayerCache:

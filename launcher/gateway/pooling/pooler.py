@@ -7,14 +7,16 @@ wherever they take them, and otherwise texts that are known to fit.
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from launcher.gateway.admission import Claim, KvAdmission
 from launcher.gateway.body import encode
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import HttpError
+from launcher.gateway.limits import UNKNOWN_CONTEXT
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.pooling.tokenizers import SAMPLE, EngineTokenizer, FileTokenizer, Ids, Layout
@@ -24,7 +26,7 @@ from launcher.gateway.upstream import EMBEDDINGS, RERANK
 from launcher.models.pooling import Pooling
 
 T = TypeVar("T")
-BATCH = 128  # An engine's queue is first come, first served, so other requests get their turn between two.
+BATCH = 256  # inputs
 NOT_FINITE = "not_finite"
 
 
@@ -46,6 +48,8 @@ class Pooler:
         self._api = self._upstream.api.pooling if self._upstream.pooling else None
         self._tokenizer: FileTokenizer | EngineTokenizer | None = None
         self._loading = asyncio.Lock()
+        self._tokens_at_once = (self._api.tokens_at_once if self._api else None) or UNKNOWN_CONTEXT
+        self._admission = KvAdmission(self._tokens_at_once)
         self._layout: Layout | None = None
         self._special_in_pair: int | None = None
 
@@ -55,7 +59,7 @@ class Pooler:
         texts = [self._clean(prompt + text, limit, f"input {at}") for at, text in enumerate(texts)]
         if self._api is None:
             fields = _truncation(limit) | ({"prompt_text": self._cased(prompt)} if prompt else {})
-            return await self._vectors([texts], fields, request_id)
+            return await self._vectors(texts, fields, request_id)
         tokenizer, inputs = await self._load_tokenizer(), list[Ids]()
         layout = self._layout = self._layout or await tokenizer.layout()
         async for at, ids in _each_encoded(tokenizer, texts):
@@ -65,9 +69,9 @@ class Pooler:
     async def embed_ids(self, inputs: Sequence[Ids], limit: Limit, request_id: str = "") -> Outputs[Vector]:
         inputs = [ids[: limit.keep(len(ids), 0, f"input {at}")] for at, ids in enumerate(inputs)]
         if self._api is None:
-            return await self._vectors([inputs], {}, request_id)
+            return await self._vectors(inputs, {}, request_id)
         fields = self._api.normalized if self.pooling.normalize else self._api.raw
-        found = await self._vectors(_batches(inputs), fields, request_id)
+        found = await self._vectors_in_batches(inputs, fields, request_id)
         if self.pooling.is_truncated:
             found.values = [vector[: self.pooling.dimensions] for vector in found.values]
         return found
@@ -82,7 +86,7 @@ class Pooler:
         tokenizer = await self._load_tokenizer()
         if self._api.embeds_pairs and isinstance(tokenizer, FileTokenizer):
             pairs = await _pairs_of_ids(tokenizer, query, documents, limit)
-            found = await self._vectors(_batches(pairs), self._api.raw, request_id)
+            found = await self._vectors_in_batches(pairs, self._api.raw, request_id)
             scores = Outputs([vector[0] for vector in found.values], found.tokens)
         else:
             scores = await self._score_texts(query, documents, limit, self._api.raw, request_id)
@@ -107,9 +111,7 @@ class Pooler:
     async def _load_tokenizer(self) -> FileTokenizer | EngineTokenizer:
         async with self._loading:
             if self._tokenizer is None:
-                path = self._upstream.tokenizer
-                path = path.with_name(self._api.tokenizer_file) if path and self._api else path
-                file = await asyncio.to_thread(read_tokenizer, path)
+                file = await asyncio.to_thread(read_tokenizer, self._upstream.pooling_tokenizer)
                 self._tokenizer = FileTokenizer(file) if file else EngineTokenizer(self._client)
             return self._tokenizer
 
@@ -124,33 +126,55 @@ class Pooler:
             )
             self._special_in_pair = max(0, sample.tokens - 2 * len(own))
         # A long query keeps more of its tokens beside a short document.
-        by_query = defaultdict[int, list[tuple[int, str]]](list)
+        by_query, lengths, texts = defaultdict[int, list[int]](list), [], []
         length = len((await tokenizer.encode([query]))[0])
         async for at, ids in _each_encoded(tokenizer, documents):
             kept, room = limit.keep_pair(length, len(ids), self._special_in_pair, _pair(at))
-            text = await tokenizer.cut(documents[at], room) if room < len(ids) else documents[at]
-            by_query[kept].append((at, text))
+            texts.append(await tokenizer.cut(documents[at], room) if room < len(ids) else documents[at])
+            lengths.append(kept + room + self._special_in_pair)
+            by_query[kept].append(at)
         scores = Outputs([0.0] * len(documents))
         for kept, group in by_query.items():
             start = await tokenizer.cut(query, kept) if kept < length else query
-            for batch in _batches(group):
-                found = await self._scores(start, [text for _, text in batch], fields, request_id)
+            for batch, claim in self._batches(group, lengths.__getitem__):
+                async with self._admission.reserve(claim):
+                    found = await self._scores(start, [texts[at] for at in batch], fields, request_id)
                 scores.tokens += found.tokens
-                for (at, _), score in zip(batch, found.values, strict=True):
+                for at, score in zip(batch, found.values, strict=True):
                     scores.values[at] = score
         return scores
 
-    async def _vectors(
-        self, batches: Sequence[Sequence[str] | Sequence[Ids]], fields: Mapping[str, Any], request_id: str
+    def _batches(self, inputs: Sequence[T], length: Callable[[T], int]) -> Iterator[tuple[list[T], Claim]]:
+        """An engine's queue is first come, first served, so other requests get their turn between two."""
+        batch, tokens = list[T](), 0
+        for each in inputs:
+            if batch and (len(batch) == BATCH or tokens + length(each) > self._tokens_at_once):
+                yield batch, Claim(tokens)
+                batch, tokens = [], 0
+            batch.append(each)
+            tokens += length(each)
+        yield batch, Claim(tokens)
+
+    async def _vectors_in_batches(
+        self, inputs: Sequence[Ids], fields: Mapping[str, Any], request_id: str
     ) -> Outputs[Vector]:
-        found = Outputs[Vector]()
-        for batch in batches:
-            reply = await self._ask(
-                EMBEDDINGS, {**fields, "input": batch, "encoding_format": "base64"}, request_id
-            )
-            with _reading():
-                found.values += map(vectors.decode, _in_order(reply["data"], "embedding", len(batch)))
-                found.tokens += _tokens(reply)
+        whole = Outputs[Vector]()
+        for batch, claim in self._batches(inputs, len):
+            async with self._admission.reserve(claim):
+                found = await self._vectors(batch, fields, request_id)
+            whole.values += found.values
+            whole.tokens += found.tokens
+        return whole
+
+    async def _vectors(
+        self, inputs: Sequence[str] | Sequence[Ids], fields: Mapping[str, Any], request_id: str
+    ) -> Outputs[Vector]:
+        reply = await self._ask(
+            EMBEDDINGS, {**fields, "input": inputs, "encoding_format": "base64"}, request_id
+        )
+        with _reading():
+            encoded = _in_order(reply["data"], "embedding", len(inputs))
+            found = Outputs(list(map(vectors.decode, encoded)), _tokens(reply))
         _require_finite(sum(map(sum, found.values)))
         return found
 
@@ -185,10 +209,6 @@ async def _each_encoded(
     for start in range(0, len(texts), BATCH):
         for at, ids in enumerate(await tokenizer.encode(texts[start : start + BATCH]), start):
             yield at, ids
-
-
-def _batches(items: Sequence[T]) -> list[Sequence[T]]:
-    return [items[start : start + BATCH] for start in range(0, len(items), BATCH)]
 
 
 def _pair(at: int) -> str:

@@ -1,0 +1,107 @@
+"""Embedding and reranking: the models that llama.cpp computes exactly, and the sizes of its batches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.backend import Change, Job, Model, Pooling, Setup, StokerError, options
+
+from .flags import ALIASES, STEP_TOKENS
+
+# Each token is compared with all the others of its batch, whatever their text, so larger ones are slower.
+BATCH_TOKENS = 2048
+SLOTS = 32
+MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
+BERTS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")  # Their head can hold dense layers.
+RERANKERS = ("bert", "modernbert", "roberta", "xlm-roberta")
+
+
+def require_exact(job: Job, is_recent: bool) -> None:
+    """For a model that is still to be converted. Older builds give a head's outputs only to rerank texts."""
+    model, pooling = job.model, job.model.pooling
+    if pooling is None:
+        return
+    if difference := _difference(model, pooling):
+        message = f"llamacpp does not support {difference}."
+        raise StokerError("architecture-unsupported", message, "Use --backend transformers.")
+    if (pooling.dense or model.task == "rerank") and not is_recent:
+        fix = "Take it off PATH, and run `serve install llamacpp --from-source`."
+        raise StokerError(
+            "architecture-unsupported", "The installed llamacpp is too old for this model.", fix
+        )
+
+
+def _difference(model: Model, pooling: Pooling) -> str | None:
+    config, kind = model.text_config, model.text_type
+    activation = config.get("hidden_act") or config.get("activation") or "gelu"
+    if kind in BERTS and not str(activation).startswith("gelu"):
+        return f"a {kind} model with the activation {activation}"
+    if (
+        kind in BERTS
+        and not model.needs_code
+        and config.get("position_embedding_type", "absolute") != "absolute"
+    ):
+        return f"a {kind} model with relative positions"
+    if "t5" in kind:
+        return "embedding with T5"
+    if model.shape.caches and (config.get("is_causal") is False or model.needs_code or kind in BERTS):
+        return "a decoder that embeds with attention of its own"
+    if model.architecture == "Gemma3TextModel" and not config.get("use_bidirectional_attention"):
+        return "a Gemma3TextModel with causal attention"
+    if model.task == "rerank":
+        return None if kind in RERANKERS else f"reranking with {model.architecture}"
+    if len(pooling.modes) > 1 or pooling.modes[0] not in MODES:
+        return f"pooling by {' and '.join(pooling.modes)}"
+    if not pooling.includes_prompt and any(pooling.prompts.values()):
+        return "pooling that leaves out the prompt"
+    return None if _holds_dense(model, pooling) else "this model's dense layers"
+
+
+def _holds_dense(model: Model, pooling: Pooling) -> bool:
+    if not pooling.dense:
+        return True
+    first, *later = pooling.dense
+    if any(layer.activation != "Identity" for layer in later):
+        return False
+    if model.text_type in BERTS and not model.needs_code:
+        is_narrow_tanh = first.activation == "Tanh" and first.outputs <= first.inputs
+        return pooling.modes[0] != "lasttoken" and (is_narrow_tanh or first.activation == "Identity")
+    # EmbeddingGemma's two projections, as upstream's converter finds them.
+    layers = [(layer.folder, layer.weights, layer.activation) for layer in pooling.dense]
+    expected = [(f"{number}_Dense", "model.safetensors", "Identity") for number in (2, 3)]
+    return model.architecture == "Gemma3TextModel" and layers == expected and later[0].outputs == first.inputs
+
+
+def with_batch(job: Job, setup: Setup) -> tuple[Job, Setup]:
+    """As if the user had asked for these sizes, so that the flags and the memory follow from them."""
+    assert job.model.pooling is not None
+    is_decoder = bool(job.model.shape.caches or job.model.shape.states)
+    fastest = STEP_TOKENS if setup.device.kind == "cpu" else BATCH_TOKENS
+    whole = max(setup.context, min(setup.batch_tokens, fastest))
+    # An input is read in one step, unless the last token of a decoder is all that counts.
+    reads_in_steps = is_decoder and _reads_last_token(job.model)
+    step = STEP_TOKENS if reads_in_steps else whole
+    sizes = job.arguments.other_options(ALIASES, batch_size=step, ubatch_size=step)
+    # A decoder's cache holds all that the gateway sends at once, and the server wants room for one more.
+    cells = max(setup.context, BATCH_TOKENS) + 1 if is_decoder else whole
+    settings = job.settings.changed(engine_args=(*sizes, *job.settings.engine_args))
+    return replace(job, settings=settings), replace(setup, cache_size=cells)
+
+
+def _reads_last_token(model: Model) -> bool:
+    is_causal = model.architecture not in ("LlamaBidirectionalModel", "Gemma3TextModel", "llama-embed")
+    return is_causal and model.pooling is not None and model.pooling.modes in (("lasttoken",), ())
+
+
+def task_flags(job: Job) -> tuple[str, ...]:
+    """The header names the pooling, unless it is somebody else's file that names none."""
+    model, pooling = job.model, job.model.pooling
+    assert pooling is not None
+    is_unnamed = pooling.is_assumed and model.weights.format == "gguf"
+    mode = "rank" if model.task == "rerank" else MODES[pooling.modes[0]] if is_unnamed else None
+    return (*options(embeddings=True), *job.arguments.other_options({}, pooling=mode))
+
+
+def notes(model: Model) -> Iterator[Change]:
+    if model.task == "rerank" and model.config.get("loses_token_types"):
+        why = "llama.cpp does not mark which tokens are the document's; serve the model that it was made from"
+        yield Change("scores", "as trained", "approximate", why)

@@ -1,0 +1,147 @@
+"""Runs llama.cpp's converter for a model that embeds or reranks, and adds what that converter leaves out.
+
+llama.cpp drops BERT's pooler and the dense layers of sentence-transformers, and takes every token for one of
+the first text. The first two go into its classifier head. For the third, the embedding table gets a second
+half, in which each token already has the second text's type; the gateway sends the ids that go with it.
+"""
+
+import argparse
+import importlib
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+POOLING_TYPES = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
+FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "q8_0": "MOSTLY_Q8_0"}
+TYPES = "embeddings.token_type_embeddings.weight"
+Named = tuple[str, Any]
+
+
+def main(words: list[str]) -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("tree", "source", "outfile", "tokenizer"):
+        parser.add_argument(f"--{name}", type=Path)
+    parser.add_argument("--outtype")
+    parser.add_argument("--no-mtp", action="store_true")
+    parser.add_argument("--facts", type=json.loads)
+    parser.add_argument("--facts-key")
+    given = parser.parse_args(words)
+    logging.basicConfig(level=logging.INFO)
+    sys.path[:0] = [str(given.tree), str(given.tree / "gguf-py")]
+    upstream, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
+    config = upstream.ModelBase.load_hparams(given.source, False)
+    base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
+    base.no_mtp = given.no_mtp
+    tokenizer = AutoTokenizer.from_pretrained(given.source, trust_remote_code=False)
+    tokenizer.backend_tokenizer.save(str(given.tokenizer))
+    with torch.inference_mode():
+        converter = _extended(base, gguf, given.facts, tokenizer)(
+            given.source,
+            gguf.LlamaFileType[FILE_TYPES[given.outtype]],
+            given.outfile,
+            sentence_transformers_dense_modules=True,
+        )
+        converter.gguf_writer.add_string(given.facts_key, json.dumps(given.facts))
+        converter.write()
+
+
+def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> Any:
+    pooling, reranks = facts["pooling"], facts["task"] == "rerank"
+    dense = pooling["dense"] if base.model_arch == gguf.MODEL_ARCH.BERT else []  # Others have their own way.
+    has_two_types = reranks and any(tokenizer.backend_tokenizer.encode("a", "a").type_ids)
+    vocabulary = tokenizer.backend_tokenizer.get_vocab_size()
+
+    class Converter(base):  # type: ignore[misc]
+        model_arch = base.model_arch
+
+        @classmethod
+        def filter_tensors(cls, item: Named) -> Any:
+            name, load = item
+            if name.removeprefix("bert.").startswith("pooler.dense.") and reranks:
+                name = f"classifier.dense.{name.rpartition('.')[2]}"
+            elif name.startswith(("classifier.", "pre_classifier.", "score.")) and not reranks:
+                return None
+            return super().filter_tensors((name, load))
+
+        def generate_extra_tensors(self) -> Iterator[Named]:
+            yield from super().generate_extra_tensors()
+            yield from _as_head(self.dir_model, dense)
+
+        def modify_tensors(self, values: Any, name: str, layer: int | None) -> Iterator[Named]:
+            for new_name, new_values in super().modify_tensors(values, name, layer):
+                is_doubled = has_two_types and new_name == "token_embd.weight"
+                yield new_name, self._doubled(new_values) if is_doubled else new_values
+
+        def _doubled(self, table: Any) -> Any:
+            first = second = table[:vocabulary]
+            if TYPES in self.model_tensors and "token_type_ids" in tokenizer.model_input_names:
+                types = self.model_tensors[TYPES]().float()
+                second = first + (types[1] - types[0])
+            return torch.cat([first, second])
+
+        def get_vocab_base(self) -> tuple[list[str], list[int], str]:
+            tokens, kinds, splitter = super().get_vocab_base()
+            if has_two_types:
+                tokens = tokens[:vocabulary] + _placeholders(vocabulary)
+                kinds = kinds[:vocabulary] + [gguf.TokenType.UNUSED] * vocabulary
+            return tokens, kinds, splitter
+
+        def set_vocab(self) -> None:
+            try:
+                super().set_vocab()
+            except (NotImplementedError, FileNotFoundError):
+                # The gateway tokenizes, so a tokenizer that llama.cpp does not know is no obstacle.
+                writer = self.gguf_writer
+                writer.add_tokenizer_model("bert")
+                writer.add_token_list(
+                    _placeholders(2 * vocabulary if has_two_types else self.hparams["vocab_size"])
+                )
+                writer.add_token_type_count(self.hparams.get("type_vocab_size", 1))
+
+        def set_gguf_parameters(self) -> None:
+            super().set_gguf_parameters()
+            writer = self.gguf_writer
+            mode = None if reranks else gguf.PoolingType[POOLING_TYPES[pooling["modes"][0]]]
+            writer.add_pooling_type(gguf.PoolingType.RANK if reranks or dense else mode)
+            if reranks or dense:  # /v1/embeddings then gives what the head does.
+                outputs = dense[-1]["outputs"] if dense else 1
+                writer.add_embedding_length_out(outputs)
+                writer.add_classifier_output_labels([str(index) for index in range(outputs)])
+            if dense:
+                writer.add_classifier_pooling_type(mode)
+
+    return Converter
+
+
+def _placeholders(count: int) -> list[str]:
+    return [f"[TOKEN{index}]" for index in range(count)]
+
+
+def _as_head(folder: Path, layers: list[dict[str, Any]]) -> Iterator[Named]:
+    """The head is a square layer with tanh, and then a linear one. Either may be missing."""
+    if not layers:
+        return
+    hidden = layers[0]["inputs"]
+    weight, bias = torch.eye(hidden), torch.zeros(hidden)
+    for layer in layers:
+        path = folder / layer["folder"] / layer["weights"]
+        stored = (
+            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+        own = stored["linear.weight"].float()
+        weight, bias = own @ weight, own @ bias + stored.get("linear.bias", 0)
+        if layer["activation"] == "Tanh":
+            padding = torch.eye(hidden, layer["outputs"])
+            yield from {
+                "classifier.dense.weight": padding @ weight,
+                "classifier.dense.bias": padding @ bias,
+            }.items()
+            weight, bias = padding.T.contiguous(), torch.zeros(layer["outputs"])
+    yield from {"classifier.out_proj.weight": weight, "classifier.out_proj.bias": bias}.items()
