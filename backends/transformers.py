@@ -1,5 +1,8 @@
 """Our own worker around transformers' models, for nearly any model and device."""
 
+import json
+from dataclasses import asdict
+
 from launcher.backend import (
     GIB,
     MIB,
@@ -23,14 +26,16 @@ from launcher.backend import (
 )
 
 from . import common
-from .transformers_memory import batches, cache_bytes, step_bytes
+from .transformers_memory import batch_bytes, batches, cache_bytes, step_bytes
 
 PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
 DEVICE_RUNTIME = {"cuda": 800 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
 VISION_ENCODER = GIB
 # A CPU is busy with a few requests. A card mostly waits for Python, which costs the same for many.
 MOST_CONCURRENCY = {"cpu": 8, "mps": 8, "cuda": 32, "rocm": 32, "npu": 32}
+REQUESTS_IN_A_BATCH = 64  # to embed or rerank, where a request may be one short text
 OLDEST_TORCH_FOR_5 = (2, 6)
+WORKER_POOLING = ("modes", "dense", "normalize", "dimensions", "includes_prompt", "activation")
 DEVICE_VARIABLES = {
     # torch would hand some products to Triton, and the last resort must run without a compiler.
     "cuda": {"TORCH_DISABLE_NATIVE_JIT": "1"},
@@ -43,6 +48,8 @@ class Transformers(Backend):
     name = "transformers"
     kinds = ("cpu", "cuda", "rocm", "mps", "npu")
     api = common.WORKER_API
+    tasks = ("generate", "embed", "rerank")
+    runs_encoder_decoders = True
 
     def support(self, job: Job) -> Support:
         model, settings = job.model, job.settings
@@ -80,7 +87,7 @@ class Transformers(Backend):
             dequantize=bool(stored and stored.legacy and not has_bitsandbytes),
             notes=notes,
             sizes_cache=batches(model),
-            most_concurrency=MOST_CONCURRENCY[job.device.kind] if batches(model) else 1,
+            most_concurrency=_most_concurrency(job),
         )
 
     def pace(self, job: Job, setup: Setup) -> Pace | None:
@@ -94,9 +101,13 @@ class Transformers(Backend):
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model, shape, on_cpu = job.model, job.model.shape, setup.device.kind == "cpu"
-        cache = cache_bytes(model, setup)
+        cache, step = (
+            (0, batch_bytes(model, setup))
+            if model.pooling
+            else (cache_bytes(model, setup), step_bytes(model, setup))
+        )
         largest = model.weights.largest_values
-        overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step_bytes(model, setup)
+        overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step
         if setup.quantize or model.weights.quantization:
             overhead += (12 if on_cpu else 4) * shape.hidden * shape.intermediate  # one layer, dequantised
         if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
@@ -118,10 +129,9 @@ class Transformers(Backend):
             devices=len(setup.devices),
             dtype=setup.dtype,
             context=setup.context,
-            cache_tokens=setup.cache_tokens,
             concurrency=setup.concurrency,
             quantize=setup.quantize,
-            serial=not batches(model),
+            **_task_options(model, setup),
             images=model.vision and model.native,
             allow_image_urls=settings.allow_image_urls,
             model_code=model.needs_code and not model.native,
@@ -133,6 +143,19 @@ class Transformers(Backend):
         return Launch(
             with_ascend_variables(command) if kind == "npu" else command, env, parses_reasoning=True
         )
+
+
+def _most_concurrency(job: Job) -> int:
+    if job.model.pooling:
+        return REQUESTS_IN_A_BATCH
+    return MOST_CONCURRENCY[job.device.kind] if batches(job.model) else 1
+
+
+def _task_options(model: Model, setup: Setup) -> dict[str, object]:
+    if not model.pooling:
+        return {"cache_tokens": setup.cache_tokens, "serial": not batches(model)}
+    pooling = {name: value for name, value in asdict(model.pooling).items() if name in WORKER_POOLING}
+    return {"task": model.task, "batch_tokens": setup.batch_tokens, "pooling": json.dumps(pooling)}
 
 
 def _needs(job: Job, with_bitsandbytes: bool) -> PythonNeeds:

@@ -2,7 +2,7 @@
 
 import math
 
-from launcher.backend import WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES, Model, Setup
+from launcher.backend import MIB, WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES, Model, Setup
 
 # These rescale every position by the longest sequence in a step, so one request would change another.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
@@ -12,6 +12,12 @@ WITH_PLAIN_ATTENTION = frozenset("bloom gemma2 gpt_neo gpt_oss mimo_v2_flash mpt
 UNBATCHED = WITH_PLAIN_ATTENTION | set(
     "biogpt deepseek_v32 deepseek_v4 falcon glm_moe_dsa llama4_text stablelm".split()
 )
+# Encoders whose attention is one kernel. Any other is taken to hold its scores.
+WITH_FUSED_ATTENTION = frozenset(
+    "bert camembert distilbert electra eurobert modernbert nomic_bert roberta xlm-roberta".split()
+)
+SCORE_BYTES = 14  # for each head and each pair of tokens, in up to three copies
+TEXT_AND_REPLIES = 64 * MIB  # the tokenizer's work, and the requests that wait
 
 
 def batches(model: Model) -> bool:
@@ -19,6 +25,7 @@ def batches(model: Model) -> bool:
     return (
         model.native
         and not model.vision
+        and not model.config.get("is_encoder_decoder")
         and not shape.hybrid
         and shape.rope_scaling not in LENGTH_DEPENDENT_ROPE
         and model.text_type not in UNBATCHED
@@ -35,6 +42,10 @@ def cache_bytes(model: Model, setup: Setup) -> int:
         if model.native:
             windowed = (cache for cache in shape.caches if 0 < cache.window < setup.context)
             values -= sum(cache.values * (setup.context - cache.window) for cache in windowed)
+        if model.config.get("is_encoder_decoder"):  # The decoder keeps keys and values for the prompt too.
+            values = (
+                2 * values * max(shape.layers, model.config.get("num_decoder_layers") or 0) // shape.layers
+            )
         values += sum(state.convolution_values for state in shape.states)
         whole = values * setup.value_bytes + 4 * sum(state.state_values for state in shape.states)
     return whole * _most_layers(model, setup) // shape.layers
@@ -55,6 +66,24 @@ def step_bytes(model: Model, setup: Setup) -> int:
         values = copy // setup.value_bytes
         copy += 4 * min(values, max(WORKER_WIDENED_VALUES, values // max(1, shape.kv_heads)))
     return copy + mask + 12 * tokens * _layer_values(model) + 16 * setup.concurrency * shape.vocabulary
+
+
+def batch_bytes(model: Model, setup: Setup) -> int:
+    """To embed or rerank: the largest forward pass, which is a full batch or else the longest input."""
+    assert model.pooling is not None
+    shape, tokens = model.shape, setup.largest_pass
+    is_fused = model.text_type not in UNBATCHED if shape.caches else model.text_type in WITH_FUSED_ATTENTION
+    per_pair = 2 + setup.value_bytes  # the mask
+    if not (is_fused and model.native) or setup.device.kind in ("mps", "npu"):
+        pairs, per_pair = tokens * setup.context, per_pair + (SCORE_BYTES + 4) * shape.heads  # with a bias
+    elif shape.caches and not any(cache.window for cache in shape.caches):
+        pairs = setup.batch_tokens * min(setup.context, setup.batch_tokens // 2)  # One input needs no mask.
+    else:
+        pairs = tokens * setup.context
+    per_token = _layer_values(model) * setup.value_bytes + 8 * shape.hidden + _scan_bytes(model)
+    dense = sum(8 * layer.inputs * layer.outputs for layer in model.pooling.dense)
+    on_cpu = TEXT_AND_REPLIES if setup.device.kind == "cpu" else 0
+    return tokens * per_token + pairs * per_pair + dense + on_cpu
 
 
 def _most_layers(model: Model, setup: Setup) -> int:
@@ -80,8 +109,8 @@ def _bytes_per_prompt_token(model: Model, setup: Setup) -> int:
         return layer + 4 * shape.vocabulary  # Old code computes the logits of every token.
     has_mask = model.text_type in UNBATCHED or any(0 < c.window < setup.context for c in shape.caches)
     per_pair = 2 + setup.value_bytes if has_mask else 0
-    if model.text_type in WITH_PLAIN_ATTENTION:
-        per_pair += 14 * shape.heads  # the scores, in up to three copies
+    if model.text_type in WITH_PLAIN_ATTENTION or model.config.get("is_encoder_decoder"):
+        per_pair += SCORE_BYTES * shape.heads
     return layer + per_pair * setup.context + _scan_bytes(model)
 
 

@@ -34,7 +34,7 @@ SIGNATURES = (
         "dtype-overflow",
         clear="""
             torch         probability tensor contains
-            stoker        logits contain NaN
+            stoker        {logits|outputs} contain NaN
             vllm          NaNs detected in * logits
             report        cannot be converted to type at::Half without overflow
         """,

@@ -34,11 +34,14 @@ def _require_valid_template(tokenizer: Any) -> None:
 
 
 def make_service(
-    options: argparse.Namespace, tokenizer: Any, vocabulary: int, processor: Any = None
+    options: argparse.Namespace,
+    tokenizer: Any,
+    vocabulary: int,
+    processor: Any = None,
+    has_encoder: bool = False,
 ) -> Service:
-    prompt_builder = PromptBuilder(
-        tokenizer, vocabulary, processor, may_fetch=bool(processor and options.allow_image_urls)
-    )
+    may_fetch = bool(processor and options.allow_image_urls)
+    prompt_builder = PromptBuilder(tokenizer, vocabulary, processor, may_fetch, has_encoder)
     eos, defaults = _end_tokens(options.model, tokenizer), _sampling_defaults(options.model)
     constraints = Constraints(tokenizer, vocabulary, eos)
     return Service(options.name, options.context, prompt_builder, constraints, eos, defaults)

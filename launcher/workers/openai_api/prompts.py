@@ -37,10 +37,16 @@ class Prompt:
 
 class PromptBuilder:
     def __init__(
-        self, tokenizer: Any, vocabulary: int, processor: Any = None, may_fetch: bool = False
+        self,
+        tokenizer: Any,
+        vocabulary: int,
+        processor: Any = None,
+        may_fetch: bool = False,
+        has_encoder: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
+        self.has_encoder = has_encoder  # the prompt goes to an encoder, and the decoder starts anew
         self._processor = processor
         self._may_fetch = may_fetch
         self._templated = processor if getattr(processor, "chat_template", None) else tokenizer
@@ -85,7 +91,7 @@ class PromptBuilder:
             )
         except Exception as error:  # A template is a program, and raises what it likes.
             raise ApiError(f"The model's chat template refused the messages: {error}", "messages") from error
-        prompt = Prompt(self.encode(text, False, most_tokens), tools=tools)
+        prompt = Prompt(self.encode(text, self._lacks_special_tokens(text), most_tokens), tools=tools)
         if self._markers and not self._markers.is_closed(text) and not continues:
             prompt = replace(prompt, reasoning=self._markers, is_thinking=self._markers.is_open(text))
         return self._with_images(prompt, text, urls, most_tokens) if urls else prompt
@@ -98,8 +104,13 @@ class PromptBuilder:
             for start in range(0, len(text), PIECE_CHARACTERS):
                 counted += len(self.tokenizer.encode(text[start : start + PIECE_CHARACTERS]))
                 if counted > 2 * most_tokens:  # Pieces count a little differently from the whole.
-                    raise too_long(f"over {counted}", most_tokens)
+                    raise too_long(f"over {counted}", most_tokens, self.has_encoder)
             return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def _lacks_special_tokens(self, chat: str) -> bool:
+        """A decoder's template writes them. An encoder needs those that are put around any text."""
+        first, last = self.tokenizer.bos_token, self.tokenizer.eos_token
+        return self.has_encoder and not ((first and chat.startswith(first)) or (last and chat.endswith(last)))
 
     def _with_images(self, prompt: Prompt, text: str, urls: list[str], most_tokens: int) -> Prompt:
         def process(text: str, images: list[Any]) -> dict[str, Any]:
@@ -160,8 +171,9 @@ class PromptBuilder:
         return offered, Tools(self._dialect, schemas, several, choice != "auto", is_strict)
 
 
-def too_long(tokens: int | str, context: int) -> ApiError:
-    message = f"The prompt has {tokens} tokens, and the context holds {context} with the reply."
+def too_long(tokens: int | str, context: int, has_encoder: bool = False) -> ApiError:
+    shared = "" if has_encoder else " with the reply"
+    message = f"The prompt has {tokens} tokens, and the context holds {context}{shared}."
     return ApiError(message, code="context_length_exceeded")
 
 

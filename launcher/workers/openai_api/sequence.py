@@ -63,7 +63,9 @@ class Sequence:
         self.ended = False  # finished, failed, or abandoned by its client
         self.failed = False
         self.cached_tokens: int | None = None  # those of the prompt that the cache held, once it has begun
-        self._eos = () if parameters.ignore_eos and not matcher else eos
+        self.stops_at_eos = bool(matcher) or not parameters.ignore_eos
+        self._eos = eos if self.stops_at_eos else ()
+        self._decoder_start = len(prompt.tokens) if prompt_builder.has_encoder else 0
         self._stream = parameters.stream
         self._events = events
         self._delta = Delta(index, prompt.echo or "")
@@ -83,6 +85,10 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def decoder_tokens(self) -> list[int]:
+        return self.tokens[self._decoder_start :]
 
     @property
     def is_scoring(self) -> bool:

@@ -8,28 +8,25 @@ import socket
 import socketserver
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler
 from queue import Empty
 from typing import Any
 
 from .parameters import ApiError
+from .pooling_service import PoolingJob
 from .replies import usage
 from .sequence import Delta
-from .service import Job, Service
+from .service import Job, TokenService
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"
-ROUTES: dict[str, Callable[[Service, Any], Job | dict[str, Any]]] = {
-    "/v1/chat/completions": Service.start,
-    "/v1/completions": Service.start,
-    "/tokenize": Service.tokenize,
-    "/detokenize": Service.detokenize,
-}
 DISCONNECT_POLL = 0.1
 
+Routes = Mapping[str, Callable[[Any], Job | PoolingJob | dict[str, Any]]]
 
-def serve_in_background(service: Service, port: int) -> None:
-    threading.Thread(target=_Server(service, port).serve_forever, daemon=True).start()
+
+def serve_in_background(service: TokenService, port: int) -> None:
+    threading.Thread(target=_Server(service.routes(), port).serve_forever, daemon=True).start()
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -37,9 +34,9 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     request_queue_size = 1024
 
-    def __init__(self, service: Service, port: int) -> None:
+    def __init__(self, routes: Routes, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.service = service
+        self.routes = routes
         self.authorization = f"Bearer {os.environ[KEY_VARIABLE]}".encode()
 
 
@@ -63,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         try:
             body = self._read_body()
-            job = ROUTES[self.path](self.server.service, body)
+            job = self.server.routes[self.path](body)
         except ApiError as error:
             return self._send_json(error.status, error.body)
         except Exception as error:
@@ -71,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_json(500, ApiError(f"The engine failed: {error}", status=500).body)
         if isinstance(job, dict):
             return self._send_json(200, job)
+        if isinstance(job, PoolingJob):
+            return self._reply_when_ended(job)
         try:
             return self._stream(job) if job.parameters.stream else self._reply(job)
         finally:
@@ -81,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         data = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         if not hmac.compare_digest(self.headers.get("Authorization", "").encode(), self.server.authorization):
             raise ApiError("This port is private. Use the server's public one.", status=401)
-        if self.path not in ROUTES:
+        if self.path not in self.server.routes:
             raise ApiError(f"This engine has no route {self.path}.", status=404)
         return json.loads(data)
 
@@ -91,6 +90,17 @@ class _Handler(BaseHTTPRequestHandler):
         except ApiError as error:
             return self._send_json(error.status, error.body)
         return self._send_json(200, job.replies.whole(deltas, usage(job.sequences, job.parameters.choices)))
+
+    def _reply_when_ended(self, job: PoolingJob) -> None:
+        submission = job.submission
+        try:
+            while not submission.ended.wait(DISCONNECT_POLL):
+                self._require_client()
+        finally:
+            submission.ended.set()
+        if submission.error:
+            return self._send_json(submission.error.status, submission.error.body)
+        return self._send_json(200, job.reply())
 
     def _stream(self, job: Job) -> None:
         self.wfile.write(

@@ -11,12 +11,16 @@ import transformers
 
 from .linear import speed_up_on_cpu
 
+# They give their decoder the same text, and sentence-transformers pools what comes out of that.
+POOL_THE_DECODER = ("bart", "mbart", "plbart", "mvp", "led", "bigbird_pegasus")
+
 
 def load_model(options: argparse.Namespace) -> Any:
     if options.device == "npu":
         importlib.import_module("torch_npu")
     dtype = getattr(torch, options.dtype)
-    model, report = _auto_class(options).from_pretrained(
+    config = json.loads((options.model / "config.json").read_bytes())
+    model, report = _model_class(options, config).from_pretrained(
         options.model,
         dtype=dtype,
         trust_remote_code=options.model_code,
@@ -25,10 +29,12 @@ def load_model(options: argparse.Namespace) -> Any:
         **_placement(options),
         **_quantization(options.quantize, dtype),
     )
-    _require_whole(model, report)
+    _require_whole(model, report, unused=("pooler.",) if options.task == "embed" else ())
     if options.devices == 1 and model.device.type != options.device:
         model.to(options.device)
-    if options.model_code:
+    if options.task == "embed" and hasattr(model, "decoder") and config["model_type"] not in POOL_THE_DECODER:
+        model = model.get_encoder()
+    if options.model_code and options.task == "generate":
         # Code such as InternVL's wraps a language model in a forward that demands an image.
         model = getattr(model, "language_model", model)
     if options.device == "cpu":
@@ -40,13 +46,26 @@ def load_processor(folder: Path) -> Any:
     return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
-def _auto_class(options: argparse.Namespace) -> Any:
+def _model_class(options: argparse.Namespace, config: dict[str, Any]) -> Any:
+    if options.task == "rerank":
+        return transformers.AutoModelForSequenceClassification
+    if options.task == "embed":
+        return _encoder_class(config) or transformers.AutoModel
+    if config.get("is_encoder_decoder"):
+        return transformers.AutoModelForSeq2SeqLM
     if options.images:
         return transformers.AutoModelForImageTextToText
-    brought = json.loads((options.model / "config.json").read_bytes()).get("auto_map", {})
-    if options.model_code and "AutoModelForCausalLM" not in brought:
+    if options.model_code and "AutoModelForCausalLM" not in config.get("auto_map", {}):
         return transformers.AutoModel
     return transformers.AutoModelForCausalLM
+
+
+def _encoder_class(config: dict[str, Any]) -> Any:
+    """Such as T5EncoderModel: an embedder that was made from T5 is saved without the decoder."""
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        return None
+    family = transformers.CONFIG_MAPPING[config["model_type"]].__name__.removesuffix("Config")
+    return getattr(transformers, f"{family}EncoderModel", None)
 
 
 def _placement(options: argparse.Namespace) -> dict[str, Any]:
@@ -66,10 +85,10 @@ def _quantization(quantize: str | None, dtype: Any) -> dict[str, Any]:
     return {"quantization_config": transformers.BitsAndBytesConfig(**settings)}
 
 
-def _require_whole(model: Any, report: dict[str, Any]) -> None:
+def _require_whole(model: Any, report: dict[str, Any], unused: tuple[str, ...]) -> None:
     """transformers fills what is missing with random values, and only warns."""
     computed = {name for name, _ in model.named_buffers() if name.endswith(("inv_freq", "position_ids"))}
-    if missing := sorted(set(report["missing_keys"]) - computed):
+    if missing := sorted(key for key in set(report["missing_keys"]) - computed if not key.startswith(unused)):
         raise RuntimeError(
             f"The checkpoint lacks {len(missing)} tensors that the model needs, such as {missing[0]}"
         )

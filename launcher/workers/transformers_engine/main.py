@@ -1,7 +1,8 @@
-"""Loads the model, opens the private port, and generates until it is stopped."""
+"""Loads the model, opens the private port, and answers until it is stopped."""
 
 import argparse
 import gc
+import json
 import os
 import signal
 import sys
@@ -21,36 +22,26 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from ..openai_api import pretrained
+    from ..openai_api.pretrained import load_tokenizer
     from ..openai_api.server import serve_in_background
-    from .loading import load_model, load_processor
-    from .packed import PackedModel
-    from .scheduler import Scheduler
-    from .serial import SerialRunner
+    from .engines import generating_engine, pooling_engine
+    from .loading import load_model
 
     if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and so for each token.
-    tokenizer = pretrained.load_tokenizer(options.model, options.trust_remote_code)
+    tokenizer = load_tokenizer(options.model, options.trust_remote_code)
     model = load_model(options)
     if options.device == "cpu":
         follow_free_cores(model)
-    processor = load_processor(options.model) if options.images else None
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    service = pretrained.make_service(options, tokenizer, vocabulary, processor)
     with torch.inference_mode():
-        capacity = max(options.cache_tokens, options.context)
-        batched = None if options.serial else PackedModel.if_possible(model, options.context, capacity)
-        runner = (
-            Scheduler(batched, capacity, options.concurrency, batched.cache)
-            if batched
-            else SerialRunner(model)
+        engine = (generating_engine if options.task == "generate" else pooling_engine)(
+            options, model, tokenizer
         )
         gc.freeze()
         gc.enable()
-        serve_in_background(service, options.port)
-        mode = "batching" if batched else "one request at a time"
-        print(f"Listening on port {options.port}, {mode}", flush=True)
-        runner.run(service.queue)
+        serve_in_background(engine.service, options.port)
+        print(f"Listening on port {options.port}, {engine.mode}", flush=True)
+        engine.run()
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -65,6 +56,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--cache-tokens", type=int, default=0)
     parser.add_argument("--concurrency", type=int, required=True)
     parser.add_argument("--quantize", choices=("8bit", "4bit"))
+    parser.add_argument("--task", choices=("generate", "embed", "rerank"), default="generate")
+    parser.add_argument("--pooling", type=json.loads)
+    parser.add_argument("--batch-tokens", type=int, default=0)
     for switch in ("--serial", "--images", "--allow-image-urls", "--model-code", "--trust-remote-code"):
         parser.add_argument(switch, action="store_true")
     return parser.parse_args(arguments)

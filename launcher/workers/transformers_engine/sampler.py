@@ -39,8 +39,8 @@ def _with_logprobs(token: int, logits: Any, sampling: Sampling) -> SampledToken:
 
 def _penalised(logits: Any, sequence: Sequence) -> Any:
     sampling, device = sequence.sampling, logits.device
-    if sampling.repetition_penalty != 1:
-        seen = torch.tensor(sequence.tokens, device=device).clamp(max=len(logits) - 1)
+    if sampling.repetition_penalty != 1 and (tokens_so_far := sequence.decoder_tokens):
+        seen = torch.tensor(tokens_so_far, device=device).clamp(max=len(logits) - 1)
         old, penalty = logits[seen], sampling.repetition_penalty
         logits = logits.scatter(0, seen, torch.where(old < 0, old * penalty, old / penalty))
     if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.generated:

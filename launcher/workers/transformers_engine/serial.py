@@ -17,6 +17,45 @@ from .trial import are_alike, trial_tokens
 Choose = Callable[[Any], tuple[int, bool]]  # from logits: the next token, and whether it is the last
 
 
+def answer_each(queue: WaitingQueue, answer: Callable[[Sequence], None]) -> None:
+    while sequence := queue.take(wait=True):
+        try:
+            answer(sequence)
+        except (ValueError, torch.cuda.OutOfMemoryError) as error:  # Others may leave the GPU unusable.
+            traceback.print_exc()
+            sequence.fail(str(error))
+
+
+def choose_for(sequence: Sequence) -> Choose:
+    def choose(logits: Any) -> tuple[int, bool]:
+        extend(sequence, logits)
+        if sequence.is_unread and not sequence.ended:  # Waiting would hold up every other request.
+            sequence.fail("The client is not reading its stream.", 408)
+        return sequence.tokens[sequence.known - 1], sequence.ended
+
+    return choose
+
+
+class ForcedChoice:
+    """Makes transformers' `generate`, which is given `options`, take the tokens that we choose."""
+
+    def __init__(self, choose: Choose) -> None:
+        self._choose, self._is_last = choose, False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"do_sample": False, "logits_processor": [self._force], "stopping_criteria": [self._stops]}
+
+    def _force(self, _: Any, logits: Any) -> Any:
+        token, self._is_last = self._choose(logits[0])
+        chosen = torch.full_like(logits, -torch.inf)
+        chosen[0, token] = 0
+        return chosen
+
+    def _stops(self, tokens: Any, *_: Any, **__: Any) -> Any:
+        return torch.tensor([self._is_last], device=tokens.device)
+
+
 class SerialRunner:
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -28,21 +67,7 @@ class SerialRunner:
         self._last = Past()
         self._continues = self._can_continue()
 
-    def run(self, queue: WaitingQueue) -> None:
-        while sequence := queue.take(wait=True):
-            try:
-                self.answer(sequence)
-            except (ValueError, torch.cuda.OutOfMemoryError) as error:  # Others may leave the GPU unusable.
-                traceback.print_exc()
-                sequence.fail(str(error))
-
     def answer(self, sequence: Sequence) -> None:
-        def choose(logits: Any) -> tuple[int, bool]:
-            extend(sequence, logits)
-            if sequence.is_unread and not sequence.ended:  # Waiting would hold up every other request.
-                sequence.fail("The client is not reading its stream.", 408)
-            return sequence.tokens[sequence.known - 1], sequence.ended
-
         # A prompt that is being scored is shown one token at a time.
         tokens, images = sequence.tokens[: sequence.known], sequence.prompt.image_inputs
         keeps = self._continues and not images  # Different images have the same tokens.
@@ -50,7 +75,7 @@ class SerialRunner:
         self._last = Past()  # The plan has room for one cache.
         sequence.begin_at(len(past.tokens))
         steps = max(1, sequence.max_tokens) + len(sequence.tokens) - len(tokens)
-        self._extend(tokens, past, choose, steps, images)
+        self._extend(tokens, past, choose_for(sequence), steps, images)
         if not sequence.ended:
             sequence.finish("stop")
         if keeps and not sequence.failed:
@@ -94,25 +119,14 @@ class SerialRunner:
         self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
     ) -> None:
         """transformers knows each family's cache and positions; we only choose the tokens."""
-        is_last = False
-
-        def force(_: Any, logits: Any) -> Any:
-            nonlocal is_last
-            token, is_last = choose(logits[0])
-            chosen = torch.full_like(logits, -torch.inf)
-            chosen[0, token] = 0
-            return chosen
-
         row = self._tensor(tokens)
         inputs = {"attention_mask": torch.ones_like(row)}
         inputs |= {name: self._moved(value) for name, value in images.items()}
         output = self._model.generate(
             input_ids=row,
             max_new_tokens=steps,
-            do_sample=False,
-            logits_processor=[force],
-            stopping_criteria=[lambda *_, **__: torch.tensor([is_last], device=row.device)],
             return_dict_in_generate=True,
+            **ForcedChoice(choose).options,
             **inputs,
             **past.cache,
         )

@@ -1,0 +1,49 @@
+"""One request at a time, for models such as T5, whose encoder reads the prompt and whose decoder replies."""
+
+from typing import Any
+
+import torch
+
+from ..openai_api.sequence import Sequence
+from .serial import ForcedChoice, choose_for
+
+# We choose each token, so transformers must not search, penalise or cut the reply on top of that.
+OUR_CHOICE = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "forced_eos_token_id": None,
+    "max_length": None,
+}
+LOWEST_LOGIT = -1e4  # in place of minus infinity, which JSON has no word for
+
+
+class EncoderDecoderRunner:
+    """The model's other rules for generating stay, such as the tokens that it must never write."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, config = model, model.generation_config
+        for name, value in OUR_CHOICE.items():
+            setattr(config, name, value)
+        self._eos = config.eos_token_id
+        first = (
+            config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        )
+        self._start = [token for token in (first, config.forced_bos_token_id) if token is not None]
+
+    def answer(self, sequence: Sequence) -> None:
+        choose, device = choose_for(sequence), self._model.device
+        choice = ForcedChoice(lambda logits: choose(logits.clamp(min=LOWEST_LOGIT)))
+        self._model.generation_config.eos_token_id = self._eos if sequence.stops_at_eos else None
+        prompt = torch.tensor([sequence.prompt.tokens], device=device)
+        sequence.begin_at(0)
+        self._model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            decoder_input_ids=torch.tensor([self._start], device=device),
+            max_new_tokens=max(1, sequence.max_tokens),
+            use_cache=True,
+            **choice.options,
+        )
+        if not sequence.ended:
+            sequence.finish("stop")
