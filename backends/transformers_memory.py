@@ -25,7 +25,7 @@ def batches(model: Model) -> bool:
     return (
         model.native
         and not model.vision
-        and not model.config.get("is_encoder_decoder")
+        and not model.is_encoder_decoder
         and not shape.hybrid
         and shape.rope_scaling not in LENGTH_DEPENDENT_ROPE
         and model.text_type not in UNBATCHED
@@ -42,7 +42,7 @@ def cache_bytes(model: Model, setup: Setup) -> int:
         if model.native:
             windowed = (cache for cache in shape.caches if 0 < cache.window < setup.context)
             values -= sum(cache.values * (setup.context - cache.window) for cache in windowed)
-        if model.config.get("is_encoder_decoder"):  # The decoder keeps keys and values for the prompt too.
+        if model.is_encoder_decoder:  # The decoder keeps keys and values for the prompt too.
             values = (
                 2 * values * max(shape.layers, model.config.get("num_decoder_layers") or 0) // shape.layers
             )
@@ -109,7 +109,7 @@ def _bytes_per_prompt_token(model: Model, setup: Setup) -> int:
         return layer + 4 * shape.vocabulary  # Old code computes the logits of every token.
     has_mask = model.text_type in UNBATCHED or any(0 < c.window < setup.context for c in shape.caches)
     per_pair = 2 + setup.value_bytes if has_mask else 0
-    if model.text_type in WITH_PLAIN_ATTENTION or model.config.get("is_encoder_decoder"):
+    if model.text_type in WITH_PLAIN_ATTENTION or model.is_encoder_decoder:
         per_pair += SCORE_BYTES * shape.heads
     return layer + per_pair * setup.context + _scan_bytes(model)
 

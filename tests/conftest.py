@@ -23,7 +23,12 @@ REAL_THINGS = {
     "podman",
     "cluster",
 }
-pytest_plugins = ["support.engines", "support.rigs", "support.vulkan"]
+pytest_plugins = [
+    "support.engines",
+    "support.rigs",
+    "support.sentence_transformers_reference",
+    "support.vulkan",
+]
 
 
 def pytest_configure(config):

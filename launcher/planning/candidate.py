@@ -122,11 +122,7 @@ def _check_task(backend: Backend, job: Job) -> None:
     if model.task not in backend.tasks:
         message = f"{job.engine} does not support models that {model.task}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
-    if (
-        model.task == "generate"
-        and model.config.get("is_encoder_decoder")
-        and not backend.runs_encoder_decoders
-    ):
+    if model.is_encoder_decoder and not backend.runs_encoder_decoders:
         message = f"{job.engine} does not support encoder-decoder models, such as {model.architecture}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
     given = [f"--{name.replace('_', '-')}" for name in ONLY_TO_GENERATE if getattr(settings, name)]

@@ -57,6 +57,18 @@ def greedy(folder, prompts, lengths):
     return answers
 
 
+def greedy_from_encoder(folder, prompts, length):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    options = {"max_new_tokens": length, "do_sample": False, "num_beams": 1}
+    replies = (model.generate(**tokenizer(prompt, return_tensors="pt"), **options)[0] for prompt in prompts)
+    return [
+        tokenizer.decode(r, skip_special_tokens=True, clean_up_tokenization_spaces=False) for r in replies
+    ]
+
+
 def greedy_until_a_tie(folder, prompts, length):
     """Another engine's rounding may break a near tie the other way, so each text ends before its first one."""
     tokenizer, model = load_model(folder)

@@ -1,0 +1,102 @@
+"""Embedding, reranking and encoder-decoders on the transformers engine, against the libraries' own results."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.commands import Server
+from support.engines import WITH_ENGINES, in_torch
+from support.sentence_transformers_reference import cosine, reference, with_modules
+
+pytestmark = pytest.mark.slow
+
+ON_TRANSFORMERS = ("--backend", "transformers")
+QUERY = "How many people live in Berlin?"
+TEXTS = [
+    "Berlin had 3,520,031 registered inhabitants in an area of 891.82 square kilometres.",
+    "Hi",
+    "  The Metropolitan Museum of Art is in New York.\n",
+    "柏林有多少人？ Ça dépend.",
+    "An old fisherman mended his nets by the sea. " * 7,
+    "Berlin is well known for its museums.",
+]
+TOO_LONG = "One word follows another, and then another. " * 80
+TINY = ("first_token_with_dense", "last_token_decoder", "every_mode_without_the_prompt")
+
+
+def serving(model):
+    return Server(model, *ON_TRANSFORMERS, env=WITH_ENGINES)
+
+
+def embed(server, texts, **fields):
+    return [
+        each.embedding for each in server.client.embeddings.create(model="any", input=texts, **fields).data
+    ]
+
+
+def assert_same_vectors(found, expected):
+    assert min(cosine(*pair) for pair in zip(found, expected, strict=True)) >= 0.999
+    assert found == [pytest.approx(vector, abs=2e-4) for vector in expected]  # A cosine overlooks the length.
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory, minilm):
+    return {"minilm": minilm, **{name: tmp_path_factory.mktemp(name) for name in TINY}}
+
+
+@pytest.fixture(scope="module")
+def expected(sentence_transformers_python, folders, ms_marco):
+    texts = [*TEXTS, TOO_LONG]
+    cases = {name: {"model": folders[name], "texts": texts, "make": name} for name in TINY}
+    return reference(
+        sentence_transformers_python,
+        minilm={"model": folders["minilm"], "texts": texts},
+        scores={"model": ms_marco, "query": QUERY, "texts": texts},
+        **cases,
+    )
+
+
+@pytest.mark.parametrize("name", ["minilm", *TINY])
+def test_vectors_are_those_of_sentence_transformers(name, folders, expected):
+    *vectors, truncated = expected[name]
+    with serving(folders[name]) as server, ThreadPoolExecutor(12) as pool:
+        assert (server.plan["task"], server.plan["memory"]["kv_cache"]) == ("embed", 0)
+        assert_same_vectors(embed(server, TEXTS), vectors)
+        alone = pool.map(lambda text: embed(server, text, encoding_format="float")[0], TEXTS * 4)
+        assert_same_vectors(list(alone), vectors * 4)
+
+        refused = server.request("/v1/embeddings", {"input": ["Hi", TOO_LONG]})
+        assert (refused.status, refused.json["error"]["code"]) == (400, "context_length_exceeded")
+        cut = {"truncate_prompt_tokens": server.plan["context"]}
+        assert_same_vectors(embed(server, TOO_LONG, extra_body=cut), [truncated])
+
+
+def test_scores_are_those_of_the_cross_encoder(ms_marco, expected):
+    body = {"query": QUERY, "documents": [*TEXTS, TOO_LONG]}
+    with serving(ms_marco) as server:
+        assert server.request("/v1/rerank", body).json["error"]["code"] == "context_length_exceeded"
+        results = server.request("/v1/rerank", {**body, "truncate_prompt_tokens": 512}).json["results"]
+    scores = {each["index"]: each["relevance_score"] for each in results}
+    assert scores == pytest.approx(dict(enumerate(expected["scores"])), abs=1e-3)
+    assert results[0]["index"] == 0
+
+
+def test_an_encoder_decoder_writes_what_transformers_does(engine_python):
+    folder = with_modules("google/flan-t5-small")
+    prompts = ["translate English to German: How old are you?", f"Summarize: {TEXTS[4]}"]
+    texts = in_torch(engine_python, "greedy_from_encoder", folder, prompts, 16)
+    with Server(folder, env=WITH_ENGINES) as server:
+        assert [server.complete(prompt, max_tokens=16)["text"] for prompt in prompts] == texts
+        messages = [{"role": "user", "content": prompts[0]}]
+        assert server.answer(messages=messages) == texts[0]
+        pieces = [
+            event["choices"][0]["delta"] for event in server.chat(messages=messages, stream=True).events[:-1]
+        ]
+        assert len(pieces) > 3
+        assert "".join(piece.get("content") or "" for piece in pieces) == texts[0]
+
+        endless = server.complete(prompts[0], max_tokens=20, ignore_eos=True, repetition_penalty=1.2)
+        assert endless["finish_reason"] == "length"
+        fills_the_context = server.complete([5] * 511 + [1], max_tokens=4, ignore_eos=True, logprobs=1)
+        assert len(fills_the_context["logprobs"]["tokens"]) == 4
+        for fields in ({"prompt": [5] * 513}, {"prompt": "Hello", "echo": True, "logprobs": 1}):
+            assert server.request("/v1/completions", fields).status == 400
