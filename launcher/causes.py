@@ -216,7 +216,22 @@ _ALL = (
     _model(
         "weights-missing",
         "The model lacks files or tensors that it needs.",
-        "Download the whole model again. If it is only an adapter, merge it into its base model first.",
+        "Download the whole model again. If it is only an adapter, `serve ADAPTER` merges it into its base.",
+    ),
+    _model(
+        "adapter-unsupported",
+        "The adapter is of a kind that cannot be merged into weights, or that Stoker does not merge.",
+        "Merge it with peft's merge_and_unload if peft can, and serve the result.",
+    ),
+    _model(
+        "base-mismatch",
+        "The adapter does not fit its base, or nothing can be merged into the base's weights.",
+        "Give --base the model that the adapter was trained on, in 16 bits.",
+    ),
+    _model(
+        "merge-failed",
+        "peft could not merge the adapter.",
+        "Check that it loads with peft's PeftModel.from_pretrained, and save it again.",
     ),
     _model("weights-non-tensor", "A pickled checkpoint holds objects that are not tensors.", _PREPARE),
     _model(

@@ -48,9 +48,8 @@ def _require_same_tokens(model: Model, draft: Model, settings: Settings) -> None
 
 def _tokens(model: Model, settings: Settings) -> dict[int, str]:
     """By id. Nothing if they are in a format that we do not read."""
-    reference = parse_reference(model.origin.reference, None)
-    if model.origin.repo:
-        reference = parse_reference(model.origin.repo, model.origin.revision)
+    origin = model.origin_by_file.get("tokenizer.json", model.origin)
+    reference = parse_reference(origin.repo or origin.reference, origin.revision)
     try:
         tokens = read_from(reference, settings, partial(_read_tokens, model))
         # llama.cpp's converter writes the spaces of added tokens plainly.

@@ -12,6 +12,7 @@ from launcher.models.pooling import Pooling
 from launcher.models.reasoning import Reasoning, read_reasoning
 from launcher.settings import Task
 from launcher.units import count, size
+from launcher.workers.merging.steps import Merge
 from launcher.workers.openai_api.tools import dialect_of
 
 GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
@@ -180,6 +181,27 @@ class ChatTemplate:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """What is merged into what. Its Model describes the result, and has the adapter's origin."""
+
+    method: str  # LoRA, DoRA, ...
+    config: Mapping[str, Any]
+    weights: str  # the file's name in the adapter's folder
+    base: Origin
+    base_weights: Weights  # as they are stored
+    base_vocabulary: int
+    base_files: tuple[str, ...]  # those that the adapter does not replace
+    merge: Merge | None  # None until the download, if the Hub sends no parts of files
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "method": self.method,
+            "base": self.base.repo or str(self.base.folder),
+            "base_revision": self.base.commit,
+        }
+
+
+@dataclass(frozen=True)
 class Model:
     origin: Origin
     config: Mapping[str, Any]
@@ -199,6 +221,32 @@ class Model:
     task: Task = "generate"
     pooling: Pooling | None = None  # unless the task is to generate
     given_template: ChatTemplate | None = None  # in place of the one in its files
+    adapter: Adapter | None = None
+
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        """All that must be on the disk."""
+        return (self.origin, self.adapter.base) if self.adapter else (self.origin,)
+
+    @property
+    def origin_by_file(self) -> dict[str, Origin]:
+        """The model's files, by the names that engines look for. An adapter's weights are left out."""
+        if not self.adapter:
+            return dict.fromkeys(self.origin.files, self.origin)
+        own = (name for name in self.origin.files if not name.startswith("adapter_"))
+        return dict.fromkeys(self.adapter.base_files, self.adapter.base) | dict.fromkeys(own, self.origin)
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not any(origin.missing for origin in self.origins)
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(origin.download_bytes for origin in self.origins)
+
+    def with_origins(self, origin: Origin, *base: Origin) -> "Model":
+        """In the order of `origins`."""
+        return replace(self, origin=origin, adapter=self.adapter and replace(self.adapter, base=base[0]))
 
     def with_template(self, template: ChatTemplate | None) -> "Model":
         """Tools and reasoning are then read from this one."""
@@ -233,8 +281,9 @@ class Model:
     def describe(self) -> str:
         weights = self.weights
         stored = weights.quantization.label if weights.quantization else weights.dtype
+        merged = f"{self.adapter.method} adapter of {self.adapter.base.name}, " if self.adapter else ""
         return (
-            f"{self.origin.name}: {self.architecture}, {count(weights.parameters)} parameters, "
+            f"{self.origin.name}: {merged}{self.architecture}, {count(weights.parameters)} parameters, "
             f"{size(weights.stored_bytes)} in {stored}"
         )
 
@@ -248,4 +297,5 @@ class Model:
             "kv_bytes_per_token": self.shape.kv_bytes_per_token,
             "context": self.shape.context,
             "format": self.weights.format,
+            "adapter": self.adapter and self.adapter.to_json(),
         }

@@ -15,7 +15,7 @@ class ConversionNeeds(PythonNeeds):
 
     def pick(self, job: Job) -> Environment | None:
         usable = (found for found in job.environments if {"safetensors", "numpy"} <= found.packages.keys())
-        return next((found for found in usable if _is_safe(found.packages.get("torch", ""))), None)
+        return next((found for found in usable if is_safe_torch(found.packages.get("torch", ""))), None)
 
 
 def conversion_needs(job: Job) -> Needs:
@@ -23,8 +23,8 @@ def conversion_needs(job: Job) -> Needs:
 
 
 def brings_converter(needs: Needs) -> bool:
-    return isinstance(needs, PythonNeeds) and needs.torch is not None and _is_safe(needs.torch.version)
+    return isinstance(needs, PythonNeeds) and needs.torch is not None and is_safe_torch(needs.torch.version)
 
 
-def _is_safe(torch_version: str) -> bool:
+def is_safe_torch(torch_version: str) -> bool:
     return parse_version(torch_version) >= SAFE_TORCH

@@ -21,7 +21,7 @@ MEMORY_CAUSES = ("out-of-memory", "host-out-of-memory")
 def could_help(facts: Facts) -> bool:
     """Whether to ask the Hub: the plan would download the model to quantise it, or refuse for memory."""
     origin = facts.models[0].origin
-    if not origin.repo or facts.settings.offline:
+    if not origin.repo or facts.settings.offline or facts.models[0].adapter:
         return False
     try:
         return bool(best_plan(facts).setup.quantize and origin.download_bytes)

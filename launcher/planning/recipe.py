@@ -10,6 +10,7 @@ from launcher.files import digest, slug
 from launcher.models.chat_templates import ChatTemplate, template_for
 from launcher.models.model import Model
 from launcher.planning.config_edits import Edit, dtype_edits, flash_attention_edits
+from launcher.planning.merge_recipe import merge_changes, merge_cost, merge_dtype
 
 LOADER_SUFFIX = re.compile(r"(?i)_?(4bit|int4)(?=ForCausalLM$)")
 
@@ -27,6 +28,7 @@ class Recipe:
     changes: tuple[Change, ...] = ()
     disk_bytes: int = 0
     memory_bytes: int = 0  # that a converter needs
+    merge_dtype: str | None = None  # of the tensors that an adapter changes; None without one
 
     @property
     def needs_copy(self) -> bool:
@@ -53,13 +55,14 @@ class Recipe:
             self.check_float16,
             self.convert_to,
             self.normalize_files,
+            *([self.merge_dtype] if self.merge_dtype else []),
         )
 
 
 def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost) -> Recipe:
-    model, origin, weights = job.model, job.model.origin, job.model.weights
+    model, origin, weights, adapter = job.model, job.model.origin, job.model.weights, job.model.adapter
     template = template_for(model)
-    before = "the model's" if model.given_template else None
+    before = "the model's" if job.settings.chat_template else None
     changes = [Change("chat template", before, template.name, template.why)] if template else []
     if origin.unused_modelfile:
         what = "sampling defaults" if template else "chat template and sampling defaults"
@@ -70,19 +73,19 @@ def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost)
 
     edits = tuple(_edits(job, support, setup))
     convert_to = support.converter.target(setup) if support.converter else None
-    has_code = any(name.endswith(".py") for name in origin.files) or "auto_map" in model.config
+    files = model.origin_by_file
+    has_code = any(name.endswith(".py") for name in files) or "auto_map" in model.config
     drop_code = support.runs_code_unasked and has_code and not job.settings.trust_remote_code
     replaced = weights.files if weights.format == "pickle" else ()
-    renamed = {name: actual for name, actual in origin.files.items() if name not in (actual, *replaced)}
+    renamed = {name: o.files[name] for name, o in files.items() if name not in (o.files[name], *replaced)}
+    marked = [name for name, found_in in files.items() if name in found_in.with_byte_order_mark]
+    changes += merge_changes(model, adapter) if adapter else ()
     changes += _weight_changes(model, support, convert_to)
     changes += [edit.change for edit in edits]
     changes += [
         Change("file name", actual, name, "engines look for this name") for name, actual in renamed.items()
     ]
-    changes += [
-        Change(name, "byte order mark", "UTF-8", "engines read plain UTF-8")
-        for name in origin.with_byte_order_mark
-    ]
+    changes += [Change(name, "byte order mark", "UTF-8", "engines read plain UTF-8") for name in marked]
     if drop_code:
         changes.append(
             Change(
@@ -93,6 +96,8 @@ def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost)
     unpickled = (
         2 * weights.parameters if support.dequantize else weights.stored_bytes + 4 * weights.largest_values
     )
+    dtype = merge_dtype(model, setup) if adapter else None
+    merging = merge_cost(model, adapter, dtype) if adapter and dtype else ConversionCost()
     return Recipe(
         edits,
         unpickle=weights.format == "pickle",
@@ -101,10 +106,11 @@ def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost)
         drop_code=drop_code,
         check_float16=setup.dtype == "float16" and weights.dtype != "float16" and not job.settings.force,
         convert_to=convert_to,
-        normalize_files=bool(renamed or origin.with_byte_order_mark or support.isolate),
+        normalize_files=bool(renamed or marked or support.isolate),
         changes=tuple(changes),
-        disk_bytes=(unpickled if replaced else 0) + cost.disk,
-        memory_bytes=cost.memory,
+        disk_bytes=(unpickled if replaced else 0) + merging.disk + cost.disk,
+        memory_bytes=max(merging.memory, cost.memory),
+        merge_dtype=dtype,
     )
 
 

@@ -12,7 +12,8 @@ from launcher.backend import Change, Environment, Needs
 from launcher.errors import StokerError, during, usage_error
 from launcher.files import decode, digest
 from launcher.flags import options
-from launcher.models.model import Origin
+from launcher.models.model import Model, Origin
+from launcher.models.selection import SAFETENSORS_INDEX
 from launcher.planning.config_edits import Edit, apply_edits
 from launcher.planning.pickle_converter import conversion_needs
 from launcher.planning.plan import Plan
@@ -20,6 +21,7 @@ from launcher.process.kept import worker_command
 from launcher.process.task import run_task
 from launcher.provisioning import store
 from launcher.provisioning.float16_range import check_float16_range
+from launcher.provisioning.merge import ON_THE_CPU, merge_adapter
 from launcher.units import MIB
 from launcher.workspace import Workspace
 
@@ -39,7 +41,8 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
         _require_present(plan.model.origin)
         return Prepared(folder)
     if not (manifest := store.read_manifest(folder)):
-        _require_present(plan.model.origin)
+        for origin in plan.model.origins:
+            _require_present(origin)
         with workspace.lock(workspace.folder("locks") / folder.name, f"preparing {plan.model.origin.name}"):
             if not (manifest := store.read_manifest(folder)):
                 if (folder / store.MANIFEST).exists():
@@ -79,6 +82,8 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
         files = {name: prepared.path / actual for name, actual in plan.model.origin.files.items()}
     if plan.model.weights.format == "gguf":  # Its subfolders only sort a collection's types.
         files = {Path(name).name: path for name, path in files.items()}
+    for origin in plan.model.origins:
+        check_destination(out, origin.folder)
     described = _describe(plan, prepared.found_changes)
 
     def copy(draft: Path) -> dict[str, Any]:
@@ -107,6 +112,7 @@ def _describe(plan: Plan, found: tuple[Change, ...]) -> dict[str, Any]:
         "key": digest(origin.identity, plan.model_folder.name),
         "model": origin.name,
         "revision": origin.commit,
+        **({"adapter": plan.model.adapter.to_json()} if plan.model.adapter else {}),
         "changes": [change.to_json() for change in (*plan.recipe.changes, *found)],
         "found_changes": [change.to_json() for change in found],
     }
@@ -117,7 +123,12 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
     repaired = draft.with_name("repaired") if converter else draft
     repaired.mkdir(exist_ok=True)
     _link_unchanged(plan, repaired)
-    edits, found = _unpickle(plan, repaired, workspace, provide) if recipe.unpickle else ((), ())
+    unpickled = draft.with_name("base") if plan.model.adapter else repaired
+    edits, found = _unpickle(plan, unpickled, workspace, provide) if recipe.unpickle else ((), ())
+    if plan.model.adapter:
+        base = sorted(unpickled.glob("*.safetensors")) if recipe.unpickle else _weight_files(plan.model)
+        merge_adapter(plan, base, repaired, workspace, provide)
+        shutil.rmtree(unpickled, ignore_errors=True)
     if recipe.check_float16:
         title = "Checking that the weights fit float16"
         with workspace.reporter.stage("check", title, plan.model.weights.stored_bytes) as stage:
@@ -131,12 +142,12 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
 
 
 def _link_unchanged(plan: Plan, draft: Path) -> None:
-    origin, recipe = plan.model.origin, plan.recipe
-    for name, actual in origin.files.items():
-        if (recipe.unpickle and name in plan.model.weights.files) or (
-            recipe.drop_code and name.endswith(".py")
-        ):
+    model, recipe = plan.model, plan.recipe
+    remade = (*model.weights.files, SAFETENSORS_INDEX) if recipe.unpickle or model.adapter else ()
+    for name, origin in model.origin_by_file.items():
+        if name in remade or (recipe.drop_code and name.endswith(".py")):
             continue
+        actual = origin.files[name]
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         if name in origin.with_byte_order_mark:
             (draft / name).write_text(
@@ -148,24 +159,26 @@ def _link_unchanged(plan: Plan, draft: Path) -> None:
             (draft / name).symlink_to((origin.folder / actual).resolve())
 
 
+def _weight_files(model: Model) -> list[Path]:
+    origin = model.adapter.base if model.adapter else model.origin
+    return [origin.folder / origin.files[name] for name in model.weights.files]
+
+
 def _unpickle(
     plan: Plan, draft: Path, workspace: Workspace, provide: Provide
 ) -> tuple[tuple[Edit, ...], tuple[Change, ...]]:
-    model, origin = plan.model, plan.model.origin
+    model = plan.model
+    draft.mkdir(exist_ok=True)
     python = provide(conversion_needs(plan.job)).executable
-    files = [str(origin.folder / origin.files[name]) for name in model.weights.files]
     command = [
         *worker_command(python, "conversion.main"),
         *options(out=draft, dequantize=plan.recipe.dequantize),
-        *files,
+        *map(str, _weight_files(model)),
     ]
-    env = {
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"
-    }  # Or torch loads torch_npu, which needs the Ascend libraries.
     with workspace.reporter.stage(
         "convert", "Converting to safetensors", model.weights.stored_bytes
     ) as stage:
-        result = run_task(command, workspace, stage, cause="weights-corrupt", env=env, cwd=draft)
+        result = run_task(command, workspace, stage, cause="weights-corrupt", env=ON_THE_CPU, cwd=draft)
 
     edits = []
     if model.weights.quantization and model.weights.quantization.legacy:
@@ -189,6 +202,9 @@ def _unpickle(
 def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
     recipe = plan.recipe
     without_code = (Edit(("auto_map",), None, None, ""),) if recipe.drop_code else ()
+    if plan.model.adapter:
+        (draft / "config.json").unlink()
+        (draft / "config.json").write_text(json.dumps(plan.model.config, indent=2) + "\n")
     _rewrite(draft / "config.json", (*edits, *without_code))
     template = recipe.template
     chat = {"chat_template": template.jinja, "chat_stop": list(template.stops)} if template else {}

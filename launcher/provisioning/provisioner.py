@@ -12,7 +12,7 @@ from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.models.contradictions import require_matching_tokenizer
 from launcher.models.inspect import for_another_model, inspect_model
-from launcher.models.model import Model
+from launcher.models.model import Model, Origin
 from launcher.models.source import Source
 from launcher.planning import replacements
 from launcher.planning.plan import Facts, Plan
@@ -32,7 +32,7 @@ STOP_SECONDS = 5
 # Hashing a model takes long, so it follows only the failures that a damaged file can cause.
 SIGNS_OF_DAMAGE = """
     sanity-doubtful dtype-overflow weights-corrupt weights-missing config-invalid tokenizer-broken
-    architecture-unsupported format-unsupported conversion-failed engine-failed
+    architecture-unsupported format-unsupported conversion-failed merge-failed engine-failed
 """.split()
 NO_SIGNS_OF_DAMAGE = (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT, Remedy.RETRY)
 
@@ -63,7 +63,7 @@ class Provisioner:
         try:
             return self.plan()
         except StokerError as error:
-            if error.cause not in MEMORY_CAUSES or self.facts.models[-1].origin.missing:
+            if error.cause not in MEMORY_CAUSES or not self.facts.models[-1].is_downloaded:
                 raise
             self.workspace.reporter.warn(f"{error.message}\nPreparing it for a machine with more memory.")
         machine = self.facts.machine
@@ -80,12 +80,12 @@ class Provisioner:
         if taken.repo != asked.repo:
             replacements.remember(self.workspace.settings.home, str(asked.repo), str(taken.repo))
         while True:
-            if any(part.model.origin.missing for part in plan.parts):
+            if not all(part.model.is_downloaded for part in plan.parts):
                 self._download(plan, with_engine)
                 plan = self.plan()
                 continue
-            for part in plan.parts:
-                record_revision(part.model.origin)
+            for origin in _origins(plan):
+                record_revision(origin)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
             if any(map(self._verify, plan.parts)):
@@ -132,9 +132,11 @@ class Provisioner:
         return any(map(self._repair_part, plan.parts))
 
     def _repair_part(self, plan: Plan) -> bool:
-        origin = plan.model.origin
-        is_unchecked = not origin.missing and self._is_unchecked(origin.identity)
-        if is_repaired := is_unchecked and repairs.repair_download(origin, origin.hub_files, self.workspace):
+        is_repaired = False
+        for origin in plan.model.origins:
+            if not origin.missing and self._is_unchecked(origin.identity):
+                is_repaired |= repairs.repair_download(origin, origin.hub_files, self.workspace)
+        if is_repaired:
             self._after_download(plan, has_changed=True)
         if plan.recipe.needs_copy and self._is_unchecked(plan.model_folder):
             is_repaired |= repairs.discard_damaged_copy(plan.model_folder, self.workspace)
@@ -156,10 +158,12 @@ class Provisioner:
 
     def _verify(self, plan: Plan) -> bool:
         """Whether a file was damaged, and has been fetched again."""
-        origin = plan.model.origin
-        with during("download"):
-            unverified = verified.unverified(origin, self.workspace.settings.home)
-        if has_changed := repairs.repair_download(origin, {*unverified, *origin.damaged}, self.workspace):
+        has_changed = False
+        for origin in plan.model.origins:
+            with during("download"):
+                unverified = verified.unverified(origin, self.workspace.settings.home)
+            has_changed |= repairs.repair_download(origin, {*unverified, *origin.damaged}, self.workspace)
+        if has_changed:
             self._after_download(plan, has_changed=True)
         return has_changed
 
@@ -190,8 +194,8 @@ class Provisioner:
         """If the download hides most of that. The next plan then finds it installed, and takes it."""
         if not (faster := plan.faster):
             return
-        reporter, origins = self.workspace.reporter, [part.model.origin for part in plan.parts]
-        seconds = seconds_left(origins, fetching, self.workspace.raise_if_cancelled)
+        reporter = self.workspace.reporter
+        seconds = seconds_left(_origins(plan), fetching, self.workspace.raise_if_cancelled)
         if seconds < faster.download_seconds_for_install:
             return
         why = f"the download takes another {seconds:.0f} s or so, which leaves time to install it"
@@ -203,8 +207,13 @@ class Provisioner:
 
     def _download(self, plan: Plan, with_engine: bool) -> None:
         """The small files come first: they may show that the weights are not worth fetching."""
-        parts = [part for part in plan.parts if part.model.origin.missing]
-        weights = [(part.model.origin, self._download_small_files(part.model)) for part in parts]
+        parts = [part for part in plan.parts if not part.model.is_downloaded]
+        weights = [
+            (origin, self._download_small_files(part.model, origin))
+            for part in parts
+            for origin in part.model.origins
+            if origin.missing
+        ]
         background = replace(self.workspace, cancelled=threading.Event())
         installed = threading.Event()
 
@@ -232,23 +241,26 @@ class Provisioner:
         for part in parts:
             self._after_download(part)
 
-    def _download_small_files(self, model: Model) -> list[str]:
+    def _download_small_files(self, model: Model, origin: Origin) -> list[str]:
         """Returns the names of the large ones that are missing."""
-        origin = model.origin
         large = {origin.files.get(name) for name in (*model.weights.files, model.weights.projector) if name}
+        large |= {model.adapter.weights} if model.adapter else set()
         if small := [name for name in origin.missing if name not in large]:
             download(origin, small, "Downloading the config and tokenizer", self.workspace)
-            if not self.facts.settings.force:
+            has_tokenizer = model.origin_by_file.get("tokenizer.json", origin) is origin
+            if has_tokenizer and not self.facts.settings.force:
                 require_matching_tokenizer(model, Source.from_folder(origin.reference, origin.folder))
         return [name for name in origin.missing if name in large]
 
     def _after_download(self, plan: Plan, has_changed: bool = False) -> None:
         origin = plan.model.origin
-        model = replace(plan.model, origin=replace(origin, missing=(), damaged=(), download_bytes=0))
+        origins = [replace(each, missing=(), damaged=(), download_bytes=0) for each in plan.model.origins]
+        model = plan.model.with_origins(*origins)
         if model.weights.estimated or (has_changed and model.weights.format != "gguf"):
             pinned = self.facts.settings.changed(revision=origin.commit, offline=True)
             pinned = for_another_model(pinned, origin.commit) if plan.model is self.facts.draft else pinned
-            model = replace(inspect_model(str(origin.repo), pinned)[0], origin=model.origin)
+            pinned = pinned.changed(base_revision=model.adapter.base.commit) if model.adapter else pinned
+            model = inspect_model(origin.repo or origin.reference, pinned)[0].with_origins(*origins)
         if plan.model is self.facts.draft:
             self.facts = replace(self.facts, draft=model)
         elif origin.repo == self.facts.models[0].origin.repo:
@@ -278,3 +290,7 @@ class Provisioner:
                 reporter.fact("Change", str(change))
         for advice in plan.advice if last is None else ():
             reporter.fact("Tip", advice)
+
+
+def _origins(plan: Plan) -> list[Origin]:
+    return [origin for part in plan.parts for origin in part.model.origins]

@@ -67,7 +67,9 @@ def discard(folder: Path) -> None:
 def copies_of(model: str, commit: str | None, home: Path) -> Iterator[Path]:
     for path in home.glob(f"prepared/*/{MANIFEST}"):
         manifest = read_record(path, FORMAT) or {}
-        if (manifest.get("model"), manifest.get("revision")) == (model, commit):
+        adapter = manifest.get("adapter") or {}
+        base = adapter.get("base"), adapter.get("base_revision")
+        if (model, commit) in ((manifest.get("model"), manifest.get("revision")), base):
             yield path.parent
 
 

@@ -4,14 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from uv import find_uv_bin
 
+from launcher.backend.python.pins import pins_of
 from launcher.backend.python.pip_settings import pip_settings, uv_variables
+from launcher.errors import StokerError
 from launcher.files import digest, write_atomically
+from launcher.workers import messages
 from support.commands import CACHE, TIMEOUT, succeed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -168,3 +172,30 @@ def hollow(shared, engine_python, tmp_path_factory):
         return root / name
 
     return build
+
+
+@contextmanager
+def with_peft(python):
+    """Yields a function that calls those of peft_tools.py, all in one process."""
+    libraries = site_packages(
+        cached_environment("peft", ["--no-deps", *pins_of("peft", sys.version_info[:2])])
+    )
+    command = [python, Path(__file__).with_name("peft_tools.py")]
+    env = {**os.environ, "PYTHONPATH": str(libraries)}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+    ) as process:
+
+        def call(function, *arguments):
+            print(json.dumps([function, arguments], default=str), file=process.stdin, flush=True)
+            received = {}
+            for message in filter(None, map(messages.parse, process.stdout)):
+                received |= message
+                if {"answer", "failure"} & message.keys():
+                    break
+            if "error" in received:
+                raise StokerError(**received["error"])
+            assert "answer" in received, received.get("failure")
+            return received["answer"]
+
+        yield call

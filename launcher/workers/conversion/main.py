@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     try:
         send(result=convert(options.files, options.out, options.dequantize))
     except layout.NotUnderstood as error:
-        _refuse("weights-non-tensor", str(error), layout.NOT_UNDERSTOOD_FIX)
+        refuse("weights-non-tensor", str(error), layout.NOT_UNDERSTOOD_FIX)
     os._exit(0)
 
 
@@ -41,7 +41,7 @@ def convert(files: list[Path], out: Path, dequantize: bool) -> dict[str, Any]:
     unquantized: list[str] = []
     embedding = output = None
     for file in files:
-        contents = layout.classify(_load(file), torch.is_tensor)
+        contents = layout.classify(load_pickle(file), torch.is_tensor)
         left_out += contents.training_state
         for name, tensor in contents.tensors.items():
             writer.add(name, tensor)
@@ -64,18 +64,18 @@ def convert(files: list[Path], out: Path, dequantize: bool) -> dict[str, Any]:
     return {"left_out": left_out, "untied": untied, "unquantized": unquantized}
 
 
-def _load(file: Path) -> Any:
+def load_pickle(file: Path) -> Any:
     import torch
 
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL ([\w.]+)", str(error))
-        _refuse(
+        refuse(
             "weights-non-tensor", *layout.needs_code(file.name, named[1] if named else "an unknown object")
         )
 
 
-def _refuse(cause: str, message: str, fix: str) -> NoReturn:
+def refuse(cause: str, message: str, fix: str) -> NoReturn:
     send(error={"cause": cause, "message": message, "fix": fix})
     sys.exit(1)

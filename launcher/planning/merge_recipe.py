@@ -1,0 +1,47 @@
+"""What merging an adapter changes, and what it costs."""
+
+from collections.abc import Iterator
+
+from launcher.backend import Change, ConversionCost, Setup
+from launcher.models.model import Adapter, Model
+from launcher.units import MIB, size
+
+PROCESS = 600 * MIB  # Python, torch, transformers and peft
+SHARD = 256 * MIB
+FLOAT32_COPIES = 5  # of the tensor that is being merged; DoRA takes the most
+
+
+def merge_dtype(model: Model, setup: Setup) -> str:
+    """Rounding the sum to 16 bits loses part of a small update, so an engine in float32 gets all of it."""
+    return "float32" if setup.dtype == "float32" and not setup.quantize else model.weights.dtype
+
+
+def merge_changes(model: Model, adapter: Adapter) -> Iterator[Change]:
+    base, merge = adapter.base, adapter.merge
+    where = f"{base.name} at {base.commit[:12]}" if base.commit else str(base.folder)
+    yield Change("adapter", adapter.method, f"merged into {where}", "so that every engine can serve it")
+    if stored := adapter.base_weights.quantization:
+        why = (
+            f"the adapter is merged into its dequantised values, {size(model.weights.stored_bytes)}; "
+            "--base takes the 16-bit original instead"
+        )
+        yield Change("base's quantization", stored.label, model.weights.dtype, why)
+    if own := sorted(model.origin_by_file.keys() - set(adapter.base_files)):
+        yield Change("files", "the base's", "the adapter's", ", ".join(own))
+    if merge and merge.vocabulary:
+        why = "the adapter's embedding has this size"
+        yield Change("vocab_size", adapter.base_vocabulary, merge.vocabulary, why)
+    if merge and merge.unties:
+        why = "the adapter makes the output layer differ from the embedding"
+        yield Change("tie_word_embeddings", True, False, why)
+
+
+def merge_cost(model: Model, adapter: Adapter, dtype: str) -> ConversionCost:
+    weights, merge = model.weights, adapter.merge
+    changed = (
+        [merge.sizes[name] for name, step in merge.steps.items() if step.changes_values] if merge else []
+    )
+    is_all_new = not merge or adapter.base_weights.quantization
+    widened = (weights.plain_values if is_all_new else sum(changed)) if dtype != weights.dtype else 0
+    in_hand = max(4 * FLOAT32_COPIES * max(changed, default=0), 4 * weights.largest_values)
+    return ConversionCost(PROCESS + SHARD + in_hand, weights.stored_bytes + 2 * widened)

@@ -1,0 +1,42 @@
+"""Runs the worker that merges an adapter."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from launcher.backend import Environment, Needs
+from launcher.files import write_json
+from launcher.planning.merge_tools import merge_needs
+from launcher.planning.plan import Plan
+from launcher.process.kept import worker_command
+from launcher.process.task import run_task
+from launcher.workspace import Workspace
+
+# Or torch loads torch_npu, which needs the Ascend libraries.
+ON_THE_CPU = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def merge_adapter(
+    plan: Plan, base: list[Path], out: Path, workspace: Workspace, provide: Callable[[Needs], Environment]
+) -> None:
+    """`base` are safetensors files, and the merged ones are written into `out`."""
+    origin, adapter = plan.model.origin, plan.model.adapter
+    assert adapter is not None
+    assert adapter.merge is not None
+    python, *beside = map(provide, merge_needs(plan.job))
+    folders = (environment.folder for environment in beside if environment.folder)
+    job = {
+        "libraries": [str(path) for folder in folders for path in folder.glob("lib/python*/site-packages")],
+        "base": list(map(str, base)),
+        "adapter": str(origin.folder / adapter.weights),
+        "config": adapter.config,
+        "steps": {name: asdict(step) for name, step in adapter.merge.steps.items()},
+        "dtype": plan.recipe.merge_dtype,
+        "out": str(out),
+    }
+    write_json(job_file := out.with_name("merge.json"), job)
+    command = [*worker_command(python.executable, "merging.main"), str(job_file)]
+    title = f"Merging {origin.name} into {adapter.base.name}"
+    with workspace.reporter.stage("merge", title, len(adapter.merge.steps), "steps") as stage:
+        env = {**ON_THE_CPU, "HF_HUB_OFFLINE": "1"}
+        run_task(command, workspace, stage, cause="merge-failed", env=env, cwd=out)

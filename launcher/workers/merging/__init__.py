@@ -1,0 +1,1 @@
+"""Merges a PEFT adapter into the weights of its base."""
