@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from launcher.backend import Change, Job, Model, Pooling, Setup, StokerError, options
 
+from ..pooling import MODES, refuse, unusual_pooling
 from .flags import ALIASES, STEP_TOKENS
 
 # Each token is compared with all the others of its batch, whatever their text, so larger ones are slower.
 BATCH_TOKENS = 2048
 SLOTS = 32
-MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
 BERTS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")  # Their head can hold dense layers.
 RERANKERS = ("bert", "modernbert", "roberta", "xlm-roberta")
 
@@ -20,9 +20,7 @@ def require_exact(job: Job, is_recent: bool) -> None:
     model, pooling = job.model, job.model.pooling
     if pooling is None:
         return
-    if difference := _difference(model, pooling):
-        message = f"llamacpp does not support {difference}."
-        raise StokerError("architecture-unsupported", message, "Use --backend transformers.")
+    refuse(job, unusual_pooling(pooling) or _difference(model, pooling))
     if (pooling.dense or model.task == "rerank") and not is_recent:
         fix = "Take it off PATH, and run `serve install llamacpp --from-source`."
         raise StokerError(
@@ -49,10 +47,6 @@ def _difference(model: Model, pooling: Pooling) -> str | None:
         return "a Gemma3TextModel with causal attention"
     if model.task == "rerank":
         return None if kind in RERANKERS else f"reranking with {model.architecture}"
-    if len(pooling.modes) > 1 or pooling.modes[0] not in MODES:
-        return f"pooling by {' and '.join(pooling.modes)}"
-    if not pooling.includes_prompt and any(pooling.prompts.values()):
-        return "pooling that leaves out the prompt"
     return None if _holds_dense(model, pooling) else "this model's dense layers"
 
 

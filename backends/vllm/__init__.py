@@ -21,7 +21,7 @@ from launcher.backend import (
 )
 
 from .. import common
-from . import cpu, kernels, parsers, releases, sizing, speculation
+from . import cpu, kernels, parsers, pooling, releases, sizing, speculation
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
 
@@ -30,7 +30,13 @@ class Vllm(Backend):
     name = "vllm"
     kinds = ("cuda", "rocm")
     speed = 50
-    api = Api(extensions=EXTENSIONS - {"best_of", "functions"}, token_routes=TokenRoutes(), owner="vllm")
+    api = Api(
+        extensions=EXTENSIONS - {"best_of", "functions"},
+        token_routes=TokenRoutes(),
+        owner="vllm",
+        pooling=pooling.API,
+    )
+    tasks = ("generate", "embed", "rerank")
 
     def runs_on(self, job: Job) -> bool:
         return cpu.is_named(job) if job.device.kind == "cpu" else super().runs_on(job)
@@ -58,7 +64,7 @@ class Vllm(Backend):
             quantizes=() if needs_float32 or job.device.kind == "cpu" else ("8bit",),
             spans_nodes=True,
             sizes_cache=True,
-            most_concurrency=1024,
+            most_concurrency=pooling.CONCURRENCY if job.model.pooling else 1024,
             pipelines=not job.draft,
             runs_copies=True,
             unusable_bytes=common.wsl_reserve(job),
@@ -81,7 +87,8 @@ class Vllm(Backend):
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, memory = job.model, job.settings, self.memory(job, support, setup)
-        parser, reasoning_parser = parsers.for_tools(model), parsers.for_reasoning(model, site)
+        parser = None if model.pooling else parsers.for_tools(model)
+        reasoning_parser = parsers.for_reasoning(model, site)
         installed = parse_version(site.environment.packages.get("vllm", ""))
         release = releases.like(installed) if installed else releases.choose(job)[0]
         is_newest = release is releases.NEWEST
@@ -103,6 +110,8 @@ class Vllm(Backend):
             {"--enable-prompt-tokens-details": ("--no-enable-prompt-tokens-details",)},
             enable_prompt_tokens_details=True,
         )
+        if model.pooling:
+            arguments += pooling.task_options(job)
         arguments += sizing.sizing_options(job, setup, memory)
         if job.device.kind == "cuda" and (not installed or installed >= (0, 19)):
             arguments += kernels.kernel_options(job, release, setup)
@@ -139,4 +148,10 @@ class Vllm(Backend):
         )
         parses_reasoning = bool(reasoning_parser) or job.arguments.has("--reasoning-parser")
         command = (*program, *arguments, *settings.engine_args)
-        return Launch(command, env, stop_seconds=10, parses_reasoning=parses_reasoning)
+        return Launch(
+            command,
+            env,
+            stop_seconds=10,
+            parses_reasoning=parses_reasoning,
+            fatal_output=pooling.FATAL_OUTPUT,
+        )

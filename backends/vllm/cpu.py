@@ -28,5 +28,9 @@ def variables(job: Job, version: Version, memory: Memory) -> dict[str, str]:
         # Even when eager, the first request for logprobs would wait for a C++ build.
         **({} if job.arguments.has("--no-enforce-eager") else {"TORCH_COMPILE_DISABLE": "1"}),
         # Older builds ignore --kv-cache-memory-bytes, and would take half of the machine's memory.
-        **({"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(memory.kv_cache / GIB))} if version < (0, 32) else {}),
+        **(
+            {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(memory.kv_cache / GIB) or 1)}
+            if version < (0, 32)
+            else {}
+        ),
     }

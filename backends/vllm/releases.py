@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from launcher.backend import GIB, Job, PythonNeeds, StokerError, Version, dotted, parse_version, require
 
 from .. import common
+from . import pooling
 
 OLDEST_FOR = {
     "awq": (7, 5),
@@ -70,9 +71,11 @@ def choose(job: Job) -> tuple[Release, PythonNeeds]:
 
 def _needs(job: Job, release: Release) -> PythonNeeds:
     model, device, stored = job.model, job.device, job.model.weights.quantization
-    require.architecture(
-        job, model.architecture, model.architecture in common.architectures(release.architectures)
-    )
+    if model.pooling:
+        pooling.require_exact(job, release.architectures, finds_dense=release is NEWEST)
+    else:
+        is_known = model.architecture in common.architectures(release.architectures)
+        require.architecture(job, model.architecture, is_known)
     if stored:
         has_cuda_kernels = device.capability >= OLDEST_FOR.get(stored.method, (99,))
         has_kernels = stored.method in ON_ROCM if device.kind == "rocm" else has_cuda_kernels

@@ -21,6 +21,7 @@ MARLIN_TILE, MXFP4_PADDING = 64, 0.12
 STEP_TOKENS, LARGE_STEP_TOKENS, LARGEST_STEP_TOKENS, IMAGE_STEP_TOKENS = 2048, 8192, 16384, 2560
 # With a fixed cache it only checks that this share is free, so a true one could only make the start fail.
 NOMINAL_SHARE = "0.05"
+NOMINAL_CACHE = 16 * MIB  # An encoder allocates none, but with 0 it would size one from that share.
 ALIASES = {
     "--tensor-parallel-size": ("-tp",),
     "--pipeline-parallel-size": ("-pp",),
@@ -53,6 +54,8 @@ def read_overrides(job: Job) -> Overrides:
 def serving_memory(job: Job, support: Support, setup: Setup) -> Memory:
     step = _step_tokens(job, setup)
     is_old = isinstance(support.needs, PythonNeeds) and support.needs.engine != "vllm"
+    if job.model.pooling:  # A decoder holds a whole batch in its cache.
+        setup = replace(setup, cache_size=setup.largest_pass)
     cache = cache_bytes(_with_guessing_layers(job, setup), setup, step, is_old)
     offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
     weights = _weight_bytes(job.model, support, setup)  # with those of its prediction heads
@@ -79,7 +82,7 @@ def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:
         # It raises its own default to hold the largest image.
         max_num_batched_tokens=None if job.model.vision else _step_tokens(job, setup),
         kv_cache_dtype="fp8" if setup.cache_bits == 8 else None,
-        kv_cache_memory_bytes=memory.kv_cache,
+        kv_cache_memory_bytes=memory.kv_cache or NOMINAL_CACHE,
         gpu_memory_utilization=NOMINAL_SHARE,
         tensor_parallel_size=setup.tensor_parallel,
         pipeline_parallel_size=stages if stages > 1 else None,
@@ -111,6 +114,8 @@ def _given_cache_bytes(job: Job) -> int | None:
 def _step_tokens(job: Job, setup: Setup) -> int:
     if given := job.arguments.number("--max-num-batched-tokens"):
         return given
+    if job.model.pooling:
+        return max(setup.largest_pass, setup.concurrency)
     memory = setup.device.memory_total
     is_large = memory >= 70 * GIB and setup.device.kind != "cpu"
     if job.model.vision:
@@ -172,7 +177,7 @@ def _activation_bytes(model: Model, setup: Setup, step: int) -> int:
     """The forward pass or the sampler, whichever is larger; the experts' workspace stays through both."""
     shape = model.shape
     forward = common.forward_bytes(model, setup, step)
-    rows = setup.concurrency * (1 + setup.speculation.tokens)
+    rows = 0 if model.pooling else setup.concurrency * (1 + setup.speculation.tokens)
     sampler = int(common.SAMPLER_BYTES * rows * shape.vocabulary)
     width = (shape.expert_intermediate or shape.intermediate) // setup.tensor_parallel
     per_expert = (max(2 * width, shape.hidden) + max(width, shape.hidden)) * setup.value_bytes
