@@ -4,11 +4,18 @@ from dataclasses import replace
 
 import pytest
 from launcher.backends import common
-from launcher.backends.vllm import parsers
+from launcher.backends.vllm import parsers, pooling
 from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
 from support.cache_shapes import CACHE_SHAPES
 from support.contracts import ask, real_engine
-from support.models import SEVEN_B, with_prediction_head, write_model, write_thinking_model
+from support.models import (
+    SEVEN_B,
+    with_prediction_head,
+    write_embedder,
+    write_model,
+    write_reranker,
+    write_thinking_model,
+)
 
 from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
@@ -47,6 +54,21 @@ def commands_to_parse(release, folder):
     ]
 
 
+def commands_to_pool(release, folder):
+    """By the pooling that vLLM is to choose."""
+    first = {"1_Pooling/config.json": {"pooling_mode": "cls"}}
+    decoder = {**QWEN, "architectures": ["Qwen3Model"], "max_position_embeddings": 32768}
+    last = {"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}
+    models = [
+        ("MEAN", write_embedder(folder / "mean")),
+        ("MEAN", write_embedder(folder / "mean-decoder", **decoder)),
+        ("CLS", write_embedder(folder / "first", files=first)),
+        ("LAST", write_embedder(folder / "last", files=last, **decoder)),
+        ("CLS", write_reranker(folder / "reranker")),
+    ]
+    return [(mode, plan(release, model, profile="a10", strict=True)) for mode, model in models]
+
+
 def caches_to_size(release, folder):
     plans = {}
     for architecture in sorted(CACHE_SHAPES.keys() & common.architectures(release.architectures)):
@@ -76,16 +98,20 @@ def verdicts(release, engine_python, tmp_path_factory):
     """One process answers everything, since importing vLLM takes longer than the answers."""
     folder = tmp_path_factory.mktemp("models")
     to_parse, to_size = commands_to_parse(release, folder), caches_to_size(release, folder)
+    to_pool = commands_to_pool(release, folder)
     known, *answers = ask(
         real_engine(release.architectures, to_parse[0], engine_python),
         ["knows"],
+        *(["pools", made.preview().command] for _, made in to_pool),
         *(["parses", made.preview().command] for made in to_parse),
         *(["sizes_cache", made.preview().command] for made in to_size.values()),
         checks="vllm_checks.py",
     )
+    pooled, answers = answers[: len(to_pool)], answers[len(to_pool) :]
     parsed, pools = answers[: len(to_parse)], answers[len(to_parse) :]
     return {
         "known": known,
+        "pooled": list(zip(to_pool, pooled, strict=True)),
         "parsed": list(zip(to_parse, parsed, strict=True)),
         "pools": dict(zip(to_size, zip(to_size.values(), pools, strict=True), strict=True)),
     }
@@ -113,6 +139,13 @@ def test_it_knows_our_architectures_and_parsers(release, verdicts):
     assert reasoning <= set(known["reasoning_parsers"])
     assert common.architectures(release.architectures) <= set(known["architectures"])
     assert {"gemma4", "glm4_moe_lite"} <= set(known["model_types"])  # transformers 4 has neither
+
+
+def test_it_pools_as_the_model_says(release, verdicts):
+    assert common.architectures(f"{release.architectures}-pooling") <= set(verdicts["known"]["architectures"])
+    for (mode, made), found in verdicts["pooled"]:
+        assert {*pooling.API.raw, *pooling.API.normalized} <= set(found.pop("fields"))
+        assert found == {"runner": "pooling", "pooling": mode, "context": made.setup.context}
 
 
 def test_one_request_takes_the_cache_that_we_predict(verdicts):

@@ -123,7 +123,7 @@ def test_bad_requests_never_reach_the_engine(embed, engine):
         ({"input": [1], "prompt_name": "query"}, "needs text"),
         ({"dimensions": 4}, "at most 3"),
         ({"encoding_format": "int8"}, "'float' or 'base64'"),
-        ({"prompt_name": "qery"}, "Its prompts are query, document"),
+        ({"prompt_name": "qery"}, "it has query, document"),
         ({"input_type": "image"}, "input_type is one of"),
         ({"late_chunking": True}, "late_chunking is not supported"),
         ({"truncate": "START"}, "truncate"),

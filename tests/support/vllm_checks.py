@@ -86,17 +86,38 @@ def knows():
     }
 
 
-def sizes_cache(command):
-    """The steps of its own start, from our command to the cache's layout; or why it would not start."""
-    from vllm.engine.arg_utils import AsyncEngineArgs
-
+def _options(command):
     options = parser().parse_args([*command[3:], "--skip-tokenizer-init", "--enforce-eager"])
     options.model = options.model_tag
-    stages = []
+    return options
+
+
+def _config(options):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    # It would start a Python for each architecture.
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
+        return AsyncEngineArgs.from_cli_args(options).create_engine_config()
+
+
+def pools(command):
+    """What it makes of our command for a model that embeds or reranks, and of the gateway's fields."""
+    from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
+
+    model = _config(_options(command)).model_config
+    return {
+        "runner": model.runner_type,
+        "pooling": model.pooler_config.seq_pooling_type,
+        "context": model.max_model_len,
+        "fields": list(EmbeddingCompletionRequest.model_fields),
+    }
+
+
+def sizes_cache(command):
+    """The steps of its own start, from our command to the cache's layout; or why it would not start."""
+    options, stages = _options(command), []
     for stage in range(options.pipeline_parallel_size):
-        # It would start a Python for each architecture.
-        with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
-            config = AsyncEngineArgs.from_cli_args(options).create_engine_config()
+        config = _config(options)
         stages.append(_layers_of(config, stage))
     lay_out = _pools if IS_NEWEST else _pools_of_0_19
     try:

@@ -19,8 +19,8 @@ def choose_prompt(pooling: Pooling, name: str | None = None, input_type: str | N
     if name is not None and input_type is not None:
         raise HttpError(400, "Send prompt_name or input_type, not both.", param="input_type")
     if name is not None and name not in prompts:
-        its = f"Its prompts are {', '.join(prompts)}." if prompts else "It has none."
-        raise HttpError(400, f"The model has no prompt called {name[:80]!r}. {its}", param="prompt_name")
+        message = f"The model has no prompt called {name[:80]!r}; it has {', '.join(prompts) or 'none'}."
+        raise HttpError(400, message, param="prompt_name")
     if input_type is not None and input_type not in (known := {**INPUT_TYPES, **prompts}):
         raise HttpError(400, f"input_type is one of {', '.join(known)}.", param="input_type")
     names = (input_type, *INPUT_TYPES.get(input_type, ())) if input_type else ()
