@@ -1,7 +1,7 @@
 """The sanity check of a model that embeds or reranks: it must go by meaning.
 
-In each trial the wrong text shares more words with the first than the right one does, and is nearer in
-length. Random weights see only those two things, so they do not pass by chance.
+Random weights see little but shared words and length. So the wrong text begins as the first one does, and a
+reranker's right text is sometimes the longer one, and sometimes the shorter.
 """
 
 # ruff: noqa: RUF001 (Chinese has its own punctuation)
@@ -37,10 +37,12 @@ PARAPHRASES = (
             "A puppy was running after a small kitten.",
             "The court changed the law.",
         ),
+        Trial("She bought a new car.", "The woman has just purchased an automobile.", "She sang a new song."),
     ),
     (
         Trial("他的医生治好了病。", "大夫给患者开药做手术，让人恢复健康。", "他的银行提高了利率。"),
         Trial("那只狗在追一只猫。", "小犬跟着猫咪到处跑来跑去。", "那只股票在一直跌。"),
+        Trial("她买了一辆新车。", "这位女士最近购入了小汽车。", "她唱了一首新歌。"),
     ),
 )
 QUESTIONS = (
@@ -55,10 +57,16 @@ QUESTIONS = (
             "Honey comes from nectar, which a bee collects and dries in its hive.",
             "How do banks make money?",
         ),
+        Trial(
+            "Who wrote Hamlet?",
+            "Shakespeare wrote Hamlet.",
+            "Who ate the lunch that I had left on the kitchen table this morning?",
+        ),
     ),
     (
         Trial("法国的首都是哪里？", "巴黎作为法国首都，已经有很多年历史了。", "你们的牛奶是哪里买的？"),
         Trial("蜜蜂是怎么酿蜜的？", "蜂蜜来自花蜜，由工蜂采集后在蜂巢里酿成。", "银行是怎么赚钱的？"),
+        Trial("谁写了红楼梦？", "曹雪芹写了红楼梦。", "谁吃了我今天早上放在厨房桌子上的那份午饭？"),
     ),
 )
 

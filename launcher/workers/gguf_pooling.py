@@ -108,6 +108,8 @@ def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> An
         def set_gguf_parameters(self) -> None:
             super().set_gguf_parameters()
             writer = self.gguf_writer
+            if base.model_arch == gguf.MODEL_ARCH.MODERN_BERT:  # Upstream takes this key for an RMS norm's.
+                writer.add_layer_norm_eps(self.hparams["norm_eps"])
             mode = None if reranks else gguf.PoolingType[POOLING_TYPES[pooling["modes"][0]]]
             writer.add_pooling_type(gguf.PoolingType.RANK if reranks or dense else mode)
             if reranks or dense:  # /v1/embeddings then gives what the head does.
