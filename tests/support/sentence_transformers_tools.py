@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import time
 
 import torch
 import transformers
@@ -26,6 +27,15 @@ def _answer(model, texts, query=None, make=None, **options):
     if query is not None:
         return CrossEncoder(model, **loading).predict([(query, text) for text in texts], **options).tolist()
     return SentenceTransformer(model, **loading).encode(texts, **options).tolist()
+
+
+def time_on_request(folder):
+    """For a benchmark: encodes the texts in each line of the input, and prints the seconds."""
+    model = SentenceTransformer(folder, device="cpu")
+    for line in sys.stdin:
+        texts, started = json.loads(line), time.monotonic()
+        model.encode(texts)
+        print(time.monotonic() - started, flush=True)
 
 
 def _transformer(model_class, config_class, tokenizer, **sizes):
