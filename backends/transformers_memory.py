@@ -75,7 +75,9 @@ def batch_bytes(model: Model, setup: Setup) -> int:
     is_fused = model.text_type not in UNBATCHED if shape.caches else model.text_type in WITH_FUSED_ATTENTION
     per_pair = 2 + setup.value_bytes  # the mask
     if not (is_fused and model.native) or setup.device.kind in ("mps", "npu"):
-        pairs, per_pair = tokens * setup.context, per_pair + (SCORE_BYTES + 4) * shape.heads  # with a bias
+        has_relative_terms = model.text_config.get("relative_attention")  # DeBERTa adds two more scores.
+        pairs = tokens * setup.context
+        per_pair += (SCORE_BYTES + (16 if has_relative_terms else 4)) * shape.heads
     elif shape.caches and not any(cache.window for cache in shape.caches):
         pairs = setup.batch_tokens * min(setup.context, setup.batch_tokens // 2)  # One input needs no mask.
     else:

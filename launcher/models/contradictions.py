@@ -26,7 +26,7 @@ def require_consistent(model: Model, source: Source) -> None:
     is_placeholder = source.sizes.get("tokenizer.json", FEWEST_TOKENS) < FEWEST_TOKENS
     if why and not (why == LEFT_OUT and is_placeholder):
         message = f"The chat template of {name} cannot render one user message: {why}."
-        fix = f"Put a working chat_template.jinja into a copy of the model. Or {ANYWAY}"
+        fix = f"Give a working one with --chat-template FILE. Or {ANYWAY}"
         raise StokerError("tokenizer-broken", message, fix)
     require_matching_tokenizer(model, source)
 

@@ -80,10 +80,6 @@ def read_pretrained(source: Source, settings: Settings) -> Model:
 def _read_config(source: Source) -> dict[str, Any]:
     if source.find("config.json"):
         return source.read_json("config.json")
-    if adapter := source.read_json("adapter_config.json"):
-        base = adapter.get("base_model_name_or_path") or "its base model"
-        fix = f"Merge it into {base} (PEFT's merge_and_unload), and serve the result."
-        raise StokerError("weights-missing", f"{source.name} is a LoRA adapter, not a whole model.", fix)
     if source.find("model_index.json"):
         message = f"{source.name} is a diffusion pipeline, which does not generate text."
         raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")

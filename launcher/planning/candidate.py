@@ -13,11 +13,11 @@ from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit, Fitter
 from launcher.planning.memory_check import MemoryCheck
 from launcher.planning.overrides import with_overrides
 from launcher.planning.past_starts import Lesson
-from launcher.planning.pickle_converter import brings_converter, conversion_needs
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.precision import Compromise
 from launcher.planning.recipe import write_recipe
 from launcher.planning.speed import estimate_speed
+from launcher.planning.tools import missing_tools
 from launcher.settings import Settings
 from launcher.units import GIB, size
 
@@ -168,9 +168,7 @@ def _missing(plan: Plan, unprepared: list[Plan]) -> tuple[Needs, ...]:
     for converter in filter(None, (part.support.converter for part in unprepared)):
         wanted += [needs for needs in converter.needs if needs not in wanted]
     missing = [needs for needs in wanted if not needs.pick(job)]
-    if any(part.recipe.unpickle for part in unprepared) and not any(map(brings_converter, missing)):
-        missing += [needs for needs in [conversion_needs(job)] if not needs.pick(job)]
-    return tuple(missing)
+    return (*missing, *missing_tools(job, [part.recipe for part in unprepared], missing))
 
 
 def _check_installs(plan: Plan) -> None:

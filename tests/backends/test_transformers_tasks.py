@@ -1,10 +1,14 @@
 """Embedding, reranking and encoder-decoders on the transformers engine, against the libraries' own results."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.commands import Server
+from launcher.backends.transformers import PROCESS
+from launcher.backends.transformers_memory import TEXT_AND_REPLIES
+from support.commands import Server, in_process
 from support.engines import WITH_ENGINES, in_torch
+from support.models import write_model
 from support.sentence_transformers_reference import cosine, reference, with_modules
 
 pytestmark = pytest.mark.slow
@@ -100,3 +104,40 @@ def test_an_encoder_decoder_writes_what_transformers_does(engine_python):
         assert len(fills_the_context["logprobs"]["tokens"]) == 4
         for fields in ({"prompt": [5] * 513}, {"prompt": "Hello", "echo": True, "logprobs": 1}):
             assert server.request("/v1/completions", fields).status == 400
+
+
+def test_the_plan_covers_what_a_batch_allocates(engine_python, home, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    t5 = {"model_type": "t5", "d_model": 128, "d_ff": 512, "d_kv": 32, "num_layers": 2, "num_heads": 4}
+    t5 |= {"is_encoder_decoder": True, "n_positions": 512, "decoder_start_token_id": 0}
+    decoder = {
+        "model_type": "qwen3",
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 4096,
+    }
+    special = {"pad_token_id": 0, "max_position_embeddings": 1024}
+    cases = {
+        "fused attention": ({**sizes, "model_type": "bert"}, "embed"),
+        "plain attention": ({**sizes, "model_type": "mpnet"}, "embed"),
+        "relative attention": (
+            {**sizes, "model_type": "deberta-v2", "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+            "embed",
+        ),
+        "windows": ({**sizes, **special, "model_type": "modernbert"}, "embed"),
+        "decoder": ({**sizes, **decoder}, "embed"),
+        "T5's encoder": (t5, "embed"),
+        "T5": (t5, "generate"),
+    }
+    planned, asked = [], []
+    for name, (config, task) in cases.items():
+        config = {**config, "vocab_size": 1000}
+        (write_model(tmp_path / name) / "config.json").write_text(json.dumps(config))
+        made = in_process("plan", tmp_path / name, *ON_TRANSFORMERS, "--task", task, "--profile", "cpu-16gb")
+        command, fixed = made["command"], PROCESS + (TEXT_AND_REPLIES if task == "embed" else 0)
+        batch = int(command[command.index("--batch-tokens") + 1]) if task == "embed" else 0
+        planned.append(made["memory"]["kv_cache"] + made["memory"]["overhead"] - fixed)
+        asked.append([config, made["context"], batch])
+    peaks = in_torch(engine_python, "batch_peaks", asked, tools="worker_tools.py")
+    ratios = {name: ours / peak for name, ours, peak in zip(cases, planned, peaks, strict=True)}
+    assert all(1 <= ratio < 2.5 for ratio in ratios.values()), ratios

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import sys
+from array import array
 from itertools import accumulate, count
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,15 +13,25 @@ from types import SimpleNamespace
 import psutil
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForTextEncoding,
+)
 
 sys.path.append(str(Path(__file__).parents[2] / "launcher"))
 
+from workers.openai_api.batches import Input
 from workers.openai_api.parameters import Sampling
 from workers.openai_api.prompts import Prompt
 from workers.openai_api.sequence import Events, Sequence, WaitingQueue
 from workers.transformers_engine import attention, linear
+from workers.transformers_engine.encoder_decoder import EncoderDecoderRunner
+from workers.transformers_engine.heads import vector_head
 from workers.transformers_engine.packed import PackedModel
+from workers.transformers_engine.pooler import Pooler
 from workers.transformers_engine.scheduler import WORKER_STEP_TOKENS, Chunk, Scheduler
 from workers.transformers_engine.serial import SerialRunner
 from workers.transformers_engine.threads import follow_free_cores
@@ -47,7 +58,7 @@ def request(tokens, max_tokens=4, scores=False):
         parameters,
         max_tokens=max_tokens,
         eos=(),
-        prompt_builder=SimpleNamespace(decode=lambda *_, **__: ""),
+        prompt_builder=SimpleNamespace(decode=lambda *_, **__: "", has_encoder=False),
         continues_text=False,
         matcher=None,
         events=Events(),
@@ -88,6 +99,34 @@ class Batching:
         return [self.computed, *(sequence.cached_tokens for sequence in sequences)]
 
 
+def peak_of(profile):
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def batch_peaks(cases):
+    """For each config, context and batch: the most bytes in tensors besides weights. No batch: it generates."""
+    found = []
+    for config, context, batch_tokens in cases:
+        config = AutoConfig.for_model(**config)
+        if batch_tokens:
+            model = (AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel).from_config(config)
+            pooling = {"modes": ["mean", "max"], "dense": [], "normalize": True, "dimensions": 8}
+            tokenizer = SimpleNamespace(pad_token_id=0, encode=lambda _: [5])
+            pooler = Pooler(model.eval(), vector_head(pooling, Path(), "cpu"), tokenizer)
+        else:
+            runner = EncoderDecoderRunner(AutoModelForSeq2SeqLM.from_config(config).eval())
+        gc.collect()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            for longest in (context, min(context, batch_tokens // 2)) if batch_tokens else ():
+                lengths = range(longest, 0, -1)[: max(1, batch_tokens // longest)]
+                pooler.compute([Input(array("i", [5] * length)) for length in lengths])
+            if not batch_tokens:
+                runner.answer(request([5] * context, 2))
+        found.append(peak_of(profile))
+    return found
+
+
 def peaks(cases):
     """For each config, context and cache: whether it batches, and the most bytes in tensors besides weights."""
     found = []
@@ -103,9 +142,7 @@ def peaks(cases):
                 read_in_chunks(packed, 0, context)
             else:
                 SerialRunner(model).answer(request([5] * (context - 2), 2))
-        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        found.append([packed is not None, max(accumulate(changes))])
+        found.append([packed is not None, peak_of(profile)])
         if packed:
             packed.cache.discard()
     return found
