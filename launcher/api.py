@@ -5,7 +5,7 @@ import logging
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     port: int
     name: str
     api_key: str
+    idle_unload: float
     lock_timeout: float
     stall_timeout: float
     start_timeout: float
@@ -83,6 +84,7 @@ class Plan:
     speed: Mapping[str, float] | None = None
     speculation: Mapping[str, Any] | None = None
     task: str = "generate"
+    name: str = ""
 
     def to_json(self) -> dict[str, Any]:
         return dict(self._document)
@@ -96,23 +98,24 @@ class Server:
     engine_pid: int | None
     plan: Plan | None  # None for an attached engine
     sanity: Literal["ok", "doubtful"] = "ok"
+    models: Sequence["Server"] = ()  # one for each model, in order; the fields above are the first one's
 
 
 def plan(model: StrPath, **options: "Unpack[Options]") -> Plan:
     """What `serve` would do. Raises StokerError if it would refuse."""
     from launcher.planning.gather import gather_facts
+    from launcher.planning.model_list import listed_models
     from launcher.planning.planner import make_plan
     from launcher.settings import load_settings
 
     with during("plan"):
-        return _as_plan(
-            make_plan(gather_facts(fspath(model), load_settings(options), to_run=False)).to_json()
-        )
+        (listed,) = listed_models([fspath(model)], load_settings(options))
+        return _as_plan(make_plan(gather_facts(listed.model, listed.settings, to_run=False)).to_json())
 
 
 @contextmanager
-def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
-    """A server that has already answered, on a free port unless `port` is given.
+def serve(model: StrPath | Sequence[StrPath], **options: "Unpack[Options]") -> Iterator[Server]:
+    """A server that has already answered, on a free port unless `port` is given. A list shares it.
 
     It is a process of its own, so this works inside a running event loop. It ends with the block, or with
     this interpreter. Its messages go to the "stoker" logger. Raises StokerError if it cannot start.
@@ -125,6 +128,7 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
     settings = load_settings({"port": 0, **options})
     # As flags where possible, so that a refusal can suggest leaving one out.
     flags = {name: value for name, value in settings.flags().items() if value}
+    models = [fspath(each) for each in ([model] if isinstance(model, str | PathLike) else model)]
     answers: list[dict[str, Any]] = []
 
     def on_line(line: str) -> None:
@@ -134,8 +138,8 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
             logger.info(line)
 
     with KeptProcess(
-        [*python_module("launcher"), "run", fspath(model), "--json", *as_flags(**flags)],
-        {**child_environment(), **_as_variables(settings, flags)},
+        [*python_module("launcher"), "run", *models, "--json", *as_flags(**flags)],
+        {**child_environment(), **_as_variables(settings, {"port", *options} - flags.keys())},
         log=Workspace(settings, Reporter()).new_log("server"),
         on_line=on_line,
         stop_signal=signal.SIGTERM,
@@ -147,8 +151,13 @@ def serve(model: StrPath, **options: "Unpack[Options]") -> Iterator[Server]:
         if code is not None:
             raise _as_error(answers[0] if answers else {}, code, str(process.log))
         ready = answers[0]
-        made = ready["plan"] and _as_plan(ready["plan"])
-        yield Server(ready["url"], ready["name"], ready["pid"], ready["engine_pid"], made, ready["sanity"])
+        servers = tuple(_as_server({**ready, **each}) for each in ready["models"])
+        yield replace(servers[0], models=servers)
+
+
+def _as_server(ready: Mapping[str, Any]) -> Server:
+    made = ready["plan"] and _as_plan(ready["plan"])
+    return Server(ready["url"], ready["name"], ready["pid"], ready["engine_pid"], made, ready["sanity"])
 
 
 def _as_plan(document: Mapping[str, Any]) -> Plan:
@@ -169,9 +178,9 @@ def _as_error(document: Mapping[str, Any], code: int, log: str) -> StokerError:
     return StokerError(**document.get("error", unexplained), exit_code=exit_code, details=details)
 
 
-def _as_variables(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, str]:
+def _as_variables(settings: "Settings", names: set[str]) -> dict[str, str]:
     """Variables, so that the key stays out of the process list."""
-    values = settings.model_dump(mode="json", exclude_none=True, exclude={"api_key", *flags})
+    values = settings.model_dump(mode="json", exclude_none=True, include=names - {"api_key"})
     values |= {key: ",".join(map(str, values[key])) for key in ("devices", "allow_origin") if key in values}
     if settings.api_key:
         values["api_key"] = settings.api_key.get_secret_value()

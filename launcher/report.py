@@ -67,3 +67,29 @@ class Reporter:
             self.stages.remove(stage)
             self.durations[name] = stage.elapsed
             self.stage_ended(stage, succeeded)
+
+
+class ModelReporter(Reporter):
+    """Keeps one model's stages apart from the others'. `prefix` says whose each message is."""
+
+    def __init__(self, shown_by: Reporter, prefix: str) -> None:
+        super().__init__()
+        self._shown_by, self._prefix = shown_by, prefix
+
+    def fact(self, label: str, text: str) -> None:
+        self._shown_by.fact(label, self._prefix + text)
+
+    def warn(self, text: str) -> None:
+        self._shown_by.warn(self._prefix + text)
+
+    def engine_output(self, line: str) -> None:
+        self._shown_by.engine_output(self._prefix + line)
+
+    def stage_started(self, stage: Stage) -> None:
+        stage.title = self._prefix + stage.title
+        self._shown_by.stages.append(stage)
+        self._shown_by.stage_started(stage)
+
+    def stage_ended(self, stage: Stage, succeeded: bool) -> None:
+        self._shown_by.stages.remove(stage)
+        self._shown_by.stage_ended(stage, succeeded)

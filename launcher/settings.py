@@ -1,7 +1,7 @@
 """Every setting, once: its flag, its STOKER_* variable and its key in a TOML file all come from here."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -18,6 +18,7 @@ Task = Literal["generate", "embed", "rerank"]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 FORMAT = 1
+ABOVE_THE_FILE = 2  # layers: the variables and the flags
 FROM_LEADER_WORKER_SET = {"node_rank": "LWS_WORKER_INDEX", "leader": "LWS_LEADER_ADDRESS"}
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None}
 DTYPE_ALIASES |= {"float": "float32"}
@@ -27,13 +28,23 @@ PLANNING = """
     draft draft_revision no_speculation strict force no_install from_source offline engine_python image nodes
     profile task base base_revision chat_template
 """.split()
-SERVING = "host port api_key_file no_auth allow_origin allow_image_urls attach node_rank leader".split()
+SERVING = """
+    host port api_key_file no_auth allow_origin allow_image_urls idle_unload attach node_rank leader
+""".split()
 DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
+# What one of the [[models]] may set for itself. The rest is about the machine or the port.
+OF_A_MODEL = [name for name in PLANNING if name not in ("profile", "nodes")]
+OF_A_MODEL += "model engine_args idle_unload attach stall_timeout start_timeout".split()
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
+    model: str | None = Field(None, description="The model, if the command names none.")
+    models: tuple[dict[str, Any], ...] = Field(
+        (),
+        description="Several models: a `[[models]]` table for each, with its `model` and its own settings.",
+    )
     backend: str | None = Field(None, description="Use this engine, or refuse.")
     dtype: Dtype | None = Field(None, description="bfloat16, float16 or float32.")
     context: int | None = Field(
@@ -94,6 +105,9 @@ class Settings(BaseModel):
         (), description="Web origins that may call the server, separated by commas."
     )
     allow_image_urls: bool = Field(False, description="Fetch the image URLs and paths that clients name.")
+    idle_unload: Seconds | None = Field(
+        None, description="Unload a model after this many seconds without a request. The next one loads it."
+    )
 
     attach: str | None = Field(None, description="Serve the engine that already runs at this URL.")
     node_rank: int | None = Field(None, ge=0, description="This machine's number among --nodes; 0 serves.")
@@ -117,6 +131,7 @@ class Settings(BaseModel):
 
     _inherited: "Settings | None" = PrivateAttr(None)  # from the variables and the file alone
     _file: Path | None = PrivateAttr(None)  # given by --config
+    _layers: Mapping[str, Mapping[str, Any]] = PrivateAttr({})  # by their place, weakest first
 
     @field_validator("backend", "dtype", "quantize", "task", "log_format", mode="before")
     @classmethod
@@ -129,10 +144,17 @@ class Settings(BaseModel):
     def _comma_separated(cls, value: Any) -> Any:
         return [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
 
-    @field_validator("profile", "draft", "base", mode="before")
+    @field_validator("model", "profile", "draft", "base", mode="before")
     @classmethod
     def _name_or_path(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _tables(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and all(isinstance(table, dict) for table in value):
+            return value
+        raise ValueError('Write [[models]] and then model = "...", for each model')
 
     @field_validator("devices")
     @classmethod
@@ -184,6 +206,15 @@ class Settings(BaseModel):
         settings.model_fields_set.difference_update(set(names) - inherited.model_fields_set)
         return settings
 
+    def with_own(self, table: Mapping[str, Any], where: str, without: Collection[str] = ()) -> "Settings":
+        """For one of the [[models]]: its table wins over the rest of the file, and over nothing else."""
+        layers = [
+            (place, {key: value for key, value in layer.items() if key not in without})
+            for place, layer in self._layers.items()
+        ]
+        layers.insert(len(layers) - ABOVE_THE_FILE, (where, dict(table)))
+        return _from_layers(dict(layers), self._file)
+
     def key(self) -> str | None:
         if self.api_key_file is None:
             return self.api_key.get_secret_value().strip() if self.api_key else None
@@ -211,6 +242,10 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
         "the STOKER_* variables": _read_variables(),
         "the options": {key: value for key, value in flags.items() if value is not None},
     }
+    return _from_layers(layers, file)
+
+
+def _from_layers(layers: Mapping[str, Mapping[str, Any]], file: Path | None) -> Settings:
     merged: dict[str, Any] = {}
     settings = Settings.model_construct()
     for where, layer in layers.items():
@@ -219,7 +254,7 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
         except ValidationError as error:
             raise explain_invalid(error, where, Settings.model_fields) from error
         merged |= layer
-    settings._inherited, settings._file = inherited, file
+    settings._inherited, settings._file, settings._layers = inherited, file, layers
     if settings.nodes > 1 and (settings.node_rank or 0) >= settings.nodes:
         raise usage_error(
             f"--node-rank is {settings.node_rank}, of {settings.nodes} nodes.", "Ranks count from 0."

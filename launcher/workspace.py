@@ -32,6 +32,11 @@ class Workspace:
         if self.cancelled.is_set():
             raise CancelledError
 
+    def pause(self, seconds: float) -> None:
+        """A sleep that a cancellation ends."""
+        self.cancelled.wait(seconds)
+        self.raise_if_cancelled()
+
     def folder(self, *names: str) -> Path:
         path = self.settings.home.joinpath(*names)
         path.mkdir(parents=True, exist_ok=True)

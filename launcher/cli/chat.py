@@ -23,21 +23,28 @@ def chat(
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = 1024,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of a server's several models.")
+    ] = None,
 ) -> None:
     """Chat with a running server. /clear forgets the conversation, and Ctrl-D ends it."""
     from launcher.server.registry import find_server
 
-    url = server if server and "://" in server else find_server(session.settings.home, server).url
-    url = url.rstrip("/").removesuffix("/v1")
+    if server and "://" in server:
+        url = server.rstrip("/").removesuffix("/v1")
+    else:
+        found = find_server(session.settings.home, server)
+        models = found.models_called(server)
+        url, model = found.url, model or next((m for m in models if m.task == "generate"), models[0]).name
     opening = [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
+    messages, fields = list(opening), {"model": model, "max_tokens": max_tokens}
     for line in _lines():
         if line == "/clear":
             messages = list(opening)
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            reply = _print_reply(_stream(url, {"messages": asked, "max_tokens": max_tokens}, session))
+            reply = _print_reply(_stream(url, {**fields, "messages": asked}, session))
         except StokerError as error:
             if not sys.stdin.isatty():
                 raise

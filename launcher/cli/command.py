@@ -6,28 +6,34 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from launcher.cli.output import PlainReporter, make_reporter, show, show_logged_warnings
+from launcher.report import ModelReporter
 from launcher.settings import DEADLINES, PLANNING, SERVING, Settings, load_settings
 from launcher.workspace import Workspace
+
+if TYPE_CHECKING:
+    from launcher.hardware.machine import Machine
 
 GROUPS = {"Planning": PLANNING, "Serving": SERVING, "Deadlines": DEADLINES}
 METAVARS = {
     "N": ("context", "concurrency", "cache_tokens", "nodes", "port", "node_rank"),
-    "SECONDS": DEADLINES,
+    "SECONDS": (*DEADLINES, "idle_unload"),
     "FILE": ("api_key_file", "engine_python", "chat_template"),
     "LIST": ("devices", "allow_origin"),
     "URL": ("attach",),
     "MODEL": ("draft", "base"),
 }
 
-ModelArgument = Annotated[
-    str,
+ModelsArgument = Annotated[
+    list[str] | None,
     typer.Argument(
-        metavar="MODEL", help="A Hub id or URL, a folder, a GGUF file, or ollama://NAME.", show_default=False
+        metavar="MODEL...",
+        help="A Hub id or URL, a folder, a GGUF file, or ollama://NAME. Several share one port.",
+        show_default=False,
     ),
 ]
 
@@ -47,6 +53,17 @@ class Invocation:
 class Session(Workspace):
     reporter: PlainReporter
     invocation: Invocation
+
+    def for_model(self, settings: Settings, label: str | None) -> Workspace:
+        """With a label, each message says which model it is about."""
+        prefix = f"{label.rstrip('/').rpartition('/')[2]}: " if label else ""
+        return Workspace(settings, ModelReporter(self.reporter, prefix))
+
+    def describe(self, machine: "Machine") -> None:
+        """For several models, each of which knows only its share."""
+        self.reporter.fact("Machine", machine.describe())
+        for problem in machine.unusable:
+            self.reporter.warn(f"{problem.message} {problem.fix}")
 
     def answer(
         self, document: dict[str, Any], for_people: Callable[[], None], one_line: bool = False

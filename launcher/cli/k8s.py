@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.command import ModelArgument, Session, with_settings
+from launcher.cli.command import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
 from launcher.errors import usage_error
 from launcher.settings import DEADLINES, PLANNING
@@ -12,10 +12,11 @@ from launcher.settings import DEADLINES, PLANNING
 FOR_A_POD = [name for name in PLANNING if name not in ("image", "engine_python", "no_install")]
 
 
-@with_settings(*FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", *DEADLINES)
+@with_settings(*FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", "idle_unload", *DEADLINES)
 def k8s(
     session: Session,
-    model: ModelArgument,
+    model: ModelsArgument = None,
+    *,
     image: Annotated[str, typer.Option(metavar="IMAGE", help="Your image, built from Stoker's Dockerfile.")],
     engine_image: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="The image of an engine that has one.")
@@ -42,21 +43,28 @@ def k8s(
     """Print Kubernetes manifests that pin the plan for --profile."""
     from launcher.deploy.manifests import caveats, manifests, setup_commands, to_yaml
     from launcher.deploy.target import Target, parse_labels, plan_for_cluster
-    from launcher.planning.gather import gather_facts
+    from launcher.planning.gather import gather_each
+    from launcher.planning.model_list import listed_models
 
     if not session.settings.profile:
         fix = "Give --profile: one from `serve profiles`, or from `serve doctor --save-profile` on a node."
         raise usage_error("Manifests are made for a kind of node, and none is named.", fix)
-    settings = session.settings.changed(image=engine_image, engine_python=None, no_install=False)
-    plan = plan_for_cluster(gather_facts(model, settings, to_run=False))
+    in_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}
+    listed = [each.changed(**in_a_pod) for each in listed_models(model, session.settings)]
+    joint = plan_for_cluster(gather_each(listed, to_run=False), session.settings)
+    labels = parse_labels(node_selector or [])
     target = Target(
-        plan, image, replicas, namespace, parse_labels(node_selector or []), cache_claim, model_claim, secret
+        joint, session.settings, image, replicas, namespace, labels, cache_claim, model_claim, secret
     )
     objects, notes, commands = manifests(target), list(caveats(target)), list(setup_commands(target))
 
-    session.reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
-    for label, lines in (("Change", map(str, plan.changes)), ("Note", notes), ("Run", commands)):
+    for plan in joint.plans:
+        reporter = session.for_model(plan.job.settings, plan.name if len(listed) > 1 else None).reporter
+        reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
+        for change in plan.changes:
+            reporter.fact("Change", str(change))
+    for label, lines in (("Note", notes), ("Run", commands)):
         for line in lines:
             session.reporter.fact(label, line)
-    document = {"manifests": objects, "notes": notes, "commands": commands, "plan": plan.to_json()}
+    document = {"manifests": objects, "notes": notes, "commands": commands, "plan": joint.to_json()}
     session.answer(document, lambda: show(to_yaml(objects, notes)))

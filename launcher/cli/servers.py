@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 ServerArgument = Annotated[str | None, typer.Argument(help="A name, port or pid, if several are running.")]
 LISTED = ("name", "url", "state", "backend", "pid", "engine_pid")
+OF_EACH_MODEL = ("name", "task", "state", "backend", "engine_pid")
 
 
 @with_settings()
@@ -23,10 +24,9 @@ def ps(session: Session) -> None:
     from launcher.server.registry import running_servers
 
     servers = list(map(_to_json, running_servers(session.settings.home)))
-    rows = [
-        [key.upper() for key in LISTED],
-        *([value or "" for value in server.values()] for server in servers),
-    ]
+    rows = [[key.upper() for key in LISTED]]
+    for server in servers:
+        rows += [[{**server, **model}[key] or "" for key in LISTED] for model in server["models"]]
     session.answer(
         {"servers": servers}, lambda: show_table(rows) if servers else show("No server is running.")
     )
@@ -45,7 +45,8 @@ def stop(
     home = session.settings.home
     chosen = running_servers(home) if every else [find_server(home, server)]
     for found in chosen:
-        with session.reporter.stage("stop", f"Stopping {found.name} at {found.url}"):
+        names = ", ".join(model.name for model in found.models)
+        with session.reporter.stage("stop", f"Stopping {names} at {found.url}"):
             found.stop()
     session.answer({"stopped": list(map(_to_json, chosen))}, lambda: None)
 
@@ -65,10 +66,13 @@ def logs(
     home, offsets = session.settings.home, dict[str, int]()
     found: Server | None = find_server(home, server)
     if session.invocation.wants_json and found:
-        return session.answer({"log": found.log, "engine_log": found.engine_log}, lambda: None)
+        engines = {model.name: model.engine_log for model in found.models_called(server)}
+        document = {"log": found.log, "engine_log": next(iter(engines.values())), "engine_logs": engines}
+        return session.answer(document, lambda: None)
     while found:
         pid = found.pid
-        offsets = {path: 0 for path in (found.log, found.engine_log) if path} | offsets
+        paths = (found.log, *(model.engine_log for model in found.models_called(server)))
+        offsets = {path: 0 for path in paths if path} | offsets
         _print_new(offsets)
         if not follow:
             return None
@@ -87,4 +91,5 @@ def _print_new(offsets: dict[str, int]) -> None:
 
 
 def _to_json(server: "Server") -> dict[str, Any]:
-    return {key: getattr(server, key) for key in LISTED}
+    models = [{key: getattr(model, key) for key in OF_EACH_MODEL} for model in server.models]
+    return {**{key: getattr(server, key) for key in LISTED}, "models": models}

@@ -3,16 +3,18 @@
 import re
 import shutil
 import textwrap
-from dataclasses import replace
+from collections.abc import Sequence
 
 from launcher.cli.command import Session
 from launcher.cli.output import show
 from launcher.errors import StokerError
 from launcher.hardware.machine import Machine
+from launcher.planning.model_list import ListedModel
 from launcher.planning.plan import SCHEMA, Facts, Plan
-from launcher.planning.planner import make_plan
 from launcher.planning.precision import Compromise
 from launcher.planning.survey import facts_for_every_profile
+from launcher.planning.together import JointPlan, plan_together
+from launcher.settings import Settings
 from launcher.units import GIB
 
 HEAD = ("Profile", "GiB", "Engine", "Weights", "Context", "Reqs", "Cache", "Tokens/s", "Compromise")
@@ -29,33 +31,38 @@ LOSSES = {  # the largest that a plan makes
 }
 
 
-def plan_for_every_profile(session: Session, model: str) -> None:
-    every = facts_for_every_profile(model, session.settings)
+def plan_for_every_profile(session: Session, listed: Sequence[ListedModel]) -> None:
+    machines, settings = facts_for_every_profile(listed), session.settings
     # Looking for a larger machine is slow, and only the largest has none in the list.
-    results = [(facts.machine, _attempt(facts, finds_larger=facts is every[-1])) for facts in every]
+    results = [(every[0].machine, _attempt(every, settings, every is machines[-1])) for every in machines]
     refusals = [result.message for _, result in results if isinstance(result, StokerError)]
     if len(refusals) == len(results) and len(set(refusals)) == 1:
         # No machine is the cause, so this raises the one refusal, with commands for all of them.
-        make_plan(replace(every[-1], settings=session.settings))
+        plan_together([facts.with_settings(profile=settings.profile) for facts in machines[-1]], settings)
     documents = [{"profile": machine.name, **result.to_json()} for machine, result in results]
-    session.answer({"schema": SCHEMA, "profiles": documents}, lambda: _show(every[0], results))
+    session.answer({"schema": SCHEMA, "profiles": documents}, lambda: _show(machines[0], results))
 
 
-def _attempt(facts: Facts, finds_larger: bool) -> Plan | StokerError:
+def _attempt(every: Sequence[Facts], settings: Settings, finds_larger: bool) -> JointPlan | StokerError:
     try:
-        return make_plan(facts, finds_larger=finds_larger)
+        return plan_together(
+            every, settings.changed(profile=every[0].machine.name), finds_larger=finds_larger
+        )
     except StokerError as error:
         return error
 
 
-def _show(facts: Facts, results: list[tuple[Machine, Plan | StokerError]]) -> None:
+def _show(every: Sequence[Facts], results: list[tuple[Machine, JointPlan | StokerError]]) -> None:
     width = max(NARROWEST, min(WIDEST, shutil.get_terminal_size((WIDEST, 0)).columns))
-    rows = [HEAD, *((machine.name, _memory(machine), *_cells(result)) for machine, result in results)]
+    rows: list[tuple[str, ...]] = [HEAD]
+    for machine, result in results:
+        first, *others = map(_cells, [result] if isinstance(result, StokerError) else result.plans)
+        rows += [(machine.name, _memory(machine), *first), *(("", "", *cells) for cells in others)]
     # A row's last cell takes no part in the widths, so a refusal runs on across the columns.
     widths = [max(len(row[n]) for row in rows if n < len(row) - 1) for n in range(len(HEAD) - 1)]
     last = max(len(row[-1]) for row in rows if len(row) == len(HEAD))
     gap = 2 if sum(widths) + 2 * len(widths) + last <= width else 1
-    show(textwrap.fill(facts.models[0].describe(), width) + "\n")
+    show("".join(textwrap.fill(facts.models[0].describe(), width) + "\n" for facts in every))
     for *cells, rest in rows:
         start = "".join(cell.ljust(room + gap) for cell, room in zip(cells, widths, strict=False))
         if len(cells) < len(widths):
@@ -82,7 +89,7 @@ def _cells(result: Plan | StokerError) -> tuple[str, ...]:
         result.quantization or setup.dtype,
         str(setup.context),
         str(setup.concurrency * setup.copies),
-        _thousands(setup.cache_tokens * setup.copies),
+        _thousands(setup.cache_tokens * setup.copies) if result.task == "generate" else "-",
         str(speed).replace(" to ", "-") if speed else "-",
         _loss(result),
     )

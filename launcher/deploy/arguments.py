@@ -1,36 +1,54 @@
-"""The command lines of a pod: the plan, pinned, so that the pod cannot decide otherwise."""
+"""The command lines and files of a pod: the plans, pinned, so that the pod cannot decide otherwise."""
 
+from collections.abc import Iterable
+from typing import Any
+
+import tomli_w
+
+from launcher.deploy.target import Target
+from launcher.files import digest
 from launcher.flags import options
-from launcher.hardware.profiles import built_in
+from launcher.hardware.profiles import built_in, to_toml
 from launcher.planning.plan import Plan
 from launcher.planning.precision import Compromise
-from launcher.settings import DEADLINES, Settings
+from launcher.planning.shares import pool_of
+from launcher.settings import DEADLINES, FORMAT, Settings
 
 PORT = 8000
-PROFILE_FILE = "/etc/stoker/profile.toml"
-CARRIED_OVER = (*DEADLINES, "allow_origin", "allow_image_urls", "no_auth")
+FOLDER = "/etc/stoker"
+PROFILE, SETTINGS = "profile.toml", "settings.toml"
+OF_THE_SERVER = (*DEADLINES, "allow_origin", "allow_image_urls", "no_auth", "idle_unload")
+OF_A_MODEL = ("stall_timeout", "start_timeout", "idle_unload")
 
 
-def has_own_profile(plan: Plan) -> bool:
-    return (plan.job.settings.profile or "").partition(":")[0].lower() not in built_in()
+def files(target: Target) -> dict[str, str]:
+    """What the pod finds in FOLDER, by name."""
+    templates = (plan.model.given_template for plan in target.plans)
+    found = {_template_file(template.jinja): template.jinja for template in templates if template}
+    if _has_own_profile(target):
+        found[PROFILE] = to_toml(target.joint.machine)
+    if len(target.plans) > 1:
+        found[SETTINGS] = tomli_w.dumps(
+            {"format": FORMAT, "models": [_table(p, target) for p in target.plans]}
+        )
+    return found
 
 
-def prepare_arguments(plan: Plan, out: str | None) -> list[str]:
+def prepare_arguments(target: Target, out: str | None) -> list[str]:
     """The init container plans for the profile, because it may see no GPU."""
-    settings = plan.job.settings
-    profile = PROFILE_FILE if has_own_profile(plan) else settings.profile
+    profile = f"{FOLDER}/{PROFILE}" if _has_own_profile(target) else target.settings.profile
     # Another replica may hold the lock for as long as the download takes.
-    flags = options(profile=profile, out=out, lock_timeout=max(settings.lock_timeout, 86400))
-    return ["prepare", *_pinned(plan), *flags, *_engine_arguments(plan)]
+    lock_timeout = max(target.settings.lock_timeout, 86400)
+    return _command("prepare", target, options(profile=profile, out=out, lock_timeout=lock_timeout))
 
 
-def serve_arguments(plan: Plan) -> list[str]:
+def serve_arguments(target: Target) -> list[str]:
     # The init container has fetched everything. Only a model's own code may want more.
-    serving = _serving(plan, offline=not plan.needs_code)
-    return ["run", *_pinned(plan), *serving, *_engine_arguments(plan)]
+    return _command("run", target, _serving(target, offline=not any(p.needs_code for p in target.plans)))
 
 
-def attach_arguments(plan: Plan, port: int) -> list[str]:
+def attach_arguments(target: Target, port: int) -> list[str]:
+    plan = target.plan
     flags = options(
         backend=plan.backend,
         name=plan.name,
@@ -38,7 +56,7 @@ def attach_arguments(plan: Plan, port: int) -> list[str]:
         context=plan.setup.context,
         log_format="json",
     )
-    return ["run", model_reference(plan), *flags, *_serving(plan, attach=f"http://127.0.0.1:{port}")]
+    return ["run", model_reference(plan), *flags, *_serving(target, attach=f"http://127.0.0.1:{port}")]
 
 
 def model_reference(plan: Plan) -> str:
@@ -48,37 +66,66 @@ def model_reference(plan: Plan) -> str:
     return f"{origin.repo}:{weights.files[0]}" if origin.repo else str(origin.folder / weights.files[0])
 
 
-def _pinned(plan: Plan) -> list[str]:
-    setup, settings, on_cpu = plan.setup, plan.job.settings, plan.setup.device.kind == "cpu"
-    flags = options(
-        revision=plan.model.origin.commit,
-        draft=plan.draft and model_reference(plan.draft),
-        draft_revision=plan.draft and plan.draft.model.origin.commit,
-        no_speculation=settings.no_speculation,
-        backend=plan.backend,
-        dtype=setup.dtype,
-        context=setup.context,
-        quantize=setup.quantize or "none",
-        cache_bits=setup.cache_bits if plan.support.quantizes_cache else None,
-        concurrency=setup.concurrency,
-        cache_tokens=setup.cache_tokens if plan.support.sizes_cache else None,
-        devices=None if on_cpu else tuple(range(len(setup.devices))),
-        nodes=setup.nodes if setup.nodes > 1 else None,
-        name=plan.name,
-        trust_remote_code=settings.trust_remote_code,
-        force=settings.force,
-        strict=plan.compromise < Compromise.EXPERTS_ON_THE_CPU,
-        no_install=True,
-        log_format="json",
-    )
-    return [model_reference(plan), *flags]
+def _has_own_profile(target: Target) -> bool:
+    return (target.settings.profile or "").partition(":")[0].lower() not in built_in()
 
 
-def _serving(plan: Plan, **more: object) -> tuple[str, ...]:
-    values = {key: getattr(plan.job.settings, key) for key in CARRIED_OVER}
-    changed = {key: value for key, value in values.items() if value != Settings.model_fields[key].default}
+def _template_file(jinja: str) -> str:
+    return f"template-{digest(jinja)}.jinja"
+
+
+def _command(verb: str, target: Target, flags: Iterable[str]) -> list[str]:
+    flags = (*options(no_install=True, log_format="json"), *flags)
+    if len(target.plans) > 1:
+        return [verb, *options(config=f"{FOLDER}/{SETTINGS}"), *flags]
+    plan, engine_args = target.plan, target.plan.job.settings.engine_args
+    pinned = options(**_pinned(plan, target))
+    return [verb, model_reference(plan), *pinned, *flags, *(("--", *engine_args) if engine_args else ())]
+
+
+def _table(plan: Plan, target: Target) -> dict[str, Any]:
+    own = _changed(plan.job.settings, (*OF_A_MODEL, "engine_args"))
+    table = {"model": model_reference(plan), **_pinned(plan, target), **own}
+    return {key: value for key, value in table.items() if value is not None and value is not False}
+
+
+def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
+    setup, settings, template = plan.setup, plan.job.settings, plan.model.given_template
+    used = set(map(pool_of, setup.devices))
+    return {
+        "revision": plan.model.origin.commit,
+        "task": settings.task,
+        "base": settings.base,
+        "base_revision": settings.base_revision,
+        "chat_template": template and f"{FOLDER}/{_template_file(template.jinja)}",
+        "draft": plan.draft and model_reference(plan.draft),
+        "draft_revision": plan.draft and plan.draft.model.origin.commit,
+        "no_speculation": settings.no_speculation,
+        "backend": plan.backend,
+        "dtype": setup.dtype,
+        "context": setup.context,
+        "quantize": setup.quantize or "none",
+        "cache_bits": setup.cache_bits if plan.support.quantizes_cache else None,
+        "concurrency": setup.concurrency,
+        "cache_tokens": setup.cache_tokens if plan.support.sizes_cache else None,
+        "devices": tuple(n for n, pool in enumerate(target.accelerators) if pool in used) or None,
+        "nodes": setup.nodes if setup.nodes > 1 else None,
+        "name": plan.name,
+        "trust_remote_code": settings.trust_remote_code,
+        "force": settings.force,
+        "strict": plan.compromise < Compromise.EXPERTS_ON_THE_CPU,
+    }
+
+
+def _serving(target: Target, **more: object) -> tuple[str, ...]:
+    """A flag would win over the models' own tables."""
+    if len(target.plans) == 1:
+        changed = _changed(target.plan.job.settings, OF_THE_SERVER)
+    else:
+        changed = _changed(target.settings, [key for key in OF_THE_SERVER if key not in OF_A_MODEL])
     return options(host="0.0.0.0", port=PORT, **changed, **more)
 
 
-def _engine_arguments(plan: Plan) -> list[str]:
-    return ["--", *plan.job.settings.engine_args] if plan.job.settings.engine_args else []
+def _changed(settings: Settings, keys: Iterable[str]) -> dict[str, Any]:
+    values = {key: getattr(settings, key) for key in keys}
+    return {key: value for key, value in values.items() if value != Settings.model_fields[key].default}

@@ -10,18 +10,23 @@ from launcher.backend import PythonNeeds
 from launcher.deploy import arguments
 from launcher.deploy.pod import Json, device_resource, pod_template, sidecar_of, startup_seconds
 from launcher.deploy.target import Target
+from launcher.errors import usage_error
 from launcher.flags import options
-from launcher.hardware.profiles import to_toml
+from launcher.planning.plan import Plan
 
 DOWNLOAD_ALLOWANCE = 4 * 3600
 
 
 def manifests(target: Target) -> list[Json]:
     is_spread = target.plan.setup.nodes > 1
+    if len(target.plans) > 1 and (apart := next(filter(sidecar_of, target.plans), None)):
+        message = (
+            f"{apart.backend} runs in a container of its own, so it cannot share a pod with other models."
+        )
+        raise usage_error(message, f"Deploy {apart.name} alone, or on another --backend.")
     objects = [_leader_worker_set(target) if is_spread else _deployment(target), _service(target, is_spread)]
-    if arguments.has_own_profile(target.plan):
-        profile = {"data": {"profile.toml": to_toml(target.plan.job.machine)}}
-        objects.insert(0, _object("v1", "ConfigMap", target.name, target, profile))
+    if files := arguments.files(target):
+        objects.insert(0, _object("v1", "ConfigMap", target.name, target, {"data": files}))
     return objects
 
 
@@ -31,6 +36,8 @@ def to_yaml(objects: list[Json], notes: list[str]) -> str:
             return True
 
         def represent_str(self, data: str) -> Any:
+            if "\n" in data:
+                return self.represent_scalar("tag:yaml.org,2002:str", data, "|")
             # Kubernetes reads words such as y, 1e3 and 0o7 as other types, and PyYAML would not quote them.
             is_plain = len(data) > 1 and data.lstrip("-/")[:1].isalpha()
             return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_plain else '"')
@@ -41,11 +48,12 @@ def to_yaml(objects: list[Json], notes: list[str]) -> str:
 
 
 def caveats(target: Target) -> Iterator[str]:
-    plan, origin = target.plan, target.plan.model.origin
-    if not origin.repo and not target.model_claim:
-        yield f"The pod must find the model at {origin.folder}: put it in the image, or use --model-claim."
-    if plan.draft and not (draft := plan.draft.model.origin).repo:
-        yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
+    plan = target.plan
+    for folder in () if target.model_claim else target.local_folders:
+        yield f"The pod must find the model at {folder}: put it in the image, or use --model-claim."
+    for draft in (each.draft.model.origin for each in target.plans if each.draft):
+        if not draft.repo:
+            yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
     if sidecar := sidecar_of(plan):
         yield f"{plan.backend}'s image is built for root. If it fails without, it needs the baseline level."
         if "." not in sidecar.command[0].partition("/")[0]:
@@ -58,26 +66,34 @@ def caveats(target: Target) -> Iterator[str]:
         yield f"The claim {target.cache_claim} must be ReadWriteMany, on a file system with locks."
 
 
-def setup_commands(target: Target) -> Iterator[str]:
-    plan, settings = target.plan, target.plan.job.settings
-    has_sidecar, kind = sidecar_of(plan) is not None, plan.setup.device.kind
-    quantizes = plan.quantization in ("4bit", "8bit") and not has_sidecar and "4bit" in plan.support.quantizes
-    is_python = isinstance(plan.support.needs, PythonNeeds)
-    unpickles = any(part.recipe.unpickle for part in plan.parts)
+def _build_arguments(target: Target) -> dict[str, str | None]:
+    """For one image that runs every model."""
+    plans, kind = target.plans, target.plan.setup.device.kind
+    has_sidecar = sidecar_of(target.plan) is not None
+    is_python = [isinstance(plan.support.needs, PythonNeeds) for plan in plans]
+    unpickles = any(part.recipe.unpickle for plan in plans for part in plan.parts)
     install_options = options(
-        quantize="4bit" if quantizes else None,
-        trust_remote_code=plan.model.needs_code,
-        from_source=plan.needs_source_build,
+        quantize="4bit" if any(map(_quantizes_on_load, plans)) and not has_sidecar else None,
+        trust_remote_code=any(plan.model.needs_code for plan in plans),
+        from_source=any(plan.needs_source_build for plan in plans),
     )
-    build = {
+    return {
         "BASE": "YOUR_ASCEND_IMAGE" if kind == "npu" else None,
-        "ENGINES": "" if has_sidecar else plan.backend,
-        "PROFILE": None if has_sidecar or kind == "cpu" else settings.profile,
+        "ENGINES": "" if has_sidecar else " ".join(dict.fromkeys(plan.backend for plan in plans)),
+        "PROFILE": None if has_sidecar or kind == "cpu" else target.settings.profile,
         "INSTALL_OPTIONS": " ".join(install_options) or None,
-        "COMPILER": "yes" if kind in ("cuda", "rocm") and is_python else None,
-        "VULKAN": "yes" if kind in ("vulkan", "rocm") and not is_python and not has_sidecar else None,
+        "COMPILER": "yes" if kind in ("cuda", "rocm") and any(is_python) else None,
+        "VULKAN": "yes" if kind in ("vulkan", "rocm") and not all(is_python) and not has_sidecar else None,
         "CONVERTER": "yes" if unpickles and (has_sidecar or kind == "npu") else None,
     }
+
+
+def _quantizes_on_load(plan: Plan) -> bool:
+    return plan.quantization in ("4bit", "8bit") and "4bit" in plan.support.quantizes
+
+
+def setup_commands(target: Target) -> Iterator[str]:
+    build, settings = _build_arguments(target), target.settings
     given = [f"{key}={value}" for key, value in build.items() if value is not None]
     flags = [word for pair in given for word in ("--build-arg", pair)]
     yield shlex.join(["docker", "build", *flags, "-t", target.image, "."])
@@ -109,7 +125,7 @@ def _rollout(target: Target) -> Json:
 def _deployment(target: Target) -> Json:
     spec = {
         "replicas": target.replicas,
-        "progressDeadlineSeconds": startup_seconds(target.plan) + DOWNLOAD_ALLOWANCE,
+        "progressDeadlineSeconds": startup_seconds(target) + DOWNLOAD_ALLOWANCE,
         "strategy": {"type": "RollingUpdate", "rollingUpdate": _rollout(target)},
         "selector": {"matchLabels": target.labels},
         "template": pod_template(target),

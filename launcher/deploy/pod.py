@@ -9,6 +9,7 @@ from launcher.deploy import arguments
 from launcher.deploy.target import Target
 from launcher.files import digest
 from launcher.planning.plan import Plan
+from launcher.planning.shares import HOST, taken_by
 from launcher.units import GIB, MIB
 
 Json = dict[str, Any]
@@ -31,8 +32,10 @@ def pod_template(target: Target) -> Json:
         {"name": name, "mountPath": path, **({"readOnly": True} if name == "model" else {})}
         for name, (path, _) in volumes.items()
     ]
-    ready_folder = f"/cache/models/{target.name}-{digest(arguments.prepare_arguments(plan, None))}"
+    ready_folder = f"/cache/models/{target.name}-{digest(arguments.prepare_arguments(target, None))}"
     sidecar = sidecar_of(plan, ready_folder)
+    stop_seconds = max(each.preview().stop_seconds for each in target.plans)
+    files = arguments.files(target)
     resource = device_resource(plan)
     spec: Json = {
         "securityContext": {
@@ -47,19 +50,23 @@ def pod_template(target: Target) -> Json:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": math.ceil(
-            ENDPOINT_REMOVAL + plan.job.settings.drain_timeout + plan.preview().stop_seconds + 5
+            ENDPOINT_REMOVAL + target.settings.drain_timeout + stop_seconds + 5
         ),
         "nodeSelector": dict(target.node_selector),
         "tolerations": [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}] if resource else [],
         "initContainers": [_preparer(target, mounts, ready_folder if sidecar else None)],
         "containers": [
             _server(target, mounts, sidecar),
-            *([_sidecar(plan, sidecar, mounts)] if sidecar else []),
+            *([_sidecar(target, sidecar, mounts)] if sidecar else []),
         ],
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
     }
     return {
-        "metadata": {"labels": target.labels},
+        # With the digest, a change of the files replaces the pods.
+        "metadata": {
+            "labels": target.labels,
+            **({"annotations": {"stoker/files": digest(files)}} if files else {}),
+        },
         "spec": {key: value for key, value in spec.items() if value not in ({}, [])},
     }
 
@@ -77,26 +84,28 @@ def device_resource(plan: Plan) -> str | None:
     return {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "npu": ascend, "vulkan": intel}.get(device.kind)
 
 
-def startup_seconds(plan: Plan) -> int:
+def startup_seconds(target: Target) -> int:
     """Longer than our own deadlines, which end a bad start with its cause. Builds count toward neither."""
-    settings = plan.job.settings
-    return math.ceil(2 * settings.start_timeout + settings.lock_timeout)
+    starts = sum(plan.job.settings.start_timeout for plan in target.plans)
+    return math.ceil(2 * starts + target.settings.lock_timeout)
 
 
 def _volumes(target: Target) -> dict[str, tuple[str, Json]]:
     def claim(name: str) -> Json:
         return {"persistentVolumeClaim": {"claimName": name}}
 
-    plan = target.plan
     volumes = {
         "cache": ("/cache", claim(target.cache_claim) if target.cache_claim else {"emptyDir": {}}),
         "tmp": ("/tmp", {"emptyDir": {}}),
-        "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": _quantity(_shared_memory(plan))}}),
+        "shm": (
+            "/dev/shm",
+            {"emptyDir": {"medium": "Memory", "sizeLimit": _quantity(_shared_memory(target))}},
+        ),
     }
-    if target.model_claim and not plan.model.origin.repo:
-        volumes["model"] = (str(plan.model.origin.folder), claim(target.model_claim))
-    if arguments.has_own_profile(plan):
-        volumes["profile"] = (arguments.PROFILE_FILE.rpartition("/")[0], {"configMap": {"name": target.name}})
+    if target.model_claim and target.claimed_folder:
+        volumes["model"] = (target.claimed_folder, claim(target.model_claim))
+    if arguments.files(target):
+        volumes["files"] = (arguments.FOLDER, {"configMap": {"name": target.name}})
     return volumes
 
 
@@ -118,14 +127,16 @@ def _stoker_container(
 
 
 def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
-    plan = target.plan
-    memory = {"memory": _quantity(max(plan.conversion.memory, *map(_preparing_bytes, plan.parts)))}
-    stored = sum(part.model.weights.stored_bytes for part in plan.parts)
-    disk = stored * (2 if out else 1) + plan.conversion.disk + GIB
+    parts = [part for plan in target.plans for part in plan.parts]
+    memory = {
+        "memory": _quantity(max(max(part.recipe.memory_bytes, _preparing_bytes(part)) for part in parts))
+    }
+    stored = sum(part.model.weights.stored_bytes for part in parts)
+    disk = stored * (2 if out else 1) + sum(part.recipe.disk_bytes for part in parts) + GIB
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
     return {
         **_stoker_container(
-            "prepare", target, arguments.prepare_arguments(plan, out), mounts, {"HF_TOKEN": "hf-token"}
+            "prepare", target, arguments.prepare_arguments(target, out), mounts, {"HF_TOKEN": "hf-token"}
         ),
         "resources": {"requests": {"cpu": "1", **memory, **scratch}, "limits": memory},
     }
@@ -145,26 +156,27 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
             "failureThreshold": failures,
         }
 
-    plan = target.plan
-    args = arguments.attach_arguments(plan, SIDECAR_PORT) if sidecar else arguments.serve_arguments(plan)
-    secrets = {} if plan.job.settings.no_auth else {"STOKER_API_KEY": "api-key"}
-    secrets |= {"HF_TOKEN": "hf-token"} if plan.needs_code else {}
+    args = arguments.attach_arguments(target, SIDECAR_PORT) if sidecar else arguments.serve_arguments(target)
+    secrets = {} if target.settings.no_auth else {"STOKER_API_KEY": "api-key"}
+    secrets |= {"HF_TOKEN": "hf-token"} if any(plan.needs_code for plan in target.plans) else {}
+    # With no other replica to turn to, one model's restart must not cut the others off.
+    readiness = "/readyz?any" if len(target.plans) > 1 and target.replicas <= 1 else "/readyz"
     gateway_only = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
     return {
         **_stoker_container("server", target, args, mounts, secrets),
         "ports": [{"name": "http", "containerPort": arguments.PORT}],
         "resources": {"requests": {"cpu": "500m", **gateway_only}, "limits": gateway_only}
         if sidecar
-        else _engine_resources(plan),
-        "startupProbe": probe("/readyz", math.ceil(startup_seconds(plan) / PROBE_PERIOD)),
-        "readinessProbe": probe("/readyz", 1),
+        else _engine_resources(target),
+        "startupProbe": probe("/readyz", math.ceil(startup_seconds(target) / PROBE_PERIOD)),
+        "readinessProbe": probe(readiness, 1),
         # A dead engine is restarted by the launcher, which exits if that keeps failing.
         "livenessProbe": probe("/livez", 6),
         "lifecycle": {"preStop": {"sleep": {"seconds": ENDPOINT_REMOVAL}}},
     }
 
 
-def _sidecar(plan: Plan, launch: Launch, mounts: list[Json]) -> Json:
+def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
     # It listens on loopback, where the kubelet's own HTTP probes cannot reach.
     check = {
         "exec": {"command": ["curl", "-fsS", f"http://127.0.0.1:{SIDECAR_PORT}{launch.health}"]},
@@ -173,35 +185,39 @@ def _sidecar(plan: Plan, launch: Launch, mounts: list[Json]) -> Json:
     }
     variables = {**launch.env, "HOME": "/tmp", "HF_HOME": "/tmp/hub", "USER": "stoker"}
     return {
-        "name": plan.backend,
+        "name": target.plan.backend,
         "image": launch.command[0],
         "args": _literal(launch.command[1:]),
         "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "resources": _engine_resources(plan),
+        "resources": _engine_resources(target),
         "securityContext": RESTRICTED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {**mount, "readOnly": True} if mount["name"] == "cache" else mount for mount in mounts
         ],
-        "startupProbe": {**check, "failureThreshold": math.ceil(startup_seconds(plan) / 10)},
+        "startupProbe": {**check, "failureThreshold": math.ceil(startup_seconds(target) / 10)},
         "livenessProbe": {**check, "failureThreshold": 6},
         "lifecycle": {"preStop": {"sleep": {"seconds": ENDPOINT_REMOVAL + 1}}},
     }
 
 
-def _engine_resources(plan: Plan) -> Json:
-    resource, count = device_resource(plan), len(plan.setup.devices)
+def _engine_resources(target: Target) -> Json:
+    resource, count, cores = (
+        device_resource(target.plan),
+        len(target.accelerators),
+        target.joint.machine.cores,
+    )
     # Shared memory counts toward the limit.
-    needed = plan.memory.host + _shared_memory(plan) if resource else plan.memory.total
-    needed += plan.memory.total if plan.setup.device.integrated else 0
+    needed = sum(taken_by(plan)[HOST] for plan in target.plans) + (_shared_memory(target) if resource else 0)
     limits: Json = {"memory": _quantity(needed * MEMORY_MARGIN + LAUNCHER_MEMORY)}
     # On the CPU the limit sets the number of threads.
-    limits |= {resource: count} if resource else {"cpu": str(plan.job.machine.cores)}
-    return {"requests": {"cpu": str(min(2 * count, plan.job.machine.cores)), **limits}, "limits": limits}
+    limits |= {resource: count} if resource else {"cpu": str(cores)}
+    busy = sum(2 * len(plan.setup.devices) for plan in target.plans)
+    return {"requests": {"cpu": str(min(busy, cores)), **limits}, "limits": limits}
 
 
-def _shared_memory(plan: Plan) -> int:
-    return 64 * MIB if plan.setup.device.kind == "cpu" else GIB * len(plan.setup.devices)
+def _shared_memory(target: Target) -> int:
+    return GIB * len(target.accelerators) or 64 * MIB
 
 
 def _quantity(amount: float) -> str:

@@ -1,17 +1,30 @@
-"""What to deploy: the plan, and the choices that only a cluster has."""
+"""What to deploy: the plans, and the choices that only a cluster has."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.precision import Compromise
+from launcher.planning.shares import pool_of
+from launcher.planning.together import JointPlan, plan_together
+from launcher.settings import Settings
 
 LONGEST_NAME = 45  # controllers add suffixes, and a label ends at 63
 MOST_NODES = 16
+SYSTEM_FOLDERS = (
+    "/",
+    "/cache",
+    "/etc",
+    "/opt",
+    "/tmp",
+    "/usr",
+)  # A mount there would hide the pod's own files.
 OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 LABEL = re.compile(
     r"([a-z0-9.-]+/)?[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?=([A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?)?", re.A
@@ -20,7 +33,8 @@ LABEL = re.compile(
 
 @dataclass(frozen=True)
 class Target:
-    plan: Plan
+    joint: JointPlan
+    settings: Settings  # of the whole server
     image: str
     replicas: int = 1
     namespace: str | None = None
@@ -39,13 +53,48 @@ class Target:
                 )
 
     @property
+    def plans(self) -> tuple[Plan, ...]:
+        return self.joint.plans
+
+    @property
+    def plan(self) -> Plan:
+        """The one that decides the kind of pod: the first that is on an accelerator, if any is."""
+        return min(self.plans, key=lambda plan: plan.setup.device.kind == "cpu")
+
+    @property
+    def accelerators(self) -> list[str]:
+        """The pools of those that are used, in the order in which the pod numbers them."""
+        used = {pool_of(device) for plan in self.plans for device in plan.setup.devices}
+        return [pool for pool in map(pool_of, self.joint.machine.accelerators) if pool in used]
+
+    @property
     def name(self) -> str:
         """A DNS label for any model id."""
-        last = self.plan.name.rpartition("/")[2]
+        last = self.plans[0].name.rpartition("/")[2]
         name = re.sub(r"[^a-z0-9]+", "-", last.lower()).strip("-")
         name = name if name[:1].isalpha() else f"model-{name}".rstrip("-")
         is_distinct = len(name) <= LONGEST_NAME and last.isascii()
-        return name if is_distinct else f"{name[: LONGEST_NAME - 7].rstrip('-')}-{digest(self.plan.name)[:6]}"
+        return (
+            name
+            if is_distinct
+            else f"{name[: LONGEST_NAME - 7].rstrip('-')}-{digest(self.plans[0].name)[:6]}"
+        )
+
+    @property
+    def local_folders(self) -> list[Path]:
+        return [plan.model.origin.folder for plan in self.plans if not plan.model.origin.repo]
+
+    @property
+    def claimed_folder(self) -> str | None:
+        """Where --model-claim is mounted: the folder that holds all the models that are not on the Hub."""
+        if not self.local_folders:
+            return None
+        if (common := os.path.commonpath(self.local_folders)) in SYSTEM_FOLDERS:
+            message = (
+                f"--model-claim is mounted at one folder, and these models have only {common} in common."
+            )
+            raise usage_error(message, "Put them side by side, in a folder such as /models.")
+        return common
 
     @property
     def secret_name(self) -> str:
@@ -65,12 +114,16 @@ def parse_labels(pairs: list[str]) -> dict[str, str]:
     return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def plan_for_cluster(facts: Facts) -> Plan:
-    """A cluster has more nodes, and using them is better than giving up precision."""
-    if facts.machine.os != "linux":
+def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
+    if (machine := every[0].machine).os != "linux":
         raise usage_error(
-            f"The profile {facts.machine.name} is not a Linux machine.", "`serve profiles` lists others."
+            f"The profile {machine.name} is not a Linux machine.", "`serve profiles` lists others."
         )
+    return plan_together(every, settings) if len(every) > 1 else JointPlan(machine, (_spread(every[0]),))
+
+
+def _spread(facts: Facts) -> Plan:
+    """A cluster has more nodes, and using them is better than giving up precision."""
     try:
         single: Plan | StokerError = make_plan(facts)
     except StokerError as refusal:

@@ -4,6 +4,7 @@ import re
 import time
 import traceback
 import uuid
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -13,19 +14,23 @@ from launcher.gateway.access import OPEN_ROUTES, Access
 from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.errors import HttpError
-from launcher.gateway.proxy import PROXY, REQUEST_ID, EngineProxy
+from launcher.gateway.metrics import RequestCounts, render
+from launcher.gateway.routing import REQUEST_ID, ROUTED_TO, ROUTER, Router
 from launcher.gateway.streams import ClientGone
+from launcher.report import Reporter
 
 ACCESS = web.AppKey("access", Access)
+REPORTER = web.AppKey("reporter", Reporter)
+UNROUTED = web.AppKey("unrouted", RequestCounts)
 USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.A)
 CLIENT_CLOSED = 499
 
 routes = web.RouteTableDef()
 
 
-def make_app(proxy: EngineProxy, access: Access) -> web.Application:
+def make_app(router: Router, access: Access, reporter: Reporter) -> web.Application:
     app = web.Application(middlewares=[_track_request])
-    app[PROXY], app[ACCESS] = proxy, access
+    app[ROUTER], app[ACCESS], app[REPORTER], app[UNROUTED] = router, access, reporter, RequestCounts()
     app.add_routes([*routes, *dialects.ROUTES])
     app[responses.STORE] = ResponseStore()
     app.on_response_prepare.append(_add_headers)
@@ -40,16 +45,24 @@ async def alive(request: web.Request) -> web.Response:
 @routes.get("/readyz")
 @routes.get("/health")
 async def ready(request: web.Request) -> web.Response:
-    proxy = request.app[PROXY]
-    return web.json_response(
-        {"ok": proxy.is_ready, "stage": proxy.stage}, status=200 if proxy.is_ready else 503
-    )
+    """For every model; with ?model=NAME for that one, and with ?any for at least one."""
+    router = request.app[ROUTER]
+    proxies = [router.find(request.query["model"])] if "model" in request.query else router.proxies
+    # The one that decides: the first that is not ready, or for ?any the first that is.
+    deciding = (max if "any" in request.query else min)(proxies, key=lambda proxy: proxy.is_ready)
+    document: dict[str, Any] = {"ok": deciding.is_ready, "stage": deciding.stage}
+    if len(proxies) > 1:
+        document["models"] = {proxy.name: {"ok": proxy.is_ready, "stage": proxy.stage} for proxy in proxies}
+    return web.json_response(document, status=200 if deciding.is_ready else 503)
 
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
-    proxy = request.app[PROXY]
-    page = proxy.metrics.render(proxy.is_ready, proxy.reporter.durations)
+    proxies = request.app[ROUTER].proxies
+    for proxy in proxies:
+        proxy.metrics.describe_state(proxy.is_ready, proxy.is_loaded, proxy.reporter.durations)
+    parts = [({"model": proxy.name} if len(proxies) > 1 else {}, proxy.metrics) for proxy in proxies]
+    page = render([*parts, ({}, request.app[UNROUTED])])
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
@@ -57,7 +70,7 @@ async def metrics(request: web.Request) -> web.Response:
 async def _track_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     offered = request.headers.get("X-Request-Id", "")
     request[REQUEST_ID] = offered if USABLE_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
-    proxy, started, status = request.app[PROXY], time.monotonic(), CLIENT_CLOSED
+    started, status = time.monotonic(), CLIENT_CLOSED
     try:
         response = await _handle(request, handler)
         status = response.status
@@ -66,8 +79,10 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
         if request.path not in OPEN_ROUTES:
             resource = request.match_info.route.resource
             route = resource.canonical if resource else "other"
-            proxy.metrics.requests.labels(route, status).inc()
-            proxy.reporter.request(request[REQUEST_ID], route, status, time.monotonic() - started)
+            is_routed = ROUTED_TO in request and len(request.app[ROUTER].proxies) > 1
+            counts = request[ROUTED_TO].metrics if is_routed else request.app[UNROUTED]
+            counts.requests.labels(route, status).inc()
+            request.app[REPORTER].request(request[REQUEST_ID], route, status, time.monotonic() - started)
 
 
 async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -81,7 +96,7 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
     except (ClientGone, ConnectionError):
         return web.Response(status=CLIENT_CLOSED)
     except Exception:
-        request.app[PROXY].reporter.warn(f"A request failed inside Stoker:\n{traceback.format_exc()}")
+        request.app[REPORTER].warn(f"A request failed inside Stoker:\n{traceback.format_exc()}")
         error = HttpError(500, "The request failed inside Stoker; its log has the details.")
     return dialects.error_response(request.path, error)
 

@@ -1,22 +1,33 @@
 """What /metrics reports."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, Metric, generate_latest
 
 from launcher.gateway.upstream import Traffic
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-PLAN_LABELS = ("backend", "device", "devices", "dtype", "quantization", "context")
+PLAN_LABELS = ("backend", "device", "devices", "dtype", "quantization", "context", "task")
 
 
-class Metrics:
+class RequestCounts:
+    """All that is known of requests that reach no model."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._ours: dict[str, Any] = {"namespace": "stoker", "registry": self.registry}
+        self.requests = Counter("requests", "Requests answered.", ("route", "status"), **self._ours)
+
+
+class Metrics(RequestCounts):
+    """Of one model."""
+
     def __init__(self, traffic: Traffic) -> None:
-        self._registry = CollectorRegistry()
-        ours: dict[str, Any] = {"namespace": "stoker", "registry": self._registry}
-        self.requests = Counter("requests", "Requests answered.", ("route", "status"), **ours)
+        super().__init__()
+        ours = self._ours
         self.duration = Histogram(
             "request_duration_seconds", "Time to answer a generation.", buckets=SECONDS, **ours
         )
@@ -26,7 +37,8 @@ class Metrics:
         )
         self._prompt = Counter("prompt_tokens", "Tokens read, as the engine counts them.", **ours)
         self._generated = Counter("generated_tokens", "Tokens written, as the engine counts them.", **ours)
-        self._ready = Gauge("ready", "1 while the engine generates.", **ours)
+        self._ready = Gauge("ready", "1 while the model takes requests.", **ours)
+        self._loaded = Gauge("loaded", "1 while the model is in memory.", **ours)
         self._stages = Gauge(
             "stage_duration_seconds", "How long each stage of the start took.", ("stage",), **ours
         )
@@ -48,8 +60,29 @@ class Metrics:
     def describe_plan(self, name: str, plan: Mapping[str, Any]) -> None:
         self._plan.info({"model": name, **{label: str(plan.get(label) or "") for label in PLAN_LABELS}})
 
-    def render(self, is_ready: bool, durations: Mapping[str, float]) -> bytes:
+    def describe_state(self, is_ready: bool, is_loaded: bool, durations: Mapping[str, float]) -> None:
         self._ready.set(is_ready)
+        self._loaded.set(is_loaded)
         for stage, seconds in dict(durations).items():
             self._stages.labels(stage).set(seconds)
-        return generate_latest(self._registry)
+
+
+@dataclass
+class _Merged:
+    """Prometheus wants all the samples of a metric together, whichever model they are of."""
+
+    parts: Iterable[tuple[Mapping[str, str], RequestCounts]]
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for labels, metrics in self.parts:
+            for family in metrics.registry.collect():
+                samples = [each._replace(labels={**each.labels, **labels}) for each in family.samples]
+                family.samples = []
+                families.setdefault(family.name, family).samples += samples
+        return iter(families.values())
+
+
+def render(parts: Iterable[tuple[Mapping[str, str], RequestCounts]]) -> bytes:
+    """Each part comes with the labels that tell it from the others."""
+    return generate_latest(_Merged(parts))

@@ -1,32 +1,27 @@
-"""The state that all routes share, and the way in for every request to the engine."""
+"""One model as the gateway sees it: its state, its queue, and the way to its engine."""
 
+import asyncio
+import threading
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aiohttp import web
-
 from launcher.backend import Api
 from launcher.gateway.adapt import adapt
-from launcher.gateway.body import read_body
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import HttpError
 from launcher.gateway.generator import Generator
-from launcher.gateway.limits import LARGEST_BODY, largest_body
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.request import Request, read_request
 from launcher.gateway.upstream import Traffic, Upstream
 from launcher.settings import Task
-from launcher.units import KIB, MIB
 from launcher.workspace import Workspace
 
 ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 SHORTEST_QUEUE = 256
 WAITING_FOR_EACH_RUNNING = 4
-SMALL_BODY = 512 * KIB  # always has room
-BODY_BYTES_FOR_EACH_RUNNING = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -45,27 +40,40 @@ class Exchange:
         return adapt(replace(request, id=self.request_id), upstream, self.proxy.apis)
 
     def require_task(self, task: Task) -> None:
-        if (its := self.generator.upstream.task) != task:
-            message = f"The task of {self.proxy.name} is to {its}, not to {task}: use {ROUTES[its]}."
-            raise HttpError(400, message, "wrong_task", "model")
+        self.proxy.require_task(task)
 
 
 class EngineProxy:
+    """Its coroutines run on the gateway's thread. Other threads only read it, and wait on `wanted`."""
+
     def __init__(self, name: str, apis: Mapping[str, Api], workspace: Workspace) -> None:
         self.name, self.apis, self.reporter = name, apis, workspace.reporter
         self.concurrency, self.may_fetch = workspace.settings.concurrency, workspace.settings.allow_image_urls
+        self.task: Task | None = None  # until the model's files are read
         self.traffic = Traffic()
         self.metrics = Metrics(self.traffic)
         self.created = int(time.time())
         self.plan: Mapping[str, Any] = {}
+        self.upstream: Upstream | None = None  # of the latest start, even if that engine has ended
         self.is_draining = False
+        self.wanted = threading.Event()  # a request waits for the unloaded model
         self._generator: Generator | None = None
-        self._body_bytes = 0
-        self._has_failed = False
+        self._loading: asyncio.Event | None = None  # while it is unloaded; set when the reload has ended
+        self._failure: str | None = None
+        self._last_used = time.monotonic()
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._generator is not None
 
     @property
     def is_ready(self) -> bool:
-        return self._generator is not None and not self.is_draining
+        """A request will be answered, though perhaps only after a reload."""
+        return (self.is_loaded or self._loading is not None) and not self.is_draining
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.traffic.in_flight else time.monotonic() - self._last_used
 
     @property
     def queue_limit(self) -> int:
@@ -74,53 +82,75 @@ class EngineProxy:
 
     @property
     def stage(self) -> str:
-        if self.is_draining or self.is_ready:
+        if self.is_draining or self.is_loaded:
             return "stopping" if self.is_draining else "ready"
         if current := self.reporter.current:
             return current.name
-        return "restart" if self._has_failed else "plan"
+        return "unloaded" if self._loading else "restart" if self._failure else "plan"
 
-    def generator(self) -> Generator:
-        if self._generator is None or self.is_draining:
-            doing = self.reporter.current.title if self.reporter.current else self.stage
-            raise HttpError(503, f"The server is not ready: {doing}.", "not_ready")
+    def require_ready(self) -> Upstream:
+        """Returns what is known of the engine, and does not load it."""
+        if not self.is_ready or not self.upstream:
+            raise self._not_ready()
+        return self.upstream
+
+    async def generator(self) -> Generator:
+        if self._loading:
+            self.wanted.set()
+            await self._loading.wait()
+        if self._generator is None:
+            raise self._not_ready()
         return self._generator
 
+    def require_task(self, task: Task) -> None:
+        if self.upstream and not self.upstream.serves(task):
+            its = self.upstream.task
+            message = f"The task of {self.name} is to {its}, not to {task}: use {ROUTES[its]}."
+            raise HttpError(400, message, "wrong_task", "model")
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        if self.traffic.in_flight >= self.concurrency + self.queue_limit:
+            raise HttpError(429, f"The queue of {self.queue_limit} requests is full.", "overloaded")
+        started = time.monotonic()
+        self.traffic.in_flight += 1
+        try:
+            yield
+        finally:
+            self._last_used = time.monotonic()
+            self.traffic.in_flight -= 1
+            self.metrics.duration.observe(self._last_used - started)
+
     async def open(self, upstream: Upstream, plan: Mapping[str, Any]) -> None:
-        if self.plan:
+        if self._failure:
             self.metrics.restarts.inc()
         client = EngineClient(upstream, self.traffic)
-        self._generator, self.plan = Generator(self.name, client, plan, self.apis, self.metrics), plan
-        self.concurrency = self._generator.slots or self.concurrency
+        self._generator = Generator(self.name, client, plan, self.apis, self.metrics)
+        self.plan, self.upstream, self.task, self._failure = plan, upstream, upstream.task, None
+        self.concurrency, self._last_used = self._generator.slots or self.concurrency, time.monotonic()
         self.metrics.describe_plan(self.name, plan)
+        self._end_loading()
 
     async def close(self, failure: str) -> None:
-        generator, self._generator, self._has_failed = self._generator, None, True
+        generator, self._generator, self._failure = self._generator, None, failure
+        self._end_loading()
         if generator:
             await generator.client.close(failure)
 
-    @asynccontextmanager
-    async def exchange(self, request: web.Request) -> AsyncIterator[Exchange]:
-        generator, started, held = self.generator(), time.monotonic(), 0
-        if self.traffic.in_flight >= self.concurrency + self.queue_limit:
-            raise HttpError(429, f"The queue of {self.queue_limit} requests is full.", "overloaded")
+    async def unload(self) -> bool:
+        """False if a request has come meanwhile."""
+        if self.traffic.in_flight or not self._generator:
+            return False
+        generator, self._generator, self._loading = self._generator, None, asyncio.Event()
+        self.wanted.clear()
+        await generator.client.close("It was unloaded.")
+        return True
 
-        def hold(size: int) -> None:
-            nonlocal held
-            self._body_bytes, held = self._body_bytes + size - held, size
-            room = max(LARGEST_BODY, BODY_BYTES_FOR_EACH_RUNNING * self.concurrency)
-            if size > SMALL_BODY and self._body_bytes > room and self._body_bytes > size:
-                raise HttpError(429, "Too many large requests are waiting.", "overloaded")
+    def _end_loading(self) -> None:
+        loading, self._loading = self._loading, None
+        if loading:
+            loading.set()
 
-        self.traffic.in_flight += 1
-        try:
-            body = await read_body(request, largest_body(generator.upstream), hold)
-            yield Exchange(body, generator, self, request[REQUEST_ID])
-        finally:
-            self._body_bytes -= held
-            self.traffic.in_flight -= 1
-            self.metrics.duration.observe(time.monotonic() - started)
-
-
-PROXY = web.AppKey("proxy", EngineProxy)
-REQUEST_ID = web.RequestKey("request_id", str)
+    def _not_ready(self) -> HttpError:
+        doing = self.reporter.current.title if self.reporter.current else self.stage
+        return HttpError(503, f"{self.name} is not ready: {doing}.", "not_ready")

@@ -1,18 +1,99 @@
 """Finds the model that a request is for."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
-from launcher.gateway.proxy import PROXY, Exchange
+from launcher.gateway.body import read_body
+from launcher.gateway.errors import HttpError
+from launcher.gateway.limits import LARGEST_BODY, largest_body
+from launcher.gateway.proxy import EngineProxy, Exchange
 from launcher.settings import Task
+from launcher.units import KIB, MIB
+
+SMALL_BODY = 512 * KIB  # always has room
+BODY_BYTES_FOR_EACH_RUNNING = 4 * MIB
+NO_NAMES = (None, "", "tgi")  # TGI's clients send that word in place of a name.
+
+
+class Router:
+    def __init__(self, proxies: Sequence[EngineProxy]) -> None:
+        self.proxies = proxies
+        self.unrouted = 0  # requests whose body, which names the model, is still arriving
+        self._body_bytes = 0
+
+    @property
+    def in_flight(self) -> int:
+        return self.unrouted + sum(proxy.traffic.in_flight for proxy in self.proxies)
+
+    def find(self, name: object, task: Task | None = None) -> EngineProxy:
+        """With one model, any name reaches it. With no name, the task may be enough."""
+        if len(self.proxies) == 1:
+            return self.proxies[0]
+        known = ", ".join(proxy.name for proxy in self.proxies)
+        if name in NO_NAMES:
+            if len(suited := [proxy for proxy in self.proxies if task and proxy.task == task]) == 1:
+                return suited[0]
+            if any(proxy.task is None for proxy in self.proxies):
+                raise HttpError(503, "The server is not ready: plan.", "not_ready")
+            raise HttpError(400, f"Say which `model` this is for: {known}.", "model_required", "model")
+        for spell in (str, str.casefold, _without_owner):
+            if len(found := [each for each in self.proxies if spell(each.name) == spell(str(name))]) == 1:
+                return found[0]
+        message = f"There is no model {str(name)[:200]!r} here. This server has: {known}."
+        raise HttpError(404, message, "model_not_found", "model")
+
+    @contextmanager
+    def room_for_a_body(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that is told the body's size so far, and refuses if large ones fill the memory."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self._body_bytes, held = self._body_bytes + size - held, size
+            if size > SMALL_BODY and self._body_bytes > size:
+                running = sum(proxy.concurrency for proxy in self.proxies)
+                if self._body_bytes > max(LARGEST_BODY, BODY_BYTES_FOR_EACH_RUNNING * running):
+                    raise HttpError(429, "Too many large requests are waiting.", "overloaded")
+
+        try:
+            yield hold
+        finally:
+            self._body_bytes -= held
+
+    async def read_unrouted(self, request: web.Request, hold: Callable[[int], None]) -> dict[str, object]:
+        if self.unrouted >= sum(proxy.queue_limit for proxy in self.proxies):
+            raise HttpError(429, "Too many requests are arriving at once.", "overloaded")
+        limits = [largest_body(each.upstream) if each.upstream else LARGEST_BODY for each in self.proxies]
+        self.unrouted += 1
+        try:
+            return await read_body(request, max(limits), hold)
+        finally:
+            self.unrouted -= 1
+
+
+ROUTER = web.AppKey("router", Router)
+REQUEST_ID = web.RequestKey("request_id", str)
+ROUTED_TO = web.RequestKey("routed_to", EngineProxy)
 
 
 @asynccontextmanager
 async def exchange_for(request: web.Request, task: Task | None = "generate") -> AsyncIterator[Exchange]:
     """With no task, the route is for every model."""
-    async with request.app[PROXY].exchange(request) as exchange:
+    router = request.app[ROUTER]
+    with router.room_for_a_body() as hold:
+        # With one model, a request is refused before its body costs anything.
+        body = await router.read_unrouted(request, hold) if len(router.proxies) > 1 else None
+        request[ROUTED_TO] = proxy = router.find(body.get("model") if body else None, task)
+        upstream = proxy.require_ready()
         if task:
-            exchange.require_task(task)
-        yield exchange
+            proxy.require_task(task)
+        with proxy.place_in_queue():
+            if body is None:
+                body = await read_body(request, largest_body(upstream), hold)
+            yield Exchange(body, await proxy.generator(), proxy, request[REQUEST_ID])
+
+
+def _without_owner(name: str) -> str:
+    return name.casefold().rstrip("/").rpartition("/")[2]

@@ -7,35 +7,37 @@ import resource
 import socket
 import threading
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import uvloop
 from aiohttp import web
 
-from launcher.backend import Api
 from launcher.errors import StokerError, usage_error
 from launcher.gateway.access import Access, is_loopback
 from launcher.gateway.app import make_app
 from launcher.gateway.proxy import EngineProxy
+from launcher.gateway.routing import Router
 from launcher.gateway.upstream import Upstream
 from launcher.workspace import Workspace
 
 OPEN_FILES = 65536
 IDLE_CONNECTION_SECONDS = 75
 
+T = TypeVar("T")
+
 # It logs a traceback for every malformed request.
 logging.getLogger("aiohttp").addHandler(logging.NullHandler())
 
 
 class Gateway:
-    def __init__(self, name: str, apis: Mapping[str, Api], workspace: Workspace) -> None:
+    """Its methods are for other threads than its own."""
+
+    def __init__(self, proxies: Sequence[EngineProxy], workspace: Workspace) -> None:
         settings = workspace.settings
-        self.name, self.apis, self._workspace = name, apis, workspace
-        self._proxy = EngineProxy(name, apis, workspace)
-        self.traffic = self._proxy.traffic
+        self._router, self._workspace = Router(proxies), workspace
         key, family, address = settings.key(), *_resolve(settings.host, settings.port)
         is_private = is_loopback(address[0])
         if not is_private and not key and not settings.no_auth:
@@ -44,7 +46,8 @@ class Gateway:
         self._socket = _listen(family, address)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
-        app = make_app(self._proxy, Access(key, settings.allow_origin, settings.host if is_private else None))
+        access = Access(key, settings.allow_origin, settings.host if is_private else None)
+        app = make_app(self._router, access, workspace.reporter)
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -63,36 +66,45 @@ class Gateway:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close("The server is stopping.")
+        self._close_all()
         self._run(self._runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def rename(self, name: str) -> None:
-        self.name = self._proxy.name = name
+    @property
+    def has_several_models(self) -> bool:
+        return len(self._router.proxies) > 1
 
-    def open(self, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
-        self._proxy.metrics.sanity.info({"sanity": sanity})
-        self._run(self._proxy.open(upstream, plan))
+    def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
+        proxy.metrics.sanity.info({"sanity": sanity})
+        self._run(proxy.open(upstream, plan))
 
-    def close(self, failure: str) -> None:
-        self._run(self._proxy.close(failure))
+    def close(self, proxy: EngineProxy, failure: str) -> None:
+        self._run(proxy.close(failure))
+
+    def unload(self, proxy: EngineProxy) -> bool:
+        return self._run(proxy.unload())
 
     def drain(self) -> None:
         """Refuse new requests, and give the running ones --drain-timeout to finish."""
-        self._proxy.is_draining = True
-        if self.traffic.in_flight:
-            title = f"Finishing {self.traffic.in_flight} requests (Ctrl-C again stops at once)"
+        for proxy in self._router.proxies:
+            proxy.is_draining = True
+        if self._router.in_flight:
+            title = f"Finishing {self._router.in_flight} requests (Ctrl-C again stops at once)"
             with self._workspace.reporter.stage("drain", title) as stage:
-                while self.traffic.in_flight and stage.elapsed < self._workspace.settings.drain_timeout:
+                while self._router.in_flight and stage.elapsed < self._workspace.settings.drain_timeout:
                     time.sleep(0.02)
-        self.close("The server is stopping.")
+        self._close_all()
+
+    def _close_all(self) -> None:
+        for proxy in self._router.proxies:
+            self.close(proxy, "The server is stopping.")
 
     async def _start(self) -> None:
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, backlog=socket.SOMAXCONN).start()
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=30)
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=30)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 
 from launcher.flags import options
 from launcher.settings import DEADLINES, SERVING, Settings
@@ -9,9 +10,11 @@ from launcher.settings import DEADLINES, SERVING, Settings
 SECRET = re.compile(r"(--[\w-]*(?:api.?keys?|(?:hf|auth).token|secret|password)[ =])(?:'[^']*'|\S)+")
 
 
-def command_line(model: str, settings: Settings) -> str:
-    flags, verb = settings.flags(), ["run"] if model.isalpha() else []  # A bare word may be a command's name.
+def command_line(model: str | Sequence[str], settings: Settings) -> str:
+    models = [model] if isinstance(model, str) else model
+    flags = settings.flags()
+    verb = ["run"] if models and models[0].isalpha() else []  # A bare word may be a command's name.
     if settings.profile or (settings.nodes > 1 and settings.node_rank is None):
         flags, verb = {k: v for k, v in flags.items() if k not in (*SERVING, *DEADLINES)}, ["plan"]
     engine_args = ("--", *settings.engine_args) if settings.engine_args else ()
-    return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, model, *options(**flags), *engine_args]))
+    return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, *models, *options(**flags), *engine_args]))

@@ -1,5 +1,7 @@
 """Gathers the facts that planning starts from."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -17,7 +19,8 @@ from launcher.models.hub_cache import hub_cache
 from launcher.models.inspect import inspect_model
 from launcher.models.model import Model
 from launcher.models.reference import parse_reference
-from launcher.planning import past_starts, published, replacements
+from launcher.planning import past_starts, published, replacements, shares
+from launcher.planning.model_list import ListedModel
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
 from launcher.settings import Settings
@@ -53,8 +56,26 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     return with_lessons(facts) if is_here else facts
 
 
+def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
+    if len(listed) <= 1:
+        return [gather_facts(each.model, each.settings, to_run=to_run) for each in listed]
+
+    def start(each: ListedModel, settings: Settings) -> "Future[Facts]":
+        return in_background(partial(gather_facts, each.model, settings, to_run=to_run))
+
+    # A model's task decides which settings are for it, and is known only once its files are read.
+    first = [future.result() for future in [start(each, each.beside_a_generator) for each in listed]]
+    generates = [facts.models[0].task == "generate" for facts in first]
+    again = {
+        index: start(each, each.settings)
+        for index, each in enumerate(listed)
+        if (generates[index] or not any(generates)) and each.has_generator_settings
+    }
+    return [again[index].result() if index in again else facts for index, facts in enumerate(first)]
+
+
 def with_machine_as_it_is_now(facts: Facts) -> Facts:
-    return with_lessons(replace(facts, machine=find_machine(facts.settings)))
+    return with_lessons(replace(facts, machine=shares.limited(find_machine(facts.settings), facts.share)))
 
 
 def with_lessons(facts: Facts) -> Facts:

@@ -24,7 +24,7 @@ from launcher.models.model import Model
 from launcher.planning.past_starts import Lesson
 from launcher.planning.recipe import Recipe
 from launcher.planning.speed import Speed
-from launcher.settings import Settings
+from launcher.settings import Settings, Task
 
 SCHEMA = 1
 LEAST_HIDDEN_SHARE = 2 / 3  # of an install's time, which a download must cover
@@ -69,6 +69,11 @@ class Facts:
     draft: Model | None = None  # the one that --draft names
     share: Mapping[str, int] = field(default_factory=dict)  # among several models: see shares.py
 
+    @property
+    def name(self) -> str:
+        """What clients call the model."""
+        return self.settings.name or self.replaces or self.models[0].origin.name
+
     def with_settings(self, **values: object) -> "Facts":
         return replace(self, settings=self.settings.changed(**values))
 
@@ -108,6 +113,10 @@ class Plan:
         return self.job.settings.name or self.model.origin.name
 
     @property
+    def task(self) -> Task:
+        return self.model.task
+
+    @property
     def available(self) -> int:
         return min(device.memory_free for device in self.setup.devices)
 
@@ -121,6 +130,11 @@ class Plan:
         """For each weight, as it is served."""
         stored = self.model.weights.quantization
         return int(self.setup.quantize[0]) if self.setup.quantize else stored.bits if stored else 16
+
+    @property
+    def lacks(self) -> list[str]:
+        """The ways to shape a generation that the engine cannot honour."""
+        return sorted(self.engine.api.missing) if self.task == "generate" else []
 
     @property
     def model_folder(self) -> Path:
@@ -170,6 +184,9 @@ class Plan:
 
     def describe_capacity(self) -> str:
         setup = self.setup
+        if self.model.pooling:
+            batch = setup.batch_tokens or setup.context
+            return f"batches of up to {batch} tokens, from up to {setup.concurrency} requests"
         requests = (
             f"{setup.concurrency} requests at once share" if setup.concurrency > 1 else "one request has"
         )
@@ -195,12 +212,12 @@ class Plan:
         return self.launch(Site(environment, self.model_folder, self.name, 49152, "", home / "run" / "ID"))
 
     def to_json(self) -> dict[str, Any]:
-        memory, setup, needs = self.memory, self.setup, self.support.needs
+        memory, setup, needs, pooling = self.memory, self.setup, self.support.needs, self.model.pooling
         return {
             "ok": True,
             "schema": SCHEMA,
             "name": self.name,
-            "task": self.model.task,
+            "task": self.task,
             "backend": self.backend,
             "reason": self.reason,
             "device": setup.device.kind,
@@ -210,7 +227,9 @@ class Plan:
             "quantization": self.quantization,
             "context": setup.context,
             "concurrency": setup.concurrency,
-            "cache_tokens": setup.cache_tokens,
+            "cache_tokens": 0 if pooling else setup.cache_tokens,
+            "batch_tokens": setup.batch_tokens,
+            "dimensions": pooling.dimensions if pooling and self.task == "embed" else None,
             "data_parallel": setup.copies,
             "pipeline_parallel": setup.stages,
             "speed": self.speed and asdict(self.speed),
@@ -227,7 +246,7 @@ class Plan:
             "install": [{"what": needs.summary, "bytes": needs.disk_bytes} for needs in self.to_install],
             "pins": list(needs.all_pins) if isinstance(needs, PythonNeeds) else [],
             "download_bytes": self.download_bytes,
-            "lacks": sorted(self.engine.api.missing),
+            "lacks": self.lacks,
             "fallbacks": list(self.fallbacks),
             "model": self.model.to_json(),
             "memory": {

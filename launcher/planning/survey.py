@@ -1,22 +1,29 @@
-"""The facts for one model on every built-in machine, with the Hub asked only once."""
+"""The facts for some models on every built-in machine, with the Hub asked only once."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.models.descendants import find_quantizations
 from launcher.planning import published, replacements
-from launcher.planning.gather import gather_facts
+from launcher.planning.gather import gather_each
+from launcher.planning.model_list import ListedModel
 from launcher.planning.plan import Facts
-from launcher.settings import Settings
 
 
-def facts_for_every_profile(model: str, settings: Settings) -> list[Facts]:
-    """Machines with the least accelerator memory come first."""
+def facts_for_every_profile(listed: Sequence[ListedModel]) -> list[tuple[Facts, ...]]:
+    """For each machine, those of each model. Machines with the least accelerator memory come first."""
     # By path, since a file in the working folder may have a profile's name.
     paths = built_in()
     machines = sorted((load_profile(str(path)) for path in paths.values()), key=accelerator_memory)
-    first = gather_facts(model, settings.changed(profile=str(paths[machines[0].name])), to_run=False)
+    profile = str(paths[machines[0].name])
+    on_the_first = gather_each([each.changed(profile=profile) for each in listed], to_run=False)
+    return list(zip(*(_on_each(machines, facts) for facts in on_the_first), strict=True))
+
+
+def _on_each(machines: list[Machine], first: Facts) -> list[Facts]:
+    settings = first.settings
     every = [
         replace(first, machine=machine, settings=settings.changed(profile=machine.name), published=())
         for machine in machines

@@ -1,64 +1,76 @@
 """Serving an engine that somebody else started, such as another container of the pod."""
 
 import os
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 from urllib.parse import urlsplit
 
 from launcher.backend import Api
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during, suggest, usage_error
+from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
 from launcher.server import readiness, sanity
-from launcher.server.supervisor import Ready
+from launcher.server.life import ModelLife, Ready
 from launcher.workspace import Workspace
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"
 MISSED_CHECKS = 3
+FOR_OUR_OWN_ENGINES = ("draft", "base", "chat_template", "idle_unload")
 TOKENIZER = "tokenizer.json"
 # An engine that has not said what it is might ignore a constraint.
 UNKNOWN_API = Api(extensions=frozenset({"chat_template_kwargs"}), reads_named_tool=False)
 
 
-def attach(model: str, gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], None]) -> NoReturn:
+class Attachment(ModelLife):
     """We cannot watch its process, so --start-timeout is the only deadline."""
-    url = _checked_url(workspace.settings.attach or "")
-    backend = workspace.settings.backend
-    if backend and backend not in gateway.apis:
-        raise usage_error(f"There is no engine called {backend}.", suggest(backend, gateway.apis))
-    expected = Upstream(
-        url,
-        os.environ.get(KEY_VARIABLE, ""),
-        "/v1/models",
-        gateway.name,
-        backend or "the engine",
-        gateway.apis[backend] if backend else UNKNOWN_API,
-        context=workspace.settings.context,
-        tokenizer=_tokenizer_file(model),
-    )
-    while True:
-        upstream, doubt = _await_ready(expected, {} if backend else gateway.apis, workspace)
-        if doubt and workspace.settings.strict:
-            raise doubt
-        ready = Ready(None, None, None, doubt)
-        gateway.open(upstream, {"backend": upstream.backend, "context": upstream.context}, ready.sanity)
-        try:
-            on_ready(ready)
-            missed = 0
-            while missed < MISSED_CHECKS:
-                answers = gateway.traffic.answers
-                time.sleep(1)
-                is_alive = readiness.is_healthy(upstream, 10) or gateway.traffic.answers != answers
-                missed = 0 if is_alive else missed + 1
-        except KeyboardInterrupt:
-            gateway.drain()
-            raise
-        gateway.close(f"{url} stopped answering.")
-        workspace.reporter.warn(f"{url} stopped answering.")
+
+    def __init__(self, model: str, proxy: EngineProxy, gateway: Gateway, workspace: Workspace) -> None:
+        super().__init__(proxy, gateway, workspace)
+        settings, backend = workspace.settings, workspace.settings.backend
+        if backend and backend not in proxy.apis:
+            raise usage_error(f"There is no engine called {backend}.", suggest(backend, proxy.apis))
+        for key in FOR_OUR_OWN_ENGINES:
+            if getattr(settings, key):
+                flag = f"--{key.replace('_', '-')}"
+                message = f"{flag} is for an engine that Stoker starts, and --attach names one that runs."
+                raise usage_error(message, f"Set that engine up yourself, and leave out {flag}.")
+        proxy.task = settings.task or "generate"
+        self._expected = Upstream(
+            _checked_url(settings.attach or ""),
+            os.environ.get(KEY_VARIABLE, ""),
+            "/v1/models",
+            proxy.name,
+            backend or "the engine",
+            proxy.apis[backend] if backend else UNKNOWN_API,
+            context=settings.context,
+            tokenizer=_tokenizer_file(model),
+            task=proxy.task,
+        )
+
+    def run(self) -> None:
+        settings = self.workspace.settings
+        while True:
+            apis = {} if settings.backend else self.proxy.apis
+            upstream, doubt = _await_ready(self._expected, apis, self.workspace)
+            if doubt and settings.strict:
+                raise doubt
+            described = {"backend": upstream.backend, "context": upstream.context, "task": upstream.task}
+            self._open(Ready(None, None, None, doubt), upstream, described)
+            self._watch(upstream)
+            self.gateway.close(self.proxy, f"{upstream.url} stopped answering.")
+            self.workspace.reporter.warn(f"{upstream.url} stopped answering.")
+            self._become("restarting")
+
+    def _watch(self, upstream: Upstream) -> None:
+        missed, traffic = 0, self.proxy.traffic
+        while missed < MISSED_CHECKS:
+            answers = traffic.answers
+            self.workspace.pause(1)
+            is_alive = readiness.is_healthy(upstream, 10) or traffic.answers != answers
+            missed = 0 if is_alive else missed + 1
 
 
 @during("start")
@@ -72,7 +84,7 @@ def _await_ready(
                 message = f"Nothing answered at {upstream.url} in {limit:g} s."
                 fix = f"Check the engine's own log, and set {KEY_VARIABLE} if it needs a key."
                 raise StokerError("start-timeout", message, fix)
-            time.sleep(0.25)
+            workspace.pause(0.25)
         try:
             doubts = sanity.find_doubts(found, max(1, limit - stage.elapsed), needs_chat=False)
         except sanity.NotSane as failure:

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
 from contextlib import ExitStack, contextmanager, suppress
@@ -65,7 +65,7 @@ class Engine:
         self.plan = plan
         self.doubt: StokerError | None = None  # what it failed at in the sanity check
         self._builder = builder
-        self._settings, self._reporter = workspace.settings, workspace.reporter
+        self._workspace, self._settings, self._reporter = workspace, workspace.settings, workspace.reporter
         self._launch = launch = plan.launch(site)
         self._stacks = StackDumper(site.scratch / "stacks")
         self._locks = LockWatch(builds, workspace, self._stacks, builder)
@@ -107,13 +107,13 @@ class Engine:
             message = f"{self.plan.name} runs on {self.plan.backend}, but it may write nonsense."
             self.doubt = sanity.doubtful(message, doubts, log=str(self.process.log))
 
-    def watch(self, traffic: Traffic) -> StokerError:
-        """Returns when the engine has died, or has stopped working on what it was asked."""
+    def watch(self, traffic: Traffic, is_done: Callable[[], bool]) -> StokerError | None:
+        """Returns the failure if the engine dies, or stops working on what it was asked, before `is_done`."""
         clock, unanswered, unhealthy, answers = Stopwatch(), 0.0, 0.0, traffic.answers
         health = probe.in_background(self._poll_health_while_serving)
         try:
-            while True:
-                time.sleep(0.25)
+            while not is_done():
+                self._workspace.pause(0.25)
                 self._require_alive(wait=0)
                 lap = clock.lap()
                 unanswered, unhealthy = unanswered + lap, unhealthy + lap
@@ -137,6 +137,7 @@ class Engine:
                     raise self._stuck(f"was busy for {silent_seconds:.0f} s without an answer", "stalled")
         except StokerError as error:
             return error
+        return None
 
     def resident_bytes(self) -> int:
         total = 0
@@ -149,6 +150,7 @@ class Engine:
         while True:
             with suppress(NoAnswer):
                 work.exception(0.1)
+            self._workspace.raise_if_cancelled()
             self._require_alive(wait=0)
             self._watchdog.tick(self.process)
             stage.detail = "compiling kernels" if self._watchdog.is_building else doing
@@ -233,6 +235,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         tokenizer=site.model / "tokenizer.json",
         task=plan.model.task,
         pooling=plan.model.pooling,
+        is_encoder_decoder=plan.model.is_encoder_decoder,
     )
 
 

@@ -15,9 +15,9 @@ from launcher.units import GIB, size
 MOST_EXCESS = 4 * GIB  # More is likely another program's, which started meanwhile.
 
 
-def note_start(engine: Engine) -> str:
+def note_start(engine: Engine, is_alone: bool) -> str:
     """Returns a line for the user. An idle engine is below its peak, so only an excess is learned."""
-    plan, measured = engine.plan, _measure(engine)
+    plan, measured = engine.plan, _measure(engine, is_alone)
     estimate = plan.memory.total - plan.lesson.unpredicted_bytes
     if measured > 0:
         excess = max(0, measured - estimate - (plan.memory.host if plan.setup.device.kind == "mps" else 0))
@@ -36,9 +36,11 @@ def _remember(plan: Plan, lesson: Lesson) -> None:
     past_starts.remember(plan.job.settings.home, plan.model, plan.job.machine, plan.backend, lesson)
 
 
-def _measure(engine: Engine) -> int:
+def _measure(engine: Engine, is_alone: bool) -> int:
     plan = engine.plan
     if plan.setup.device.kind in ("cpu", "mps"):
         return engine.resident_bytes()
+    if not is_alone:  # A card's free memory does not say which model took the rest.
+        return 0
     free = {card.selector: card.memory_free for card in detect_accelerators(plan.job.machine).accelerators}
     return max(d.memory_free - free.get(d.selector, d.memory_free) for d in plan.setup.devices)

@@ -2,10 +2,11 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,7 +21,23 @@ STOP_TIMEOUT = 60  # besides the drain: the slowest engine takes 25 s to stop
 
 
 @dataclass(frozen=True)
+class ServedModel:
+    name: str
+    state: str = "starting"
+    backend: str | None = None
+    engine_pid: int | None = None
+    engine_log: str | None = None
+    task: str | None = None
+
+    @property
+    def known_as(self) -> tuple[str, ...]:
+        return self.name, self.name.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
 class Server:
+    """Its name, state and engine are those of its first model."""
+
     pid: int
     birth: str  # its start time, which tells it from a later one with the same pid
     host: str
@@ -32,10 +49,16 @@ class Server:
     engine_pid: int | None = None
     engine_log: str | None = None
     log: str | None = None  # the launcher's own, if it is detached
+    models: tuple[ServedModel, ...] = ()
 
     @property
     def known_as(self) -> tuple[str, ...]:
-        return self.name, self.name.rpartition("/")[2], self.url.rpartition(":")[2], str(self.pid)
+        names = (name for model in self.models for name in model.known_as)
+        return *names, self.url.rpartition(":")[2], str(self.pid)
+
+    def models_called(self, which: str | None) -> tuple[ServedModel, ...]:
+        """All of them, unless the word is one's name."""
+        return tuple(model for model in self.models if which in model.known_as) or self.models
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
@@ -61,20 +84,21 @@ class Registration:
     def __init__(self, path: Path, server: Server) -> None:
         self._path, self._server = path, server
 
-    def update(self, **fields: object) -> None:
-        self._server = replace(self._server, **fields)  # type: ignore[arg-type]
-        write_json(self._path, {"format": FORMAT, **asdict(self._server)})
+    def update(self, models: Sequence[ServedModel]) -> None:
+        record = asdict(replace(self._server, models=tuple(models)))
+        write_json(self._path, {"format": FORMAT, **record, **asdict(models[0])})
 
 
 @contextmanager
-def registered(name: str, url: str, workspace: Workspace) -> Iterator[Registration]:
+def registered(names: Sequence[str], url: str, workspace: Workspace) -> Iterator[Registration]:
     host, pid, log = socket.gethostname(), os.getpid(), os.environ.get(LOG_VARIABLE)
     path = workspace.folder("servers") / f"{host}-{pid}.json"
-    registration = Registration(
-        path, Server(pid, _birth(psutil.Process()), host, name, url, workspace.settings.drain_timeout)
+    server = Server(
+        pid, _birth(psutil.Process()), host, names[0], url, workspace.settings.drain_timeout, log=log
     )
+    registration = Registration(path, server)
     try:
-        registration.update(log=log)
+        registration.update(list(map(ServedModel, names)))
         with in_use(Path(log)) if log else nullcontext():
             yield registration
     finally:
@@ -85,10 +109,12 @@ def running_servers(home: Path) -> list[Server]:
     servers = []
     for path in sorted(home.glob("servers/*.json")):
         record = read_record(path, FORMAT) or {}
-        with suppress(TypeError, OSError):
-            server = Server(
-                **{key: value for key, value in record.items() if key in Server.__dataclass_fields__}
+        with suppress(TypeError, AttributeError, OSError):
+            # An older record has no list, and describes its one model itself.
+            models = (
+                ServedModel(**_fields_of(ServedModel, each)) for each in record.get("models") or [record]
             )
+            server = Server(**_fields_of(Server, {**record, "models": tuple(models)}))
             if server.host != socket.gethostname():
                 continue  # STOKER_HOME may be shared between machines.
             if server.process():
@@ -110,6 +136,10 @@ def find_server(home: Path, which: str | None) -> Server:
     message = f"No running server is called {which}." if which else "No server is running."
     fix = f"`serve ps` lists them, and `serve MODEL --detach` starts one. Old logs are in {home / 'logs'}."
     raise StokerError("server-not-found", message, fix)
+
+
+def _fields_of(kind: type[Server | ServedModel], record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key in kind.__dataclass_fields__}
 
 
 def _birth(process: psutil.Process) -> str:

@@ -76,7 +76,7 @@ def after_running_out(plan: Plan) -> Lesson:
     setup, total = plan.setup, plan.memory.total
 
     def needed(context: int) -> int:
-        smaller = replace(setup, context=context, cache_size=0, concurrency=concurrency)
+        smaller = replace(setup, context=context, cache_size=0, batch_tokens=0, concurrency=concurrency)
         return plan.engine.memory(plan.job, plan.support, smaller).total + plan.lesson.unpredicted_bytes
 
     settings = plan.job.settings

@@ -1,6 +1,8 @@
 """From the facts to a running engine: one start, and what follows if it fails or leaves doubt."""
 
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from launcher.errors import StokerError, during
@@ -10,6 +12,8 @@ from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
 from launcher.server.engine import Engine, running_engine
 from launcher.server.remedies import Remedies, after_doubt
+
+_loading = threading.Lock()
 
 
 @dataclass
@@ -75,6 +79,22 @@ class Starter:
         self.provisioner.facts = facts
         return self._with_fallback()
 
+    @contextmanager
+    def _turn_to_load(self, plan: Plan) -> Iterator[None]:
+        """An engine sizes itself by a card's free memory, which must hold still meanwhile."""
+        workspace = self.provisioner.workspace
+        if plan.setup.device.kind == "cpu":
+            yield
+            return
+        if not _loading.acquire(blocking=False):
+            with workspace.reporter.stage("wait", "Waiting for another model to load"):
+                while not _loading.acquire(timeout=0.1):  # That start has deadlines of its own.
+                    workspace.raise_if_cancelled()
+        try:
+            yield
+        finally:
+            _loading.release()
+
     def _start(self, plan: Plan) -> Engine:
         """Once more after each repair of our own files."""
         provisioner = self.provisioner
@@ -82,7 +102,7 @@ class Starter:
             try:
                 plan, prepared = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
-                with during("start"):
+                with during("start"), self._turn_to_load(plan):
                     starting = running_engine(plan, environment, prepared.path, provisioner.workspace)
                     engine = self.running.enter_context(starting)
             except StokerError as error:

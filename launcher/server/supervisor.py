@@ -1,74 +1,92 @@
-"""The life of a server: start an engine, restart it if it dies, drain on a stop."""
+"""The life of a model that we start: restart its engine if it dies, and unload it while it is idle."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import NoReturn
 
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during
+from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
-from launcher.planning.plan import Facts, Plan
+from launcher.planning.plan import Facts
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
 from launcher.server.engine import Engine
+from launcher.server.life import ModelLife, Ready
 from launcher.server.starts import Starter
 from launcher.workspace import Workspace
 
-BACK_OFF = (0.5, 2, 8)  # seconds before each restart; one more failure ends the server
+BACK_OFF = (0.5, 2, 8)  # seconds before each restart; after one more failure the model has failed
+RETRY_SECONDS = 60  # for a failed model, while others keep the server running
 STABLE_SECONDS = 300  # after this long, earlier failures are forgotten
 
 
-@dataclass(frozen=True)
-class Ready:
-    plan: Plan | None  # None for an attached engine
-    engine_pid: int | None
-    log: str | None
-    doubt: StokerError | None
+class Supervisor(ModelLife):
+    def __init__(self, facts: Facts, proxy: EngineProxy, gateway: Gateway, workspace: Workspace) -> None:
+        super().__init__(proxy, gateway, workspace)
+        proxy.name, proxy.task = facts.name, facts.models[0].task
+        self._held, self._running = ExitStack(), ExitStack()
+        self._starter = Starter(Provisioner(facts, workspace, self._held), self._running)
+        self._has_machine_alone = not facts.share
+        self._failures = 0
 
-    @property
-    def sanity(self) -> str:
-        return "doubtful" if self.doubt else "ok"
+    def run(self) -> None:
+        with self._held, self._running:
+            engine = self._starter.first_start()
+            self.workspace.reporter.fact("Memory", measurements.note_start(engine, self._has_machine_alone))
+            self._held.enter_context(during("serve"))
+            while True:
+                error = self._serve(engine)
+                engine = self._restart(error) if error else self._reload()
 
-
-def supervise(
-    facts: Facts, gateway: Gateway, workspace: Workspace, on_ready: Callable[[Ready], None]
-) -> NoReturn:
-    """Ends only by an error, or by KeyboardInterrupt once the requests have drained."""
-    with ExitStack() as held, ExitStack() as running:
-        starter = Starter(Provisioner(facts, workspace, held), running)
-        engine = starter.first_start()
-        workspace.reporter.fact("Memory", measurements.note_start(engine))
-        held.enter_context(during("serve"))
-        failures = 0
-        while True:
-            ready = Ready(engine.plan, engine.process.pid, str(engine.process.log), engine.doubt)
-            gateway.open(engine.upstream, engine.plan.to_json(), ready.sanity)
-            since = time.monotonic()
-            try:
-                on_ready(ready)
-                error = engine.watch(gateway.traffic)
-            except KeyboardInterrupt:
-                gateway.drain()
-                raise
-            gateway.close(error.message)
+    def _serve(self, engine: Engine) -> StokerError | None:
+        """Until the engine fails, or is unloaded. Either way it has ended on return."""
+        ready = Ready(engine.plan, engine.process.pid, str(engine.process.log), engine.doubt)
+        self._open(ready, engine.upstream, engine.plan.to_json())
+        since = time.monotonic()
+        if error := engine.watch(self.proxy.traffic, self._unloads):
+            self.gateway.close(self.proxy, error.message)
             measurements.note_failure(error, engine.plan)
-            running.close()
-            failures = 0 if time.monotonic() - since > STABLE_SECONDS else failures
-            engine, failures = _restart(starter, error, failures)
+        self._running.close()
+        if not error or time.monotonic() - since > STABLE_SECONDS:
+            self._failures = 0
+        return error
 
+    def _unloads(self) -> bool:
+        limit = self.workspace.settings.idle_unload
+        return limit is not None and self.proxy.idle_seconds > limit and self.gateway.unload(self.proxy)
 
-def _restart(starter: Starter, error: StokerError, failures: int) -> tuple[Engine, int]:
-    for pause in BACK_OFF[failures:]:
-        failures += 1
-        starter.warn(error, f"Restarting it in {pause:g} s.")
-        time.sleep(pause)
+    def _reload(self) -> Engine:
+        idle = self.workspace.settings.idle_unload
+        self.workspace.reporter.fact("Unloaded", f"after {idle:g} s without a request; the next one loads it")
+        self._become("unloaded")
+        while not self.proxy.wanted.wait(0.1):
+            self.workspace.raise_if_cancelled()
+        self._become("starting")
         try:
-            return starter.restart(), failures
-        except StokerError as again:
-            if again.cause == "model-not-found":
-                raise StokerError(again.cause, again.message, again.fix, ExitCode.ENGINE_FAILED) from None
-            error = again
-    message = f"The engine failed {failures + 1} times in a row. The last time: {error.message}"
-    raise StokerError(error.cause, message, error.fix, ExitCode.ENGINE_FAILED, error.details)
+            return self._starter.restart()
+        except StokerError as error:
+            self.gateway.close(self.proxy, error.message)
+            return self._restart(error)
+
+    def _restart(self, error: StokerError) -> Engine:
+        while True:
+            if self._failures < len(BACK_OFF) and error.cause != "model-not-found":
+                pause = BACK_OFF[self._failures]
+                self._become("restarting")
+            else:
+                if not self.gateway.has_several_models:
+                    raise self._as_final(error)
+                pause = RETRY_SECONDS
+                self._become("failed", self._as_final(error))
+            self._failures += 1
+            self._starter.warn(error, f"Restarting it in {pause:g} s.")
+            self.workspace.pause(pause)
+            try:
+                return self._starter.restart()
+            except StokerError as again:
+                error = again
+
+    def _as_final(self, error: StokerError) -> StokerError:
+        message = f"The engine failed {self._failures + 1} times in a row. The last time: {error.message}"
+        message = error.message if error.cause == "model-not-found" else message
+        return StokerError(error.cause, message, error.fix, ExitCode.ENGINE_FAILED, error.details)

@@ -57,11 +57,12 @@ def test_a_model_too_large_for_one_node_is_spread(tmp_path):
         ["a100-80gb", "--backend", "tgi", "--name", "Very_Long." * 9],
         ["ascend-910b:8"],
         [ROOT / "profiles/mi300x.toml"],
+        ["h100", "ANOTHER"],
     ],
-    ids=["cpu", "nvidia", "tgi", "ascend", "own-profile"],
+    ids=["cpu", "nvidia", "tgi", "ascend", "own-profile", "several"],
 )
-def test_a_real_api_server_accepts_them_as_restricted(cluster, seven, arguments):
-    text = printed(seven, *arguments)
+def test_a_real_api_server_accepts_them_as_restricted(cluster, seven, tiny, arguments):
+    text = printed(seven, *(tiny if word == "ANOTHER" else word for word in arguments))
     checked = cluster("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=text)
     assert checked.returncode == 0, checked.stderr
     weakened = text.replace("runAsNonRoot: true", "runAsNonRoot: false")
@@ -83,3 +84,17 @@ def test_the_leader_worker_set_fits_its_crd(cluster, seven):
         input=printed(seven, "h100:8", "--nodes", "2"),
     )
     assert checked.returncode == 0, checked.stderr
+
+
+def test_several_models_share_a_pod_whose_files_give_the_same_plans(seven, tiny, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }} $(HOME)\n")
+    made = succeed("k8s", seven, tiny, "--profile", "l4:4", "--image", IMAGE, "--chat-template", template)
+    files, deployment, _ = made["manifests"]
+    (server,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert server["resources"]["limits"]["nvidia.com/gpu"] == 2
+    assert server["readinessProbe"]["httpGet"]["path"] == "/readyz?any"
+    for name, text in files["data"].items():
+        (tmp_path / name).write_text(text.replace("/etc/stoker", str(tmp_path)))
+    in_the_pod = succeed("plan", "--config", tmp_path / "settings.toml", "--profile", "l4:2")
+    for key in ("name", "backend", "context", "concurrency", "cache_tokens", "command"):
+        assert [plan[key] for plan in in_the_pod["models"]] == [plan[key] for plan in made["plan"]["models"]]

@@ -199,8 +199,9 @@ class Server:
         assert reply.status == 200, reply.text
         return reply.json["choices"][0]
 
-    def metric(self, name):
+    def metric(self, name, model=None):
         lines = self.request("/metrics").text.splitlines()
+        lines = [line for line in lines if model is None or f'model="{model}"' in line]
         return sum(float(line.split()[-1]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
 
     def stop(self, number=signal.SIGTERM):

@@ -26,10 +26,8 @@ routes = web.RouteTableDef()
 
 @routes.post(EMBEDDINGS)
 async def embed(request: web.Request) -> web.Response:
-    async with exchange_for(request, task=None) as exchange:
+    async with exchange_for(request, "embed") as exchange:
         body, upstream = exchange.body, exchange.generator.upstream
-        if not upstream.serves("embed"):
-            exchange.require_task("embed")
         if upstream.pooling is None:
             return await _pass_through(exchange)
         validate(body, EMBED_FIELDS)

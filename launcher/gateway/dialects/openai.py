@@ -8,9 +8,9 @@ from typing import Any
 from aiohttp import web
 
 from launcher.gateway.errors import HttpError
-from launcher.gateway.proxy import PROXY, EngineProxy
+from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.request import CHAT, COMPLETIONS
-from launcher.gateway.routing import exchange_for
+from launcher.gateway.routing import ROUTER, exchange_for
 from launcher.gateway.streams import event, send_stream
 
 DONE = b"data: [DONE]\n\n"
@@ -21,12 +21,15 @@ routes = web.RouteTableDef()
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    return web.json_response({"object": "list", "data": [_model(request.app[PROXY])], "has_more": False})
+    proxies = request.app[ROUTER].proxies
+    max(proxies, key=lambda proxy: proxy.is_ready).require_ready()  # Clients wait for a server on this route.
+    return web.json_response({"object": "list", "data": list(map(_model, proxies)), "has_more": False})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def show_model(request: web.Request) -> web.Response:
-    return web.json_response(_model(request.app[PROXY]))
+    (proxy := request.app[ROUTER].find(request.match_info["name"])).require_ready()
+    return web.json_response(_model(proxy))
 
 
 @routes.post(CHAT)
@@ -58,4 +61,9 @@ def _model(proxy: EngineProxy) -> dict[str, Any]:
     described = {"id": proxy.name, "object": "model", "created": proxy.created, "owned_by": "stoker"}
     created = datetime.fromtimestamp(proxy.created, timezone.utc).isoformat()
     for_anthropic = {"type": "model", "display_name": proxy.name, "created_at": created}
-    return {**described, **for_anthropic, "max_model_len": proxy.generator().upstream.context}
+    ours = {
+        "task": proxy.task,
+        "stage": proxy.stage,
+        "max_model_len": proxy.upstream and proxy.upstream.context,
+    }
+    return {**described, **for_anthropic, **ours}

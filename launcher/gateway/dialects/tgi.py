@@ -11,8 +11,8 @@ from aiohttp import web
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import End, Text, Usage, reply_events
 from launcher.gateway.limits import LONGEST_STOP
-from launcher.gateway.proxy import PROXY, Exchange
-from launcher.gateway.routing import exchange_for
+from launcher.gateway.proxy import Exchange
+from launcher.gateway.routing import ROUTER, exchange_for
 from launcher.gateway.streams import event, send_stream
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.text import MarkerSearch
@@ -70,8 +70,8 @@ class _Generation:
 
 @routes.get("/info")
 async def info(request: web.Request) -> web.Response:
-    proxy = request.app[PROXY]
-    upstream = proxy.generator().upstream
+    proxy = request.app[ROUTER].find(request.query.get("model"), "generate")
+    upstream = proxy.require_ready()
     context = upstream.context
     return web.json_response(
         {

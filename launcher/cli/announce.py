@@ -1,0 +1,77 @@
+"""Tells the user, and `serve ps`, how a server's models are doing."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.cli.command import Session
+from launcher.files import decode
+from launcher.gateway.proxy import ROUTES
+from launcher.server.life import ModelLife
+from launcher.server.registry import Registration, ServedModel
+
+SAMPLE_REQUESTS: dict[str, dict[str, Any]] = {
+    "generate": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40},
+    "embed": {"input": "Hello"},
+    "rerank": {"query": "a pet", "documents": ["a car", "a cat"]},
+}
+
+
+@dataclass
+class Announcer:
+    session: Session
+    url: str
+    entry: Registration
+    lives: Sequence[ModelLife]
+
+    def on_change(self) -> None:
+        with suppress(OSError):  # A full disk is no reason to stop a server.
+            self.entry.update(list(map(_as_served, self.lives)))
+        if not self.session.invocation.has_answered and all(life.ready for life in self.lives):
+            self._say_ready()
+
+    def _say_ready(self) -> None:
+        models = list(map(_to_json, self.lives))
+        caveat = " (sanity: doubtful)" if any(model["sanity"] != "ok" for model in models) else ""
+        self.session.reporter.fact("Ready", f"{self.url}/v1{caveat}")
+        self.session.reporter.fact("Try", "\n".join(map(self._curl_line, self.lives)))
+        document = {"url": self.url, "pid": os.getpid(), **models[0]}
+        self.session.answer({**document, "models": models}, lambda: None, one_line=True)
+
+    def _curl_line(self, life: ModelLife) -> str:
+        settings, task = self.session.settings, life.proxy.task or "generate"
+        key = f"$({_key_reader(settings.api_key_file)})" if settings.api_key_file else "$STOKER_API_KEY"
+        authorization = f' -H "Authorization: Bearer {key}"' if settings.key() else ""
+        name = {"model": life.proxy.name} if len(self.lives) > 1 else {}
+        body = json.dumps(name | SAMPLE_REQUESTS[task], ensure_ascii=False)
+        return f"curl {shlex.quote(self.url + ROUTES[task])}{authorization} -d {shlex.quote(body)}"
+
+
+def _as_served(life: ModelLife) -> ServedModel:
+    ready = life.ready
+    backend = ready.plan.backend if ready and ready.plan else life.workspace.settings.backend
+    pid = ready.engine_pid if ready and life.state == "ready" else None
+    return ServedModel(
+        life.proxy.name, life.state, backend, pid, ready.log if ready else None, life.proxy.task
+    )
+
+
+def _to_json(life: ModelLife) -> dict[str, Any]:
+    ready = life.ready
+    assert ready is not None
+    plan = ready.plan and ready.plan.to_json()
+    return {"name": life.proxy.name, "engine_pid": ready.engine_pid, "sanity": ready.sanity, "plan": plan}
+
+
+def _key_reader(file: Path) -> str:
+    """A command that prints the key, without the byte order mark and carriage return of a Windows editor."""
+    is_plain = (
+        file.is_file() and file.read_bytes().removesuffix(b"\n") == decode(file.read_bytes()).strip().encode()
+    )
+    path = shlex.quote(str(file))
+    return f"cat {path}" if is_plain else f"LC_ALL=C tr -cd '[:print:]' < {path}"
