@@ -54,8 +54,9 @@ def table(*rows):
 
 def commands():
     def row(name, command):
-        own = [p for p in command.params if p.required or p.name not in {*COMMON, *Settings.model_fields}]
-        words = [p.opts[0] if p.opts[0].startswith("-") else p.name.upper() for p in own]
+        shared = {*COMMON, *Settings.model_fields} - {"model"}
+        own = [p for p in command.params if p.required or p.name not in shared]
+        words = [p.opts[0] if p.opts[0].startswith("-") else p.metavar or p.name.upper() for p in own]
         usage = " ".join(word if p.required else f"[{word}]" for p, word in zip(own, words, strict=True))
         return f"`{f'serve {name} {usage}'.strip()}`", command.help
 
