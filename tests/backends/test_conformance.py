@@ -16,11 +16,21 @@ from support.rigs import sh
 pytestmark = pytest.mark.slow
 
 ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
-ENGINES += ["llamacpp_on_vulkan", "llamacpp_spilled", "vllm_on_cpu"]
+ENGINES += ["llamacpp_ready", "vllm_on_cpu"]
+# A GPU in software takes a second for each token. These run the server of llamacpp_ready, and meet only
+# the tests whose result can depend on the device.
+ON_VULKAN = ["llamacpp_on_vulkan", "llamacpp_spilled"]
+ON_EVERY_DEVICE = ("test_start", "test_chat", "test_several_at_once", "test_shutdown")
 CONTEXT = 1024
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+def pytest_generate_tests(metafunc):
+    if "start" in metafunc.fixturenames:
+        more = ON_VULKAN if metafunc.function.__name__ in ON_EVERY_DEVICE else []
+        metafunc.parametrize("start", [*ENGINES, *more], indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def start(request, tmp_path_factory):
     """Returns the engine's server, and starts a new one if a test has ended the last."""
     rig = getattr(stand_in_engines, request.param)

@@ -1,6 +1,7 @@
 """How to start each adapter here: each function yields the arguments and variables for `serve`."""
 
 import json
+import os
 import shutil
 import sys
 import sysconfig
@@ -73,6 +74,12 @@ def transformers(get, folder):
 @contextmanager
 def llamacpp(get, folder):
     yield [get("smollm_gguf")], WITH_ENGINES
+
+
+@contextmanager
+def llamacpp_ready(get, folder):
+    """conda-forge's build, which is older than the pinned source. Here it computes on the CPU."""
+    yield [get("smollm_gguf")], {"PATH": f"{get('ready_server').parent}:{os.environ['PATH']}"}
 
 
 @contextmanager
