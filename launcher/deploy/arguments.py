@@ -91,12 +91,12 @@ def _table(plan: Plan, target: Target) -> dict[str, Any]:
 
 def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
     setup, settings, template = plan.setup, plan.job.settings, plan.model.given_template
-    used = set(map(pool_of, setup.devices))
+    used, base = set(map(pool_of, setup.devices)), plan.model.adapter and plan.model.adapter.base
     return {
         "revision": plan.model.origin.commit,
         "task": settings.task,
-        "base": settings.base,
-        "base_revision": settings.base_revision,
+        "base": base and (base.repo or str(base.folder)),
+        "base_revision": base and base.commit,
         "chat_template": template and f"{FOLDER}/{_template_file(template.jinja)}",
         "draft": plan.draft and model_reference(plan.draft),
         "draft_revision": plan.draft and plan.draft.model.origin.commit,

@@ -82,7 +82,7 @@ class Target:
 
     @property
     def local_folders(self) -> list[Path]:
-        return [plan.model.origin.folder for plan in self.plans if not plan.model.origin.repo]
+        return [origin.folder for plan in self.plans for origin in plan.model.origins if not origin.repo]
 
     @property
     def claimed_folder(self) -> str | None:

@@ -147,7 +147,7 @@ class Plan:
 
     @property
     def download_bytes(self) -> int:
-        return sum(part.model.origin.download_bytes for part in self.parts)
+        return sum(part.model.download_bytes for part in self.parts)
 
     @property
     def needs_code(self) -> bool:

@@ -56,7 +56,7 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[tuple[
         yield changed, f"Trying again as {safer.describe()}."
     if not facts.settings.backend and not facts.settings.strict:
         following = _plan(changed := _without_engine(doubt, plan, facts))
-        if following and not following.model.origin.missing:
+        if following and following.model.is_downloaded:
             yield changed, f"Trying {following.backend} instead."
 
 
