@@ -25,10 +25,13 @@ ARG PROFILE=
 ARG INSTALL_OPTIONS=
 # A CPU torch, for pickles, where the engine brings none that is safe to read them with.
 ARG CONVERTER=
+# peft, to merge adapters.
+ARG ADAPTERS=
 ENV STOKER_HOME=/opt/stoker/home PATH=/opt/stoker/launcher/bin:$PATH
 WORKDIR /source
 RUN for engine in $ENGINES; do serve install "$engine" ${PROFILE:+--profile "$PROFILE"} $INSTALL_OPTIONS || exit; done; \
     if [ -n "$CONVERTER" ]; then serve install transformers || exit; fi; \
+    if [ -n "$ADAPTERS" ]; then serve install peft || exit; fi; \
     mkdir -p "$STOKER_HOME" && cd "$STOKER_HOME" && rm -rf packages logs locks && chmod -R a+rX /opt/stoker
 
 FROM system

@@ -36,9 +36,10 @@ def find_base(adapter: AdapterFiles, settings: Settings) -> Reference:
     )
 
 
-def about_the_base(error: StokerError, adapter: AdapterFiles) -> StokerError:
+def about_the_base(error: StokerError, adapter: AdapterFiles, settings: Settings) -> StokerError:
     """An error that was met while the base was read, in words that say so."""
     name = adapter.source.name
+    error.details["base"] = settings.base or adapter.config.get("base_model_name_or_path")
     if error.cause == "base-mismatch" or error.message.startswith((f"{name} ", f"{name}:")):
         return error
     error.message = (

@@ -63,7 +63,7 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
     try:
         return read_from(find_base(found, settings), settings, read_base)
     except StokerError as error:
-        raise about_the_base(error, found) from None
+        raise about_the_base(error, found, settings) from None
 
 
 def for_another_model(settings: Settings, revision: str | None) -> Settings:

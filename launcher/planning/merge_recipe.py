@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from launcher.backend import Change, ConversionCost, Setup
 from launcher.models.model import Adapter, Model
 from launcher.units import MIB, size
+from launcher.workers.conversion import SHARD_BYTES
 
 PROCESS = 600 * MIB  # Python, torch, transformers and peft
-SHARD = 256 * MIB
 FLOAT32_COPIES = 5  # of the tensor that is being merged; DoRA takes the most
 
 
@@ -44,4 +44,4 @@ def merge_cost(model: Model, adapter: Adapter, dtype: str) -> ConversionCost:
     is_all_new = not merge or adapter.base_weights.quantization
     widened = (weights.plain_values if is_all_new else sum(changed)) if dtype != weights.dtype else 0
     in_hand = max(4 * FLOAT32_COPIES * max(changed, default=0), 4 * weights.largest_values)
-    return ConversionCost(PROCESS + SHARD + in_hand, weights.stored_bytes + 2 * widened)
+    return ConversionCost(PROCESS + SHARD_BYTES + in_hand, weights.stored_bytes + 2 * widened)

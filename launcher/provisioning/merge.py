@@ -10,6 +10,7 @@ from launcher.planning.merge_tools import merge_needs
 from launcher.planning.plan import Plan
 from launcher.process.kept import worker_command
 from launcher.process.task import run_task
+from launcher.units import MIB
 from launcher.workspace import Workspace
 
 # Or torch loads torch_npu, which needs the Ascend libraries.
@@ -38,5 +39,6 @@ def merge_adapter(
     command = [*worker_command(python.executable, "merging.main"), str(job_file)]
     title = f"Merging {origin.name} into {adapter.base.name}"
     with workspace.reporter.stage("merge", title, len(adapter.merge.steps), "steps") as stage:
-        env = {**ON_THE_CPU, "HF_HUB_OFFLINE": "1"}
+        # Without a fixed threshold, glibc keeps the freed tensors of each shard.
+        env = {**ON_THE_CPU, "HF_HUB_OFFLINE": "1", "MALLOC_MMAP_THRESHOLD_": str(MIB)}
         run_task(command, workspace, stage, cause="merge-failed", env=env, cwd=out)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.commands import in_process
+from support.commands import in_process, run, succeed
 from support.engines import WITH_ENGINES, with_peft
 from support.models import fingerprint
 
@@ -133,6 +133,21 @@ def test_a_copy_is_reused_until_the_adapter_or_its_base_changes(peft, root, make
     assert len(copies) == 4
 
 
+def test_both_are_downloaded_and_then_found_without_the_hub(peft, root, make, hub):
+    adapter = make("tied", ATTENTION, 1200, True)  # so large that its index is out of reach without ranges
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "org/base"}))
+    hub.repos, hub.has_ranges = {"org/base": root / "tied", "me/tuned": adapter}, False
+    arguments = ("prepare", "me/tuned", "--backend", "transformers", "--dtype", "float32")
+    copy = succeed(*arguments, env=hub.env)["path"]
+    assert peft("distance", copy, adapter) < TOLERANCE
+    hub.go_away()
+    again = run(*arguments, "--offline", env=hub.env)
+    assert (again.out.strip(), "Merging" in again.err) == (copy, False)
+    listed = {model["reference"]: model["fits"] for model in succeed("list", env=hub.env)["models"]}
+    assert (listed["me/tuned"], listed["org/base"]) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("edit", "said"),
     [
@@ -164,3 +179,10 @@ def test_an_adapter_is_served_with_pefts_own_text(serve, llama_server, pirate, b
     server = serve(adapter, "--backend", backend, "--dtype", "float32", "--context", 512)
     assert server.answer(messages=MESSAGES, max_tokens=LENGTH) == text
     assert server.request("/v1/models").json["data"][0]["id"] == "pirate"
+
+
+def test_a_gguf_file_is_served_with_the_given_template(serve, smollm_gguf, tmp_path):
+    file = tmp_path / "counting.jinja"
+    file.write_text("{{ messages[0].content }}: one, two, three, four,", encoding="utf-8-sig")
+    server = serve(smollm_gguf, "--chat-template", file, "--context", 512)
+    assert server.answer(messages=[{"role": "user", "content": "Count"}]).strip().startswith("five, six")

@@ -174,14 +174,16 @@ def hollow(shared, engine_python, tmp_path_factory):
     return build
 
 
+def peft_libraries():
+    """For PYTHONPATH, beside an engine's torch."""
+    return site_packages(cached_environment("peft", ["--no-deps", *pins_of("peft", sys.version_info[:2])]))
+
+
 @contextmanager
 def with_peft(python):
     """Yields a function that calls those of peft_tools.py, all in one process."""
-    libraries = site_packages(
-        cached_environment("peft", ["--no-deps", *pins_of("peft", sys.version_info[:2])])
-    )
     command = [python, Path(__file__).with_name("peft_tools.py")]
-    env = {**os.environ, "PYTHONPATH": str(libraries)}
+    env = {**os.environ, "PYTHONPATH": str(peft_libraries())}
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
     ) as process:

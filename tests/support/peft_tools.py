@@ -1,5 +1,6 @@
 """Makes adapters with the real peft, and its answers for them. One process answers a call on each line."""
 
+import gc
 import importlib
 import json
 import sys
@@ -122,13 +123,14 @@ def merge(job_file):
     """The worker's own function, without a new process for each adapter."""
     job = json.loads(Path(job_file).read_text())
     del job["libraries"]
-    importlib.import_module("workers.merging.main").merge(**job)
+    importlib.import_module("workers.merging.merge").merge(**job)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
+    gc.freeze()  # as in the worker
     sys.path.append(str(WORKERS.parent))
     for line in sys.stdin:
         function, arguments = json.loads(line)

@@ -1,1 +1,3 @@
 """Turns PyTorch pickles into safetensors."""
+
+SHARD_BYTES = 256 * 1024**2

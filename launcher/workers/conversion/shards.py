@@ -8,9 +8,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from . import SHARD_BYTES
 from .layout import NotUnderstood
-
-SHARD_BYTES = 256 * 1024**2
 
 
 class ShardWriter:
