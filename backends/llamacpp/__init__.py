@@ -52,6 +52,10 @@ class LlamaCpp(Backend):
     api = API
     tasks = ("generate", "embed", "rerank")
 
+    def speed_for(self, job: Job) -> int:
+        """On a CPU, torch multiplies a batch faster."""
+        return -1 if job.model.pooling and job.device.kind == "cpu" else self.speed
+
     def support(self, job: Job) -> Support:
         model, shape, on_cpu = job.model, job.model.shape, job.device.kind == "cpu"
         converter = None if model.weights.format == "gguf" else GgufConverter.for_job(job)
