@@ -32,6 +32,7 @@ QUANTIZED_TYPES = {"8bit": "Q8_0", "6bit": "Q6_K", "5bit": "Q5_K_M", "4bit": "Q4
 UNPACKED_FORMATS = ("float-quantized", "int-quantized", "pack-quantized")  # of compressed-tensors
 # transformers saves these without their multi-token prediction heads, and the converter must then be told.
 WITH_PREDICTION_HEADS = ("qwen3_5", "qwen3_next")
+ALWAYS_TIED = ("gemma", "gemma2")  # The converter drops their output layer.
 WITH_OLD_CONFIG_KEYS = ("gpt_neox",)  # The converter reads rotary_pct, which transformers 5 renames.
 
 
@@ -128,6 +129,10 @@ def _require_convertible(job: Job) -> None:
     # The converter goes by the language model's own class, if a vision model names one.
     names = {model.architecture, *(model.text_config.get("architectures") or ())}
     require.architecture(job, model.architecture, bool(names & common.architectures("llamacpp")))
+    merge = model.adapter and model.adapter.merge
+    if merge and merge.unties and model.model_type in ALWAYS_TIED:
+        message = "llamacpp does not support a Gemma whose adapter gives it an output layer of its own."
+        raise StokerError("architecture-unsupported", message, "Use --backend transformers.")
     if model.vision and not has_projector(model) and not job.settings.backend:
         message = "llamacpp does not support this model's images."
         raise StokerError("architecture-unsupported", message, "Use --backend llamacpp, for text alone.")

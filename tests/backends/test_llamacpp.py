@@ -283,7 +283,8 @@ def test_tools_that_the_model_would_never_see_are_refused(server):
 
 
 def test_embeddings_pass_through(server):
-    assert server.request("/v1/embeddings", {"input": "hi"}).status == 400  # It must be started for them.
+    reply = server.request("/v1/embeddings", {"input": "hi"})  # It must be started for them.
+    assert (reply.status, reply.json["error"]["code"]) == (400, "wrong_task")
 
 
 @settings(max_examples=300)

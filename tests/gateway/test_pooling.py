@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from launcher.backend.api import Api, PoolingApi
 from launcher.gateway.limits import MOST_INPUTS
 from launcher.gateway.pooling.lengths import Limit
+from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
 from launcher.models.pooling import Pooling
@@ -78,8 +79,10 @@ def engine(running_engine, tokenizer):
 
 @contextmanager
 def gateway(upstream):
-    with Gateway("ours", {}, Workspace(Settings(port=0), Reporter())) as running:
-        running.open(upstream, {}, "ok")
+    workspace = Workspace(Settings(port=0), Reporter())
+    proxy = EngineProxy("ours", {}, workspace)
+    with Gateway([proxy], workspace) as running:
+        running.open(proxy, upstream, {}, "ok")
         yield lambda route, **body: request(running.url + route, body)
 
 
