@@ -35,6 +35,7 @@ class Vllm(Backend):
         token_routes=TokenRoutes(),
         owner="vllm",
         pooling=pooling.API,
+        load_gauges={"waiting": "vllm:num_requests_waiting", "cache_use": "vllm:kv_cache_usage_perc"},
     )
     tasks = ("generate", "embed", "rerank")
 

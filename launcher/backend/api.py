@@ -60,6 +60,7 @@ class Api:
     token_routes: TokenRoutes | None = None  # None: the gateway reads the model's tokenizer.json
     owner: str | None = None  # `owned_by` in its list of models, by which --attach knows it
     pooling: PoolingApi | None = None  # None: it truncates, normalises and activates as the model says
+    load_gauges: Mapping[str, str] = field(default_factory=dict)  # at its /metrics: "waiting", "cache_use"
 
     @cached_property
     def missing(self) -> frozenset[str]:

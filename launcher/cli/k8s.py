@@ -1,5 +1,7 @@
 """serve k8s MODEL"""
 
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,11 +26,24 @@ def k8s(
     replicas: Annotated[
         int, typer.Option(metavar="N", min=0, max=10_000, help="Servers behind the Service.")
     ] = 1,
+    max_replicas: Annotated[
+        int | None, typer.Option(metavar="N", max=10_000, help="Let KEDA scale from --replicas up to this.")
+    ] = None,
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="URL", help="Where KEDA finds Prometheus, for --max-replicas.")
+    ] = None,
+    monitoring: Annotated[
+        bool, typer.Option("--monitoring", help="Add a ServiceMonitor and alert rules.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a file for each object, and a kustomization.")
+    ] = None,
     namespace: Annotated[
         str | None, typer.Option(metavar="NAME", help="Put the objects in this namespace.")
     ] = None,
     node_selector: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label that nodes must have.")
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A label that nodes must have. Default: the card's."),
     ] = None,
     cache_claim: Annotated[
         str | None, typer.Option(metavar="NAME", help="Keep the cache on this claim.")
@@ -41,20 +56,34 @@ def k8s(
     ] = None,
 ) -> None:
     """Print Kubernetes manifests that pin the plan for --profile."""
-    from launcher.deploy.manifests import caveats, manifests, setup_commands, to_yaml
-    from launcher.deploy.target import Target, parse_labels, plan_for_cluster
+    from launcher.deploy.instructions import caveats, setup_commands
+    from launcher.deploy.manifests import manifests
+    from launcher.deploy.output import to_yaml, write_folder
+    from launcher.deploy.target import PROMETHEUS, Target, parse_labels, plan_for_cluster
     from launcher.planning.gather import gather_each
     from launcher.planning.model_list import listed_models
 
     if not session.settings.profile:
         fix = "Give --profile: one from `serve profiles`, or from `serve doctor --save-profile` on a node."
         raise usage_error("Manifests are made for a kind of node, and none is named.", fix)
+    if prometheus and not max_replicas:
+        raise usage_error("--prometheus is for the autoscaler.", "Give --max-replicas too, or neither.")
     in_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}
     listed = [each.changed(**in_a_pod) for each in listed_models(model, session.settings)]
     joint = plan_for_cluster(gather_each(listed, to_run=False), session.settings)
-    labels = parse_labels(node_selector or [])
     target = Target(
-        joint, session.settings, image, replicas, namespace, labels, cache_claim, model_claim, secret
+        joint,
+        session.settings,
+        image,
+        replicas=replicas,
+        namespace=namespace,
+        node_selector=parse_labels(node_selector or []),
+        cache_claim=cache_claim,
+        model_claim=model_claim,
+        secret=secret,
+        max_replicas=max_replicas,
+        prometheus=prometheus or PROMETHEUS,
+        monitoring=monitoring,
     )
     objects, notes, commands = manifests(target), list(caveats(target)), list(setup_commands(target))
 
@@ -67,4 +96,8 @@ def k8s(
         for line in lines:
             session.reporter.fact(label, line)
     document = {"manifests": objects, "notes": notes, "commands": commands, "plan": joint.to_json()}
-    session.answer(document, lambda: show(to_yaml(objects, notes)))
+    if out is None:
+        return session.answer(document, lambda: show(to_yaml(objects, notes).rstrip("\n")))
+    files = list(map(str, write_folder(out, objects, notes)))
+    session.reporter.fact("Run", shlex.join(["kubectl", "apply", "-k", str(out)]))
+    return session.answer({**document, "files": files}, lambda: show("\n".join(files)))

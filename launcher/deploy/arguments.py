@@ -54,6 +54,7 @@ def attach_arguments(target: Target, port: int) -> list[str]:
         name=plan.name,
         concurrency=plan.setup.concurrency,
         context=plan.setup.context,
+        cache_tokens=plan.setup.cache_tokens,
         log_format="json",
     )
     return ["run", model_reference(plan), *flags, *_serving(target, attach=f"http://127.0.0.1:{port}")]

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from launcher.backend import Launch
 from launcher.deploy import arguments
-from launcher.deploy.target import Target
+from launcher.deploy.placement import placement
+from launcher.deploy.target import Json, Target
 from launcher.files import digest
 from launcher.planning.plan import Plan
 from launcher.planning.shares import HOST, taken_by
 from launcher.units import GIB, MIB
-
-Json = dict[str, Any]
 
 USER = 10001
 ASCEND_DEVICE_GROUP = 1000  # HwHiAiUser, which owns /dev/davinci*
@@ -52,7 +50,7 @@ def pod_template(target: Target) -> Json:
         "terminationGracePeriodSeconds": math.ceil(
             ENDPOINT_REMOVAL + target.settings.drain_timeout + stop_seconds + 5
         ),
-        "nodeSelector": dict(target.node_selector),
+        **placement(target),
         "tolerations": [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}] if resource else [],
         "initContainers": [_preparer(target, mounts, ready_folder if sidecar else None)],
         "containers": [
@@ -160,7 +158,7 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
     secrets = {} if target.settings.no_auth else {"STOKER_API_KEY": "api-key"}
     secrets |= {"HF_TOKEN": "hf-token"} if any(plan.needs_code for plan in target.plans) else {}
     # With no other replica to turn to, one model's restart must not cut the others off.
-    readiness = "/readyz?any" if len(target.plans) > 1 and target.replicas <= 1 else "/readyz"
+    readiness = "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
     gateway_only = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
     return {
         **_stoker_container("server", target, args, mounts, secrets),
@@ -190,14 +188,18 @@ def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
         "args": _literal(launch.command[1:]),
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "resources": _engine_resources(target),
-        "securityContext": RESTRICTED,
+        # TGI's image keeps its Python under root's home. The group lets it read the prepared copy.
+        "securityContext": {**RESTRICTED, "runAsNonRoot": False, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {**mount, "readOnly": True} if mount["name"] == "cache" else mount for mount in mounts
         ],
         "startupProbe": {**check, "failureThreshold": math.ceil(startup_seconds(target) / 10)},
         "livenessProbe": {**check, "failureThreshold": 6},
-        "lifecycle": {"preStop": {"sleep": {"seconds": ENDPOINT_REMOVAL + 1}}},
+        # It outlives the gateway's drain, which may still send it requests.
+        "lifecycle": {
+            "preStop": {"sleep": {"seconds": ENDPOINT_REMOVAL + math.ceil(target.settings.drain_timeout)}}
+        },
     }
 
 

@@ -1,10 +1,12 @@
 """What to deploy: the plans, and the choices that only a cluster has."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
@@ -15,6 +17,9 @@ from launcher.planning.shares import pool_of
 from launcher.planning.together import JointPlan, plan_together
 from launcher.settings import Settings
 
+Json = dict[str, Any]
+
+PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"  # where the operator's usual install answers
 LONGEST_NAME = 45  # controllers add suffixes, and a label ends at 63
 MOST_NODES = 16
 SYSTEM_FOLDERS = (
@@ -42,6 +47,9 @@ class Target:
     cache_claim: str | None = None
     model_claim: str | None = None
     secret: str | None = None
+    max_replicas: int | None = None  # with an autoscaler
+    prometheus: str = PROMETHEUS
+    monitoring: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w][\w./:@-]*", self.image, re.A):
@@ -51,6 +59,13 @@ class Target:
                 raise usage_error(
                     f"{name!r} is not a Kubernetes name.", "Use lower-case letters, digits and dashes."
                 )
+        if self.max_replicas is not None and not 0 < self.replicas < self.max_replicas:
+            message = f"--replicas is {self.replicas}, and --max-replicas is {self.max_replicas}."
+            raise usage_error(
+                message, "Scale from 1 or more to a larger number: with no pod, nothing is measured."
+            )
+        if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", self.prometheus):
+            raise usage_error("--prometheus needs a URL without credentials.", f"Write it like {PROMETHEUS}.")
 
     @property
     def plans(self) -> tuple[Plan, ...]:
@@ -81,6 +96,25 @@ class Target:
         )
 
     @property
+    def spans_nodes(self) -> bool:
+        return self.plan.setup.nodes > 1
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+    @property
+    def service_name(self) -> str:
+        """The LeaderWorkerSet's controller makes a Service of its own under the plain name."""
+        return f"{self.name}-api" if self.spans_nodes else self.name
+
+    @property
+    def download_bytes(self) -> int:
+        """For a pod whose cache is empty."""
+        models = [part.model for plan in self.plans for part in plan.parts]
+        return sum(model.weights.stored_bytes for model in models if model.origins[-1].repo)
+
+    @property
     def local_folders(self) -> list[Path]:
         return [origin.folder for plan in self.plans for origin in plan.model.origins if not origin.repo]
 
@@ -103,6 +137,20 @@ class Target:
     @property
     def labels(self) -> dict[str, str]:
         return {"app.kubernetes.io/name": "stoker", "app.kubernetes.io/instance": self.name}
+
+    def resource(self, api_version: str, kind: str, body: Json, name: str | None = None) -> Json:
+        namespace = {"namespace": self.namespace} if self.namespace else {}
+        metadata = {"name": name or self.name, **namespace, "labels": self.labels}
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+    def selector(self, plan: Plan | None = None, also: str | None = None) -> str:
+        """In PromQL, by the labels that a ServiceMonitor adds. With a plan, only for that model."""
+        model = plan.name if plan and len(self.plans) > 1 else None
+        labels = {"namespace": self.namespace, "service": self.service_name, "model": model}
+        matchers = [
+            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items() if value
+        ]
+        return "{" + ",".join([*matchers, *filter(None, [also])]) + "}"
 
 
 def parse_labels(pairs: list[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The routes, and what happens around every request."""
 
+import asyncio
 import re
 import time
 import traceback
@@ -59,8 +60,7 @@ async def ready(request: web.Request) -> web.Response:
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
     proxies = request.app[ROUTER].proxies
-    for proxy in proxies:
-        proxy.metrics.describe_state(proxy.is_ready, proxy.is_loaded, proxy.reporter.durations)
+    await asyncio.gather(*(proxy.update_metrics() for proxy in proxies))
     parts = [({"model": proxy.name} if len(proxies) > 1 else {}, proxy.metrics) for proxy in proxies]
     page = render([*parts, ({}, request.app[UNROUTED])])
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
@@ -104,3 +104,6 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update({"X-Request-Id": request.get(REQUEST_ID, ""), "Server": "stoker"})
     response.headers.update(request.app[ACCESS].cors_headers(request))
+    if request.app[ROUTER].is_draining:  # The client's next request then goes to another replica.
+        response.headers["Connection"] = "close"
+        response.force_close()

@@ -2,12 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from launcher.gateway.body import encode
 from launcher.gateway.errors import HttpError, parse_reply
@@ -15,6 +16,7 @@ from launcher.gateway.upstream import Traffic, Upstream
 
 SHORTEST_ENGINE_KEEP_ALIVE = 5  # uvicorn's and llama.cpp's; reusing an older connection races with its close
 SEND_ATTEMPTS = 3
+GAUGES_TIMEOUT = 2
 
 T = TypeVar("T")
 
@@ -62,6 +64,19 @@ class EngineClient:
                     yield whole + separator
             if unfinished.strip():
                 yield unfinished + b"\n\n"
+
+    async def read_gauges(self, names: Mapping[str, str]) -> dict[str, list[float]]:
+        """From the engine's own /metrics, with a value for each copy of the model. Nothing, if it is slow."""
+        timeout = aiohttp.ClientTimeout(GAUGES_TIMEOUT)
+        with suppress(aiohttp.ClientError, asyncio.TimeoutError, ValueError):
+            async with self._session.get(f"{self.upstream.url}/metrics", timeout=timeout) as reply:
+                starts = tuple(names.values())  # Parsing the whole page would hold up every stream.
+                page = "\n".join(
+                    line for line in (await reply.text()).splitlines() if line.startswith(starts)
+                )
+            samples = [each for family in text_string_to_metric_families(page) for each in family.samples]
+            return {key: [each.value for each in samples if each.name == name] for key, name in names.items()}
+        return {}
 
     async def _post(self, route: str, body: dict[str, Any], request_id: str) -> aiohttp.ClientResponse:
         url, headers = self.upstream.url + route, {"X-Request-Id": request_id}

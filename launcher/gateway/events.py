@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.gateway.generator import Generator
 from launcher.gateway.request import Request
+from launcher.gateway.usage import Usage, read_usage
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,6 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Usage:
-    prompt: int = 0
-    generated: int = 0
-    cached: int = 0
-    reasoning: int = 0
-
-
-@dataclass(frozen=True)
 class End:
     reason: str  # stop, length or tool_calls
     usage: Usage
@@ -60,7 +53,7 @@ async def reply_events(generator: Generator, request: Request) -> AsyncGenerator
         request = request.changed(stream_options={"include_usage": True})
     async with aclosing(generator.documents(request)) as documents:
         async for document in documents:
-            usage = _usage(document["usage"]) if document.get("usage") else usage
+            usage = read_usage(document["usage"]) if document.get("usage") else usage
             for choice in (document.get("choices") or ())[:1]:
                 reason = choice.get("finish_reason") or reason
                 for found in _events(choice, calls):
@@ -82,12 +75,3 @@ def _events(choice: Mapping[str, Any], calls: set[int]) -> Iterator[Event]:
             yield ToolCall(call["id"], function.get("name") or "")
         if arguments := function.get("arguments"):
             yield Arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
-
-
-def _usage(counts: Mapping[str, Any]) -> Usage:
-    return Usage(
-        counts.get("prompt_tokens") or 0,
-        counts.get("completion_tokens") or 0,
-        (counts.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-        (counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
-    )

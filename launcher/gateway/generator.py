@@ -1,5 +1,6 @@
 """Answers requests with one run of the engine, in OpenAI's form whatever the engine."""
 
+import math
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -13,6 +14,7 @@ from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import parse_reply
 from launcher.gateway.fan_out import fan_out
 from launcher.gateway.limits import MOST_REPLIES
+from launcher.gateway.load import Load, Run
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.normalizer import ResponseNormalizer
 from launcher.gateway.pooling.pooler import Pooler
@@ -21,6 +23,7 @@ from launcher.gateway.shared_cache import SharedCache
 from launcher.gateway.streams import event, payloads
 from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.two_passes import TwoPasses, call_opener, needs_two_passes
+from launcher.gateway.usage import read_usage
 
 Json = dict[str, Any]
 USUAL_SLOTS = 4  # llama.cpp's default
@@ -38,13 +41,15 @@ class Generator:
         self.name, self.client, self.upstream, self._metrics = name, client, client.upstream, metrics
         self.tokenizer = Tokenizer(client, apis)
         self.pooler = Pooler(client)
-        # An attached engine has no plan.
-        self.slots = plan["concurrency"] * plan["data_parallel"] if "concurrency" in plan else None
+        copies = plan.get("data_parallel", 1)  # Of an attached engine, only what the user said is known.
+        self.slots = plan.get("concurrency", 0) * copies or None
         self._most_at_once = max(1, self.slots // 2) if self.slots else MOST_REPLIES
+        cache_tokens = plan.get("cache_tokens", 0) * copies
+        self.load = Load(self.slots, cache_tokens, metrics.queue_time.observe)
         self._cache = None
         if self.upstream.api.overflow_error and (tokens := plan.get("cache_tokens") or self.upstream.context):
             slots = self.slots or USUAL_SLOTS
-            self._cache = SharedCache(client, self.tokenizer, tokens, slots)
+            self._cache = SharedCache(client, self.tokenizer, self.load, tokens, slots)
             self._most_at_once = max(1, slots // 2)
 
     async def whole(self, request: Request) -> Json:
@@ -105,21 +110,33 @@ class Generator:
         return document
 
     async def _ask(self, request: Request) -> Json:
-        if self._cache:
-            return await self._cache.ask(request)
-        return await self.client.ask(request.route, for_engine(request, self.upstream), request.id)
+        with self.load.track(_run_for(request)) as run:
+            if self._cache:
+                reply = await self._cache.ask(request, run)
+            else:
+                self.load.send(run)
+                reply = await self.client.ask(request.route, for_engine(request, self.upstream), request.id)
+            self.load.learn(run, read_usage(reply.get("usage")))
+            return reply
 
     async def _stream(self, request: Request) -> AsyncGenerator[bytes, None]:
-        normalizer = ResponseNormalizer(request, self.upstream, self.name)
-        if self._cache:
-            source = self._cache.stream(request)
-        else:
-            source = self.client.stream(request.route, for_engine(request, self.upstream), request.id)
-        async with aclosing(source):
-            async for events in source:
-                if normalized := normalizer.events(events):
-                    yield normalized
-                normalizer.raise_error()
+        normalizer, last = ResponseNormalizer(request, self.upstream, self.name), None
+        with self.load.track(run := _run_for(request)):
+            if self._cache:
+                source = self._cache.stream(request, run)
+            else:
+                self.load.send(run)
+                source = self.client.stream(request.route, for_engine(request, self.upstream), request.id)
+            async with aclosing(source):
+                async for events in source:
+                    now, tokens = time.monotonic(), events.count(b"\n\n")  # Engines send one in each event.
+                    if last and tokens:
+                        self._metrics.between_tokens.observe((now - last) / tokens * request.choices)
+                    last, run.written = now, (run.written or 0) + tokens
+                    if normalized := normalizer.events(events):
+                        yield normalized
+                    normalizer.raise_error()
+            self.load.learn(run, read_usage(normalizer.usage))
         self._metrics.count_usage(normalizer.usage)
         normalizer.require_end()
 
@@ -128,3 +145,8 @@ class Generator:
             async for document in documents:
                 if document["choices"] or request.wants_usage:
                     yield event(document)
+
+
+def _run_for(request: Request) -> Run:
+    most = request.fields.get("max_tokens", math.inf)
+    return Run(request.choices, request.characters, most, written=0 if request.streams else None)

@@ -8,8 +8,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, Metric, generate_latest
 
 from launcher.gateway.upstream import Traffic
+from launcher.gateway.usage import read_usage
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 PLAN_LABELS = ("backend", "device", "devices", "dtype", "quantization", "context", "task")
 
 
@@ -35,6 +37,16 @@ class Metrics(RequestCounts):
         self._first_token = Histogram(
             "time_to_first_token_seconds", "In streamed replies.", buckets=SECONDS, **ours
         )
+        self.between_tokens = Histogram(
+            "time_between_tokens_seconds", "In streamed replies.", buckets=TOKEN_SECONDS, **ours
+        )
+        self.queue_time = Histogram(
+            "time_in_queue_seconds", "Until the engine has room for a request.", buckets=SECONDS, **ours
+        )
+        self._waiting = Gauge("requests_waiting", "Requests for which the engine has no room yet.", **ours)
+        self._running = Gauge("requests_running", "Requests that the engine is working on.", **ours)
+        self._cache_use = Gauge("cache_usage_ratio", "The part of the KV cache that they hold.", **ours)
+        self._cached = Counter("cached_prompt_tokens", "Prompt tokens that were found in the cache.", **ours)
         self._prompt = Counter("prompt_tokens", "Tokens read, as the engine counts them.", **ours)
         self._generated = Counter("generated_tokens", "Tokens written, as the engine counts them.", **ours)
         self._ready = Gauge("ready", "1 while the model takes requests.", **ours)
@@ -52,13 +64,18 @@ class Metrics(RequestCounts):
         self._first_token.observe(time.monotonic() - started)
 
     def count_usage(self, usage: Any) -> None:
-        counts = usage if isinstance(usage, dict) else {}
-        for counter, name in ((self._prompt, "prompt_tokens"), (self._generated, "completion_tokens")):
-            if isinstance(count := counts.get(name), int) and count > 0:
-                counter.inc(count)
+        counts = read_usage(usage)
+        self._prompt.inc(counts.prompt)
+        self._cached.inc(counts.cached)
+        self._generated.inc(counts.generated)
 
     def describe_plan(self, name: str, plan: Mapping[str, Any]) -> None:
         self._plan.info({"model": name, **{label: str(plan.get(label) or "") for label in PLAN_LABELS}})
+
+    def describe_load(self, running: int, waiting: int, cache_use: float) -> None:
+        self._running.set(running)
+        self._waiting.set(waiting)
+        self._cache_use.set(cache_use)
 
     def describe_state(self, is_ready: bool, is_loaded: bool, durations: Mapping[str, float]) -> None:
         self._ready.set(is_ready)

@@ -67,9 +67,13 @@ class EngineProxy:
         return self._generator is not None
 
     @property
+    def _can_answer(self) -> bool:
+        """Perhaps only after a reload."""
+        return self.is_loaded or self._loading is not None
+
+    @property
     def is_ready(self) -> bool:
-        """A request will be answered, though perhaps only after a reload."""
-        return (self.is_loaded or self._loading is not None) and not self.is_draining
+        return self._can_answer and not self.is_draining
 
     @property
     def idle_seconds(self) -> float:
@@ -88,9 +92,9 @@ class EngineProxy:
             return current.name
         return "unloaded" if self._loading else "restart" if self._failure else "plan"
 
-    def require_ready(self) -> Upstream:
+    def require_ready(self, even_in_a_drain: bool = False) -> Upstream:
         """Returns what is known of the engine, and does not load it."""
-        if not self.is_ready or not self.upstream:
+        if not (self._can_answer if even_in_a_drain else self.is_ready) or not self.upstream:
             raise self._not_ready()
         return self.upstream
 
@@ -120,6 +124,17 @@ class EngineProxy:
             self._last_used = time.monotonic()
             self.traffic.in_flight -= 1
             self.metrics.duration.observe(self._last_used - started)
+
+    async def update_metrics(self) -> None:
+        self.metrics.describe_state(self.is_ready, self.is_loaded, self.reporter.durations)
+        if not (generator := self._generator):
+            return self.metrics.describe_load(0, self.traffic.in_flight, 0)
+        load, gauges = generator.load, generator.upstream.api.load_gauges
+        own = await generator.client.read_gauges(gauges) if gauges else {}
+        # Only the engine knows of requests that wait for its cache, and of prefixes that it holds once.
+        held_back = min(load.running, max(0, round(sum(own.get("waiting", ()))) - load.waiting))
+        cache_use = max(own["cache_use"]) if own.get("cache_use") else load.cache_use
+        return self.metrics.describe_load(load.running - held_back, load.waiting + held_back, cache_use)
 
     async def open(self, upstream: Upstream, plan: Mapping[str, Any]) -> None:
         if self._failure:

@@ -60,6 +60,18 @@ class Request:
         return int(self.fields.get("n", 1)) * (1 if self.is_chat else len(self.prompts))
 
     @property
+    def characters(self) -> int:
+        """Of the prompt's text, without images. A token id counts as four."""
+        if not self.is_chat:
+            return sum(len(prompt) * (1 if isinstance(prompt, str) else 4) for prompt in self.prompts)
+        contents = (message.get("content") or "" for message in self.fields["messages"])
+        texts = (
+            part for content in contents for part in ([content] if isinstance(content, str) else content)
+        )
+        length = sum(len(part if isinstance(part, str) else part.get("text") or "") for part in texts)
+        return length + len(str(self.fields.get("tools", "")))
+
+    @property
     def offers_tools(self) -> bool:
         return bool(self.fields.get("tools")) and self.fields.get("tool_choice") != "none"
 

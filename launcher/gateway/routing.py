@@ -1,13 +1,14 @@
 """Finds the model that a request is for."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from aiohttp import web
 
 from launcher.gateway.body import read_body
 from launcher.gateway.errors import HttpError
 from launcher.gateway.limits import LARGEST_BODY, largest_body
+from launcher.gateway.load import Run
 from launcher.gateway.proxy import EngineProxy, Exchange
 from launcher.settings import Task
 from launcher.units import KIB, MIB
@@ -21,7 +22,12 @@ class Router:
     def __init__(self, proxies: Sequence[EngineProxy]) -> None:
         self.proxies = proxies
         self.unrouted = 0  # requests whose body, which names the model, is still arriving
+        self.connected_before_drain: Collection[object] = ()
         self._body_bytes = 0
+
+    @property
+    def is_draining(self) -> bool:
+        return self.proxies[0].is_draining
 
     @property
     def in_flight(self) -> int:
@@ -86,13 +92,18 @@ async def exchange_for(request: web.Request, task: Task | None = "generate") -> 
         # With one model, a request is refused before its body costs anything.
         body = await router.read_unrouted(request, hold) if len(router.proxies) > 1 else None
         request[ROUTED_TO] = proxy = router.find(body.get("model") if body else None, task)
-        upstream = proxy.require_ready()
+        upstream = proxy.require_ready(even_in_a_drain=request.protocol in router.connected_before_drain)
         if task:
             proxy.require_task(task)
         with proxy.place_in_queue():
             if body is None:
                 body = await read_body(request, largest_body(upstream), hold)
-            yield Exchange(body, await proxy.generator(), proxy, request[REQUEST_ID])
+            generator = await proxy.generator()
+            # Generations are counted where they are sent: one request may make several.
+            with generator.load.track(Run()) if task in ("embed", "rerank") else nullcontext() as run:
+                if run:
+                    generator.load.send(run)
+                yield Exchange(body, generator, proxy, request[REQUEST_ID])
 
 
 def _without_owner(name: str) -> str:

@@ -25,6 +25,7 @@ from launcher.workspace import Workspace
 
 OPEN_FILES = 65536
 IDLE_CONNECTION_SECONDS = 75
+NEXT_REQUEST_SECONDS = 1  # A client that has just been answered may be about to ask again.
 
 T = TypeVar("T")
 
@@ -85,15 +86,29 @@ class Gateway:
         return self._run(proxy.unload())
 
     def drain(self) -> None:
-        """Refuse new requests, and give the running ones --drain-timeout to finish."""
-        for proxy in self._router.proxies:
-            proxy.is_draining = True
-        if self._router.in_flight:
+        """Refuse new clients, and give the running requests --drain-timeout to finish.
+
+        A load balancer moves only new connections, so one that is open already gets one more request.
+        """
+        self._run(self._begin_drain())
+        if not self._is_drained():
             title = f"Finishing {self._router.in_flight} requests (Ctrl-C again stops at once)"
             with self._workspace.reporter.stage("drain", title) as stage:
-                while self._router.in_flight and stage.elapsed < self._workspace.settings.drain_timeout:
+                while not self._is_drained() and stage.elapsed < self._workspace.settings.drain_timeout:
                     time.sleep(0.02)
         self._close_all()
+
+    async def _begin_drain(self) -> None:
+        self._router.connected_before_drain = set(self._connections())
+        for proxy in self._router.proxies:
+            proxy.is_draining = True
+
+    def _is_drained(self) -> bool:
+        is_quiet = all(proxy.idle_seconds > NEXT_REQUEST_SECONDS for proxy in self._router.proxies)
+        return not self._router.in_flight and (is_quiet or not self._connections())
+
+    def _connections(self) -> list[web.RequestHandler]:
+        return self._runner.server.connections if self._runner.server else []
 
     def _close_all(self) -> None:
         for proxy in self._router.proxies:

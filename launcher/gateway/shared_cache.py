@@ -15,6 +15,7 @@ from launcher.gateway.adapt import for_engine
 from launcher.gateway.admission import Claim, KvAdmission
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import HttpError, parse_reply
+from launcher.gateway.load import Load, Run
 from launcher.gateway.request import PREFILL, Request
 from launcher.gateway.streams import event, payloads
 from launcher.gateway.tokens import Tokenizer
@@ -29,16 +30,20 @@ UNRESUMABLE = frozenset({"logprobs", "n_probs", "echo", *PREFILL})
 class SharedCache:
     """Each request that it is given has one prompt and one reply."""
 
-    def __init__(self, client: EngineClient, tokenizer: Tokenizer, tokens: int, concurrency: int) -> None:
+    def __init__(
+        self, client: EngineClient, tokenizer: Tokenizer, load: Load, tokens: int, concurrency: int
+    ) -> None:
         self._client, self._tokenizer, self._upstream = client, tokenizer, client.upstream
-        self._admission = KvAdmission(tokens)
+        self._admission, self._load = KvAdmission(tokens), load
         self._context = self._upstream.context or tokens
         self._usual_reply = tokens // (2 * concurrency)
 
-    async def ask(self, request: Request) -> dict[str, Any]:
-        body, claim = for_engine(request, self._upstream), self._claim(request, await self._count(request))
+    async def ask(self, request: Request, run: Run) -> dict[str, Any]:
+        body, run.prompt_tokens = for_engine(request, self._upstream), await self._count(request)
+        claim = self._claim(request, run.prompt_tokens)
         try:
             async with self._admission.reserve(claim):
+                self._load.send(run)
                 return await self._client.ask(request.route, body, request.id)
         except HttpError as error:
             if not self._is_overflow(error):
@@ -46,15 +51,16 @@ class SharedCache:
         async with self._admission.reserve(Claim(claim.most), is_urgent=True):
             return await self._client.ask(request.route, body, request.id)
 
-    async def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
+    async def stream(self, request: Request, run: Run) -> AsyncGenerator[bytes, None]:
         prompt_tokens, sent = await self._count(request), _Sent()
-        claim = self._claim(request, prompt_tokens)
+        claim, run.prompt_tokens = self._claim(request, prompt_tokens), prompt_tokens
         can_resume = prompt_tokens is not None and await self._can_resume(request)
         try:
             async with (
                 self._admission.reserve(claim if can_resume else Claim(claim.most)),
                 aclosing(self._events(request)) as batches,
             ):
+                self._load.send(run)
                 async for events in batches:
                     sent.add(events)
                     yield events

@@ -58,6 +58,10 @@ class Attachment(ModelLife):
             if doubt and settings.strict:
                 raise doubt
             described = {"backend": upstream.backend, "context": upstream.context, "task": upstream.task}
+            described |= {
+                "concurrency": settings.asked_concurrency or 0,
+                "cache_tokens": settings.cache_tokens or 0,
+            }
             self._open(Ready(None, None, None, doubt), upstream, described)
             self._watch(upstream)
             self.gateway.close(self.proxy, f"{upstream.url} stopped answering.")

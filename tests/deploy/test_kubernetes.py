@@ -2,11 +2,14 @@
 
 import os
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
-from support.commands import ROOT, eventually, run, succeed
+from support.commands import ROOT, in_process, run, succeed
 from support.models import SEVEN_B, SEVENTY_B, write_model
+from support.rigs import KUBERNETES
 
 IMAGE = "localhost/stoker-test:1"
 
@@ -54,12 +57,11 @@ def test_a_model_too_large_for_one_node_is_spread(tmp_path):
             "--node-selector",
             "pool=y",
         ],
-        ["a100-80gb", "--backend", "tgi", "--name", "Very_Long." * 9],
         ["ascend-910b:8"],
         [ROOT / "profiles/mi300x.toml"],
-        ["h100", "ANOTHER"],
+        ["h100", "ANOTHER", "--replicas", "2"],
     ],
-    ids=["cpu", "nvidia", "tgi", "ascend", "own-profile", "several"],
+    ids=["cpu", "nvidia", "ascend", "own-profile", "several"],
 )
 def test_a_real_api_server_accepts_them_as_restricted(cluster, seven, tiny, arguments):
     text = printed(seven, *(tiny if word == "ANOTHER" else word for word in arguments))
@@ -69,21 +71,111 @@ def test_a_real_api_server_accepts_them_as_restricted(cluster, seven, tiny, argu
     assert cluster("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=weakened).returncode
 
 
-@pytest.mark.skipif(
-    "LEADERWORKERSET_CRD" not in os.environ, reason="set LEADERWORKERSET_CRD to that project's CRD file"
-)
-def test_the_leader_worker_set_fits_its_crd(cluster, seven):
-    cluster("create", "-f", os.environ["LEADERWORKERSET_CRD"], check=True)
-    eventually(lambda: cluster("get", "leaderworkersets").returncode == 0)
-    checked = cluster(
-        "apply",
-        "--dry-run=server",
-        "--warnings-as-errors",
-        "-f",
-        "-",
-        input=printed(seven, "h100:8", "--nodes", "2"),
-    )
+def test_tgi_runs_as_root_and_needs_the_baseline_level(cluster, seven):
+    text = printed(seven, "a100-80gb", "--backend", "tgi", "--name", "Very_Long." * 9)
+    check = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
+    assert "runAsUser=0" in cluster(*check, input=text).stderr
+    cluster("create", "namespace", "baseline", check=True)
+    cluster("label", "namespace", "baseline", "pod-security.kubernetes.io/warn=baseline", check=True)
+    assert cluster("-n", "baseline", *check, input=text).returncode == 0
+    assert "needs the `baseline` level" in text
+
+
+@pytest.mark.skipif("CRDS" not in os.environ, reason="docs/architecture.md says which files CRDS must hold")
+@pytest.mark.parametrize("arguments", [["l4"], ["h100", "ANOTHER"], ["h100:8", "--nodes", "2"]])
+def test_the_custom_objects_fit_their_crds(cluster, seven, tiny, arguments):
+    cluster("apply", "--server-side", "-f", Path(os.environ["CRDS"]), check=True)
+    cluster("wait", "--for=condition=Established", "crd", "--all", check=True)
+    arguments = [tiny if word == "ANOTHER" else word for word in arguments]
+    text = printed(seven, *arguments, "--max-replicas", "4", "--monitoring", "--namespace", "test")
+    check = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
+    checked = cluster(*check, input=text)
     assert checked.returncode == 0, checked.stderr
+    for field in ("maxReplicaCount", "endpoints", "groups"):
+        assert cluster(*check, input=text.replace(f"{field}:", f"{field}X:")).returncode
+
+
+def objects(model, profile, *arguments):
+    made = in_process("k8s", model, "--profile", profile, "--image", IMAGE, *arguments)
+    return {each["kind"]: each for each in made["manifests"]}, " ".join(made["notes"])
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_chosen"),
+    [
+        ({"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}, True),
+        ({"cloud.google.com/gke-accelerator": "nvidia-h100-80gb"}, True),
+        ({"node.kubernetes.io/instance-type": "p5.48xlarge"}, True),
+        ({"node.kubernetes.io/instance-type": "Standard_ND96isr_H100_v5"}, True),
+        ({"nvidia.com/gpu.product": "NVIDIA-L4", "cloud.google.com/gke-accelerator": "nvidia-l4"}, False),
+        ({"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb"}, False),
+    ],
+)
+def test_a_plan_for_an_h100_lands_only_on_one(tiny, labels, is_chosen):
+    pod = objects(tiny, "h100")[0]["Deployment"]["spec"]["template"]["spec"]
+    (required,) = pod["affinity"]["nodeAffinity"].values()
+    terms = [term["matchExpressions"] for term in required["nodeSelectorTerms"]]
+    assert any(all(labels.get(each["key"]) in each["values"] for each in term) for term in terms) == is_chosen
+
+
+def test_a_node_selector_replaces_the_cards_labels_and_an_unknown_card_asks_for_one(tiny):
+    pod = objects(tiny, "h100", "--node-selector", "pool=a")[0]["Deployment"]["spec"]["template"]["spec"]
+    assert ("affinity" in pod, pod["nodeSelector"]) == (False, {"pool": "a"})
+    assert "--node-selector" in objects(tiny, "ascend-910b")[1]
+
+
+def test_replicas_are_kept_apart_and_their_download_is_named(hub, seven):
+    hub.repos["org/seven"] = seven
+    one, two, cached = (
+        succeed("k8s", "org/seven", "--profile", "l4", "--image", IMAGE, *more, env=hub.env)
+        for more in ([], ["--replicas", "2"], ["--replicas", "2", "--cache-claim", "models"])
+    )
+    assert [len(made["manifests"]) for made in (one, two)] == [2, 3]
+    assert two["manifests"][2]["spec"]["selector"] == two["manifests"][0]["spec"]["selector"]
+    assert len(two["manifests"][0]["spec"]["template"]["spec"]["topologySpreadConstraints"]) == 2
+    assert ["downloads 12.3 GiB again" in str(made["notes"]) for made in (two, cached)] == [True, False]
+
+
+def test_a_model_that_loads_slowly_is_scaled_slowly(seven, tiny):
+    quick, slow = (objects(model, "h100", "--max-replicas", "3")[0] for model in (tiny, seven))
+    assert "replicas" not in slow["Deployment"]["spec"]
+    windows = [
+        made["ScaledObject"]["spec"]["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]["scaleDown"]
+        for made in (quick, slow)
+    ]
+    assert 300 <= windows[0]["stabilizationWindowSeconds"] < windows[1]["stabilizationWindowSeconds"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--replicas", "3", "--max-replicas", "3"],
+        ["--replicas", "0", "--max-replicas", "2"],
+        ["--prometheus", "http://prometheus:9090"],
+        ["--max-replicas", "2", "--prometheus", "http://me:secret@prometheus"],
+    ],
+)
+def test_an_autoscaler_that_cannot_work_is_refused(tiny, arguments):
+    assert (
+        in_process("k8s", tiny, "--profile", "l4", "--image", IMAGE, *arguments)["error"]["cause"] == "usage"
+    )
+
+
+def test_a_folder_is_read_by_kustomize_and_replaced_by_the_next_run(cluster, tiny, tmp_path):
+    out, everything = tmp_path / "清单 dir", ("--max-replicas", "3", "--monitoring")
+
+    def built():
+        text = subprocess.check_output([KUBERNETES / "kubectl", "kustomize", out], text=True)
+        return {each["kind"]: each for each in yaml.safe_load_all(text)}
+
+    assert objects(tiny, "l4", *everything, "--out", out)[0] == built()
+    (out / "secret.yaml").write_text("mine")
+    assert objects(tiny, "l4", "--out", out)[0] == built()
+    names = {"deployment", "service", "kustomization", "secret"}
+    assert {path.stem for path in out.iterdir()} == names
+    (out / "service.yaml").write_text("mine")
+    refused = in_process("k8s", tiny, "--profile", "l4", "--image", IMAGE, *everything, "--out", out)
+    assert (refused["error"]["cause"], {path.stem for path in out.iterdir()}) == ("output-exists", names)
 
 
 def test_several_models_share_a_pod_whose_files_give_the_same_plans(seven, tiny, tmp_path):

@@ -9,12 +9,13 @@ from typing import Any
 from aiohttp import web
 
 from launcher.gateway.errors import HttpError
-from launcher.gateway.events import End, Text, Usage, reply_events
+from launcher.gateway.events import End, Text, reply_events
 from launcher.gateway.limits import LONGEST_STOP
 from launcher.gateway.proxy import Exchange
 from launcher.gateway.routing import ROUTER, exchange_for
 from launcher.gateway.streams import event, send_stream
 from launcher.gateway.upstream import Upstream
+from launcher.gateway.usage import Usage
 from launcher.workers.openai_api.text import MarkerSearch
 
 PATHS = ("/", "/generate", "/generate_stream", "/info")

@@ -1,0 +1,53 @@
+"""Manifests as YAML: one stream, or a folder for kustomize."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.deploy.target import Json
+from launcher.errors import StokerError
+from launcher.files import write_atomically
+
+MARK = "Written by `serve k8s`, which replaces this file. Change it with a patch from an overlay."
+KUSTOMIZATION = "kustomization.yaml"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> Any:
+        # Kubernetes reads words such as y, 1e3 and 0o7 as other types, and PyYAML would not quote them.
+        is_plain = len(data) > 1 and data.lstrip("-/")[:1].isalpha()
+        style = "|" if "\n" in data else None if is_plain else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def to_yaml(objects: list[Json], notes: list[str]) -> str:
+    comments = "".join(f"# {line}\n" for note in notes for line in note.splitlines())
+    return comments + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=200)
+
+
+def write_folder(folder: Path, objects: list[Json], notes: list[str]) -> list[Path]:
+    """Replaces what an earlier run wrote there, and touches nothing else."""
+    files = {folder / f"{each['kind'].lower()}.yaml": to_yaml([each], [MARK]) for each in objects}
+    index = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}
+    files[folder / KUSTOMIZATION] = to_yaml([{**index, "resources": [p.name for p in files]}], [MARK, *notes])
+    earlier = set(filter(_is_ours, folder.glob("*.yaml")))
+    if theirs := [path for path in files if path.exists() and path not in earlier]:
+        message = f"{theirs[0]} exists, and Stoker did not write it."
+        raise StokerError("output-exists", message, "Give --out another folder, or move that file.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, text in files.items():
+        write_atomically(path, text)
+    for stale in earlier - files.keys():
+        stale.unlink()
+    return list(files)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and MARK.encode() in path.read_bytes()[: 2 * len(MARK)]

@@ -1,0 +1,100 @@
+"""What runs, what waits and how full the cache is, counted in the same way for every engine.
+
+This only keeps count, and holds nothing back. Engines serve in order of arrival, so a request that was sent
+while every slot was taken waits until one is free.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from launcher.gateway.usage import Usage
+
+FEWEST_TELLING_CHARACTERS = 1000  # In a shorter prompt, the template makes most of the tokens.
+NEWEST_WEIGHT = 0.1  # of one request, in a running average
+USUAL_TOKENS_PER_CHARACTER = 0.25
+USUAL_TOKENS_PER_SECOND = 20.0
+
+
+@dataclass(eq=False)
+class Run:
+    """One request, from its arrival to the end of its reply."""
+
+    sequences: int = 1
+    characters: int = 0  # of its prompt
+    most_written: float = math.inf
+    written: int | None = None  # None: the reply is not streamed, so this is estimated from the time
+    prompt_tokens: int | None = None  # None: estimated from the characters
+    arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None
+
+
+class Load:
+    def __init__(
+        self, slots: int | None, cache_tokens: int | None, on_start: Callable[[float], None]
+    ) -> None:
+        """Both sizes are None if they are not known. `on_start` is told how long each request waited."""
+        self._free_slots, self._cache_tokens, self._on_start = slots or math.inf, cache_tokens, on_start
+        self._runs: set[Run] = set()
+        self._sent: dict[Run, None] = {}  # in the engine's queue, in order
+        self._tokens_per_character, self._tokens_per_second = (
+            USUAL_TOKENS_PER_CHARACTER,
+            USUAL_TOKENS_PER_SECOND,
+        )
+        self.running = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._runs) - self.running
+
+    @property
+    def cache_use(self) -> float:
+        """From 0 to 1. A prefix that several requests share counts for each."""
+        return min(1, sum(map(self._held, self._runs)) / self._cache_tokens) if self._cache_tokens else 0
+
+    @contextmanager
+    def track(self, run: Run) -> Iterator[Run]:
+        self._runs.add(run)
+        try:
+            yield run
+        finally:
+            self._runs.remove(run)
+            self._sent.pop(run, None)
+            if run.started is not None:
+                self.running -= 1
+                self._free_slots += run.sequences
+            self._start_next()
+
+    def send(self, run: Run) -> None:
+        """The gateway has handed it to the engine."""
+        if run.started is None:
+            self._sent[run] = None
+            self._start_next()
+
+    def learn(self, run: Run, usage: Usage) -> None:
+        """The engine's counts for a finished request improve the estimates for the next."""
+        if run.characters >= FEWEST_TELLING_CHARACTERS and usage.prompt:
+            ratio = usage.prompt / run.characters
+            self._tokens_per_character += NEWEST_WEIGHT * (ratio - self._tokens_per_character)
+        if run.started and usage.generated:
+            speed = usage.generated / run.sequences / max(time.monotonic() - run.started, 1e-3)
+            self._tokens_per_second += NEWEST_WEIGHT * (speed - self._tokens_per_second)
+
+    def _start_next(self) -> None:
+        while self._sent and self._free_slots > 0:
+            del self._sent[run := next(iter(self._sent))]
+            run.started = time.monotonic()
+            self.running += 1
+            self._free_slots -= run.sequences
+            self._on_start(run.started - run.arrived)
+
+    def _held(self, run: Run) -> float:
+        if run.started is None:
+            return 0
+        prompt = run.prompt_tokens or run.characters * self._tokens_per_character
+        if run.written is not None:
+            return prompt + run.written
+        by_time = (time.monotonic() - run.started) * self._tokens_per_second
+        return prompt + run.sequences * min(by_time, run.most_written)
