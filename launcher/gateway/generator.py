@@ -132,7 +132,8 @@ class Generator:
                     now, tokens = time.monotonic(), events.count(b"\n\n")  # Engines send one in each event.
                     if last and tokens:
                         self._metrics.between_tokens.observe((now - last) / tokens * request.choices)
-                    last, run.written = now, (run.written or 0) + tokens
+                    last = now
+                    self.load.note_tokens(run, tokens)
                     if normalized := normalizer.events(events):
                         yield normalized
                     normalizer.raise_error()

@@ -33,10 +33,10 @@ class Run:
 
 class Load:
     def __init__(
-        self, slots: int | None, cache_tokens: int | None, on_start: Callable[[float], None]
+        self, slots: int | None, cache_tokens: int | None, on_end: Callable[[float], None]
     ) -> None:
-        """Both sizes are None if they are not known. `on_start` is told how long each request waited."""
-        self._free_slots, self._cache_tokens, self._on_start = slots or math.inf, cache_tokens, on_start
+        """Both sizes are None if they are not known. `on_end` is told how long each request waited."""
+        self._free_slots, self._cache_tokens, self._on_end = slots or math.inf, cache_tokens, on_end
         self._runs: set[Run] = set()
         self._sent: dict[Run, None] = {}  # in the engine's queue, in order
         self._tokens_per_character, self._tokens_per_second = (
@@ -60,11 +60,11 @@ class Load:
         try:
             yield run
         finally:
+            self._on_end((run.started or time.monotonic()) - run.arrived)
             self._runs.remove(run)
             self._sent.pop(run, None)
             if run.started is not None:
-                self.running -= 1
-                self._free_slots += run.sequences
+                self._set_start(run, None)
             self._start_next()
 
     def send(self, run: Run) -> None:
@@ -72,6 +72,16 @@ class Load:
         if run.started is None:
             self._sent[run] = None
             self._start_next()
+
+    def note_tokens(self, run: Run, tokens: int) -> None:
+        """Requests that are sent together may reach the engine in another order, which this shows."""
+        run.written = (run.written or 0) + tokens
+        if run in self._sent:
+            del self._sent[run]
+            if overtaken := next((each for each in self._runs if each.started and not each.written), None):
+                self._set_start(overtaken, None)
+                self._sent = {overtaken: None} | self._sent
+            self._set_start(run, time.monotonic())
 
     def learn(self, run: Run, usage: Usage) -> None:
         """The engine's counts for a finished request improve the estimates for the next."""
@@ -85,10 +95,12 @@ class Load:
     def _start_next(self) -> None:
         while self._sent and self._free_slots > 0:
             del self._sent[run := next(iter(self._sent))]
-            run.started = time.monotonic()
-            self.running += 1
-            self._free_slots -= run.sequences
-            self._on_start(run.started - run.arrived)
+            self._set_start(run, time.monotonic())
+
+    def _set_start(self, run: Run, started: float | None) -> None:
+        run.started, change = started, -1 if started is None else 1
+        self.running += change
+        self._free_slots -= change * run.sequences
 
     def _held(self, run: Run) -> float:
         if run.started is None:

@@ -58,7 +58,7 @@ def test_a_model_too_large_for_one_node_is_spread(tmp_path):
             "pool=y",
         ],
         ["ascend-910b:8"],
-        [ROOT / "profiles/mi300x.toml"],
+        [ROOT / "profiles/rx-7900xtx.toml"],
         ["h100", "ANOTHER", "--replicas", "2"],
     ],
     ids=["cpu", "nvidia", "ascend", "own-profile", "several"],

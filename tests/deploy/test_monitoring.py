@@ -77,7 +77,6 @@ def test_the_queries_return_what_the_load_implies(serve, prometheus, smollm, smo
 
     def ask(tokens):
         fields = {
-            "prompt": PROMPT,
             "max_tokens": tokens,
             "stream": True,
             "ignore_eos": True,
