@@ -133,6 +133,10 @@ class Backend(ABC):
         """Whether the engine is for the job's kind of device. A user's own build may add to `kinds`."""
         return job.device.kind in self.kinds
 
+    def speed_for(self, job: Job) -> int:
+        """Its rank among the engines, where that depends on the job."""
+        return self.speed
+
     def support(self, job: Job) -> Support:
         """What the engine needs and can do for the job. Raise StokerError if it cannot run it.
 

@@ -2,12 +2,15 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from launcher.cli.command import Session, with_settings
 from launcher.cli.output import show
+
+MERGER = "peft"  # not an engine: it merges adapters
 
 
 @with_settings(
@@ -21,26 +24,35 @@ from launcher.cli.output import show
     "stall_timeout",
 )
 def install(
-    session: Session, backend: Annotated[str, typer.Argument(help="An engine; `serve doctor` lists them.")]
+    session: Session,
+    backend: Annotated[str, typer.Argument(help="An engine that `serve doctor` lists, or peft.")],
 ) -> None:
     """Install an engine now. With --quantize or --trust-remote-code, install what such a model needs."""
-    from launcher.backend import UNOPTIMISED
+    from launcher.backend import UNOPTIMISED, Needs
+    from launcher.planning.merge_tools import merge_needs
     from launcher.planning.sample_model import sample_facts, sample_plan
     from launcher.provisioning.provisioner import Provisioner
 
     facts = sample_facts(session.settings)
     facts = replace(facts, environments=tuple(e for e in facts.environments if UNOPTIMISED not in e.features))
-    plan = sample_plan(backend.lower(), facts)
+    name = backend.lower()
+    wanted: Needs | None
+    if name == MERGER:  # Any engine's torch will do for it.
+        plan = sample_plan("transformers", facts)
+        *tools, wanted = merge_needs(plan.job)
+    else:
+        plan = sample_plan(name, facts)
+        tools, wanted = (
+            list(plan.support.converter.needs if plan.support.converter else ()),
+            plan.support.needs,
+        )
+    every = [needs for needs in (wanted, *tools) if needs]
+    was_missing = not all(needs.pick(plan.job) for needs in every)
     with ExitStack() as held:
         provisioner = Provisioner(facts, session, held)
-        provisioner.install_engine(plan)
-        for needs in plan.support.converter.needs if plan.support.converter else ():
+        for needs in every:
             provisioner.provide(needs, plan)
         was_damaged = provisioner.repair_installs()
-        environment = provisioner.install_engine(plan)
-    document = {
-        "backend": plan.backend,
-        "path": str(environment.executable),
-        "installed": bool(plan.to_install) or was_damaged,
-    }
-    session.answer(document, lambda: show(f"{plan.backend} is installed: {environment.executable}"))
+        path = provisioner.provide(wanted, plan).executable if wanted else Path()
+    document = {"backend": name, "path": str(path), "installed": was_missing or was_damaged}
+    session.answer(document, lambda: show(f"{name} is installed: {path}"))

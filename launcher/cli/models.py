@@ -32,14 +32,16 @@ def list_models(session: Session) -> None:
 def _row(entry: "Entry") -> tuple[str, ...]:
     local, outcome = entry.local, entry.outcome
     name = f"{local.reference} --revision {local.revision}" if local.revision else local.reference
+    if entry.model and entry.model.adapter:
+        name += f" (adapter of {entry.model.adapter.base.name})"
     if not isinstance(outcome, StokerError):
         fits = f"yes: {outcome.describe()}"
+    elif outcome.cause != "hub-unreachable":
+        fits = f"no: {outcome.message}"
+    elif base := outcome.details.get("base"):
+        fits = f"an adapter, whose base {base} is not here"
     else:
-        fits = (
-            "only some of its files are here"
-            if outcome.cause == "hub-unreachable"
-            else f"no: {outcome.message}"
-        )
+        fits = "only some of its files are here"
     return name, size(entry.model.weights.stored_bytes) if entry.model else "-", fits
 
 
@@ -50,6 +52,7 @@ def _to_json(entry: "Entry") -> dict[str, Any]:
         "revision": local.revision,
         "store": local.store,
         "bytes": entry.model and entry.model.weights.stored_bytes,
+        "adapter": entry.model and entry.model.adapter and entry.model.adapter.to_json(),
         "fits": not isinstance(outcome, StokerError),
         "plan": outcome.to_json(),
     }
