@@ -34,6 +34,32 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 50
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: nvidia.com/gpu.product
+                operator: In
+                values:
+                - NVIDIA-L4
+            - matchExpressions:
+              - key: cloud.google.com/gke-accelerator
+                operator: In
+                values:
+                - nvidia-l4
+            - matchExpressions:
+              - key: node.kubernetes.io/instance-type
+                operator: In
+                values:
+                - g6.xlarge
+                - g6.2xlarge
+                - g6.4xlarge
+                - g6.8xlarge
+                - g6.12xlarge
+                - g6.16xlarge
+                - g6.24xlarge
+                - g6.48xlarge
       tolerations:
       - key: nvidia.com/gpu
         operator: Exists

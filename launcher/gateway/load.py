@@ -32,9 +32,7 @@ class Run:
 
 
 class Load:
-    def __init__(
-        self, slots: int | None, cache_tokens: int | None, on_end: Callable[[float], None]
-    ) -> None:
+    def __init__(self, slots: int | None, cache_tokens: int | None, on_end: Callable[[float], None]) -> None:
         """Both sizes are None if they are not known. `on_end` is told how long each request waited."""
         self._free_slots, self._cache_tokens, self._on_end = slots or math.inf, cache_tokens, on_end
         self._runs: set[Run] = set()
