@@ -102,8 +102,9 @@ def test_an_encoder_decoder_writes_what_transformers_does(engine_python):
         assert endless["finish_reason"] == "length"
         fills_the_context = server.complete([5] * 511 + [1], max_tokens=4, ignore_eos=True, logprobs=1)
         assert len(fills_the_context["logprobs"]["tokens"]) == 4
-        for fields in ({"prompt": [5] * 513}, {"prompt": "Hello", "echo": True, "logprobs": 1}):
-            assert server.request("/v1/completions", fields).status == 400
+        for fields in ({"prompt": [5] * 513}, {"echo": True, "logprobs": 1}, {"guided_choice": ["a", "b"]}):
+            assert server.request("/v1/completions", {"prompt": "Hello", **fields}).status == 400
+        assert "DOUBTFUL" not in server.log
 
 
 def test_the_plan_covers_what_a_batch_allocates(engine_python, home, tmp_path):

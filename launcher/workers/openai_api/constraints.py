@@ -68,7 +68,13 @@ class Constraints:
             if self._tokens is None:
                 size = max(self._vocabulary, len(self._tokenizer))
                 described = self._tokenizer.backend_tokenizer.to_str()
-                tokens = self._library.LLTokenizer(described, n_vocab=size, eos_token=self._eos or None)
+                try:
+                    tokens = self._library.LLTokenizer(described, n_vocab=size, eos_token=self._eos or None)
+                except ValueError as error:  # Such as T5's, whose tokens cannot spell every byte.
+                    why = f"llguidance cannot use this model's tokenizer ({str(error)[:100]})"
+                    raise ApiError(
+                        f"Output cannot be constrained: {why}.", code="unsupported_parameter"
+                    ) from error
                 added = self._tokenizer.get_added_vocab().items()
                 self._special = {text: token for text, token in added if tokens.is_special_token(token)}
                 self._tokens = tokens

@@ -1,5 +1,6 @@
 """One request at a time, for models such as T5, whose encoder reads the prompt and whose decoder replies."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ class EncoderDecoderRunner:
         self._model, config = model, model.generation_config
         for name, value in OUR_CHOICE.items():
             setattr(config, name, value)
+        warnings.filterwarnings(
+            "ignore", "Unfeasible length"
+        )  # A client may ask for less than its min_length.
         self._eos = config.eos_token_id
         first = (
             config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
