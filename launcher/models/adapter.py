@@ -64,7 +64,7 @@ def read_merged(adapter: AdapterFiles, base: Source, settings: Settings) -> tupl
             merge,
         ),
     )
-    return _with_base_template(merged, base), overlay
+    return merged.with_template(_settled_template(merged, base, overlay)), overlay
 
 
 def _require_whole_model(base: Source) -> None:
@@ -146,12 +146,15 @@ def _merged_weights(stored: Weights, merge: Merge | None) -> Weights:
     )
 
 
-def _with_base_template(model: Model, base: Source) -> Model:
-    """The adapter's tokenizer_config.json hides the base's, with the template in it."""
-    if (
-        model.chat_template
-        or model.task != "generate"
-        or not isinstance(jinja := template_in_config(base), str)
-    ):
-        return model
-    return model.with_template(ChatTemplate("the base's", jinja, (), "the adapter's tokenizer has none"))
+def _settled_template(model: Model, base: Source, overlay: Overlay) -> ChatTemplate | None:
+    """For where the two sets of files leave none, or two that engines choose between differently."""
+    if model.task != "generate":
+        return None
+    if not model.chat_template and isinstance(hidden := template_in_config(base), str):
+        return ChatTemplate("the base's", hidden, (), "the adapter's tokenizer has none")
+    file = overlay.find("chat_template.jinja")
+    if file and overlay.owners[file] is not base and template_in_config(overlay):
+        return ChatTemplate(
+            "the adapter's", model.chat_template or "", (), "tokenizer_config.json has another"
+        )
+    return None

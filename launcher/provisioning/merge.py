@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launcher.backend import Environment, Needs
+from launcher.backend import Environment, Needs, with_ascend_variables
 from launcher.files import write_json
 from launcher.planning.merge_tools import merge_needs
 from launcher.planning.plan import Plan
@@ -36,7 +36,9 @@ def merge_adapter(
         "out": str(out),
     }
     write_json(job_file := out.with_name("merge.json"), job)
-    command = [*worker_command(python.executable, "merging.main"), str(job_file)]
+    command = (*worker_command(python.executable, "merging.main"), str(job_file))
+    if python.accelerator == "npu":  # transformers imports torch_npu wherever it is installed.
+        command = with_ascend_variables(command)
     title = f"Merging {origin.name} into {adapter.base.name}"
     with workspace.reporter.stage("merge", title, len(adapter.merge.steps), "steps") as stage:
         # Without a fixed threshold, glibc keeps the freed tensors of each shard.

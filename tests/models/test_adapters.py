@@ -83,6 +83,10 @@ def test_the_adapters_tokenizer_and_settings_replace_the_bases_whole(tmp_path):
     (base / "chat_template.jinja").unlink()
     (adapter / "tokenizer_config.json").write_text("{}")
     assert inspect(adapter).given_template.jinja == "{{ messages }}"
+    for name in ("tokenizer_config.json", "Tokenizer.json"):
+        (adapter / name).unlink()
+    (adapter / "chat_template.jinja").write_text("file {{ messages }}")
+    assert inspect(adapter).given_template.jinja == "file {{ messages }}"
 
 
 def test_a_saved_embedding_sets_the_vocabulary_and_the_size(tiny, tmp_path):

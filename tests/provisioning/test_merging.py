@@ -174,9 +174,12 @@ def pirate(peft, smollm, root):
 
 
 @pytest.mark.parametrize("backend", ["transformers", "llamacpp"])
-def test_an_adapter_is_served_with_pefts_own_text(serve, llama_server, pirate, backend):
+def test_an_adapter_is_served_with_pefts_own_text(serve, llama_server, prepare, pirate, backend):
     adapter, text = pirate
-    server = serve(adapter, "--backend", backend, "--dtype", "float32", "--context", 512)
+    arguments = (adapter, "--backend", backend, "--dtype", "float32", "--context", 512)
+    if backend == "llamacpp":  # One start of the merge worker is enough.
+        assert in_process("prepare", *arguments)["path"]
+    server = serve(*arguments)
     assert server.answer(messages=MESSAGES, max_tokens=LENGTH) == text
     assert server.request("/v1/models").json["data"][0]["id"] == "pirate"
 

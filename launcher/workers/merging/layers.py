@@ -30,8 +30,8 @@ def read_config(stated: Mapping[str, Any]) -> tuple[Any, list[str]]:
 
 
 def merge_layer(config: Any, layer: Layer, adapter: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
-    """The merged weight and bias, in float32."""
-    module = _module(layer, weight.float(), None if bias is None else bias.float())
+    """The merged weight and bias. The given ones may be changed in place."""
+    module = _module(layer, weight, bias)
     model = module
     for name in reversed(layer.path.split(".")):
         model, inner = nn.Module(), model

@@ -62,9 +62,9 @@ def _tensors(
             if name not in with_their_weights:
                 yield name, start(step), step.changes_values
             continue
-        bias = start(steps[biases[name]]) if biases[name] in steps else None
+        bias = start(steps[biases[name]]).float() if biases[name] in steps else None
         try:
-            weight, bias = merge_layer(config, step.layer, adapter, start(step), bias)
+            weight, bias = merge_layer(config, step.layer, adapter, start(step).float(), bias)
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
             if "allocate memory" in str(error):
                 raise
