@@ -31,6 +31,7 @@ from launcher.backend import (
 from .. import common
 from . import container
 
+REGISTRY = "ghcr.io"
 IMAGE = "huggingface/text-generation-inference:3.3.7"
 RUNTIME = 3 * GIB // 2  # the CUDA context and captured graphs; an estimate
 OLDEST_DRIVER = (12, 2)
@@ -88,9 +89,8 @@ class Tgi(Backend):
             job, is_native and has_kernels and (on_nvidia or stored is None or stored.method != "awq")
         )
         only_float16 = stored and stored.method in ("gptq", "awq", "marlin")
-        image = job.settings.image or (IMAGE if on_nvidia else f"{IMAGE}-rocm")
         return Support(
-            container.Image(job.machine.container_runtime or "docker", image),
+            _image(job),
             dtypes=("float16",) if only_float16 else ("bfloat16", "float16"),
             quantizes=tuple(QUANTIZERS) if is_native and on_nvidia else (),
             most_devices=None if is_native else 1,
@@ -187,6 +187,14 @@ def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, m
         cuda_memory_fraction=f"{min(1, share + 0.005):.2f}",
         trust_remote_code=job.settings.trust_remote_code,
     )
+
+
+def _image(job: Job) -> container.Image:
+    runtime = job.machine.container_runtime or "docker"
+    if job.settings.image:
+        return container.Image(runtime, job.settings.image)
+    pinned = IMAGE if job.device.kind == "cuda" else f"{IMAGE}-rocm"
+    return container.Image(runtime, f"{REGISTRY}/{pinned}", short_name=pinned)
 
 
 def _require_machine(job: Job) -> None:

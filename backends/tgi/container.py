@@ -36,6 +36,7 @@ class Image:
     runtime: str
     name: str
     disk_bytes: int = 16 * GIB
+    short_name: str | None = None  # without its registry, if a copy from any other will do
 
     @property
     def summary(self) -> str:
@@ -43,11 +44,13 @@ class Image:
 
     def pick(self, job: Job) -> Environment | None:
         """A name without its registry matches the same image from any registry."""
-        endings = (f"/{self.name}", f"{self.name}:latest")
-        pulled = (found for found in job.environments if isinstance(found, PulledImage))
-        return next(
-            (found for found in pulled if found.image == self.name or found.image.endswith(endings)), None
-        )
+        name = self.short_name or self.name
+        copies = [
+            found
+            for found in job.environments
+            if isinstance(found, PulledImage) and f"/{found.image}".endswith((f"/{name}", f"/{name}:latest"))
+        ]
+        return min(copies, key=lambda found: found.image != self.name, default=None)
 
     def future_executable(self, home: Path) -> Path:
         return Path(self.runtime)
@@ -61,7 +64,7 @@ class Image:
             except StokerError as error:
                 if error.cause in ("disk-full", "killed", "stalled"):  # Any other fault leaves other engines.
                     raise
-                fix = "Give --image its full name on GitHub's container registry, or on a mirror."
+                fix = "Check its name and the way to its registry, or give --image a copy on a mirror."
                 raise StokerError(
                     "install-failed", f"{self.name} could not be pulled.", fix, details=error.details
                 ) from error
