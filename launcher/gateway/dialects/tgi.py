@@ -10,8 +10,10 @@ from aiohttp import web
 
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import End, Text, reply_events
+from launcher.gateway.generator import Generator
 from launcher.gateway.limits import LONGEST_STOP
 from launcher.gateway.proxy import Exchange
+from launcher.gateway.request import Request
 from launcher.gateway.routing import ROUTER, exchange_for
 from launcher.gateway.streams import event, send_stream
 from launcher.gateway.upstream import Upstream
@@ -25,7 +27,7 @@ ERRORS = {
     502: (424, "generation"),
     500: (424, "generation"),
 }
-DEFAULT_NEW_TOKENS = 100
+NEW_TOKENS_IN_UNKNOWN_CONTEXT = 1024  # the default that TGI's schema states
 MOST_STOPS = 16
 PASSED_ON = ("temperature", "top_k", "top_p", "seed", "repetition_penalty", "frequency_penalty")
 HANDLED_HERE = ("do_sample", "max_new_tokens", "return_full_text", "stop", "details", "grammar")
@@ -162,13 +164,29 @@ def _as_completion(generation: _Generation, upstream: Upstream) -> dict[str, Any
             body["structured_outputs"] = {"json": schema}
         case given if given is not None:
             raise HttpError(400, "`grammar` needs a `value`, and the `type` json or regex.")
-    limit = parameters.get("max_new_tokens", DEFAULT_NEW_TOKENS)
-    return {**body, "prompt": generation.inputs, "max_tokens": limit, "stream": True}
+    return {
+        **body,
+        "prompt": generation.inputs,
+        "max_tokens": parameters.get("max_new_tokens"),
+        "stream": True,
+    }
+
+
+async def _rest_of_context(request: Request, generator: Generator) -> int:
+    """TGI's default length. It is counted, since some engines refuse a limit that passes the context."""
+    upstream = generator.upstream
+    if not upstream.context:
+        return NEW_TOKENS_IN_UNKNOWN_CONTEXT
+    # A decoder of its own holds only its start token.
+    used = 1 if upstream.is_encoder_decoder else await generator.count_prompt(request)
+    return max(1, upstream.context - used)  # The engine refuses a prompt that leaves no room.
 
 
 async def _generate(generation: _Generation, exchange: Exchange) -> AsyncGenerator[Token, None]:
     """Each token as it comes. The generation is complete by the time that its last token is given."""
     request = exchange.request(_as_completion(generation, exchange.generator.upstream), "prompt")
+    if "max_new_tokens" not in generation.parameters:
+        request = request.changed(max_tokens=await _rest_of_context(request, exchange.generator))
     # TGI keeps the stop text and says that it stopped there. OpenAI does neither, so we look for it.
     stop = MarkerSearch(generation.parameters["stop"])
     last: Token | None = None
