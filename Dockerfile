@@ -40,6 +40,8 @@ RUN mkdir -m 1777 /cache
 # USER is for libraries that look the user up: any uid may run this, with or without a passwd entry.
 ENV STOKER_SHARED_HOME=/opt/stoker/home STOKER_HOME=/cache/stoker HF_HOME=/cache/huggingface STOKER_HOST=0.0.0.0 \
     HOME=/tmp USER=stoker PATH=/opt/stoker/launcher/bin:$PATH
+# GKE mounts NVIDIA's driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 VOLUME /cache
 EXPOSE 8000

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+import pynvml
 import pytest
 from support.commands import QUESTION, ROOT, eventually, succeed
 from support.engines import SMOLLM
@@ -13,6 +14,8 @@ from launcher.backend.python.pip_settings import pip_settings
 from launcher.models.hub_cache import hub_cache
 
 IMAGE = "localhost/stoker-test:1"
+ISOLATED = ("--network=none", "--cgroup-parent=stoker-test", "--cgroups=no-conmon")
+DRIVER = "/usr/local/nvidia/lib64"
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +70,7 @@ def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
             "--cap-drop=all",
             "--user=12345:12345",
             "--passwd=false",
-            "--network=none",
-            "--cgroup-parent=stoker-test",
-            "--cgroups=no-conmon",
+            *ISOLATED,
         ]
         variables = [
             "HF_HUB_CACHE=/hub",
@@ -118,3 +119,30 @@ def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
     too_long = ["--context", "99999", "--cache-tokens", "99999"]
     assert podman_run(server, "--rm", more=too_long).returncode == 3
     assert (tmp_path / "ending").read_text().startswith("context-too-long")
+
+
+def test_it_finds_a_driver_that_is_mounted_as_on_gke(image, tmp_path):
+    """The stand-in for NVML fails in a way that only a loaded library can."""
+    for name in ("lib64", "bin"):
+        (tmp_path / name).mkdir()
+    source = f"int nvmlInitWithFlags(int flags) {{ return {pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}; }}"
+    sh("gcc", "-shared", "-o", tmp_path / "lib64/libnvidia-ml.so.1", "-xc", "-", input=source)
+    (tmp_path / "bin/nvidia-smi").write_text("#!/bin/sh\nexec stoker doctor --json\n")
+    for path in (tmp_path / "bin/nvidia-smi", tmp_path):
+        path.chmod(0o755)
+    mounted = (f"--volume={tmp_path}:/usr/local/nvidia:ro", "--entrypoint=nvidia-smi")
+    assert "the kernel still runs the old one" in sh("podman", "run", "--rm", *ISOLATED, *mounted, image)
+
+
+@pytest.mark.parametrize(
+    ("in_base", "expected"), [("", DRIVER), ("ENV LD_LIBRARY_PATH=/opt/lib", f"/opt/lib:{DRIVER}")]
+)
+def test_a_bases_own_libraries_come_first_and_the_working_folder_is_not_searched(
+    podman, tmp_path, in_base, expected
+):
+    (ours,) = [line for line in (ROOT / "Dockerfile").read_text().splitlines() if "LD_LIBRARY_PATH" in line]
+    (tmp_path / "Containerfile").write_text(f"FROM scratch\n{in_base}\n{ours}\n")
+    made = sh("podman", "build", "--quiet", "--layers=false", tmp_path).split()[-1]
+    variables = json.loads(sh("podman", "inspect", "--format={{json .Config.Env}}", made))
+    sh("podman", "rmi", made)
+    assert f"LD_LIBRARY_PATH={expected}" in variables
