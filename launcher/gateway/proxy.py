@@ -158,7 +158,7 @@ class EngineProxy:
             return False
         generator, self._generator, self._loading = self._generator, None, asyncio.Event()
         self.wanted.clear()
-        await generator.client.close("It was unloaded.")
+        await generator.client.close("The model was unloaded.")
         return True
 
     def _end_loading(self) -> None:
