@@ -1,6 +1,6 @@
 """Writes the parts of the manual that come from the code. With --check, fails if one is out of date.
 
-The four cases need the model samples in ../shared, and a Python with torch after --cases.
+The four cases and the README's plan need the model samples in ../shared, and a Python with torch after --cases.
 """
 
 import ast
@@ -45,6 +45,7 @@ CASES = {
         "--profile ascend-910prob:8 --trust-remote-code",
     ),
 }
+ON_A_GPU = ("meta-llama--Meta-Llama-3.1-8B", "--profile rtx-3090", "Changes ")
 
 
 def table(*rows):
@@ -167,11 +168,17 @@ def serve(*arguments, cwd):
 def cases(python, scratch):
     blocks = []
     for sample, (story, flags) in CASES.items():
-        name = sample.partition("--")[2]
-        subprocess.run([python, ROOT.parent / "shared/cases/hollow.py", sample, scratch / name], check=True)
-        output = serve("plan", name, *flags.split(), cwd=scratch).partition("Command ")[0]
-        blocks.append(f"{textwrap.fill(story, 120)}\n\n```\n$ serve plan {name} {flags}\n{output}```")
+        blocks.append(
+            f"{textwrap.fill(story, 120)}\n\n{sample_plan(sample, flags, 'Command ', python, scratch)}"
+        )
     return "\n\n".join(blocks)
+
+
+def sample_plan(sample, flags, until, python, scratch):
+    name = sample.partition("--")[2]
+    subprocess.run([python, ROOT.parent / "shared/cases/hollow.py", sample, scratch / name], check=True)
+    output = serve("plan", name, *flags.split(), cwd=scratch).partition(until)[0]
+    return f"```\n$ serve plan {name} {flags}\n{output}```"
 
 
 def manifests(scratch):
@@ -203,6 +210,8 @@ def main(scratch):
         pages["examples/README.md"] = between_markers(
             "examples/README.md", cases=cases(sys.argv[-1], scratch)
         )
+        on_a_gpu = sample_plan(*ON_A_GPU, sys.argv[-1], scratch)
+        pages["README.md"] = between_markers("README.md", **{"on a gpu": on_a_gpu})
     for path, text in pages.items():
         if "--check" not in sys.argv:
             (ROOT / path).write_text(text)
