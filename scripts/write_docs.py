@@ -1,6 +1,6 @@
 """Writes the parts of the manual that come from the code. With --check, fails if one is out of date.
 
-The four cases and the README's plan need the model samples in ../shared, and a Python with torch after --cases.
+The plans of real models need the samples in ../shared, and a Python with torch after --cases.
 """
 
 import ast
@@ -25,7 +25,7 @@ SERVE = Path(sys.executable).with_name("serve")
 COMMON = {"as_json", "verbose", "config"}
 PROTOCOL_CLASSES = """
     Backend Job Support Setup Speculation Memory Pace Overrides EngineArguments Site Launch Api
-    TokenRoutes Change Environment Needs PythonNeeds Converter Workspace
+    TokenRoutes PoolingApi Change Environment Needs PythonNeeds Converter Workspace
 """.split()
 CASES = {
     "facebook--opt-1.3b": (

@@ -91,4 +91,4 @@ def _plans(facts: Facts) -> Iterator[Plan]:
 
 def _loss(plan: Plan) -> tuple[int, bool, int]:
     of_weights = WEIGHT_STEPS.get(f"{plan.bits}bit", Compromise.SHORT_CONTEXT)
-    return max(plan.compromise, of_weights), bool(plan.to_install), -plan.engine.speed
+    return max(plan.compromise, of_weights), bool(plan.to_install), -plan.engine.speed_for(plan.job)
