@@ -19,6 +19,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 FORMAT = 1
 ABOVE_THE_FILE = 2  # layers: the variables and the flags
+LAUNCHD_VARIABLE = "STOKER_UNDER_LAUNCHD"
 FROM_LEADER_WORKER_SET = {"node_rank": "LWS_WORKER_INDEX", "leader": "LWS_LEADER_ADDRESS"}
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None}
 DTYPE_ALIASES |= {"float": "float32"}
@@ -185,6 +186,16 @@ class Settings(BaseModel):
     def asked_concurrency(self) -> int | None:
         """None if the user left it to the plan."""
         return self.concurrency if "concurrency" in self.model_fields_set else None
+
+    @property
+    def file_in_use(self) -> Path | None:
+        """The settings file, whether --config names it or not."""
+        return self._file or _default_file()
+
+    @property
+    def has_engine_args_as_flags(self) -> bool:
+        """Given after `--`, and not by a variable or the settings file."""
+        return self.engine_args != (self._inherited.engine_args if self._inherited else ())
 
     def changed(self, **values: object) -> "Settings":
         return self.model_copy(update=values)

@@ -15,8 +15,10 @@ from launcher.errors import StokerError
 from launcher.files import slug
 from launcher.report import Reporter
 from launcher.settings import Settings
+from launcher.units import MIB
 
 LOGS_KEPT = 100
+LOG_BYTES_KEPT = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,7 @@ class Workspace:
 
     def new_log(self, subject: str) -> Path:
         logs = self.folder("logs")
-        for old in sorted(logs.glob("*.log"))[:-LOGS_KEPT]:
-            with suppress(OSError), exclusive_use(old) as unused:
-                if unused:
-                    old.unlink()
+        _remove_old_logs(logs)
         stamp = time.strftime("%Y%m%d-%H%M%S") + f".{time.time_ns() // 1_000_000 % 1000:03}"
         return logs / f"{stamp}-{slug(subject)}-{os.getpid()}.log"
 
@@ -89,6 +88,28 @@ class Workspace:
             yield
         finally:
             lock.release()
+
+
+def older_part(log: Path) -> Path:
+    """Holds what a log had in it at its last rotation."""
+    return log.with_name(f"{log.name}.1")
+
+
+def _remove_old_logs(folder: Path) -> None:
+    """By their last line, since a server that stopped just now may have begun its log months ago."""
+    found = []
+    for log in folder.glob("*.log"):
+        with suppress(OSError):
+            amount = sum(part.stat().st_size for part in (log, older_part(log)) if part.exists())
+            found.append((log.stat().st_mtime, log, amount))
+    total = 0
+    for count, (_, log, amount) in enumerate(sorted(found, reverse=True), 1):
+        total += amount
+        if count > LOGS_KEPT or total > LOG_BYTES_KEPT:
+            with suppress(OSError), exclusive_use(log) as unused:
+                if unused:
+                    older_part(log).unlink(missing_ok=True)
+                    log.unlink()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Tells the user, and `serve ps`, how a server's models are doing."""
+"""Tells the user, `serve ps` and systemd how a server's models are doing."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from launcher.cli.command import Session
 from launcher.files import decode
 from launcher.gateway.proxy import ROUTES
 from launcher.server.life import ModelLife
+from launcher.server.notify import Notifier
 from launcher.server.registry import Registration, ServedModel
 
 SAMPLE_REQUESTS: dict[str, dict[str, Any]] = {
@@ -27,13 +28,17 @@ class Announcer:
     session: Session
     url: str
     entry: Registration
+    notifier: Notifier
     lives: Sequence[ModelLife]
 
     def on_change(self) -> None:
         with suppress(OSError):  # A full disk is no reason to stop a server.
             self.entry.update(list(map(_as_served, self.lives)))
+        states = ", ".join(f"{life.proxy.name}: {life.state}" for life in self.lives)
+        self.notifier.summary = f"{self.url} ({states})"
         if not self.session.invocation.has_answered and all(life.ready for life in self.lives):
             self._say_ready()
+            self.notifier.ready()
 
     def _say_ready(self) -> None:
         models = list(map(_to_json, self.lives))
@@ -56,9 +61,8 @@ def _as_served(life: ModelLife) -> ServedModel:
     ready = life.ready
     backend = ready.plan.backend if ready and ready.plan else life.workspace.settings.backend
     pid = ready.engine_pid if ready and life.state == "ready" else None
-    return ServedModel(
-        life.proxy.name, life.state, backend, pid, ready.log if ready else None, life.proxy.task
-    )
+    log = life.logs[-1] if life.logs else None
+    return ServedModel(life.proxy.name, life.state, backend, pid, log, life.proxy.task, life.logs[:-1])
 
 
 def _to_json(life: ModelLife) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import sys
+from contextlib import closing
 
 import typer
 
@@ -13,14 +14,14 @@ from launcher.cli.command import Session
 from launcher.cli.output import show, write
 from launcher.errors import StokerError
 from launcher.process.kept import python_module
-from launcher.server.registry import LOG_VARIABLE
+from launcher.process.logs import LOG_VARIABLE, LogReader
 
 
 def run_detached(session: Session) -> None:
     invocation, log = session.invocation, session.new_log("server")
     ours = invocation.arguments[: len(invocation.arguments) - len(invocation.after_dashes)]
     arguments = [word for word in ours if word not in ("--detach", "--json", "--")]
-    with open(log, "ab") as writing, open(log, errors="replace") as reading:
+    with open(log, "ab") as writing, closing(LogReader(log)) as reading:
         server = subprocess.Popen(
             [*python_module("launcher"), *arguments, "--json", "--", *invocation.after_dashes],
             stdin=subprocess.DEVNULL,
@@ -34,8 +35,8 @@ def run_detached(session: Session) -> None:
             has_answered = False
             while not has_answered:
                 has_answered = bool(select.select([server.stdout], [], [], 0.1)[0])
-                if output := reading.read().rstrip("\n"):
-                    write(sys.stderr, output)
+                for line in reading.new_lines(is_complete=has_answered):
+                    write(sys.stderr, line)
         except KeyboardInterrupt:
             server.terminate()
             raise

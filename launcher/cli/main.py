@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from launcher.causes import ExitCode
 from launcher.cli import (
     cache,
     chat,
@@ -25,6 +26,7 @@ from launcher.cli import (
     prepare,
     run,
     servers,
+    service,
     vllm_flags,
 )
 from launcher.cli.command import Invocation
@@ -32,10 +34,11 @@ from launcher.cli.init import act_as_init
 from launcher.cli.output import show
 from launcher.cli.signals import interrupt_on_stop_signals
 from launcher.errors import StokerError, during, usage_error
+from launcher.settings import LAUNCHD_VARIABLE
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
 OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
-WITH_A_MODEL = ("run", "plan", "prepare", "pull", "k8s")
+WITH_A_MODEL = ("run", "plan", "prepare", "pull", "k8s", "service")
 COMMANDS = {
     "run": run.run,
     "plan": plan.plan,
@@ -44,6 +47,7 @@ COMMANDS = {
     "list": models.list_models,
     "install": install.install,
     "k8s": k8s.k8s,
+    "service": service.service,
     "ps": servers.ps,
     "logs": servers.logs,
     "stop": servers.stop,
@@ -143,4 +147,6 @@ def _fail(error: StokerError, invocation: Invocation) -> int:
             TERMINATION_LOG.write_text(
                 f"{error.cause}: {error.message[:2500]}\nFix: {error.fix[:1000]}\n", "utf-8"
             )
+    if error.exit_code == ExitCode.USAGE and os.environ.get(LAUNCHD_VARIABLE):
+        return 0  # launchd tells no other code apart, and would repeat a wrong command for ever.
     return error.exit_code

@@ -18,6 +18,8 @@ from launcher.units import size
 if TYPE_CHECKING:
     from rich.live import Live
 
+    from launcher.process.logs import LogWriter
+
 CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HEARTBEAT_SECONDS = 10
 LABEL_WIDTH = 9
@@ -63,6 +65,7 @@ class PlainReporter(Reporter):
 
     def __init__(self, verbose: bool = False) -> None:
         super().__init__()
+        self.log: LogWriter | None = None  # gets a copy of every line
         self._verbose = verbose
         self._ended: dict[int, threading.Event] = {}
 
@@ -89,6 +92,9 @@ class PlainReporter(Reporter):
         if log := error.details.get("log"):
             self.say("Log", log)
 
+    def describe_stages(self) -> str:
+        return "; ".join(f"{stage.title}: {progress(stage)}" for stage in list(self.stages))
+
     def stage_started(self, stage: Stage) -> None:
         self.say("...", stage.title)
         self._ended[id(stage)] = ended = threading.Event()
@@ -98,7 +104,16 @@ class PlainReporter(Reporter):
         self._ended.pop(id(stage)).set()
 
     def say(self, label: str, text: str) -> None:
-        write(sys.stderr, labelled(label, text))
+        self._write(labelled(label, text))
+
+    def _write(self, text: str) -> None:
+        self._keep(text)
+        if not (self.log and self.log.is_stderr):
+            write(sys.stderr, text)
+
+    def _keep(self, text: str) -> None:
+        if self.log:
+            self.log.write(f"{CONTROL_CODES.sub('', text)}\n".encode(errors="backslashreplace"))
 
     def _heartbeat(self, stage: Stage, ended: threading.Event) -> None:
         while not ended.wait(HEARTBEAT_SECONDS):
@@ -120,7 +135,7 @@ class JsonReporter(PlainReporter):
 
     def _emit(self, level: str, event: str, **fields: Any) -> None:
         time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-        write(sys.stderr, json.dumps({"time": time, "level": level, "event": event, **fields}))
+        self._write(json.dumps({"time": time, "level": level, "event": event, **fields}))
 
 
 class TerminalReporter(PlainReporter):
@@ -139,6 +154,7 @@ class TerminalReporter(PlainReporter):
     def say(self, label: str, text: str) -> None:
         from rich.text import Text
 
+        self._keep(labelled(label, text))
         line = Text(CONTROL_CODES.sub("", labelled(label, text)))
         line.stylize(dict(self.STYLES).get(label, "dim"), 0, LABEL_WIDTH)
         with suppress(OSError):

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO
 
@@ -20,21 +20,21 @@ import psutil
 from launcher import workers
 from launcher.causes import ExitCode
 from launcher.errors import StokerError
+from launcher.process.logs import LogWriter
 from launcher.settings import is_service_link
-from launcher.units import KIB, MIB
+from launcher.units import KIB
 from launcher.workers import keeper
-from launcher.workspace import in_use
 
 LINES_KEPT = 5000
 LONGEST_LINE = 16 * KIB
-LARGEST_LOG = 64 * MIB
+NOT_INHERITED = ("STOKER_API_KEY", "NOTIFY_SOCKET")
 SPAWN_TIMEOUT = 60
 
 
 def child_environment() -> dict[str, str]:
     variables = os.environ.items()
     return {
-        name: value for name, value in variables if name != "STOKER_API_KEY" and not is_service_link(value)
+        name: value for name, value in variables if name not in NOT_INHERITED and not is_service_link(value)
     }
 
 
@@ -148,11 +148,7 @@ class KeptProcess:
             self._reader.join(2)
 
     def _read(self, output: IO[bytes], log: Path, on_line: Callable[[str], None]) -> None:
-        with output, ExitStack() as stack:
-            file = None
-            with suppress(OSError):  # On a full disk the log is lost, but the lines are still kept.
-                file = stack.enter_context(open(log, "ab", buffering=0))
-                stack.enter_context(in_use(log))
+        with output, closing(LogWriter(log)) as file:
             unfinished = b""
             while chunk := os.read(output.fileno(), 64 * KIB):
                 self.output_bytes += len(chunk)
@@ -160,9 +156,7 @@ class KeptProcess:
                 if len(unfinished) > LONGEST_LINE:
                     lines, unfinished = [*lines, unfinished], b""
                 self._take(lines, on_line)
-                with suppress(OSError):
-                    if file and file.write(chunk) and file.tell() > LARGEST_LOG:
-                        file.truncate(0)
+                file.write(chunk)
             self._take([unfinished], on_line)
 
     def _take(self, lines: list[bytes], on_line: Callable[[str], None]) -> None:

@@ -62,7 +62,7 @@ class Attachment(ModelLife):
                 "concurrency": settings.asked_concurrency or 0,
                 "cache_tokens": settings.cache_tokens or 0,
             }
-            self._open(Ready(None, None, None, doubt), upstream, described)
+            self._open(Ready(None, None, doubt), upstream, described)
             self._watch(upstream)
             self.gateway.close(self.proxy, f"{upstream.url} stopped answering.")
             self.workspace.reporter.warn(f"{upstream.url} stopped answering.")

@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 @contextmanager
 def running_engine(
-    plan: Plan, environment: Environment, model: Path, workspace: Workspace
+    plan: Plan, environment: Environment, model: Path, workspace: Workspace, on_log: Callable[[str], None]
 ) -> Iterator["Engine"]:
     """Yields once the engine has generated. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
@@ -54,6 +54,7 @@ def running_engine(
         with workspace.reporter.stage("start", f"Starting {plan.backend}") as stage:
             engine = Engine(plan, site, builds, builder, workspace)
             running.enter_context(engine.process)
+            on_log(str(engine.process.log))
             engine.await_ready(stage)
         yield engine
 

@@ -17,13 +17,13 @@ from launcher.server.starts import with_evidence
 from launcher.workspace import Workspace
 
 DOUBT_ADVICE = "Check that its config, tokenizer and weights belong together. --strict refuses such a model."
+ENGINE_LOGS_KEPT = 4  # a start, and the restarts before a model has failed
 
 
 @dataclass(frozen=True)
 class Ready:
     plan: Plan | None  # None for an attached engine
     engine_pid: int | None
-    log: str | None
     doubt: StokerError | None
 
     @property
@@ -32,13 +32,14 @@ class Ready:
 
 
 class ModelLife(ABC):
-    """Other threads read `state`, `ready` and `failure`, and hear of each change through `on_change`."""
+    """Other threads read `state`, `ready`, `failure` and `logs`, and hear of changes through `on_change`."""
 
     def __init__(self, proxy: EngineProxy, gateway: Gateway, workspace: Workspace) -> None:
         self.proxy, self.gateway, self.workspace = proxy, gateway, workspace
         self.state = "starting"  # then ready, restarting, unloaded or failed
         self.ready: Ready | None = None  # of the latest start that succeeded
         self.failure: StokerError | None = None  # while it is failed
+        self.logs: tuple[str, ...] = ()  # of its latest engines, oldest first
         self._on_change: Callable[[], None] = lambda: None
 
     def start(self, on_change: Callable[[], None]) -> "Future[None]":
@@ -65,6 +66,10 @@ class ModelLife(ABC):
             self.workspace.reporter.fact("Ready", "again (sanity: doubtful)" if ready.doubt else "again")
         self.ready = ready
         self._become("ready")
+
+    def _note_log(self, log: str) -> None:
+        self.logs = (*self.logs, log)[-ENGINE_LOGS_KEPT:]
+        self._on_change()
 
     def _become(self, state: str, failure: StokerError | None = None) -> None:
         self.state, self.failure = state, failure

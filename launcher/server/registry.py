@@ -1,22 +1,23 @@
-"""The servers that are running, for `ps`, `stop`, `logs` and `chat`."""
+"""The servers that are running, for `ps`, `stop` and `chat`, and the last that ended, for `logs`."""
 
 import os
 import socket
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
 from launcher.errors import StokerError, usage_error
-from launcher.files import read_record, write_json
+from launcher.files import digest, read_record, write_json
 from launcher.process.probe import read
-from launcher.workspace import Workspace, in_use
+from launcher.workspace import Workspace
 
 FORMAT = 1
-LOG_VARIABLE = "STOKER_DETACHED_LOG"
+ENDED_KEPT = 30
 STOP_TIMEOUT = 60  # besides the drain: the slowest engine takes 25 s to stop
 
 
@@ -28,10 +29,18 @@ class ServedModel:
     engine_pid: int | None = None
     engine_log: str | None = None
     task: str | None = None
+    earlier_logs: Sequence[str] = ()  # of the engines that it had before
 
     @property
     def known_as(self) -> tuple[str, ...]:
-        return self.name, self.name.rpartition("/")[2]
+        return self.name, self.name.rstrip("/").rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class Ending:
+    time: float  # for a server that was killed, when that was noticed
+    how: Literal["stopped", "failed", "killed"]
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,17 +57,31 @@ class Server:
     backend: str | None = None
     engine_pid: int | None = None
     engine_log: str | None = None
-    log: str | None = None  # the launcher's own, if it is detached
+    log: str | None = None  # the launcher's own
     models: tuple[ServedModel, ...] = ()
+    started: float = 0
+    ended: Ending | None = None
+
+    @property
+    def names(self) -> str:
+        return ", ".join(model.name for model in self.models)
+
+    @property
+    def port(self) -> str:
+        return self.url.rpartition(":")[2]
 
     @property
     def known_as(self) -> tuple[str, ...]:
         names = (name for model in self.models for name in model.known_as)
-        return *names, self.url.rpartition(":")[2], str(self.pid)
+        return *names, self.port, str(self.pid)
 
     def models_called(self, which: str | None) -> tuple[ServedModel, ...]:
         """All of them, unless the word is one's name."""
         return tuple(model for model in self.models if which in model.known_as) or self.models
+
+    def logs(self, which: str | None) -> list[str]:
+        engines = (log for m in self.models_called(which) for log in (*m.earlier_logs, m.engine_log))
+        return [log for log in (self.log, *engines) if log]
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
@@ -81,47 +104,88 @@ class Server:
 
 
 class Registration:
-    def __init__(self, path: Path, server: Server) -> None:
-        self._path, self._server = path, server
+    """This process's record. It counts as a running server from the moment that it listens."""
+
+    def __init__(self, server: Server, folder: Path) -> None:
+        self._server, self._path = server, folder / f"{server.host}-{server.pid}.json"
+
+    def listens_at(self, url: str) -> None:
+        self._server = replace(self._server, url=url)
+        _write(self._path, self._server)
 
     def update(self, models: Sequence[ServedModel]) -> None:
-        record = asdict(replace(self._server, models=tuple(models)))
-        write_json(self._path, {"format": FORMAT, **record, **asdict(models[0])})
+        self._server = replace(self._server, models=tuple(models))
+        _write(self._path, self._server)
+
+    def end(self, ending: Ending) -> None:
+        _retire(self._path, replace(self._server, ended=ending))
 
 
 @contextmanager
-def registered(names: Sequence[str], url: str, workspace: Workspace) -> Iterator[Registration]:
-    host, pid, log = socket.gethostname(), os.getpid(), os.environ.get(LOG_VARIABLE)
-    path = workspace.folder("servers") / f"{host}-{pid}.json"
+def registered(names: Sequence[str], log: Path, workspace: Workspace) -> Iterator[Registration]:
+    settings = workspace.settings
     server = Server(
-        pid, _birth(psutil.Process()), host, names[0], url, workspace.settings.drain_timeout, log=log
+        os.getpid(),
+        _birth(psutil.Process()),
+        socket.gethostname(),
+        names[0],
+        f"http://{settings.host}:{settings.port}",
+        settings.drain_timeout,
+        log=str(log),
+        models=tuple(map(ServedModel, names)),
+        started=time.time(),
     )
-    registration = Registration(path, server)
+    registration, failure = Registration(server, workspace.folder("servers")), None
+    running_servers(settings.home)  # Notices killed servers, here and below, so that endings stay in order.
     try:
-        registration.update(list(map(ServedModel, names)))
-        with in_use(Path(log)) if log else nullcontext():
-            yield registration
+        yield registration
+    except Exception as error:
+        failure = f"{error.message} [{error.cause}]" if isinstance(error, StokerError) else repr(error)
+        raise
     finally:
-        path.unlink(missing_ok=True)
+        running_servers(settings.home)
+        registration.end(Ending(time.time(), "failed" if failure else "stopped", failure))
 
 
 def running_servers(home: Path) -> list[Server]:
     servers = []
-    for path in sorted(home.glob("servers/*.json")):
-        record = read_record(path, FORMAT) or {}
-        with suppress(TypeError, AttributeError, OSError):
-            # An older record has no list, and describes its one model itself.
-            models = (
-                ServedModel(**_fields_of(ServedModel, each)) for each in record.get("models") or [record]
-            )
-            server = Server(**_fields_of(Server, {**record, "models": tuple(models)}))
-            if server.host != socket.gethostname():
-                continue  # STOKER_HOME may be shared between machines.
-            if server.process():
-                servers.append(server)
-            else:
-                path.unlink()
+    for path, server in _records(home / "servers"):
+        if server.host != socket.gethostname():
+            continue  # STOKER_HOME may be shared between machines.
+        if server.process():
+            servers.append(server)
+        elif path.exists():  # It may have ended in order since its record was read.
+            _retire(path, replace(server, ended=Ending(time.time(), "killed")))
     return servers
+
+
+def ended_servers(home: Path) -> list[Server]:
+    """The latest first."""
+    ended = [(server.ended.time, server) for _, server in _records(home / "servers/ended") if server.ended]
+    return [server for _, server in sorted(ended, key=lambda pair: -pair[0])]
+
+
+def find_latest(home: Path, which: str | None) -> Server:
+    """A running server by name, port or pid, or else the last such one to end. Without a word, the latest."""
+    running = [server for server in running_servers(home) if which is None or which in server.known_as]
+    if running:
+        return find_server(home, which) if which else max(running, key=lambda server: server.started)
+    ended = ended_servers(home)
+    for server in ended:
+        if which is None or which in server.known_as:
+            return server
+    message = f"No server called {which} has run lately." if which else "No server has run lately."
+    names = ", ".join(dict.fromkeys(server.names for server in (*running_servers(home), *ended)))
+    fix = f"These have: {names}." if names else "`serve MODEL` starts one."
+    raise StokerError("server-not-found", message, f"{fix} Other logs are in {home / 'logs'}.")
+
+
+def as_it_is_now(home: Path, server: Server) -> Server:
+    for records in (running_servers, ended_servers):
+        for other in records(home):
+            if (other.pid, other.birth) == (server.pid, server.birth):
+                return other
+    return server
 
 
 def find_server(home: Path, which: str | None) -> Server:
@@ -134,11 +198,41 @@ def find_server(home: Path, which: str | None) -> Server:
         listed = ", ".join(f"{server.name} at {server.url}" for server in matches)
         raise usage_error(f"Several servers are running: {listed}.", "Name one by its port.")
     message = f"No running server is called {which}." if which else "No server is running."
-    fix = f"`serve ps` lists them, and `serve MODEL --detach` starts one. Old logs are in {home / 'logs'}."
+    fix = "`serve ps` lists them, `serve MODEL --detach` starts one, and `serve logs` tells how one ended."
     raise StokerError("server-not-found", message, fix)
 
 
-def _fields_of(kind: type[Server | ServedModel], record: Mapping[str, Any]) -> dict[str, Any]:
+def _write(path: Path, server: Server) -> None:
+    write_json(path, {"format": FORMAT, **asdict(server), **asdict(server.models[0])})
+
+
+def _retire(path: Path, server: Server) -> None:
+    """Into a folder of its own, which a Stoker that knows only running servers does not read."""
+    folder = path.with_name("ended")
+    with suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        _write(folder / f"{path.stem}-{digest(server.birth)}.json", server)
+        for old in sorted(folder.glob("*.json"), key=os.path.getmtime)[:-ENDED_KEPT]:
+            old.unlink()
+    with suppress(OSError):
+        path.unlink()
+
+
+def _records(folder: Path) -> list[tuple[Path, Server]]:
+    found = []
+    for path in sorted(folder.glob("*.json")):
+        record = read_record(path, FORMAT) or {}
+        with suppress(TypeError, AttributeError):
+            # An older record has no list, and describes its one model itself.
+            models = tuple(
+                ServedModel(**_fields_of(ServedModel, each)) for each in record.get("models") or [record]
+            )
+            ended = Ending(**_fields_of(Ending, record["ended"])) if record.get("ended") else None
+            found.append((path, Server(**_fields_of(Server, {**record, "models": models, "ended": ended}))))
+    return found
+
+
+def _fields_of(kind: type[Server | ServedModel | Ending], record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key in kind.__dataclass_fields__}
 
 

@@ -17,7 +17,9 @@ STEP_STOP_SECONDS = 5  # for a step that cannot be cancelled, such as a request 
 ENGINE_STOP_SECONDS = 45
 
 
-def keep_serving(lives: Sequence[ModelLife], gateway: Gateway, on_change: Callable[[], None]) -> NoReturn:
+def keep_serving(
+    lives: Sequence[ModelLife], gateway: Gateway, on_change: Callable[[], None], on_stop: Callable[[], None]
+) -> NoReturn:
     """Ends by KeyboardInterrupt, once the requests have drained; if a first start fails; or if all fail."""
     changes, running = queue.SimpleQueue[None](), dict[ModelLife, Future[None]]()
     try:
@@ -30,6 +32,7 @@ def keep_serving(lives: Sequence[ModelLife], gateway: Gateway, on_change: Callab
                 _raise_failure(running)
                 on_change()
     except KeyboardInterrupt:
+        on_stop()
         gateway.drain()
         raise
     finally:

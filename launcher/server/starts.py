@@ -1,7 +1,7 @@
 """From the facts to a running engine: one start, and what follows if it fails or leaves doubt."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -22,6 +22,7 @@ class Starter:
 
     provisioner: Provisioner
     running: ExitStack
+    on_log: Callable[[str], None]  # hears where each engine logs, before it is known to work
 
     def first_start(self) -> Engine:
         engine = self._with_fallback()
@@ -103,7 +104,9 @@ class Starter:
                 plan, prepared = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self._turn_to_load(plan):
-                    starting = running_engine(plan, environment, prepared.path, provisioner.workspace)
+                    starting = running_engine(
+                        plan, environment, prepared.path, provisioner.workspace, self.on_log
+                    )
                     engine = self.running.enter_context(starting)
             except StokerError as error:
                 measurements.note_failure(error, provisioner.latest_plan)

@@ -25,7 +25,7 @@ class Supervisor(ModelLife):
         super().__init__(proxy, gateway, workspace)
         proxy.name, proxy.task = facts.name, facts.models[0].task
         self._held, self._running = ExitStack(), ExitStack()
-        self._starter = Starter(Provisioner(facts, workspace, self._held), self._running)
+        self._starter = Starter(Provisioner(facts, workspace, self._held), self._running, self._note_log)
         self._has_machine_alone = not facts.share
         self._failures = 0
 
@@ -40,7 +40,7 @@ class Supervisor(ModelLife):
 
     def _serve(self, engine: Engine) -> StokerError | None:
         """Until the engine fails, or is unloaded. Either way it has ended on return."""
-        ready = Ready(engine.plan, engine.process.pid, str(engine.process.log), engine.doubt)
+        ready = Ready(engine.plan, engine.process.pid, engine.doubt)
         self._open(ready, engine.upstream, engine.plan.to_json())
         since = time.monotonic()
         if error := engine.watch(self.proxy.traffic, self._unloads):
