@@ -72,6 +72,7 @@ def test_a_wording_is_known(cause: str, log: str) -> None:
         "ggml_cuda_init: failed to initialize CUDA: no device\nmain: model loaded",
         "llama_context: 9 > 8 -- possible training context overflow",
         "0.00.100.200 W toy: cannot open /cache: Permission denied",
+        "58\t../sysdeps/nptl/libc_start_call_main.h: No such file or directory.",
         "Decode out of memory happened. #retracted_reqs: 1",
         "E cuda_driver.cc:1] failed call to cuInit: CUDA_ERROR_NO_DEVICE",
         "Will ignore error and continue. Error: [Errno 30] Read-only file system",

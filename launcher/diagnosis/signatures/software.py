@@ -35,7 +35,8 @@ SIGNATURES = (
             report        {nvcc fatal|ptxas fatal|ld: cannot find}
             torch         nvcc not found
             guess         No such file or directory: {nvcc|ninja} $
-            gcc           {h|cuh}: No such file or directory
+            # Without the first words, it is also what gdb says of libc's sources in a backtrace.
+            gcc           fatal error: * {h|cuh}: No such file or directory
             triton        unsupported {GNU|Microsoft Visual Studio} version
             cuda          {Unsupported .version * current version is|.version * does not support .target}
             cuda          {a PTX JIT compilation failed|PTX JIT compiler library not found}
