@@ -1,6 +1,5 @@
 """NVIDIA cards through NVML."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import pynvml
 
 from launcher.hardware.host import visible
 from launcher.hardware.machine import Device, Machine, Problem
-from launcher.process.probe import read
+from launcher.process.probe import in_container, read
 
 PCI_VENDOR = "0x10de"
 
@@ -40,8 +39,7 @@ def _driver_problems(machine: Machine, root: Path, error: Any) -> Iterator[Probl
         message = "The NVIDIA driver was updated, and the kernel still runs the old one."
         yield Problem("device-not-visible", message, "Reboot.")
     elif has_card or (machine.wsl and error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND):
-        in_container = any((root / mark).exists() for mark in (".dockerenv", "run/.containerenv"))
-        if in_container or "KUBERNETES_SERVICE_HOST" in os.environ:
+        if in_container(root):
             fix = "Give the container a GPU: `--gpus all`, or nvidia.com/gpu and the nvidia runtime class."
         else:
             fix = machine.driver_update

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 TIMEOUT = 10.0
+CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "var/run/secrets/kubernetes.io")
 
 T = TypeVar("T")
 
@@ -64,3 +65,9 @@ def read(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def in_container(root: Path = Path("/")) -> bool:
+    """A pod without a service account's token may have none of the files."""
+    has_mark = any(os.path.exists(root / mark) for mark in CONTAINER_MARKS)
+    return has_mark or "KUBERNETES_SERVICE_HOST" in os.environ

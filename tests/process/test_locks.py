@@ -79,6 +79,19 @@ def test_what_torch_2_14_leaves_is_free_unless_it_is_flocked(lock, tmp_path):
         assert states() == {str(lock): ("live", os.getpid())}
 
 
+def test_without_a_lease_a_pod_cannot_tell_that_a_lock_is_stale(lock, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(locks.fcntl, "fcntl", refuse)
+    monkeypatch.setattr("launcher.process.probe.CONTAINER_MARKS", ())
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    lock.touch()
+    assert locks.examine(lock).state == "stale"
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    assert locks.examine(lock).state == "unknown"
+
+
 def test_a_lock_on_a_network_file_system_is_unknown(lock, monkeypatch):
     lock.touch()
     monkeypatch.setattr(locks, "_file_system", lambda path: "nfs4")

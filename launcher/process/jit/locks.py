@@ -17,7 +17,7 @@ from typing import Literal
 
 import psutil
 
-from launcher.process.probe import read
+from launcher.process.probe import in_container, read
 from launcher.process.watchdog import COMPILER
 from launcher.units import parse_version
 
@@ -140,10 +140,7 @@ def _is_closed_everywhere(path: Path, is_disowned: bool) -> bool:
         raise
     except OSError:
         pass  # No lease here, or not on another user's file.
-    in_container = any(
-        map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io"))
-    )
-    return is_disowned or (path.stat().st_uid == os.geteuid() and not in_container)
+    return is_disowned or (path.stat().st_uid == os.geteuid() and not in_container())
 
 
 def _file_system(path: Path) -> str:
