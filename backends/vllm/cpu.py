@@ -20,17 +20,16 @@ def with_processes(memory: Memory) -> Memory:
 
 
 def variables(job: Job, version: Version, memory: Memory) -> dict[str, str]:
-    return {
+    env = {
         # Unbound threads follow OMP_NUM_THREADS, and so the cgroup's quota.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         # A separate worker is there only to bind threads, and would import everything once more.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        # Even when eager, the first request for logprobs would wait for a C++ build.
-        **({} if job.arguments.has("--no-enforce-eager") else {"TORCH_COMPILE_DISABLE": "1"}),
-        # Older builds ignore --kv-cache-memory-bytes, and would take half of the machine's memory.
-        **(
-            {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(memory.kv_cache / GIB) or 1)}
-            if version < (0, 32)
-            else {}
-        ),
     }
+    # Even when eager, the first request for logprobs would wait for a C++ build.
+    if not job.arguments.has("--no-enforce-eager"):
+        env["TORCH_COMPILE_DISABLE"] = "1"
+    # Older builds ignore --kv-cache-memory-bytes, and would take half of the machine's memory.
+    if version < (0, 32):
+        env["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(memory.kv_cache / GIB) or 1)
+    return env

@@ -118,14 +118,10 @@ def _step_tokens(job: Job, setup: Setup) -> int:
         return max(setup.largest_pass, setup.concurrency)
     memory = setup.device.memory_total
     is_large = memory >= 70 * GIB and setup.device.kind != "cpu"
+    if job.model.vision and memory >= 160 * GIB:
+        return LARGEST_STEP_TOKENS
     if job.model.vision:
-        return (
-            LARGEST_STEP_TOKENS
-            if memory >= 160 * GIB
-            else LARGE_STEP_TOKENS
-            if is_large
-            else IMAGE_STEP_TOKENS
-        )
+        return LARGE_STEP_TOKENS if is_large else IMAGE_STEP_TOKENS
     usual = LARGE_STEP_TOKENS if is_large and setup.concurrency >= 64 else STEP_TOKENS
     guesses = setup.speculation.tokens and setup.speculation.tokens + 1  # A draft takes one more slot.
     return max(usual, setup.concurrency * (1 + guesses))

@@ -38,9 +38,8 @@ def choices(job: Job, release: Release, needs: PythonNeeds) -> tuple[Speculation
         return (Speculation("vLLM's lookup checks guesses in every step, which slows a busy server"),)
     if job.settings.nodes > 1 or job.device.kind == "cpu":
         return (Speculation("the model's heads are used only on the GPUs of one node"),)
-    return Speculation("the model has them", ("mtp",), HEAD_TOKENS), Speculation(
-        "no memory is spare for more"
-    )
+    heads = Speculation("the model has them", ("mtp",), HEAD_TOKENS)
+    return heads, Speculation("no memory is spare for more")
 
 
 def config(setup: Setup, draft: Path | None) -> str | None:

@@ -1,11 +1,10 @@
 """AMD GPUs, from the kernel's own description of them: no ROCm tool is needed."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.hardware.host import visible
+from launcher.hardware.host import read_numbers, select_visible, visible
 from launcher.hardware.machine import Device, Machine, Problem
 from launcher.process.probe import read
 from launcher.units import GIB, parse_version
@@ -16,15 +15,13 @@ FEWEST_USEFUL_SIMDS = 16  # The GPU inside a desktop Ryzen has four, and is slow
 
 def detect(machine: Machine, root: Path) -> Machine:
     nodes = sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*"), key=lambda node: int(node.name))
-    properties = [dict(re.findall(r"^(\w+) (\d+)$", read(node / "properties"), re.M)) for node in nodes]
-    gpus = [gpu for gpu in properties if int(gpu.get("gfx_target_version", 0))]
+    properties = [read_numbers(node / "properties") for node in nodes]
+    gpus = [gpu for gpu in properties if gpu.get("gfx_target_version")]
     if (entries := visible("ROCR_VISIBLE_DEVICES")) is not None:
         gpus = [gpus[int(entry)] for entry in entries if entry.isdigit() and int(entry) < len(gpus)]
     devices = {str(index): _describe(root, gpu, str(index), machine) for index, gpu in enumerate(gpus)}
-    entries = visible(
-        "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    )
-    chosen = [devices[entry] for entry in (devices if entries is None else entries) if entry in devices]
+    variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    chosen = select_visible(devices, variable)
     chosen = [device for device in chosen if device.memory_total >= SMALLEST_USEFUL_MEMORY]
     if not chosen:
         return machine
@@ -36,8 +33,8 @@ def detect(machine: Machine, root: Path) -> Machine:
     return replace(machine, accelerators=tuple(chosen), rocm=rocm)
 
 
-def _describe(root: Path, gpu: dict[str, str], selector: str, machine: Machine) -> Device:
-    target = int(gpu["gfx_target_version"])
+def _describe(root: Path, gpu: dict[str, int], selector: str, machine: Machine) -> Device:
+    target = gpu["gfx_target_version"]
     gfx = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
     card = root / f"sys/class/drm/renderD{gpu.get('drm_render_minor')}/device"
     total, used = (int(read(card / f"mem_info_vram_{part}") or 0) for part in ("total", "used"))
@@ -46,11 +43,7 @@ def _describe(root: Path, gpu: dict[str, str], selector: str, machine: Machine) 
     )
     # An integrated GPU borrows the host's memory (GTT), unless the firmware has set more than that aside.
     borrowed = int(read(card / "mem_info_gtt_total") or 0)
-    if (
-        device.is_integrated_chip
-        and borrowed > total
-        and int(gpu.get("simd_count", 0)) >= FEWEST_USEFUL_SIMDS
-    ):
+    if device.is_integrated_chip and borrowed > total and gpu.get("simd_count", 0) >= FEWEST_USEFUL_SIMDS:
         free = min(borrowed - int(read(card / "mem_info_gtt_used") or 0), machine.memory_free)
         return replace(device, memory_total=borrowed, memory_free=free, integrated=True)
     return device

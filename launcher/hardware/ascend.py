@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.hardware.host import visible
+from launcher.hardware.host import select_visible
 from launcher.hardware.machine import Device, Machine, Problem
 from launcher.process.probe import ProbeFailed, command_output, read, run
 from launcher.units import MIB
@@ -67,8 +67,7 @@ def detect(machine: Machine, root: Path) -> Machine:
         else:
             fix = f"See `npu-smi info -t health -i {chip.card}`."
             problems.append(Problem("device-not-visible", f"NPU {selector} reports {chip.health}.", fix))
-    entries = visible("ASCEND_RT_VISIBLE_DEVICES")
-    chosen = [devices[entry] for entry in (devices if entries is None else entries) if entry in devices]
+    chosen = select_visible(devices, "ASCEND_RT_VISIBLE_DEVICES")
     return replace(machine, accelerators=tuple(chosen), unusable=tuple(problems))
 
 

@@ -5,11 +5,12 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
 
+from launcher.hardware.machine import Device
 from launcher.process.probe import command_output, read
 
 USEFUL_FLAGS = frozenset(
@@ -86,6 +87,17 @@ def visible(variable: str) -> list[str] | None:
     return None if value is None else [entry.strip() for entry in value.split(",") if entry.strip()]
 
 
+def select_visible(devices: Mapping[str, Device], variable: str) -> list[Device]:
+    """Those whose selectors the variable lists, in its order; all of them if it is not set."""
+    entries = visible(variable)
+    return [devices[entry] for entry in (devices if entries is None else entries) if entry in devices]
+
+
+def read_numbers(path: Path) -> dict[str, int]:
+    """A file of the kernel's with a name and a number on each line."""
+    return {name: int(number) for name, number in re.findall(r"^(\w+) (\d+)$", read(path), re.M)}
+
+
 def _cpu_list(text: str) -> set[int]:
     """The kernel writes 0-3,8."""
     ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
@@ -94,8 +106,8 @@ def _cpu_list(text: str) -> set[int]:
 
 def _page_cache(group: Path) -> int:
     """Cached files count as a group's usage, but the kernel gives them back on demand."""
-    stat = dict(re.findall(r"^(\w+) (\d+)$", read(group / "memory.stat"), re.M))
-    return sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
+    stat = read_numbers(group / "memory.stat")
+    return sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file"))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

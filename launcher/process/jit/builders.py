@@ -29,9 +29,8 @@ class Builder:
         self._disowned: set[str] = set()
 
     def __enter__(self) -> "Builder":
-        draft = self._path.with_name(
-            f".{self._path.name}"
-        )  # An unlocked note would be taken for a dead one's.
+        # Hidden until it is locked: an unlocked note would be taken for a dead launcher's.
+        draft = self._path.with_name(f".{self._path.name}")
         self._note = open(draft, "w")
         with suppress(OSError):
             fcntl.flock(self._note, fcntl.LOCK_EX)
