@@ -29,7 +29,14 @@ ARG CONVERTER=
 ARG ADAPTERS=
 ENV STOKER_HOME=/opt/stoker/home PATH=/opt/stoker/launcher/bin:$PATH
 WORKDIR /source
-RUN for engine in $ENGINES; do serve install "$engine" ${PROFILE:+--profile "$PROFILE"} $INSTALL_OPTIONS || exit; done; \
+# With no profile, llama.cpp would be built for this very CPU. With any, it runs on all of this architecture.
+RUN for engine in $ENGINES; do \
+        profile=$PROFILE; \
+        if [ -z "$profile" ] && [ "$engine" = llamacpp ]; then \
+            profile=/tmp/builder.toml; serve doctor --save-profile "$profile" > /dev/null; \
+        fi; \
+        serve install "$engine" ${profile:+--profile "$profile"} $INSTALL_OPTIONS || exit; \
+    done; \
     if [ -n "$CONVERTER" ]; then serve install transformers || exit; fi; \
     if [ -n "$ADAPTERS" ]; then serve install peft || exit; fi; \
     mkdir -p "$STOKER_HOME" && cd "$STOKER_HOME" && rm -rf packages logs locks && chmod -R a+rX /opt/stoker

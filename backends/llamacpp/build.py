@@ -1,4 +1,4 @@
-"""Building llama-server from the pinned source, for this CPU and its GPU."""
+"""Building llama-server from the pinned source, for this machine or for a profile."""
 
 import os
 import re
@@ -32,12 +32,12 @@ from .toolchain import Toolchain, choose_toolchain, knows_card
 PROGRAMS = ("llama-server", binary.QUANTIZER)
 MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "vulkan": 2 * GIB, "cuda": 2 * GIB}
 MINUTES_ON_ONE_CORE = {"cpu": 10, "mps": 10, "vulkan": 22, "cuda": 67}
+MINUTES_FOR_CPU_VARIANTS = 12
 OFF = """
     BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_APP
     LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL GGML_CUDA_NCCL
 """.split()
-# Without GGML_NATIVE these are off. Every x86 server with a GPU has them.
-PORTABLE_X86 = ("GGML_SSE42", "GGML_AVX", "GGML_AVX2", "GGML_BMI2", "GGML_FMA", "GGML_F16C")
+CPU_VARIANTS = ("BUILD_SHARED_LIBS", "GGML_BACKEND_DL", "GGML_CPU_ALL_VARIANTS")
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,12 @@ class SourceBuild:
 
     @property
     def summary(self) -> str:
-        target = f"{installs.API_NAMES[self.api]} {dotted(self.toolchain.cuda)}".strip()
-        compiler = " with conda-forge's compiler" if self.toolchain.tools else ""
-        return f"llama.cpp {COMMIT}, built for {target}{compiler} (some {self.minutes} minutes)"
+        """A plan for a profile says what that machine would build for itself."""
+        return self._describe(with_variants=False)
 
     @property
     def minutes(self) -> int:
-        return max(2, round(MINUTES_ON_ONE_CORE[self.api] / self._jobs))
+        return self._minutes(with_variants=False)
 
     @property
     def disk_bytes(self) -> int:
@@ -88,9 +87,25 @@ class SourceBuild:
         return installs.install(folder, self.machine, self.api, workspace, fill)
 
     @property
+    def _has_cpu_variants(self) -> bool:
+        return installs.has_cpu_variants(self.machine, self.api)
+
+    @property
     def _jobs(self) -> int:
         cores = self.machine.cores + self.machine.efficiency_cores
         return max(1, min(cores, self.machine.memory_free // MEMORY_PER_JOB[self.api]))
+
+    def _describe(self, with_variants: bool) -> str:
+        target = f"{installs.API_NAMES[self.api]} {dotted(self.toolchain.cuda)}".strip()
+        if with_variants:
+            target = "any CPU" if self.api == "cpu" else f"{target} and any CPU"
+        compiler = " with conda-forge's compiler" if self.toolchain.tools else ""
+        minutes = self._minutes(with_variants)
+        return f"llama.cpp {COMMIT}, built for {target}{compiler} (some {minutes} minutes)"
+
+    def _minutes(self, with_variants: bool) -> int:
+        on_one_core = MINUTES_ON_ONE_CORE[self.api] + (MINUTES_FOR_CPU_VARIANTS if with_variants else 0)
+        return max(2, round(on_one_core / self._jobs))
 
     def _build(self, tree: Path, folder: Path, tools: Path, workspace: Workspace) -> None:
         work, machine, toolchain = folder / "work", self.machine, self.toolchain
@@ -112,24 +127,30 @@ class SourceBuild:
         ]
         configure += [f"-D{name}={value}" for name, value in settings.items()]
         jobs = min(self._jobs, os.cpu_count() or 1)  # A profile's cores are another machine's.
-        with workspace.reporter.stage("build", f"Installing {self.summary}") as stage:
+        with workspace.reporter.stage(
+            "build", f"Installing {self._describe(self._has_cpu_variants)}"
+        ) as stage:
             make_venv(work / "cmake", pins_of("llamacpp", Machine.python), workspace, stage)
             stage.detail = ""
             for command in (configure, ["ninja", "-C", str(work / "out"), f"-j{jobs}", *PROGRAMS]):
                 run_task(command, workspace, stage, env={"PATH": os.pathsep.join(path)})
         (folder / "bin").mkdir()
-        for name in PROGRAMS:
-            (work / "out/bin" / name).rename(folder / "bin" / name)
+        built = work / "out/bin"
+        for file in [*(built / name for name in PROGRAMS), *built.glob("lib*.so*")]:
+            file.rename(folder / "bin" / file.name)
         shutil.rmtree(work)
 
     def _settings(self) -> dict[str, object]:
         machine = self.machine
         settings: dict[str, object] = {"CMAKE_BUILD_TYPE": "Release", **dict.fromkeys(OFF, "OFF")}
         settings["CMAKE_PROJECT_llama.cpp_INCLUDE"] = QUICK_BUILD
-        is_portable = installs.is_portable(machine, self.api)
-        settings["GGML_NATIVE"] = "OFF" if is_portable else "ON"
-        if is_portable and machine.arch == "x86_64":
-            settings |= dict.fromkeys(PORTABLE_X86, "ON")
+        settings["GGML_NATIVE"] = "OFF" if installs.is_portable(machine, self.api) else "ON"
+        if self._has_cpu_variants:
+            settings |= dict.fromkeys(CPU_VARIANTS, "ON")
+            # The libraries lie beside the programs, wherever the install is moved.
+            settings |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "$ORIGIN"}
+            if not self.toolchain.tools:  # The machine's own CUDA toolkit stays where it is.
+                settings["CMAKE_INSTALL_RPATH_USE_LINK_PATH"] = "ON"
         if self.api == "vulkan":
             settings["GGML_VULKAN"] = "ON"
         if self.api == "cuda":

@@ -38,19 +38,26 @@ def api_for(device: Device) -> DeviceKind:
 
 
 def is_portable(machine: Machine, api: DeviceKind) -> bool:
-    """A GPU build for a profile will run on another machine, so it is not made for this CPU."""
-    return machine.is_profile and api != "cpu"
+    """A build for a profile will run on another machine, so it is not made for this CPU."""
+    return machine.is_profile and (api != "cpu" or sys.platform == "linux")
+
+
+def has_cpu_variants(machine: Machine, api: DeviceKind) -> bool:
+    """Then there is a library for each generation of CPUs, and llama.cpp loads the best as it starts."""
+    return is_portable(machine, api) and sys.platform == "linux"
 
 
 def folder_for(home: Path, machine: Machine, api: DeviceKind, is_ready: bool) -> Path:
     if is_ready:
         return home / "engines" / f"llamacpp-{api}-ready-{_portable_key(machine)}"
-    key = _portable_key(machine) if is_portable(machine, api) else _native_key(machine)
+    portable_key = _any_cpu_key() if api == "cpu" else _portable_key(machine)
+    key = portable_key if is_portable(machine, api) else _native_key(machine)
     return home / "engines" / f"llamacpp-{api}-{REVISION}-{key}"
 
 
 def find_installs(machine: Machine, settings: Settings) -> Iterator[LlamaServer]:
-    for key in [_native_key(machine), *([_portable_key(machine)] if machine.accelerators else [])]:
+    for_cards = [_portable_key(machine)] if machine.accelerators else []
+    for key in [_native_key(machine), *for_cards, _any_cpu_key()]:
         for folder, record in finished_installs(settings, f"llamacpp-*-{key}"):
             yield _from_record(folder, record)
 
@@ -139,6 +146,11 @@ def _native_key(machine: Machine) -> str:
 def _portable_key(machine: Machine) -> str:
     """An image is built for a profile, and must be found on any machine with such a card."""
     return digest(COMMIT, machine.arch, _capabilities(machine))
+
+
+def _any_cpu_key() -> str:
+    """Whatever a profile says, a build for the CPU is for the architecture that compiled it."""
+    return digest(COMMIT, sys.platform, platform.machine())
 
 
 def _capabilities(machine: Machine) -> list[str]:

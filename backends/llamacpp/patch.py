@@ -28,7 +28,15 @@ LOOKUP = {
     "common_ngram_simple_draft(": "stoker_look_up(",
 }
 SHORTEST_MATCH = {"common_params_speculative_ngram_map ngram_simple": "{} = {{4}}"}
+# Upstream builds its two variants for Arm's matrix extension unasked, which GCC knows only from 14 on.
+SME_IF_KNOWN = {
+    "ggml_add_cpu_backend_variant(armv9.2_1 ": (
+        "check_cxx_compiler_flag(-march=armv9.2-a+sme STOKER_KNOWS_SME)\nif (STOKER_KNOWS_SME)\n{}"
+    ),
+    'elseif (CMAKE_SYSTEM_NAME MATCHES "Android")\n            # Android-specific': "endif()\n{}",
+}
 EDITS = {
+    "ggml/src/CMakeLists.txt": SME_IF_KNOWN,
     "tools/server/server-context.cpp": SCHEDULING,
     "ggml/src/ggml-cpu/ggml-cpu.c": FREE_CORES,
     "common/speculative.cpp": LOOKUP,

@@ -35,7 +35,7 @@ class Toolchain:
             "CMAKE_CXX_COMPILER": f"{compiler}-g++",
             "CMAKE_PREFIX_PATH": tools,
             "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-            "CMAKE_INSTALL_RPATH": f"$ORIGIN/../{libraries.name}/lib",
+            "CMAKE_INSTALL_RPATH": f"$ORIGIN;$ORIGIN/../{libraries.name}/lib",
         }
         if self.cuda:
             settings["CMAKE_CUDA_COMPILER"] = tools / "bin/nvcc"
