@@ -96,12 +96,19 @@ class Gateway:
             with self._workspace.reporter.stage("drain", title) as stage:
                 while not self._is_drained() and stage.elapsed < self._workspace.settings.drain_timeout:
                     time.sleep(0.02)
+        self._run(self._close_idle_connections())
         self._close_all()
 
     async def _begin_drain(self) -> None:
         self._router.connected_before_drain = set(self._connections())
         for proxy in self._router.proxies:
             proxy.is_draining = True
+
+    async def _close_idle_connections(self) -> None:
+        """The engines take seconds to end, and meanwhile a request on one of these would be refused."""
+        if not self._router.in_flight:
+            for connection in self._connections():
+                connection.force_close()
 
     def _is_drained(self) -> bool:
         is_quiet = all(proxy.idle_seconds > NEXT_REQUEST_SECONDS for proxy in self._router.proxies)
