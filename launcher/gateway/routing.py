@@ -1,5 +1,6 @@
 """Finds the model that a request is for."""
 
+import operator
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 
@@ -37,16 +38,19 @@ class Router:
         """With one model, any name reaches it. With no name, the task may be enough."""
         if len(self.proxies) == 1:
             return self.proxies[0]
+        if name in NO_NAMES:
+            choices = [[each for each in self.proxies if task and each.task == task]]
+        else:
+            likenesses = (operator.eq, _is_same_in_any_case, _is_same_without_owner)
+            choices = [[each for each in self.proxies if like(each.name, str(name))] for like in likenesses]
+        for found in choices:
+            if len(found) == 1:
+                return found[0]
+        if any(proxy.task is None for proxy in self.proxies):  # Its name is not final yet, either.
+            raise HttpError(503, "The server is not ready: plan.", "not_ready")
         known = ", ".join(proxy.name for proxy in self.proxies)
         if name in NO_NAMES:
-            if len(suited := [proxy for proxy in self.proxies if task and proxy.task == task]) == 1:
-                return suited[0]
-            if any(proxy.task is None for proxy in self.proxies):
-                raise HttpError(503, "The server is not ready: plan.", "not_ready")
             raise HttpError(400, f"Say which `model` this is for: {known}.", "model_required", "model")
-        for spell in (str, str.casefold, _without_owner):
-            if len(found := [each for each in self.proxies if spell(each.name) == spell(str(name))]) == 1:
-                return found[0]
         message = f"There is no model {str(name)[:200]!r} here. This server has: {known}."
         raise HttpError(404, message, "model_not_found", "model")
 
@@ -106,5 +110,11 @@ async def exchange_for(request: web.Request, task: Task | None = "generate") -> 
                 yield Exchange(body, generator, proxy, request[REQUEST_ID])
 
 
-def _without_owner(name: str) -> str:
-    return name.casefold().rstrip("/").rpartition("/")[2]
+def _is_same_in_any_case(ours: str, asked: str) -> bool:
+    return ours.casefold() == asked.casefold()
+
+
+def _is_same_without_owner(ours: str, asked: str) -> bool:
+    """Only one of them may have an owner or a folder: another owner's model is another model."""
+    names = {name.casefold().rstrip("/") for name in (ours, asked)}
+    return any(names <= {name, name.rpartition("/")[2]} for name in names)

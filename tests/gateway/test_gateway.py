@@ -70,7 +70,9 @@ def test_a_stream_that_just_ends_gets_an_error_event_in_each_dialect(server):
 
 
 def test_a_stop_sequence_is_named_and_counted_on_an_engine_without_a_tokenizer(server):
+    before = server.metric("stoker_prompt_tokens_total")
     reply = server.request("/v1/messages", {"messages": QUESTION, "stop_sequences": ["rd"]}).json
+    assert server.metric("stoker_prompt_tokens_total") - before == 3
     assert (reply["content"][0]["text"], reply["stop_sequence"], reply["usage"]["input_tokens"]) == (
         "wo",
         "rd",

@@ -83,7 +83,9 @@ async def _events(exchange: Exchange, request: Request) -> AsyncGenerator[Event,
                 search.held = ""
             yield found
     if search.found:
-        yield End("stop", Usage(await generator.count_prompt(request), pieces), search.found)
+        usage = Usage(await generator.count_prompt(request), pieces)  # We left before the engine's counts.
+        exchange.proxy.metrics.count_usage({"prompt_tokens": usage.prompt, "completion_tokens": pieces})
+        yield End("stop", usage, search.found)
 
 
 class _Message:
