@@ -22,10 +22,10 @@ def plan(session: Session, model: ModelsArgument = None) -> None:
     from launcher.cli.survey import plan_for_every_profile
     from launcher.hardware.profiles import means_all
     from launcher.planning.gather import gather_each
-    from launcher.planning.model_list import listed_models
+    from launcher.planning.model_list import listed_models, without_attached
     from launcher.planning.together import plan_together
 
-    listed = listed_models(model, session.settings)
+    listed = without_attached(listed_models(model, session.settings), session.reporter)
     if means_all(session.settings.profile):
         plan_for_every_profile(session, listed)
         return

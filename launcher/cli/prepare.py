@@ -26,11 +26,11 @@ def prepare(
 ) -> None:
     """Download and repair each MODEL for the engine that would serve it, and print the folder."""
     from launcher.planning.gather import gather_each
-    from launcher.planning.model_list import listed_models
+    from launcher.planning.model_list import listed_models, without_attached
     from launcher.planning.together import share_out
     from launcher.provisioning.prepare import check_destination
 
-    listed = listed_models(model, session.settings)
+    listed = without_attached(listed_models(model, session.settings), session.reporter)
     if out and len(listed) > 1:
         fix = "Prepare each with a command of its own, or leave out --out."
         raise usage_error(f"--out holds one model, and {len(listed)} are listed.", fix)

@@ -1,7 +1,6 @@
 """Gathers the facts that planning starts from."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -60,14 +59,21 @@ def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
     if len(listed) <= 1:
         return [gather_facts(each.model, each.settings, to_run=to_run) for each in listed]
 
-    def start(each: ListedModel, settings: Settings) -> "Future[Facts]":
-        return in_background(partial(gather_facts, each.model, settings, to_run=to_run))
+    gather = partial(gather_facts, to_run=to_run)
+
+    def for_any_task(each: ListedModel) -> Facts:
+        try:
+            return gather(each.model, each.beside_a_generator)
+        except StokerError as error:
+            if error.cause != "tokenizer-broken" or not each.settings.chat_template:
+                raise
+        return gather(each.model, each.settings)  # The given template takes the place of a broken one.
 
     # A model's task decides which settings are for it, and is known only once its files are read.
-    first = [future.result() for future in [start(each, each.beside_a_generator) for each in listed]]
+    first = [future.result() for future in [in_background(partial(for_any_task, each)) for each in listed]]
     generates = [facts.models[0].task == "generate" for facts in first]
     again = {
-        index: start(each, each.settings)
+        index: in_background(partial(gather, each.model, each.settings))
         for index, each in enumerate(listed)
         if (generates[index] or not any(generates)) and each.has_generator_settings
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.errors import suggest, usage_error
 from launcher.models.reference import FORMS
+from launcher.report import Reporter
 from launcher.settings import OF_A_MODEL, Settings
 
 MOST_MODELS = 32
@@ -66,6 +67,18 @@ def listed_models(named: Sequence[str] | None, settings: Settings) -> list[Liste
     ]
     require_distinct([each.name for each in listed])
     return listed
+
+
+def without_attached(listed: list[ListedModel], reporter: Reporter) -> list[ListedModel]:
+    """Of several models, those that Stoker starts. The others need no plan, no files and no share."""
+    if len(listed) == 1:
+        return listed
+    if not (ours := [each for each in listed if not each.settings.attach]):
+        raise usage_error("Every listed model is attached, so none is Stoker's to plan.", "Just serve them.")
+    for each in listed:
+        if each.settings.attach:
+            reporter.fact("Note", f"{each.name} is left out: it is attached, so its engine runs already.")
+    return ours
 
 
 def require_distinct(names: Sequence[str]) -> None:

@@ -135,3 +135,16 @@ def test_a_file_can_name_one_model(plan):
 def test_a_wrong_list_is_explained(plan, arguments, settings, said):
     error = plan(*arguments, settings=settings)["error"]
     assert (error["cause"], said in error["message"] + error["fix"]) == ("usage", True), error
+
+
+def test_a_template_given_for_all_replaces_a_broken_one(plan, tmp_path):
+    broken = write_model(tmp_path / "broken", chat_template="{% if")
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    assert plan(broken, "embedder", "--profile", "l4")["error"]["cause"] == "tokenizer-broken"
+    made = plan(broken, "embedder", "--profile", "l4", "--chat-template", template)
+    assert each(made, "task") == ["generate", "embed"]
+
+
+def test_an_attached_model_needs_no_files_and_takes_no_share(plan):
+    settings = LISTED + '[[models]]\nmodel = "elsewhere"\nattach = "http://127.0.0.1:8080"'
+    assert plan(settings=settings)["models"] == plan(settings=LISTED)["models"]
