@@ -32,10 +32,10 @@ WORKDIR /source
 # With no profile, llama.cpp would be built for this very CPU. With any, it runs on all of this architecture.
 RUN for engine in $ENGINES; do \
         profile=$PROFILE; \
-        if [ -z "$profile" ] && [ "$engine" = llamacpp ]; then \
+        if [ -z "$profile" ] && [ "${engine%%,*}" = llamacpp ]; then \
             profile=/tmp/builder.toml; serve doctor --save-profile "$profile" > /dev/null; \
         fi; \
-        serve install "$engine" ${profile:+--profile "$profile"} $INSTALL_OPTIONS || exit; \
+        serve install $(echo "$engine" | tr , " ") ${profile:+--profile "$profile"} $INSTALL_OPTIONS || exit; \
     done; \
     if [ -n "$CONVERTER" ]; then serve install transformers || exit; fi; \
     if [ -n "$ADAPTERS" ]; then serve install peft || exit; fi; \

@@ -56,10 +56,11 @@ def k8s(
     ] = None,
 ) -> None:
     """Print Kubernetes manifests that pin the plan for --profile."""
+    from launcher.deploy.cluster_plan import plan_for_cluster
     from launcher.deploy.instructions import caveats, setup_commands
     from launcher.deploy.manifests import manifests
     from launcher.deploy.output import to_yaml, write_folder
-    from launcher.deploy.target import PROMETHEUS, Target, parse_labels, plan_for_cluster
+    from launcher.deploy.target import PROMETHEUS, Target, parse_labels
     from launcher.planning.gather import gather_each
     from launcher.planning.model_list import listed_models
 
@@ -70,6 +71,9 @@ def k8s(
         raise usage_error("--prometheus is for the autoscaler.", "Give --max-replicas too, or neither.")
     in_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}
     listed = [each.changed(**in_a_pod) for each in listed_models(model, session.settings)]
+    if len(listed) > 1 and (attached := next((each for each in listed if each.settings.attach), None)):
+        message = f"{attached.name} is attached, and a pod serves only the engines that it starts."
+        raise usage_error(message, "Name the other models in the command, or remove its `attach`.")
     joint = plan_for_cluster(gather_each(listed, to_run=False), session.settings)
     target = Target(
         joint,

@@ -1,7 +1,7 @@
 """What the operator must know and do, besides applying the manifests."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from launcher.backend import PythonNeeds
 from launcher.deploy.autoscaler import load_seconds
@@ -16,10 +16,8 @@ from launcher.units import size
 def caveats(target: Target) -> Iterator[str]:
     yield from _about_the_files(target)
     plan, device = target.plan, target.plan.setup.device
-    if sidecar := sidecar_of(plan):
+    if sidecar_of(plan):
         yield f"{plan.backend}'s image runs only as root, so the namespace needs the `baseline` level."
-        if "." not in sidecar.command[0].partition("/")[0]:
-            yield f"{sidecar.command[0]} names no registry: give its full name with --engine-image."
     if device.kind != "cpu" and not target.node_selector and not labels_of(device):
         yield f"No label is known for the {device.name}: keep the pod on such nodes with --node-selector."
     if device.kind == "npu":
@@ -60,16 +58,12 @@ def _build_arguments(target: Target) -> dict[str, str | None]:
     has_sidecar = sidecar_of(target.plan) is not None
     is_python = [isinstance(plan.support.needs, PythonNeeds) for plan in plans]
     unpickles = any(part.recipe.unpickle for plan in plans for part in plan.parts)
-    install_options = options(
-        quantize="4bit" if any(map(_quantizes_on_load, plans)) and not has_sidecar else None,
-        trust_remote_code=any(plan.model.needs_code for plan in plans),
-        from_source=any(plan.needs_source_build for plan in plans),
-    )
+    engines, install_options = ("", "") if has_sidecar else _installs(plans)
     return {
         "BASE": "YOUR_ASCEND_IMAGE" if kind == "npu" else None,
-        "ENGINES": "" if has_sidecar else " ".join(dict.fromkeys(plan.backend for plan in plans)),
+        "ENGINES": engines,
         "PROFILE": None if has_sidecar or kind == "cpu" else target.settings.profile,
-        "INSTALL_OPTIONS": " ".join(install_options) or None,
+        "INSTALL_OPTIONS": install_options or None,
         "COMPILER": "yes" if kind in ("cuda", "rocm") and any(is_python) else None,
         "VULKAN": "yes" if kind in ("vulkan", "rocm") and not all(is_python) and not has_sidecar else None,
         "ADAPTERS": "yes" if any(plan.model.adapter for plan in plans) else None,
@@ -77,8 +71,22 @@ def _build_arguments(target: Target) -> dict[str, str | None]:
     }
 
 
-def _quantizes_on_load(plan: Plan) -> bool:
-    return plan.quantization in ("4bit", "8bit") and "4bit" in plan.support.quantizes
+def _installs(plans: Sequence[Plan]) -> tuple[str, str]:
+    """The engines, and the options for all. Where they differ, each has its own: another may refuse them."""
+    # An install with more options may hold the one with fewer, which then costs nothing.
+    wanted = sorted({(p.backend, _install_options(p)) for p in plans}, key=lambda one: (-len(one[1]), one))
+    if len({flags for _, flags in wanted}) == 1:
+        return " ".join(engine for engine, _ in wanted), " ".join(wanted[0][1])
+    return " ".join(",".join((engine, *flags)) for engine, flags in wanted), ""
+
+
+def _install_options(plan: Plan) -> tuple[str, ...]:
+    quantizes_on_load = plan.quantization in ("4bit", "8bit") and "4bit" in plan.support.quantizes
+    return options(
+        quantize="4bit" if quantizes_on_load else None,
+        trust_remote_code=plan.model.needs_code,
+        from_source=plan.needs_source_build,
+    )
 
 
 def setup_commands(target: Target) -> Iterator[str]:

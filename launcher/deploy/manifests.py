@@ -4,23 +4,15 @@ from launcher.deploy import arguments
 from launcher.deploy.autoscaler import scaled_object
 from launcher.deploy.monitoring import alert_rules, service_monitor
 from launcher.deploy.placement import disruption_budget
-from launcher.deploy.pod import device_resource, pod_template, sidecar_of, startup_seconds
+from launcher.deploy.pod import device_resource, pod_template, startup_seconds
 from launcher.deploy.target import Json, Target
-from launcher.errors import usage_error
 
 DOWNLOAD_ALLOWANCE = 4 * 3600
 
 
 def manifests(target: Target) -> list[Json]:
-    if len(target.plans) > 1 and (apart := next(filter(sidecar_of, target.plans), None)):
-        message = (
-            f"{apart.backend} runs in a container of its own, so it cannot share a pod with other models."
-        )
-        raise usage_error(message, f"Deploy {apart.name} alone, or on another --backend.")
-    files, workload = (
-        arguments.files(target),
-        _leader_worker_set(target) if target.spans_nodes else _deployment(target),
-    )
+    files = arguments.files(target)
+    workload = _leader_worker_set(target) if target.spans_nodes else _deployment(target)
     return [
         *([target.resource("v1", "ConfigMap", {"data": files})] if files else []),
         workload,

@@ -3,33 +3,24 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import StokerError, usage_error
+from launcher.errors import usage_error
 from launcher.files import digest
-from launcher.planning.plan import Facts, Plan
-from launcher.planning.planner import make_plan
-from launcher.planning.precision import Compromise
+from launcher.planning.plan import Plan
 from launcher.planning.shares import pool_of
-from launcher.planning.together import JointPlan, plan_together
+from launcher.planning.together import JointPlan
 from launcher.settings import Settings
 
 Json = dict[str, Any]
 
 PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"  # where the operator's usual install answers
 LONGEST_NAME = 45  # controllers add suffixes, and a label ends at 63
-MOST_NODES = 16
-SYSTEM_FOLDERS = (
-    "/",
-    "/cache",
-    "/etc",
-    "/opt",
-    "/tmp",
-    "/usr",
-)  # A mount there would hide the pod's own files.
+# A mount there would hide the pod's own files.
+SYSTEM_FOLDERS = ("/", "/cache", "/etc", "/opt", "/tmp", "/usr")
 OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 LABEL = re.compile(
     r"([a-z0-9.-]+/)?[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?=([A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?)?", re.A
@@ -160,37 +151,3 @@ def parse_labels(pairs: list[str]) -> dict[str, str]:
                 f"{pair!r} is not a node's label.", "Write it like nvidia.com/gpu.product=NVIDIA-L4."
             )
     return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
-
-
-def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
-    if (machine := every[0].machine).os != "linux":
-        raise usage_error(
-            f"The profile {machine.name} is not a Linux machine.", "`serve profiles` lists others."
-        )
-    return plan_together(every, settings) if len(every) > 1 else JointPlan(machine, (_spread(every[0]),))
-
-
-def _spread(facts: Facts) -> Plan:
-    """A cluster has more nodes, and using them is better than giving up precision."""
-    try:
-        single: Plan | StokerError = make_plan(facts)
-    except StokerError as refusal:
-        single = refusal
-
-    def loses_precision(plan: Plan) -> bool:
-        is_replaced = plan.model.origin.repo != facts.models[0].origin.repo
-        return is_replaced or plan.compromise >= Compromise.EIGHT_BIT_CACHE
-
-    is_too_small = (
-        single.cause == "out-of-memory" if isinstance(single, StokerError) else loses_precision(single)
-    )
-    for nodes in range(2, MOST_NODES + 1) if is_too_small and facts.settings.nodes == 1 else ():
-        try:
-            spread = make_plan(facts.with_settings(nodes=nodes))
-        except StokerError:
-            continue
-        if not loses_precision(spread):
-            return spread
-    if isinstance(single, StokerError):
-        raise single
-    return single

@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 from support.commands import ROOT, in_process, run, succeed
-from support.models import SEVEN_B, SEVENTY_B, write_model
+from support.models import SEVEN_B, SEVENTY_B, write_embedder, write_model
 from support.rigs import KUBERNETES
 
 IMAGE = "localhost/stoker-test:1"
@@ -190,3 +191,36 @@ def test_several_models_share_a_pod_whose_files_give_the_same_plans(seven, tiny,
     in_the_pod = succeed("plan", "--config", tmp_path / "settings.toml", "--profile", "l4:2")
     for key in ("name", "backend", "context", "concurrency", "cache_tokens", "command"):
         assert [plan[key] for plan in in_the_pod["models"]] == [plan[key] for plan in made["plan"]["models"]]
+
+
+def test_each_engine_of_a_shared_image_is_installed_with_options_that_it_takes(seven, tmp_path):
+    embedder = write_embedder(tmp_path / "embedder")
+    made = in_process("k8s", seven, embedder, "--profile", "l4", "--image", IMAGE, "--quantize", "4bit")
+    assert [plan["backend"] for plan in made["plan"]["models"]] == ["llamacpp", "vllm"]
+    build = dict(word.split("=", 1) for word in shlex.split(made["commands"][0]) if "=" in word)
+    (loop,) = re.findall(r"for engine in .*? done", (ROOT / "Dockerfile").read_text(), re.S)
+    script = f'serve() {{ echo "$@"; }}; {loop}'
+    installs = subprocess.check_output(["sh", "-c", script], env={"PATH": os.defpath, **build}, text=True)
+    assert installs.splitlines() == [
+        "install llamacpp --quantize 4bit --profile l4",
+        "install vllm --profile l4",
+    ]
+
+
+def test_tgi_is_passed_over_or_refused_where_the_launcher_must_own_the_engine(seven, tiny):
+    def made(*more):
+        return in_process("k8s", seven, *more, "--profile", "l4", "--image", IMAGE, "--quantize", "4bit")
+
+    assert [made(*more)["plan"]["backend"] == "tgi" for more in ([], ["--idle-unload", "60"])] == [
+        True,
+        False,
+    ]
+    assert "cannot be unloaded" in made("--idle-unload", "60", "--backend", "tgi")["error"]["message"]
+    assert "cannot share a pod" in made(tiny, "--backend", "tgi")["error"]["message"]
+
+
+def test_an_attached_model_is_not_silently_started_in_the_pod(seven, tiny, tmp_path):
+    tables = f"[[models]]\nmodel='{seven}'\n[[models]]\nmodel='{tiny}'\nattach='http://127.0.0.1:8080'"
+    (settings := tmp_path / "settings.toml").write_text(tables)
+    refusal = in_process("k8s", "--config", settings, "--profile", "l4", "--image", IMAGE)
+    assert "is attached" in refusal["error"]["message"]
