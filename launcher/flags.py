@@ -1,11 +1,15 @@
 """Writes command-line flags, for engines and for Stoker itself."""
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def options(**values: object) -> tuple[str, ...]:
     """Flags from keywords. True is a switch, None and False are left out, and a tuple is joined by commas."""
     words: list[str] = []
     for name, value in values.items():
-        flag = f"--{name.replace('_', '-')}"
+        flag = flag_of(name)
         if value is True:
             words.append(flag)
         elif value is not None and value is not False:

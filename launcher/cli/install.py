@@ -42,10 +42,8 @@ def install(
         *tools, wanted = merge_needs(plan.job)
     else:
         plan = sample_plan(name, facts)
-        tools, wanted = (
-            list(plan.support.converter.needs if plan.support.converter else ()),
-            plan.support.needs,
-        )
+        tools = list(plan.support.converter.needs if plan.support.converter else ())
+        wanted = plan.support.needs
     every = [needs for needs in (wanted, *tools) if needs]
     was_missing = not all(needs.pick(plan.job) for needs in every)
     with ExitStack() as held:

@@ -1,1 +1,1 @@
-"""Kubernetes manifests that pin a plan."""
+"""Kubernetes manifests that pin a plan, and service files for one machine."""

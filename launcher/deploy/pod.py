@@ -76,9 +76,8 @@ def sidecar_of(plan: Plan, model: str = "") -> Launch | None:
 def device_resource(plan: Plan) -> str | None:
     device = plan.setup.device
     ascend = "huawei.com/Ascend310P" if device.ascend_family == "310p" else "huawei.com/Ascend910"
-    intel = (
-        "gpu.intel.com/xe" if " B" in device.name else "gpu.intel.com/i915"
-    )  # Battlemage has a new driver.
+    # Battlemage has a new driver.
+    intel = "gpu.intel.com/xe" if " B" in device.name else "gpu.intel.com/i915"
     return {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "npu": ascend, "vulkan": intel}.get(device.kind)
 
 
@@ -204,16 +203,12 @@ def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
 
 
 def _engine_resources(target: Target) -> Json:
-    resource, count, cores = (
-        device_resource(target.plan),
-        len(target.accelerators),
-        target.joint.machine.cores,
-    )
+    resource, cores = device_resource(target.plan), target.joint.machine.cores
     # Shared memory counts toward the limit.
     needed = sum(taken_by(plan)[HOST] for plan in target.plans) + (_shared_memory(target) if resource else 0)
     limits: Json = {"memory": _quantity(needed * MEMORY_MARGIN + LAUNCHER_MEMORY)}
     # On the CPU the limit sets the number of threads.
-    limits |= {resource: count} if resource else {"cpu": str(cores)}
+    limits |= {resource: len(target.accelerators)} if resource else {"cpu": str(cores)}
     busy = sum(2 * len(plan.setup.devices) for plan in target.plans)
     return {"requests": {"cpu": str(min(busy, cores)), **limits}, "limits": limits}
 

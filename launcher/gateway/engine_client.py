@@ -80,7 +80,8 @@ class EngineClient:
 
     async def _post(self, route: str, body: dict[str, Any], request_id: str) -> aiohttp.ClientResponse:
         url, headers = self.upstream.url + route, {"X-Request-Id": request_id}
-        send = partial(self._session.post, url, data=encode(body), headers=headers)
+        data = encode({"model": self.upstream.model_name, **body})
+        send = partial(self._session.post, url, data=data, headers=headers)
         reply = await self._wait(partial(_send_until_taken, send))
         if reply.status == 200:
             return reply

@@ -4,11 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from itertools import product
-from typing import Any
 
-from launcher.gateway.request import Request
-
-Json = dict[str, Any]
+from launcher.gateway.request import Json, Request
 
 
 async def fan_out(

@@ -18,14 +18,13 @@ from launcher.gateway.load import Load, Run
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.normalizer import ResponseNormalizer
 from launcher.gateway.pooling.pooler import Pooler
-from launcher.gateway.request import Request
+from launcher.gateway.request import Json, Request
 from launcher.gateway.shared_cache import SharedCache
 from launcher.gateway.streams import event, payloads
 from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.two_passes import TwoPasses, call_opener, needs_two_passes
 from launcher.gateway.usage import read_usage
 
-Json = dict[str, Any]
 USUAL_SLOTS = 4  # llama.cpp's default
 
 

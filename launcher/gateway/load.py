@@ -37,10 +37,8 @@ class Load:
         self._free_slots, self._cache_tokens, self._on_end = slots or math.inf, cache_tokens, on_end
         self._runs: set[Run] = set()
         self._sent: dict[Run, None] = {}  # in the engine's queue, in order
-        self._tokens_per_character, self._tokens_per_second = (
-            USUAL_TOKENS_PER_CHARACTER,
-            USUAL_TOKENS_PER_SECOND,
-        )
+        self._tokens_per_character = USUAL_TOKENS_PER_CHARACTER
+        self._tokens_per_second = USUAL_TOKENS_PER_SECOND
         self.running = 0
 
     @property

@@ -31,7 +31,7 @@ class Metrics(RequestCounts):
         super().__init__()
         ours = self._ours
         self.duration = Histogram(
-            "request_duration_seconds", "Time to answer a generation.", buckets=SECONDS, **ours
+            "request_duration_seconds", "Time to answer a request.", buckets=SECONDS, **ours
         )
         self.restarts = Counter("engine_restarts", "Times that the engine was replaced.", **ours)
         self._first_token = Histogram(
@@ -56,7 +56,7 @@ class Metrics(RequestCounts):
         )
         self._plan = Info("plan", "What is being served, and how.", **ours)
         self.sanity = Info("sanity", "The result of the sanity check: ok or doubtful.", **ours)
-        Gauge("requests_in_flight", "Generations running or queued.", **ours).set_function(
+        Gauge("requests_in_flight", "Requests running or queued.", **ours).set_function(
             lambda: traffic.in_flight
         )
 

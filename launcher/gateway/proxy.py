@@ -14,12 +14,12 @@ from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import HttpError
 from launcher.gateway.generator import Generator
 from launcher.gateway.metrics import Metrics
-from launcher.gateway.request import Request, read_request
-from launcher.gateway.upstream import Traffic, Upstream
+from launcher.gateway.request import CHAT, Request, read_request
+from launcher.gateway.upstream import EMBEDDINGS, RERANK, Traffic, Upstream
 from launcher.settings import Task
 from launcher.workspace import Workspace
 
-ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+ROUTES = {"generate": CHAT, "embed": EMBEDDINGS, "rerank": RERANK}
 SHORTEST_QUEUE = 256
 WAITING_FOR_EACH_RUNNING = 4
 
@@ -38,9 +38,6 @@ class Exchange:
         upstream = self.generator.upstream
         request = read_request(fields, required, upstream, self.proxy.may_fetch)
         return adapt(replace(request, id=self.request_id), upstream, self.proxy.apis)
-
-    def require_task(self, task: Task) -> None:
-        self.proxy.require_task(task)
 
 
 class EngineProxy:
@@ -108,9 +105,11 @@ class EngineProxy:
 
     def require_task(self, task: Task) -> None:
         if self.upstream and not self.upstream.serves(task):
-            its = self.upstream.task
-            message = f"The task of {self.name} is to {its}, not to {task}: use {ROUTES[its]}."
-            raise HttpError(400, message, "wrong_task", "model")
+            raise self.wrong_task(self.upstream.task, task)
+
+    def wrong_task(self, its: Task, asked: Task) -> HttpError:
+        message = f"The task of {self.name} is to {its}, not to {asked}: use {ROUTES[its]}."
+        return HttpError(400, message, "wrong_task", "model")
 
     @contextmanager
     def place_in_queue(self) -> Iterator[None]:

@@ -11,6 +11,8 @@ from launcher.gateway.media import check_content
 from launcher.gateway.schema import validate
 from launcher.gateway.upstream import Upstream
 
+Json = dict[str, Any]
+
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; each engine has another

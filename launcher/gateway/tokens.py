@@ -89,7 +89,7 @@ class Tokenizer:
         return {name: value for name, value in body.items() if name in IN_THE_PROMPT}
 
     async def _ask(self, route: str, body: dict[str, Any], key: str) -> Any:
-        reply = await self._client.ask(route, {**body, "model": self._upstream.model_name}, "")
+        reply = await self._client.ask(route, body, "")
         if key not in reply:
             raise HttpError(502, f"The engine's reply to {route} has no {key}.", "engine_failed")
         return reply[key]

@@ -8,17 +8,15 @@ constrained answer, or the call that the client demands.
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from launcher.backend import Api
 from launcher.gateway.chat_choice import REASONING_FIELDS
 from launcher.gateway.errors import HttpError, parse_reply
-from launcher.gateway.request import PREFILL, Request
+from launcher.gateway.request import PREFILL, Json, Request
 from launcher.gateway.streams import event, payloads
 from launcher.gateway.tokens import Tokenizer
 from launcher.workers.openai_api.tools import dialect_of
 
-Json = dict[str, Any]
 LONGEST_PREAMBLE = 64  # chunks of a stream's text that may still lead to a call
 CONSTRAINTS = ("response_format", "structured_outputs", "json_schema", "grammar")
 

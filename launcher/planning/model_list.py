@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import suggest, usage_error
+from launcher.flags import flag_of
 from launcher.models.reference import FORMS
 from launcher.report import Reporter
 from launcher.settings import OF_A_MODEL, Settings
@@ -115,9 +116,7 @@ def _check_shared(settings: Settings, count: int) -> None:
         raise usage_error("--nodes spreads one model, and several are listed.", "Serve that model alone.")
     for key in OF_ONE_MODEL:
         if getattr(settings, key):
-            given = (
-                "The arguments after `--` are" if key == "engine_args" else f"--{key.replace('_', '-')} is"
-            )
+            given = "The arguments after `--` are" if key == "engine_args" else f"{flag_of(key)} is"
             raise usage_error(
                 f"{given} for one model, and {count} are listed.", f"Give it as {key}. {EXAMPLE}"
             )

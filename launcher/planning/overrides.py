@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from launcher.backend import Change, Job, Overrides
+from launcher.flags import flag_of
 
 SETTINGS = ("context", "concurrency", "cache_tokens", "cache_bits", "dtype", "quantize")
 
@@ -14,7 +15,7 @@ def with_overrides(job: Job, overrides: Overrides) -> tuple[Job, tuple[Change, .
         values["cache_tokens"] = None
     asked = {**dict(job.settings), "concurrency": job.settings.asked_concurrency}
     changes = [
-        Change(f"--{name.replace('_', '-')}", asked[name], value, "the arguments after `--` decide it")
+        Change(flag_of(name), asked[name], value, "the arguments after `--` decide it")
         for name, value in values.items()
         if asked[name] not in (None, value)
     ]

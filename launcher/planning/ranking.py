@@ -87,9 +87,8 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
 def _slowness(plan: Plan, plans: list[Plan]) -> tuple[bool, int]:
     """The estimate is for one client, and rough. Unless it differs clearly, the rank under load decides."""
     speeds = [other.speed.high for other in plans if other.speed and other.compromise == plan.compromise]
-    return bool(plan.speed and plan.speed.high * CLEARLY_FASTER < max(speeds)), -plan.engine.speed_for(
-        plan.job
-    )
+    is_clearly_slower = bool(plan.speed and plan.speed.high * CLEARLY_FASTER < max(speeds))
+    return is_clearly_slower, -plan.engine.speed_for(plan.job)
 
 
 def _check_request(model: Model, facts: Facts) -> None:

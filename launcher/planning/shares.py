@@ -41,17 +41,21 @@ def taken_by(plan: Plan) -> Amounts:
 
 
 def needed_by(plan: Plan) -> Amounts:
+    return _amounts(plan, least_memory(plan, plan.setup.context)) & taken_by(plan)
+
+
+def least_memory(plan: Plan, context: int) -> Memory:
     """Without the larger cache or batch, and the further requests, that spare memory paid for."""
     setup, settings = plan.setup, plan.job.settings
     least = replace(
         setup,
+        context=context,
         cache_size=settings.cache_tokens or 0,
         batch_tokens=0,
         concurrency=settings.asked_concurrency or min(setup.concurrency, PERSONAL_CONCURRENCY),
     )
     memory = plan.engine.memory(plan.job, plan.support, least)
-    memory = replace(memory, overhead=memory.overhead + plan.lesson.unpredicted_bytes)
-    return _amounts(plan, memory) & taken_by(plan)
+    return replace(memory, overhead=memory.overhead + plan.lesson.unpredicted_bytes)
 
 
 def _amounts(plan: Plan, memory: Memory) -> Amounts:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from launcher.backend import Api
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during, suggest, usage_error
+from launcher.flags import flag_of
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
@@ -34,7 +35,7 @@ class Attachment(ModelLife):
             raise usage_error(f"There is no engine called {backend}.", suggest(backend, proxy.apis))
         for key in FOR_OUR_OWN_ENGINES:
             if getattr(settings, key):
-                flag = f"--{key.replace('_', '-')}"
+                flag = flag_of(key)
                 message = f"{flag} is for an engine that Stoker starts, and --attach names one that runs."
                 raise usage_error(message, f"Set that engine up yourself, and leave out {flag}.")
         proxy.task = settings.task or "generate"

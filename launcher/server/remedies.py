@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
-from launcher.planning.capacity import PERSONAL_CONCURRENCY
 from launcher.planning.fit import SHORTEST_CONTEXT
 from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.planning.published import plan_with_published
+from launcher.planning.shares import least_memory
 from launcher.units import GIB
 
 LEAST_CUT = 2 * GIB
@@ -73,20 +73,13 @@ def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:
 
 def after_running_out(plan: Plan) -> Lesson:
     """Part of the shared cache goes first; then half of the context; or else a tenth of everything."""
-    setup, total = plan.setup, plan.memory.total
-
-    def needed(context: int) -> int:
-        smaller = replace(setup, context=context, cache_size=0, batch_tokens=0, concurrency=concurrency)
-        return plan.engine.memory(plan.job, plan.support, smaller).total + plan.lesson.unpredicted_bytes
-
-    settings = plan.job.settings
-    concurrency = settings.asked_concurrency or min(setup.concurrency, PERSONAL_CONCURRENCY)
-    spare = 0 if settings.cache_tokens else total - needed(setup.context)
+    setup, settings, total = plan.setup, plan.job.settings, plan.memory.total
+    spare = 0 if settings.cache_tokens else total - least_memory(plan, setup.context).total
     if spare > total // 10:
         return _limited(plan, most_memory=total - max(spare // 4, min(spare, LEAST_CUT)))
     if setup.context > SHORTEST_CONTEXT and not (settings.context or settings.cache_tokens):
         lesson = _with_half_the_context(plan)
-        return replace(lesson, most_memory=min(needed(lesson.longest_context), total))
+        return replace(lesson, most_memory=min(least_memory(plan, lesson.longest_context).total, total))
     return _limited(plan, most_memory=total * 9 // 10)
 
 

@@ -28,9 +28,8 @@ ALTERNATIVES = 5
 NOT_A_NUMBER = re.compile(r"\bnan\b", re.I)
 CHAT_TOKENS = 96
 
-Step = tuple[
-    str, float, Mapping[str, float]
-]  # the written token, its log-probability, and the likeliest ones
+# The written token, its log-probability, and the likeliest ones.
+Step = tuple[str, float, Mapping[str, float]]
 
 
 @dataclass(frozen=True)

@@ -85,8 +85,7 @@ async def _pass_through(exchange: Exchange) -> web.Response:
         reply = await exchange.generator.client.ask(EMBEDDINGS, body, exchange.request_id)
     except HttpError as error:
         if error.code == NOT_IMPLEMENTED and upstream.task == "generate":
-            message = f"The task of {proxy.name} is to generate, not to embed: use /v1/chat/completions."
-            raise HttpError(400, message, "wrong_task", "model") from None
+            raise proxy.wrong_task("generate", "embed") from None
         raise
     proxy.metrics.count_usage(reply.get("usage"))
     return web.json_response({**reply, "model": proxy.name})

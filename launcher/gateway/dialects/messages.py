@@ -9,11 +9,10 @@ from dataclasses import replace
 from aiohttp import web
 
 from launcher.gateway.dialects.messages_request import as_chat
-from launcher.gateway.dialects.parsing import Json
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import Arguments, End, Event, Reasoning, Text, ToolCall, reply_events
 from launcher.gateway.proxy import Exchange
-from launcher.gateway.request import Request
+from launcher.gateway.request import Json, Request
 from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import named_event, send_stream
 from launcher.gateway.usage import Usage

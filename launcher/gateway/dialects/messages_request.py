@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.gateway.dialects.parsing import (
-    Json,
     as_content,
     client_tools,
     function_tool,
@@ -19,7 +18,7 @@ from launcher.gateway.dialects.parsing import (
     with_one_system_message,
 )
 from launcher.gateway.errors import HttpError
-from launcher.gateway.request import PREFILL, schema_format
+from launcher.gateway.request import PREFILL, Json, schema_format
 
 TRANSLATED = "messages system tools tool_choice thinking output_config output_format stop_sequences".split()
 IGNORED = "model metadata service_tier cache_control context_management inference_geo speed n".split()

@@ -4,8 +4,7 @@ from typing import Any
 
 from launcher.gateway.errors import HttpError
 from launcher.gateway.limits import MOST_MESSAGES
-
-Json = dict[str, Any]
+from launcher.gateway.request import Json
 
 
 def other_fields(body: Json, handled: list[str], refused: tuple[str, ...]) -> Json:

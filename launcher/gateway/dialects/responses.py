@@ -6,14 +6,14 @@ from typing import Any
 
 from aiohttp import web
 
-from launcher.gateway.dialects.parsing import Json, listed, unreadable
+from launcher.gateway.dialects.parsing import listed, unreadable
 from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.dialects.responses_reply import Response, response_of
 from launcher.gateway.dialects.responses_request import as_chat
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import End, reply_events
 from launcher.gateway.proxy import Exchange
-from launcher.gateway.request import Request
+from launcher.gateway.request import Json, Request
 from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import named_event, send_stream
 

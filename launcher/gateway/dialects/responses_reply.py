@@ -7,9 +7,9 @@ from itertools import count
 from typing import Any
 
 from launcher.gateway.dialects.openai import word_error
-from launcher.gateway.dialects.parsing import Json
 from launcher.gateway.errors import HttpError
 from launcher.gateway.events import Arguments, End, Event, Reasoning, Text, ToolCall
+from launcher.gateway.request import Json
 
 # The request's fields that a response repeats, with their defaults.
 REPEATED: Json = {

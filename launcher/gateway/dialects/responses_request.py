@@ -3,7 +3,6 @@
 from typing import Any
 
 from launcher.gateway.dialects.parsing import (
-    Json,
     as_content,
     client_tools,
     function_tool,
@@ -17,7 +16,7 @@ from launcher.gateway.dialects.parsing import (
     with_one_system_message,
 )
 from launcher.gateway.errors import HttpError
-from launcher.gateway.request import schema_format
+from launcher.gateway.request import Json, schema_format
 
 TRANSLATED = (
     "input instructions tools tool_choice text reasoning max_output_tokens previous_response_id".split()

@@ -15,7 +15,7 @@ async def tokenize(request: web.Request) -> web.Response:
     async with exchange_for(request, task=None) as exchange:
         body, generator = exchange.body, exchange.generator
         if "messages" in body:
-            exchange.require_task("generate")
+            exchange.proxy.require_task("generate")
             tokens = await generator.tokenizer.encode_chat(exchange.request(body))
         else:
             # Each spelling has its own engine's default.

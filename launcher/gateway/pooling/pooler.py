@@ -169,9 +169,8 @@ class Pooler:
     async def _vectors(
         self, inputs: Sequence[str] | Sequence[Ids], fields: Mapping[str, Any], request_id: str
     ) -> Outputs[Vector]:
-        reply = await self._ask(
-            EMBEDDINGS, {**fields, "input": inputs, "encoding_format": "base64"}, request_id
-        )
+        body = {**fields, "input": inputs, "encoding_format": "base64"}
+        reply = await self._client.ask(EMBEDDINGS, body, request_id)
         with _reading():
             encoded = _in_order(reply["data"], "embedding", len(inputs))
             found = Outputs(list(map(vectors.decode, encoded)), _tokens(reply))
@@ -181,15 +180,12 @@ class Pooler:
     async def _scores(
         self, query: str, documents: Sequence[str], fields: Mapping[str, Any], request_id: str
     ) -> Outputs[float]:
-        reply = await self._ask(RERANK, {**fields, "query": query, "documents": documents}, request_id)
+        reply = await self._client.ask(RERANK, {**fields, "query": query, "documents": documents}, request_id)
         with _reading():
             scores = _in_order(reply["results"], "relevance_score", len(documents))
             found = Outputs([math.nan if score is None else float(score) for score in scores], _tokens(reply))
         _require_finite(sum(found.values))
         return found
-
-    async def _ask(self, route: str, body: Mapping[str, Any], request_id: str) -> dict[str, Any]:
-        return await self._client.ask(route, {**body, "model": self._upstream.model_name}, request_id)
 
 
 async def _pairs_of_ids(
