@@ -15,7 +15,8 @@ from harness import commands, engines, note, peak_bytes, post_all, publish, summ
 from support.sentence_transformers_reference import MINILM, MS_MARCO, reference_environment, with_modules
 
 SENTENCES = 1000
-ROUNDS = 7
+ROUNDS = 5
+WARM_UP = 64
 TARGET = 0.9
 REFERENCE = "sentence-transformers, in process"
 # The clients at once, and the sentences in each request.
@@ -46,15 +47,15 @@ def mixed_sentences():
 
 
 @contextmanager
-def in_process(folder, texts):
-    """Yields a function that encodes the texts once more, and gives the seconds."""
+def in_process(folder):
+    """Yields a function that encodes texts, and gives the seconds."""
     python = reference_environment(engines.install("transformers"))
     tools = Path(engines.__file__).with_name("sentence_transformers_tools.py")
     command = [python, tools, "time_on_request", json.dumps([str(folder)])]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
 
-        def seconds():
+        def seconds(texts):
             print(json.dumps(texts), file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
@@ -86,14 +87,16 @@ def serving(repo):
 def speeds():
     """Both stay loaded and take turns, so that a drift in the machine's speed falls on both."""
     texts, results = mixed_sentences(), defaultdict(list)
-    with in_process(with_modules(MINILM), texts) as reference_seconds, serving(MINILM) as server:
+    with in_process(with_modules(MINILM)) as reference_seconds, serving(MINILM) as server:
         url = f"{server.url}/v1/embeddings"
-        for _ in range(1 + ROUNDS):
-            results[REFERENCE].append(SENTENCES / reference_seconds())
+        reference_seconds(texts[:WARM_UP])
+        asyncio.run(served_seconds(url, texts[:WARM_UP], 1, WARM_UP))
+        for _ in range(ROUNDS):
+            results[REFERENCE].append(SENTENCES / reference_seconds(texts))
             for name, load in LOADS.items():
                 results[name].append(SENTENCES / asyncio.run(served_seconds(url, texts, *load)))
             note({name: round(values[-1]) for name, values in results.items()})
-    return {name: values[1:] for name, values in results.items()}  # The first round warms them up.
+    return results
 
 
 def memory(repo):
