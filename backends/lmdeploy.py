@@ -182,11 +182,9 @@ def _reads_quantization(job: Job) -> bool:
     if stored is None or stored.method in ("awq", "smooth_quant"):
         return True
     if stored.method == "compressed-tensors":
-        schemes = [
-            group.get("weights") or {} for group in (stored.options.get("config_groups") or {}).values()
-        ]
         is_int4 = all(
-            (s.get("num_bits"), s.get("group_size"), s.get("symmetric")) == (4, 32, True) for s in schemes
+            (s.get("num_bits"), s.get("group_size"), s.get("symmetric")) == (4, 32, True)
+            for s in stored.schemes
         )
         return is_int4 and stored.options.get("format") == "pack-quantized"
     return stored.method == "fp8" and job.device.capability >= (9, 0)

@@ -137,14 +137,23 @@ class Quantization:
         return f"{self.bits}bit" if self.method == "bitsandbytes" else self.method
 
     @property
+    def schemes(self) -> list[Mapping[str, Any]]:
+        return weight_schemes(self.options)
+
+    @property
     def group_size(self) -> int:
         """The most values along one side that share a scale. 1 if each row has its own."""
-        groups = self.options.get("config_groups")
-        tables = groups.values() if isinstance(groups, dict) else ()
-        schemes = [self.options, *(table.get("weights") for table in tables if isinstance(table, dict))]
-        stated = [scheme.get(key) for scheme in schemes if isinstance(scheme, Mapping) for key in GROUP_KEYS]
+        stated = [scheme.get(key) for scheme in (self.options, *self.schemes) for key in GROUP_KEYS]
         sizes = [size for value in stated for size in (value if isinstance(value, list) else [value])]
         return max([1, *(size for size in sizes if type(size) is int)])
+
+
+def weight_schemes(options: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """How each of compressed-tensors' groups stores its weights; empty for one that only names a preset."""
+    groups = options.get("config_groups")
+    tables = groups.values() if isinstance(groups, dict) else ()
+    schemes = (table.get("weights") if isinstance(table, dict) else None for table in tables)
+    return [scheme if isinstance(scheme, dict) else {} for scheme in schemes]
 
 
 @dataclass(frozen=True)

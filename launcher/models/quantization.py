@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from launcher.models.model import Quantization
+from launcher.models.model import Quantization, weight_schemes
 from launcher.models.source import Source
 from launcher.models.tensors import FLOAT_DTYPES, Tensor
 
@@ -66,9 +66,6 @@ def _known(options: Mapping[str, Any]) -> Quantization:
 
 
 def _bits(options: Mapping[str, Any]) -> int | None:
-    groups = options.get("config_groups")
-    groups = groups.values() if isinstance(groups, dict) else ()
-    schemes = [group.get("weights") for group in groups if isinstance(group, dict)]
     stated = [options.get("bits"), options.get("w_bit")]
-    stated += [scheme.get("num_bits") for scheme in schemes if isinstance(scheme, dict)]
+    stated += [scheme.get("num_bits") for scheme in weight_schemes(options)]
     return next((bits for bits in stated if isinstance(bits, int) and bits > 0), None)

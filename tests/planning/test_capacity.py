@@ -237,3 +237,9 @@ def test_the_speed_follows_bandwidth_and_bits(plan):
 def test_a_clearly_faster_plan_of_equal_quality_beats_the_engines_rank(plan):
     made, ranked_higher = (plan(EIGHT_B, "h100", quantize="4bit", backend=name) for name in (None, "tgi"))
     assert (made.backend, made.compromise) == ("llamacpp", ranked_higher.compromise)
+
+
+def test_a_preset_scheme_of_compressed_tensors_is_refused_by_lmdeploy(plan):
+    stored = {"quant_method": "compressed-tensors", "config_groups": {"FP8": ["Linear"]}}
+    with pytest.raises(StokerError, match=r"lmdeploy does not support .*compressed-tensors"):
+        plan({"quantization_config": stored}, "rtx-4090", backend="lmdeploy")
