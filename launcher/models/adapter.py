@@ -4,20 +4,21 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from launcher.errors import StokerError
 from launcher.files import digest
 from launcher.models import selection
 from launcher.models.adapter_files import CONFIG, MERGE_IT, AdapterFiles, is_adapter
+from launcher.models.checkpoint import read_index
 from launcher.models.merge import Mismatch, match_tensors
 from launcher.models.model import Adapter, ChatTemplate, Model, Weights
 from launcher.models.overlay import Overlay, template_in_config
-from launcher.models.pickles import read_pickle
-from launcher.models.pretrained import BASE_MODEL, read_pretrained
+from launcher.models.pretrained import base_model_in_card, read_pretrained
 from launcher.models.shape import TEXT_CONFIGS, text_config
 from launcher.models.source import Source
-from launcher.models.tensors import Tensor, read_safetensors
 from launcher.settings import Settings
 from launcher.workers.merging.steps import Merge
 
@@ -81,8 +82,7 @@ def _require_plain_weights(adapter: AdapterFiles, base: Source, model: Model) ->
     stored = model.weights.quantization
     if not stored or (stored.method == "bitsandbytes" and not stored.legacy):
         return
-    card = base.read_text(name) if (name := base.find("README.md")) else ""
-    original = found[1] if (found := BASE_MODEL.search(card)) else "MODEL"
+    original = base_model_in_card(base) or "MODEL"
     message = f"{base.name} is quantised ({stored.label}), in a way that nothing can be merged into."
     fix = f"Give the 16-bit model that it was made from: serve {adapter.source.reference} --base {original}"
     raise StokerError("base-mismatch", message, fix)
@@ -90,16 +90,15 @@ def _require_plain_weights(adapter: AdapterFiles, base: Source, model: Model) ->
 
 def _match(adapter: AdapterFiles, base: Source, model: Model) -> Merge | None:
     """None if the Hub sends no parts of files."""
-
-    def tensors_in(name: str) -> list[Tensor]:
-        actual, is_pickle = model.origin.files[name], model.weights.format == "pickle"
-        return read_pickle(base, actual).tensors if is_pickle else read_safetensors(base, actual)
-
     if adapter.tensors is None:
         return None
+    names = [model.origin.files[name] for name in model.weights.files]
+    with ThreadPoolExecutor(8) as pool:
+        indexes = list(takewhile(bool, pool.map(partial(read_index, base, model.weights.format), names)))
+    if len(indexes) < len(names):
+        return None
+    tensors = [tensor for index in filter(None, indexes) for tensor in index.tensors]
     try:
-        with ThreadPoolExecutor(8) as pool:
-            tensors = [tensor for shard in pool.map(tensors_in, model.weights.files) for tensor in shard]
         return match_tensors(adapter.config, adapter.tensors, tensors, model)
     except Mismatch as why:
         stated = adapter.config.get("base_model_name_or_path")
@@ -108,10 +107,6 @@ def _match(adapter: AdapterFiles, base: Source, model: Model) -> Merge | None:
         raise StokerError(
             "base-mismatch", f"{adapter.source.name} does not fit {base.name}: {why}.", fix
         ) from None
-    except StokerError as error:
-        if error.cause != "no-ranges":
-            raise
-        return None
 
 
 def _merged_config(config: Mapping[str, Any], merge: Merge | None) -> dict[str, Any]:

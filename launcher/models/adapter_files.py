@@ -7,9 +7,9 @@ from typing import Any
 
 from launcher.errors import StokerError
 from launcher.models import selection
-from launcher.models.pickles import read_pickle
+from launcher.models.checkpoint import read_index
 from launcher.models.source import Source
-from launcher.models.tensors import Tensor, read_safetensors
+from launcher.models.tensors import Tensor
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -61,17 +61,11 @@ def read_adapter_files(source: Source) -> AdapterFiles:
         raise StokerError("weights-missing", message, f"Get the whole adapter again. {FROM_PEFT}")
     _require_mergeable(source, config)
     selection.has_tokenizer(source)  # Only to catch damage while the cache can still be distrusted.
-    try:
-        is_pickle = weights.lower() != WEIGHTS[0]
-        tensors = read_pickle(source, weights).tensors if is_pickle else read_safetensors(source, weights)
-    except StokerError as error:
-        if error.cause != "no-ranges":
-            raise
-        return AdapterFiles(source, config, weights, None)
-    if not tensors or not all(tensor.values for tensor in tensors):
+    index = read_index(source, "safetensors" if weights.lower() == WEIGHTS[0] else "pickle", weights)
+    if index and not (index.tensors and all(tensor.values for tensor in index.tensors)):
         fix = "Save it again. With DeepSpeed ZeRO-3 or FSDP, gather the weights first."
         raise StokerError("weights-corrupt", f"{source.name}: {weights} was saved without its values.", fix)
-    return AdapterFiles(source, config, weights, tensors)
+    return AdapterFiles(source, config, weights, index.tensors if index else None)
 
 
 def _require_mergeable(source: Source, config: Mapping[str, Any]) -> None:

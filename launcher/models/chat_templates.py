@@ -1,7 +1,6 @@
 """Chat templates for models that have none in their files."""
 
-from launcher.models.model import ChatTemplate as ChatTemplate
-from launcher.models.model import Model
+from launcher.models.model import ChatTemplate, Model
 
 # `text` is a message's content, whether that is a string or a list of parts.
 _FOR_EACH = (

@@ -27,7 +27,7 @@ PACKED_IN_32_BITS = re.compile(r"\.(qweight|weight_packed)$")
 NOT_LINEAR = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|output_layer|^output\.")
 EXPERTS = re.compile(r"\.experts\.")
 VISION = re.compile(r"vis(ion|ual)|audio_tower|multi_modal_projector|\bconnector\b")
-OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer|embed_out)\.weight$")
+OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer|embed_out)\.weight$|^output\.weight$")
 
 IN_A_LAYER = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers|h|blocks))\.(?P<number>\d+)\.")
 # Only a head that predicts further tokens has these. DeepSeek and GLM number it as one more layer.
@@ -41,7 +41,7 @@ def read_weights(
     names = list(files.values())
     sampled = _sample(source, names)
     with ThreadPoolExecutor(8) as pool:
-        read = pool.map(partial(_read_index, source, format), sampled)
+        read = pool.map(partial(read_index, source, format), sampled)
         indexes = {name: index for name, index in zip(sampled, read, strict=True) if index}
     found = (index.quantization for index in indexes.values())
     tensors = [tensor for index in indexes.values() for tensor in index.tensors]
@@ -107,7 +107,8 @@ def _sample(source: Source, names: list[str]) -> list[str]:
     return [name for position, name in enumerate(names) if position in spread or source.is_on_disk(name)]
 
 
-def _read_index(source: Source, format: Format, name: str) -> PickleIndex | None:
+def read_index(source: Source, format: str, name: str) -> PickleIndex | None:
+    """What a file of weights holds. None until it is downloaded, if the Hub sends no parts of files."""
     try:
         return (
             read_pickle(source, name) if format == "pickle" else PickleIndex(read_safetensors(source, name))
@@ -138,14 +139,10 @@ def _count(tensors: list[Tensor], quantization: Quantization | None) -> Counter[
                 count["parameters"] += tensor.stored_bytes * 8 // quantization.bits
             elif tensor.dtype == "I8" or tensor.dtype.startswith("F8"):
                 count["parameters"] += tensor.values
-        if (
-            part := "experts"
-            if EXPERTS.search(tensor.name)
-            else "vision"
-            if VISION.search(tensor.name)
-            else None
-        ):
-            count[part] += count["parameters"] - before
+        if EXPERTS.search(tensor.name):
+            count["experts"] += count["parameters"] - before
+        elif VISION.search(tensor.name):
+            count["vision"] += count["parameters"] - before
     return count
 
 

@@ -8,6 +8,7 @@ from launcher.models.config import Config
 from launcher.models.model import Model
 from launcher.models.rendering import LEFT_OUT, why_not_rendered
 from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
 
 ANYWAY = "--force serves it as it is."
 FEWEST_TOKENS = 256  # With fewer than there are bytes, it is a placeholder.
@@ -38,7 +39,7 @@ def require_matching_tokenizer(model: Model, source: Source) -> None:
     document = source.read_json(name, HEADER_LIMIT, "tokenizer-broken")
     try:
         why = next(_tokenizer_contradictions(model, source, document, name.lower()), None)
-    except (TypeError, AttributeError, LookupError, ValueError):
+    except UNKNOWN_LAYOUT:
         return  # A layout that we do not know proves nothing.
     if why:
         fix = f"Restore the tokenizer's files from the model that these weights came with. {ANYWAY}"
@@ -48,13 +49,11 @@ def require_matching_tokenizer(model: Model, source: Source) -> None:
 
 
 def _tokenizer_contradictions(model: Model, source: Source, document: Any, name: str) -> Iterator[str]:
-    vocabulary = document["model"]["vocab"] if name == "tokenizer.json" else document
-    if isinstance(vocabulary, list):  # Unigram: pairs of a token and its score.
-        vocabulary = {token: id for id, (token, _) in enumerate(vocabulary)}
+    vocabulary = ids_by_token(document["model"]["vocab"] if name == "tokenizer.json" else document)
     if len(vocabulary) < FEWEST_TOKENS:
         return
     settings = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
-    declared = {int(id): entry["content"] for id, entry in settings.get("added_tokens_decoder", {}).items()}
+    declared = declared_tokens(settings)
     added = {entry["id"] for entry in document.get("added_tokens", ())} if name == "tokenizer.json" else set()
     ordinary = {id: token for token, id in vocabulary.items() if id not in added and not _is_markup(token)}
     rows = Config(model.text_config).number("vocabulary")

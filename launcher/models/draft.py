@@ -9,6 +9,7 @@ from launcher.models.inspect import for_another_model, inspect_model, read_from
 from launcher.models.model import Model
 from launcher.models.reference import parse_reference
 from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
 from launcher.settings import Settings
 
 ENOUGH_BITS = 8  # More would only make it slower: the model checks every guess.
@@ -54,7 +55,7 @@ def _tokens(model: Model, settings: Settings) -> dict[int, str]:
         tokens = read_from(reference, settings, partial(_read_tokens, model))
         # llama.cpp's converter writes the spaces of added tokens plainly.
         return {id: text.replace("▁", " ") for id, text in tokens.items() if not FILLER.fullmatch(text)}
-    except (TypeError, AttributeError, LookupError, ValueError):
+    except UNKNOWN_LAYOUT:
         return {}
 
 
@@ -63,10 +64,6 @@ def _read_tokens(model: Model, source: Source) -> dict[int, str]:
         header = read_header(source, model.weights.files[0], with_vocabulary=True)
         return dict(enumerate(header.metadata["tokenizer.ggml.tokens"]))
     document = source.read_json("tokenizer.json", HEADER_LIMIT, "tokenizer-broken")
-    vocabulary = document["model"]["vocab"]
-    if isinstance(vocabulary, list):  # Unigram: pairs of a token and its score.
-        vocabulary = {token: id for id, (token, _) in enumerate(vocabulary)}
-    declared = source.read_json("tokenizer_config.json").get("added_tokens_decoder", {})
-    tokens = {id: token for token, id in vocabulary.items()}
+    tokens = {id: token for token, id in ids_by_token(document["model"]["vocab"]).items()}
     tokens |= {entry["id"]: entry["content"] for entry in document.get("added_tokens", ())}
-    return tokens | {int(id): entry["content"] for id, entry in declared.items()}
+    return tokens | declared_tokens(source.read_json("tokenizer_config.json"))

@@ -13,9 +13,10 @@ import huggingface_hub as hub
 
 from launcher.errors import StokerError
 from launcher.files import digest
-from launcher.models.hub_cache import is_hub_offline, received_parts, storage_of
+from launcher.models.hub_cache import blob_file, is_hub_offline, received_parts, storage_of
 from launcher.models.hub_requests import TIMEOUT, hub_errors, request_file, with_retries
 from launcher.models.model import HubFile, Origin
+from launcher.models.selection import WEIGHT_ENDINGS
 from launcher.models.source import HEADER_LIMIT, Source
 from launcher.process.probe import in_background
 from launcher.units import KIB
@@ -88,7 +89,7 @@ class HubSource(Source):
 
     def _cached(self, name: str) -> Path | None:
         # A new commit usually shares its large files with the one before.
-        places = (self.folder / name, storage_of(self.name) / "blobs" / self.files[name].blob)
+        places = (self.folder / name, blob_file(self.name, self.files[name].blob))
         return next((path for path in places if path.is_file()), None)
 
 
@@ -134,7 +135,7 @@ def _from_cache(text: str, repo: str, revision: str) -> HubSource | None:
         for path in snapshot.rglob("*")
         if path.is_file()
     }
-    has_weights = any(name.endswith((".safetensors", ".bin", ".pt", ".pth", ".gguf")) for name in files)
+    has_weights = any(name.endswith((*WEIGHT_ENDINGS, ".gguf")) for name in files)
     return HubSource(text, repo, revision, commit, files) if has_weights else None
 
 

@@ -30,6 +30,10 @@ def storage_of(repo: str) -> Path:
     return hub_cache() / f"models--{repo.replace('/', '--')}"
 
 
+def blob_file(repo: str, blob: str) -> Path:
+    return storage_of(repo) / "blobs" / blob
+
+
 def progress_file(repo: str, blob: str) -> Path:
     return storage_of(repo) / PARTIAL / f"{blob}.progress"
 

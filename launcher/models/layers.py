@@ -26,9 +26,8 @@ def layer_caches(
     config: Config, layers: int, kv_heads: int, head_size: int
 ) -> tuple[tuple[LayerCache, ...], tuple[RecurrentState, ...]]:
     kinds = _kinds(config, layers) if kv_heads else ["recurrent"] * layers
-    own = range(
-        layers - config.number("num_kv_shared_layers")
-    )  # The last layers may read earlier ones' cache.
+    # The last layers may read earlier ones' cache.
+    own = range(layers - config.number("num_kv_shared_layers"))
     caches = [_cache(config, n, kinds[n], kv_heads, head_size) for n in own if _attends(kinds[n])]
     is_everywhere = config.get("model_type") in RECURRENT_IN_EVERY_LAYER
     recurrent = [n for n, kind in enumerate(kinds) if is_everywhere or _is_recurrent(kind)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from launcher.models.checkpoint import OUTPUT_LAYER
 from launcher.models.model import Model
 from launcher.models.tensors import Tensor
 from launcher.workers.merging.steps import Layer, Merge, Step
@@ -19,7 +20,6 @@ IN_A_LAYER = re.compile(r"(?P<path>.+?)\.(?P<key>(lora|ia3|hada|lokr|oft|trainab
 # A checkpoint and the model that is loaded from it nest the same modules in different ones of these.
 CONTAINERS = {"model", "language_model", "vision_model", "transformer", "bert", "roberta"}
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|(word|tok)_embeddings|embeddings?|shared)\.weight$")
-OUTPUT = re.compile(r"(^|\.)(lm_head|embed_out|output_layer)\.weight$|^output\.weight$")
 BITSANDBYTES_STATE = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\..+|SCB|weight_format)$")
 # GPT-2 stores these transposed. The adapter's fan_in_fan_out shows only its last layer's.
 TRANSPOSED = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
@@ -51,7 +51,7 @@ class _Matcher:
         self._steps = {name: Step(name) for name in self._shapes}
         self._values_before = sum(map(math.prod, self._shapes.values()))
         self._embedding = min(filter(EMBEDDING.search, self._shapes), key=len, default="")
-        self._output = min(filter(OUTPUT.search, self._shapes), key=len, default="")
+        self._output = min(filter(OUTPUT_LAYER.search, self._shapes), key=len, default="")
         has_head = model.task == "generate" or model.architecture.endswith("ForCausalLM")
         is_stated = any(table.get("tie_word_embeddings") for table in (model.text_config, model.config))
         self._is_tied = bool(

@@ -142,15 +142,11 @@ class Modules:
             raise self._unsupported("lays out its input with a chat template")
         if (method := inputs.get("text", {}).get("method", "forward")) != "forward":
             raise self._unsupported(f"reads text with {method}")
-        if (output := inputs.get("text", {}).get("method_output_name")) not in (
-            None,
-            "last_hidden_state",
-            "logits",
-        ):
+        output = inputs.get("text", {}).get("method_output_name")
+        if output not in (None, "last_hidden_state", "logits"):
             raise self._unsupported(f"uses its transformer's {output}")
-        return [
-            module for module in self._listed()[1:] if module[0] != "Dropout"
-        ]  # It acts only in training.
+        # Dropout acts only in training.
+        return [module for module in self._listed()[1:] if module[0] != "Dropout"]
 
     def _pooling(self, folder: str, hidden: int) -> Pooling:
         config = self._config(folder)

@@ -56,6 +56,7 @@ def read_pretrained(source: Source, settings: Settings) -> Model:
     native = architecture in classes or (bool(classes) and not brings_model)
     has_vision = architecture == known.vision or (not native and "vision_config" in config)
     needs_tokenizer_code = bool(tokenizer.get("auto_map")) and not source.find("tokenizer.json")
+    is_unreadable = weights.quantization and weights.quantization.unreadable
     return Model(
         source.origin({**selection.supporting_files(source, weight_files), **modules.files, **weight_files}),
         config,
@@ -71,7 +72,7 @@ def read_pretrained(source: Source, settings: Settings) -> Model:
         default_template=templates.get("default"),
         chat_stops=tuple(map(str, tokenizer.get("chat_stop") or ())),
         overflows_float16=bool({model_type, str(text.get("model_type"))} & OVERFLOW_IN_FLOAT16),
-        base_model=_base_model(source) if weights.quantization and weights.quantization.unreadable else None,
+        base_model=base_model_in_card(source) if is_unreadable else None,
         task=task,
         pooling=pooling,
     )
@@ -120,7 +121,7 @@ def _longest_input(
     return min(stated, shape.context) if Config(text).number("context") else stated
 
 
-def _base_model(source: Source) -> str | None:
+def base_model_in_card(source: Source) -> str | None:
     card = source.read_text(name) if (name := source.find("README.md")) else ""
     return found[1] if (found := BASE_MODEL.search(card)) else None
 

@@ -19,6 +19,8 @@ STANDARD_NAME = re.compile(
     r"|(modules|config_sentence_transformers)\.json"
 )
 TOKENIZER = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.+\.(model|tiktoken|spm)")
+PICKLE_ENDINGS = (".bin", ".pt", ".pth")
+WEIGHT_ENDINGS = (".safetensors", *PICKLE_ENDINGS)
 LARGEST_INDEX_TO_FETCH = MIB
 
 Format = Literal["safetensors", "pickle"]
@@ -34,7 +36,7 @@ def weight_files(source: Source) -> tuple[Format, dict[str, str]]:
                 f"{SAFETENSORS_INDEX}, which lists the shards, is missing", "weights-missing"
             )
         return "safetensors", files
-    if files := _of_format(source, "pytorch_model.bin", (".bin", ".pt", ".pth")):
+    if files := _of_format(source, "pytorch_model.bin", PICKLE_ENDINGS):
         return "pickle", files
     fix = "Use a copy of the model with safetensors, PyTorch or GGUF weights."
     raise StokerError("weights-missing", f"{source.name} has no weights that Stoker can read.", fix)
@@ -42,11 +44,7 @@ def weight_files(source: Source) -> tuple[Format, dict[str, str]]:
 
 def has_other_weights(source: Source) -> bool:
     """Besides GGUF files."""
-    endings = (".safetensors", ".bin", ".pt", ".pth")
-    names = (name.lower() for name in _top_level(source))
-    return bool(source.find("config.json")) and any(
-        n.endswith(endings) and not NOT_WEIGHTS.match(n) for n in names
-    )
+    return bool(source.find("config.json") and _weight_names(source, WEIGHT_ENDINGS))
 
 
 def supporting_files(source: Source, weights: dict[str, str]) -> dict[str, str]:
@@ -95,12 +93,14 @@ def _top_level(source: Source) -> list[str]:
     return sorted(name for name in source.sizes if "/" not in name and not name.startswith("."))
 
 
+def _weight_names(source: Source, endings: tuple[str, ...]) -> list[str]:
+    return [n for n in _top_level(source) if n.lower().endswith(endings) and not NOT_WEIGHTS.match(n.lower())]
+
+
 def _of_format(source: Source, standard: str, endings: tuple[str, ...]) -> dict[str, str]:
     if source.find(standard):
         return require(source, [standard])
-    names = [
-        n for n in _top_level(source) if n.lower().endswith(endings) and not NOT_WEIGHTS.match(n.lower())
-    ]
+    names = _weight_names(source, endings)
     shard = next(filter(SHARD.fullmatch, names), None)
     index = source.find(f"{standard}.index.json")
     is_cheap = index and (source.is_on_disk(index) or source.sizes[index] < LARGEST_INDEX_TO_FETCH)

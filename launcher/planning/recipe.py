@@ -7,8 +7,8 @@ from pathlib import Path
 
 from launcher.backend import Change, ConversionCost, Job, Setup, Support
 from launcher.files import digest, slug
-from launcher.models.chat_templates import ChatTemplate, template_for
-from launcher.models.model import Model
+from launcher.models.chat_templates import template_for
+from launcher.models.model import ChatTemplate, Model
 from launcher.planning.config_edits import Edit, dtype_edits, flash_attention_edits
 from launcher.planning.merge_recipe import merge_changes, merge_cost, merge_dtype
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.errors import during
 from launcher.files import write_atomically
-from launcher.models.hub_cache import PARTIAL, discard_parts, hub_cache, received_parts, storage_of
+from launcher.models.hub_cache import PARTIAL, blob_file, discard_parts, hub_cache, received_parts, storage_of
 from launcher.models.model import HubFile, Origin
 from launcher.process.kept import python_module
 from launcher.process.task import run_task
@@ -29,11 +29,7 @@ def download(
 
     # In the Hub cache, which machines with different homes may share.
     with workspace.lock(hub_cache() / ".locks" / storage.name / "stoker", f"downloading {repo}", received):
-        absent = {
-            name: file
-            for name, file in files.items()
-            if again or not ((origin.folder / name).exists() or (storage / "blobs" / file.blob).exists())
-        }
+        absent = {name: file for name, file in files.items() if again or not has_arrived(origin, name)}
         # Cleaning up comes before the links, so that a kill before it leads the next start back here.
         try:
             if absent:
@@ -45,8 +41,15 @@ def download(
                 (storage / PARTIAL).rmdir()
         for name, file in files.items():
             if again or not (origin.folder / name).exists():
-                _link(origin.folder / name, storage / "blobs" / file.blob)
+                _link(origin.folder / name, blob_file(repo, file.blob))
     verified.remember(origin, absent, workspace.settings.home)
+
+
+def has_arrived(origin: Origin, name: str) -> bool:
+    """Its blob is enough: the snapshot's link comes later."""
+    return (origin.folder / name).exists() or blob_file(
+        str(origin.repo), origin.hub_files[name].blob
+    ).exists()
 
 
 def record_revision(origin: Origin) -> None:

@@ -4,9 +4,10 @@ import time
 from collections.abc import Collection
 from concurrent.futures import Future, wait
 
-from launcher.models.hub_cache import received_parts, storage_of
+from launcher.models.hub_cache import received_parts
 from launcher.models.model import Origin
 from launcher.provisioning.checksums import Poll, keep_going
+from launcher.provisioning.download import has_arrived
 
 WATCH_SECONDS = 3
 
@@ -31,6 +32,6 @@ def _bytes_left(origins: Collection[Origin]) -> int:
         for name in origin.missing:
             file = origin.hub_files[name]
             received = sum(received_parts(repo, file.blob))
-            if not ((storage_of(repo) / "blobs" / file.blob).exists() or (origin.folder / name).exists()):
+            if not has_arrived(origin, name):
                 left += file.size - received
     return left

@@ -20,6 +20,7 @@ from launcher.planning.planner import make_plan
 from launcher.planning.published import MEMORY_CAUSES
 from launcher.process.probe import in_background
 from launcher.provisioning import repairs, verified
+from launcher.provisioning.announce import announce
 from launcher.provisioning.download import download, record_revision
 from launcher.provisioning.download_time import seconds_left
 from launcher.provisioning.float16_range import ExceedsFloat16
@@ -51,7 +52,9 @@ class Provisioner:
 
     def plan(self) -> Plan:
         plan = make_plan(self.facts)
-        self._announce(plan)
+        last, self._announced = self._announced, plan
+        # Of several models, none speaks for the machine.
+        announce(plan, last, self.workspace.reporter, with_machine=not self.facts.share)
         return plan
 
     @property
@@ -267,29 +270,6 @@ class Provisioner:
             self.facts = replace(self.facts, models=(model,))
         else:  # The original stays, in case no engine starts with this copy.
             self.facts = replace(self.facts, published=((model,),))
-
-    def _announce(self, plan: Plan) -> None:
-        """Says what is new since the last plan."""
-        reporter, last, self._announced = self.workspace.reporter, self._announced, plan
-        if last is None and not self.facts.share:  # Of several models, none speaks for the machine.
-            reporter.fact("Machine", plan.job.machine.describe())
-            for problem in plan.job.machine.unusable:
-                reporter.warn(f"{problem.message} {problem.fix}")
-        if last is None:
-            reporter.fact("Model", plan.model.describe())
-        if last is None or last.describe() != plan.describe():
-            reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
-        if last is None or last.describe_capacity() != plan.describe_capacity():
-            reporter.fact("Capacity", plan.describe_capacity())
-        if plan.setup.speculation != (last and last.setup.speculation) and plan.setup.speculation.methods:
-            reporter.fact("Drafting", plan.describe_speculation())
-        for warning in plan.warnings if last is None else ():
-            reporter.warn(warning)
-        for change in plan.changes:
-            if last is None or change not in last.changes:
-                reporter.fact("Change", str(change))
-        for advice in plan.advice if last is None else ():
-            reporter.fact("Tip", advice)
 
 
 def _origins(plan: Plan) -> list[Origin]:

@@ -69,9 +69,8 @@ def repair_install(environment: Environment, needs: Needs, workspace: Workspace)
     workspace.reporter.warn(f"{message} Installing it again.")
     with _set_aside(folder, workspace):
         new = needs.install(workspace)
-        if new.folder and find_damage(
-            new.folder
-        ):  # Its files are hard links, so the cache shared the change.
+        if new.folder and find_damage(new.folder):
+            # Its files are hard links, so the cache shared the change.
             cache.remove_packages(settings.home)
             shutil.rmtree(new.folder)
             new = needs.install(workspace)

@@ -16,10 +16,10 @@ from launcher.errors import StokerError, during
 from launcher.models.hub_cache import (
     PART_BYTES,
     PART_PROGRESS,
+    blob_file,
     discard_parts,
     progress_file,
     received_parts,
-    storage_of,
 )
 from launcher.models.hub_requests import ANY_NETWORK_ERROR, Backoff, hub_errors, request_file
 from launcher.models.model import HubFile
@@ -63,7 +63,7 @@ class Transfer:
             if self._matches():
                 with open(self._path, "rb") as file:
                     os.fsync(file.fileno())
-                self._path.replace(storage_of(self._repo.name) / "blobs" / self._file.blob)
+                self._path.replace(blob_file(self._repo.name, self._file.blob))
                 return self._progress_path.unlink()
         discard_parts(self._repo.name, self._file.blob)
         message = f"{self._name} of {self._repo.name} arrived {ATTEMPTS} times, never with the Hub's hash."

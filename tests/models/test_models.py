@@ -183,3 +183,12 @@ def test_hub_references(text, expected):
 def test_a_misspelt_folder_suggests_its_neighbour(tmp_path):
     write_model(tmp_path / "Llama-7B")
     assert refusal(tmp_path / "lama-7b").fix == "Did you mean Llama-7B?"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_output"), [("lm_head.weight", True), ("output.weight", True), ("mlp.output.weight", False)]
+)
+def test_an_output_layer_is_known_by_its_name(tmp_path, name, is_output):
+    folder = write_model(tmp_path / "model")
+    write_safetensors(folder / "model.safetensors", {name: ("F32", [100, 64])})
+    assert inspect(folder).weights.has_output_layer == is_output

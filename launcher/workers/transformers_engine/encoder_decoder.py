@@ -26,9 +26,8 @@ class EncoderDecoderRunner:
         self._model, config = model, model.generation_config
         for name, value in OUR_CHOICE.items():
             setattr(config, name, value)
-        warnings.filterwarnings(
-            "ignore", "Unfeasible length"
-        )  # A client may ask for less than its min_length.
+        # A client may ask for less than the model's min_length.
+        warnings.filterwarnings("ignore", "Unfeasible length")
         self._eos = config.eos_token_id
         first = (
             config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
