@@ -15,7 +15,7 @@ CODE = """def read_settings(path):
     return dict(line.split("=", 1) for line in lines)
 
 """
-REPEATING, PROSE = 2 * CODE + CODE.partition(" as file")[0], "Once upon a time,"
+REPEATING, PROSE = 2 * CODE + CODE.partition(" as file")[0], "The water cycle begins when"
 
 
 def replies(model, *arguments, prompts=(REPEATING, PROSE)):
