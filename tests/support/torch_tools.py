@@ -193,6 +193,8 @@ def make_with_prediction_head(tokenizer_from, folder, config):
     make_full_size(tokenizer_from, folder, config)
     config = json.loads(Path(folder, "config.json").read_text())
     weights, hidden = load_all(folder), config["hidden_size"]
+    (embedding,) = (name for name in weights if "embed_tokens" in name)
+    weights[embedding] *= 10  # So that the last token, more than those before it, decides the next.
     last = f"layers.{config['num_hidden_layers'] - 1}."
     head = {f"layers.0.{name.partition(last)[2]}": weights[name].clone() for name in weights if last in name}
     head["fc.weight"] = torch.eye(hidden, 2 * hidden)
