@@ -51,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
     if "hardware" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("hardware")]
+    # By name this long file comes last, and one worker would run it while the other has nothing to do.
+    items.sort(key=lambda item: item.path.name != "test_supervision.py")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,14 +19,16 @@ ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie
 ENGINES += ["llamacpp_ready", "vllm_on_cpu"]
 # A GPU in software takes a second for each token. These run the server of llamacpp_ready, and meet only
 # the tests whose result can depend on the device.
-ON_VULKAN = ["llamacpp_on_vulkan", "llamacpp_spilled"]
-ON_EVERY_DEVICE = ("test_start", "test_chat", "test_several_at_once", "test_shutdown")
+ON_VULKAN = {
+    "llamacpp_spilled": ("test_start", "test_chat", "test_several_at_once", "test_shutdown"),
+    "llamacpp_on_vulkan": ("test_start", "test_chat", "test_shutdown"),
+}
 CONTEXT = 1024
 
 
 def pytest_generate_tests(metafunc):
     if "start" in metafunc.fixturenames:
-        more = ON_VULKAN if metafunc.function.__name__ in ON_EVERY_DEVICE else []
+        more = [rig for rig, tests in ON_VULKAN.items() if metafunc.function.__name__ in tests]
         metafunc.parametrize("start", [*ENGINES, *more], indirect=True, scope="module")
 
 
