@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 ENGINES = ["transformers", "llamacpp", "vllm", "lmdeploy", "mii", "tgi", "mindie", "house"]
 ENGINES += ["llamacpp_ready", "vllm_on_cpu"]
 # A GPU in software takes a second for each token. These run the server of llamacpp_ready, and meet only
-# the tests whose result can depend on the device.
+# the tests whose result can depend on the device. The slowest runs only on the rig that uses both devices.
 ON_VULKAN = {
     "llamacpp_spilled": ("test_start", "test_chat", "test_several_at_once", "test_shutdown"),
     "llamacpp_on_vulkan": ("test_start", "test_chat", "test_shutdown"),

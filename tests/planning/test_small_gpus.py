@@ -90,8 +90,9 @@ def test_of_several_gguf_files_the_best_with_a_usable_context_is_taken(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [28672, 12 * 28672], ids=["70B", "690B"])
-def test_every_refusal_for_memory_names_a_way_out(tmp_path, width):
+@pytest.mark.parametrize("factor", [1, 12], ids=["70B", "690B"])
+def test_every_refusal_for_memory_names_a_way_out(tmp_path, factor):
+    width = factor * SEVENTY_B["intermediate_size"]
     model = write_model(tmp_path / "large", **(SEVENTY_B | {"intermediate_size": width}))
     errors = [made["error"] for name in built_in() if not (made := plan(model, "--profile", name))["ok"]]
     commands = {error["commands"][0] for error in errors if "out-of-memory" in error["cause"]}
