@@ -90,11 +90,12 @@ class Mii(Backend):
             port=site.port,
             context=setup.context,
             concurrency=setup.concurrency,
+            cache_tokens=setup.cache_tokens,
             blocks=_blocks(job, setup),
             trust_remote_code=settings.trust_remote_code,
         )
         command = (*worker_command(site.environment.executable, "mii_engine"), str(site.model), *arguments)
-        env = {**common.worker_variables(site), "NCCL_SOCKET_IFNAME": "lo"}
+        env = {**common.worker_variables(site), "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
         return Launch((*command, *settings.engine_args), env, parses_reasoning=True)
 
 

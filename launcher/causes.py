@@ -22,7 +22,6 @@ class Remedy(Enum):
     SAFER_DTYPE = "a safer dtype"
     SHORTER_CONTEXT = "half the context"
     LESS_MEMORY = "less cache or context"
-    SOURCE_BUILD = "a build from source, in place of a ready one"
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,6 @@ _ALL = (
         "This version of the engine does not know the model's architecture.",
         "Upgrade the engine, or choose another with --backend.",
         rank=11,
-        remedy=Remedy.SOURCE_BUILD,
     ),
     _engine("format-unsupported", "The engine does not read this file format.", _ANOTHER_ENGINE, rank=13),
     _engine(
@@ -214,6 +212,11 @@ _ALL = (
         "Delete the file and download it again. In a git clone, run `git lfs pull`.",
     ),
     _model(
+        "weights-changed",
+        "A file of weights was overwritten while the engine used it.",
+        "Write new weights to another name, and rename them into place.",
+    ),
+    _model(
         "weights-missing",
         "The model lacks files or tensors that it needs.",
         "Download the whole model again. If it is only an adapter, `serve ADAPTER` merges it into its base.",
@@ -253,7 +256,6 @@ _ALL = (
         "Download the tokenizer files again, taking them from the base model if there are none, or choose "
         "another engine with --backend.",
         varies_by_engine=True,
-        remedy=Remedy.SOURCE_BUILD,
     ),
     _host(
         "disk-full",
@@ -353,7 +355,11 @@ _ALL = (
         "The server would listen beyond loopback without a key.",
         "Set STOKER_API_KEY or --api-key-file, or add --no-auth.",
     ),
-    _host("output-exists", "--out holds files that Stoker did not write.", "Give --out a new folder."),
+    _host(
+        "output-exists",
+        "--out holds files that Stoker did not write, or that have changed since.",
+        "Give --out a new folder.",
+    ),
     _host("request-refused", "The server refused a request from `serve chat`.", "Try again shortly."),
     _host("server-not-found", "No such server is running.", "`serve ps` lists the servers."),
     _host("usage", "A flag, setting or profile is wrong.", "See `serve --help`.", exit_code=ExitCode.USAGE),

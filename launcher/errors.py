@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, Literal
 
 from launcher.causes import ExitCode, Scope, find_cause
@@ -12,6 +13,7 @@ from launcher.causes import ExitCode, Scope, find_cause
 Phase = Literal["plan", "install", "download", "prepare", "start", "serve"]
 OS_CAUSES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "disk-full")
 OS_CAUSES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "permission-denied")
+MOST_NAMES = 10
 
 _phase: ContextVar[Phase] = ContextVar("phase", default="plan")
 
@@ -76,6 +78,20 @@ def during(phase: Phase) -> Iterator[None]:
 
 def usage_error(message: str, fix: str) -> StokerError:
     return StokerError("usage", message, fix)
+
+
+def changed_output(folder: Path, names: Sequence[str]) -> StokerError:
+    """The refusal to replace files in --out that somebody has changed."""
+    message = f"These files in {folder} have changed since Stoker wrote them: {some_of(names)}."
+    return StokerError("output-exists", message, "Give --out a new folder, or move those files away.")
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, and the number of the rest."""
+    listed = ", ".join(names[:MOST_NAMES])
+    if len(names) > MOST_NAMES:
+        return f"{listed} and {len(names) - MOST_NAMES} more"
+    return listed
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

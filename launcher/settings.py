@@ -30,7 +30,8 @@ PLANNING = """
     profile task base base_revision chat_template
 """.split()
 SERVING = """
-    host port api_key_file no_auth allow_origin allow_image_urls idle_unload attach node_rank leader
+    host port api_key_file no_auth allow_origin allow_image_urls log_prompts idle_unload attach
+    node_rank leader
 """.split()
 DEADLINES = ["lock_timeout", "stall_timeout", "start_timeout", "drain_timeout"]
 # What one of the [[models]] may set for itself. The rest is about the machine or the port.
@@ -106,6 +107,7 @@ class Settings(BaseModel):
         (), description="Web origins that may call the server, separated by commas."
     )
     allow_image_urls: bool = Field(False, description="Fetch the image URLs and paths that clients name.")
+    log_prompts: bool = Field(False, description="Log all the engine's output, which may quote clients.")
     idle_unload: Seconds | None = Field(
         None, description="Unload a model after this many seconds without a request. The next one loads it."
     )

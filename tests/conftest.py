@@ -25,6 +25,7 @@ REAL_THINGS = {
 }
 pytest_plugins = [
     "support.engines",
+    "support.gpu_engines",
     "support.rigs",
     "support.sentence_transformers_reference",
     "support.vulkan",

@@ -169,9 +169,12 @@ class LlamaCpp(Backend):
             server, *(group for group in groups if group and not theirs.has(group[0]))
         )
         task = pooling.task_flags(job) if model.pooling else ()
+        env = {"LLAMA_API_KEY": site.key}
+        if devices and not devices[0].startswith("Vulkan") and not theirs.has("--device"):
+            env["GGML_DISABLE_VULKAN"] = "1"  # A build may have that too, which sees every card.
         return Launch(
             (*binary.program(server.executable), *files, *sizes, *task, *optional, *settings.engine_args),
-            {"LLAMA_API_KEY": site.key},
+            env,
             {template_file: template.jinja} if template else {},
             model_name=_alias(site.name),
             shows_tools="tools" in (model.chat_template or "")
@@ -192,14 +195,15 @@ class LlamaCpp(Backend):
 
 def _builds(job: Job) -> tuple[ReadyBuild | SourceBuild, SourceBuild | None]:
     """The build to use, and the one that can leave work to the CPU, if this machine can make it."""
-    ready = ReadyBuild.for_job(job)
     try:
         built = SourceBuild.for_job(job)
     except StokerError:
-        if ready is None:
-            raise
-        return ready, None
-    return built if job.draft else ready or built, built  # A ready build may be too old to speculate.
+        if ready := ReadyBuild.for_job(job, fallback=None):
+            return ready, None
+        raise
+    if job.draft:  # A ready build may be too old to speculate.
+        return built, built
+    return ReadyBuild.for_job(job, fallback=built) or built, built
 
 
 def _gpu_layers(job: Job, setup: Setup) -> int:

@@ -45,10 +45,11 @@ class LlamaServer(Environment):
 
     def listed_for(self, device: Device) -> list[ListedDevice]:
         """Vulkan lists every vendor's devices; the others only their own."""
+        listed = [found for found in self.devices if found.kind == self.accelerator]
+        if self.accelerator != "vulkan":
+            return listed
         vendor = VENDORS.get(device.kind) or re.escape(device.name.partition(" ")[0])
-        return [
-            found for found in self.devices if found.kind != "vulkan" or re.search(vendor, found.name, re.I)
-        ]
+        return [found for found in listed if re.search(vendor, found.name, re.I)]
 
 
 def find_on_path(machine: Machine) -> Iterator[LlamaServer]:
@@ -88,9 +89,22 @@ def list_devices(executable: Path) -> tuple[ListedDevice, ...]:
 
 
 def device_ids(server: Environment, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
+    """For --device. Without it, a build with several back ends uses every card that any of them sees."""
+    if not isinstance(server, LlamaServer):  # It is still to be installed.
+        return _numbered("CUDA", devices) if devices[0].kind == "cuda" else ()
+    if server.accelerator == "vulkan":
+        return _vulkan_ids(server, devices, machine)
+    prefix = {"cuda": "CUDA", "rocm": "ROCm"}.get(server.accelerator)
+    return _numbered(prefix, devices) if prefix else ()
+
+
+def _numbered(prefix: str, devices: tuple[Device, ...]) -> tuple[str, ...]:
+    """CUDA and HIP see only the planned devices, and count them from 0."""
+    return tuple(f"{prefix}{number}" for number in range(len(devices)))
+
+
+def _vulkan_ids(server: LlamaServer, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
     """Vulkan numbers every vendor's devices in its own order, so they are told apart by their memory."""
-    if not isinstance(server, LlamaServer) or server.accelerator != "vulkan":
-        return ()  # CUDA and HIP see only the planned devices.
     ids = []
     for device in filter(server.listed_for, devices):
         listed = server.listed_for(device)

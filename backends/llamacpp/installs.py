@@ -1,6 +1,7 @@
 """Stoker's own installs of llama.cpp, ready or built: where they are, and which one a job gets."""
 
 import platform
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,11 +30,12 @@ from .source import COMMIT
 EXECUTABLE = "bin/llama-server"
 FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then
 API_NAMES = {"cpu": "this CPU", "cuda": "CUDA", "vulkan": "Vulkan", "mps": "Metal"}
+WITHOUT_VULKAN = re.compile(r"gfx9(08|0a|[45].)")  # AMD's Instinct cards, which Mesa turns away
 DRIVER_FIXES = {"vulkan": "Install the card's Vulkan driver: `sudo apt install mesa-vulkan-drivers`."}
 
 
 def api_for(device: Device) -> DeviceKind:
-    """What Stoker installs for. On AMD, Vulkan needs no ROCm, and runs on every chip."""
+    """What Stoker installs for. On AMD, Vulkan needs no ROCm, and runs on every Radeon."""
     return "vulkan" if device.kind == "rocm" else device.kind
 
 
@@ -114,6 +116,10 @@ def install(
 def require_device(server: LlamaServer | None, device: Device, machine: Machine) -> None:
     """An install that fails this is kept: only the driver is missing, and a build takes long."""
     api = api_for(device)
+    if WITHOUT_VULKAN.fullmatch(device.gfx) and not (server and server.listed_for(device)):
+        message = f"llamacpp needs a HIP build on PATH for the {device.name}, which has no Vulkan driver."
+        fix = "Build llama-server with -DGGML_HIP=ON and put it on PATH, or choose another --backend."
+        raise StokerError("device-unsupported", message, fix)
     if server is None and api == "vulkan" and not machine.vulkan_driver:
         message = f"llamacpp needs a Vulkan driver for the {device.name}, such as mesa-vulkan-drivers."
         raise StokerError("device-not-visible", message, DRIVER_FIXES[api])

@@ -3,21 +3,34 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import GIB, DeviceKind, Environment, Job, Machine, Workspace, install_conda
+from launcher.backend import (
+    GIB,
+    DeviceKind,
+    Environment,
+    Job,
+    Machine,
+    StokerError,
+    Version,
+    Workspace,
+    install_conda,
+)
 
 from .. import common
 from . import installs
 from .binary import LlamaServer
+from .build import SourceBuild
 
-# The oldest release that is taken, and the dependency that marks a build for each kind of device.
-PACKAGES = {
-    "cuda": ("llama.cpp >=7880", r"cuda-version 12\."),
-    "vulkan": ("llama.cpp >=9222", "libvulkan-loader"),
-    "mps": ("llama.cpp >=7880", "__osx"),
+NEWEST_RELEASE = 9222  # that the tests serve with; flags and replies change between releases
+OLDEST_RELEASE = {"vulkan": 9222, "mps": 7880}
+# The oldest release with machine code for each NVIDIA card. Most drivers cannot compile its PTX.
+OLDEST_RELEASE_FOR_CUDA: dict[Version, int] = {
+    **dict.fromkeys(((5, 0), (5, 2), (6, 0), (6, 1), (7, 0), (7, 5), (8, 0), (9, 0)), 8224),
+    **dict.fromkeys(((10, 0), (10, 3), (12, 1)), 8224),
+    **dict.fromkeys(((8, 6), (8, 9), (12, 0)), 7880),
 }
-PLATFORMS = (("linux", "x86_64"), ("macos", "arm64"))
-# It has machine code for these cards. For others it has none, or PTX, which most drivers cannot compile.
-CAPABILITIES = ((8, 6), (8, 9), (12, 0))
+# The dependency that marks a build for each kind of device. Those for CUDA have Vulkan too.
+MARKS = {"cuda": r"cuda-version 12\.", "vulkan": "libvulkan-loader", "mps": "__osx"}
+PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"), ("macos", "arm64"))
 OLDEST_DRIVER = (12, 4)  # that can unpack its kernels
 
 
@@ -25,17 +38,21 @@ OLDEST_DRIVER = (12, 4)  # that can unpack its kernels
 class ReadyBuild:
     machine: Machine
     api: DeviceKind
+    oldest_release: int
+    fallback: SourceBuild | None  # None if this machine cannot build
     disk_bytes: int = 2 * GIB
 
     @classmethod
-    def for_job(cls, job: Job) -> "ReadyBuild | None":
-        machine, model, api = job.machine, job.model, installs.api_for(job.device)
-        has_kernels = job.device.capability in CAPABILITIES and machine.driver_cuda >= OLDEST_DRIVER
-        exists = (
-            api in PACKAGES and (machine.os, machine.arch) in PLATFORMS and (api != "cuda" or has_kernels)
-        )
-        knows_model = model.model_type in common.architectures("llamacpp-ready")
-        return cls(machine, api) if exists and knows_model and not job.settings.from_source else None
+    def for_job(cls, job: Job, fallback: SourceBuild | None) -> "ReadyBuild | None":
+        machine, api = job.machine, installs.api_for(job.device)
+        oldest_release = OLDEST_RELEASE.get(api)
+        if api == "cuda" and machine.driver_cuda >= OLDEST_DRIVER:
+            oldest_release = OLDEST_RELEASE_FOR_CUDA.get(job.device.capability)
+        if oldest_release is None or (machine.os, machine.arch) not in PLATFORMS:
+            return None
+        if job.settings.from_source or job.model.model_type not in common.architectures("llamacpp-ready"):
+            return None
+        return cls(machine, api, oldest_release, fallback)
 
     @property
     def summary(self) -> str:
@@ -48,12 +65,28 @@ class ReadyBuild:
         return installs.folder_for(home, self.machine, self.api, is_ready=True) / installs.EXECUTABLE
 
     def install(self, workspace: Workspace) -> Environment:
+        try:
+            return self._install_package(workspace)
+        except StokerError as error:
+            # Our build would use the same Vulkan driver. For CUDA it gets a toolkit that suits the driver.
+            lacks_driver = error.cause == "device-not-visible" and self.api != "cuda"
+            if self.fallback is None or error.scope != "engine" or lacks_driver:
+                raise
+            workspace.reporter.warn(f"{error.message}\nBuilding it from source instead.")
+        return self.fallback.install(workspace)
+
+    def _install_package(self, workspace: Workspace) -> Environment:
         folder = self.future_executable(workspace.settings.home).parents[1]
+        specs = [f"llama.cpp >={self.oldest_release},<={NEWEST_RELEASE}"]
+        driver_cuda: Version = ()  # Without one, no build that needs CUDA is taken.
+        if self.api == "cuda":
+            driver_cuda = self.machine.driver_cuda
+            specs.append("cuda-driver-dev")
+            if self.machine.arch == "aarch64":
+                specs.append("arm-variant * sbsa")  # The other variant is for Jetsons.
 
         def fill() -> None:
-            spec, dependency = PACKAGES[self.api]
-            specs = [spec, "cuda-driver-dev"] if self.api == "cuda" else [spec]
             with workspace.reporter.stage("install", f"Installing {self.summary}") as stage:
-                install_conda(folder, specs, workspace, stage, self.machine.driver_cuda, dependency)
+                install_conda(folder, specs, workspace, stage, driver_cuda, MARKS[self.api])
 
         return installs.install(folder, self.machine, self.api, workspace, fill)

@@ -97,6 +97,7 @@ class Mindie(Backend):
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         stage = staging.folder_for(site)
         variables = [f"MIES_CONFIG_JSON_PATH={stage}/config.json", f"MINDIE_LOG_PATH={stage}"]
+        variables.append("MINDIE_LOG_TO_FILE=0")  # Its own files might hold prompts.
         # Set after its scripts have run, because those turn console logging off.
         env = ("env", *(f"--unset={name}" for name in UNSET), *variables, "MINDIE_LOG_TO_STDOUT=1")
         arguments = [word for word in job.settings.engine_args if word != REPLACE_CONFIG]

@@ -88,6 +88,7 @@ def run_command(
     runtime: str, image: str, devices: tuple[Device, ...], site: Site, variables: Mapping[str, str]
 ) -> tuple[str, ...]:
     flags = options(rm=True, pull="never", stop_timeout=1, name=name_of(site), label=_owner(site))
+    flags += options(log_driver="none")  # The runtime would store all output, which may quote prompts.
     flags += options(publish=f"127.0.0.1:{site.port}:80", shm_size="1g") + _device_flags(runtime, devices)
     for source, target in _mounts(site.model):
         flags += options(mount=_read_only(source, target))

@@ -20,7 +20,7 @@ from launcher.backend import (
     require,
 )
 
-from .. import common
+from .. import common, harmony
 from . import cpu, kernels, parsers, pooling, releases, sizing, speculation
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
@@ -130,6 +130,7 @@ class Vllm(Backend):
             "VLLM_CACHE_ROOT": str(settings.home / "caches" / "vllm"),
             "FLASHINFER_WORKSPACE_BASE": str(settings.home / "caches"),
             **kernels.variables(release),
+            **harmony.variables(job),
         }
         if setup.nodes == 1:  # Gloo would listen on the address of the host's name, even for one device.
             env |= {
@@ -156,3 +157,6 @@ class Vllm(Backend):
             parses_reasoning=parses_reasoning,
             fatal_output=pooling.FATAL_OUTPUT,
         )
+
+    def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
+        harmony.supply_vocabulary(job, site)

@@ -4,14 +4,20 @@ FlashInfer's are compiled on first use with whatever toolkit is there, and Flash
 as new as the wheel's compiler on cards after Ada. Triton's need neither.
 """
 
-from launcher.backend import Change, Job, Setup, dotted
+from launcher.backend import Change, Job, Model, Setup, dotted
 
 from .. import common
 from .releases import FOR_CUDA_12, NEWEST, Release
 
 TRITON = "TRITON_ATTN"
 WITH_ALIBI = ("baichuan", "bloom", "jais", "mpt")
-ALIASES = {"--attention-backend": ("--attention-config", "--attention-config.backend", "-ac", "-ac.backend")}
+# These attend both ways over an image.
+PREFIX_MODELS = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
+WIDEST_HEAD_OF_FLASH_2 = 256
+ALIASES = {
+    "--attention-backend": ("--attention-config", "--attention-config.backend", "-ac", "-ac.backend"),
+    "--moe-backend": ("--kernel-config", "--kernel-config.moe_backend"),
+}
 
 
 def kernel_options(job: Job, release: Release, setup: Setup) -> tuple[str, ...]:
@@ -21,6 +27,7 @@ def kernel_options(job: Job, release: Release, setup: Setup) -> tuple[str, ...]:
         attention_backend=_attention(job, release, setup),
         mm_encoder_attn_backend="TORCH_SDPA" if encoder_fails else None,
         gdn_prefill_backend="triton" if job.model.shape.hybrid else None,
+        moe_backend=_experts(job, release),
     )
 
 
@@ -58,4 +65,26 @@ def _attention(job: Job, release: Release, setup: Setup) -> str | None:
     if major == 9 and not has_alibi:  # FlashAttention 3 does not mask images in an FP8 cache.
         return TRITON if model.vision and setup.cache_bits == 8 else None
     lacks_flash_2 = major < 8 or release.is_ahead_of_driver(job) or setup.cache_bits == 8
-    return TRITON if lacks_flash_2 else None
+    return TRITON if lacks_flash_2 or not _suits_flash_2(model, setup) else None
+
+
+def _suits_flash_2(model: Model, setup: Setup) -> bool:
+    """If not, vLLM goes on to FlashInfer, and does not look whether that can be compiled."""
+    attends_both_ways = model.config.get("is_mm_prefix_lm", model.model_type in PREFIX_MODELS)
+    has_sinks = model.text_type == "gpt_oss" or any(
+        value for key, value in model.text_config.items() if "sink" in key
+    )
+    has_usual_heads = common.widest_head(model) <= WIDEST_HEAD_OF_FLASH_2 and model.shape.head_size % 8 == 0
+    return has_usual_heads and setup.dtype != "float32" and not (attends_both_ways or has_sinks)
+
+
+def _experts(job: Job, release: Release) -> str | None:
+    """On Blackwell it prefers FlashInfer's, wherever it finds any nvcc. The older release has variables."""
+    if release is not NEWEST or job.device.capability < (10, 0) or not job.model.shape.experts:
+        return None
+    stored = job.model.weights.quantization
+    if stored is None or stored.method == "fp8":
+        return "triton"
+    if stored.options.get("format") == "float-quantized" or stored.options.get("quant_algo") == "FP8":
+        return "triton"  # compressed-tensors' and ModelOpt's names for FP8 weights and activations
+    return "marlin" if stored.method == "mxfp4" else None

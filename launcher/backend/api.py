@@ -61,6 +61,7 @@ class Api:
     owner: str | None = None  # `owned_by` in its list of models, by which --attach knows it
     pooling: PoolingApi | None = None  # None: it truncates, normalises and activates as the model says
     load_gauges: Mapping[str, str] = field(default_factory=dict)  # at its /metrics: "waiting", "cache_use"
+    gives_several_replies: bool = True  # if not, `n` and a list of prompts are sent as one request each
 
     @cached_property
     def missing(self) -> frozenset[str]:

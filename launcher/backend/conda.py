@@ -31,7 +31,8 @@ def install_conda(
 ) -> None:
     """Install conda-forge's packages into `prefix`.
 
-    Of the first package, only a build with a dependency that matches the pattern `built_with` is taken.
+    Of the first package, the newest build is taken that can be installed here and has a dependency that
+    matches the pattern `built_with`.
     """
     cache = workspace.folder("packages", "conda")
     flags = options(prefix=prefix, cache=cache, cuda=dotted(driver_cuda) or None, built_with=built_with)

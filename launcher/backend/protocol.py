@@ -137,6 +137,10 @@ class Backend(ABC):
         """Its rank among the engines, where that depends on the job."""
         return self.speed
 
+    def api_for(self, job: Job) -> Api:
+        """Its routes as `launch` starts it for the job. `api` is for an engine that somebody else started."""
+        return self.api
+
     def support(self, job: Job) -> Support:
         """What the engine needs and can do for the job. Raise StokerError if it cannot run it.
 

@@ -14,7 +14,9 @@ from launcher.settings import DEADLINES, PLANNING
 FOR_A_POD = [name for name in PLANNING if name not in ("image", "engine_python", "no_install")]
 
 
-@with_settings(*FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", "idle_unload", *DEADLINES)
+@with_settings(
+    *FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", "log_prompts", "idle_unload", *DEADLINES
+)
 def k8s(
     session: Session,
     model: ModelsArgument = None,

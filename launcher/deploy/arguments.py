@@ -17,7 +17,7 @@ from launcher.settings import DEADLINES, FORMAT, Settings
 PORT = 8000
 FOLDER = "/etc/stoker"
 PROFILE, SETTINGS = "profile.toml", "settings.toml"
-OF_THE_SERVER = (*DEADLINES, "allow_origin", "allow_image_urls", "no_auth", "idle_unload")
+OF_THE_SERVER = (*DEADLINES, "allow_origin", "allow_image_urls", "log_prompts", "no_auth", "idle_unload")
 OF_A_MODEL = ("stall_timeout", "start_timeout", "idle_unload")
 
 

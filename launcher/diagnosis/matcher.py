@@ -1,6 +1,7 @@
 """Match the signatures against a log, and name the strongest cause, or none."""
 
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -9,7 +10,7 @@ from typing import BinaryIO
 from launcher.causes import Cause
 
 from .line_kinds import LineKind, kind_of
-from .phrases import Finder, Line, Phrase
+from .phrases import Finder, Line, Phrase, spaced_words
 from .reading import read_lines
 from .rules import Rule, Strength, wordings
 from .signatures import HARMLESS, READY, SIGNATURES
@@ -17,6 +18,7 @@ from .signatures import HARMLESS, READY, SIGNATURES
 _EVIDENCE_LINES = 4
 _EVIDENCE_WIDTH = 300
 _EVIDENCE_LEAD = 120
+_JSON_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)")
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,26 @@ class Finding:
     cause: Cause
     evidence: tuple[str, ...]
     confirmed: bool
+    wording: str = field(default="", compare=False)  # the words that were found, as the signature has them
 
 
-def diagnose(stream: BinaryIO) -> Finding | None:
-    """Read a log to its end, without seeking, and name its root cause if it shows one."""
+def diagnose(stream: BinaryIO, echoed: str = "") -> Finding | None:
+    """Read a log to its end, without seeking, and name its root cause if it shows one.
+
+    The log may quote the JSON that is `echoed`, so a phrase that is in both shows nothing.
+    """
+    echoed_words = spaced_words(_JSON_ESCAPE.sub(" ", echoed))
+    is_echo = cache(lambda phrase: phrase.is_anywhere_in(echoed_words))
     rules, ready, harmless, finder = _compiled_rules()
     current, earlier = _Matches(), _Matches()
     log = _Log(stream)
     for line in finder.search(log):
         kind = kind_of(line.text)
-        if kind is LineKind.QUOTED or not harmless.isdisjoint(line.phrases):
+        if (
+            kind is LineKind.QUOTED
+            or not harmless.isdisjoint(line.phrases)
+            or any(map(is_echo, line.phrases))
+        ):
             continue
         if ready.isdisjoint(line.phrases):
             current.add(line, kind)
@@ -45,14 +57,14 @@ def diagnose(stream: BinaryIO) -> Finding | None:
             earlier.add(crash, LineKind.EXCEPTION)
         current = _Matches()
     for line in finder.search([[log.last_line]]):
-        if kind_of(line.text) is not LineKind.QUOTED:
+        if kind_of(line.text) is not LineKind.QUOTED and not any(map(is_echo, line.phrases)):
             current.last = dict.fromkeys(line.phrases, replace(line, number=log.length))
     return current.best_finding(rules, Strength.WARNING) or earlier.best_finding(rules, Strength.CLEAR)
 
 
-def diagnose_text(text: str) -> Finding | None:
+def diagnose_text(text: str, echoed: str = "") -> Finding | None:
     """Like `diagnose`, for a log that is already in memory."""
-    return diagnose(io.BytesIO(text.encode(errors="replace")))
+    return diagnose(io.BytesIO(text.encode(errors="replace")), echoed)
 
 
 @cache
@@ -115,7 +127,10 @@ class _Matches:
                     quotes.setdefault(self.mentioned[phrase].number, _quote(self.mentioned[phrase], phrase))
         best = sorted(list(quotes)[:_EVIDENCE_LINES])
         confirmed = any(rule.is_confirmed for rule, _ in matches if rule.cause is cause)
-        return Finding(cause, tuple(dict.fromkeys(quotes[number] for number in best)), confirmed)
+        evidence = tuple(dict.fromkeys(quotes[number] for number in best))
+        strongest = matches[0][0]
+        wording = "; ".join(map(str, (strongest.phrase, *strongest.also)))
+        return Finding(cause, evidence, confirmed, wording)
 
     def _matching_line(self, rule: Rule) -> Line | None:
         seen = self.mentioned.keys()

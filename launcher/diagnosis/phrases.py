@@ -26,6 +26,11 @@ def expand(wording: str) -> list[str]:
     return ["".join(choice) for choice in product(*(part.split("|") for part in parts))]
 
 
+def spaced_words(text: str) -> str:
+    """The text as a phrase is searched in it."""
+    return f" ^ {' '.join(re.findall(_WORD, text)).lower()} $ "
+
+
 def _letters_only(text: bytes) -> bytes:
     """Keep only the letters, which makes most lines of a long log equal to an earlier one."""
     return text.translate(_LETTERS, _DIGITS)
@@ -57,6 +62,17 @@ class Phrase:
                 return None
             position += len(run) - 1
         return words.find(self.runs[0])
+
+    def is_anywhere_in(self, words: str) -> bool:
+        """Like `find`, but the phrase need not begin or end a line."""
+        return all(f" {run} " in words for run in self._plain_runs)
+
+    def __str__(self) -> str:
+        return " ... ".join(self._plain_runs)
+
+    @property
+    def _plain_runs(self) -> list[str]:
+        return [plain for run in self.runs if (plain := run.strip(" ^$"))]
 
 
 @dataclass(frozen=True)
@@ -111,7 +127,7 @@ class Finder:
 
 def _read(number: int, raw: bytes, phrases: list[Phrase]) -> Line:
     text = raw.decode("utf-8-sig", "replace")
-    words = f" ^ {' '.join(re.findall(_WORD, text)).lower()} $ "
+    words = spaced_words(text)
     columns = {}
     for phrase in phrases:
         if (position := phrase.find(words)) is not None:

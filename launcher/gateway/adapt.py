@@ -66,6 +66,8 @@ def _engines_with(feature: str, apis: Mapping[str, Api]) -> list[str]:
 def _features(request: Request) -> Iterator[tuple[str, str]]:
     """What the request asks for, as `Api.missing` names it, and the field that asks."""
     for name, value in request.fields.items():
+        if name == "tools" and not request.offers_tools:
+            continue
         if (value or name in ZERO_ASKS) and value not in NEUTRAL.get(name, ()):
             yield name, name
     for key in request.fields.get("structured_outputs", ()):

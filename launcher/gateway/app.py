@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from launcher.gateway import dialects
 from launcher.gateway.access import OPEN_ROUTES, Access
+from launcher.gateway.connections import Connections
 from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.errors import HttpError
@@ -21,6 +22,7 @@ from launcher.gateway.streams import ClientGone
 from launcher.report import Reporter
 
 ACCESS = web.AppKey("access", Access)
+CONNECTIONS = web.AppKey("connections", Connections)
 REPORTER = web.AppKey("reporter", Reporter)
 UNROUTED = web.AppKey("unrouted", RequestCounts)
 USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.A)
@@ -29,9 +31,10 @@ CLIENT_CLOSED = 499
 routes = web.RouteTableDef()
 
 
-def make_app(router: Router, access: Access, reporter: Reporter) -> web.Application:
+def make_app(router: Router, access: Access, connections: Connections, reporter: Reporter) -> web.Application:
     app = web.Application(middlewares=[_track_request])
     app[ROUTER], app[ACCESS], app[REPORTER], app[UNROUTED] = router, access, reporter, RequestCounts()
+    app[CONNECTIONS] = connections
     app.add_routes([*routes, *dialects.ROUTES])
     app[responses.STORE] = ResponseStore()
     app.on_response_prepare.append(_add_headers)
@@ -72,7 +75,8 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
     request[REQUEST_ID] = offered if USABLE_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
     started, status = time.monotonic(), CLIENT_CLOSED
     try:
-        response = await _handle(request, handler)
+        with request.app[CONNECTIONS].busy(request.protocol):
+            response = await _handle(request, handler)
         status = response.status
         return response
     finally:
@@ -95,8 +99,9 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
         error = HttpError(unknown.status, f"There is no route {request.method} {request.path}.")
     except (ClientGone, ConnectionError):
         return web.Response(status=CLIENT_CLOSED)
-    except Exception:
-        request.app[REPORTER].warn(f"A request failed inside Stoker:\n{traceback.format_exc()}")
+    except Exception as bug:  # Its message may quote the prompt, so only its place is logged.
+        frames = "".join(traceback.format_tb(bug.__traceback__))
+        request.app[REPORTER].warn(f"A request failed inside Stoker:\n{frames}{type(bug).__name__}")
         error = HttpError(500, "The request failed inside Stoker; its log has the details.")
     return dialects.error_response(request.path, error)
 
@@ -104,6 +109,7 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update({"X-Request-Id": request.get(REQUEST_ID, ""), "Server": "stoker"})
     response.headers.update(request.app[ACCESS].cors_headers(request))
-    if request.app[ROUTER].is_draining:  # The client's next request then goes to another replica.
+    # A load balancer moves only new connections, so the client's next request can go to another replica.
+    if request.app[ROUTER].is_draining or response.status == 503:
         response.headers["Connection"] = "close"
         response.force_close()

@@ -21,7 +21,7 @@ class ChatChoice:
         self._is_all_answer = (
             "structured_outputs" in request.fields and not upstream.api.thinks_before_grammar
         )
-        self._has_thought = self._has_text = False
+        self._has_role = self._has_thought = self._has_text = False
         self._after_thought = ""  # white space, which is dropped unless more reasoning follows
         self._before_text = ""  # white space, which is dropped unless text follows without any reasoning
         self._calls: set[int] = set()
@@ -34,6 +34,9 @@ class ChatChoice:
     def normalize(self, choice: dict[str, Any]) -> None:
         is_whole, reason = "message" in choice, choice.get("finish_reason")
         message = choice.get("message" if is_whole else "delta") or {}
+        if self._has_role:  # Some engines repeat it in every chunk, and OpenAI's client would join those.
+            message.pop("role", None)
+        self._has_role |= bool(message.get("role"))
         thought = next(filter(None, map(message.get, REASONING_FIELDS)), "")
         text = message.get("content") or ""
         if self._is_all_answer:

@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from launcher.gateway.body import encode
 from launcher.gateway.errors import HttpError, parse_reply
-from launcher.gateway.upstream import Traffic, Upstream
+from launcher.gateway.traffic import Traffic
+from launcher.gateway.upstream import Upstream
 
 SHORTEST_ENGINE_KEEP_ALIVE = 5  # uvicorn's and llama.cpp's; reusing an older connection races with its close
 SEND_ATTEMPTS = 3
@@ -22,10 +23,13 @@ T = TypeVar("T")
 
 
 class EngineClient:
-    def __init__(self, upstream: Upstream, traffic: Traffic) -> None:
-        self.upstream, self._traffic = upstream, traffic
+    def __init__(self, upstream: Upstream, traffic: Traffic, most_connections: int = 0) -> None:
+        """Past `most_connections`, requests wait. 0 sets no limit."""
+        self.upstream, self.traffic = upstream, traffic
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=SHORTEST_ENGINE_KEEP_ALIVE - 1),
+            connector=aiohttp.TCPConnector(
+                limit=most_connections, keepalive_timeout=SHORTEST_ENGINE_KEEP_ALIVE - 1
+            ),
             headers=upstream.headers,
             timeout=aiohttp.ClientTimeout(),  # The watchdog decides when an engine is stuck.
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -81,6 +85,7 @@ class EngineClient:
     async def _post(self, route: str, body: dict[str, Any], request_id: str) -> aiohttp.ClientResponse:
         url, headers = self.upstream.url + route, {"X-Request-Id": request_id}
         data = encode({"model": self.upstream.model_name, **body})
+        self.traffic.note_request(data)
         send = partial(self._session.post, url, data=data, headers=headers)
         reply = await self._wait(partial(_send_until_taken, send))
         if reply.status == 200:
@@ -94,11 +99,11 @@ class EngineClient:
     async def _wait(self, read: Callable[[], Awaitable[T]]) -> T:
         task = asyncio.current_task()
         self._waiting.add(task)
-        self._traffic.waiting += 1
+        self.traffic.waiting += 1
         try:
             if self._failure is None:
                 result = await read()
-                self._traffic.answers += 1
+                self.traffic.answers += 1
                 return result
         except asyncio.CancelledError:
             if self._failure is None:
@@ -107,7 +112,7 @@ class EngineClient:
             message = "The engine failed while answering, and is being replaced."
             raise HttpError(503, message, "engine_failed") from error
         finally:
-            self._traffic.waiting -= 1
+            self.traffic.waiting -= 1
             self._waiting.discard(task)
         raise HttpError(503, f"The engine failed: {self._failure}", "engine_failed")
 

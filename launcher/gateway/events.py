@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.gateway.generator import Generator
 from launcher.gateway.request import Request
+from launcher.gateway.stops import answer_stops
 from launcher.gateway.usage import Usage, read_usage
 
 
@@ -49,6 +50,7 @@ Event = Text | Reasoning | ToolCall | Arguments | End
 async def reply_events(generator: Generator, request: Request) -> AsyncGenerator[Event, None]:
     """The last is always an End."""
     reason, usage, calls = "stop", Usage(), set[int]()
+    stops, stop_text = answer_stops(request, generator.upstream), None
     if request.streams:
         request = request.changed(stream_options={"include_usage": True})
     async with aclosing(generator.documents(request)) as documents:
@@ -56,9 +58,11 @@ async def reply_events(generator: Generator, request: Request) -> AsyncGenerator
             usage = read_usage(document["usage"]) if document.get("usage") else usage
             for choice in (document.get("choices") or ())[:1]:
                 reason = choice.get("finish_reason") or reason
+                if choice.get("stop_reason") in stops:
+                    stop_text = choice["stop_reason"]
                 for found in _events(choice, calls):
                     yield found
-    yield End(reason, usage)
+    yield End(reason, usage, stop_text)
 
 
 def _events(choice: Mapping[str, Any], calls: set[int]) -> Iterator[Event]:

@@ -2,30 +2,34 @@
 
 import math
 import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 from launcher.backend import Api
 from launcher.gateway.adapt import for_engine
+from launcher.gateway.collect import collect
 from launcher.gateway.engine_client import EngineClient
-from launcher.gateway.errors import parse_reply
+from launcher.gateway.errors import HttpError, parse_reply
 from launcher.gateway.fan_out import fan_out
 from launcher.gateway.limits import MOST_REPLIES
 from launcher.gateway.load import Load, Run
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.normalizer import ResponseNormalizer
+from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.pooling.pooler import Pooler
 from launcher.gateway.request import Json, Request
 from launcher.gateway.shared_cache import SharedCache
+from launcher.gateway.stops import answer_stops, until_stop
 from launcher.gateway.streams import event, payloads
 from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.two_passes import TwoPasses, call_opener, needs_two_passes
 from launcher.gateway.usage import read_usage
 
 USUAL_SLOTS = 4  # llama.cpp's default
+PROBE_TEXT = "Hello"
 
 
 class Generator:
@@ -58,13 +62,18 @@ class Generator:
                 **last,
                 "choices": sorted((part["choices"][0] for part in parts), key=itemgetter("index")),
             }
+        if answer_stops(request, self.upstream):
+            return collect([chunk async for chunk in self._until_stop(request)])
         passes = await self._two_passes(request)
         return await (passes.whole(self._whole) if passes else self._whole(request))
 
     async def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
         """Server-sent events, without the closing [DONE]."""
+        started = None  # stays so where another call of this method does the timing
         if self._is_split(request):
-            source, started = self._merged(request), None  # Each part is timed.
+            source = _as_events(fan_out(request, self.documents, self._most_at_once), request)
+        elif answer_stops(request, self.upstream):
+            source = _as_events(self._until_stop(request), request)
         else:
             started, passes = time.monotonic(), await self._two_passes(request)
             source = passes.stream(self._stream) if passes else self._stream(request)
@@ -92,9 +101,58 @@ class Generator:
         reply = await self._ask(replace(request, fields={**fields, "max_tokens": 1}))
         return int((reply.get("usage") or {}).get("prompt_tokens", 0))
 
+    async def probe(self) -> None:
+        """Ask the engine for as little as shows that it works. Raises HttpError if it does not."""
+        if self.upstream.task != "generate":
+            with self.tracking(Run()):
+                await self._probe_pooling()
+            return
+        smallest = {"max_tokens": 1, "temperature": 0}
+        try:
+            await self._ask(Request({"prompt": PROBE_TEXT, **smallest}))
+        except HttpError:  # An attached engine may only chat.
+            await self._ask(Request({"messages": [{"role": "user", "content": PROBE_TEXT}], **smallest}))
+
+    @contextmanager
+    def tracking(self, run: Run) -> Iterator[Run]:
+        """Count a request while the engine has it, and tell the supervisor how it ended."""
+        with self.load.track(run):
+            try:
+                yield run
+            except HttpError as error:
+                self.client.traffic.note_error(error.status)
+                raise
+        if self.upstream.weights.first_changed():
+            raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
+        self.client.traffic.note_success()
+
+    async def _probe_pooling(self) -> None:
+        limit = Limit.of(self.upstream, None)
+        if self.upstream.task == "embed":
+            await self.pooler.embed([PROBE_TEXT], "", limit)
+        else:
+            await self.pooler.rerank(PROBE_TEXT, [PROBE_TEXT], limit)
+
     def _is_split(self, request: Request) -> bool:
-        one_by_one = self._cache or needs_two_passes(request, self.upstream.api)
-        return request.choices > (1 if one_by_one else self._most_at_once)
+        api = self.upstream.api
+        is_one_by_one = (
+            self._cache
+            or not api.gives_several_replies
+            or needs_two_passes(request, api)
+            or answer_stops(request, self.upstream)
+        )
+        return request.choices > (1 if is_one_by_one else self._most_at_once)
+
+    def _until_stop(self, request: Request) -> AsyncGenerator[Json, None]:
+        async def count_usage(written: str, chunks: int) -> Json:
+            prompt, generated = await self.count_prompt(request), chunks
+            with suppress(HttpError):  # An attached engine may have no tokenizer.
+                generated = max(chunks, len(await self.tokenizer.encode(written, add_special_tokens=False)))
+            usage = {"prompt_tokens": prompt, "completion_tokens": generated}
+            self._metrics.count_usage(usage)
+            return {**usage, "total_tokens": prompt + generated}
+
+        return until_stop(request, self.upstream, self.documents, count_usage)
 
     async def _two_passes(self, request: Request) -> TwoPasses | None:
         if not needs_two_passes(request, self.upstream.api):
@@ -103,24 +161,23 @@ class Generator:
         return TwoPasses(request, await call_opener(request, self.tokenizer) if can_begin_call else None)
 
     async def _whole(self, request: Request) -> Json:
-        normalizer = ResponseNormalizer(request, self.upstream, self.name)
-        document = normalizer.whole(await self._ask(request))
-        self._metrics.count_usage(normalizer.usage)
+        document = await self._ask(request)
+        self._metrics.count_usage(document.get("usage"))
         return document
 
     async def _ask(self, request: Request) -> Json:
-        with self.load.track(_run_for(request)) as run:
+        with self.tracking(_run_for(request)) as run:
             if self._cache:
                 reply = await self._cache.ask(request, run)
             else:
                 self.load.send(run)
                 reply = await self.client.ask(request.route, for_engine(request, self.upstream), request.id)
             self.load.learn(run, read_usage(reply.get("usage")))
-            return reply
+            return ResponseNormalizer(request, self.upstream, self.name).whole(reply)
 
     async def _stream(self, request: Request) -> AsyncGenerator[bytes, None]:
         normalizer, last = ResponseNormalizer(request, self.upstream, self.name), None
-        with self.load.track(run := _run_for(request)):
+        with self.tracking(_run_for(request)) as run:
             if self._cache:
                 source = self._cache.stream(request, run)
             else:
@@ -129,6 +186,7 @@ class Generator:
             async with aclosing(source):
                 async for events in source:
                     now, tokens = time.monotonic(), events.count(b"\n\n")  # Engines send one in each event.
+                    goes_on = last is not None and tokens > 0  # A broken engine may still send a first chunk.
                     if last and tokens:
                         self._metrics.between_tokens.observe((now - last) / tokens * request.choices)
                     last = now
@@ -136,15 +194,20 @@ class Generator:
                     if normalized := normalizer.events(events):
                         yield normalized
                     normalizer.raise_error()
+                    if goes_on:
+                        self.client.traffic.note_progress()
             self.load.learn(run, read_usage(normalizer.usage))
-        self._metrics.count_usage(normalizer.usage)
-        normalizer.require_end()
+            self._metrics.count_usage(normalizer.usage)
+            normalizer.require_end()
 
-    async def _merged(self, request: Request) -> AsyncGenerator[bytes, None]:
-        async with aclosing(fan_out(request, self.documents, self._most_at_once)) as documents:
-            async for document in documents:
-                if document["choices"] or request.wants_usage:
-                    yield event(document)
+
+async def _as_events(chunks: AsyncGenerator[Json, None], request: Request) -> AsyncGenerator[bytes, None]:
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if not request.wants_usage:
+                chunk.pop("usage", None)
+            if chunk["choices"] or chunk.get("usage"):
+                yield event(chunk)
 
 
 def _run_for(request: Request) -> Run:

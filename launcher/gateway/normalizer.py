@@ -13,10 +13,11 @@ from launcher.workers.openai_api.text import MarkerSearch
 
 # Inside a JSON string a quote is escaped, so generated text cannot match these.
 NEEDS_PARSING = re.compile(
-    rb'"(?:usage": ?\{|error": ?["{]|(?:finish_reason|reasoning(?:_content)?)": ?"|tool_calls": ?[\[{])'
+    rb'"(?:usage": ?\{|error": ?["{]|(?:finish_reason|role|reasoning(?:_content)?)": ?"|tool_calls": ?[\[{])'
     rb"|^data: ?\[DONE\]",
     re.M,
 )
+FAILED_REASONS = ("error", "abort")
 
 
 class ResponseNormalizer:
@@ -26,7 +27,9 @@ class ResponseNormalizer:
         self._end_token_reason = upstream.api.end_token_reason if request.streams else None
         # The text-generation client names the model "tgi", and needs more keys.
         self._for_tgi_client = fields.get("model") == "tgi"
-        self._trims = upstream.api.keeps_stop_text and bool(stops)
+        self._trims = (
+            upstream.api.keeps_stop_text and bool(stops) and not fields.get("include_stop_str_in_output")
+        )
         self._stops: dict[int, MarkerSearch] = defaultdict(lambda: MarkerSearch(stops))
         self._chats: dict[int, ChatChoice] = defaultdict(lambda: ChatChoice(request, upstream))
         self._rewrites_all = self._for_tgi_client or self._trims or {"prompt", "logprobs"} <= fields.keys()
@@ -89,7 +92,7 @@ class ResponseNormalizer:
         if reason := choice.get("finish_reason"):
             self._has_finished = True
             choice["finish_reason"] = self._upstream.api.finish_reasons.get(reason, reason)
-            if reason in ("error", "abort"):
+            if reason in FAILED_REASONS:
                 text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get(
                     "content"
                 )

@@ -15,7 +15,8 @@ from launcher.gateway.errors import HttpError
 from launcher.gateway.generator import Generator
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.request import CHAT, Request, read_request
-from launcher.gateway.upstream import EMBEDDINGS, RERANK, Traffic, Upstream
+from launcher.gateway.traffic import Traffic
+from launcher.gateway.upstream import EMBEDDINGS, RERANK, Upstream
 from launcher.settings import Task
 from launcher.workspace import Workspace
 
@@ -135,10 +136,11 @@ class EngineProxy:
         cache_use = max(own["cache_use"]) if own.get("cache_use") else load.cache_use
         return self.metrics.describe_load(load.running - held_back, load.waiting + held_back, cache_use)
 
-    async def open(self, upstream: Upstream, plan: Mapping[str, Any]) -> None:
+    async def open(self, upstream: Upstream, plan: Mapping[str, Any], most_connections: int) -> None:
         if self._failure:
             self.metrics.restarts.inc()
-        client = EngineClient(upstream, self.traffic)
+        self.traffic.note_success()  # The sanity check has just passed.
+        client = EngineClient(upstream, self.traffic, most_connections)
         self._generator = Generator(self.name, client, plan, self.apis, self.metrics)
         self.plan, self.upstream, self.task, self._failure = plan, upstream, upstream.task, None
         self.concurrency, self._last_used = self._generator.slots or self.concurrency, time.monotonic()
@@ -150,6 +152,10 @@ class EngineProxy:
         self._end_loading()
         if generator:
             await generator.client.close(failure)
+
+    async def probe(self) -> None:
+        if self._generator:
+            await self._generator.probe()
 
     async def unload(self) -> bool:
         """False if a request has come meanwhile."""

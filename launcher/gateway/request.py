@@ -34,6 +34,7 @@ class Request:
     fields: Mapping[str, Any]
     id: str = ""
     media_parts: int = 0
+    names_stop: bool = False  # the reply must say which stop string ended it
 
     @property
     def is_chat(self) -> bool:

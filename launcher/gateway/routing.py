@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
@@ -103,11 +103,13 @@ async def exchange_for(request: web.Request, task: Task | None = "generate") -> 
             if body is None:
                 body = await read_body(request, largest_body(upstream), hold)
             generator = await proxy.generator()
-            # Generations are counted where they are sent: one request may make several.
-            with generator.load.track(Run()) if task in ("embed", "rerank") else nullcontext() as run:
-                if run:
+            exchange = Exchange(body, generator, proxy, request[REQUEST_ID])
+            if task in ("embed", "rerank"):
+                with generator.tracking(Run()) as run:
                     generator.load.send(run)
-                yield Exchange(body, generator, proxy, request[REQUEST_ID])
+                    yield exchange
+            else:  # Generations are tracked where they are sent: one request may make several.
+                yield exchange
 
 
 def _is_same_in_any_case(ours: str, asked: str) -> bool:

@@ -3,12 +3,13 @@
 import asyncio
 import errno
 import logging
-import resource
 import socket
 import threading
 import time
 from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import psutil
@@ -18,13 +19,12 @@ from aiohttp import web
 from launcher.errors import StokerError, usage_error
 from launcher.gateway.access import Access, is_loopback
 from launcher.gateway.app import make_app
+from launcher.gateway.connections import Connections, most_connections, raise_file_limit
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
 from launcher.gateway.upstream import Upstream
 from launcher.workspace import Workspace
 
-OPEN_FILES = 65536
-IDLE_CONNECTION_SECONDS = 75
 NEXT_REQUEST_SECONDS = 1  # A client that has just been answered may be about to ask again.
 
 T = TypeVar("T")
@@ -48,26 +48,20 @@ class Gateway:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
         access = Access(key, settings.allow_origin, settings.host if is_private else None)
-        app = make_app(self._router, access, workspace.reporter)
-        self._runner = web.AppRunner(
-            app,
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=1,
-            keepalive_timeout=IDLE_CONNECTION_SECONDS,
-        )
+        raise_file_limit()
+        self._clients = Connections()
+        app = make_app(self._router, access, self._clients, workspace.reporter)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
         self._loop = uvloop.new_event_loop()
 
     def __enter__(self) -> "Gateway":
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(OSError, ValueError):  # Each request takes two, and macOS allows 256.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard % 2**63)), hard))
         threading.Thread(target=self._loop.run_forever, name="gateway", daemon=True).start()
-        self._run(self._start())
+        self._listener = self._run(self._start())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._close_all()
+        self._loop.call_soon_threadsafe(self._listener.close)
         self._run(self._runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -77,13 +71,17 @@ class Gateway:
 
     def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
         proxy.metrics.sanity.info({"sanity": sanity})
-        self._run(proxy.open(upstream, plan))
+        self._run(proxy.open(upstream, plan, most_connections() // len(self._router.proxies) or 1))
 
     def close(self, proxy: EngineProxy, failure: str) -> None:
         self._run(proxy.close(failure))
 
     def unload(self, proxy: EngineProxy) -> bool:
         return self._run(proxy.unload())
+
+    def probe(self, proxy: EngineProxy) -> "Future[None]":
+        """Send the engine a small request of our own, in the way of a client's."""
+        return asyncio.run_coroutine_threadsafe(proxy.probe(), self._loop)
 
     def drain(self) -> None:
         """Refuse new clients, and give the running requests --drain-timeout to finish.
@@ -121,9 +119,11 @@ class Gateway:
         for proxy in self._router.proxies:
             self.close(proxy, "The server is stopping.")
 
-    async def _start(self) -> None:
+    async def _start(self) -> asyncio.AbstractServer:
         await self._runner.setup()
-        await web.SockSite(self._runner, self._socket, backlog=socket.SOMAXCONN).start()
+        assert self._runner.server is not None
+        accept = partial(self._clients.accept, self._runner.server)
+        return await self._loop.create_server(accept, sock=self._socket, backlog=socket.SOMAXCONN)
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=30)

@@ -1,9 +1,10 @@
-"""What the gateway and the supervisor share: the engine's address, and counts of the traffic."""
+"""One run of an engine, as the gateway sees it: its address, and what it serves."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.backend import Api
+from launcher.files import WatchedFiles
 from launcher.models.pooling import Pooling
 from launcher.models.reasoning import Reasoning
 from launcher.settings import Task
@@ -30,6 +31,7 @@ class Upstream:
     task: Task = "generate"
     pooling: Pooling | None = None
     is_encoder_decoder: bool = False
+    weights: WatchedFiles = field(default_factory=WatchedFiles)
 
     def serves(self, task: Task) -> bool:
         """Some engines also embed with a model that generates, if the user starts them so."""
@@ -50,12 +52,3 @@ class Upstream:
     def headers(self) -> dict[str, str]:
         authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         return {"Content-Type": "application/json", **authorization}
-
-
-@dataclass
-class Traffic:
-    """Written by the gateway's thread, and read by the watchdog."""
-
-    in_flight: int = 0
-    waiting: int = 0  # for the engine, as opposed to for a slow client
-    answers: int = 0  # rises whenever the engine sends anything

@@ -18,7 +18,7 @@ from launcher.hardware import amd, ascend, host, intel, nvidia
 from launcher.hardware.machine import Device, Machine, Problem
 from launcher.hardware.toolkit import toolkit_version
 from launcher.process import probe
-from launcher.units import GIB
+from launcher.units import GIB, MIB
 
 T = TypeVar("T")
 
@@ -106,12 +106,17 @@ def _has_vulkan_driver(root: Path) -> bool:
 def _apple(machine: Machine, root: Path) -> Machine:
     if (machine.os, machine.arch) != ("macos", "arm64"):
         return machine
-    # Metal lets the GPU wire only this share of the memory that it shares with the CPU.
-    total = (
-        machine.memory_total * 3 // 4 if machine.memory_total > 32 * GIB else machine.memory_total * 2 // 3
-    )
-    device = Device("mps", machine.cpu, total, min(total, machine.memory_free), integrated=True)
+    limit = _metal_limit(machine.memory_total)
+    device = Device("mps", machine.cpu, limit, min(limit, machine.memory_free), integrated=True)
     return replace(machine, accelerators=(device,))
+
+
+def _metal_limit(memory: int) -> int:
+    """How much of the memory that it shares with the CPU the GPU may wire. The user can set that."""
+    chosen = probe.command_output("sysctl", "-n", "iogpu.wired_limit_mb").strip()
+    if chosen.isdigit() and int(chosen) > 0:
+        return min(memory, int(chosen) * MIB)
+    return memory * 3 // 4 if memory > 32 * GIB else memory * 2 // 3
 
 
 def _container_runtime() -> Literal["docker", "podman"] | None:

@@ -62,6 +62,8 @@ def memory(root: Path) -> tuple[int, int]:
     """Total and free bytes."""
     system = psutil.virtual_memory()
     total, free = system.total, system.available
+    if sys.platform == "darwin":
+        free = _free_on_a_mac(total) or free
     for group in _cgroups(root, "memory"):
         limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -96,6 +98,14 @@ def select_visible(devices: Mapping[str, Device], variable: str) -> list[Device]
 def read_numbers(path: Path) -> dict[str, int]:
     """A file of the kernel's with a name and a number on each line."""
     return {name: int(number) for name, number in re.findall(r"^(\w+) (\d+)$", read(path), re.M)}
+
+
+def _free_on_a_mac(total: int) -> int | None:
+    """All but wired and compressed memory. psutil leaves out cached files, and what macOS would compress."""
+    statistics = command_output("vm_stat")
+    page_size = re.search(r"page size of (\d+) bytes", statistics)
+    held = re.findall(r"^Pages (?:wired down|occupied by compressor): +(\d+)", statistics, re.M)
+    return total - int(page_size[1]) * sum(map(int, held)) if page_size and held else None
 
 
 def _cpu_list(text: str) -> set[int]:

@@ -25,6 +25,13 @@ def starts_as_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
+def identity_of(folder: Path, names: Iterable[str]) -> str:
+    """Changes when any of these files does."""
+    stats = {name: (folder / name).stat() for name in names}
+    stamps = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
+    return digest(folder.resolve(), stamps)
+
+
 class Source:
     is_folder = True
 
@@ -113,9 +120,7 @@ class Source:
         )
 
     def origin(self, files: Mapping[str, str]) -> Origin:
-        stats = {name: (self.folder / name).stat() for name in files.values()}
-        stamps = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
-        identity = digest(self.folder.resolve(), stamps)
+        identity = identity_of(self.folder, files.values())
         marked = self._with_byte_order_mark(files)
         return Origin(self.reference, self.name, self.folder, files, identity, with_byte_order_mark=marked)
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overrides, Speculation, Support
 from launcher.errors import StokerError, usage_error
+from launcher.files import digest
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
 from launcher.planning import capacity, speculation
@@ -93,8 +94,8 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
             f"{job.engine} runs on one node only.", "Leave out --nodes, or choose another engine."
         )
     _check_sizes(job, support, overrides)
-    lesson = facts.lessons.get((job.model.origin.identity, job.engine), Lesson())
-    check = MemoryCheck(backend, job, support, overrides, lesson.on(job.device))
+    lesson = lesson_for(job, facts)
+    check = MemoryCheck(backend, job, support, overrides, lesson)
     draft_support = speculation.draft_support(check)
     fit = Fitter(check, facts.past_failures).fit()
     if fit.setup.quantize and support.needs_to_quantize:
@@ -115,6 +116,15 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     speed = estimate_speed(backend, job, support, fit.setup)
     warnings = (*capacity.warnings(job, fit.setup), *speculation.warnings(plan))
     return replace(plan, speed=speed, warnings=warnings, lesson=lesson)
+
+
+def lesson_for(job: Job, facts: Facts) -> Lesson:
+    """What earlier starts showed, if they had the same limits, arguments and free memory."""
+    key = (job.model.origin.identity, job.engine)
+    conditions = digest(facts.process_limits, job.settings.engine_args, job.settings.engine_python)
+    remembered = facts.lessons.get(key, Lesson()).under(conditions).on(job.device, job.machine)
+    of_this_run = facts.past_failures.memory_limits.get(key, Lesson()).on(job.device, job.machine)
+    return remembered.limited_by(of_this_run)
 
 
 def _check_task(backend: Backend, job: Job) -> None:

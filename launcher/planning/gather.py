@@ -18,6 +18,7 @@ from launcher.models.hub_cache import hub_cache
 from launcher.models.inspect import inspect_model
 from launcher.models.model import Model
 from launcher.models.reference import parse_reference
+from launcher.models.source import identity_of
 from launcher.planning import past_starts, published, replacements, shares
 from launcher.planning.model_list import ListedModel
 from launcher.planning.plan import Facts, Rejection
@@ -80,11 +81,29 @@ def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
     return [again[index].result() if index in again else facts for index, facts in enumerate(first)]
 
 
-def with_machine_as_it_is_now(facts: Facts) -> Facts:
-    return with_lessons(replace(facts, machine=shares.limited(find_machine(facts.settings), facts.share)))
+def as_they_are_now(facts: Facts) -> Facts:
+    """For a restart: other programs take memory, and people change the files of a local model."""
+    settings = facts.settings
+    facts = replace(facts, machine=shares.limited(find_machine(settings), facts.share))
+    if _has_changed(facts.models[0]):
+        facts = replace(facts, models=tuple(inspect_model(facts.models[0].origin.reference, settings)))
+    if settings.draft and facts.draft and _has_changed(facts.draft):
+        facts = replace(facts, draft=inspect_draft(settings.draft, facts.models[0], settings))
+    return with_lessons(facts)
+
+
+def _has_changed(model: Model) -> bool:
+    origin = model.origin
+    if origin.repo or model.adapter:  # The Hub's files are verified, and an adapter is served as a copy.
+        return False
+    try:
+        return identity_of(origin.folder, origin.files.values()) != origin.identity
+    except OSError:
+        return False  # The start says which file has gone.
 
 
 def with_lessons(facts: Facts) -> Facts:
+    facts = replace(facts, process_limits=past_starts.process_limits())
     if facts.settings.force:
         return facts
     models, engines = chain(facts.models, *facts.published), [backend.name for backend in facts.backends]

@@ -8,8 +8,8 @@ from launcher.models.inspect import for_another_model, inspect_model
 from launcher.models.inventory import LocalModel, local_models
 from launcher.models.model import Model
 from launcher.planning.gather import prepared_copies, with_lessons
+from launcher.planning.lessons import best_plan
 from launcher.planning.plan import Plan
-from launcher.planning.ranking import best_plan
 from launcher.planning.sample_model import sample_facts
 from launcher.settings import Settings
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backend import (
+    Api,
     Backend,
     Change,
     ConversionCost,
@@ -51,6 +52,8 @@ class PastFailures:
     failed_dtypes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (backend, dtype): why
     failed_backends: tuple[Rejection, ...] = ()
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
+    # By model identity and backend. Unlike the lessons of earlier runs, these may cost precision.
+    memory_limits: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Facts:
     lessons: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)  # by model identity and backend
     draft: Model | None = None  # the one that --draft names
     share: Mapping[str, int] = field(default_factory=dict)  # among several models: see shares.py
+    process_limits: tuple[int, ...] = ()  # a condition of the lessons
 
     @property
     def name(self) -> str:
@@ -96,7 +100,7 @@ class Plan:
     rejected: tuple[Rejection, ...] = ()
     speed: Speed | None = None  # tokens a second for one client; None if the device or engine is unknown
     warnings: tuple[str, ...] = ()
-    lesson: Lesson = field(default_factory=Lesson)  # from earlier starts
+    lesson: Lesson = field(default_factory=Lesson)  # as much of it as applies now
     draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
     faster: "Plan | None" = None  # with an engine that is installed only during a long download
 
@@ -132,9 +136,13 @@ class Plan:
         return int(self.setup.quantize[0]) if self.setup.quantize else stored.bits if stored else 16
 
     @property
+    def api(self) -> Api:
+        return self.engine.api_for(self.job)
+
+    @property
     def lacks(self) -> list[str]:
         """The ways to shape a generation that the engine cannot honour."""
-        return sorted(self.engine.api.missing) if self.task == "generate" else []
+        return sorted(self.api.missing) if self.task == "generate" else []
 
     @property
     def model_folder(self) -> Path:

@@ -9,9 +9,9 @@ from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.planning import published
 from launcher.planning.commands import command_line
+from launcher.planning.lessons import best_plan
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.precision import Compromise
-from launcher.planning.ranking import best_plan
 from launcher.settings import Settings
 
 MOST_COMMANDS = 3

@@ -20,7 +20,7 @@ FEWEST_GOOD_BITS = 4
 CLEARLY_FASTER = 2
 
 
-def best_plan(facts: Facts) -> Plan:
+def ranked_plan(facts: Facts) -> Plan:
     """Of several GGUF files: the best one that leaves a usable context, going no lower than four bits."""
     plans, refusal = [], None
     for model in facts.models:
@@ -207,8 +207,9 @@ def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
         yield f"--concurrency {usual} would serve more requests at once, at a cost in context or bits."
     if idle := _idle_devices(best):
         yield idle
-    if best.lesson.on(best.job.device).most_memory:
-        yield "An earlier start ran out of memory, so this one takes less. --force forgets that."
+    if best.lesson.most_memory:
+        forget = "`serve cache --clean lessons` forgets that"
+        yield f"An earlier start ran out of memory, so this one takes less. {forget}."
     elif excess := best.lesson.unpredicted_bytes:
         yield f"The last start took {size(excess)} more than estimated, so this plan allows for that."
     longest = best.model.shape.context

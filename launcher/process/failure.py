@@ -2,14 +2,17 @@
 
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 
 from launcher.causes import ExitCode, find_cause
-from launcher.diagnosis import diagnose_text
+from launcher.diagnosis import Finding, diagnose_text
 from launcher.errors import StokerError
 from launcher.process.kept import KeptProcess
+from launcher.process.serving_output import WITHHELD, ServingOutput
 from launcher.workers.messages import MARK
 
 LAST_LINES = 6
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def fatal_signal(code: int) -> signal.Signals | None:
@@ -28,9 +31,46 @@ def explain_failure(
     A guess that would keep the next engine from being tried is only mentioned.
     """
     lines = [line for line in list(process.lines) if not line.startswith(MARK)]
+    finding = diagnose_text("\n".join([*lines, *evidence])) if diagnose else None
+    return _error(what, process, cause, finding, evidence, lines)
+
+
+def explain_last_words(
+    what: str,
+    process: KeptProcess,
+    cause: str,
+    evidence: Sequence[str],
+    output: ServingOutput,
+    since: float,
+    requests: str,
+) -> StokerError:
+    """Like `explain_failure`, for an engine that has had clients, whose words its output may hold.
+
+    Only what it wrote `since` it last made progress counts, and none of it that recent `requests` have too.
+    """
+    last_words = output.since(since)
+    if fatal_signal(process.wait(0) or 0) in FROM_OUTSIDE:  # It had no time for any.
+        last_words = []
+    finding = diagnose_text("\n".join([*(line.text for line in last_words), *evidence]), echoed=requests)
+    if finding and not output.logs_prompts:
+        finding = replace(finding, evidence=(f"The engine's last output had the words: {finding.wording}",))
+        process.add_to_log(f"{finding.evidence[0]}\n")
+    public = [line.public for line in last_words if line.public != WITHHELD]
+    if len(public) < len(last_words):
+        public.append(WITHHELD)
+    return _error(what, process, cause, finding, evidence, public)
+
+
+def _error(
+    what: str,
+    process: KeptProcess,
+    cause: str,
+    finding: Finding | None,
+    evidence: Sequence[str],
+    lines: Sequence[str],
+) -> StokerError:
     exit_code = find_cause(cause).exit_code or ExitCode.ENGINE_FAILED
     message, quoted = f"{what}.", list(evidence) or [line[:300] for line in lines[-LAST_LINES:]]
-    finding = diagnose_text("\n".join([*lines, *evidence])) if diagnose else None
     if finding and not finding.confirmed and _stops_fallback(finding.cause.id) and not _stops_fallback(cause):
         message = f"{message} A guess from its output: {finding.cause.summary}"
         quoted = [*dict.fromkeys([*finding.evidence, *quoted])]

@@ -68,6 +68,8 @@ class KeptProcess:
         self.log = log
         self.lines: deque[str] = deque(maxlen=LINES_KEPT)
         self.output_bytes = 0
+        # Once this is set, the log, `lines` and `on_line` get only what it makes of each line.
+        self.redact: Callable[[str], str | None] | None = None
         self._stop_timeout = stop_seconds + (keeper.CLEANUP_TIMEOUT if cleanup else 0) + 1
         self._reader: threading.Thread | None = None
 
@@ -133,6 +135,11 @@ class KeptProcess:
                 found.append(psutil.Process(pid))
         return found
 
+    def add_to_log(self, text: str) -> None:
+        if self.log:
+            with suppress(OSError), open(self.log, "a", encoding="utf-8") as file:
+                file.write(text)
+
     def stop(self) -> None:
         if self._launcher_pipe.closed:
             return
@@ -155,15 +162,20 @@ class KeptProcess:
                 *lines, unfinished = re.split(rb"[\r\n]", unfinished + chunk)
                 if len(unfinished) > LONGEST_LINE:
                     lines, unfinished = [*lines, unfinished], b""
-                self._take(lines, on_line)
-                file.write(chunk)
-            self._take([unfinished], on_line)
+                file.write(self._take(lines, chunk, on_line))
+            file.write(self._take([unfinished], b"", on_line))
 
-    def _take(self, lines: list[bytes], on_line: Callable[[str], None]) -> None:
-        for line in filter(bytes.strip, lines):
-            text = line[:LONGEST_LINE].decode(errors="replace")
+    def _take(self, lines: list[bytes], chunk: bytes, on_line: Callable[[str], None]) -> bytes:
+        """Hands on the lines that a chunk has completed, and returns what the log gets of it."""
+        redact = self.redact
+        texts = [line[:LONGEST_LINE].decode(errors="replace") for line in lines if line.strip()]
+        if redact:
+            texts = list(filter(None, map(redact, texts)))
+            chunk = "".join(f"{text}\n" for text in texts).encode()
+        for text in texts:
             self.lines.append(text)
             on_line(text)
+        return chunk
 
 
 class Stopwatch:

@@ -43,9 +43,7 @@ class StackDumper:
             with suppress(psutil.Error):
                 states.append(f"pid {member.pid} ({member.name()}) is {member.status()}")
         dump = self.dump(process)
-        if process.log:
-            with suppress(OSError), open(process.log, "a") as log:
-                log.write(dump)
+        process.add_to_log(dump)
         # faulthandler prints each process's main thread last.
         frames = [line.strip() for line in dump.rpartition("(most recent call first):")[2].splitlines()]
         return states[:4] + [frame for frame in frames if frame][:8]

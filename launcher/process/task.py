@@ -1,14 +1,13 @@
 """Runs a helper process to its end: a download, an install, a conversion or a build."""
 
 import re
-import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import StokerError
 from launcher.files import free_space
-from launcher.process.failure import describe_exit, explain_failure, fatal_signal
+from launcher.process.failure import FROM_OUTSIDE, describe_exit, explain_failure, fatal_signal
 from launcher.process.kept import KeptProcess, child_environment
 from launcher.process.watchdog import Watchdog
 from launcher.report import Stage
@@ -17,7 +16,6 @@ from launcher.workers import messages
 from launcher.workspace import Workspace
 
 STEP_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\] ")  # ninja's and llama-quantize's
-FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 FULL_DISK = 4 * MIB  # or less is free
 
 

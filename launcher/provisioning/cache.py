@@ -9,10 +9,17 @@ from pathlib import Path
 from launcher.backend.installs import RECORD
 from launcher.files import folder_size
 from launcher.models.hub_cache import PARTIAL, hub_cache
+from launcher.planning import past_starts
 from launcher.provisioning.store import MANIFEST, remove_abandoned_drafts
 from launcher.workspace import exclusive_use
 
-KINDS = {"prepared/[!.]*": "model", "engines/*": "engine", "builds/*/": "kernels", "packages": "downloads"}
+KINDS = {
+    "prepared/[!.]*": "model",
+    "engines/*": "engine",
+    "builds/*/": "kernels",
+    "packages": "downloads",
+    past_starts.FOLDER: "lessons",
+}
 UNFINISHED = "partial"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backend import Change, Environment, Needs
-from launcher.errors import StokerError, during, usage_error
+from launcher.errors import StokerError, changed_output, during, usage_error
 from launcher.files import decode, digest
 from launcher.flags import options
 from launcher.models.model import Model, Origin
@@ -96,11 +96,17 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
                     while chunk := original.read(MIB):
                         workspace.raise_if_cancelled()
                         stage.done += written.write(chunk)
+        now = store.stamps(out)
+        if changed := [name for name in now if now[name] != checked.get(name)]:  # during the copy
+            raise changed_output(out, changed)
         return described
 
     out = out.resolve()
     with workspace.lock(workspace.folder("locks") / f"out-{digest(out)}", f"writing {out}"):
-        store.require_ours(out)
+        checked = store.stamps(out)
+        if checked:
+            with workspace.reporter.stage("verify", f"Checking what {out} holds"):
+                store.require_unchanged(out, workspace.raise_if_cancelled)
         if (store.read_manifest(out) or {}).get("key") != described["key"]:
             store.publish(out, copy, workspace.raise_if_cancelled)
     return replace(prepared, path=out)

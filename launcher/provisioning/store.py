@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import StokerError
+from launcher.errors import StokerError, changed_output, some_of
 from launcher.files import read_record, write_json
 from launcher.process.probe import in_background
 from launcher.provisioning.checksums import Crc32, Poll, hash_files, keep_going
@@ -109,14 +109,40 @@ def remove_abandoned_drafts(parent: Path) -> None:
 
 
 def require_ours(out: Path) -> None:
-    """`out` may be replaced only if it is empty, or holds exactly what we put there."""
+    """Refuse unless `out` is empty, or has only names that we wrote there."""
     if not os.path.lexists(out):
         return
     manifest = read_record(out / MANIFEST, FORMAT) or {}
     ours = {MANIFEST, *manifest.get("files", ())} if manifest else set()
     ours |= {parent.as_posix() for name in ours for parent in Path(name).parents}
-    if not out.is_dir() or any(_name(path, out) not in ours for path in out.rglob("*")):
-        raise StokerError("output-exists", f"{out} holds files that Stoker did not write.")
+    if not out.is_dir():
+        raise StokerError("output-exists", f"{out} exists, and is not a folder.")
+    if theirs := [name for path in sorted(out.rglob("*")) if (name := _name(path, out)) not in ours]:
+        raise StokerError("output-exists", f"{out} holds files that Stoker did not write: {some_of(theirs)}.")
+
+
+def require_unchanged(out: Path, poll: Poll) -> None:
+    """Refuse if a file in `out` is not as we wrote it. This reads them all: a copy can keep size and date."""
+    require_ours(out)
+    manifest = read_record(out / MANIFEST, FORMAT)
+    if not manifest:
+        return
+    sizes = manifest.get("files", {})
+    present = [out / name for name in sizes if os.path.lexists(out / name)]
+    same_size = [path for path in own_files(out) if path.stat().st_size == sizes[_name(path, out)]]
+    if "crc32" in manifest:
+        found = _checksums(out, same_size, poll)
+        unchanged = {out / name for name in found if found[name] == manifest["crc32"].get(name)}
+    else:  # The first manifests have no checksums. The kernel sets ctime, so no copy can keep it.
+        written = (out / MANIFEST).stat().st_ctime_ns
+        unchanged = {path for path in same_size if path.stat().st_ctime_ns <= written}
+    if changed := [_name(path, out) for path in present if path not in unchanged]:
+        raise changed_output(out, changed)
+
+
+def stamps(folder: Path) -> dict[str, int]:
+    """When each file last changed."""
+    return {name: path.lstat().st_ctime_ns for name, path in files_in(folder).items()}
 
 
 def _name(path: Path, folder: Path) -> str:

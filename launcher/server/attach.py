@@ -55,7 +55,7 @@ class Attachment(ModelLife):
         settings = self.workspace.settings
         while True:
             apis = {} if settings.backend else self.proxy.apis
-            upstream, doubt = _await_ready(self._expected, apis, self.workspace)
+            upstream, doubt = _await_ready(self._expected, apis, self.workspace, was_ready=bool(self.ready))
             if doubt and settings.strict:
                 raise doubt
             described = {"backend": upstream.backend, "context": upstream.context, "task": upstream.task}
@@ -64,39 +64,48 @@ class Attachment(ModelLife):
                 "cache_tokens": settings.cache_tokens or 0,
             }
             self._open(Ready(None, None, doubt), upstream, described)
-            self._watch(upstream)
-            self.gateway.close(self.proxy, f"{upstream.url} stopped answering.")
-            self.workspace.reporter.warn(f"{upstream.url} stopped answering.")
+            failure = f"{upstream.url} {self._watch(upstream)}."
+            self.gateway.close(self.proxy, failure)
+            self.workspace.reporter.warn(failure)
             self._become("restarting")
 
-    def _watch(self, upstream: Upstream) -> None:
-        missed, traffic = 0, self.proxy.traffic
+    def _watch(self, upstream: Upstream) -> str:
+        """Returns how the engine failed."""
+        missed, traffic, liveness = 0, self.proxy.traffic, self._liveness()
         while missed < MISSED_CHECKS:
             answers = traffic.answers
             self.workspace.pause(1)
-            is_alive = readiness.is_healthy(upstream, 10) or traffic.answers != answers
-            missed = 0 if is_alive else missed + 1
+            is_healthy = readiness.is_healthy(upstream, 10)
+            if liveness.is_broken(is_healthy):
+                return "answers only errors"
+            missed = 0 if is_healthy or traffic.answers != answers else missed + 1
+        return "stopped answering"
 
 
 @during("start")
 def _await_ready(
-    upstream: Upstream, apis: Mapping[str, Api], workspace: Workspace
+    upstream: Upstream, apis: Mapping[str, Api], workspace: Workspace, was_ready: bool
 ) -> tuple[Upstream, StokerError | None]:
+    """An engine that `was_ready` and is broken gets the same time to be replaced as one that has gone."""
     limit = workspace.settings.start_timeout
     with workspace.reporter.stage("start", f"Waiting for the engine at {upstream.url}") as stage:
-        while not (found := readiness.identify(upstream, apis)):
+        while True:
+            found = readiness.identify(upstream, apis)
+            try:
+                if found:
+                    doubts = sanity.find_doubts(found, max(1, limit - stage.elapsed), needs_chat=False)
+                    break
+            except sanity.NotSane as failure:
+                if not was_ready:
+                    message = f"The engine at {upstream.url} gave no sane answer: {failure}"
+                    fix = "Check the engine's own log."
+                    raise StokerError(failure.cause, message, fix, ExitCode.ENGINE_FAILED) from None
+                workspace.pause(1)
             if stage.elapsed > limit:
                 message = f"Nothing answered at {upstream.url} in {limit:g} s."
                 fix = f"Check the engine's own log, and set {KEY_VARIABLE} if it needs a key."
                 raise StokerError("start-timeout", message, fix)
             workspace.pause(0.25)
-        try:
-            doubts = sanity.find_doubts(found, max(1, limit - stage.elapsed), needs_chat=False)
-        except sanity.NotSane as failure:
-            message = f"The engine at {upstream.url} gave no sane answer: {failure}"
-            raise StokerError(
-                failure.cause, message, "Check the engine's own log.", ExitCode.ENGINE_FAILED
-            ) from None
     message = f"The engine at {upstream.url} runs, but it may write nonsense."
     return found, sanity.doubtful(message, doubts) if doubts else None
 

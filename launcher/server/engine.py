@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,22 +12,27 @@ from typing import TypeVar
 
 import psutil
 
+from launcher import workers
 from launcher.backend import Environment, Launch, Site
 from launcher.errors import StokerError
 from launcher.files import write_atomically
-from launcher.gateway.upstream import Traffic, Upstream
+from launcher.gateway.traffic import Traffic
+from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
 from launcher.process import probe
-from launcher.process.failure import describe_exit, explain_failure, fatal_signal
+from launcher.process.failure import describe_exit, explain_failure, explain_last_words, fatal_signal
 from launcher.process.jit.builders import Builder
 from launcher.process.jit.repair import repair
 from launcher.process.jit.watch import LockWatch
 from launcher.process.kept import KeptProcess, Stopwatch
+from launcher.process.serving_output import ServingOutput
 from launcher.process.stacks import StackDumper
 from launcher.process.watchdog import Watchdog
 from launcher.report import Stage
 from launcher.server import readiness, sanity
+from launcher.server.liveness import Liveness
 from launcher.server.site import build_folder, engine_variables, open_site
+from launcher.server.weights import overwritten, watch_weights
 from launcher.workspace import Workspace, in_use
 
 HEALTH_EVERY = 2.0
@@ -35,6 +40,7 @@ UNWATCHED_SECONDS = 5.0
 HEALTH_TIMEOUT = 5.0
 
 T = TypeVar("T")
+Explain = Callable[[str, KeptProcess, str, Sequence[str]], StokerError]
 
 
 @contextmanager
@@ -56,6 +62,7 @@ def running_engine(
             running.enter_context(engine.process)
             on_log(str(engine.process.log))
             engine.await_ready(stage)
+        engine.protect_prompts()
         yield engine
 
 
@@ -73,6 +80,8 @@ class Engine:
         self._watchdog = Watchdog(self._outside)
         self._fatal: tuple[str, str] | None = None  # a line of its output, and its cause
         self._outside_root: psutil.Process | None = None
+        self._code = (site.environment.executable.parent.parent, workers.FOLDER)
+        self._explain: Explain = explain_failure  # `watch` replaces it
         self.upstream = _upstream(plan, site, launch)
 
         env = self._stacks.enabled_in({**engine_variables(plan, site, builds), **launch.env})
@@ -108,37 +117,58 @@ class Engine:
             message = f"{self.plan.name} runs on {self.plan.backend}, but it may write nonsense."
             self.doubt = sanity.doubtful(message, doubts, log=str(self.process.log))
 
-    def watch(self, traffic: Traffic, is_done: Callable[[], bool]) -> StokerError | None:
+    def protect_prompts(self) -> None:
+        """From now on the engine has clients. Another node gets no text from them, and is still starting."""
+        logs_prompts = self._settings.log_prompts or self._settings.is_follower
+        self._output = ServingOutput(self.process.lines.copy(), self._code, logs_prompts)
+        self.process.redact = self._output.redact
+
+    def watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> StokerError | None:
         """Returns the failure if the engine dies, or stops working on what it was asked, before `is_done`."""
-        clock, unanswered, unhealthy, answers = Stopwatch(), 0.0, 0.0, traffic.answers
-        health = probe.in_background(self._poll_health_while_serving)
+
+        def explain(what: str, process: KeptProcess, cause: str, evidence: Sequence[str]) -> StokerError:
+            since, requests = traffic.progress_time, traffic.recent_requests
+            return explain_last_words(what, process, cause, evidence, self._output, since, requests)
+
+        self._explain = explain
         try:
-            while not is_done():
-                self._workspace.pause(0.25)
-                self._require_alive(wait=0)
-                lap = clock.lap()
-                unanswered, unhealthy = unanswered + lap, unhealthy + lap
-                if health.done():
-                    unhealthy = 0.0 if health.result() else unhealthy
-                    health = probe.in_background(self._poll_health_while_serving)
-                    if self._builder:
-                        self._builder.disown_others(self.process.members)
-                if traffic.answers != answers:
-                    unanswered, unhealthy, answers = 0.0, 0.0, traffic.answers
-                if not traffic.waiting:
-                    unanswered = 0.0
-                silent_seconds = max(unanswered, unhealthy - HEALTH_EVERY)
-                # Sampling processes slows a CPU engine, so a short wait is not sampled.
-                if silent_seconds <= min(UNWATCHED_SECONDS, self._settings.stall_timeout / 10):
-                    self._watchdog.progress()
-                    continue
-                self._watchdog.tick(self.process)
-                self._require_progress()
-                if silent_seconds > self._settings.start_timeout:  # A stuck GPU keeps a core spinning.
-                    raise self._stuck(f"was busy for {silent_seconds:.0f} s without an answer", "stalled")
+            self._watch(traffic, liveness, is_done)
         except StokerError as error:
             return error
         return None
+
+    def _watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> None:
+        clock, unanswered, unhealthy, answers = Stopwatch(), 0.0, 0.0, traffic.answers
+        health, is_healthy = probe.in_background(self._poll_health_while_serving), True
+        while not is_done():
+            self._workspace.pause(0.25)
+            if changed := self.upstream.weights.first_changed():  # First: it may be why the engine died.
+                raise overwritten(changed)
+            self._require_alive(wait=0)
+            lap = clock.lap()
+            unanswered, unhealthy = unanswered + lap, unhealthy + lap
+            if health.done():
+                is_healthy = health.result()
+                unhealthy = 0.0 if is_healthy else unhealthy
+                health = probe.in_background(self._poll_health_while_serving)
+                if self._builder:
+                    self._builder.disown_others(self.process.members)
+            if not self._settings.is_follower and liveness.is_broken(is_healthy):
+                what = f"{self.plan.backend} runs, but answers only errors"
+                raise self._explain(what, self.process, "engine-failed", ())
+            if traffic.answers != answers:
+                unanswered, unhealthy, answers = 0.0, 0.0, traffic.answers
+            if not traffic.waiting:
+                unanswered = 0.0
+            silent_seconds = max(unanswered, unhealthy - HEALTH_EVERY)
+            # Sampling processes slows a CPU engine, so a short wait is not sampled.
+            if silent_seconds <= min(UNWATCHED_SECONDS, self._settings.stall_timeout / 10):
+                self._watchdog.progress()
+                continue
+            self._watchdog.tick(self.process)
+            self._require_progress()
+            if silent_seconds > self._settings.start_timeout:  # A stuck GPU keeps a core spinning.
+                raise self._stuck(f"was busy for {silent_seconds:.0f} s without an answer", "stalled")
 
     def resident_bytes(self) -> int:
         total = 0
@@ -184,8 +214,8 @@ class Engine:
 
     def _require_alive(self, wait: float) -> None:
         if (code := self.process.wait(wait)) is not None:
-            error = explain_failure(
-                f"{self.plan.backend} {describe_exit(code)}", self.process, "engine-failed"
+            error = self._explain(
+                f"{self.plan.backend} {describe_exit(code)}", self.process, "engine-failed", ()
             )
             if error.cause == "engine-failed" and fatal_signal(code) == signal.SIGKILL:
                 error.fix = "If nobody killed it, memory ran out (see `dmesg`): try a shorter --context."
@@ -196,7 +226,7 @@ class Engine:
             raise self._stuck(f"made no progress for {self._settings.stall_timeout:g} s", "stalled")
 
     def _stuck(self, how: str, cause: str) -> StokerError:
-        return explain_failure(
+        return self._explain(
             f"{self.plan.backend} {how}", self.process, cause, self._stacks.where(self.process)
         )
 
@@ -225,7 +255,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         health=launch.health,
         model_name=launch.model_name or site.name,
         backend=plan.backend,
-        api=plan.engine.api,
+        api=plan.api,
         shows_tools=launch.shows_tools,
         chat_stops=template.stops if template else plan.model.chat_stops,
         context=plan.setup.context,
@@ -237,6 +267,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         task=plan.model.task,
         pooling=plan.model.pooling,
         is_encoder_decoder=plan.model.is_encoder_decoder,
+        weights=watch_weights(plan),
     )
 
 

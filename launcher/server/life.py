@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from launcher.errors import StokerError, during
@@ -13,6 +14,7 @@ from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
 from launcher.process.probe import in_background
+from launcher.server.liveness import Liveness
 from launcher.server.starts import with_evidence
 from launcher.workspace import Workspace
 
@@ -66,6 +68,9 @@ class ModelLife(ABC):
             self.workspace.reporter.fact("Ready", "again (sanity: doubtful)" if ready.doubt else "again")
         self.ready = ready
         self._become("ready")
+
+    def _liveness(self) -> Liveness:
+        return Liveness(self.proxy.traffic, partial(self.gateway.probe, self.proxy))
 
     def _note_log(self, log: str) -> None:
         self.logs = (*self.logs, log)[-ENGINE_LOGS_KEPT:]

@@ -29,7 +29,7 @@ def note_start(engine: Engine, is_alone: bool) -> str:
 
 def note_failure(error: StokerError, plan: Plan) -> None:
     if find_cause(error.cause).remedy is Remedy.LESS_MEMORY and error.phase in ("start", "serve"):
-        _remember(plan, after_running_out(plan))
+        _remember(plan, after_running_out(plan, error.cause))
 
 
 def _remember(plan: Plan, lesson: Lesson) -> None:

@@ -15,7 +15,8 @@ from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.pooling.pooler import Pooler
 from launcher.gateway.pooling.prompts import choose_prompt
 from launcher.gateway.pooling.vectors import cosine
-from launcher.gateway.upstream import Traffic, Upstream
+from launcher.gateway.traffic import Traffic
+from launcher.gateway.upstream import Upstream
 
 
 class Trial(NamedTuple):

@@ -33,10 +33,12 @@ class Remedies:
             retry = _plan(changed)
             if retry and retry.backend == plan.backend and retry.setup != plan.setup:
                 return changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}."
-            if retry and retry.needs_source_build and not plan.needs_source_build and not retry.environment:
-                return changed, f"Trying again with a newer {plan.backend}, built from source."
         if error.scope == "engine" and error.phase == "start" and _uses_heads_unasked(plan):
             return facts.with_settings(no_speculation=True), "Trying again without speculation."
+        if error.scope == "engine" and error.phase == "start" and remedy is None:
+            changed = facts.with_settings(from_source=True)
+            if _replaces_ready_build(_plan(changed), plan):
+                return changed, f"Trying again with a newer {plan.backend}, built from source."
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
             return None
         following = _plan(changed := _without_engine(error, plan, facts))
@@ -60,6 +62,12 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[tuple[
             yield changed, f"Trying {following.backend} instead."
 
 
+def _replaces_ready_build(retry: Plan | None, failed: Plan) -> bool:
+    if retry is None or retry.backend != failed.backend or retry.environment:
+        return False
+    return retry.needs_source_build and not failed.needs_source_build
+
+
 def _uses_heads_unasked(plan: Plan) -> bool:
     speculation = plan.setup.speculation
     return "mtp" in speculation.methods and not (speculation.by_arguments or plan.job.settings.strict)
@@ -71,7 +79,14 @@ def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:
     return replace(facts, past_failures=replace(past, failed_backends=failed))
 
 
-def after_running_out(plan: Plan) -> Lesson:
+def after_running_out(plan: Plan, cause: str) -> Lesson:
+    """The lesson of a start that had too little memory."""
+    is_beside_a_device = cause == "host-out-of-memory" and plan.setup.device.kind != "cpu"
+    host_free = plan.job.machine.memory_free if is_beside_a_device else 0
+    return replace(_with_less_memory(plan), host_free_then=host_free)
+
+
+def _with_less_memory(plan: Plan) -> Lesson:
     """Part of the shared cache goes first; then half of the context; or else a tenth of everything."""
     setup, settings, total = plan.setup, plan.job.settings, plan.memory.total
     spare = 0 if settings.cache_tokens else total - least_memory(plan, setup.context).total
@@ -87,17 +102,21 @@ def _with_half_the_context(plan: Plan) -> Lesson:
     return _limited(plan, longest_context=max(plan.setup.context // 2, SHORTEST_CONTEXT))
 
 
-def _limited(plan: Plan, **limits: int) -> Lesson:
-    return replace(plan.lesson.on(plan.job.device), free_then=plan.job.device.memory_free, **limits)
+def _limited(plan: Plan, most_memory: int = 0, longest_context: int = 0) -> Lesson:
+    limits = Lesson(
+        most_memory=most_memory, longest_context=longest_context, free_then=plan.job.device.memory_free
+    )
+    return plan.lesson.limited_by(limits)
 
 
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
     setup, past = plan.setup, facts.past_failures
-    if remedy is Remedy.SOURCE_BUILD:
-        return facts.with_settings(from_source=True)
     if remedy in (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT):
-        lesson = after_running_out(plan) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
-        return replace(facts, lessons={**facts.lessons, (plan.model.origin.identity, plan.backend): lesson})
+        lesson = (
+            after_running_out(plan, cause) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
+        )
+        limits = {**past.memory_limits, (plan.model.origin.identity, plan.backend): lesson}
+        return replace(facts, past_failures=replace(past, memory_limits=limits))
     needs_range = cause != "dtype-unsupported"
     if not needs_range or setup.dtype != "float32":
         # Only more range cures an overflow: float16 never does, and nothing has more than float32.

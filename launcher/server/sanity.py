@@ -15,9 +15,11 @@ from typing import Any
 
 from launcher.causes import ExitCode
 from launcher.errors import StokerError
+from launcher.gateway.adapt import for_engine
 from launcher.gateway.errors import HttpError
-from launcher.gateway.normalizer import normalize_completion
+from launcher.gateway.normalizer import FAILED_REASONS, normalize_completion
 from launcher.gateway.pooling.pooler import NOT_FINITE
+from launcher.gateway.request import Request
 from launcher.gateway.upstream import Upstream
 from launcher.server.pooling_sanity import find_pooling_doubts
 from launcher.server.readiness import BAD_REPLY, request
@@ -27,6 +29,7 @@ LEAST_PROBABILITY = 0.08
 ALTERNATIVES = 5
 NOT_A_NUMBER = re.compile(r"\bnan\b", re.I)
 CHAT_TOKENS = 96
+NOT_IMPLEMENTED = 501
 
 # The written token, its log-probability, and the likeliest ones.
 Step = tuple[str, float, Mapping[str, float]]
@@ -82,7 +85,7 @@ class NotSane(Exception):
 class _Refused(Exception):
     def __init__(self, status: int, reply: str) -> None:
         super().__init__(f"HTTP {status}: {reply[:400]}")
-        self.status = status
+        self.is_failure = status >= 500 and status != NOT_IMPLEMENTED
 
 
 def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
@@ -113,6 +116,8 @@ def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[s
             choices.append(choice := _complete(upstream, trial, timeout))
             doubt = judge(trial, choice)
         except _Refused as refusal:
+            if refusal.is_failure:
+                raise NotSane("engine-failed", str(refusal)) from None
             doubt = f"it could not be asked to {trial.task}: {refusal}"
         if doubt and not doubts:
             with suppress(_Refused):
@@ -121,6 +126,8 @@ def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[s
         doubts += [doubt] if doubt else []
     if chat_refusal and not choices:
         raise NotSane("engine-failed", str(chat_refusal))
+    if doubts and not chat_refusal and (later_refusal := _greet(upstream, timeout, needs_chat)):
+        raise NotSane("engine-failed", f"it stopped answering during the trials: {later_refusal}")
     # Without log-probabilities, NaN shows only as one and the same token, whatever the prompt.
     texts = [*(choice.get("text") or "" for choice in choices), *replies]
     if doubts and len(texts) > 1 and not any(map(_steps, choices)) and len(set("".join(texts))) <= 1:
@@ -150,7 +157,7 @@ def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | N
         _chat(upstream, "Hello", 1, timeout)
     except _Refused as refusal:
         is_template = "template" in str(refusal).lower()
-        if needs_chat if is_template else refusal.status >= 500:
+        if needs_chat if is_template else refusal.is_failure:
             raise NotSane("tokenizer-broken" if is_template else "engine-failed", str(refusal)) from None
         return refusal
     return None
@@ -208,7 +215,7 @@ def _steps(choice: Mapping[str, Any]) -> list[Step]:
 
 def _chat(upstream: Upstream, text: str, tokens: int, timeout: float) -> str:
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens}
-    message = _generate(upstream, "/v1/chat/completions", body, timeout).get("message") or {}
+    message = _generate(upstream, body, timeout).get("message") or {}
     return "".join(message.get(key) or "" for key in ("reasoning_content", "reasoning", "content"))
 
 
@@ -216,20 +223,22 @@ def _complete(upstream: Upstream, trial: Trial, timeout: float) -> dict[str, Any
     body = {"prompt": trial.prompt, "max_tokens": trial.tokens}
     if "logprobs" not in upstream.api.lacks:
         try:
-            choice = _generate(upstream, "/v1/completions", {**body, "logprobs": ALTERNATIVES}, timeout)
+            choice = _generate(upstream, {**body, "logprobs": ALTERNATIVES}, timeout)
             normalize_completion(choice, None)
             return choice
         except _Refused:
             pass  # An attached engine has not said what it lacks.
-    return _generate(upstream, "/v1/completions", body, timeout)
+    return _generate(upstream, body, timeout)
 
 
-def _generate(upstream: Upstream, route: str, body: Mapping[str, Any], timeout: float) -> dict[str, Any]:
-    status, reply = request(
-        upstream, "POST", route, {"model": upstream.model_name, "temperature": 0, **body}, timeout
-    )
+def _generate(upstream: Upstream, body: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+    asked = Request({"temperature": 0, **body})
+    status, reply = request(upstream, "POST", asked.route, for_engine(asked, upstream), timeout)
     if status == 200:
-        return dict(json.loads(reply)["choices"][0])
+        choice = dict(json.loads(reply)["choices"][0])
+        if choice.get("finish_reason") not in FAILED_REASONS:
+            return choice
+        status = 500
     if NOT_A_NUMBER.search(reply):
         raise NotSane("dtype-overflow", f"HTTP {status}: {reply[:400]}")
     raise _Refused(status, reply)

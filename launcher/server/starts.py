@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from launcher.errors import StokerError, during
-from launcher.planning.gather import with_machine_as_it_is_now
+from launcher.planning.gather import as_they_are_now
 from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
@@ -29,7 +29,7 @@ class Starter:
         return self._accept(self._resolve_doubt(engine, engine.doubt) if engine.doubt else engine)
 
     def restart(self) -> Engine:
-        self.provisioner.facts = with_machine_as_it_is_now(self.provisioner.facts)
+        self.provisioner.facts = as_they_are_now(self.provisioner.facts)
         return self._accept(self._start(self.provisioner.plan()))
 
     def warn(self, error: StokerError, intention: str) -> None:

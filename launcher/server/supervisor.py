@@ -9,7 +9,7 @@ from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.planning.plan import Facts
 from launcher.provisioning.provisioner import Provisioner
-from launcher.server import measurements
+from launcher.server import measurements, weights
 from launcher.server.engine import Engine
 from launcher.server.life import ModelLife, Ready
 from launcher.server.starts import Starter
@@ -43,11 +43,15 @@ class Supervisor(ModelLife):
         ready = Ready(engine.plan, engine.process.pid, engine.doubt)
         self._open(ready, engine.upstream, engine.plan.to_json())
         since = time.monotonic()
-        if error := engine.watch(self.proxy.traffic, self._unloads):
+        if error := engine.watch(self.proxy.traffic, self._liveness(), self._unloads):
             self.gateway.close(self.proxy, error.message)
             measurements.note_failure(error, engine.plan)
         self._running.close()
-        if not error or time.monotonic() - since > STABLE_SECONDS:
+        if error and error.cause == weights.CAUSE:
+            self._failures = 0
+            self._become("restarting")
+            weights.await_end_of_writing(engine.plan, self.workspace)
+        elif not error or time.monotonic() - since > STABLE_SECONDS:
             self._failures = 0
         return error
 

@@ -12,6 +12,8 @@ from rattler.exceptions import GatewayError, InstallerError, SolverError
 
 from .messages import UNREACHABLE, send
 
+MOST_BUILDS_TRIED = 8
+
 
 class Progress(rattler.InstallerReporter):
     def __init__(self) -> None:
@@ -27,6 +29,16 @@ class Progress(rattler.InstallerReporter):
             send(advance=new)
 
 
+def suitable_pins(builds: list[rattler.RepoDataRecord], mark: re.Pattern[str], has_cuda: bool) -> list[str]:
+    """Each build with a dependency that matches `mark`, newest first."""
+    pins = []
+    for build in sorted(builds, key=lambda build: (build.version, build.build_number), reverse=True):
+        needs_cuda = any(dependency.startswith("__cuda") for dependency in build.depends)
+        if any(map(mark.match, build.depends)) and (has_cuda or not needs_cuda):
+            pins.append(f"{build.name.normalized} =={build.version} {build.build}")
+    return pins
+
+
 async def install(options: argparse.Namespace) -> None:
     config = rattler.Config.load_from_default_locations("pixi")
     client, channels = rattler.Client.from_config(config), [os.environ["CHANNEL"]]
@@ -34,15 +46,20 @@ async def install(options: argparse.Namespace) -> None:
     # An image is built where there is no driver, so the caller says which one to assume.
     os.environ["CONDA_OVERRIDE_CUDA"] = options.cuda
     system = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
-    specs = options.specs
+    choices = [options.specs]
     if options.built_with:
-        found = await gateway.query(channels, [rattler.Subdir.current()], specs[:1], recursive=False)
-        builds = [build for build in found[0] if any(map(options.built_with.match, build.depends))]
-        if not builds:
-            raise SolverError(f"No build of {specs[0]} suits this machine.")
-        newest = max(builds, key=lambda build: (build.version, build.build_number))
-        specs = [f"{newest.name.normalized} =={newest.version} {newest.build}", *specs[1:]]
-    records = await rattler.solve(channels, specs, gateway, virtual_packages=system)
+        first, *others = options.specs
+        (builds, *_) = await gateway.query(channels, [rattler.Subdir.current()], [first], recursive=False)
+        choices = [[pin, *others] for pin in suitable_pins(builds, options.built_with, bool(options.cuda))]
+    failure = SolverError(f"No build of {options.specs[0]} suits this machine.")
+    for specs in choices[:MOST_BUILDS_TRIED]:
+        try:
+            records = await rattler.solve(channels, specs, gateway, virtual_packages=system)
+            break
+        except SolverError as error:
+            failure = error
+    else:
+        raise failure
     await rattler.install(
         records,
         options.prefix,

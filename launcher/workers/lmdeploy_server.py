@@ -1,4 +1,4 @@
-"""lmdeploy's own command line, with a key that the process list cannot see, and stop strings that work.
+"""lmdeploy's own command line, with a key that the process list cannot see, and with its faults mended.
 
 It needs a key even on loopback: its /update_weights route unpickles whatever it is sent.
 """
@@ -7,26 +7,60 @@ import importlib
 import os
 import sys
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from . import lmdeploy_chat
 from .openai_api.text import MarkerSearch
 
 
 def main(arguments: list[str]) -> None:
     sys.argv = ["lmdeploy", *arguments, "--api-keys", os.environ.pop("STOKER_ENGINE_KEY")]
-    honour_stop_strings()
+    engine = importlib.import_module("lmdeploy.serve.core.async_engine").AsyncEngine
+    refuse_empty_prompts(engine)
+    honour_stop_strings(engine)
+    keep_the_lock_manager()
+    lmdeploy_chat.mend_template()
+    lmdeploy_chat.mend_parser()
     importlib.import_module("lmdeploy.cli.entrypoint").run()
 
 
-def honour_stop_strings() -> None:
-    """By itself it ignores any that is longer than one token. All its routes generate through this method."""
-    engine = importlib.import_module("lmdeploy.serve.core.async_engine").AsyncEngine
-    generate_all = engine.generate
+def refuse_empty_prompts(engine: Any) -> None:
+    """A prompt of no tokens fails an assertion that ends the engine's loop, for all clients."""
+    errors, preprocess_any = importlib.import_module("lmdeploy.serve.core.exceptions"), engine.preprocess
+
+    async def preprocess(self: Any, *arguments: Any, **options: Any) -> Any:
+        request = await preprocess_any(self, *arguments, **options)
+        if request.input_token_len == 0:
+            self.session_mgr.remove(request.session)
+            raise errors.RequestError(errors.ErrorCode.INVALID_REQUEST, "The prompt is empty.")
+        return request
+
+    engine.preprocess = preprocess
+
+
+def honour_stop_strings(engine: Any) -> None:
+    """Ends a reply just after its stop string, which the gateway then cuts off or keeps.
+
+    By itself lmdeploy ignores a string of several tokens, and for others drops a whole token that holds it.
+    """
+    configure, generate_all = engine._determine_gen_config, engine.generate
+
+    def determine_gen_config(self: Any, input_ids: list[int], gen_config: Any) -> Any:
+        stops = gen_config.stop_words or []
+        config = configure(
+            self, input_ids, replace(gen_config, stop_words=None, include_stop_str_in_output=False)
+        )
+        # A special token never becomes text.
+        added = self.tokenizer.model.model.added_tokens_decoder.items() if stops else ()
+        config.stop_token_ids += [id for id, token in added if token.special and token.content in stops]
+        config.stop_words = stops
+        return config
 
     async def generate(self: Any, request: Any, **options: Any) -> AsyncIterator[Any]:
-        stop = MarkerSearch(filter(None, request.gen_config.stop_words or ()))
+        stop = MarkerSearch(filter(None, request.gen_config.stop_words))
         async with aclosing(generate_all(self, request, **options)) as outputs:
             async for output in outputs:
                 text = stop.add(output.response)
@@ -34,6 +68,14 @@ def honour_stop_strings() -> None:
                     break  # Closing it cancels the request, as when a client leaves.
                 yield replace(output, response=text + stop.held if output.finish_reason else text)
         if stop.found:
-            yield replace(output, response=text, finish_reason="stop")
+            yield replace(output, response=text + stop.found, finish_reason="stop")
 
+    engine._determine_gen_config = determine_gen_config
     engine.generate = generate
+
+
+def keep_the_lock_manager() -> None:
+    """It ends a multiprocessing manager while its engine may still release a lock there, which kills that."""
+    processes: Any = importlib.import_module("torch.multiprocessing")
+    start_once = cache(processes.Manager)
+    processes.Manager = lambda: nullcontext(start_once())

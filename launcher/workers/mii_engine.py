@@ -31,14 +31,14 @@ def main(arguments: list[str]) -> None:
     service = pretrained.make_service(options, tokenizer, len(tokenizer))
     serve_in_background(service, options.port)
     print(f"Listening on port {options.port}", flush=True)
-    Scheduler(model, options.context, options.concurrency).run(service.queue)
+    Scheduler(model, options.cache_tokens, options.concurrency).run(service.queue)
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="mii engine", allow_abbrev=False)
     parser.add_argument("model", type=Path)
     parser.add_argument("--name", required=True)
-    for number in ("--port", "--context", "--concurrency", "--blocks"):
+    for number in ("--port", "--context", "--concurrency", "--cache-tokens", "--blocks"):
         parser.add_argument(number, type=int, required=True)
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--quantization-mode", choices=("wf6af16",))
@@ -105,10 +105,11 @@ class MiiModel:
         import torch
 
         self._known.update(chunk.sequence_id for chunk in chunks)
+        sequence_ids = [chunk.sequence_id for chunk in chunks]
+        tokens = [torch.tensor(chunk.tokens) for chunk in chunks]
         with torch.no_grad():
-            return self._engine.put(
-                [chunk.sequence_id for chunk in chunks], [torch.tensor(chunk.tokens) for chunk in chunks]
-            )
+            # As MII calls it: DeepSpeed's own check compares a number with a list, and always raises.
+            return self._engine.put(sequence_ids, tokens, do_checks=False)
 
     def release(self, sequence_id: int) -> None:
         if sequence_id in self._known:

@@ -9,7 +9,7 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
-from support import stand_in_engines, vllm_replies
+from support import engine_rigs, vllm_replies
 from support.commands import QUESTION, Server, eventually, is_alive
 from support.rigs import sh
 
@@ -35,7 +35,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="module")
 def start(request, tmp_path_factory):
     """Returns the engine's server, and starts a new one if a test has ended the last."""
-    rig = getattr(stand_in_engines, request.param)
+    rig = getattr(engine_rigs, request.param)
     common = ("--backend", request.param.partition("_")[0], "--context", CONTEXT, "--name", "team/模型")
     with (
         rig(request.getfixturevalue, tmp_path_factory.mktemp(request.param)) as (arguments, env),
@@ -177,6 +177,20 @@ def test_a_constraint_is_honoured_or_listed_as_lacking(server):
             assert "".join(reply.json["choices"][0]["message"]["content"].split()) == answer
 
 
+def test_an_empty_prompt_leaves_the_engine_working(server):
+    assert server.request("/v1/completions", {"prompt": "", "max_tokens": 1}).status in (200, 400)
+    assert "Paris" in server.answer()
+
+
+def test_n_is_honoured_or_listed_as_lacking(server):
+    asked = {"prompt": ["1, 2, 3,", "a, b, c,"], "n": 2, "max_tokens": 1, "temperature": 0.01}
+    reply = server.request("/v1/completions", asked)
+    if "n" in server.plan["lacks"]:
+        assert reply.status == 400
+    else:
+        assert [choice["text"] for choice in reply.json["choices"]] == [" ", " ", " d", " d"]
+
+
 def test_several_at_once(server):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: server.answer(), range(4))) == {"The capital of France is Paris."}
@@ -217,7 +231,7 @@ def test_a_container_that_outlived_its_launcher_and_keeper_is_swept(serve, reque
     def running():
         return sh("podman", "ps", "--all", "--format", "{{.Names}}", "--filter", "label=stoker.home").split()
 
-    with stand_in_engines.tgi(request.getfixturevalue, tmp_path) as (arguments, env):
+    with engine_rigs.tgi(request.getfixturevalue, tmp_path) as (arguments, env):
         first = serve(*arguments, "--backend", "tgi", env=env)
         keeper = first.descendants[0]
         first.process.send_signal(signal.SIGSTOP)
@@ -233,7 +247,7 @@ def test_a_container_that_outlived_its_launcher_and_keeper_is_swept(serve, reque
 def test_mindie_with_its_real_configs(serve, request, shared, tmp_path, release):
     stock = (shared / f"engines/data/mindie-config-{release}.json").read_text()
     permission = ["--", "--replace-installed-config"] if release == "1.0.RC1" else []
-    with stand_in_engines.mindie(request.getfixturevalue, tmp_path, stock) as (arguments, env):
+    with engine_rigs.mindie(request.getfixturevalue, tmp_path, stock) as (arguments, env):
         server = serve(*arguments, "--backend", "mindie", "--context", "1024", *permission, env=env)
         (installed,) = tmp_path.glob("*/Ascend/mindie/latest/mindie-service/conf/config.json")
         assert (installed.read_text() == stock) == (not permission)

@@ -1,4 +1,4 @@
-"""The clients that agents are built on, against three real engines. None may be able to tell them apart."""
+"""The clients that agents are built on, against five real engines. None may be able to tell them apart."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from support.commands import TIMEOUT, Server, succeed
+from support.engine_rigs import on_a_pretended_card
 from support.engines import WITH_ENGINES
 
 pytestmark = pytest.mark.slow
@@ -55,12 +56,22 @@ def get_weather(city: str) -> str:
     return "sunny" if city == "Rome" else "wrong city"
 
 
-@pytest.fixture(scope="module", params=["transformers", "llamacpp", "llamacpp_from_conda", "vllm"])
-def server(request, agent_model, llama_server):
+@pytest.fixture(
+    scope="module", params=["transformers", "llamacpp", "llamacpp_from_conda", "vllm", "lmdeploy", "mii"]
+)
+def server(request, agent_model, llama_server, tmp_path_factory):
     backend, env, own = request.param.partition("_")[0], WITH_ENGINES, ()
-    arguments = ("--backend", backend, "--dtype", "float16" if backend == "llamacpp" else "float32")
+    arguments = (
+        "--backend",
+        backend,
+        "--dtype",
+        "float32" if backend in ("transformers", "vllm") else "float16",
+    )
     if backend == "vllm":
         own = ("--engine-python", request.getfixturevalue("vllm_python"))
+    if backend in ("lmdeploy", "mii"):
+        python = request.getfixturevalue(f"{backend}_python")
+        own = (*on_a_pretended_card(python, tmp_path_factory.mktemp(backend)), "--concurrency", 8)
     if request.param == "llamacpp_from_conda":
         agent_model = Path(succeed("prepare", agent_model, *arguments, env=env)["path"], "model.gguf")
         folder = request.getfixturevalue("ready_server").parent
@@ -223,7 +234,11 @@ def test_under_a_schema_the_model_can_still_call_a_tool(server, stream):
     called = chat(server, stream, messages=WEATHER, tools=CHAT_TOOLS, response_format=schema).message
     assert [call.function.name for call in called.tool_calls] == ["get_weather"]
     schema["json_schema"]["schema"] = {"const": {"city": "Rome"}}
-    banned = {"logit_bias": {server.request("/tokenize", {"prompt": "<tool_call>"}).json["tokens"][0]: -100}}
+    banned = {}  # An engine that allows a call or the answer in one pass would take the likelier call.
+    if "logit_bias" not in server.plan["lacks"]:
+        banned["logit_bias"] = {
+            server.request("/tokenize", {"prompt": "<tool_call>"}).json["tokens"][0]: -100
+        }
     answered = chat(
         server, stream, messages=DESCRIBE, tools=CHAT_TOOLS, response_format=schema, **banned
     ).message
@@ -293,13 +308,50 @@ def test_a_reply_says_why_it_ended(server, stream):
     )
 
 
+@streamed_or_not
+def test_a_stop_string_ends_the_answer_and_not_the_thought(server, stream):
+    reply = chat(server, stream, messages=DESCRIBE, stop=["it.", "\n", " a ci"])
+    assert (reply.message.reasoning, reply.message.content, reply.finish_reason) == (
+        "I know it.",
+        "Rome is",
+        "stop",
+    )
+    (call,) = chat(server, stream, messages=WEATHER, tools=CHAT_TOOLS, stop=["tool"]).message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Rome"})
+
+
+def test_a_reply_that_a_stop_string_ends_has_the_engines_counts(server):
+    stopped = server.chat(messages=DESCRIBE, stop=[" a ci"], max_tokens=60).json["usage"]
+    cut = server.chat(messages=DESCRIBE, max_tokens=stopped["completion_tokens"]).json
+    assert cut["choices"][0]["message"]["content"] == "Rome is a city"
+    assert cut["usage"]["prompt_tokens"] == stopped["prompt_tokens"]
+
+
+def test_a_stream_names_the_role_once(server):
+    events = server.chat(messages=DESCRIBE, stream=True, max_tokens=60).events[:-1]
+    assert [delta["role"] for event in events if (delta := event["choices"][0]["delta"]).get("role")] == [
+        "assistant"
+    ]
+
+
+def test_a_begun_answer_goes_on_as_the_answer(server):
+    begun = {"role": "assistant", "content": "Rome is"}
+    reply = message(server, False, messages=[*DESCRIBE, begun])
+    assert [block.type for block in reply.content] == ["text"]
+    assert reply.content[0].text.startswith(" a city")
+
+
 def test_tokenizing(server):
     text = "Rome, 北京<|im_end|>"
     tokens = server.request("/tokenize", {"prompt": text}).json["tokens"]
     assert server.request("/tokenize", {"content": text}).json["tokens"] == tokens
     assert (tokens[-1], server.request("/detokenize", {"tokens": tokens}).json["prompt"]) == (2, text)
-    counted = server.request("/tokenize", {"messages": WEATHER, "tools": CHAT_TOOLS}).json["count"]
-    assert counted == server.chat(messages=WEATHER, tools=CHAT_TOOLS).json["usage"]["prompt_tokens"]
+    counted = server.request("/tokenize", {"messages": WEATHER, "tools": CHAT_TOOLS})
+    if server.plan["backend"] == "lmdeploy":  # It has no route that renders a chat.
+        assert (counted.status, "vllm" in counted.text) == (400, True)
+    else:
+        used = server.chat(messages=WEATHER, tools=CHAT_TOOLS).json["usage"]["prompt_tokens"]
+        assert counted.json["count"] == used
     assert server.request("/detokenize", {"tokens": [10**6]}).status == 400
 
 
@@ -365,6 +417,8 @@ def test_pydantic_ai(server, kind):
 
 
 def test_attaching_gives_the_same(server, serve, agent_model):
+    if server.plan["backend"] == "lmdeploy":
+        pytest.skip("ours is changed by our worker; test_lmdeploy.py attaches to the published one")
     command, variables = server.engine.cmdline(), server.engine.environ()
     (key,) = [
         variables[name]

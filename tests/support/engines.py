@@ -68,11 +68,12 @@ def uv(*arguments, **options):
 def cached_environment(name, *installs):
     """A virtual environment with these `uv pip install` argument lists, made once."""
     folder, wanted = CACHE / "environments" / name, repr(installs)
-    if not (folder / "made-from").exists() or (folder / "made-from").read_text() != wanted:
-        uv("venv", "--clear", "--python", sys.executable, folder)
-        for arguments in installs:
-            uv("pip", "install", "--python", folder / "bin/python", *arguments)
-        (folder / "made-from").write_text(wanted)
+    with FileLock(CACHE / f"environment-{name}.lock"):
+        if not (folder / "made-from").exists() or (folder / "made-from").read_text() != wanted:
+            uv("venv", "--clear", "--python", sys.executable, folder)
+            for arguments in installs:
+                uv("pip", "install", "--compile-bytecode", "--python", folder / "bin/python", *arguments)
+            (folder / "made-from").write_text(wanted)
     return folder / "bin/python"
 
 

@@ -148,6 +148,24 @@ def make_opt(gpt2, folder):
     ).save_pretrained(folder)
 
 
+def repeat_key_heads(source, folder):
+    """Copies a Llama with one key head for each query head. config.json is written last."""
+    source, folder = Path(source), Path(folder)
+    others = shutil.ignore_patterns(".*", "*.safetensors", "config.json")
+    shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True)
+    config, tensors = (
+        json.loads((source / "config.json").read_text()),
+        load_file(source / "model.safetensors"),
+    )
+    heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    for name, tensor in tensors.items():
+        if name.endswith(("k_proj.weight", "v_proj.weight")):
+            by_head = tensor.unflatten(0, (key_heads, -1))
+            tensors[name] = by_head.repeat_interleave(heads // key_heads, 0).flatten(0, 1)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps({**config, "num_key_value_heads": heads}))
+
+
 def make_random(tokenizer_from, folder, kind, sizes):
     from transformers import AutoConfig, AutoModelForCausalLM
 

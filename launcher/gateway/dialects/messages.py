@@ -15,8 +15,6 @@ from launcher.gateway.proxy import Exchange
 from launcher.gateway.request import Json, Request
 from launcher.gateway.routing import exchange_for
 from launcher.gateway.streams import named_event, send_stream
-from launcher.gateway.usage import Usage
-from launcher.workers.openai_api.text import MarkerSearch
 
 PATH = "/v1/messages"
 ERROR_TYPES = {
@@ -58,33 +56,11 @@ def word_error(error: HttpError) -> Json:
     return {"type": "error", "error": details}
 
 
-async def _events(exchange: Exchange, request: Request) -> AsyncGenerator[Event, None]:
-    """The reply must name the stop sequence that ended it. Engines do not, so we look for them."""
-    generator, given = exchange.generator, exchange.body.get("stop_sequences") or []
-    stops = [stop for stop in request.fields.get("stop", ()) if stop in given]
-    search, pieces = MarkerSearch(stops), 0
+def _events(exchange: Exchange, request: Request) -> AsyncGenerator[Event, None]:
     # Unless it streams, llama.cpp repeats the beginning that the client wrote.
-    if stops or request.fields.get("continue_final_message"):
-        request = request.changed(
-            stream=True, stop=[it for it in request.fields.get("stop", ()) if it not in stops]
-        )
-    async with aclosing(reply_events(generator, request)) as events:
-        async for found in events:
-            pieces += 1
-            if isinstance(found, Text):
-                if text := search.add(found.text):
-                    yield replace(found, text=text)
-                if search.found:
-                    break
-                continue
-            if search.held:
-                yield Text(search.held)
-                search.held = ""
-            yield found
-    if search.found:
-        usage = Usage(await generator.count_prompt(request), pieces)  # We left before the engine's counts.
-        exchange.proxy.metrics.count_usage({"prompt_tokens": usage.prompt, "completion_tokens": pieces})
-        yield End("stop", usage, search.found)
+    if request.fields.get("continue_final_message"):
+        request = request.changed(stream=True)
+    return reply_events(exchange.generator, replace(request, names_stop=True))
 
 
 class _Message:

@@ -1,9 +1,7 @@
 """lmdeploy's PyTorch engine."""
 
 import math
-import re
 from dataclasses import replace
-from typing import Any
 
 from launcher.backend import (
     GIB,
@@ -24,7 +22,9 @@ from launcher.backend import (
     worker_command,
 )
 
-from . import common
+from .. import common, harmony
+from . import parsers
+from .api import AS_PUBLISHED, with_our_worker
 
 RUNTIME = GIB  # the CUDA context and captured graphs; an estimate
 BLOCK_TOKENS = 64
@@ -32,50 +32,16 @@ FEWEST_BLOCKS = 16
 RESERVED_BLOCKS = 2
 SPARE_STATES = 2
 STEP_TOKENS = 2048
-TOOL_PARSERS = {"qwen3-xml": "qwen3coder", "llama3": "llama3"}
-TOOL_PARSERS_BY_TYPE = {
-    "qwen2": "qwen2d5",
-    "qwen3": "qwen3",
-    "qwen3_moe": "qwen3",
-    "qwen3_next": "qwen3",
-    "internlm2": "internlm",
-    "glm4_moe": "glm47",
-    "kimi_k2": "kimi-k2",
-    "deepseek_v32": "deepseek-v32",
-    "deepseek_v4": "deepseek-v4",
-}
-
-
-def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
-    asked = body.pop("structured_outputs", {})
-    if pattern := asked.get("regex") or "|".join(map(re.escape, asked.get("choice", ()))):
-        body["response_format"] = {"type": "regex_schema", "regex_schema": pattern}
-    if "response_format" in body and body.get("tool_choice") != "required":
-        # Its grammar holds from the first token, and its parser would take the reply for a thought.
-        off = {"enable_thinking": False, "thinking": False}
-        body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **off}
-    return body
 
 
 class Lmdeploy(Backend):
     name = "lmdeploy"
     kinds = ("cuda",)
     speed = 40
-    api = Api(
-        lacks=frozenset(
-            {"presence_penalty", "frequency_penalty", "echo"}  # accepted, and ignored
-            | {"logprobs", "top_logprobs"}  # need an engine mode that slows every request
-            | {"logit_bias"}  # cannot be pickled on its way to the engine's process
-        ),
-        reads_token_ids=False,
-        extensions=frozenset(
-            "guided_choice guided_regex chat_template_kwargs ignore_eos include_stop_str_in_output".split()
-        ),
-        reads_named_tool=False,
-        forces_calls=False,  # Only some of its parsers can.
-        rewrite=_with_own_formats,
-        owner="lmdeploy",
-    )
+    api = AS_PUBLISHED
+
+    def api_for(self, job: Job) -> Api:
+        return with_our_worker(job)
 
     def support(self, job: Job) -> Support:
         model = job.model
@@ -131,8 +97,7 @@ class Lmdeploy(Backend):
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
-        settings, dialect = job.settings, job.model.tool_format
-        reasoning_parser = _reasoning_parser(job.model, site)
+        settings, reasoning_parser = job.settings, parsers.for_reasoning(job.model, site)
         arguments = job.arguments.other_options(
             {"--num-gpu-blocks": ("--cache-max-entry-count",)},
             backend="pytorch",
@@ -145,9 +110,11 @@ class Lmdeploy(Backend):
             num_gpu_blocks=_blocks(job, setup),
             max_batch_size=setup.concurrency,
             max_prefill_token_num=STEP_TOKENS,
+            # For recurrent layers it would keep copies of their states, which the plan has no room for.
+            enable_prefix_caching=not job.model.shape.hybrid,
             # It would otherwise guess a template from words in the folder's path.
-            chat_template="hf" if job.model.chat_template or not job.model.vision else None,
-            tool_call_parser=TOOL_PARSERS.get(dialect or "") or TOOL_PARSERS_BY_TYPE.get(job.model.text_type),
+            chat_template="hf" if parsers.uses_models_template(job) else None,
+            tool_call_parser=parsers.for_tools(job.model),
             reasoning_parser=reasoning_parser,
             trust_remote_code=settings.trust_remote_code,
             disable_fastapi_docs=True,
@@ -156,18 +123,12 @@ class Lmdeploy(Backend):
         command = (*program, str(site.model), *arguments, *settings.engine_args)
         # On several GPUs it would ask Ray for 30% of the host's memory, more than a pod's /dev/shm.
         env = {"STOKER_ENGINE_KEY": site.key, "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(GIB)}
+        env |= harmony.variables(job)
         parses_reasoning = bool(reasoning_parser) or job.arguments.has("--reasoning-parser")
         return Launch(command, env, stop_seconds=10, parses_reasoning=parses_reasoning)
 
-
-def _reasoning_parser(model: Model, site: Site) -> str | None:
-    """Both of these take the reply to begin inside the thought, unless the request turns it off."""
-    markers = model.reasoning.markers
-    if not markers or markers.opener != "<think>" or not common.suits_reasoning_parsers(model, site):
-        return None
-    if model.reasoning.is_off_by_default:
-        return "deepseek-v3"
-    return "default" if model.reasoning.switches or model.reasoning.is_always_open else None
+    def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
+        harmony.supply_vocabulary(job, site)
 
 
 def _class_names(model: Model) -> list[str]:

@@ -65,6 +65,12 @@ def profile(folder, name, **changes):
     return "--profile", folder / "machine.toml"
 
 
+def on_a_pretended_card(python, folder):
+    """--force, because the torch of this Python is built for the CPU."""
+    cores = len(os.sched_getaffinity(0))
+    return "--engine-python", python, "--force", *profile(folder, "a10", cores=cores)
+
+
 @contextmanager
 def transformers(get, folder):
     get("engine_python")
@@ -106,17 +112,27 @@ def vllm_on_cpu(get, folder):
 
 
 @contextmanager
-def python_package(get, folder):
+def vllm(get, folder):
     python = get("engine_python")
     layered = layered_environment(folder / "env", STAND_INS, STAND_INS / "packages", site_packages(python))
-    for package in ("vllm-0.35.0", "lmdeploy-0.18.0", "deepspeed_mii-0.3.3"):
-        add_distribution(layered, *package.split("-"))
-    # --force, because this torch is built for the CPU.
-    arguments = [get("smollm"), "--engine-python", layered, "--force", *profile(folder, "a10", cores=1)]
-    yield arguments, {**real_model_behind(python), "VLLM_PORT": "tcp://127.0.0.1:80"}
+    add_distribution(layered, "vllm", "0.35.0")
+    yield (
+        [get("smollm"), *on_a_pretended_card(layered, folder)],
+        {
+            **real_model_behind(python),
+            "VLLM_PORT": "tcp://127.0.0.1:80",
+        },
+    )
 
 
-vllm = lmdeploy = mii = python_package
+@contextmanager
+def lmdeploy(get, folder):
+    yield [get("smollm"), *on_a_pretended_card(get("lmdeploy_python"), folder)], {}
+
+
+@contextmanager
+def mii(get, folder):
+    yield [get("smollm_for_mii"), *on_a_pretended_card(get("mii_python"), folder)], {}
 
 
 @contextmanager

@@ -1,0 +1,101 @@
+"""How lmdeploy's routes differ from OpenAI's: as it is published, and as our worker mends it."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from launcher.backend import Api, Job, Model
+
+from . import parsers
+
+Json = dict[str, Any]
+
+ANY_OBJECT = {"type": "object", "additionalProperties": True}
+# Its request has no room for other fields, so the worker's travel as this variable of the template.
+FOR_THE_WORKER = "stoker"
+
+
+def _with_own_top_k(body: Json) -> Json:
+    """It spells "no limit" as 0. Left out, the field would get the model's default."""
+    return {**body, "top_k": 0} if body.get("top_k") == -1 else body
+
+
+def _for_the_published_server(body: Json) -> Json:
+    asked = body.pop("structured_outputs", {})
+    if pattern := asked.get("regex") or "|".join(map(re.escape, asked.get("choice", ()))):
+        body["response_format"] = {"type": "regex_schema", "regex_schema": pattern}
+    if "response_format" in body and body.get("tool_choice") != "required":
+        # Its grammar holds from the first token, and its parser would take the reply for a thought.
+        off = {"enable_thinking": False, "thinking": False}
+        body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **off}
+    return _with_own_top_k(body)
+
+
+AS_PUBLISHED = Api(
+    lacks=frozenset(
+        {"presence_penalty", "frequency_penalty", "echo"}  # accepted, and ignored
+        | {"logprobs", "top_logprobs"}  # need an engine mode that slows every request
+        | {"logit_bias"}  # cannot be pickled on its way to the engine's process
+    ),
+    reads_token_ids=False,
+    extensions=frozenset({"guided_choice", "guided_regex", "chat_template_kwargs", "ignore_eos"}),
+    reads_named_tool=False,
+    forces_calls=False,  # Only some of its parsers can.
+    gives_several_replies=False,  # A completion ignores `n`, and streams every prompt's reply as the first.
+    rewrite=_for_the_published_server,
+    owner="lmdeploy",
+)
+
+
+def with_our_worker(job: Job) -> Api:
+    extensions = {*(AS_PUBLISHED.extensions or ()), "include_stop_str_in_output"}
+    api = replace(AS_PUBLISHED, keeps_stop_text=True, extensions=frozenset(extensions))
+    if job.model.text_type == "gpt_oss":  # It has a parser of its own for everything, which stays as it is.
+        return api
+    extensions.add("guided_grammar")
+    if parsers.uses_models_template(job):
+        extensions.add("continue_final_message")
+    tool_parser = job.arguments.text("--tool-call-parser") or parsers.for_tools(job.model)
+    return replace(
+        api,
+        lacks=api.lacks if tool_parser else api.lacks | {"tools"},
+        extensions=frozenset(extensions),
+        forces_calls=tool_parser not in parsers.WITHOUT_GRAMMAR,
+        rewrite=partial(_for_our_worker, job.model),
+    )
+
+
+def _for_our_worker(model: Model, body: Json) -> Json:
+    """Adds what `launcher/workers/lmdeploy_chat.py` reads."""
+    if "messages" not in body:
+        return _with_own_top_k(body)
+    variables, reasoning = body.get("chat_template_kwargs", {}), model.reasoning
+    continues = bool(body.get("continue_final_message"))
+    switches = [variables[name] for name in reasoning.switches if name in variables]
+    is_switched_on = bool(switches[0]) if switches else not reasoning.is_off_by_default
+    is_thinking = not continues and reasoning.is_opened(variables, body["messages"])
+    chat = {
+        "tools": body.get("tools"),
+        "continue_final_message": continues,
+        "add_generation_prompt": body.get("add_generation_prompt", not continues),
+        "is_thinking": is_thinking,
+        "may_think": is_thinking or (is_switched_on and not continues),
+        "answer": _answer_format(body.pop("response_format", None), body.pop("structured_outputs", {})),
+    }
+    return _with_own_top_k({**body, "chat_template_kwargs": {**variables, FOR_THE_WORKER: chat}})
+
+
+def _answer_format(response_format: Json | None, asked: Json) -> Json | None:
+    """As one of xgrammar's structural tags, which can follow a thought."""
+    if response_format:
+        schema = response_format.get("json_schema", {}).get("schema")
+        return {"type": "json_schema", "json_schema": schema or ANY_OBJECT}
+    if "choice" in asked:
+        choices = [{"type": "const_string", "value": text} for text in asked["choice"]]
+        return {"type": "or", "elements": choices}
+    if "regex" in asked:
+        return {"type": "regex", "pattern": asked["regex"]}
+    if "grammar" in asked:
+        return {"type": "grammar", "grammar": asked["grammar"]}
+    return None

@@ -1,0 +1,45 @@
+"""Finds an engine whose process lives, but which answers only errors."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from launcher.gateway.errors import HttpError
+from launcher.gateway.traffic import Traffic
+
+PROBE_EVERY = 0.5  # seconds
+FAILED_PROBES = 3
+BUSY = 429
+
+
+class Liveness:
+    """An error may be the fault of one request, so it only starts probes: small requests of our own.
+
+    The engine is broken when several fail in a row, and it makes no progress on any other request meanwhile.
+    A probe that is slow fails nothing. The watchdog judges that, as it does a client's slow request.
+    """
+
+    def __init__(self, traffic: Traffic, send_probe: Callable[[], "Future[None]"]) -> None:
+        self._traffic, self._send_probe = traffic, send_probe
+        self._probe: Future[None] | None = None
+        self._probe_time = 0.0
+        self._failed_probes = 0
+
+    def is_broken(self, says_it_is_healthy: bool) -> bool:
+        """Call it often. It never waits."""
+        if self._probe and self._probe.done():
+            self._failed_probes = self._failed_probes + 1 if _has_failed(self._probe) else 0
+            self._probe = None
+        if self._traffic.progress_time > self._probe_time:
+            self._failed_probes = 0
+        is_in_doubt = self._failed_probes > 0 or self._traffic.is_suspect or not says_it_is_healthy
+        quiet_seconds = time.monotonic() - max(self._probe_time, self._traffic.progress_time)
+        if is_in_doubt and not self._probe and quiet_seconds > PROBE_EVERY:
+            self._probe_time = time.monotonic()
+            self._probe = self._send_probe()
+        return self._failed_probes >= FAILED_PROBES
+
+
+def _has_failed(probe: "Future[None]") -> bool:
+    error = None if probe.cancelled() else probe.exception()
+    return isinstance(error, HttpError) and error.status != BUSY
