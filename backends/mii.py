@@ -46,7 +46,7 @@ class Mii(Backend):
         if job.device.capability > NEWEST_CAPABILITY or job.machine.arch != "x86_64":
             message = "mii supports only x86-64, and compute capabilities 8.0 to 9.0."
             job.predict_failure("device-unsupported", message)
-        if unsupported := _unsupported(model):
+        if unsupported := _unsupported(model, job.settings.context or model.shape.context):
             require.architecture(job, unsupported, is_supported=False)
         require.quantization(job, is_supported=False)
         require.compiler(job)
@@ -99,12 +99,20 @@ class Mii(Backend):
         return Launch((*command, *settings.engine_args), env, parses_reasoning=True)
 
 
-def _unsupported(model: Model) -> str | None:
+def _unsupported(model: Model, context: int) -> str | None:
     shape, kind = model.shape, model.model_type
     if kind not in MODEL_TYPES:
         return model.architecture
     if kind == "opt" and model.config.get("do_layer_norm_before") is False:
         return "OPT models that normalise after each layer, such as opt-350m"
+    if kind == "opt" and (activation := model.config.get("activation_function", "relu")) != "relu":
+        return f"OPT models with {activation}, such as Galactica"  # It would silently use ReLU.
+    if shape.vocabulary % 8:
+        return f"a vocabulary of {shape.vocabulary} tokens, which 8 does not divide"
+    if model.config.get("alibi"):
+        return "ALiBi"
+    if any(0 < cache.window < context for cache in shape.caches):  # It would attend to every token.
+        return "a sliding window that is shorter than the context"
     if shape.rope_scaling:
         return f"scaled RoPE ({shape.rope_scaling})"
     ignores_head_size = (

@@ -1,17 +1,20 @@
-"""Seeded rounds that kill or stop the launcher, a keeper or its child at a random moment."""
+"""Seeded rounds that kill or stop the launcher, a keeper or its child at a random moment, or break the engine."""
 
+import statistics
 import tempfile
+import time
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import commands, note, publish
-from support.faults import STEPS, Round, play_round, play_round_in_step
+from support.faults import BREAK, STEPS, Round, play_round, play_round_in_step
 from support.models import write_model
 
 ROUNDS = 1000
 AT_ONCE = 4
+TIMED_ROUNDS = 20
 MOMENTS = ("start", "start", *STEPS)
 
 
@@ -31,14 +34,32 @@ def play(seed):
     return outcome
 
 
+def seconds_until_unready():
+    """Of an engine that lives and says that it is healthy, from the first error that a client gets."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**commands.scripted(), "STOKER_HOME": folder}
+        with commands.Server(write_model(Path(folder, "model")), env=env) as server:
+            server.engine.send_signal(BREAK)
+            commands.eventually(lambda: server.chat().status == 503)
+            first_error = time.monotonic()
+            commands.eventually(lambda: server.status() == 503)
+            seconds = time.monotonic() - first_error
+            commands.eventually(lambda: server.chat().status == 200)
+            return seconds
+
+
+unready = [seconds_until_unready() for _ in range(TIMED_ROUNDS)]
 with ThreadPoolExecutor(AT_ONCE) as pool:
     outcomes = list(pool.map(play, range(ROUNDS)))
 victims = Counter(outcome.victim for outcome in outcomes)
+broken = sum(outcome.signal == BREAK.name for outcome in outcomes)
 failed, each = sum(bool(outcome.problems) for outcome in outcomes), ROUNDS // len(MOMENTS)
 publish(
     "faults",
     f"Of {ROUNDS:,} rounds, {failed} ended in a hang, an orphan, a half-written file or a failed next start. "
     f"{each} each were aimed at an install, a download and a conversion, and the rest at a start or a server. "
     f"The signal went to the launcher in {victims['launcher']}, to a keeper in {victims['keeper']}, and to the "
-    f"engine or the step's process in {victims['engine']}.",
+    f"engine or the step's process in {victims['engine']}. In {broken} of those, it left an engine alive that "
+    f"answered only errors, or else ended the step. In {TIMED_ROUNDS} more rounds, such an engine was unready "
+    f"{statistics.median(unready):.1f} s after a client's first error (at most {max(unready):.1f} s).",
 )

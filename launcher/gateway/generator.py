@@ -124,7 +124,7 @@ class Generator:
                 raise
         if self.upstream.weights.first_changed():
             raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
-        self.client.traffic.note_success()
+        self.client.traffic.note_success(run.arrived)
 
     async def _probe_pooling(self) -> None:
         limit = Limit.of(self.upstream, None)

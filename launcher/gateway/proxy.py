@@ -139,7 +139,7 @@ class EngineProxy:
     async def open(self, upstream: Upstream, plan: Mapping[str, Any], most_connections: int) -> None:
         if self._failure:
             self.metrics.restarts.inc()
-        self.traffic.note_success()  # The sanity check has just passed.
+        self.traffic.note_success(time.monotonic())  # The sanity check has just passed.
         client = EngineClient(upstream, self.traffic, most_connections)
         self._generator = Generator(self.name, client, plan, self.apis, self.metrics)
         self.plan, self.upstream, self.task, self._failure = plan, upstream, upstream.task, None

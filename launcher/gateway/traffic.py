@@ -20,6 +20,7 @@ class Traffic:
     progress_time: float = 0  # when it last finished a reply, or went on with a stream
     _failures: int = 0  # replies with a 5xx, since the last that succeeded
     _refusals: int = 0  # with a 4xx, likewise
+    _error_time: float = 0
     _recent: deque[bytes] = field(default_factory=deque)
     _recent_bytes: int = 0
 
@@ -42,11 +43,14 @@ class Traffic:
     def note_progress(self) -> None:
         self.progress_time = time.monotonic()
 
-    def note_success(self) -> None:
-        self._failures = self._refusals = 0
+    def note_success(self, asked_at: float) -> None:
+        """A reply that began before the last error does not show that the engine still takes requests."""
+        if asked_at > self._error_time:
+            self._failures = self._refusals = 0
         self.note_progress()
 
     def note_error(self, status: int) -> None:
+        self._error_time = time.monotonic()
         if status >= 500:
             self._failures += 1
         else:

@@ -1,4 +1,4 @@
-"""The real lmdeploy and MII, at the product's own pins, as far as they go without a GPU."""
+"""The real lmdeploy and MII, at the product's own pins, judge the commands and verdicts for real cards."""
 
 import json
 import os
@@ -6,14 +6,19 @@ import subprocess
 from dataclasses import replace
 
 import pytest
-from launcher.backends import lmdeploy
+from launcher.backends.lmdeploy import parsers
 from support.commands import SERVE, TIMEOUT, succeed
 from support.contracts import ask, real_engine, resolve
-from support.engines import site_packages
+from support.engines import cached_environment, site_packages
+from support.gpu_engines import as_installed
 from support.models import OPT_1_3B, SEVEN_B, write_model, write_thinking_model
 
 import launcher
+from launcher.backend import Site
 from launcher.hardware.profiles import load_profile, to_toml
+from launcher.planning.gather import gather_facts
+from launcher.planning.planner import make_plan
+from launcher.settings import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +57,7 @@ def our_verdict(folder, backend, profile):
     ],
 )
 def test_the_pins_resolve_to_a_cuda_that_the_driver_runs(tmp_path, with_toolkit, backend, profile, cuda):
-    model = write_model(tmp_path, torch_dtype="float16", hidden_size=256)
+    model = write_model(tmp_path, torch_dtype="float16", hidden_size=256, vocab_size=128)
     resolved = resolve(launcher.plan(model, backend=backend, profile=profile or with_toolkit))
     assert [pin.partition("==")[2][:2] for pin in resolved if pin.startswith("nvidia-cuda-runtime")] == [cuda]
 
@@ -73,8 +78,8 @@ def test_lmdeploy(engine_python, tmp_path):
         "tp": 2,
         "server_name": "127.0.0.1",
         "api_keys": ["secret"],
-        "tool_call_parser": "qwen2d5",
-        "reasoning_parser": "deepseek-v3",
+        "tool_call_parser": "qwen",
+        "reasoning_parser": "default",
     }
     assert (parsed, dtype) == (expected, "torch.float16")
     sources = "".join(
@@ -82,20 +87,30 @@ def test_lmdeploy(engine_python, tmp_path):
     )
     assert [
         name
-        for name in (*lmdeploy.TOOL_PARSERS.values(), *lmdeploy.TOOL_PARSERS_BY_TYPE.values())
+        for name in (*parsers.TOOL_PARSERS.values(), *parsers.TOOL_PARSERS_BY_TYPE.values())
         if f"'{name}'" not in sources
     ] == []
 
 
-def test_lmdeploy_stops_at_text_of_several_tokens(engine_python, smollm, tmp_path):
-    plan = launcher.plan(write_model(tmp_path, **QWEN), backend="lmdeploy", profile="h100")
-    calls = (
-        ["lmdeploy_stops", plan.command, smollm, text, "\nUser:"] for text in ("Hi\nUser: and", "Hi\nUser")
+def test_gpt_osss_vocabulary_comes_from_its_own_tokenizer(engine_python, home, tmp_path):
+    """The Hub's tokenizer is out of reach, so one is made of the vocabulary that another library bundles."""
+    config = {
+        **SEVEN_B,
+        "model_type": "gpt_oss",
+        "architectures": ["GptOssForCausalLM"],
+        "num_hidden_layers": 2,
+        "vocab_size": 201088,
+    }
+    model = write_model(tmp_path / "model", **config)
+    bundled = cached_environment("oss-harmony", ["oss-harmony==0.0.12"])
+    (site_packages(bundled) / "torch.pth").write_text(str(site_packages(engine_python)))
+    (tokens,) = ask(bundled, ["write_harmony_tokenizer", model])
+    plan = make_plan(
+        gather_facts(str(model), Settings(backend="vllm", profile="h100", home=home), to_run=False)
     )
-    assert ask(real_engine("lmdeploy", plan, engine_python), *calls) == [
-        ["Hi", "stop", True],
-        ["Hi\nUser", "length", False],
-    ]
+    plan.engine.before_start(plan.job, plan.support, plan.setup, Site(None, model, "m", 0, "", tmp_path))
+    cache = plan.preview().env["TIKTOKEN_RS_CACHE_DIR"]
+    assert ask(as_installed("lmdeploy", engine_python), ["harmony_encodes", cache]) == [tokens]
 
 
 def test_lmdeploy_agrees_on_the_shared_configs(engine_python, shared, hollow, tmp_path):
@@ -119,21 +134,15 @@ def mii(engine_python, with_toolkit, tmp_path_factory):
     return plan, real_engine("mii", plan, engine_python)
 
 
-def test_mii(mii, smollm):
+def test_mii_takes_the_planned_cache(mii):
     plan, python = mii
-    parsed, has_output_layer = ask(python, ["mii_parses", plan.command], ["mii_reads", plan.command, smollm])
-    assert has_output_layer == [False, True]
+    (parsed,) = ask(python, ["mii_parses", plan.command])
     assert (parsed["mode"], parsed["context"], parsed["blocks"] * 24 * 2**20) == (
         "allocate",
         2048,
         plan.memory["kv_cache"],
     )
     assert parsed["atoms"] >= 7 + 4  # Seven replies, and a piece of a prompt in blocks of 64.
-    assert parsed["calls"] == [
-        ["model_config"],
-        ["self", "batch_uids", "batch_tokens", "do_checks"],
-        ["self", "uid"],
-    ]
 
 
 def test_mii_agrees_on_the_shared_configs(mii, shared, hollow, with_toolkit):

@@ -10,7 +10,7 @@ from support.commands import run, succeed
 from support.models import EIGHT_B, SEVENTY_B, write_model
 from support.vulkan import WITH_LAVAPIPE, software_gpu
 
-from launcher.backend import GIB, Job, StokerError, conda
+from launcher.backend import GIB, EngineArguments, Job, StokerError, conda
 from launcher.hardware.profiles import load_profile
 from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
@@ -39,6 +39,9 @@ def plan(model, profile, environments=(), flags=None, **changes):
     [
         ("small", "rtx-3090", {}, "conda-forge's llama.cpp for CUDA"),
         ("small", "rtx-5090", {}, "conda-forge's llama.cpp for CUDA"),
+        ("small", "gtx-1080", {}, "conda-forge's llama.cpp for CUDA"),
+        ("small", "h100", {}, "conda-forge's llama.cpp for CUDA"),
+        ("small", "dgx-spark", {}, "conda-forge's llama.cpp for CUDA"),
         ("small", "rx-7900xtx", {}, "conda-forge's llama.cpp for Vulkan"),
         ("small", "arc-b580", {}, "conda-forge's llama.cpp for Vulkan"),
         ("small", "apple-m2-16gb", {}, "conda-forge's llama.cpp for Metal"),
@@ -48,10 +51,10 @@ def plan(model, profile, environments=(), flags=None, **changes):
         ("70B", "rtx-3090", {"cuda_toolkit": (12, 6)}, "for CUDA 12.6 ("),
         ("70B", "rtx-3090", {"cuda_toolkit": (12, 6), "compiler": False}, f"for CUDA 13.0 {FETCHED}"),
         ("small", "rtx-3060-laptop", {}, f"for CUDA 12.4 {FETCHED}"),
-        ("small", "gtx-1080", {"cuda_toolkit": (13, 0)}, f"for CUDA 12.9 {FETCHED}"),
-        ("small", "t4", {"driver_cuda": (12, 7)}, f"for CUDA 12.6 {FETCHED}"),
-        ("small", "b200", {"driver_cuda": (12, 8), "cuda_toolkit": (12, 4)}, f"for CUDA 12.8 {FETCHED}"),
-        ("small", "dgx-spark", {"cuda_toolkit": ()}, f"for CUDA 13.0 {FETCHED}"),
+        ("new", "gtx-1080", {"cuda_toolkit": (13, 0)}, f"for CUDA 12.9 {FETCHED}"),
+        ("new", "t4", {"driver_cuda": (12, 7)}, f"for CUDA 12.6 {FETCHED}"),
+        ("new", "b200", {"driver_cuda": (12, 8), "cuda_toolkit": (12, 4)}, f"for CUDA 12.8 {FETCHED}"),
+        ("new", "dgx-spark", {"cuda_toolkit": ()}, f"for CUDA 13.0 {FETCHED}"),
         ("small", "jetson-orin-8gb", {}, "for CUDA 12.6 ("),
         ("small", "cpu-16gb", {"compiler": False}, f"for this CPU {FETCHED}"),
     ],
@@ -120,6 +123,30 @@ def test_vulkans_own_numbers_are_found_for_the_planned_cards(tmp_path):
     assert binary.device_ids(server, second, replace(machine, accelerators=second)) == ("Vulkan3",)
 
 
+def test_a_build_with_cuda_and_vulkan_gets_only_the_planned_cards(models, tmp_path):
+    card = "NVIDIA GeForce RTX 3090 (24576 MiB, 24000 MiB free)"
+    devices = [f"  {api}{number}: {card}" for api in ("CUDA", "Vulkan") for number in (0, 1)]
+    own = binary.examine(listing(tmp_path, *devices), load_profile("rtx-3090:2"))
+    for installed in ((own,), ()):
+        for chosen, ids in (((1,), "CUDA0"), ((0, 1), "CUDA0,CUDA1")):
+            launch = plan(models["8B"], "rtx-3090:2", installed, {"devices": chosen}).preview()
+            assert (EngineArguments(launch.command).text("--device"), launch.env["GGML_DISABLE_VULKAN"]) == (
+                ids,
+                "1",
+            )
+    assert "GGML_DISABLE_VULKAN" not in plan(models["8B"], "rx-7900xtx").preview().env
+
+
+def test_an_instinct_card_needs_the_users_hip_build(models, tmp_path):
+    with pytest.raises(StokerError, match="HIP build on PATH") as refusal:
+        plan(models["small"], "mi300x", flags={"strict": True})
+    assert "GGML_HIP" in refusal.value.fix
+    own = binary.examine(
+        listing(tmp_path, "  ROCm0: AMD Instinct MI300X (196592 MiB, 1 MiB free)"), load_profile("mi300x")
+    )
+    assert "ROCm0" in plan(models["small"], "mi300x", (own,)).preview().command
+
+
 def test_without_a_vulkan_driver_the_plan_says_so_and_takes_the_cpu(models):
     made = plan(models["small"], "arc-b580", vulkan_driver=False)
     assert (made.setup.device.kind, "mesa-vulkan-drivers" in made.changes[0].why) == ("cpu", True)
@@ -132,8 +159,9 @@ def retried(model, profile, cause):
     return first, make_plan(changed)
 
 
-def test_a_model_that_the_ready_build_cannot_load_gets_a_build_from_source(models):
-    first, second = retried(models["8B"], "arc-b580", "architecture-unsupported")
+@pytest.mark.parametrize("cause", ["architecture-unsupported", "engine-failed", "dependency-conflict"])
+def test_a_ready_build_that_does_not_start_gives_way_to_the_source(models, cause):
+    first, second = retried(models["8B"], "arc-b580", cause)
     assert (first.needs_source_build, second.needs_source_build) == (False, True)
     assert (first.setup.speculation.methods, second.setup.speculation.methods) == ((), ("ngram",))
     assert second.describe() == first.describe()

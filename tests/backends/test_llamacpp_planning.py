@@ -117,7 +117,7 @@ def test_more_never_takes_less_memory(models, profile):
 
 
 def test_each_build_gets_a_large_cache_only_if_it_can_limit_a_request(models, tmp_path):
-    assert values(plan(models["8B"], "--context 4096"), "--kv-unified-per-slot") == ["4096"]
+    assert values(plan(models["8B"], "--context 4096 --from-source"), "--kv-unified-per-slot") == ["4096"]
     ready = plan(models["8B"], "--context 4096", "rtx-3090")
     assert values(ready, "--override-kv") == ["llama.context_length=int:4096"]
     assert ready["cache_tokens"] > 4096

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 QWEN = {**SEVEN_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 2}
 VISION = {**QWEN, "architectures": ["LlavaForConditionalGeneration"], "vision_config": {"hidden_size": 64}}
+MIXTRAL = {**QWEN, "model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
 HEADED = "Qwen3_5ForCausalLM"
 SETUPS = {
     "one request": {"profile": "h100", "context": 8192, "concurrency": 1},
@@ -51,6 +52,7 @@ def commands_to_parse(release, folder):
         plan(release, text, {"wsl": True}, profile="rtx-4090", cache_bits=8),
         plan(release, text, profile="b200"),
         plan(release, write_model(folder / "vision", **VISION), profile="rtx-5090"),
+        plan(release, write_model(folder / "experts", **MIXTRAL), profile="b200"),
     ]
 
 

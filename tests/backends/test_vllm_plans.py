@@ -34,6 +34,10 @@ LLAMA = family("llama", "LlamaForCausalLM")
 MIXTRAL = family("mixtral", "MixtralForCausalLM", num_local_experts=8)
 DEEPSEEK = family("deepseek_v3", "DeepseekV3ForCausalLM", kv_lora_rank=512, qk_rope_head_dim=64)
 GEMMA = family("gemma3_text", "Gemma3ForCausalLM", head_dim=256)
+GEMMA_WITH_IMAGES = family(
+    "gemma3", "Gemma3ForConditionalGeneration", text_config=GEMMA, vision_config={"hidden_size": 64}
+)
+GPT_OSS = family("gpt_oss", "GptOssForCausalLM", num_local_experts=8)
 BLOOM = family("bloom", "BloomForCausalLM")
 CPU_BUILD = Environment(Path("/env/bin/python"), {"vllm": "0.32.0+cpu", "torch": "2.13.0+cpu"})
 
@@ -93,6 +97,13 @@ def test_an_older_cpu_build_is_told_its_cache_in_a_variable(plan):
     [
         (LLAMA, "t4", (13, 0), "vllm", "TRITON_ATTN"),
         (LLAMA, "rtx-4090", (13, 0), "vllm", None),
+        (GEMMA, "rtx-3090", (13, 0), "vllm", None),
+        (GEMMA_WITH_IMAGES, "rtx-3090", (13, 0), "vllm", "TRITON_ATTN"),
+        (GEMMA_WITH_IMAGES, "a100-80gb", (12, 8), "vllm-cu12", "TRITON_ATTN"),
+        (GEMMA_WITH_IMAGES, "rtx-5090", (13, 2), "vllm", "TRITON_ATTN"),
+        (GEMMA_WITH_IMAGES, "h100", (13, 0), "vllm", None),
+        (GPT_OSS, "rtx-5090", (13, 2), "vllm", "TRITON_ATTN"),
+        ({**LLAMA, "head_dim": 320}, "l4", (13, 0), "vllm", "TRITON_ATTN"),
         (LLAMA, "h100", (12, 4), "vllm-cu12", None),
         (BLOOM, "h100", (13, 0), "vllm", "TRITON_ATTN"),
         (BLOOM, "h100", (13, 2), "vllm", None),
@@ -138,6 +149,27 @@ def test_an_older_driver_changes_the_vision_encoder_too_and_the_plan_says_so(pla
     old, new = (plan(vision, "rtx-5090", machine={"driver_cuda": cuda}) for cuda in ((13, 0), (13, 2)))
     assert [flag(made, "--mm-encoder-attn-backend") for made in (old, new)] == ["TORCH_SDPA", None]
     assert ["CUDA 13.2" in str(list(map(str, made.changes))) for made in (old, new)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("config", "profile", "options", "kernels"),
+    [
+        (MIXTRAL, "dgx-spark", {}, "triton"),
+        (MIXTRAL, "b200", {"quantize": "8bit"}, "triton"),
+        (quantised(MIXTRAL, "fp8", bits=8), "rtx-5090", {}, "triton"),
+        (quantised(GPT_OSS, "mxfp4"), "b200", {}, "marlin"),
+        (quantised(MIXTRAL, "awq"), "b200", {}, None),
+        (MIXTRAL, "b200", {"engine_args": ("--moe-backend", "flashinfer_trtllm")}, "flashinfer_trtllm"),
+        (MIXTRAL, "h100", {}, None),
+        (LLAMA, "b200", {}, None),
+    ],
+)
+def test_experts_on_blackwell_get_kernels_that_need_no_toolkit(plan, config, profile, options, kernels):
+    made = plan(config, profile, machine={"driver_cuda": (13, 2)}, **options)
+    assert (flag(made, "--moe-backend"), made.preview().command.count("--moe-backend")) == (
+        kernels,
+        bool(kernels),
+    )
 
 
 def test_the_users_own_attention_is_the_only_one(plan):

@@ -179,6 +179,18 @@ def test_a_folder_is_read_by_kustomize_and_replaced_by_the_next_run(cluster, tin
     assert (refused["error"]["cause"], {path.stem for path in out.iterdir()}) == ("output-exists", names)
 
 
+def test_out_never_replaces_a_manifest_that_was_edited(tiny, tmp_path):
+    def write():
+        return in_process("k8s", tiny, "--profile", "l4", "--image", IMAGE, "--out", tmp_path)
+
+    write()
+    service = tmp_path / "service.yaml"
+    service.write_bytes(service.read_bytes().replace(b"\n", b"\r\n"))
+    assert write()["ok"]
+    service.write_text(edited := service.read_text().replace("8000", "80"))
+    assert ("service.yaml" in write()["error"]["message"], service.read_text()) == (True, edited)
+
+
 def test_several_models_share_a_pod_whose_files_give_the_same_plans(seven, tiny, tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }} $(HOME)\n")
     made = succeed("k8s", seven, tiny, "--profile", "l4:4", "--image", IMAGE, "--chat-template", template)

@@ -11,6 +11,7 @@ import pytest
 
 from launcher.errors import StokerError
 from launcher.hardware import amd, ascend, detect, host, intel, nvidia
+from launcher.hardware.bandwidth import bandwidth
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile, to_toml
 from launcher.planning.candidate import usable_devices
@@ -199,6 +200,48 @@ def test_amds_integrated_gpus(tmp_path, target, simds, carved_out, expected):
         BARE, tree(tmp_path, {"sys/class/kfd/kfd/topology/nodes/1/properties": node, **files})
     )
     assert [(device.memory_total, device.integrated) for device in machine.accelerators] == expected
+
+
+@pytest.mark.parametrize(
+    ("chip", "revision", "target", "name", "gigabytes"),
+    [
+        ("0x744c", "0xc8", 110000, "AMD Radeon RX 7900 XTX", 960),
+        ("0x744c", "0xcc", 110000, "AMD Radeon RX 7900 XT", 800),
+        ("0x1586", "0xc1", 110501, "AMD Radeon 8060S", 256),
+        ("0x731f", "0xc5", 100100, "AMD Radeon RX 5700 XT", 448),
+        ("0x7fff", "0x00", 120001, "AMD gfx1201", 0),
+    ],
+)
+def test_a_radeon_is_named_by_its_pci_id(tmp_path, chip, revision, target, name, gigabytes):
+    node = f"gfx_target_version {target}\nsimd_count 80\ndrm_render_minor 128"
+    files = {"device": chip, "revision": revision, "mem_info_vram_total": 16 * GIB}
+    tree(tmp_path / "sys/class/drm/renderD128/device", files)
+    tree(tmp_path, {"usr/share/libdrm/amdgpu.ids": "731F,\tC5,\tAMD Radeon RX 5700 XT\n", "dev/kfd": ""})
+    (device,) = amd.detect(
+        BARE, tree(tmp_path, {"sys/class/kfd/kfd/topology/nodes/1/properties": node})
+    ).accelerators
+    assert (device.name, bandwidth(BARE, device) or 0) == (name, gigabytes * 10**9)
+
+
+@pytest.mark.parametrize(("wired_limit", "for_the_gpu"), [(0, 16 * GIB * 2 // 3), (14336, 12 * GIB)])
+def test_a_macs_gpu_has_what_is_neither_wired_nor_compressed(tmp_path, monkeypatch, wired_limit, for_the_gpu):
+    pages = {"free": 1, "active": 7, "inactive": 4, "wired down": 3, "occupied by compressor": 1}
+    lines = "".join(f"Pages {kind}:      {gibibytes * 65536}.\n" for kind, gibibytes in pages.items())
+    outputs = {
+        "vm_stat": f"Mach Virtual Memory Statistics: (page size of 16384 bytes)\n{lines}",
+        "sysctl": wired_limit,
+    }
+    for program, output in outputs.items():
+        tree(tmp_path, {program: f"#!/bin/sh\necho '{output}'"})
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(host.sys, "platform", "darwin")
+    monkeypatch.setattr(
+        host.psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GIB, available=5 * GIB)
+    )
+    mac = Machine(*host.memory(tmp_path), os="macos", arch="arm64")
+    (gpu,) = detect.detect_accelerators(mac, tmp_path).accelerators
+    assert (mac.memory_free, gpu.memory_free) == (12 * GIB, for_the_gpu)
 
 
 def test_intel(tmp_path):

@@ -221,9 +221,10 @@ def test_a_lesson_is_for_one_model_engine_and_machine(facts, tmp_path):
 
 
 def test_a_limit_ends_when_much_more_memory_is_free(facts):
-    device = facts(EIGHT_B, "h100").machine.accelerators[0]
-    assert Lesson(most_memory=GIB, free_then=device.memory_free).on(device).most_memory == GIB
-    assert Lesson(most_memory=GIB, free_then=device.memory_free // 2).on(device).most_memory == 0
+    machine = facts(EIGHT_B, "h100").machine
+    device = machine.accelerators[0]
+    assert Lesson(most_memory=GIB, free_then=device.memory_free).on(device, machine).most_memory == GIB
+    assert Lesson(most_memory=GIB, free_then=device.memory_free // 2).on(device, machine).most_memory == 0
 
 
 def test_the_speed_follows_bandwidth_and_bits(plan):

@@ -166,7 +166,7 @@ def report(shared, tmp_path):
 @pytest.mark.parametrize(
     ("case", "device", "build"),
     [
-        ("ollama-1060-ptx", "cuda", "built for CUDA 12.6"),
+        ("ollama-1060-ptx", "cuda", "conda-forge's llama.cpp for CUDA"),
         ("llamacpp-arc-sycl-kernel", "vulkan", "Vulkan"),
         ("llamacpp-gfx1032", "rocm", "Vulkan"),
         ("jetson-nvml-assert", "cuda", "built for CUDA 12.6 ("),

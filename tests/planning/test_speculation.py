@@ -67,7 +67,7 @@ def values(made, flag):
     ],
 )
 def test_what_llamacpp_guesses(plan, line, methods, types):
-    made = plan(f"--backend llamacpp {line}")
+    made = plan(f"--backend llamacpp --from-source {line}")
     assert (made["speculation"]["methods"], values(made, "--spec-type")) == (methods, types)
 
 

@@ -1,12 +1,13 @@
 """The prepared copy, for repairs that need no torch."""
 
 import json
+import os
 import shutil
 import struct
 from pathlib import Path
 
 import pytest
-from support.commands import run, scripted, succeed
+from support.commands import in_process, run, scripted, succeed
 from support.models import SEVENTY_B, fingerprint, write_model, write_safetensors
 
 from launcher.errors import StokerError
@@ -123,6 +124,35 @@ def test_out_is_self_contained_and_never_replaces_a_strangers_files(home, tmp_pa
         ["out"],
         "mine",
     )
+
+
+def edit_in_place(path):
+    """With the same size and date, as `cp -p` of other weights can leave it."""
+    before, content = path.stat(), path.read_bytes()
+    path.write_bytes(content[:-1] + b"!")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.parametrize("again", [(), ("--dtype", "float32")])
+def test_out_never_replaces_a_file_that_was_changed(home, tmp_path, again, has_checksums):
+    source, out = write_model(tmp_path / "model", torch_dtype="bfloat16"), tmp_path / "out"
+    assert in_process("prepare", source, *ON_A_T4, "--out", out)["ok"]
+    if not has_checksums:  # as the first release wrote it
+        manifest = json.loads((out / "stoker-manifest.json").read_text())
+        del manifest["crc32"]
+        (out / "stoker-manifest.json").write_text(json.dumps(manifest))
+    assert in_process("prepare", source, *ON_A_T4, "--out", out)["ok"]
+    (out / "config.json").write_text("{}")
+    edit_in_place(out / "model.safetensors")
+    before = fingerprint(out)
+    error = in_process("prepare", source, *ON_A_T4, *again, "--out", out)["error"]
+    assert (error["cause"], fingerprint(out)) == ("output-exists", before)
+    assert error["message"].endswith("config.json, model.safetensors.")
+    for name in ("config.json", "model.safetensors"):
+        (out / name).unlink()
+    assert in_process("prepare", source, *ON_A_T4, *again, "--out", out)["ok"]
+    assert (out / "model.safetensors").exists()
 
 
 @pytest.mark.slow

@@ -60,7 +60,8 @@ def test_the_remedy_is_tried_once_and_then_the_next_engine(attempts, cause, seco
 )
 def test_an_engines_own_failure_tries_each_engine_once(attempts, cause, phase):
     engines = [engine for engine, *_ in attempts(cause, phase)]
-    assert engines == ["vllm", "lmdeploy", "tgi", "llamacpp", "transformers"]
+    builds = ["llamacpp"] * (2 if phase == "start" else 1)  # conda-forge's, and then ours
+    assert engines == ["vllm", "lmdeploy", "tgi", *builds, "transformers"]
 
 
 def test_no_failure_of_a_download_changes_the_engine(attempts):

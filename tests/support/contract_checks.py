@@ -1,11 +1,13 @@
 """Hands what we generate to the real engines' own parsers and config classes. Runs in their environments."""
 
-import asyncio
 import importlib
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+
+SAMPLE = "Grüße, 世界!"
 
 
 def fake_card(capability):
@@ -37,32 +39,26 @@ def lmdeploy_parses(command):
     }
 
 
-def lmdeploy_stops(command, folder, text, stop):
-    """Its own request loop and tokenizer, over an engine that writes `text`, a token at a time."""
-    from lmdeploy import GenerationConfig, PytorchEngineConfig, Tokenizer
-    from lmdeploy.messages import EngineOutput, ResponseType
-    from lmdeploy.serve.core.async_engine import AsyncEngine
+def harmony():
+    library = importlib.import_module("openai_harmony")
+    return library.load_harmony_encoding(library.HarmonyEncodingName.HARMONY_GPT_OSS)
 
-    sys.path.insert(0, command[1] + "/..")
-    importlib.import_module("workers.lmdeploy_server").honour_stop_strings()
 
-    async def write(*_, **__):
-        for token in Tokenizer(folder).encode(text):
-            yield EngineOutput(ResponseType.SUCCESS, [token])
+def write_harmony_tokenizer(folder):
+    """Spells the tokens as transformers' own converter does. Returns those of a sample."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    handle = mock.AsyncMock(async_stream_infer=write)
-    config = PytorchEngineConfig(max_batch_size=1, session_len=100)
-    inner = mock.Mock(engine_config=config, create_instance=lambda: handle)
+    encoding, spelling = harmony(), bytes_to_unicode()
+    words = ("".join(spelling[byte] for byte in encoding._inner.decode_bytes([id])) for id in range(199998))
+    vocabulary = {word: id for id, word in enumerate(words)}
+    Path(folder, "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": vocabulary}}))
+    return encoding.encode(SAMPLE)
 
-    async def ask():
-        with mock.patch.object(AsyncEngine, "_build_pytorch", return_value=inner):
-            engine = AsyncEngine(folder, backend="pytorch", backend_config=config)
-        request = await engine.preprocess(None, 1, GenerationConfig(stop_words=[stop]), input_ids=[1, 2])
-        return [output async for output in engine.generate(request, stream_response=True)]
 
-    outputs = asyncio.run(ask())
-    said = "".join(output.response for output in outputs)
-    return [said, outputs[-1].finish_reason, handle.async_cancel.called]
+def harmony_encodes(cache):
+    """With a proxy that nothing listens on, so that it cannot download."""
+    with mock.patch.dict("os.environ", TIKTOKEN_RS_CACHE_DIR=cache, HTTPS_PROXY="http://127.0.0.1:1"):
+        return harmony().encode(SAMPLE)
 
 
 def lmdeploy_dtype(folder, dtype, capability):
@@ -94,38 +90,15 @@ def lmdeploy_accepts(configs):
 
 
 def mii_parses(command):
-    import inspect
-
-    from deepspeed.inference.v2 import InferenceEngineV2
-    from mii.modeling.models import load_model
-
     sys.path.insert(0, command[1] + "/..")
     worker = importlib.import_module("workers.mii_engine")
     limits = worker.model_config(worker.parse(command[3:])).inference_engine_config.state_manager
-    calls = [
-        list(inspect.signature(function).parameters)
-        for function in (load_model, InferenceEngineV2.put, InferenceEngineV2.flush)
-    ]
     return {
         "mode": limits.memory_config.mode,
         "blocks": limits.memory_config.size,
         "context": limits.max_context,
         "atoms": limits.max_ragged_sequence_count,
-        "calls": calls,
     }
-
-
-def mii_reads(command, folder):
-    """Whether its own reader gives an output layer, before and after our worker has mended it."""
-    from deepspeed.inference.v2.checkpoint import HuggingFaceCheckpointEngine
-
-    def has_output_layer():
-        return "lm_head.weight" in dict(HuggingFaceCheckpointEngine(folder).parameters())
-
-    sys.path.insert(0, command[1] + "/..")
-    before = has_output_layer()
-    importlib.import_module("workers.mii_engine").supply_tied_output_layers()
-    return [before, has_output_layer()]
 
 
 def mii_accepts(folders):

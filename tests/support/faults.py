@@ -1,4 +1,4 @@
-"""One round of the fault test: kill or stop something at a random moment, and see what is left."""
+"""One round of the fault test: kill, stop or break something at a random moment, and see what is left."""
 
 import os
 import random
@@ -18,12 +18,13 @@ from support.hub import FakeHub
 from support.models import with_random_weights, write_model
 from support.packages import wheelhouse
 
+BREAK = signal.SIGUSR1  # The scripted engine then lives on, and answers only errors.
 FAULTS = [
     *(
         ("launcher", number)
         for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGSTOP)
     ),
-    *(("engine", number) for number in (signal.SIGKILL, signal.SIGSTOP)),
+    *(("engine", number) for number in (signal.SIGKILL, signal.SIGSTOP, BREAK)),
     ("keeper", signal.SIGKILL),
 ]
 # Each step before the start: the words that announce it, and about how many seconds it takes.

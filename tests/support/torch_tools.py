@@ -148,6 +148,20 @@ def make_opt(gpt2, folder):
     ).save_pretrained(folder)
 
 
+def like_metas_opt(source, folder):
+    """With the activation and the size of vocabulary that Meta's own have."""
+    vocabulary = 50272
+    shutil.copytree(source, folder)
+    config = json.loads(Path(folder, "config.json").read_text())
+    changes = {"activation_function": "relu", "vocab_size": vocabulary}
+    Path(folder, "config.json").write_text(json.dumps({**config, **changes}))
+    state = torch.load(Path(folder, "pytorch_model.bin"))
+    known = state["lm_head.weight"]
+    padded = torch.cat([known, known.mean(0).expand(vocabulary - len(known), -1)])
+    state["lm_head.weight"] = state["model.decoder.embed_tokens.weight"] = padded
+    torch.save(state, Path(folder, "pytorch_model.bin"))
+
+
 def repeat_key_heads(source, folder):
     """Copies a Llama with one key head for each query head. config.json is written last."""
     source, folder = Path(source), Path(folder)

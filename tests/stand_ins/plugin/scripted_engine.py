@@ -4,14 +4,18 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import file_baton
 
+broken = []  # the status that it answers every request with, once it has one
+signal.signal(signal.SIGUSR1, lambda *_: broken.append(503))
 port, script, starts, dtype, context, name = sys.argv[1:]
 with open(starts, "a+") as record:
     record.seek(0)
@@ -92,6 +96,9 @@ def continuation(prompt):
     return " " + " ".join(words[earlier[0] :][:4]) if earlier else None
 
 
+health_checks, requests = itertools.count(), itertools.count()
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -101,13 +108,15 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.reply({"data": [{"id": name}]})
+        self.reply({"data": [{"id": name}]}, 503 if act == "unhealthy" and next(health_checks) > 0 else 200)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.hangs_up:
             raise ConnectionAbortedError
         self.hangs_up = body.get("hang_up") is True
+        if self.misbehaves(body):
+            return None
         word = detail if act == "say" else "word "
         count, is_chat = min(body.get("max_tokens", 2), 10**6), "chat" in self.path
         if act == "chat":
@@ -154,13 +163,32 @@ class Handler(BaseHTTPRequestHandler):
             self.event("[DONE]")
         return self.wfile.write(b"0\r\n\r\n")
 
+    def misbehaves(self, body):
+        """Does what the request's own fields ask for. True if that was the reply."""
+        if act == "break" and next(requests) == int(detail):
+            broken.append(503)
+        if body.get("echo_prompt") is True:
+            print(body["messages"][-1]["content"])
+        if "raises" in body:  # In hexadecimal, so that these words are in no request.
+            try:
+                raise RuntimeError(bytes.fromhex(body["raises"]).decode())
+            except RuntimeError:
+                traceback.print_exc()
+        if body.get("exit") is True:
+            os._exit(1)
+        if "breaks" in body:
+            broken.append(body["breaks"])
+        if status := body.get("fails") or next(iter(broken), None):
+            self.reply({"error": {"message": "It cannot go on."}}, status)
+        return bool(status)
+
     def event(self, data):
         self.wfile.write(f"{len(data) + 8:x}\r\ndata: {data}\n\n\r\n".encode())
 
-    def reply(self, document):
+    def reply(self, document, status=200):
         data = json.dumps(document)
         self.wfile.write(
-            f"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+            f"HTTP/1.1 {status} -\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
         )
 
 

@@ -1,0 +1,65 @@
+"""Clients' connections: more of them than the server may open, and kept ones on a server that is not ready."""
+
+import http.client
+import json
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+
+import pytest
+from support.commands import QUESTION, eventually, scripted
+
+pytestmark = pytest.mark.slow
+
+
+def with_few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+
+def port_of(server):
+    return int(server.url.rpartition(":")[2])
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\n", b"POST /v1/ch"])
+def test_idle_connections_are_shed_and_the_server_lives(serve, tiny, sent):
+    server = serve(tiny, env=scripted(), preexec_fn=with_few_files)
+    with ThreadPoolExecutor() as pool, ExitStack() as idle:
+        streamed = pool.submit(server.chat, stream=True, pause=0.1, max_tokens=20)
+        eventually(lambda: server.metric("stoker_time_to_first_token_seconds_count"))
+        for _ in range(500):
+            idle.enter_context(socket.create_connection(("127.0.0.1", port_of(server)))).sendall(sent)
+        assert streamed.result().events[-1] == "[DONE]"
+        server.engine.kill()  # A restart needs files too.
+        eventually(lambda: server.metric("stoker_engine_restarts_total") == 1)
+        assert server.answer()
+
+
+def test_more_requests_than_files_are_refused_and_the_rest_are_answered(serve, tiny):
+    server = serve(tiny, env=scripted(), preexec_fn=with_few_files)
+
+    def outcome(_):
+        with suppress(OSError, http.client.HTTPException):
+            reply = server.chat(stream=True, pause=0.2, max_tokens=10)
+            return reply.events[-1] if reply.status == 200 else reply.json["error"]["code"]
+        return "overloaded"
+
+    with ThreadPoolExecutor(200) as pool:
+        assert set(pool.map(outcome, range(200))) == {"[DONE]", "overloaded"}
+    assert (server.answer(max_tokens=1), server.metric("stoker_engine_restarts_total")) == ("word ", 0)
+
+
+def test_a_server_that_is_not_ready_closes_a_kept_connection(serve, tiny):
+    server = serve(tiny, env=scripted("healthy;hang"))
+    with closing(http.client.HTTPConnection("127.0.0.1", port_of(server))) as connection:
+
+        def ask():
+            connection.request("POST", "/v1/chat/completions", json.dumps({"messages": QUESTION}))
+            reply = connection.getresponse()
+            reply.read()
+            return reply.status, reply.will_close
+
+        assert ask() == (200, False)
+        server.engine.kill()
+        eventually(lambda: server.status() == 503)
+        assert ask() == (503, True)
