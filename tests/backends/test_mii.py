@@ -29,7 +29,9 @@ def test_a_pickled_opt_gives_the_text_that_transformers_does(
     for each, prompt, logprobs in zip(expected, PROMPTS, scores, strict=True):
         choice = server.complete(prompt, max_tokens=each["length"], echo=True, logprobs=0)
         assert choice["text"] == prompt + each["text"]
-        assert choice["logprobs"]["token_logprobs"][1 : len(logprobs) + 1] == pytest.approx(logprobs, abs=0.15)
+        assert choice["logprobs"]["token_logprobs"][1 : len(logprobs) + 1] == pytest.approx(
+            logprobs, abs=0.15
+        )
     assert sum(each["length"] for each in expected) > 5
 
 
