@@ -1,5 +1,5 @@
-"""Serves random weights of real shapes on every installed engine, under load, and writes predicted beside
-measured memory and speed. It needs no network."""
+"""Checks the answers of every installed engine on two tiny models. Then serves random weights of real shapes
+under load, and writes predicted beside measured memory and speed. It needs no network."""
 
 import argparse
 import json
@@ -11,10 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import copying
 import report
 import shapes
 from gauge import Gauge, leaving_free
-from load import DEADLINE, run_load
+from load import DEADLINE, check_answers, run_load
 
 import launcher
 from launcher.cli.checkup import engine_states
@@ -24,7 +25,8 @@ from launcher.planning.sample_model import sample_facts
 from launcher.settings import load_settings
 from launcher.units import GIB, parse_version
 
-PASSED_ON = ("context", "concurrency", "quantize", "devices", "engine_python")
+PASSED_ON = ("context", "concurrency", "quantize", "devices", "engine_python", "profile", "force")
+LOG = "hardware-check.log"  # of the rows that failed
 CONTEXT_ON_A_CPU = 2048  # Reading a longer prompt takes it many minutes.
 
 
@@ -48,6 +50,7 @@ class Check:
     def run(self):
         engines, models = list(self._engines()), list(self._models())
         self.write()  # A folder that cannot be written should not cost a whole run.
+        (self._options.out / LOG).unlink(missing_ok=True)
         for name in models if engines else ():
             folder = self._scratch / name
             for engine in engines:
@@ -58,12 +61,19 @@ class Check:
                     evidence = getattr(error, "details", {}).get("evidence", [])
                     self.rows.append({"model": name, "backend": engine, "error": why, "evidence": evidence})
                     _say(f"Failed: {why}", *evidence)
+                    self._keep_logs(f"{name} on {engine}")
+                shutil.rmtree(self._scratch / "home/logs", ignore_errors=True)
                 shutil.rmtree(self._scratch / "home/prepared", ignore_errors=True)
                 self.write()
             shutil.rmtree(folder, ignore_errors=True)
 
     def write(self):
         return report.write(self._options.out, self._facts.machine, self.rows, self._skipped, self._private)
+
+    def _keep_logs(self, what):
+        with open(self._options.out / LOG, "ab") as kept:
+            for log in sorted(self._scratch.glob("home/logs/*")):
+                kept.write(f"==> {what}: {log.name}\n".encode() + log.read_bytes())
 
     def _skip(self, what, why):
         self._skipped.append({"what": what, "why": why})
@@ -84,6 +94,7 @@ class Check:
         if self._options.only:
             yield from self._options.only
             return
+        yield from copying.CONFIGS
         for kind, name in shapes.choose(self._facts.machine, self._free).items():
             if name:
                 yield name
@@ -106,14 +117,23 @@ class Check:
             with Gauge(machine, plan) as gauge, launcher.serve(folder, backend=engine, **flags) as server:
                 # The server's own plan, which differs from the first if a start had to be tried again.
                 gauge.pid, plan = server.engine_pid, server.plan.to_json()
+                right_answers = check_answers(server.url) if folder.name in copying.CONFIGS else None
                 measured, peaks = run_load(server.url, plan), gauge.peaks()
         measured |= {
+            "right_answers": right_answers,
             "memory": max(peaks, default=None),
             "memory_by_device": peaks,
             "memory_from": gauge.method,
         }
         del plan["command"], plan["rejected"]
         return self.rows.append({"model": folder.name, "backend": engine, "plan": plan, "measured": measured})
+
+
+def _share_compiled_kernels(home, own_home):
+    own_home.mkdir()
+    for name in ("builds", "caches"):
+        if (home / name).is_dir():
+            (own_home / name).symlink_to(home / name)
 
 
 def _python_with_transformers(environments):
@@ -129,7 +149,7 @@ def _python_with_transformers(environments):
 
 
 def _make_model(python, folder):
-    _say(f"Making random weights in the shape of {folder.name}")
+    _say(f"Making the weights of {folder.name}")
     command = [
         python,
         Path(__file__).with_name("make_model.py"),
@@ -162,7 +182,8 @@ def _parse():
     add("--only", nargs="+", choices=shapes.CONFIGS, metavar="SHAPE", help="of: %(choices)s")
     add("--leave-free", type=_gibibytes, metavar="GIB", help="hold the rest of the first card's memory")
     for name in PASSED_ON:
-        add(f"--{name.replace('_', '-')}", help="as for serve")
+        action = "store_true" if name == "force" else "store"
+        add(f"--{name.replace('_', '-')}", action=action, default=None, help="as for serve")
     return parser.parse_args()
 
 
@@ -177,6 +198,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="hardware-check-", dir=settings.home) as scratch:
         os.environ["STOKER_CONFIG"] = str(no_settings := Path(scratch, "settings.toml"))
         no_settings.touch()
+        _share_compiled_kernels(settings.home, Path(scratch, "home"))
         check = Check(options, Path(scratch), engines_home)
         check.run()
         print(check.write(), end="")

@@ -28,7 +28,7 @@ class Gauge:
     def __init__(self, machine, plan):
         self.pid = None
         self._machine, self._kind, self._count = machine, plan["device"], plan["devices"]
-        if self._kind in ("cpu", "mps"):
+        if self._kind in ("cpu", "mps") or machine.is_profile:
             self.method, self._read = "resident memory", self._resident
         elif plan["memory"]["shared_with_host"]:
             self.method, self._read = "main memory in use", lambda: {"": -psutil.virtual_memory().available}
@@ -36,10 +36,11 @@ class Gauge:
             self.method, self._read = "the driver", self._on_cards
         else:
             self.method, self._read = None, dict
+        self._uses_nvml = self._kind == "cuda" and not machine.is_profile
         self._done, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self):
-        if self._kind == "cuda":
+        if self._uses_nvml:
             pynvml.nvmlInit()  # While it is open here, opening it for each sample costs nothing.
         self._before = self._read()
         self._most = dict(self._before)
@@ -49,7 +50,7 @@ class Gauge:
     def __exit__(self, *_):
         self._done.set()
         self._thread.join()
-        if self._kind == "cuda":
+        if self._uses_nvml:
             pynvml.nvmlShutdown()
 
     def peaks(self):

@@ -1,4 +1,4 @@
-"""Requests that time a server, and then fill its cache."""
+"""Requests that check a server's answers, time it, and fill its cache."""
 
 import asyncio
 import random
@@ -6,12 +6,26 @@ import statistics
 import time
 
 import aiohttp
+import copying
 
 REPLY_TOKENS = 64
 SHORT_PROMPT = 8
 SPARE_TOKENS = 8  # for what a tokenizer or an engine adds to a prompt
 SLOWEST_STEP_TOKENS = 256  # the fewest tokens of a prompt that an engine reads in one step
+ROUNDS = 2  # The second meets the prefix cache.
 DEADLINE = 3600
+
+
+def check_answers(url):
+    """Returns how many right answers a model that was taught to copy gave. A wrong one raises."""
+    answers = copying.questions()
+    bodies = [{"prompt": prompt, "max_tokens": copying.REPLY_TOKENS, "temperature": 0} for prompt in answers]
+    for _ in range(ROUNDS):
+        replies = asyncio.run(_post_all(f"{url}/v1/completions", bodies))
+        for answer, reply in zip(answers.values(), replies, strict=True):
+            if (text := reply["choices"][0]["text"]) != answer:
+                raise RuntimeError(f"It answered {text!r}, and the right answer is {answer!r}.")
+    return ROUNDS * len(answers)
 
 
 def run_load(url, plan):
@@ -24,7 +38,7 @@ def run_load(url, plan):
         prompts = ["".join(dice.choices("0123456789", k=prompt_tokens)) for _ in range(count)]
         bodies = [{"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0} for prompt in prompts]
         started = time.monotonic()
-        usages = asyncio.run(_post_all(f"{url}/v1/completions", bodies))
+        usages = [reply["usage"] for reply in asyncio.run(_post_all(f"{url}/v1/completions", bodies))]
         read, written = (
             sum(usage[key] for usage in usages) for key in ("prompt_tokens", "completion_tokens")
         )
@@ -53,7 +67,7 @@ async def _post_all(url, bodies):
         async with session.post(url, json=body) as reply:
             if reply.status != 200:
                 raise RuntimeError(f"HTTP {reply.status}: {await reply.text()}")
-            return (await reply.json())["usage"]
+            return await reply.json()
 
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(DEADLINE)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:

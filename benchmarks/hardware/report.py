@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 
 HEAD = ["Model", "Engine", "Weights", "Context", "Clients", "Cache", "MiB, predicted / peak", "Excess"]
-HEAD += ["1 client, predicted / measured", "All clients", "Prompt"]
+HEAD += ["1 client, predicted / measured", "All clients", "Prompt", "Answers"]
 PATH = re.compile(r"(?<![\w/])~?/[^\s'\",;)]*[^\s'\",;).:]")
 
 
@@ -49,9 +49,10 @@ def _markdown(document, machine):
     notes = [f"- {row['model']} on {row['backend']} failed: {row['error']}" for row in rows if "error" in row]
     notes += [f"- Skipped {entry['what']}: {entry['why']}" for entry in document["skipped"]]
     driver = f"; driver {machine.driver}" if machine.driver else ""
-    where = (
-        f"Speeds are tokens a second. Measured on: {machine.describe()}{driver}. Stoker {document['stoker']}."
-    )
+    where = f"Measured on: {machine.describe()}{driver}."
+    if machine.is_profile:
+        where = f"A rehearsal: planned for {machine.describe()}, and not measured there."
+    where = f"Speeds are tokens a second. {where} Stoker {document['stoker']}."
     return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(notes), where])) + "\n"
 
 
@@ -74,4 +75,5 @@ def _cells(row):
         f"{expected} / {measured['speed']:g}",
         f"{measured['speed_of_all']:g}",
         f"{measured['prompt_speed']:.0f}",
+        f"all {measured['right_answers']} right" if measured["right_answers"] else "-",
     ]

@@ -3,7 +3,10 @@
 import runpy
 from pathlib import Path
 
-CONFIGS = runpy.run_path(str(Path(__file__).parents[2] / "tests/support/real_shapes.py"))["REAL_SHAPES"]
+import copying
+
+REAL = runpy.run_path(str(Path(__file__).parents[2] / "tests/support/real_shapes.py"))["REAL_SHAPES"]
+CONFIGS = copying.CONFIGS | REAL
 # Each kind from small to large, with billions of parameters.
 KINDS = {
     "dense": {"SmolLM2-135M": 0.14, "Llama-3.2-1B": 1.24, "Llama-3.1-8B": 8.03},

@@ -1,4 +1,4 @@
-"""scripts/check-hardware, on this machine's CPU."""
+"""scripts/check-hardware and the kit that carries it, on this machine's CPU."""
 
 import json
 import os
@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 from support.commands import ROOT, TIMEOUT, scripted
-from support.engines import WITH_ENGINES
+from support.engines import WITH_ENGINES, cached_environment, layered_environment, site_packages
+from support.gpu_engines import KERNELS, TRITON
 
 from launcher.hardware.profiles import load_profile
 from launcher.units import GIB
@@ -67,6 +68,46 @@ def test_it_measures_each_engine_without_a_network_and_outlives_a_broken_one(
     )
     assert not [folder for folder in (tmp_path, ROOT, *WITH_ENGINES.values()) if str(folder) in text]
     assert not list(home.iterdir())
+
+
+def test_a_wrong_answer_fails_its_row(engine_python, home, tmp_path):
+    arguments = ("--only", "tiny-opt", "--backend", "scripted", "transformers", "--out", tmp_path)
+    result = check(*arguments, env={**scripted(), **WITH_ENGINES})
+    rows = {row["backend"]: row for row in json.loads((tmp_path / "hardware-check.json").read_text())["rows"]}
+    assert (result.returncode, rows["transformers"]["measured"]["right_answers"]) == (1, 16)
+    assert "the right answer is" in rows["scripted"]["error"]
+    assert "==> tiny-opt on scripted" in (tmp_path / "hardware-check.log").read_text()
+
+
+def test_the_kit_serves_on_lmdeploy_and_mii_where_there_is_only_torch_and_no_network(
+    engine_python, tmp_path, without_network
+):
+    version = "{}.{}".format(*sys.version_info)
+    subprocess.run(
+        [ROOT / "scripts/pack-gpu-kit", tmp_path / "kit.tar", "--python-version", version], check=True
+    )
+    (folder := tmp_path / "the GPU's machine").mkdir()
+    subprocess.run(["tar", "--extract", "--file", tmp_path / "kit.tar"], cwd=folder, check=True)
+    layers = map(site_packages, (cached_environment("triton", TRITON), engine_python))
+    python = layered_environment(tmp_path / "machine", *layers, KERNELS)
+    # The kit's environment reads this folder's .pth files, as the machine's own Python does.
+    (site_packages(python) / "on_cpu.pth").write_text("import lmdeploy_on_cpu, mii_on_cpu")
+
+    def run(python):
+        command = [*without_network, folder / "gpu-kit/scripts/run-gpu-kit", "--profile", "a10", "--force"]
+        command += ["--backend", "lmdeploy", "mii", "--only", "tiny-llama", "--concurrency", "2"]
+        env = {**os.environ, "PYTHON": str(python)}
+        return subprocess.run(
+            command, cwd=folder, env=env, capture_output=True, text=True, timeout=3 * TIMEOUT
+        )
+
+    without_torch = run(sys.executable)
+    assert (without_torch.returncode, " torch " in without_torch.stderr) == (2, True)
+    result = run(python)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads((folder / "hardware-check.json").read_text())["rows"]
+    assert {row["backend"]: row["measured"]["right_answers"] for row in rows} == {"lmdeploy": 16, "mii": 16}
+    assert "A rehearsal" in result.stdout
 
 
 @pytest.mark.parametrize(
