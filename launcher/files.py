@@ -8,8 +8,6 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -115,22 +113,3 @@ def folder_size(folder: Path) -> int:
     """Bytes in the folder itself. What its links point at is not counted, nor the holes in a sparse file."""
     files = (os.lstat(Path(root, name)) for root, _, names in os.walk(folder) for name in names)
     return sum(min(file.st_size, 512 * file.st_blocks) for file in files)
-
-
-class WatchedFiles:
-    """Notices when a file is written in place, which changes what a process that has mapped it reads.
-
-    A file that is deleted or replaced by a rename stays whole for that process, and does not count.
-    """
-
-    def __init__(self, paths: Iterable[Path] = ()) -> None:
-        self._before = {path.resolve(): path.stat() for path in paths}
-
-    def first_changed(self) -> Path | None:
-        for path, before in self._before.items():
-            with suppress(OSError):
-                now = path.stat()
-                is_same = (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
-                if now.st_ino == before.st_ino and not is_same:
-                    return path
-        return None

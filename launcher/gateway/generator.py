@@ -116,15 +116,19 @@ class Generator:
     @contextmanager
     def tracking(self, run: Run) -> Iterator[Run]:
         """Count a request while the engine has it, and tell the supervisor how it ended."""
+        traffic = self.client.traffic
         with self.load.track(run):
+            traffic.arrivals.append(run.arrived)
             try:
                 yield run
             except HttpError as error:
-                self.client.traffic.note_error(error.status)
+                traffic.note_error(error.status)
                 raise
+            finally:
+                traffic.arrivals.remove(run.arrived)
         if self.upstream.weights.first_changed():
             raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
-        self.client.traffic.note_success(run.arrived)
+        traffic.note_success(run.arrived)
 
     async def _probe_pooling(self) -> None:
         limit = Limit.of(self.upstream, None)

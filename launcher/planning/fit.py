@@ -27,7 +27,7 @@ SHORTEST_CONTEXT = 2048
 CONTEXT_STEP = 256
 CONTEXTS_IN_A_COPY = 4  # With room for fewer, the devices do better to share one copy.
 NEGLIGIBLE = 128 * MIB
-EARLIER = "an earlier start with more ran out of memory"
+EARLIER = "an earlier start needed more memory than planned"
 
 
 class DoesNotFit(StokerError):

@@ -85,7 +85,7 @@ def as_they_are_now(facts: Facts) -> Facts:
     """For a restart: other programs take memory, and people change the files of a local model."""
     settings = facts.settings
     facts = replace(facts, machine=shares.limited(find_machine(settings), facts.share))
-    if _has_changed(facts.models[0]):
+    if any(_has_changed(model) for model in facts.models):
         facts = replace(facts, models=tuple(inspect_model(facts.models[0].origin.reference, settings)))
     if settings.draft and facts.draft and _has_changed(facts.draft):
         facts = replace(facts, draft=inspect_draft(settings.draft, facts.models[0], settings))

@@ -54,4 +54,6 @@ def _at_the_same_precision(untaught: Plan, facts: Facts) -> Plan:
         free_then=untaught.job.device.memory_free,
     )
     key = (untaught.model.origin.identity, untaught.backend)
-    return ranked_plan(replace(facts, lessons={**facts.lessons, key: reachable}))
+    plan = ranked_plan(replace(facts, lessons={**facts.lessons, key: reachable}))
+    # A start stores its plan's lesson, and these limits are for this plan alone.
+    return replace(plan, lesson=replace(lesson, unpredicted_bytes=0))

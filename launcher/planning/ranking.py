@@ -209,7 +209,7 @@ def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
         yield idle
     if best.lesson.most_memory:
         forget = "`serve cache --clean lessons` forgets that"
-        yield f"An earlier start ran out of memory, so this one takes less. {forget}."
+        yield f"An earlier start needed more memory than planned, so this one takes less. {forget}."
     elif excess := best.lesson.unpredicted_bytes:
         yield f"The last start took {size(excess)} more than estimated, so this plan allows for that."
     longest = best.model.shape.context

@@ -70,7 +70,8 @@ class ModelLife(ABC):
         self._become("ready")
 
     def _liveness(self) -> Liveness:
-        return Liveness(self.proxy.traffic, partial(self.gateway.probe, self.proxy))
+        send_probe = partial(self.gateway.probe, self.proxy)
+        return Liveness(self.proxy.traffic, send_probe, self.workspace.settings.stall_timeout)
 
     def _note_log(self, log: str) -> None:
         self.logs = (*self.logs, log)[-ENGINE_LOGS_KEPT:]

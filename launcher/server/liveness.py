@@ -1,5 +1,6 @@
 """Finds an engine whose process lives, but which answers only errors."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,7 +10,7 @@ from launcher.gateway.traffic import Traffic
 
 PROBE_EVERY = 0.5  # seconds
 FAILED_PROBES = 3
-BUSY = 429
+TOO_MANY_REQUESTS, UNAVAILABLE = 429, 503
 
 
 class Liveness:
@@ -19,8 +20,10 @@ class Liveness:
     A probe that is slow fails nothing. The watchdog judges that, as it does a client's slow request.
     """
 
-    def __init__(self, traffic: Traffic, send_probe: Callable[[], "Future[None]"]) -> None:
-        self._traffic, self._send_probe = traffic, send_probe
+    def __init__(
+        self, traffic: Traffic, send_probe: Callable[[], "Future[None]"], stall_timeout: float
+    ) -> None:
+        self._traffic, self._send_probe, self._stall_timeout = traffic, send_probe, stall_timeout
         self._probe: Future[None] | None = None
         self._probe_time = 0.0
         self._failed_probes = 0
@@ -28,7 +31,8 @@ class Liveness:
     def is_broken(self, says_it_is_healthy: bool) -> bool:
         """Call it often. It never waits."""
         if self._probe and self._probe.done():
-            self._failed_probes = self._failed_probes + 1 if _has_failed(self._probe) else 0
+            has_failed = self._has_failed(self._probe, says_it_is_healthy)
+            self._failed_probes = self._failed_probes + 1 if has_failed else 0
             self._probe = None
         if self._traffic.progress_time > self._probe_time:
             self._failed_probes = 0
@@ -39,7 +43,15 @@ class Liveness:
             self._probe = self._send_probe()
         return self._failed_probes >= FAILED_PROBES
 
+    def _has_failed(self, probe: "Future[None]", says_it_is_healthy: bool) -> bool:
+        error = None if probe.cancelled() else probe.exception()
+        if not isinstance(error, HttpError) or error.status == TOO_MANY_REQUESTS:
+            return False
+        # Some engines answer a full queue with 503, and a reply that is not streamed shows no progress.
+        may_be_full = error.status == UNAVAILABLE and says_it_is_healthy
+        return not (may_be_full and self._may_work_on_an_earlier_request())
 
-def _has_failed(probe: "Future[None]") -> bool:
-    error = None if probe.cancelled() else probe.exception()
-    return isinstance(error, HttpError) and error.status != BUSY
+    def _may_work_on_an_earlier_request(self) -> bool:
+        oldest = min(self._traffic.arrivals.copy(), default=math.inf)
+        silent_seconds = time.monotonic() - max(oldest, self._traffic.progress_time)
+        return oldest < self._probe_time - PROBE_EVERY and silent_seconds < self._stall_timeout

@@ -7,7 +7,7 @@ from launcher.causes import ExitCode
 from launcher.errors import StokerError, during
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
-from launcher.planning.plan import Facts
+from launcher.planning.plan import Facts, Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements, weights
 from launcher.server.engine import Engine
@@ -36,7 +36,12 @@ class Supervisor(ModelLife):
             self._held.enter_context(during("serve"))
             while True:
                 error = self._serve(engine)
-                engine = self._restart(error) if error else self._reload()
+                if error is None:
+                    engine = self._reload()
+                elif error.cause == weights.CAUSE:
+                    engine = self._restart_with_new_weights(error, engine.plan)
+                else:
+                    engine = self._restart(error)
 
     def _serve(self, engine: Engine) -> StokerError | None:
         """Until the engine fails, or is unloaded. Either way it has ended on return."""
@@ -47,11 +52,7 @@ class Supervisor(ModelLife):
             self.gateway.close(self.proxy, error.message)
             measurements.note_failure(error, engine.plan)
         self._running.close()
-        if error and error.cause == weights.CAUSE:
-            self._failures = 0
-            self._become("restarting")
-            weights.await_end_of_writing(engine.plan, self.workspace)
-        elif not error or time.monotonic() - since > STABLE_SECONDS:
+        if not error or time.monotonic() - since > STABLE_SECONDS:
             self._failures = 0
         return error
 
@@ -71,6 +72,15 @@ class Supervisor(ModelLife):
         except StokerError as error:
             self.gateway.close(self.proxy, error.message)
             return self._restart(error)
+
+    def _restart_with_new_weights(self, error: StokerError, plan: Plan) -> Engine:
+        self._failures = 0
+        self._become("restarting")
+        self._starter.warn(error, "Restarting it with the new weights.")
+        try:
+            return weights.start_when_written(plan, self._starter.restart, self.workspace)
+        except StokerError as again:
+            return self._restart(again)
 
     def _restart(self, error: StokerError) -> Engine:
         while True:

@@ -1,16 +1,22 @@
 """Weights that are overwritten while they are served. Engines map them, and would then write nonsense."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from launcher.errors import StokerError
-from launcher.files import WatchedFiles
 from launcher.planning.plan import Plan
+from launcher.process.watched_files import WatchedFiles
 from launcher.provisioning import store
 from launcher.workspace import Workspace
 
 CAUSE = "weights-changed"
 QUIET_SECONDS = 2  # without a write, after which a copy is taken to have ended
+HALF_WRITTEN = ("weights-corrupt", "weights-missing")
+
+T = TypeVar("T")
+Stamps = dict[Path, int]  # when each file last changed
 
 
 def watch_weights(plan: Plan) -> WatchedFiles:
@@ -21,19 +27,36 @@ def overwritten(path: Path) -> StokerError:
     return StokerError(CAUSE, f"{path} was overwritten while it was served.")
 
 
-def await_end_of_writing(plan: Plan, workspace: Workspace) -> None:
-    """A copy of many gigabytes takes minutes, and a start meanwhile would find the files damaged."""
-    with workspace.reporter.stage("wait", "Waiting until the weights are written") as stage:
+def start_when_written(plan: Plan, start: Callable[[], T], workspace: Workspace) -> T:
+    """A large copy takes minutes, and may pause. So a start that finds half a file waits for more."""
+    deadline = time.monotonic() + workspace.settings.start_timeout
+    half_written = None
+    while True:
+        stamps = _await_end_of_writing(plan, workspace, deadline, half_written)
+        try:
+            return start()
+        except StokerError as error:
+            if error.cause not in HALF_WRITTEN or time.monotonic() > deadline:
+                raise
+            workspace.reporter.warn(error.message)
+            half_written = stamps
+
+
+def _await_end_of_writing(
+    plan: Plan, workspace: Workspace, deadline: float, half_written: Stamps | None
+) -> Stamps:
+    with workspace.reporter.stage("wait", "Waiting until the weights are written"):
         last_change, seen = time.monotonic(), _stamps(plan)
-        while time.monotonic() - last_change < QUIET_SECONDS:
-            if stage.elapsed > workspace.settings.start_timeout:
-                return
+        while time.monotonic() < deadline:
+            if seen != half_written and time.monotonic() - last_change > QUIET_SECONDS:
+                break
             workspace.pause(0.25)
             if (now := _stamps(plan)) != seen:
                 last_change, seen = time.monotonic(), now
+    return seen
 
 
-def _stamps(plan: Plan) -> dict[Path, int]:
+def _stamps(plan: Plan) -> Stamps:
     stamps = {}
     for part in plan.parts:
         for path in _weight_files(part):

@@ -5,7 +5,7 @@ import json
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import pytest
 from support.commands import QUESTION, eventually, scripted
@@ -35,18 +35,20 @@ def test_idle_connections_are_shed_and_the_server_lives(serve, tiny, sent):
         assert server.answer()
 
 
-def test_more_requests_than_files_are_refused_and_the_rest_are_answered(serve, tiny):
+def test_a_server_whose_connections_are_all_busy_refuses_with_503_and_is_alive(serve, tiny):
     server = serve(tiny, env=scripted(), preexec_fn=with_few_files)
-
-    def outcome(_):
-        with suppress(OSError, http.client.HTTPException):
-            reply = server.chat(stream=True, pause=0.2, max_tokens=10)
-            return reply.events[-1] if reply.status == 200 else reply.json["error"]["code"]
-        return "overloaded"
-
-    with ThreadPoolExecutor(200) as pool:
-        assert set(pool.map(outcome, range(200))) == {"[DONE]", "overloaded"}
-    assert (server.answer(max_tokens=1), server.metric("stoker_engine_restarts_total")) == ("word ", 0)
+    body = json.dumps({"messages": QUESTION, "stream": True, "pause": 1.0, "max_tokens": 600})
+    with ExitStack() as busy:
+        for _ in range(64):
+            connection = busy.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port_of(server))))
+            connection.request("POST", "/v1/chat/completions", body)
+            assert busy.enter_context(connection.getresponse()).status == 200
+        with ThreadPoolExecutor(20) as pool:
+            refused = list(pool.map(lambda _: server.chat(), range(100)))
+        assert {(reply.status, reply.json["error"]["code"]) for reply in refused} == {(503, "overloaded")}
+        assert (server.status("/livez"), server.status()) == (200, 503)
+    eventually(lambda: server.chat().status == 200)
+    assert server.metric("stoker_engine_restarts_total") == 0
 
 
 def test_a_server_that_is_not_ready_closes_a_kept_connection(serve, tiny):

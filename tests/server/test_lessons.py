@@ -2,6 +2,7 @@
 
 import resource
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support.commands import scripted, succeed
@@ -33,6 +34,20 @@ def test_a_lesson_costs_context_and_never_bits(home, tmp_path, backend):
     later = make_plan(facts_for(model, home, "rtx-3090", backend=backend))
     assert (later.bits, later.setup.cache_bits) == (16, 16)
     assert backend is None or later.setup.context == 2048
+
+
+def test_one_high_measurement_costs_context_only_until_the_next(home, tmp_path, monkeypatch):
+    model = write_model(tmp_path / "model", **EIGHT_B | {"num_hidden_layers": 42})
+
+    def start(excess):
+        plan = make_plan(facts_for(model, home, "rtx-3090", backend="vllm"))
+        monkeypatch.setattr(measurements, "_measure", lambda *_: plan.memory.total + excess)
+        measurements.note_start(SimpleNamespace(plan=plan), is_alone=True)
+        return plan.bits, plan.setup.context
+
+    first, second, third = start(4 * GIB), start(-GIB), start(-GIB)
+    assert (second, third) == ((16, 2048), first)
+    assert first > second
 
 
 def test_a_lesson_never_chooses_a_smaller_file(home, tmp_path):

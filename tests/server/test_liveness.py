@@ -3,13 +3,16 @@
 import os
 import shutil
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.commands import STAND_INS, eventually, request, run, scripted
 from support.engines import WITH_ENGINES
 from support.models import with_random_weights, write_model
 
+from launcher.process.watched_files import WatchedFiles
 from launcher.server.site import free_port
 
 pytestmark = pytest.mark.slow
@@ -53,6 +56,17 @@ def test_an_engine_that_still_streams_is_left_alone_until_it_ends(serve, tiny):
     eventually(lambda: restarts(server) == 1, SOON)
 
 
+@pytest.mark.parametrize(("seconds", "flags", "status"), [(5, (), 200), (600, ("--stall-timeout", 3), 503)])
+def test_a_full_engine_that_answers_503_may_finish_its_reply_until_it_stalls(
+    serve, tiny, seconds, flags, status
+):
+    server = serve(tiny, *flags, env=scripted())
+    with ThreadPoolExecutor() as pool:
+        long_reply = pool.submit(server.chat, fills_queue=seconds)
+        eventually(lambda: server.chat().status == 503)
+        assert long_reply.result().status == status
+
+
 def test_an_engine_that_generates_is_alive_whatever_its_health_route_says(serve, tiny):
     server = serve(tiny, env=scripted("unhealthy"))
     let_several_health_checks_pass(server)
@@ -93,6 +107,28 @@ def test_overwritten_weights_end_the_running_replies_and_restart_the_model(serve
         assert "overwritten" in streamed.result().events[-1]["error"]["message"]
     eventually(lambda: restarts(server) == 1)
     assert server.request("/v1/models").json["data"][0]["max_model_len"] == 4096
+
+
+def test_a_copy_over_the_weights_may_pause(serve, tmp_path):
+    weights = write_model(tmp_path / "model") / "model.safetensors"
+    server, whole = serve(weights.parent, env=scripted()), weights.read_bytes()
+    weights.write_bytes(whole[: len(whole) // 2])
+    eventually(lambda: server.log.count("Waiting until the weights are written") == 2)
+    assert (server.status(), "Restarting it in" in server.log) == (503, False)
+    weights.write_bytes(whole)
+    eventually(lambda: server.chat().status == 200)
+
+
+def test_a_mount_that_hangs_holds_up_one_look_at_the_weights(tmp_path, monkeypatch):
+    (file := tmp_path / "weights").write_text("old")
+    watched, answers, stat = WatchedFiles([file]), threading.Event(), Path.stat
+    file.write_text("longer")
+    monkeypatch.setattr(Path, "stat", lambda path, **options: answers.wait() and stat(path, **options))
+    try:
+        assert [watched.first_changed() for _ in range(1000)] == [None] * 1000
+    finally:
+        answers.set()
+    assert eventually(watched.first_changed) == file
 
 
 def test_weights_that_are_renamed_into_place_disturb_nothing(serve, tmp_path):

@@ -101,7 +101,7 @@ def test_what_ran_out_of_memory_is_not_tried_by_the_next_start(serve, home, tiny
     serve(tiny, env=env).stop()
     second = serve(tiny, env=env)
     assert [start[1] for start in starts(home)] == ["8192", "4096", "4096"]
-    assert "an earlier start with more ran out of memory" in second.log
+    assert "an earlier start needed more memory than planned" in second.log
     (record,) = [json.loads(path.read_text()) for path in home.glob("measurements/*")]
     assert (record["format"], record["engine"], record["measured"] > 0) == (1, "scripted", True)
     assert succeed("plan", tiny, "--force", env=env)["context"] == 8192

@@ -128,6 +128,10 @@ class Handler(BaseHTTPRequestHandler):
         usage = {"prompt_tokens": 3, "completion_tokens": count}
         if body.get("block") is True:
             waiting_for_ever()
+        if "fills_queue" in body:
+            broken.append(503)
+            time.sleep(body["fills_queue"])
+            broken.clear()
         if body.get("think") is True:
             end = time.monotonic() + 3
             while time.monotonic() < end:
