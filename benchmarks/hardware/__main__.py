@@ -105,6 +105,8 @@ class Check:
         if not folder.exists():
             _make_model(self._python, folder)
         what, machine, flags = f"{folder.name} on {engine}", self._facts.machine, self._flags
+        if folder.name in copying.CONFIGS:
+            flags = {**flags, "context": copying.CONTEXT}
         with leaving_free(self._free, self._python):
             try:
                 plan = launcher.plan(folder, backend=engine, **flags).to_json()

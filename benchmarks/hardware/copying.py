@@ -8,6 +8,7 @@ import random
 DISTANCE = 130  # more than the largest block of an engine's cache
 REPLY_TOKENS = 32
 QUESTIONS = 8
+CONTEXT = 512
 LONGEST = DISTANCE + QUESTIONS + REPLY_TOKENS
 
 _TINY = {
@@ -16,7 +17,7 @@ _TINY = {
     "hidden_size": 128,
     "num_attention_heads": 2,
     "vocab_size": 49152,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": CONTEXT,
 }
 CONFIGS = {
     "tiny-llama": {**_TINY, "model_type": "llama", "num_key_value_heads": 1, "intermediate_size": 256},

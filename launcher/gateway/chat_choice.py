@@ -18,7 +18,7 @@ class ChatChoice:
     def __init__(self, request: Request, upstream: Upstream) -> None:
         self._request, self._backend = request, upstream.backend
         self._reader = _reasoning_reader(request, upstream)
-        self._is_all_answer = (
+        self._is_all_answer = _continues_an_answer(request, upstream) or (
             "structured_outputs" in request.fields and not upstream.api.thinks_before_grammar
         )
         self._has_role = self._has_thought = self._has_text = False
@@ -91,6 +91,16 @@ class ChatChoice:
 
     def _ignored_choice(self) -> HttpError:
         return HttpError(502, f"{self._backend} did not follow tool_choice.", "engine_failed", "tool_choice")
+
+
+def _continues_an_answer(request: Request, upstream: Upstream) -> bool:
+    """An engine's parser may take the rest for a thought, since it sees no closing marker."""
+    if not request.fields.get("continue_final_message"):
+        return False
+    begun, markers = request.fields["messages"][-1], (upstream.reasoning or UNKNOWN_REASONING).markers
+    if not begun.get("content") or any(begun.get(name) for name in REASONING_FIELDS):
+        return False
+    return markers is None or markers.opener not in str(begun["content"])
 
 
 def _reasoning_reader(request: Request, upstream: Upstream) -> ReasoningReader | None:

@@ -136,7 +136,7 @@ def test_shapes_suit_the_machine(modules, profile, names):
 def test_a_cards_peak_is_what_it_gave_out_since_the_start(modules, monkeypatch):
     import gauge
 
-    machine, taken = load_profile("mi300x:3"), [5 * GIB, 0, 0]
+    machine, taken = replace(load_profile("mi300x:3"), is_profile=False), [5 * GIB, 0, 0]
 
     def detect(*_):
         cards = zip(machine.accelerators, taken, strict=True)

@@ -195,7 +195,7 @@ def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf,
 def test_streams_without_a_limit_go_on_after_the_cache_overflows(serve, agent_model, request, build):
     gguf = Path(succeed("prepare", agent_model, "--backend", "llamacpp")["path"], "model.gguf")
     env = {"STOKER_SHARED_HOME": "", "PATH": f"{request.getfixturevalue(build).parent}:{os.environ['PATH']}"}
-    server = serve(gguf, "--context", "1024", "--cache-tokens", "1024", "--verbose", env=env)
+    server = serve(gguf, "--context", "1024", "--cache-tokens", "1024", "--verbose", "--log-prompts", env=env)
     asked = {"messages": [{"role": "user", "content": "Sing."}], "max_tokens": None, "ignore_eos": True}
     asked |= {"logit_bias": {server.request("/tokenize", {"prompt": " la"}).json["tokens"][0]: 3}}
 

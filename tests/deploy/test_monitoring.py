@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
 
@@ -98,8 +99,10 @@ def test_the_queries_return_what_the_load_implies(serve, prometheus, smollm, smo
     with ThreadPoolExecutor(CLIENTS) as pool:
         streams = [pool.submit(ask, 700) for _ in range(CLIENTS)]
         eventually(lambda: now(demand) == [CLIENTS] and sum(each.done() for each in streams) == SLOTS)
+        waiting_since = time.monotonic()
         assert float(demand["threshold"]) == SLOTS  # so it asks for three replicas
         assert panel("Requests running and waiting") == [SLOTS, CLIENTS - SLOTS]
+        waited = time.monotonic() - waiting_since
         assert SLOTS * 200 <= now(cache)[0] * CACHE <= SLOTS * 910
         assert panel("Replicas that are ready") == [1]
         firing = [
@@ -119,7 +122,7 @@ def test_the_queries_return_what_the_load_implies(serve, prometheus, smollm, smo
 
     assert panel("Prompt tokens found in the cache")[0] > 0.9
     assert query("stoker_time_in_queue_seconds_count") == [CLIENTS + 2]
-    assert query("stoker_time_in_queue_seconds_sum")[0] >= CLIENTS - SLOTS  # Each waited for over a second.
+    assert query("stoker_time_in_queue_seconds_sum")[0] >= (CLIENTS - SLOTS) * waited
     generated, read = panel("Tokens a second")
     assert read / generated == pytest.approx(200 / 8, rel=0.1)
     for each in DASHBOARD["panels"]:

@@ -56,7 +56,11 @@ def encode(tokenizer):
     prompt = tokenizer.apply_chat_template(
         system + messages, tools=offered, tokenize=False, add_generation_prompt=True, enable_thinking=thinks
     )
-    reply = f"<think>\n{thought}\n</think>\n\n" * thinks + answer + "<|im_end|>" * (not answer.endswith("la"))
+    # vLLM's grammar for JSON begins right after the thought, and allows no empty line.
+    gap = random.choice(["\n\n", ""]) if answer.startswith("{") else "\n\n"
+    reply = (
+        f"<think>\n{thought}\n</think>{gap}" * thinks + answer + "<|im_end|>" * (not answer.endswith("la"))
+    )
     return tokenizer(prompt).input_ids, tokenizer(reply).input_ids
 
 
