@@ -126,7 +126,7 @@ class Generator:
                 raise
             finally:
                 traffic.arrivals.remove(run.arrived)
-        if self.upstream.weights.first_changed():
+        if self.upstream.weights.have_changed():
             raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
         traffic.note_success(run.arrived)
 

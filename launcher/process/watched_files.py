@@ -1,7 +1,6 @@
 """Notices when a file is written in place, which changes what a process that has mapped it reads."""
 
-import threading
-import time
+import os
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -16,23 +15,26 @@ class WatchedFiles:
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._before = {path.resolve(): path.stat() for path in paths}
+        # Only a device with a major number is surely a disk. A network mount has none, and may hang.
+        self._are_on_disks = all(os.major(before.st_dev) for before in self._before.values())
         self._changed: Path | None = None
-        self._lock = threading.Lock()
         self._look: Future[None] | None = None
-        self._deadline = 0.0
 
     def first_changed(self) -> Path | None:
-        """It looks in another thread, so a network mount that hangs holds up only the first callers."""
-        if not self._before:
-            return None
-        with self._lock:
-            if self._look is None or self._look.done():
-                self._look, self._deadline = probe.in_background(self._compare), time.monotonic() + PATIENCE
-        wait([self._look], max(0, self._deadline - time.monotonic()))
+        """It looks in another thread, so a mount that hangs holds up only one call."""
+        if self._look is None or self._look.done():
+            self._look = probe.in_background(self._compare)
+            wait([self._look], PATIENCE)
         return self._changed
 
+    def have_changed(self) -> bool:
+        """It never waits. Of files that may be far away, it says what `first_changed` last found."""
+        if self._are_on_disks:
+            self._compare()
+        return self._changed is not None
+
     def _compare(self) -> None:
-        for path, before in list(self._before.items()):
+        for path, before in self._before.copy().items():
             try:
                 now = path.stat()
             except FileNotFoundError:
@@ -40,7 +42,7 @@ class WatchedFiles:
             except OSError:
                 continue
             if now is None or now.st_ino != before.st_ino:
-                del self._before[path]  # A later file may be given its inode number.
+                self._before.pop(path, None)  # A later file may be given its inode number.
             elif (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                 self._changed = path
                 return

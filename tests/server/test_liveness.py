@@ -24,6 +24,12 @@ def restarts(server):
     return server.metric("stoker_engine_restarts_total")
 
 
+def require_refusal(server, weights):
+    """At once for weights on a disk. Other file systems are looked at in turns."""
+    is_on_a_disk = os.major(os.stat(weights).st_dev)
+    eventually(lambda: server.chat().status == 503, timeout=0 if is_on_a_disk else SOON)
+
+
 def let_several_health_checks_pass(server):
     assert server.chat(think=True).status == 200
 
@@ -103,7 +109,7 @@ def test_overwritten_weights_end_the_running_replies_and_restart_the_model(serve
         streamed = pool.submit(server.chat, stream=True, pause=0.1, max_tokens=10 * SOON)
         eventually(lambda: server.metric("stoker_time_to_first_token_seconds_count"))
         shutil.copytree(with_random_weights(other, 0.5), model, dirs_exist_ok=True)
-        assert server.chat().status == 503
+        require_refusal(server, model)
         assert "overwritten" in streamed.result().events[-1]["error"]["message"]
     eventually(lambda: restarts(server) == 1)
     assert server.request("/v1/models").json["data"][0]["max_model_len"] == 4096
@@ -146,7 +152,7 @@ def test_llamacpp_never_answers_from_overwritten_weights(serve, smollm_gguf, tmp
     with open(served, "r+b") as file:
         file.seek(-(2**26), os.SEEK_END)
         file.write(bytes(2**26))
-    assert server.chat().status == 503
+    require_refusal(server, served)
     shutil.copyfile(smollm_gguf, served)
     eventually(lambda: restarts(server) == 1)
     assert server.answer() == "The capital of France is Paris."
