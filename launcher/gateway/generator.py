@@ -118,14 +118,11 @@ class Generator:
         """Count a request while the engine has it, and tell the supervisor how it ended."""
         traffic = self.client.traffic
         with self.load.track(run):
-            traffic.arrivals.append(run.arrived)
             try:
                 yield run
             except HttpError as error:
                 traffic.note_error(error.status)
                 raise
-            finally:
-                traffic.arrivals.remove(run.arrived)
         if self.upstream.weights.have_changed():
             raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
         traffic.note_success(run.arrived)

@@ -46,6 +46,11 @@ class Load:
         return len(self._runs) - self.running
 
     @property
+    def oldest_arrival(self) -> float:
+        """Of the requests that have not ended; infinity if there is none. Another thread may ask."""
+        return min((run.arrived for run in self._runs.copy()), default=math.inf)
+
+    @property
     def cache_use(self) -> float:
         """From 0 to 1. A prefix that several requests share counts for each."""
         return min(1, sum(map(self._held, self._runs)) / self._cache_tokens) if self._cache_tokens else 0

@@ -1,6 +1,7 @@
 """One model as the gateway sees it: its state, its queue, and the way to its engine."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -152,6 +153,10 @@ class EngineProxy:
         self._end_loading()
         if generator:
             await generator.client.close(failure)
+
+    def oldest_arrival(self) -> float:
+        generator = self._generator
+        return generator.load.oldest_arrival if generator else math.inf
 
     async def probe(self) -> None:
         if self._generator:

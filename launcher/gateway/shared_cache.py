@@ -142,8 +142,6 @@ class _Sent:
             parse_reply(payload) | self._head for payload in payloads(events) if payload != b"[DONE]"
         ]
         for document in documents:
-            for choice in document.get("choices") or () if self._head else ():
-                choice.get("delta", {}).pop("role", None)
             if (usage := document.get("usage")) and self.texts:
                 total = usage["total_tokens"]
                 counts = {"prompt_tokens": prompt_tokens, "completion_tokens": total - prompt_tokens}

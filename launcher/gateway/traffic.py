@@ -18,7 +18,6 @@ class Traffic:
     waiting: int = 0  # for the engine, as opposed to for a slow client
     answers: int = 0  # rises whenever the engine sends anything, even an error
     progress_time: float = 0  # when it last finished a reply, or went on with a stream
-    arrivals: list[float] = field(default_factory=list)  # of the requests that the engine has not ended
     _failures: int = 0  # replies with a 5xx, since the last that succeeded
     _refusals: int = 0  # with a 4xx, likewise
     _error_time: float = 0

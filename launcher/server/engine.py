@@ -40,7 +40,6 @@ UNWATCHED_SECONDS = 5.0
 HEALTH_TIMEOUT = 5.0
 
 T = TypeVar("T")
-Explain = Callable[[str, KeptProcess, str, Sequence[str]], StokerError]
 
 
 @contextmanager
@@ -81,7 +80,7 @@ class Engine:
         self._fatal: tuple[str, str] | None = None  # a line of its output, and its cause
         self._outside_root: psutil.Process | None = None
         self._code = (site.environment.executable.parent.parent, workers.FOLDER)
-        self._explain: Explain = explain_failure  # `watch` replaces it
+        self._traffic: Traffic | None = None  # once it has clients
         self.upstream = _upstream(plan, site, launch)
 
         env = self._stacks.enabled_in({**engine_variables(plan, site, builds), **launch.env})
@@ -125,12 +124,7 @@ class Engine:
 
     def watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> StokerError | None:
         """Returns the failure if the engine dies, or stops working on what it was asked, before `is_done`."""
-
-        def explain(what: str, process: KeptProcess, cause: str, evidence: Sequence[str]) -> StokerError:
-            since, requests = traffic.progress_time, traffic.recent_requests
-            return explain_last_words(what, process, cause, evidence, self._output, since, requests)
-
-        self._explain = explain
+        self._traffic = traffic
         try:
             self._watch(traffic, liveness, is_done)
         except StokerError as error:
@@ -155,7 +149,7 @@ class Engine:
                     self._builder.disown_others(self.process.members)
             if not self._settings.is_follower and liveness.is_broken(is_healthy):
                 what = f"{self.plan.backend} runs, but answers only errors"
-                raise self._explain(what, self.process, "engine-failed", ())
+                raise self._explain(what, "engine-failed")
             if traffic.answers != answers:
                 unanswered, unhealthy, answers = 0.0, 0.0, traffic.answers
             if not traffic.waiting:
@@ -214,9 +208,7 @@ class Engine:
 
     def _require_alive(self, wait: float) -> None:
         if (code := self.process.wait(wait)) is not None:
-            error = self._explain(
-                f"{self.plan.backend} {describe_exit(code)}", self.process, "engine-failed", ()
-            )
+            error = self._explain(f"{self.plan.backend} {describe_exit(code)}", "engine-failed")
             if error.cause == "engine-failed" and fatal_signal(code) == signal.SIGKILL:
                 error.fix = "If nobody killed it, memory ran out (see `dmesg`): try a shorter --context."
             raise error
@@ -226,9 +218,13 @@ class Engine:
             raise self._stuck(f"made no progress for {self._settings.stall_timeout:g} s", "stalled")
 
     def _stuck(self, how: str, cause: str) -> StokerError:
-        return self._explain(
-            f"{self.plan.backend} {how}", self.process, cause, self._stacks.where(self.process)
-        )
+        return self._explain(f"{self.plan.backend} {how}", cause, self._stacks.where(self.process))
+
+    def _explain(self, what: str, cause: str, evidence: Sequence[str] = ()) -> StokerError:
+        if self._traffic is None:
+            return explain_failure(what, self.process, cause, evidence)
+        since, requests = self._traffic.progress_time, self._traffic.recent_requests
+        return explain_last_words(what, self.process, cause, evidence, self._output, since, requests)
 
     def _on_line(self, line: str) -> None:
         self._watchdog.note_line(line)

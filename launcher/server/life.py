@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from launcher.errors import StokerError, during
@@ -70,8 +69,7 @@ class ModelLife(ABC):
         self._become("ready")
 
     def _liveness(self) -> Liveness:
-        send_probe = partial(self.gateway.probe, self.proxy)
-        return Liveness(self.proxy.traffic, send_probe, self.workspace.settings.stall_timeout)
+        return Liveness(self.proxy, self.gateway, self.workspace.settings.stall_timeout)
 
     def _note_log(self, log: str) -> None:
         self.logs = (*self.logs, log)[-ENGINE_LOGS_KEPT:]

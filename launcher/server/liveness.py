@@ -1,12 +1,11 @@
 """Finds an engine whose process lives, but which answers only errors."""
 
-import math
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 
 from launcher.gateway.errors import HttpError
-from launcher.gateway.traffic import Traffic
+from launcher.gateway.proxy import EngineProxy
+from launcher.gateway.server import Gateway
 
 PROBE_EVERY = 0.5  # seconds
 FAILED_PROBES = 3
@@ -20,10 +19,9 @@ class Liveness:
     A probe that is slow fails nothing. The watchdog judges that, as it does a client's slow request.
     """
 
-    def __init__(
-        self, traffic: Traffic, send_probe: Callable[[], "Future[None]"], stall_timeout: float
-    ) -> None:
-        self._traffic, self._send_probe, self._stall_timeout = traffic, send_probe, stall_timeout
+    def __init__(self, proxy: EngineProxy, gateway: Gateway, stall_timeout: float) -> None:
+        self._proxy, self._gateway, self._traffic = proxy, gateway, proxy.traffic
+        self._stall_timeout = stall_timeout
         self._probe: Future[None] | None = None
         self._probe_time = 0.0
         self._failed_probes = 0
@@ -40,7 +38,7 @@ class Liveness:
         quiet_seconds = time.monotonic() - max(self._probe_time, self._traffic.progress_time)
         if is_in_doubt and not self._probe and quiet_seconds > PROBE_EVERY:
             self._probe_time = time.monotonic()
-            self._probe = self._send_probe()
+            self._probe = self._gateway.probe(self._proxy)
         return self._failed_probes >= FAILED_PROBES
 
     def _has_failed(self, probe: "Future[None]", says_it_is_healthy: bool) -> bool:
@@ -52,6 +50,6 @@ class Liveness:
         return not (may_be_full and self._may_work_on_an_earlier_request())
 
     def _may_work_on_an_earlier_request(self) -> bool:
-        oldest = min(self._traffic.arrivals.copy(), default=math.inf)
+        oldest = self._proxy.oldest_arrival()
         silent_seconds = time.monotonic() - max(oldest, self._traffic.progress_time)
         return oldest < self._probe_time - PROBE_EVERY and silent_seconds < self._stall_timeout

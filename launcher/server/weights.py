@@ -20,7 +20,7 @@ Stamps = dict[Path, int]  # when each file last changed
 
 
 def watch_weights(plan: Plan) -> WatchedFiles:
-    return WatchedFiles(path for part in plan.parts for path in _weight_files(part))
+    return WatchedFiles(_all_weight_files(plan))
 
 
 def overwritten(path: Path) -> StokerError:
@@ -58,13 +58,17 @@ def _await_end_of_writing(
 
 def _stamps(plan: Plan) -> Stamps:
     stamps = {}
-    for part in plan.parts:
-        for path in _weight_files(part):
-            try:
-                stamps[path] = path.stat().st_ctime_ns
-            except OSError:
-                continue  # The next start says that it has gone.
+    for path in _all_weight_files(plan):
+        try:
+            stamps[path] = path.stat().st_ctime_ns
+        except OSError:
+            continue  # The next start says that it has gone.
     return stamps
+
+
+def _all_weight_files(plan: Plan) -> list[Path]:
+    """Of the model and of its draft."""
+    return [path for part in plan.parts for path in _weight_files(part)]
 
 
 def _weight_files(plan: Plan) -> list[Path]:
