@@ -4,20 +4,12 @@ import importlib.util
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Api, Job, Model, Pace, Setup, Site, TokenRoutes, parse_version
+from launcher.backend import MIB, Job, Model, Pace, Setup, Site, parse_version
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
 MOST_HEAD_BYTES_ON_TURING = 512
 WSL_RESERVE = 700 * MIB
-WORKER_API = Api(
-    extensions=frozenset(
-        """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
-        continue_final_message ignore_eos""".split()
-    ),
-    joins_tools_and_schema=True,
-    token_routes=TokenRoutes(),
-)
 
 
 def worker_variables(site: Site) -> dict[str, str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import commands, engines, note, publish, smollm, summary, table
 from support.damage import DAMAGE, damaged_copy
 
-from launcher.server.sanity import ALTERNATIVES, TRIALS
+from launcher.server.sanity.generation import ALTERNATIVES, TRIALS
 
 PRECISIONS = {
     "transformers": ("bfloat16", "float16", "float32", "8bit", "4bit"),

@@ -16,7 +16,7 @@ from launcher.flags import options as as_flags
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from launcher.settings import Settings
+    from launcher.config import Settings
 
 StrPath = str | PathLike[str]
 ENGINE_STOP_SECONDS = 30
@@ -103,10 +103,10 @@ class Server:
 
 def plan(model: StrPath, **options: "Unpack[Options]") -> Plan:
     """What `serve` would do. Raises StokerError if it would refuse."""
-    from launcher.planning.gather import gather_facts
-    from launcher.planning.model_list import listed_models
+    from launcher.config import load_settings
+    from launcher.config.model_list import listed_models
+    from launcher.facts.gather import gather_facts
     from launcher.planning.planner import make_plan
-    from launcher.settings import load_settings
 
     with during("plan"):
         (listed,) = listed_models([fspath(model)], load_settings(options))
@@ -120,9 +120,9 @@ def serve(model: StrPath | Sequence[StrPath], **options: "Unpack[Options]") -> I
     It is a process of its own, so this works inside a running event loop. It ends with the block, or with
     this interpreter. Its messages go to the "stoker" logger. Raises StokerError if it cannot start.
     """
+    from launcher.config import load_settings
     from launcher.process.kept import KeptProcess, child_environment, python_module
     from launcher.report import Reporter
-    from launcher.settings import load_settings
     from launcher.workspace import Workspace
 
     settings = load_settings({"port": 0, **options})

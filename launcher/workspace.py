@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.files import slug
 from launcher.report import Reporter
-from launcher.settings import Settings
 from launcher.units import MIB
 
 LOGS_KEPT = 100

@@ -18,7 +18,7 @@ from typer.main import get_command
 from launcher import backend
 from launcher.causes import CAUSES
 from launcher.cli.main import app
-from launcher.settings import Settings
+from launcher.config import Settings
 
 ROOT = Path(__file__).parents[1]
 SERVE = Path(sys.executable).with_name("serve")

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from launcher.backend import (
     GIB,
-    Api,
     Backend,
     Environment,
     Job,
@@ -26,6 +25,7 @@ from launcher.backend import (
 
 from .. import common
 from . import config, install, staging
+from .api import API
 
 RUNTIME = 4 * GIB  # CANN's context and the graph runner's workspace; an estimate
 FAMILIES = ("a2", "a3", "310p")
@@ -47,13 +47,7 @@ class Mindie(Backend):
     name = "mindie"
     kinds = ("npu",)
     speed = 50
-    api = Api(
-        lacks=frozenset({"response_format", "logit_bias", "echo", "logprobs", "top_logprobs"}),
-        finish_reasons={"eos_token": "stop", "stop_sequence": "stop"},
-        streams_usage=False,
-        extensions=frozenset({"chat_template_kwargs", "ignore_eos", "stop_token_ids"}),
-        reads_named_tool=False,
-    )
+    api = API
 
     def support(self, job: Job) -> Support:
         model, device, version = job.model, job.device, job.machine.mindie

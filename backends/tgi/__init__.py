@@ -3,11 +3,9 @@
 import signal
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from launcher.backend import (
     GIB,
-    Api,
     Backend,
     Environment,
     Job,
@@ -30,6 +28,7 @@ from launcher.backend import (
 
 from .. import common
 from . import container
+from .api import API
 
 REGISTRY = "ghcr.io"
 IMAGE = "huggingface/text-generation-inference:3.3.7"
@@ -45,36 +44,17 @@ NATIVE_TYPES = frozenset(
     """.split()
 )
 READS = ("gptq", "awq", "marlin", "compressed-tensors", "fp8")
-MISREAD = {"presence_penalty"}  # It takes that, plus 2, for a repetition penalty.
 QUANTIZERS = {"8bit": "bitsandbytes", "4bit": "bitsandbytes-nf4"}
 GIVEN_QUANTIZERS = {name: bits for bits, name in QUANTIZERS.items()}
 GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
 BITSANDBYTES_SECONDS_PER_LAYER = 1e-3
 
 
-def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
-    if pattern := body.pop("structured_outputs", {}).get("regex"):
-        body["response_format"] = {"type": "regex", "value": pattern}
-    elif asked := body.get("response_format"):
-        schema = asked.get("json_schema", {}).get("schema") or {"type": "object"}
-        body["response_format"] = asked if "value" in asked else {"type": "json", "value": schema}
-    return body
-
-
 class Tgi(Backend):
     name = "tgi"
     kinds = ("cuda", "rocm")
     speed = 30
-    api = Api(
-        lacks=frozenset({"n", "logit_bias", "echo", "top_k", "logprobs", "top_logprobs"} | MISREAD),
-        rejected_defaults={"top_p": 1},
-        finish_reasons={"stop_sequence": "stop", "eos_token": "stop"},
-        keeps_stop_text=True,
-        end_token_reason="eos_token",
-        reads_token_ids=False,
-        extensions=frozenset({"guided_regex"}),
-        rewrite=_with_own_formats,
-    )
+    api = API
 
     def support(self, job: Job) -> Support:
         model, stored, on_nvidia = job.model, job.model.weights.quantization, job.device.kind == "cuda"

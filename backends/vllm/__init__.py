@@ -1,8 +1,6 @@
 """vLLM, in the newest release that the driver, the Python and the model allow."""
 
 from launcher.backend import (
-    EXTENSIONS,
-    Api,
     Backend,
     Dtype,
     Job,
@@ -14,7 +12,6 @@ from launcher.backend import (
     Site,
     StokerError,
     Support,
-    TokenRoutes,
     options,
     parse_version,
     require,
@@ -22,6 +19,7 @@ from launcher.backend import (
 
 from .. import common, harmony
 from . import cpu, kernels, parsers, pooling, releases, sizing, speculation
+from .api import API
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
 
@@ -30,13 +28,7 @@ class Vllm(Backend):
     name = "vllm"
     kinds = ("cuda", "rocm")
     speed = 50
-    api = Api(
-        extensions=EXTENSIONS - {"best_of", "functions"},
-        token_routes=TokenRoutes(),
-        owner="vllm",
-        pooling=pooling.API,
-        load_gauges={"waiting": "vllm:num_requests_waiting", "cache_use": "vllm:kv_cache_usage_perc"},
-    )
+    api = API
     tasks = ("generate", "embed", "rerank")
 
     def runs_on(self, job: Job) -> bool:

@@ -2,12 +2,11 @@
 
 import json
 
-from launcher.backend import Job, Model, PoolingApi, options, require
+from launcher.backend import Job, Model, options, require
 
 from .. import common
 from ..pooling import MODES, refuse, unusual_pooling
 
-API = PoolingApi(raw={"use_activation": False}, normalized={"use_activation": True})
 CONCURRENCY = 256  # It counts each input as a request, and most are short.
 # If it cannot make a dense layer, it logs that and serves without any.
 DENSE_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")

@@ -19,10 +19,10 @@ from load import DEADLINE, check_answers, run_load
 
 import launcher
 from launcher.cli.checkup import engine_states
+from launcher.config import load_settings
 from launcher.errors import StokerError, during, usage_error
+from launcher.facts.sample_model import sample_facts
 from launcher.planning.ranking import require_known_backend
-from launcher.planning.sample_model import sample_facts
-from launcher.settings import load_settings
 from launcher.units import GIB, parse_version
 
 PASSED_ON = ("context", "concurrency", "quantize", "devices", "engine_python", "profile", "force")

@@ -24,6 +24,7 @@ from launcher.backend.protocol import Backend, Converter, Launch, Needs, Site, S
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
+from launcher.config import Dtype, Settings, Task, as_dtype
 from launcher.errors import StokerError
 from launcher.files import decode, digest, slug, write_atomically
 from launcher.flags import options
@@ -31,14 +32,13 @@ from launcher.hardware.ascend import ascend_folders, with_ascend_variables
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.hardware.toolkit import find_nvcc
 from launcher.models.chat_templates import template_for
-from launcher.models.gguf_task import GgufTask
+from launcher.models.formats.gguf_task import GgufTask
+from launcher.models.formats.tensors import Tensor, list_tensors
 from launcher.models.model import LayerCache, Model, RecurrentState
 from launcher.models.pooling import Dense, Pooling
-from launcher.models.tensors import Tensor, list_tensors
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
 from launcher.process.task import run_task
-from launcher.settings import Dtype, Settings, Task, as_dtype
 from launcher.units import GIB, MIB, Version, dotted, parse_version, size
 from launcher.workers.sizes import WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES
 from launcher.workspace import Workspace, in_use

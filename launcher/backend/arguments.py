@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from launcher.config import Dtype
 from launcher.errors import usage_error
 from launcher.flags import options
-from launcher.settings import Dtype
 
 # As vLLM reads them: a small letter is decimal, and a capital one binary.
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}

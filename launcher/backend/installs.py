@@ -9,8 +9,8 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from launcher.config import Settings
 from launcher.files import read_record, write_json
-from launcher.settings import Settings
 from launcher.workspace import Workspace, in_use
 
 RECORD = "stoker-environment.json"

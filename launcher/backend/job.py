@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from launcher.backend.arguments import EngineArguments
+from launcher.config import Dtype, Settings
 from launcher.errors import StokerError
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.models.model import Model
-from launcher.settings import Dtype, Settings
 
 UNOPTIMISED = "unoptimised"  # marks a build that works, but is slower than `serve install` would make
 

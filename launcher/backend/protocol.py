@@ -10,8 +10,8 @@ from typing import ClassVar, Protocol
 from launcher.backend.api import Api
 from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup, Speculation
+from launcher.config import Dtype, Settings, Task
 from launcher.hardware.machine import DeviceKind, Machine
-from launcher.settings import Dtype, Settings, Task
 from launcher.units import GIB
 from launcher.workspace import Workspace
 

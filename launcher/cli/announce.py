@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.cli.command import Session
+from launcher.cli.options import Session
 from launcher.files import decode
 from launcher.gateway.proxy import ROUTES
 from launcher.server.life import ModelLife

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from launcher.backend.installs import find_damage
 from launcher.errors import StokerError
+from launcher.facts.sample_model import sample_plan
 from launcher.hardware.machine import Machine, Problem
 from launcher.planning.plan import Facts
-from launcher.planning.sample_model import sample_plan
 from launcher.process.jit.locks import find_locks, known_roots
 from launcher.units import GIB, dotted, size
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import typer
 
 from launcher.causes import ExitCode
-from launcher.cli.command import Session
+from launcher.cli.options import Session
 from launcher.cli.output import show, write
 from launcher.errors import StokerError
 from launcher.process.kept import python_module

@@ -13,28 +13,28 @@ from typing import Annotated
 import typer
 
 from launcher.causes import ExitCode
-from launcher.cli import (
+from launcher.cli import vllm_flags
+from launcher.cli.commands import (
     cache,
     chat,
     doctor,
     explain,
     install,
     k8s,
+    list_models,
     locks,
-    models,
     plan,
     prepare,
     run,
     servers,
     service,
-    vllm_flags,
 )
-from launcher.cli.command import Invocation
 from launcher.cli.init import act_as_init
+from launcher.cli.options import Invocation
 from launcher.cli.output import show
 from launcher.cli.signals import interrupt_on_stop_signals
+from launcher.config import LAUNCHD_VARIABLE
 from launcher.errors import StokerError, during, usage_error
-from launcher.settings import LAUNCHD_VARIABLE
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
 OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
@@ -44,7 +44,7 @@ COMMANDS = {
     "plan": plan.plan,
     "prepare": prepare.prepare,
     "pull": prepare.prepare,
-    "list": models.list_models,
+    "list": list_models.list_models,
     "install": install.install,
     "k8s": k8s.k8s,
     "service": service.service,

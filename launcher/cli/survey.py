@@ -5,16 +5,16 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
-from launcher.cli.command import Session
+from launcher.cli.options import Session
 from launcher.cli.output import show
+from launcher.config import Settings
+from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError
+from launcher.facts.every_profile import facts_for_every_profile
 from launcher.hardware.machine import Machine
-from launcher.planning.model_list import ListedModel
+from launcher.planning.fit.precision import Compromise
 from launcher.planning.plan import SCHEMA, Facts, Plan
-from launcher.planning.precision import Compromise
-from launcher.planning.survey import facts_for_every_profile
 from launcher.planning.together import JointPlan, plan_together
-from launcher.settings import Settings
 from launcher.units import GIB
 
 HEAD = ("Profile", "GiB", "Engine", "Weights", "Context", "Reqs", "Cache", "Tokens/s", "Compromise")

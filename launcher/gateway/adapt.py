@@ -8,7 +8,7 @@ from launcher.backend import Api
 from launcher.gateway.errors import HttpError
 from launcher.gateway.request import CONSTRAINT_SPELLINGS, Request
 from launcher.gateway.upstream import Upstream
-from launcher.models.reasoning import EFFORT, UNKNOWN_REASONING, USUAL_EFFORTS
+from launcher.models.templates.reasoning import EFFORT, UNKNOWN_REASONING, USUAL_EFFORTS
 
 # Values that change nothing, besides empty ones. They are dropped and not refused.
 NEUTRAL: Mapping[str, tuple[Any, ...]] = {

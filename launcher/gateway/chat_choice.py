@@ -5,7 +5,7 @@ from typing import Any
 from launcher.gateway.errors import HttpError
 from launcher.gateway.request import Request
 from launcher.gateway.upstream import Upstream
-from launcher.models.reasoning import UNKNOWN_REASONING
+from launcher.models.templates.reasoning import UNKNOWN_REASONING
 from launcher.workers.openai_api.calls import new_call_id
 from launcher.workers.openai_api.reasoning import ReasoningReader
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.backend import Api
+from launcher.config import Task
 from launcher.gateway.adapt import adapt
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import HttpError
@@ -18,7 +19,6 @@ from launcher.gateway.metrics import Metrics
 from launcher.gateway.request import CHAT, Request, read_request
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import EMBEDDINGS, RERANK, Upstream
-from launcher.settings import Task
 from launcher.workspace import Workspace
 
 ROUTES = {"generate": CHAT, "embed": EMBEDDINGS, "rerank": RERANK}

@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
+from launcher.config import Task
 from launcher.gateway.body import read_body
 from launcher.gateway.errors import HttpError
 from launcher.gateway.limits import LARGEST_BODY, largest_body
 from launcher.gateway.load import Run
 from launcher.gateway.proxy import EngineProxy, Exchange
-from launcher.settings import Task
 from launcher.units import KIB, MIB
 
 SMALL_BODY = 512 * KIB  # always has room

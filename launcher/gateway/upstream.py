@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.backend import Api
+from launcher.config import Task
 from launcher.models.pooling import Pooling
-from launcher.models.reasoning import Reasoning
+from launcher.models.templates.reasoning import Reasoning
 from launcher.process.watched_files import WatchedFiles
-from launcher.settings import Task
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 

@@ -6,8 +6,8 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.models.config import Config
 from launcher.models.model import Model
-from launcher.models.rendering import LEFT_OUT, why_not_rendered
 from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.templates.rendering import LEFT_OUT, why_not_rendered
 from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
 
 ANYWAY = "--force serves it as it is."

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from launcher.config import Task
 from launcher.models.pooling import Pooling
-from launcher.models.reasoning import Reasoning, read_reasoning
-from launcher.settings import Task
+from launcher.models.templates.reasoning import Reasoning, read_reasoning
 from launcher.units import count, size
 from launcher.workers.merging.steps import Merge
 from launcher.workers.openai_api.tools import dialect_of
@@ -308,3 +308,7 @@ class Model:
             "format": self.weights.format,
             "adapter": self.adapter and self.adapter.to_json(),
         }
+
+
+def owner_of(repo: str | None) -> str:
+    return (repo or "").partition("/")[0]

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from launcher.config import Task
 from launcher.errors import StokerError
 from launcher.models.pooling import Dense, Pooling
 from launcher.models.source import Source
-from launcher.settings import Task
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"

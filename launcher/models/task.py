@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from launcher.config import Task
 from launcher.errors import StokerError, usage_error
 from launcher.models.families import Family
 from launcher.models.modules import Modules
-from launcher.settings import Task
 
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 WITH_ANOTHER_HEAD = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "RewardModel")

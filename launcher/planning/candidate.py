@@ -4,22 +4,22 @@ from dataclasses import replace
 from operator import attrgetter
 
 from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overrides, Speculation, Support
+from launcher.config import Settings
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
-from launcher.planning import capacity, speculation
 from launcher.planning.dtype import UnusableDtype
-from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit, Fitter
-from launcher.planning.memory_check import MemoryCheck
+from launcher.planning.fit import capacity, speculation
+from launcher.planning.fit.memory_check import MemoryCheck
+from launcher.planning.fit.precision import Compromise
+from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, DoesNotFit, Fitter
 from launcher.planning.overrides import with_overrides
 from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan
-from launcher.planning.precision import Compromise
-from launcher.planning.recipe import write_recipe
+from launcher.planning.recipes.preparation_tools import missing_tools
+from launcher.planning.recipes.recipe import write_recipe
 from launcher.planning.speed import estimate_speed
-from launcher.planning.tools import missing_tools
-from launcher.settings import Settings
 from launcher.units import GIB, size
 
 DEVICE_NAMES = {

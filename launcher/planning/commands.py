@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from launcher.config import DEADLINES, SERVING, Settings
 from launcher.flags import options
-from launcher.settings import DEADLINES, SERVING, Settings
 
 SECRET = re.compile(r"(--[\w-]*(?:api.?keys?|(?:hf|auth).token|secret|password)[ =])(?:'[^']*'|\S)+")
 

@@ -1,9 +1,9 @@
 """Which dtypes a job may run in, best first."""
 
 from launcher.backend import Job, Support
+from launcher.config import Dtype
 from launcher.errors import StokerError
 from launcher.planning.plan import PastFailures
-from launcher.settings import Dtype
 
 PREFERENCE: dict[str, tuple[Dtype, ...]] = {
     "bfloat16": ("bfloat16", "float16", "float32"),

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from launcher.errors import StokerError
 from launcher.planning.candidate import lesson_for
-from launcher.planning.fit import SHORTEST_CONTEXT
+from launcher.planning.fit.search import SHORTEST_CONTEXT
+from launcher.planning.fit.shares import least_memory
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.ranking import ranked_plan
-from launcher.planning.shares import least_memory
 
 
 def best_plan(facts: Facts) -> Plan:

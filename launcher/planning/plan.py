@@ -20,12 +20,12 @@ from launcher.backend import (
     Site,
     Support,
 )
+from launcher.config import Settings, Task
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
 from launcher.planning.past_starts import Lesson
-from launcher.planning.recipe import Recipe
+from launcher.planning.recipes.recipe import Recipe
 from launcher.planning.speed import Speed
-from launcher.settings import Settings, Task
 
 SCHEMA = 1
 LEAST_HIDDEN_SHARE = 2 / 3  # of an install's time, which a download must cover

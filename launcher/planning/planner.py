@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.planning import published
 from launcher.planning.commands import command_line
+from launcher.planning.fit.precision import Compromise
 from launcher.planning.lessons import best_plan
 from launcher.planning.plan import Facts, Plan
-from launcher.planning.precision import Compromise
-from launcher.settings import Settings
 
 MOST_COMMANDS = 3
 CARD_COUNTS = (2, 4, 8)

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from launcher.backend import Change
+from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.models.descendants import owner_of
+from launcher.models.model import owner_of
 from launcher.planning.commands import command_line
+from launcher.planning.fit.precision import WEIGHT_STEPS, Compromise
 from launcher.planning.lessons import best_plan
 from launcher.planning.plan import Facts, Plan
-from launcher.planning.precision import WEIGHT_STEPS, Compromise
 from launcher.planning.ranking import FEWEST_GOOD_BITS
-from launcher.settings import Settings
 from launcher.units import size
 
 MEMORY_CAUSES = ("out-of-memory", "host-out-of-memory")

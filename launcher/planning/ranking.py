@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from launcher.backend import Backend, Change
 from launcher.causes import ExitCode, find_cause
+from launcher.config import Settings
 from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
-from launcher.planning.capacity import PERSONAL_CONCURRENCY
-from launcher.planning.fit import LONGEST_DEFAULT_CONTEXT, DoesNotFit
+from launcher.planning.fit.capacity import PERSONAL_CONCURRENCY
+from launcher.planning.fit.precision import Compromise
+from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, DoesNotFit
 from launcher.planning.plan import Facts, Plan, Rejection
-from launcher.planning.precision import Compromise
-from launcher.settings import Settings
 from launcher.units import size
 
 FEWEST_GOOD_BITS = 4

@@ -13,16 +13,16 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from launcher.config import Settings
+from launcher.config.model_list import require_distinct
 from launcher.errors import StokerError
 from launcher.hardware.machine import Device, Machine
-from launcher.planning import capacity, shares
 from launcher.planning.commands import command_line
-from launcher.planning.model_list import require_distinct
+from launcher.planning.fit import capacity, shares
+from launcher.planning.fit.shares import HOST, Amounts
 from launcher.planning.plan import SCHEMA, Facts, Plan
 from launcher.planning.planner import MOST_COMMANDS, make_plan
 from launcher.planning.published import plan_with_published
-from launcher.planning.shares import HOST, Amounts
-from launcher.settings import Settings
 from launcher.units import size
 
 STEPS = 20  # in which the limit falls from a whole device to nothing

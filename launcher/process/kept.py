@@ -19,9 +19,9 @@ import psutil
 
 from launcher import workers
 from launcher.causes import ExitCode
+from launcher.config import is_service_link
 from launcher.errors import StokerError
 from launcher.process.logs import LogWriter
-from launcher.settings import is_service_link
 from launcher.units import KIB
 from launcher.workers import keeper
 

@@ -7,11 +7,18 @@ from pathlib import Path
 
 from launcher.errors import during
 from launcher.files import write_atomically
-from launcher.models.hub_cache import PARTIAL, blob_file, discard_parts, hub_cache, received_parts, storage_of
 from launcher.models.model import HubFile, Origin
 from launcher.process.kept import python_module
 from launcher.process.task import run_task
 from launcher.provisioning import verified
+from launcher.stores.huggingface.hub_cache import (
+    PARTIAL,
+    blob_file,
+    discard_parts,
+    hub_cache,
+    received_parts,
+    storage_of,
+)
 from launcher.units import size
 from launcher.workspace import Workspace, in_use
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Collection
 from concurrent.futures import Future, wait
 
-from launcher.models.hub_cache import received_parts
 from launcher.models.model import Origin
 from launcher.provisioning.checksums import Poll, keep_going
 from launcher.provisioning.download import has_arrived
+from launcher.stores.huggingface.hub_cache import received_parts
 
 WATCH_SECONDS = 3
 

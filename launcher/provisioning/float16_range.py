@@ -3,7 +3,7 @@
 from array import array
 from pathlib import Path
 
-from launcher.models.tensors import list_tensors
+from launcher.models.formats.tensors import list_tensors
 from launcher.provisioning.checksums import Poll, keep_going
 from launcher.report import Stage
 from launcher.units import MIB

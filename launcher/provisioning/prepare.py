@@ -14,12 +14,12 @@ from launcher.files import decode, digest
 from launcher.flags import options
 from launcher.models.model import Model, Origin
 from launcher.models.selection import SAFETENSORS_INDEX
-from launcher.planning.config_edits import Edit, apply_edits
-from launcher.planning.pickle_converter import conversion_needs
 from launcher.planning.plan import Plan
+from launcher.planning.recipes.config_edits import Edit, apply_edits
+from launcher.planning.recipes.pickle_converter import conversion_needs
 from launcher.process.kept import worker_command
 from launcher.process.task import run_task
-from launcher.provisioning import store
+from launcher.provisioning import publishing as store
 from launcher.provisioning.float16_range import check_float16_range
 from launcher.provisioning.merge import ON_THE_CPU, merge_adapter
 from launcher.units import MIB

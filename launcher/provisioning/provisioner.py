@@ -10,20 +10,20 @@ from pathlib import Path
 from launcher.backend import Change, Environment, Needs
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
+from launcher.facts import replacements
+from launcher.facts.inspect import for_another_model, inspect_model
 from launcher.models.contradictions import require_matching_tokenizer
-from launcher.models.inspect import for_another_model, inspect_model
 from launcher.models.model import Model, Origin
 from launcher.models.source import Source
-from launcher.planning import replacements
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.published import MEMORY_CAUSES
 from launcher.process.probe import in_background
 from launcher.provisioning import repairs, verified
-from launcher.provisioning.announce import announce
 from launcher.provisioning.download import download, record_revision
 from launcher.provisioning.download_time import seconds_left
 from launcher.provisioning.float16_range import ExceedsFloat16
+from launcher.provisioning.plan_messages import announce
 from launcher.provisioning.prepare import Prepared, prepare
 from launcher.units import GIB
 from launcher.workspace import Workspace, in_use

@@ -8,10 +8,12 @@ from pathlib import Path
 from launcher.backend import Environment, Needs
 from launcher.backend.installs import find_damage
 from launcher.errors import StokerError, during
-from launcher.models.hub_cache import is_hub_offline
 from launcher.models.model import Origin
-from launcher.provisioning import cache, store, verified
+from launcher.provisioning import cleanup as cache
+from launcher.provisioning import publishing as store
+from launcher.provisioning import verified
 from launcher.provisioning.download import download
+from launcher.stores.huggingface.hub_cache import is_hub_offline
 from launcher.workspace import Workspace
 
 

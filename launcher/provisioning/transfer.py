@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import StokerError, during
-from launcher.models.hub_cache import (
+from launcher.models.model import HubFile
+from launcher.provisioning.checksums import hash_files
+from launcher.stores.huggingface.hub_cache import (
     PART_BYTES,
     PART_PROGRESS,
     blob_file,
@@ -21,9 +23,7 @@ from launcher.models.hub_cache import (
     progress_file,
     received_parts,
 )
-from launcher.models.hub_requests import ANY_NETWORK_ERROR, Backoff, hub_errors, request_file
-from launcher.models.model import HubFile
-from launcher.provisioning.checksums import hash_files
+from launcher.stores.huggingface.hub_requests import ANY_NETWORK_ERROR, Backoff, hub_errors, request_file
 from launcher.workers.messages import send
 
 CONNECTIONS = 8

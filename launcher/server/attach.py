@@ -13,8 +13,9 @@ from launcher.flags import flag_of
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
-from launcher.server import readiness, sanity
+from launcher.server import readiness
 from launcher.server.life import ModelLife, Ready
+from launcher.server.sanity import generation as sanity
 from launcher.workspace import Workspace
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"

@@ -29,8 +29,9 @@ from launcher.process.serving_output import ServingOutput
 from launcher.process.stacks import StackDumper
 from launcher.process.watchdog import Watchdog
 from launcher.report import Stage
-from launcher.server import readiness, sanity
+from launcher.server import readiness
 from launcher.server.liveness import Liveness
+from launcher.server.sanity import generation as sanity
 from launcher.server.site import build_folder, engine_variables, open_site
 from launcher.server.weights import overwritten, watch_weights
 from launcher.workspace import Workspace, in_use

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
-from launcher.planning.fit import SHORTEST_CONTEXT
+from launcher.planning.fit.search import SHORTEST_CONTEXT
+from launcher.planning.fit.shares import least_memory
 from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.planning.published import plan_with_published
-from launcher.planning.shares import least_memory
 from launcher.units import GIB
 
 LEAST_CUT = 2 * GIB

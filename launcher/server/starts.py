@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from launcher.errors import StokerError, during
-from launcher.planning.gather import as_they_are_now
+from launcher.facts.gather import as_they_are_now
 from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements

@@ -8,7 +8,7 @@ from typing import TypeVar
 from launcher.errors import StokerError
 from launcher.planning.plan import Plan
 from launcher.process.watched_files import WatchedFiles
-from launcher.provisioning import store
+from launcher.provisioning import publishing as store
 from launcher.workspace import Workspace
 
 CAUSE = "weights-changed"

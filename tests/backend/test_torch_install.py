@@ -11,9 +11,9 @@ import pytest
 
 from launcher.backend.python.installer import make_venv
 from launcher.backend.python.torch_builds import CPU_BUILD
+from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.report import Reporter, Stage
-from launcher.settings import Settings
 from launcher.workspace import Workspace
 
 DEFAULT, FOR_CPU = CPU_BUILD.version, f"{CPU_BUILD.version}+cpu"

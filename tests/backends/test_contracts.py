@@ -15,10 +15,10 @@ from support.models import OPT_1_3B, SEVEN_B, write_model, write_thinking_model
 
 import launcher
 from launcher.backend import Site
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
 from launcher.hardware.profiles import load_profile, to_toml
-from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import Settings
 
 pytestmark = pytest.mark.slow
 

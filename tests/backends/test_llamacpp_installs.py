@@ -11,11 +11,11 @@ from support.models import EIGHT_B, SEVENTY_B, write_model
 from support.vulkan import WITH_LAVAPIPE, software_gpu
 
 from launcher.backend import GIB, EngineArguments, Job, StokerError, conda
+from launcher.config import load_settings
+from launcher.facts.gather import gather_facts
 from launcher.hardware.profiles import load_profile
-from launcher.planning.gather import gather_facts
 from launcher.planning.planner import make_plan
 from launcher.server.remedies import Remedies
-from launcher.settings import load_settings
 
 FETCHED = "with conda-forge's compiler"
 

@@ -11,9 +11,9 @@ from launcher.backends.llamacpp.binary import LlamaServer
 from support.commands import in_process
 from support.models import EIGHT_B, SEVENTY_B, write_gguf, write_model
 
-from launcher.planning.gather import gather_facts
+from launcher.config import load_settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import load_settings
 from launcher.units import GIB, MIB
 
 GEMMA = {

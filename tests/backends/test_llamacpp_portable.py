@@ -18,9 +18,9 @@ from support.commands import Server, eventually, request, succeed
 from support.engines import WITH_ENGINES
 
 from launcher.backend import digest
+from launcher.config import load_settings
 from launcher.hardware.profiles import load_profile
 from launcher.server.site import free_port
-from launcher.settings import load_settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="images are for Linux")
 

@@ -9,10 +9,10 @@ import pytest
 from launcher.backends.llamacpp.build import SourceBuild
 from support.models import write_model
 
-from launcher.planning.gather import gather_facts
+from launcher.config import load_settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
 from launcher.report import Reporter
-from launcher.settings import load_settings
 from launcher.workspace import Workspace
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from support.commands import ROOT, Server, run
 from support.engines import HOME, SMOLLM
 
-from launcher.planning.gather import load_backends
+from launcher.facts.gather import load_backends
 
 pytestmark = pytest.mark.hardware
 

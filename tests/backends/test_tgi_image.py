@@ -6,9 +6,9 @@ import pytest
 from launcher.backends.tgi import Tgi
 from support.models import SEVEN_B, write_model
 
-from launcher.planning.gather import gather_facts
+from launcher.config import load_settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import load_settings
 
 SHORT = "huggingface/text-generation-inference:3.3.7"
 FULL = f"ghcr.io/{SHORT}"

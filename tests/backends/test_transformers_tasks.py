@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from launcher.backends.transformers import PROCESS
-from launcher.backends.transformers_memory import TEXT_AND_REPLIES
+from launcher.backends.transformers.memory import TEXT_AND_REPLIES
 from support.commands import Server, in_process
 from support.engines import WITH_ENGINES, in_torch
 from support.models import write_model

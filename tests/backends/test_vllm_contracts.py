@@ -17,9 +17,9 @@ from support.models import (
     write_thinking_model,
 )
 
-from launcher.planning.gather import gather_facts
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import Settings
 
 pytestmark = pytest.mark.slow
 

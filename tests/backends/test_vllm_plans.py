@@ -10,9 +10,9 @@ from support.commands import STAND_INS
 from support.models import SEVEN_B, write_model
 
 from launcher.backend import EngineArguments, Environment, StokerError
-from launcher.planning.gather import gather_facts
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import Settings
 from launcher.units import size
 
 

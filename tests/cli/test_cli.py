@@ -15,7 +15,7 @@ from support.models import write_thinking_model
 
 import launcher
 from launcher.api import Options
-from launcher.settings import Settings, load_settings
+from launcher.config import Settings, load_settings
 
 slow = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from support.engines import SMOLLM
 from support.rigs import BASE_IMAGE, sh
 
 from launcher.backend.python.pip_settings import pip_settings
-from launcher.models.hub_cache import hub_cache
+from launcher.stores.huggingface.hub_cache import hub_cache
 
 IMAGE = "localhost/stoker-test:1"
 ISOLATED = ("--network=none", "--cgroup-parent=stoker-test", "--cgroups=no-conmon")

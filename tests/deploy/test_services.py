@@ -19,8 +19,8 @@ import yaml
 from support.commands import CACHE, ROOT, eventually, in_process, request, run, scripted
 from support.rigs import require_rig, sh
 
+from launcher.config import Settings
 from launcher.server.registry import STOP_TIMEOUT
-from launcher.settings import Settings
 
 slow = pytest.mark.slow
 CPU, MAC = ("--profile", "cpu-16gb"), ("--profile", "apple-m4-48gb")

@@ -3,10 +3,10 @@
 from contextlib import closing
 from http.client import HTTPConnection
 
+from launcher.config import Settings
 from launcher.gateway import server
 from launcher.gateway.proxy import EngineProxy
 from launcher.report import Reporter
-from launcher.settings import Settings
 from launcher.workspace import Workspace
 
 

@@ -13,6 +13,7 @@ from support.commands import request
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from launcher.backend.api import Api, PoolingApi
+from launcher.config import Settings
 from launcher.gateway.limits import MOST_INPUTS
 from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.proxy import EngineProxy
@@ -20,8 +21,7 @@ from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
 from launcher.models.pooling import Pooling
 from launcher.report import Reporter
-from launcher.server.sanity import NotSane, find_doubts
-from launcher.settings import Settings
+from launcher.server.sanity.generation import NotSane, find_doubts
 from launcher.workspace import Workspace
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "a", "b", "c", "query"]

@@ -18,7 +18,7 @@ from launcher.gateway.images import count_pixels
 from launcher.gateway.normalizer import ResponseNormalizer
 from launcher.gateway.request import read_request
 from launcher.gateway.upstream import Upstream
-from launcher.models.reasoning import read_reasoning
+from launcher.models.templates.reasoning import read_reasoning
 
 UPSTREAM = Upstream("", "", "", "m", "engine", Api(), context=1024)
 URL = "http://127.0.0.1:1/cat.png"

@@ -2,11 +2,11 @@
 
 import pytest
 
+from launcher.config import Settings
 from launcher.gateway.errors import HttpError
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
 from launcher.report import Reporter
-from launcher.settings import Settings
 from launcher.workspace import Workspace
 
 

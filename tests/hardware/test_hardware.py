@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.hardware import amd, ascend, detect, host, intel, nvidia
 from launcher.hardware.bandwidth import bandwidth
@@ -16,7 +17,6 @@ from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile, to_toml
 from launcher.planning.candidate import usable_devices
 from launcher.process import probe
-from launcher.settings import Settings
 from launcher.units import GIB, MIB
 
 BARE = Machine(16 * GIB, 12 * GIB)

@@ -7,9 +7,9 @@ from support.commands import in_process, run, succeed
 from support.hub import COMMIT
 from support.models import SEVEN_B, write_gguf, write_model, write_safetensors
 
+from launcher.config import load_settings
 from launcher.errors import StokerError
-from launcher.models.inspect import inspect_model
-from launcher.settings import load_settings
+from launcher.facts.inspect import inspect_model
 from launcher.units import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("home")

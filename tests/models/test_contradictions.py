@@ -6,7 +6,7 @@ import pytest
 from support.commands import in_process, run, scripted
 from support.models import TINY, tensors_of, write_model, write_safetensors
 
-from launcher.models.rendering import why_not_rendered
+from launcher.models.templates.rendering import why_not_rendered
 
 USEFUL = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 1000}  # too large for a test model
 

@@ -3,9 +3,9 @@
 import pytest
 
 from launcher.errors import StokerError
-from launcher.models.gguf_header import Header
-from launcher.models.gguf_shape import read_gguf_shape
-from launcher.models.gguf_task import GgufTask, read_gguf_task
+from launcher.models.formats.gguf_header import Header
+from launcher.models.formats.gguf_shape import read_gguf_shape
+from launcher.models.formats.gguf_task import GgufTask, read_gguf_task
 from launcher.models.pooling import Dense, Pooling
 
 NOT_CAUSAL = {"attention.causal": False}

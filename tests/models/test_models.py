@@ -8,11 +8,11 @@ import zipfile
 import pytest
 from support.models import TINY, write_model, write_safetensors
 
+from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.models.inspect import inspect_model
-from launcher.models.reference import parse_reference
+from launcher.facts.inspect import inspect_model
 from launcher.models.shape import read_shape, text_config
-from launcher.settings import Settings
+from launcher.stores.reference import parse_reference
 
 BASE = {"num_hidden_layers": 8, "hidden_size": 512, "num_attention_heads": 8}
 PER_HEAD = 2 * 64 * 2  # a key and a value of 64 numbers, at 16 bits

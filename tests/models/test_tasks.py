@@ -6,10 +6,10 @@ import json
 import pytest
 from support.models import BERT, write_embedder, write_model, write_reranker, write_safetensors
 
+from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.models.inspect import inspect_model
+from launcher.facts.inspect import inspect_model
 from launcher.models.pooling import Dense, Pooling
-from launcher.settings import Settings
 
 POOLING, INPUT, SETTINGS = (
     "1_Pooling/config.json",

@@ -7,11 +7,11 @@ import pytest
 from support.commands import in_process
 from support.models import fingerprint, write_gguf, write_model
 
+from launcher.config import load_settings
 from launcher.errors import StokerError
-from launcher.models.inspect import inspect_model
-from launcher.planning.gather import gather_facts
+from launcher.facts.gather import gather_facts
+from launcher.facts.inspect import inspect_model
 from launcher.planning.planner import make_plan
-from launcher.settings import load_settings
 
 TEMPLATE = "{{ messages }}\n{# <tool_call> 中文 #}{{ '<think>' if enable_thinking else '</think>' }}"
 

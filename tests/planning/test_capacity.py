@@ -7,12 +7,12 @@ from support.commands import run
 from support.models import EIGHT_B, OPT_1_3B, SEVENTY_B, write_model
 
 from launcher import StokerError
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
 from launcher.planning import past_starts
-from launcher.planning.gather import gather_facts
 from launcher.planning.past_starts import Lesson
 from launcher.planning.planner import make_plan
 from launcher.server.remedies import Remedies
-from launcher.settings import Settings
 from launcher.units import GIB
 
 TWENTY_SEVEN_B = {**EIGHT_B, "num_hidden_layers": 118}

@@ -15,13 +15,13 @@ from support.models import EIGHT_B, OPT_1_3B, SEVEN_B, SEVENTY_B, write_model
 import launcher
 from launcher.backend import Environment
 from launcher.causes import CAUSES
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts, load_backends
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.models.model import Model, Origin, Quantization, Weights
 from launcher.models.shape import read_shape
-from launcher.planning.gather import gather_facts, load_backends
 from launcher.planning.plan import Facts
 from launcher.planning.planner import make_plan
-from launcher.settings import Settings
 from launcher.units import GIB
 
 BACKENDS = load_backends()[0]

@@ -8,11 +8,11 @@ from support.cache_shapes import CACHE_SHAPES
 from support.commands import in_process
 from support.models import EIGHT_B, with_prediction_head, write_model
 
+from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.planning.gather import gather_facts
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
 from launcher.server.remedies import Remedies
-from launcher.settings import Settings
 
 SMALL = {**EIGHT_B, "num_hidden_layers": 8, "hidden_size": 2048, "intermediate_size": 8192}
 HYBRID = {**CACHE_SHAPES["Qwen3_5ForCausalLM"], "architectures": ["Qwen3_5ForCausalLM"]}

@@ -6,9 +6,9 @@ import pytest
 from support.models import EIGHT_B, write_embedder, write_model, write_reranker
 
 from launcher import StokerError
-from launcher.planning.gather import gather_facts
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import Settings
 from launcher.units import GIB, MIB
 
 BASE = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12}

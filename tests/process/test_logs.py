@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 
 from launcher import workspace
+from launcher.config import Settings
 from launcher.process import logs
 from launcher.process.kept import KeptProcess
 from launcher.process.logs import LogReader, LogWriter
 from launcher.report import Reporter
-from launcher.settings import Settings
 
 
 @pytest.fixture(autouse=True)

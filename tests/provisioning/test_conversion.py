@@ -14,7 +14,7 @@ from support.engines import WITH_ENGINES, in_torch
 from support.models import fingerprint, write_model
 
 from launcher import workers
-from launcher.provisioning.store import read_manifest
+from launcher.provisioning.publishing import read_manifest
 
 ON_TRANSFORMERS = ("--backend", "transformers")
 

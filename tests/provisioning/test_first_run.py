@@ -6,9 +6,9 @@ import pytest
 from support.commands import eventually, scripted
 from support.models import SEVEN_B, with_random_weights, write_model
 
-from launcher.planning.gather import gather_facts
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
-from launcher.settings import Settings
 
 # Of 128 chunks. The test ends the slow one early; the other is just long enough to be measured.
 SLOW_LINE, FAIR_LINE = 2, 0.035

@@ -11,8 +11,8 @@ from support.commands import in_process, run, scripted, succeed
 from support.models import SEVENTY_B, fingerprint, write_model, write_safetensors
 
 from launcher.errors import StokerError
-from launcher.planning.config_edits import apply_edits, dtype_edits, flash_attention_edits
-from launcher.provisioning import store
+from launcher.planning.recipes.config_edits import apply_edits, dtype_edits, flash_attention_edits
+from launcher.provisioning import publishing as store
 
 ON_A_T4 = ("--profile", "t4", "--backend", "transformers")
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from support.commands import SERVE, eventually, in_process, request, run, scripted
 
+from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.process.logs import LOG_VARIABLE
 from launcher.report import Reporter
 from launcher.server import registry
-from launcher.settings import Settings
 from launcher.workspace import Workspace
 
 slow = pytest.mark.slow

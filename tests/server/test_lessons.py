@@ -8,12 +8,12 @@ import pytest
 from support.commands import scripted, succeed
 from support.models import EIGHT_B, write_gguf, write_model
 
+from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.planning.gather import gather_facts
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
 from launcher.server import measurements
 from launcher.server.remedies import Remedies
-from launcher.settings import Settings
 from launcher.units import GIB
 
 NO_MEMORY = "crash:MemoryError"

@@ -4,11 +4,11 @@ import pytest
 from support.models import SEVEN_B, write_model
 
 from launcher.causes import CAUSES
+from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.planning.gather import gather_facts
+from launcher.facts.gather import gather_facts
 from launcher.planning.planner import make_plan
 from launcher.server.remedies import Remedies
-from launcher.settings import Settings
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from support.damage import damaged_copy
 from support.engines import WITH_ENGINES
 from support.models import write_model
 
-from launcher.server.sanity import TRIALS, NotSane, judge
+from launcher.server.sanity.generation import TRIALS, NotSane, judge
 
 slow = pytest.mark.slow
 REPEAT, COUNT = TRIALS

@@ -12,7 +12,7 @@ from typer.main import get_command
 import launcher
 from launcher import backend
 from launcher.cli.main import app
-from launcher.settings import Settings
+from launcher.config import Settings
 from support.commands import Server, run, scripted
 from support.models import write_model
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from launcher.backend.installs import finished_installs
 from launcher.backend.job import Environment
+from launcher.config import Settings
 from launcher.errors import usage_error
 from launcher.process import probe
 from launcher.process.kept import worker_command
-from launcher.settings import Settings
 from launcher.workers import describe
 
 

@@ -1,0 +1,186 @@
+"""Our own worker around transformers' models, for nearly any model and device."""
+
+import json
+from dataclasses import asdict
+
+from launcher.backend import (
+    GIB,
+    MIB,
+    Backend,
+    Change,
+    Job,
+    Launch,
+    Memory,
+    Model,
+    Pace,
+    PythonNeeds,
+    Setup,
+    Site,
+    StokerError,
+    Support,
+    options,
+    parse_version,
+    require,
+    with_ascend_variables,
+    worker_command,
+)
+
+from .. import common
+from .api import WORKER_API
+from .memory import batch_bytes, batches, cache_bytes, step_bytes
+
+PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
+DEVICE_RUNTIME = {"cuda": 800 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
+VISION_ENCODER = GIB
+# A CPU is busy with a few requests. A card mostly waits for Python, which costs the same for many.
+MOST_CONCURRENCY = {"cpu": 8, "mps": 8, "cuda": 32, "rocm": 32, "npu": 32}
+REQUESTS_IN_A_BATCH = 64  # to embed or rerank, where a request may be one short text
+OLDEST_TORCH_FOR_5 = (2, 6)
+WORKER_POOLING = ("modes", "dense", "normalize", "dimensions", "includes_prompt", "activation")
+DEVICE_VARIABLES = {
+    # torch would hand some products to Triton, and the last resort must run without a compiler.
+    "cuda": {"TORCH_DISABLE_NATIVE_JIT": "1"},
+    "rocm": {"TORCH_DISABLE_NATIVE_JIT": "1"},
+    "mps": {"HF_DEACTIVATE_ASYNC_LOAD": "1"},  # Casting from several threads crashes Metal.
+}
+
+
+class Transformers(Backend):
+    name = "transformers"
+    kinds = ("cpu", "cuda", "rocm", "mps", "npu")
+    api = WORKER_API
+    tasks = ("generate", "embed", "rerank")
+    runs_encoder_decoders = True
+
+    def support(self, job: Job) -> Support:
+        model, settings = job.model, job.settings
+        require.not_gguf(job)
+        if not model.native and not model.needs_code and not settings.engine_python:
+            message = f"transformers does not support {model.model_type!r}, and the model brings no code."
+            job.predict_failure(
+                "architecture-unsupported", message, "Give --engine-python a newer transformers."
+            )
+        has_bitsandbytes = _has_bitsandbytes(job)
+        stored = model.weights.quantization
+        if stored and stored.method != "bitsandbytes":
+            message = f"transformers does not support {stored.method} weights."
+            fix = "Use a GGUF file of this model, or its 16-bit checkpoint with --quantize 4bit."
+            raise StokerError("quantization-unsupported", message, fix)
+        if stored and not stored.legacy and not has_bitsandbytes:
+            message = f"transformers does not support bitsandbytes on the {job.device.name}."
+            job.predict_failure("quantization-unsupported", message, "Use the model's 16-bit checkpoint.")
+        # LLM.int8() passes activations through float16, whatever the dtype.
+        quantizes = ("4bit",) if model.overflows_float16 else ("8bit", "4bit")
+        if model.shape.experts and not _has_plain_experts(model):
+            has_bitsandbytes = has_bitsandbytes and stored is not None
+        why = "only lmdeploy and vLLM run this model's own image code"
+        notes = (Change("images", "accepted", "text only", why),) if model.vision and not model.native else ()
+        needs = _needs(job, with_bitsandbytes=bool(stored) and has_bitsandbytes)
+        found = needs.pick(job)
+        return Support(
+            needs,
+            flash_attention=bool(
+                found and "flash-attn" in found.packages and job.device.capability >= (8, 0)
+            ),
+            quantizes=quantizes if has_bitsandbytes else (),
+            needs_to_quantize=_needs(job, with_bitsandbytes=True) if has_bitsandbytes else None,
+            splits_heads=False,
+            dequantize=bool(stored and stored.legacy and not has_bitsandbytes),
+            notes=notes,
+            sizes_cache=batches(model),
+            most_concurrency=_most_concurrency(job),
+        )
+
+    def pace(self, job: Job, setup: Setup) -> Pace | None:
+        """Fitted to SmolLM2 on a CPU, to OPT on an H200, and to published figures for Llama."""
+        if setup.quantize or job.model.weights.quantization:
+            return None  # bitsandbytes' kernels differ too much from one device to the next.
+        unread = common.unread_bytes(job.model, setup)
+        if setup.device.kind == "cpu":
+            return Pace(0.9, seconds_per_layer=0.3e-3, unread_bytes=unread)
+        return Pace(0.8, least_seconds=0.75e-3 * job.model.shape.layers, unread_bytes=unread)
+
+    def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
+        model, shape, on_cpu = job.model, job.model.shape, setup.device.kind == "cpu"
+        cache, step = (
+            (0, batch_bytes(model, setup))
+            if model.pooling
+            else (cache_bytes(model, setup), step_bytes(model, setup))
+        )
+        largest = model.weights.largest_values
+        overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step
+        if setup.quantize or model.weights.quantization:
+            overhead += (12 if on_cpu else 4) * shape.hidden * shape.intermediate  # one layer, dequantised
+        if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
+            overhead += 4 * largest
+        if setup.shares > 1:
+            overhead += largest * setup.value_bytes  # whole layers never split evenly
+        if model.vision and model.native:
+            overhead += VISION_ENCODER
+        return Memory(
+            setup.weight_bytes(model, support.dequantize), cache, overhead, host=2 * GIB + 4 * largest
+        )
+
+    def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
+        model, settings, kind = job.model, job.settings, setup.device.kind
+        arguments = options(
+            name=site.name,
+            port=site.port,
+            device="cuda" if kind == "rocm" else kind,
+            devices=len(setup.devices),
+            dtype=setup.dtype,
+            context=setup.context,
+            concurrency=setup.concurrency,
+            quantize=setup.quantize,
+            **_task_options(model, setup),
+            images=model.vision and model.native,
+            allow_image_urls=settings.allow_image_urls,
+            model_code=model.needs_code and not model.native,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        program = (*worker_command(site.environment.executable, "transformers_engine.main"), str(site.model))
+        command = (*program, *arguments, *settings.engine_args)
+        env = {**common.worker_variables(site), **DEVICE_VARIABLES.get(kind, {})}
+        return Launch(
+            with_ascend_variables(command) if kind == "npu" else command, env, parses_reasoning=True
+        )
+
+
+def _most_concurrency(job: Job) -> int:
+    if job.model.pooling:
+        return REQUESTS_IN_A_BATCH
+    return MOST_CONCURRENCY[job.device.kind] if batches(job.model) else 1
+
+
+def _task_options(model: Model, setup: Setup) -> dict[str, object]:
+    if not model.pooling:
+        return {"cache_tokens": setup.cache_tokens, "serial": not batches(model)}
+    pooling = {name: value for name, value in asdict(model.pooling).items() if name in WORKER_POOLING}
+    return {"task": model.task, "batch_tokens": setup.batch_tokens, "pooling": json.dumps(pooling)}
+
+
+def _needs(job: Job, with_bitsandbytes: bool) -> PythonNeeds:
+    model = job.model
+    is_old_code = common.has_old_code(model) or (with_bitsandbytes and _has_plain_experts(model))
+    torch = PythonNeeds.from_extras(job, ("transformers4",), ()).torch if job.device.kind == "npu" else None
+    is_old_npu = torch and parse_version(torch.version) < OLDEST_TORCH_FOR_5
+    extra, below = ("transformers4", 5) if is_old_code or is_old_npu else ("transformers", 6)
+    optional = ("bitsandbytes",) if with_bitsandbytes else ()
+    accepts = ("torch>=2.2", f"transformers>=4.57,<{below}", *optional)
+    if with_bitsandbytes or (job.device.kind != "cpu" and len(job.devices) > 1):
+        accepts += ("accelerate",)
+    return PythonNeeds.from_extras(job, (extra, *optional), accepts)
+
+
+def _has_bitsandbytes(job: Job) -> bool:
+    device = job.device
+    named = job.named_environment
+    if named and not {"bitsandbytes", "accelerate"} <= named.packages.keys():
+        return False
+    return device.kind in ("cpu", "rocm") or (device.kind == "cuda" and device.capability >= (6, 0))
+
+
+def _has_plain_experts(model: Model) -> bool:
+    """bitsandbytes passes over fused experts, and transformers 5 fuses them all as it loads."""
+    is_unfused = common.was_saved_by_transformers_4(model) and not model.weights.has_fused_experts
+    return bool(model.shape.experts) and is_unfused

@@ -1,0 +1,12 @@
+"""How the routes of our own worker differ from OpenAI's. MII runs behind the same routes."""
+
+from launcher.backend import Api, TokenRoutes
+
+WORKER_API = Api(
+    extensions=frozenset(
+        """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
+        continue_final_message ignore_eos""".split()
+    ),
+    joins_tools_and_schema=True,
+    token_routes=TokenRoutes(),
+)

@@ -1,0 +1,37 @@
+"""serve cache"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from launcher.cli.options import Session, with_settings
+from launcher.cli.output import show, show_table
+from launcher.errors import suggest, usage_error
+from launcher.units import size
+
+
+@with_settings()
+def cache(
+    session: Session,
+    names: Annotated[list[str] | None, typer.Argument(help="Only these entries, or these kinds.")] = None,
+    clean: Annotated[bool, typer.Option("--clean", help="Remove those that are not in use.")] = False,
+) -> None:
+    """List prepared models, engines, unfinished downloads and lessons about memory, with their sizes."""
+    from launcher.provisioning.cleanup import KINDS, UNFINISHED, list_entries, remove
+
+    entries = list(list_entries(session.settings.home))
+    known = {*KINDS.values(), UNFINISHED, *(entry.name for entry in entries)}
+    for name in set(names or ()) - known:
+        raise usage_error(f"The cache has nothing called {name}.", suggest(name, known))
+    entries = [entry for entry in entries if not names or entry.kind in names or entry.name in names]
+    removed = [entry for entry in entries if clean and remove(entry)]
+    rows = [
+        (e.kind, e.name, size(e.bytes), "removed" if e in removed else "in use" if e.in_use else "")
+        for e in entries
+    ]
+    listed = [{**asdict(e), "name": e.name, "path": str(e.path), "removed": e in removed} for e in entries]
+    session.answer(
+        {"entries": listed},
+        lambda: show_table(rows) if rows else show(f"Nothing in {session.settings.home}."),
+    )

@@ -1,0 +1,101 @@
+"""serve plan MODEL"""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from launcher.cli.options import ModelsArgument, Session, with_settings
+from launcher.cli.output import labelled, rejection_lines, show
+from launcher.config import PLANNING
+from launcher.units import size
+
+if TYPE_CHECKING:
+    from launcher.hardware.machine import Device, Machine
+    from launcher.planning.plan import Plan
+    from launcher.planning.together import JointPlan
+
+BAR_WIDTH = 40
+
+
+@with_settings(*PLANNING)
+def plan(session: Session, model: ModelsArgument = None) -> None:
+    """Say what would happen, and why. Downloads no weights, and installs and starts nothing."""
+    from launcher.cli.survey import plan_for_every_profile
+    from launcher.config.model_list import listed_models, without_attached
+    from launcher.facts.gather import gather_each
+    from launcher.hardware.profiles import means_all
+    from launcher.planning.together import plan_together
+
+    listed = without_attached(listed_models(model, session.settings), session.reporter)
+    if means_all(session.settings.profile):
+        plan_for_every_profile(session, listed)
+        return
+    made = plan_together(gather_each(listed, to_run=False), session.settings)
+    session.answer(made.to_json(), lambda: _show(made))
+
+
+def _show(made: "JointPlan") -> None:
+    machine, is_one = made.machine, len(made.plans) == 1
+    show(
+        labelled(
+            "Machine", f"{machine.name}: {machine.describe()}" if machine.is_profile else machine.describe()
+        )
+    )
+    for problem in machine.unusable:
+        show(labelled("Warning", f"{problem.message} {problem.fix}"))
+    for each in made.plans:
+        if not is_one:
+            show()
+        _show_plan(each, "free" if is_one else "in its share")
+    if not is_one:
+        lines = (
+            f"{size(taken)} of {size(d.memory_free)} free {_place(d, machine)}" for d, taken in made.memory()
+        )
+        show("\n" + labelled("Together", "\n".join(lines)))
+
+
+def _place(device: "Device", machine: "Machine") -> str:
+    if device.kind == "cpu":
+        return "in main memory"
+    number = f" (device {machine.accelerators.index(device)})" if len(machine.accelerators) > 1 else ""
+    return f"on the {device.name}{number}"
+
+
+def _show_plan(plan: "Plan", available: str) -> None:
+    download, conversion = plan.download_bytes, plan.conversion
+    sections = {
+        "Warning": list(plan.warnings),
+        "Model": [plan.model.describe()],
+        "Engine": [f"{plan.describe()} ({plan.reason})"],
+        "Capacity": [plan.describe_capacity()],
+        "Drafting": [plan.describe_speculation()] if plan.task == "generate" else [],
+        "Memory": _memory_lines(plan, available),
+        "Changes": list(map(str, plan.changes)),
+        "Lacks": [", ".join(plan.lacks)] if plan.lacks else [],
+        "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
+        "Download": [size(download)] if download else [],
+        "Convert": [f"{size(conversion.memory)} of RAM and {size(conversion.disk)} of disk, once"]
+        if conversion.memory
+        else [],
+        "Fallback": [", ".join(plan.fallbacks)] if plan.fallbacks else [],
+        "Rejected": rejection_lines([rejection.to_json() for rejection in plan.rejected]),
+        "Tip": list(plan.advice),
+        "Command": [shlex.join(plan.preview().command)],
+    }
+    for label, lines in sections.items():
+        if lines:
+            show(labelled(label, "\n".join(lines)))
+
+
+def _memory_lines(plan: "Plan", available: str) -> list[str]:
+    memory = plan.memory
+    parts = {"# weights": memory.weights, "= cache": memory.kv_cache, "+ overhead": memory.overhead}
+    parts = {label: amount for label, amount in parts.items() if amount or plan.task == "generate"}
+    scale = BAR_WIDTH / max(plan.available, memory.total)
+    bar = "".join(label[0] * max(1, round(amount * scale)) for label, amount in parts.items())
+    each = " on each device" if plan.setup.shares * plan.setup.copies > 1 else ""
+    if plan.setup.device.integrated:
+        each = f", and {size(memory.host)} of the same memory for the host"
+    return [
+        f"[{bar:.<{BAR_WIDTH}.{BAR_WIDTH}}] {size(memory.total)} of {size(plan.available)} {available}{each}",
+        "   ".join(f"{label} {size(amount)}" for label, amount in parts.items()),
+    ]

@@ -1,0 +1,76 @@
+"""serve prepare MODEL"""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from launcher.cli.options import ModelsArgument, Session, with_settings
+from launcher.cli.output import show
+from launcher.config import PLANNING
+from launcher.errors import StokerError, usage_error
+from launcher.workspace import Workspace
+
+if TYPE_CHECKING:
+    from launcher.planning.plan import Facts
+
+
+@with_settings(*PLANNING, "lock_timeout", "stall_timeout")
+def prepare(
+    session: Session,
+    model: ModelsArgument = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a self-contained folder here.")
+    ] = None,
+) -> None:
+    """Download and repair each MODEL for the engine that would serve it, and print the folder."""
+    from launcher.config.model_list import listed_models, without_attached
+    from launcher.facts.gather import gather_each
+    from launcher.planning.together import share_out
+    from launcher.provisioning.prepare import check_destination
+
+    listed = without_attached(listed_models(model, session.settings), session.reporter)
+    if out and len(listed) > 1:
+        fix = "Prepare each with a command of its own, or leave out --out."
+        raise usage_error(f"--out holds one model, and {len(listed)} are listed.", fix)
+    if out and listed[0].settings.draft:
+        fix = "Prepare the draft with a command of its own, or leave out --out."
+        raise usage_error("--out holds one model, and --draft names a second.", fix)
+    every = [
+        # Preparing for an engine does not need that engine to be installed.
+        facts.with_settings(no_install=False, offline=False) if facts.settings.backend else facts
+        for facts in gather_each(listed, to_run=True)
+    ]
+    if out:
+        check_destination(out, every[0].models[0].origin.folder)
+    if len(every) > 1:
+        session.describe(every[0].machine)
+    models = [
+        _prepare(facts, out, session.for_model(each.settings, each.name if len(listed) > 1 else None))
+        for each, facts in zip(listed, share_out(every, session.settings), strict=True)
+    ]
+    session.answer({**models[0], "models": models}, lambda: show("\n".join(each["path"] for each in models)))
+
+
+def _prepare(facts: "Facts", out: Path | None, workspace: Workspace) -> dict[str, Any]:
+    from launcher.provisioning.prepare import export
+    from launcher.provisioning.provisioner import Provisioner
+
+    with ExitStack() as held:
+        provisioner = Provisioner(facts, workspace, held)
+        plan = provisioner.plan_for_preparing()
+        while True:
+            try:
+                plan, prepared = provisioner.prepare(plan)
+                break
+            except StokerError as error:
+                if not provisioner.repair(error):
+                    raise
+                plan = provisioner.plan()
+        path = (export(plan, prepared, out, workspace) if out else prepared).path
+    draft = plan.draft and str(plan.draft.model_folder)
+    if draft:
+        workspace.reporter.fact("Draft", draft)
+    changes = [change.to_json() for change in plan.changes]
+    return {"name": plan.name, "path": str(path), "draft_path": draft, "changes": changes}

@@ -1,0 +1,114 @@
+"""serve MODEL"""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ModelsArgument, Session, with_settings
+from launcher.config import DEADLINES, PLANNING, SERVING, Settings
+from launcher.errors import StokerError, during, usage_error
+
+if TYPE_CHECKING:
+    from launcher.config.model_list import ListedModel
+    from launcher.gateway.proxy import EngineProxy
+    from launcher.gateway.server import Gateway
+    from launcher.server.notify import Notifier
+    from launcher.server.registry import Registration
+
+
+@with_settings(*PLANNING, *SERVING, *DEADLINES)
+def run(
+    session: Session,
+    model: ModelsArgument = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Return once it is ready, and keep serving.")
+    ] = False,
+) -> None:
+    """Serve each MODEL on one port. The word `run` may be left out; arguments after `--` go to the engine."""
+    from launcher.config.model_list import listed_models
+
+    listed = listed_models(model, session.settings)
+    require_node_settings(session.settings)
+    if detach:
+        from launcher.cli.detach import run_detached
+
+        return run_detached(session)
+
+    from launcher.process.logs import LOG_VARIABLE, LogWriter
+    from launcher.server.notify import Notifier
+    from launcher.server.registry import registered
+
+    given = os.environ.pop(LOG_VARIABLE, None)
+    log = Path(given) if given else session.new_log("server")
+    session.reporter.log = LogWriter(log, is_stderr=bool(given))  # Open to the end, for main()'s error.
+    try:
+        with (
+            registered([each.name for each in listed], log, session) as entry,
+            Notifier(session.reporter.describe_stages) as notifier,
+            during("plan"),
+        ):
+            return _serve(session, listed, entry, notifier)
+    except KeyboardInterrupt:
+        return session.reporter.fact("Stopped", "on request")
+
+
+def require_node_settings(settings: Settings) -> None:
+    if settings.nodes > 1 and (settings.node_rank is None or not settings.leader):
+        raise usage_error(
+            "--nodes needs this node's rank and the first node's address.", "Give --node-rank and --leader."
+        )
+
+
+def _serve(
+    session: Session, listed: list["ListedModel"], entry: "Registration", notifier: "Notifier"
+) -> None:
+    from launcher.facts.gather import gather_each, load_backends
+    from launcher.process.probe import in_background
+
+    # The Hub's round trips take as long as the imports below.
+    ours = [each for each in listed if not each.settings.attach]
+    gathering = in_background(partial(gather_each, ours, to_run=True))
+
+    from launcher.cli.announce import Announcer
+    from launcher.gateway.proxy import EngineProxy
+    from launcher.planning.together import share_out
+    from launcher.server.attach import Attachment
+    from launcher.server.life import ModelLife
+    from launcher.server.service import keep_serving
+    from launcher.server.supervisor import Supervisor
+
+    apis = {backend.name: backend.api for backend in load_backends()[0]}
+    workspaces = [session.for_model(each.settings, each.name if len(listed) > 1 else None) for each in listed]
+    proxies = [EngineProxy(each.name, apis, own) for each, own in zip(listed, workspaces, strict=True)]
+    with _gateway(proxies, session) as gateway:
+        entry.listens_at(gateway.url)
+        if len(every := gathering.result()) > 1:
+            session.describe(every[0].machine)
+        planned, lives = iter(share_out(every, session.settings)), list[ModelLife]()
+        for each, proxy, workspace in zip(listed, proxies, workspaces, strict=True):
+            if each.settings.attach:
+                lives.append(Attachment(each.model, proxy, gateway, workspace))
+            else:
+                lives.append(Supervisor(next(planned), proxy, gateway, workspace))
+        announcer = Announcer(session, gateway.url, entry, notifier, lives)
+        announcer.on_change()
+        keep_serving(lives, gateway, announcer.on_change, notifier.stopping)
+
+
+def _gateway(proxies: list["EngineProxy"], session: Session) -> "Gateway":
+    """If one of our own servers has the port, the error names it."""
+    from launcher.gateway.server import Gateway
+    from launcher.server.registry import running_servers
+
+    try:
+        return Gateway(proxies, session)
+    except StokerError as error:
+        port = session.settings.port
+        for server in running_servers(session.settings.home) if error.cause == "port-in-use" else ():
+            if server.port == str(port):
+                error.message = f"Port {port} is in use by Stoker, serving {server.names} (pid {server.pid})."
+                error.fix = error.fix.replace("Stop that program", f"Stop it with `serve stop {port}`")
+        raise

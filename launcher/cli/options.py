@@ -1,0 +1,133 @@
+"""Turns a function into a command whose flags come from the settings."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from launcher.cli.output import PlainReporter, make_reporter, show, show_logged_warnings
+from launcher.config import DEADLINES, PLANNING, SERVING, Settings, load_settings
+from launcher.report import ModelReporter
+from launcher.workspace import Workspace
+
+if TYPE_CHECKING:
+    from launcher.hardware.machine import Machine
+
+GROUPS = {"Planning": PLANNING, "Serving": SERVING, "Deadlines": DEADLINES}
+METAVARS = {
+    "N": ("context", "concurrency", "cache_tokens", "nodes", "port", "node_rank"),
+    "SECONDS": (*DEADLINES, "idle_unload"),
+    "FILE": ("api_key_file", "engine_python", "chat_template"),
+    "LIST": ("devices", "allow_origin"),
+    "URL": ("attach",),
+    "MODEL": ("draft", "base"),
+}
+
+ModelsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="MODEL...",
+        help="A Hub id or URL, a folder, a GGUF file, or ollama://NAME. Several share one port.",
+        show_default=False,
+    ),
+]
+
+
+@dataclass
+class Invocation:
+    """What main() knows before the command line is parsed, and needs again if a command fails."""
+
+    arguments: Sequence[str]
+    after_dashes: Sequence[str]
+    wants_json: bool
+    reporter: PlainReporter = field(default_factory=lambda: make_reporter("text"))
+    has_answered: bool = False
+
+    def without(self, *switches: str) -> list[str]:
+        """The arguments, less these switches of ours. The engine's are left alone."""
+        ours = self.arguments[: len(self.arguments) - len(self.after_dashes)]
+        return [*(word for word in ours if word not in switches), *self.after_dashes]
+
+
+@dataclass(frozen=True)
+class Session(Workspace):
+    reporter: PlainReporter
+    invocation: Invocation
+
+    def for_model(self, settings: Settings, label: str | None) -> Workspace:
+        """With a label, each message says which model it is about."""
+        prefix = f"{label.rstrip('/').rpartition('/')[2]}: " if label else ""
+        return Workspace(settings, ModelReporter(self.reporter, prefix))
+
+    def describe(self, machine: "Machine") -> None:
+        """For several models, each of which knows only its share."""
+        self.reporter.fact("Machine", machine.describe())
+        for problem in machine.unusable:
+            self.reporter.warn(f"{problem.message} {problem.fix}")
+
+    def answer(
+        self, document: dict[str, Any], for_people: Callable[[], None], one_line: bool = False
+    ) -> None:
+        if self.invocation.wants_json:
+            show(json.dumps({"ok": True, **document}, indent=None if one_line else 2))
+        else:
+            for_people()
+        self.invocation.has_answered = True
+
+
+def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The function takes a Session, then its own arguments."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @wraps(function)
+        def command(
+            ctx: typer.Context, config: Path | None, verbose: bool, as_json: bool, **given: Any
+        ) -> None:
+            invocation: Invocation = ctx.obj
+            flags = {name: given.pop(name) for name in (*names, "log_format")}
+            settings = load_settings({**flags, "engine_args": tuple(invocation.after_dashes) or None}, config)
+            invocation.reporter = make_reporter(settings.log_format, verbose)
+            show_logged_warnings(invocation.reporter)
+            function(Session(settings, invocation.reporter, invocation), **given)
+
+        own = list(inspect.signature(function).parameters.values())[1:]
+        parameters = [_keyword("ctx", typer.Context, inspect.Parameter.empty)]
+        parameters += [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
+        parameters += [*_common_options(), *map(_option, (*names, "log_format"))]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _option(name: str) -> inspect.Parameter:
+    """The value stays text, and None when it is not given: the settings check it and supply the default."""
+    setting = Settings.model_fields[name]
+    is_switch = setting.annotation is bool
+    metavar = next((word for word, names in METAVARS.items() if name in names), "TEXT")
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=setting.description,
+        metavar=None if is_switch else metavar,
+        show_default=str(setting.default) if setting.default else False,
+        rich_help_panel=next((group for group, names in GROUPS.items() if name in names), None),
+    )
+    return _keyword(name, Annotated[(bool if is_switch else str) | None, option], None)
+
+
+def _common_options() -> Iterable[inspect.Parameter]:
+    yield _keyword("as_json", Annotated[bool, typer.Option("--json", help="Print one JSON document.")], False)
+    verbose = typer.Option("--verbose", "-v", help="Show the output of engines and installers.")
+    yield _keyword("verbose", Annotated[bool, verbose], False)
+    config = typer.Option("--config", metavar="FILE", help="Read settings from this TOML file.")
+    yield _keyword("config", Annotated[Path | None, config], None)
+
+
+def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)

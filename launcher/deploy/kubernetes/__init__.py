@@ -1,0 +1,1 @@
+"""Kubernetes manifests that pin a plan."""

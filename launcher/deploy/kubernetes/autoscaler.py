@@ -1,0 +1,77 @@
+"""A KEDA ScaledObject. It asks for as many replicas as a query's value holds its threshold."""
+
+import math
+from collections.abc import Iterator
+
+from launcher.deploy.kubernetes.target import Json, Target
+from launcher.planning.plan import Plan
+from launcher.units import MIB
+
+MOST_CACHE_USE = 0.8
+AVERAGED_OVER = "1m"
+# Rough, and on the slow side: a window that is too short adds pods while the last ones still load.
+DOWNLOAD_RATE, CONVERSION_RATE, LOADING_RATE = 100 * MIB, 100 * MIB, 300 * MIB  # bytes a second
+ENGINE_START_SECONDS = {"cpu": 30}
+ACCELERATOR_START_SECONDS = 180  # the image's pull, compiling and graph capture
+# Kubernetes allows no longer period and no longer window.
+LONGEST_PERIOD, LONGEST_WINDOW = 1800, 3600
+SHORTEST_WINDOW_DOWN = 300
+LOADS_BEFORE_SCALING_DOWN = 4
+
+
+def load_seconds(target: Target) -> int:
+    """An estimate of the time from a new pod to its first answer."""
+    seconds = sum(
+        ENGINE_START_SECONDS.get(p.setup.device.kind, ACCELERATOR_START_SECONDS) for p in target.plans
+    )
+    seconds += sum(plan.memory.weights * len(plan.setup.devices) for plan in target.plans) // LOADING_RATE
+    if not target.cache_claim:
+        seconds += target.download_bytes // DOWNLOAD_RATE
+        seconds += sum(plan.conversion.disk for plan in target.plans) // CONVERSION_RATE
+    return 30 * math.ceil(seconds / 30)
+
+
+def scaled_object(target: Target, workload: Json) -> Json:
+    load = load_seconds(target)
+    period = min(load, LONGEST_PERIOD)
+    behavior = {
+        # At most a doubling, until the new pods have had time to take some of the load.
+        "scaleUp": {
+            "stabilizationWindowSeconds": 30,
+            "policies": [{"type": "Percent", "value": 100, "periodSeconds": period}],
+        },
+        "scaleDown": {
+            "stabilizationWindowSeconds": min(
+                max(SHORTEST_WINDOW_DOWN, LOADS_BEFORE_SCALING_DOWN * load), LONGEST_WINDOW
+            ),
+            "policies": [{"type": "Pods", "value": 1, "periodSeconds": period}],
+        },
+    }
+    spec = {
+        "scaleTargetRef": {
+            "apiVersion": workload["apiVersion"],
+            "kind": workload["kind"],
+            "name": target.name,
+        },
+        "minReplicaCount": target.replicas,
+        "maxReplicaCount": target.max_replicas,
+        "advanced": {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
+        "triggers": [trigger for plan in target.plans for trigger in _triggers(plan, target)],
+    }
+    return target.resource("keda.sh/v1alpha1", "ScaledObject", {"spec": spec})
+
+
+def _triggers(plan: Plan, target: Target) -> Iterator[Json]:
+    def total(metric: str) -> str:
+        return f"sum(avg_over_time(stoker_{metric}{target.selector(plan)}[{AVERAGED_OVER}]))"
+
+    def trigger(query: str, threshold: float) -> Json:
+        # A missing metric is an error, and not a zero that would scale down.
+        fields = {"query": query, "threshold": str(threshold), "ignoreNullValues": "false"}
+        return {"type": "prometheus", "metadata": {"serverAddress": target.prometheus, **fields}}
+
+    # By the waiting alone, the replicas that have just ended the wait would be removed again.
+    slots = plan.setup.concurrency * plan.setup.copies
+    yield trigger(f"{total('requests_waiting')} + {total('requests_running')}", slots)
+    if plan.task == "generate":
+        yield trigger(total("cache_usage_ratio"), MOST_CACHE_USE)

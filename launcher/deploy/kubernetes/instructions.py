@@ -1,0 +1,103 @@
+"""What the operator must know and do, besides applying the manifests."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from launcher.backend import PythonNeeds
+from launcher.deploy.kubernetes.autoscaler import load_seconds
+from launcher.deploy.kubernetes.node_labels import labels_of
+from launcher.deploy.kubernetes.pod import sidecar_of
+from launcher.deploy.kubernetes.target import Target
+from launcher.flags import options
+from launcher.planning.plan import Plan
+from launcher.units import size
+
+
+def caveats(target: Target) -> Iterator[str]:
+    yield from _about_the_files(target)
+    plan, device = target.plan, target.plan.setup.device
+    if sidecar_of(plan):
+        yield f"{plan.backend}'s image runs only as root, so the namespace needs the `baseline` level."
+    if device.kind != "cpu" and not target.node_selector and not labels_of(device):
+        yield f"No label is known for the {device.name}: keep the pod on such nodes with --node-selector."
+    if device.kind == "npu":
+        yield "The nodes need Ascend Docker Runtime: mounting the driver here would break `restricted`."
+    if target.spans_nodes:
+        yield "This needs the LeaderWorkerSet controller. Its pods trust the network: add a NetworkPolicy."
+    if target.max_replicas:
+        scraped = "" if target.monitoring else ", which must scrape the Service as --monitoring would"
+        yield f"This needs KEDA, and the Prometheus at {target.prometheus}{scraped}."
+        yield f"The autoscaler's windows allow a new pod {load_seconds(target)} s to load."
+    if target.monitoring:
+        yield "This needs the Prometheus operator. Its chart selects only objects with its `release` label."
+    if (target.max_replicas or target.monitoring) and not target.namespace:
+        yield f"The queries count a Service called {target.service_name} in any namespace: give --namespace."
+
+
+def _about_the_files(target: Target) -> Iterator[str]:
+    for folder in () if target.model_claim else target.local_folders:
+        yield f"The pod must find the model at {folder}: put it in the image, or use --model-claim."
+    for draft in (plan.draft.model.origin for plan in target.plans if plan.draft):
+        if not draft.repo:
+            yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
+    if target.download_bytes and not target.cache_claim:
+        yield f"Each new pod downloads {size(target.download_bytes)} again. --cache-claim keeps it."
+    for claim in filter(None, (target.cache_claim, target.model_claim)):
+        if target.most_replicas * target.plan.setup.nodes > 1:
+            mode = (
+                "ReadWriteMany, on a file system with locks"
+                if claim == target.cache_claim
+                else "ReadOnlyMany"
+            )
+            yield f"The claim {claim} must be {mode}."
+
+
+def _build_arguments(target: Target) -> dict[str, str | None]:
+    """For one image that runs every model."""
+    plans, kind = target.plans, target.plan.setup.device.kind
+    has_sidecar = sidecar_of(target.plan) is not None
+    is_python = [isinstance(plan.support.needs, PythonNeeds) for plan in plans]
+    unpickles = any(part.recipe.unpickle for plan in plans for part in plan.parts)
+    engines, install_options = ("", "") if has_sidecar else _installs(plans)
+    return {
+        "BASE": "YOUR_ASCEND_IMAGE" if kind == "npu" else None,
+        "ENGINES": engines,
+        "PROFILE": None if has_sidecar or kind == "cpu" else target.settings.profile,
+        "INSTALL_OPTIONS": install_options or None,
+        "COMPILER": "yes" if kind in ("cuda", "rocm") and any(is_python) else None,
+        "VULKAN": "yes" if kind in ("vulkan", "rocm") and not all(is_python) and not has_sidecar else None,
+        "ADAPTERS": "yes" if any(plan.model.adapter for plan in plans) else None,
+        "CONVERTER": "yes" if unpickles and (has_sidecar or kind == "npu") else None,
+    }
+
+
+def _installs(plans: Sequence[Plan]) -> tuple[str, str]:
+    """The engines, and the options for all. Where they differ, each has its own: another may refuse them."""
+    # An install with more options may hold the one with fewer, which then costs nothing.
+    wanted = sorted({(p.backend, _install_options(p)) for p in plans}, key=lambda one: (-len(one[1]), one))
+    if len({flags for _, flags in wanted}) == 1:
+        return " ".join(engine for engine, _ in wanted), " ".join(wanted[0][1])
+    return " ".join(",".join((engine, *flags)) for engine, flags in wanted), ""
+
+
+def _install_options(plan: Plan) -> tuple[str, ...]:
+    quantizes_on_load = plan.quantization in ("4bit", "8bit") and "4bit" in plan.support.quantizes
+    return options(
+        quantize="4bit" if quantizes_on_load else None,
+        trust_remote_code=plan.model.needs_code,
+        from_source=plan.needs_source_build,
+    )
+
+
+def setup_commands(target: Target) -> Iterator[str]:
+    build, settings = _build_arguments(target), target.settings
+    given = [f"{key}={value}" for key, value in build.items() if value is not None]
+    flags = [word for pair in given for word in ("--build-arg", pair)]
+    yield shlex.join(["docker", "build", *flags, "-t", target.image, "."])
+    yield shlex.join(["docker", "push", target.image])
+    if not settings.no_auth:
+        namespace = ["-n", target.namespace] if target.namespace else []
+        kubectl = shlex.join(["kubectl", *namespace, "create", "secret", "generic", target.secret_name])
+        # Files, so that neither secret is in the process list.
+        key, token = "api-key=<(openssl rand -hex 24)", 'hf-token=<(printf %s "$HF_TOKEN")'
+        yield f"{kubectl} --from-file={key} --from-file={token}"

@@ -1,0 +1,131 @@
+"""What a service manager must run to serve as this shell would, with every secret kept out of its file."""
+
+import os
+import pwd
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_config_path
+
+from launcher.config import Settings
+from launcher.errors import usage_error
+from launcher.flags import options
+from launcher.planning.commands import SECRET
+from launcher.process.kept import python_module
+from launcher.stores.huggingface.hub_cache import hub_cache
+
+RESTART_SECONDS = 30
+MAY_BE_A_PATH = ("draft", "base", "profile")
+# A service starts with none of the shell's variables. These decide what is planned, fetched and run.
+CARRIED = re.compile(
+    r"""(?i:STOKER_.+)|(HF|HUGGINGFACE|TRANSFORMERS|PIP|UV|CONDA_CHANNEL|MAMBA_CHANNEL|SSL_CERT|OLLAMA)_.+
+    |(CUDA|HIP|ROCR|ROCM|HSA|ASCEND|ATB|MINDIE|VK|GGML|LLAMA|VLLM|NCCL|GLOO|OMP|TORCH|PYTORCH|TRITON)_.+
+    |(?i:(HTTPS?|ALL|NO)_PROXY)|(REQUESTS|CURL)_CA_BUNDLE|XDG_(CACHE|CONFIG)_HOME|(CONDA|MAMBA)RC
+    |(LD_LIBRARY_|PYTHON)?PATH|CC|CXX|(DOCKER|CONTAINER)_HOST""",
+    re.X,
+)
+TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+PASSED_ANOTHER_WAY = ("STOKER_API_KEY", "STOKER_CONFIG", *TOKEN_VARIABLES)
+SECRET_NAME = re.compile(r"_(TOKEN|KEY|SECRET|PASSWORD)$", re.I)
+LOGIN_IN_URL = re.compile(r"://[^/\s]+@|^[^/\s:]+:[^/\s]+@")  # A proxy may be written without its scheme.
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    description: str
+    command: Sequence[str]
+    variables: Mapping[str, str]
+    folder: Path  # Relative paths in the settings file and the engine's arguments start here.
+    home: Path
+    user: str | None  # for a service of the system; None for one of the user's own
+    stop_seconds: int
+    secret_files: Mapping[str, Path]  # by the variable whose value the user must save there
+    withheld: Sequence[str]  # other variables with a secret in them
+
+    def as_root(self, command: str) -> str:
+        return f"sudo {command}" if self.user and os.geteuid() else command
+
+    def commands_to_save(self, printer: str, path: Path) -> Iterator[str]:
+        """`printer` is the command that prints the file."""
+        for variable, file in self.secret_files.items():
+            folder, target = shlex.quote(str(file.parent)), shlex.quote(str(file))
+            yield f"(umask 077 && mkdir -p {folder} && printenv {variable} > {target})"
+        if self.user:
+            yield f"{printer} | {self.as_root('tee')} {shlex.quote(str(path))} > /dev/null"
+        else:
+            yield f"mkdir -p {shlex.quote(str(path.parent))}"
+            yield f"{printer} > {shlex.quote(str(path))}"
+
+
+def describe_service(
+    name: str, description: str, models: Sequence[str], settings: Settings, is_system: bool, stop_seconds: int
+) -> Service:
+    """`models` are those that the command names."""
+    secret_files, flags = dict[str, Path](), settings.flags()
+    flags |= {key: _absolute(flags[key]) for key in MAY_BE_A_PATH if flags.get(key)}
+    flags["config"] = settings.file_in_use and os.path.abspath(settings.file_in_use)
+    given = (variable for variable, value in os.environ.items() if value.strip())
+    key_variable = next((variable for variable in given if variable.upper() == "STOKER_API_KEY"), None)
+    if key_variable and not settings.api_key_file:
+        # Until the file is there, the server refuses to start.
+        flags["api_key_file"] = secret_files[key_variable] = private_file(name, "key")
+    in_tables = [table.get(key) for table in settings.models for key in ("name", "model")]
+    named = [model if model in in_tables else _absolute(model) for model in models]
+    engine_args = ("--", *settings.engine_args) if settings.has_engine_args_as_flags else ()
+    command = [*program(), "run", *named, *options(**flags), *engine_args]
+    if SECRET.search(shlex.join(engine_args)) or any(map(LOGIN_IN_URL.search, command)):
+        message = "An argument holds a key or a password, and others can read a service's file."
+        raise usage_error(message, "Move it to a settings file that only you can read, and give --config.")
+
+    carried = {
+        k: v for k, v in os.environ.items() if CARRIED.fullmatch(k) and k.upper() not in PASSED_ANOTHER_WAY
+    }
+    withheld = sorted(key for key, value in carried.items() if _is_secret(key, value))
+    variables = {key: value for key, value in carried.items() if key not in withheld}
+    variables |= {"STOKER_HOME": str(settings.home), "HF_HUB_CACHE": str(hub_cache())}
+    if token := next((variable for variable in TOKEN_VARIABLES if os.environ.get(variable)), None):
+        secret_files[token] = private_file(name, "hf-token")
+        variables["HF_TOKEN_PATH"] = str(secret_files[token])
+    return Service(
+        name,
+        description,
+        command,
+        dict(sorted(variables.items())),
+        Path.cwd(),
+        settings.home,
+        _user_name() if is_system else None,
+        stop_seconds,
+        secret_files,
+        withheld,
+    )
+
+
+def program() -> list[str]:
+    script = Path(sys.executable).with_name("stoker")
+    return [str(script)] if script.is_file() else python_module("launcher")
+
+
+def private_file(name: str, kind: str) -> Path:
+    return user_config_path("stoker") / f"{name}.{kind}"
+
+
+def _absolute(text: str) -> str:
+    path = os.path.expanduser(text)
+    return os.path.abspath(path) if os.path.exists(path) else text
+
+
+def _is_secret(name: str, value: str) -> bool:
+    has_secret_flag = SECRET.search(re.sub(r'",\s*"', " ", value))  # STOKER_ENGINE_ARGS is a list in JSON.
+    return bool(SECRET_NAME.search(name) or LOGIN_IN_URL.search(value) or has_secret_flag)
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())

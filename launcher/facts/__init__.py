@@ -1,0 +1,1 @@
+"""Reads all that planning needs from the disk and the network."""

@@ -1,0 +1,69 @@
+"""From --draft to a Model, refusing one whose token ids mean something else than the model's."""
+
+import re
+from functools import partial
+
+from launcher.config import Settings
+from launcher.errors import StokerError
+from launcher.facts.inspect import for_another_model, inspect_model, read_from
+from launcher.models.formats.gguf_header import read_header
+from launcher.models.model import Model
+from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
+from launcher.stores.reference import parse_reference
+
+ENOUGH_BITS = 8  # More would only make it slower: the model checks every guess.
+FIRST_COMPARED = 5  # The ids before it mark starts and ends, which fine-tunes rename.
+FILLER = re.compile(r"\[PAD\d+\]")  # a GGUF file's name for a row without a token
+
+
+def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
+    try:
+        choices = inspect_model(text, for_another_model(settings, settings.draft_revision))
+    except StokerError as error:
+        error.message = f"--draft: {error.message}"
+        error.fix = error.fix.replace("--revision", "--draft-revision")
+        raise
+    draft = next((choice for choice in choices if _bits(choice) <= ENOUGH_BITS), choices[-1])
+    if not settings.force:
+        _require_same_tokens(model, draft, settings)
+    return draft
+
+
+def _bits(model: Model) -> int:
+    return model.weights.quantization.bits if model.weights.quantization else 16
+
+
+def _require_same_tokens(model: Model, draft: Model, settings: Settings) -> None:
+    ours, theirs = _tokens(model, settings), _tokens(draft, settings)
+    shared = range(FIRST_COMPARED, min(model.shape.vocabulary, draft.shape.vocabulary))
+    for id in shared if ours and theirs else ():
+        if ours.get(id) != theirs.get(id):
+            found, expected = (repr(tokens[id]) if id in tokens else "absent" for tokens in (theirs, ours))
+            message = (
+                f"The draft {draft.origin.name} has another tokenizer than {model.origin.name}: "
+                f"token {id} is {found:.60}, not {expected:.60}."
+            )
+            raise StokerError("draft-mismatch", message)
+
+
+def _tokens(model: Model, settings: Settings) -> dict[int, str]:
+    """By id. Nothing if they are in a format that we do not read."""
+    origin = model.origin_by_file.get("tokenizer.json", model.origin)
+    reference = parse_reference(origin.repo or origin.reference, origin.revision)
+    try:
+        tokens = read_from(reference, settings, partial(_read_tokens, model))
+        # llama.cpp's converter writes the spaces of added tokens plainly.
+        return {id: text.replace("▁", " ") for id, text in tokens.items() if not FILLER.fullmatch(text)}
+    except UNKNOWN_LAYOUT:
+        return {}
+
+
+def _read_tokens(model: Model, source: Source) -> dict[int, str]:
+    if model.weights.format == "gguf":
+        header = read_header(source, model.weights.files[0], with_vocabulary=True)
+        return dict(enumerate(header.metadata["tokenizer.ggml.tokens"]))
+    document = source.read_json("tokenizer.json", HEADER_LIMIT, "tokenizer-broken")
+    tokens = {id: token for token, id in ids_by_token(document["model"]["vocab"]).items()}
+    tokens |= {entry["id"]: entry["content"] for entry in document.get("added_tokens", ())}
+    return tokens | declared_tokens(source.read_json("tokenizer_config.json"))

@@ -1,0 +1,151 @@
+"""Gathers the facts that planning starts from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import entry_points
+from itertools import chain
+
+from launcher.backend import Backend, Environment
+from launcher.backend.python.discovery import find_environments
+from launcher.config import Settings
+from launcher.config.model_list import ListedModel
+from launcher.errors import StokerError
+from launcher.facts import replacements
+from launcher.facts.descendants import find_quantizations
+from launcher.facts.draft import inspect_draft
+from launcher.facts.inspect import inspect_model
+from launcher.hardware.detect import detect
+from launcher.hardware.machine import Machine
+from launcher.hardware.profiles import load_profile
+from launcher.models.model import Model
+from launcher.models.source import identity_of
+from launcher.planning import past_starts, published
+from launcher.planning.fit import shares
+from launcher.planning.plan import Facts, Rejection
+from launcher.process.probe import in_background
+from launcher.stores.huggingface.hub_cache import hub_cache
+from launcher.stores.reference import parse_reference
+
+ENTRY_POINT_GROUP = "stoker.backends"
+
+
+def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
+    """A profile stands for a fresh machine, unless the plan is `to_run` here."""
+    finding_machine = in_background(partial(find_machine, settings))
+    backends, broken = load_backends()
+    models, replaces = _inspect(model, settings)
+    draft = inspect_draft(settings.draft, models[0], settings) if settings.draft else None
+    machine = finding_machine.result()
+    is_here = to_run or not machine.is_profile or settings.engine_python is not None
+    installed = find_installed(backends, machine, settings) if is_here else ()
+    facts = Facts(
+        tuple(models),
+        machine,
+        settings,
+        backends,
+        installed,
+        broken_backends=broken,
+        prepared=prepared_copies(settings),
+        replaces=replaces,
+        draft=draft,
+    )
+    facts = with_lessons(facts) if is_here else facts
+    if replaces or not published.could_help(facts):
+        return facts
+    known = replacements.recall(settings.home, str(models[0].origin.repo))
+    facts = replace(facts, published=find_quantizations(models[0], known))
+    return with_lessons(facts) if is_here else facts
+
+
+def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
+    if len(listed) <= 1:
+        return [gather_facts(each.model, each.settings, to_run=to_run) for each in listed]
+
+    gather = partial(gather_facts, to_run=to_run)
+
+    def for_any_task(each: ListedModel) -> Facts:
+        try:
+            return gather(each.model, each.beside_a_generator)
+        except StokerError as error:
+            if error.cause != "tokenizer-broken" or not each.settings.chat_template:
+                raise
+        return gather(each.model, each.settings)  # The given template takes the place of a broken one.
+
+    # A model's task decides which settings are for it, and is known only once its files are read.
+    first = [future.result() for future in [in_background(partial(for_any_task, each)) for each in listed]]
+    generates = [facts.models[0].task == "generate" for facts in first]
+    again = {
+        index: in_background(partial(gather, each.model, each.settings))
+        for index, each in enumerate(listed)
+        if (generates[index] or not any(generates)) and each.has_generator_settings
+    }
+    return [again[index].result() if index in again else facts for index, facts in enumerate(first)]
+
+
+def as_they_are_now(facts: Facts) -> Facts:
+    """For a restart: other programs take memory, and people change the files of a local model."""
+    settings = facts.settings
+    facts = replace(facts, machine=shares.limited(find_machine(settings), facts.share))
+    if any(_has_changed(model) for model in facts.models):
+        facts = replace(facts, models=tuple(inspect_model(facts.models[0].origin.reference, settings)))
+    if settings.draft and facts.draft and _has_changed(facts.draft):
+        facts = replace(facts, draft=inspect_draft(settings.draft, facts.models[0], settings))
+    return with_lessons(facts)
+
+
+def _has_changed(model: Model) -> bool:
+    origin = model.origin
+    if origin.repo or model.adapter:  # The Hub's files are verified, and an adapter is served as a copy.
+        return False
+    try:
+        return identity_of(origin.folder, origin.files.values()) != origin.identity
+    except OSError:
+        return False  # The start says which file has gone.
+
+
+def with_lessons(facts: Facts) -> Facts:
+    facts = replace(facts, process_limits=past_starts.process_limits())
+    if facts.settings.force:
+        return facts
+    models, engines = chain(facts.models, *facts.published), [backend.name for backend in facts.backends]
+    return replace(facts, lessons=past_starts.recall(facts.settings.home, models, facts.machine, engines))
+
+
+def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
+    """If a quantisation replaced the model, only that is in the cache, so it stands in without the Hub."""
+    try:
+        return inspect_model(model, settings), None
+    except StokerError as error:
+        if error.cause != "hub-unreachable" or not published.may_replace(settings):
+            raise
+        repo = str(parse_reference(model, None).repo)
+        if not (known := replacements.recall(settings.home, repo)):
+            raise
+        return inspect_model(known[0], settings.changed(offline=True)), repo
+
+
+def prepared_copies(settings: Settings) -> frozenset[str]:
+    return frozenset(folder.name for folder in settings.home.glob("prepared/*"))
+
+
+def find_machine(settings: Settings) -> Machine:
+    return load_profile(settings.profile) if settings.profile else detect(settings.home, hub_cache())
+
+
+def find_installed(
+    backends: tuple[Backend, ...], machine: Machine, settings: Settings
+) -> tuple[Environment, ...]:
+    discovered = (found for backend in backends for found in backend.discover(machine, settings))
+    return (*find_environments(settings), *discovered)
+
+
+def load_backends() -> tuple[tuple[Backend, ...], tuple[Rejection, ...]]:
+    backends, broken = [], []
+    for entry in {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}.values():
+        try:
+            backends.append(entry.load()())
+        except Exception as error:  # Somebody else's plug-in must not break the other engines.
+            why = f"The plug-in {entry.name} could not be loaded: {error!r}."
+            broken.append(Rejection(entry.name, "dependency-conflict", why, "Upgrade or remove the plug-in."))
+    return tuple(sorted(backends, key=lambda backend: (-backend.speed, backend.name))), tuple(broken)

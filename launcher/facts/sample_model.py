@@ -1,0 +1,32 @@
+"""A small, ordinary model, for questions that are about an engine and not about a model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config import Settings
+from launcher.facts.gather import find_installed, find_machine, load_backends
+from launcher.models.model import Model, Origin, Weights
+from launcher.models.shape import read_shape
+from launcher.planning.candidate import plan_with
+from launcher.planning.plan import Facts, Plan
+from launcher.planning.ranking import require_known_backend
+
+CONFIG = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 8}
+VALUES = 10**7
+
+
+def sample_facts(settings: Settings) -> Facts:
+    """With --trust-remote-code the model brings code, which may call for other pins."""
+    origin = Origin("MODEL", "a sample model", Path(), {}, "sample")
+    weights = Weights("safetensors", (), 2 * VALUES, VALUES, "float16", VALUES)
+    model = Model(
+        origin, CONFIG, CONFIG, "llama", "LlamaForCausalLM", read_shape(CONFIG), weights, chat_template="-"
+    )
+    machine, (backends, broken) = find_machine(settings), load_backends()
+    model = replace(model, needs_code=settings.trust_remote_code)
+    installed = find_installed(backends, machine, settings)
+    return Facts((model,), machine, settings, backends, installed, broken_backends=broken)
+
+
+def sample_plan(name: str, facts: Facts) -> Plan:
+    return plan_with(require_known_backend(name, facts), facts.models[0], facts.with_settings(backend=name))

@@ -1,0 +1,1 @@
+"""PEFT adapters, described as the merged model that they will become."""

@@ -1,0 +1,1 @@
+"""Reads weight files from their headers: safetensors, PyTorch pickles and GGUF."""

@@ -1,0 +1,172 @@
+"""A model's dimensions and each layer's cache, from a GGUF header, as llama.cpp reads them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from launcher.models.formats.gguf_task import ENCODERS, GgufTask
+from launcher.models.model import LayerCache, RecurrentState, Shape
+from launcher.models.shape import CONTEXT_WHEN_UNSTATED, MOST_LAYERS
+
+# Where a header gives no pattern: one layer in so many is full, and the others slide. Any other
+# architecture's window is ignored.
+FULL_LAYER_PERIODS = {
+    "afmoe": 4, "cohere2": 4, "cohere2moe": 4, "exaone-moe": 4, "exaone4": 4, "gemma2": 2, "gemma3": 6,
+    "gemma3n": 5, "gpt-oss": 2, "laguna": 4, "limite": 4, "llama4": 4, "mellum": 4, "muse-glimmer": 4,
+    "olmo2": 4, "plamo3": 8, "ricursive": 5, "smallthinker": 4,
+}  # fmt: skip
+FULL_LAYER_FIRST = ("cohere2moe", "laguna", "smallthinker")
+WINDOWS_WHEN_UNSTATED = {"gemma2": 4096, "llama4": 8192}
+FIXED_WINDOWS = {"llama4": 8192, "smallthinker": 4096}  # whatever the header says, unless that is zero
+ATTENTION_INTERVALS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4, "minimax-01": 8}  # when unstated
+RECURRENT_ONLY = ("mamba", "mamba2", "rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7")
+RECURRENT_BESIDE_ATTENTION = ("falcon-h1",)
+GEMMA_3N_CACHES = 20
+# What backends look for in a config, by the header's name for it.
+AS_CONFIG = {
+    "leading_dense_block_count": "first_k_dense_replace",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+    "attention.indexer.key_length": "index_head_dim",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+}
+
+
+class _Keys:
+    """The keys under the architecture's name. Raises ValueError for one that makes no sense."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self.kind, self._metadata = str(metadata.get("general.architecture")), metadata
+
+    def get(self, name: str) -> Any:
+        return self._metadata.get(f"{self.kind}.{name}")
+
+    def number(self, name: str, default: int = 0) -> int:
+        """Of a list with one value a layer, the largest."""
+        return max(self._numbers(name), default=default)
+
+    def at(self, name: str, layer: int, default: int = 0) -> int:
+        if not isinstance(listed := self.get(name), list):
+            return self.number(name, default)
+        if layer >= len(listed):
+            raise ValueError(f"{self.kind}.{name} has {len(listed)} values, which is not one for each layer")
+        return self._checked(name, listed[layer])
+
+    def _numbers(self, name: str) -> list[int]:
+        if (value := self.get(name)) is None:
+            return []
+        return [self._checked(name, number) for number in (value if isinstance(value, list) else [value])]
+
+    def _checked(self, name: str, value: object) -> int:
+        if not isinstance(value, int) or not 0 <= value < 2**32:
+            raise ValueError(f"{self.kind}.{name} has {value!r:.40}, where a count belongs")
+        return int(value)
+
+
+def read_gguf_config(metadata: Mapping[str, Any]) -> dict[str, int]:
+    keys = _Keys(metadata)
+    config = {key: number for name, key in AS_CONFIG.items() if (number := keys.number(name))}
+    has_types = keys.kind == "bert" and metadata.get("tokenizer.ggml.token_type_count") == 2
+    return config | ({"loses_token_types": True} if has_types and GgufTask.KEY not in metadata else {})
+
+
+def read_gguf_shape(metadata: Mapping[str, Any]) -> Shape:
+    keys = _Keys(metadata)
+    # The last blocks may predict further tokens. They run only to speculate, with a cache of their own.
+    layers = keys.number("block_count") - keys.number("nextn_predict_layers")
+    hidden, heads = keys.number("embedding_length"), keys.number("attention.head_count")
+    if not 0 < layers <= MOST_LAYERS or not hidden:
+        raise ValueError("it does not give a usable number of layers and hidden size")
+    head_size = keys.number("attention.key_length") or (hidden // heads if heads else 0)
+    own = GEMMA_3N_CACHES if keys.kind == "gemma3n" else layers - keys.number("attention.shared_kv_layers")
+    caches = tuple(_cache(keys, n, head_size) for n in range(min(own, layers)) if _attends(keys, n))
+    sizes = _state_sizes(keys, hidden, heads, head_size)
+    states = tuple(RecurrentState(n, *sizes) for n in range(layers) if _is_recurrent(keys, n))
+    values = sum(cache.values for cache in caches)
+    expanded = keys.number("attention.key_length_mla") + keys.number("attention.value_length_mla")
+    tokens, scaling = metadata.get("tokenizer.ggml.tokens"), keys.get("rope.scaling.type")
+    vocabulary = len(tokens) if isinstance(tokens, list) else tokens  # A long list is kept as its length.
+    return Shape(
+        layers,
+        hidden,
+        heads,
+        keys.number("attention.head_count_kv", heads),
+        head_size,
+        intermediate=keys.number("feed_forward_length") or 4 * hidden,
+        vocabulary=max(0, vocabulary) if isinstance(vocabulary, int) else keys.number("vocab_size"),
+        context=keys.number("context_length") or CONTEXT_WHEN_UNSTATED,
+        kv_bytes_per_token=2 * values,
+        expanded_kv_bytes_per_token=2 * (len(caches) * heads * expanded or values),
+        hybrid=bool(states),
+        experts=keys.number("expert_count"),
+        rope_scaling=None if scaling in (None, "none") else str(scaling),
+        caches=caches,
+        states=states,
+        active_experts=keys.number("expert_used_count"),
+        expert_intermediate=keys.number("expert_feed_forward_length"),
+    )
+
+
+def _kv_heads(keys: _Keys, layer: int) -> int:
+    return keys.at("attention.head_count_kv", layer, keys.at("attention.head_count", layer))
+
+
+def _attends(keys: _Keys, layer: int) -> bool:
+    if keys.kind in RECURRENT_ONLY or keys.kind in ENCODERS or not _kv_heads(keys, layer):
+        return False
+    if keys.get("attention.recurrent_layers") is not None:
+        return not keys.at("attention.recurrent_layers", layer)
+    return (layer + 1) % (
+        keys.number("full_attention_interval") or ATTENTION_INTERVALS.get(keys.kind, 1)
+    ) == 0
+
+
+def _is_recurrent(keys: _Keys, layer: int) -> bool:
+    if keys.kind in RECURRENT_BESIDE_ATTENTION:
+        return True
+    is_feed_forward = keys.kind.startswith("nemotron_h") and keys.at("feed_forward_length", layer)
+    # Deci's layers without attention keep nothing, and nor does an encoder.
+    return not (_attends(keys, layer) or is_feed_forward or keys.kind in ("deci", *ENCODERS))
+
+
+def _cache(keys: _Keys, layer: int, head_size: int) -> LayerCache:
+    window = _window(keys, layer)
+    key_size, value_size = head_size, keys.number("attention.value_length") or head_size
+    if window:
+        key_size = keys.number("attention.key_length_swa") or key_size
+        value_size = keys.number("attention.value_length_swa") or value_size
+    # Without this key, as in older files, latent attention is cached expanded.
+    if keys.number("attention.key_length_mla"):
+        return LayerCache(layer, "latent", 1, key_size, window)
+    heads, values = _kv_heads(keys, layer), key_size + value_size
+    if not window:
+        return LayerCache(layer, "full", heads, values)
+    return LayerCache(layer, "chunked" if keys.kind == "llama4" else "sliding", heads, values, window)
+
+
+def _window(keys: _Keys, layer: int) -> int:
+    """Zero for a layer that reads every token."""
+    pattern = "attention.sliding_window_pattern"
+    window = keys.number("attention.sliding_window", WINDOWS_WHEN_UNSTATED.get(keys.kind, 0))
+    if isinstance(keys.get(pattern), list):
+        slides = bool(keys.at(pattern, layer))
+    elif keys.kind in FULL_LAYER_PERIODS:
+        period = keys.number(pattern, FULL_LAYER_PERIODS[keys.kind])
+        slides = not period or (layer if keys.kind in FULL_LAYER_FIRST else layer + 1) % period != 0
+    else:
+        slides = keys.kind == "lfm2"
+    return FIXED_WINDOWS.get(keys.kind, window) if slides and window else 0
+
+
+def _state_sizes(keys: _Keys, hidden: int, heads: int, head_size: int) -> tuple[int, int, int]:
+    """The heads, the values kept for the convolution, and those of the state itself."""
+    number = keys.number
+    if size := number("wkv.head_size"):  # RWKV
+        return hidden // size, number("token_shift_count", 2) * hidden, hidden * size
+    if length := number("shortconv.l_cache"):
+        return 0, (length - 1) * hidden, 0
+    steps = max(0, number("ssm.conv_kernel", 4) - 1)
+    if size := number("kda.head_dim"):  # Kimi's delta attention
+        return heads, 3 * steps * heads * size, heads * size * size
+    if state := number("ssm.state_size"):  # Mamba and Gated DeltaNet
+        inner, groups = number("ssm.inner_size"), number("ssm.group_count")
+        return groups, steps * (inner + 2 * groups * state), inner * state
+    return heads, 0, heads * head_size * head_size  # Linear attention keeps one matrix for each head.

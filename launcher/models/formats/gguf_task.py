@@ -1,0 +1,84 @@
+"""What the model in a GGUF file is for, and how it pools, as its header says."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from launcher.config import Task
+from launcher.errors import StokerError, usage_error
+from launcher.models.formats.gguf_header import Header
+from launcher.models.pooling import Pooling
+from launcher.models.task import EXAMPLES, LACKS
+
+MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
+RANK = 4
+# llama.cpp keeps no cache for these. Other models without causal attention are for sound or diffusion.
+ENCODERS = """
+    bert eurobert gemma-embedding gemma-embedding2 jina-bert-v2 jina-bert-v3 modern-bert neo-bert nomic-bert
+    nomic-bert-moe
+""".split()
+NOT_SERVED = ("clip", "t5", "t5encoder")
+GIVE_PROBABILITIES = ("qwen3", "qwen3vl")  # as rerankers: of "yes" against "no"
+
+
+@dataclass(frozen=True)
+class GgufTask:
+    """Our own conversions keep this in their header, which has no place for prompts or normalisation."""
+
+    task: Task
+    pooling: Pooling | None = None
+    context: int | None = None
+
+    KEY = "stoker.task"
+    TOKENIZER = "model.gguf.tokenizer.json"  # beside those conversions
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def read_gguf_task(name: str, header: Header, asked: Task | None) -> GgufTask:
+    """Raises ValueError for a header that makes no sense."""
+    kind = header.metadata.get("general.architecture")
+    own = _own_task(header)
+    if own is None:
+        message = f"{name} is a {kind} model, which does not generate text, embed it or rerank."
+        raise StokerError("architecture-unsupported", message, "Choose a chat, embedding or reranking model.")
+    if asked in (None, own.task):
+        return own
+    is_decoder = kind not in ENCODERS and _key(header, "attention.causal") is not False
+    if is_decoder and asked == "generate":
+        return GgufTask(asked)
+    if asked == "embed" and own.task == "generate":
+        return GgufTask(asked, _embedding(header, None))
+    assert asked is not None
+    fix = f"Leave out --task, and it will {own.task}; or choose a model such as {EXAMPLES[asked]}."
+    raise usage_error(f"--task is {asked}, and {name} is a {kind} model that {LACKS[asked]}.", fix)
+
+
+def _own_task(header: Header) -> GgufTask | None:
+    if isinstance(kept := header.metadata.get(GgufTask.KEY), str):
+        return TypeAdapter(GgufTask).validate_json(kept)
+    kind, pooling_type = header.metadata.get("general.architecture"), _key(header, "pooling_type")
+    if kind in NOT_SERVED or not header.parameters:
+        return None
+    if pooling_type == RANK or (kind in ENCODERS and pooling_type not in MODES and header.has_classifier):
+        if kind in GIVE_PROBABILITIES:
+            return GgufTask("rerank", Pooling((), dimensions=1, activation="Identity"))
+        has_one_score = len(_key(header, "classifier.output_labels") or ()) <= 1
+        return GgufTask("rerank", Pooling((), dimensions=1)) if has_one_score else None
+    if pooling_type in MODES or kind in ENCODERS:
+        return GgufTask("embed", _embedding(header, MODES.get(pooling_type)))
+    return None if _key(header, "attention.causal") is False else GgufTask("generate")
+
+
+def _embedding(header: Header, mode: str | None) -> Pooling:
+    """A header does not say whether to normalise. llama.cpp and Ollama both do."""
+    usual = "mean" if header.metadata.get("general.architecture") in ENCODERS else "lasttoken"
+    dimensions = _key(header, "embedding_length_out") or _key(header, "embedding_length")
+    return Pooling((mode or usual,), normalize=True, dimensions=int(dimensions or 0), is_assumed=mode is None)
+
+
+def _key(header: Header, name: str) -> Any:
+    return header.metadata.get(f"{header.metadata.get('general.architecture')}.{name}")

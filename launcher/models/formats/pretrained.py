@@ -1,0 +1,136 @@
+"""Reads a model from the files that transformers saves."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from launcher.config import FORMS, Settings, Task
+from launcher.errors import StokerError
+from launcher.models import selection
+from launcher.models.config import Config
+from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
+from launcher.models.formats.checkpoint import read_weights
+from launcher.models.model import Model, Shape
+from launcher.models.modules import Modules
+from launcher.models.shape import read_shape, text_config
+from launcher.models.source import Source
+from launcher.models.task import choose_task, is_decoder
+
+BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
+UNLIMITED = 10**9  # A tokenizer without a limit is saved with a huge one.
+
+
+def read_pretrained(source: Source, settings: Settings) -> Model:
+    modules = Modules(source)
+    if settings.task != "generate":
+        modules.require_transformer_first()
+    config = _read_config(source)
+    model_type = str(config.get("model_type") or "")
+    known = family(model_type)
+    architecture = _architecture(config, known)
+    task = choose_task(source.name, config, architecture, known, modules, settings.task)
+    text = text_config(config)
+    shape = read_shape(text)
+    format, weight_files = selection.weight_files(source)
+    weights = read_weights(source, format, weight_files, config)
+    if not selection.has_tokenizer(source):
+        fix = "Copy tokenizer.json and tokenizer_config.json from the model that this one was made from."
+        raise StokerError("tokenizer-broken", f"{source.name} has no tokenizer.", fix)
+
+    if (defaults := source.find("generation_config.json")) and source.is_on_disk(defaults):
+        source.read_json(defaults)  # Only to catch damage before an engine does.
+    tokenizer = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+    pooling = None
+    if task != "generate":
+        decodes = is_decoder(config, architecture, known)
+        mode = "lasttoken" if decodes and architecture.endswith("ForCausalLM") else "mean"
+        pooling = modules.embedder(shape.hidden, mode) if task == "embed" else modules.reranker(config)
+        shape = replace(shape, context=_longest_input(shape, text, tokenizer, modules))
+        if not decodes:
+            shape = replace(shape, kv_bytes_per_token=0, expanded_kv_bytes_per_token=0, caches=())
+    templates = {} if pooling else _chat_templates(source, tokenizer)
+    brings_model = any(key.startswith("AutoModel") for key in config.get("auto_map") or {})
+    classes = _native_classes(config, known, task) - {None}
+    native = architecture in classes or (bool(classes) and not brings_model)
+    has_vision = architecture == known.vision or (not native and "vision_config" in config)
+    needs_tokenizer_code = bool(tokenizer.get("auto_map")) and not source.find("tokenizer.json")
+    is_unreadable = weights.quantization and weights.quantization.unreadable
+    return Model(
+        source.origin({**selection.supporting_files(source, weight_files), **modules.files, **weight_files}),
+        config,
+        text,
+        model_type,
+        architecture,
+        shape,
+        weights,
+        native=native,
+        needs_code=(brings_model and not native) or needs_tokenizer_code,
+        vision=has_vision and not pooling and not config.get("is_encoder_decoder"),
+        chat_template="\n".join(templates.values()) or None,
+        default_template=templates.get("default"),
+        chat_stops=tuple(map(str, tokenizer.get("chat_stop") or ())),
+        overflows_float16=bool({model_type, str(text.get("model_type"))} & OVERFLOW_IN_FLOAT16),
+        base_model=base_model_in_card(source) if is_unreadable else None,
+        task=task,
+        pooling=pooling,
+    )
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    if source.find("config.json"):
+        return source.read_json("config.json")
+    if source.find("model_index.json"):
+        message = f"{source.name} is a diffusion pipeline, which does not generate text."
+        raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")
+    inner = sorted(source.folder.glob("*/config.json")) + sorted(
+        source.folder.glob("snapshots/*/config.json")
+    )
+    fix = f"Did you mean {inner[0].parent}?" if inner else FORMS
+    raise StokerError("model-not-found", f"{source.name} has no config.json, so it is not a model.", fix)
+
+
+def _architecture(config: Mapping[str, Any], known: Family) -> str:
+    named = config.get("architectures")
+    first = named[0] if isinstance(named, list) and named else named
+    return str(
+        first or known.vision or _default_class(config, known) or config.get("model_type") or "unknown"
+    )
+
+
+def _default_class(config: Mapping[str, Any], known: Family) -> str | None:
+    if config.get("is_encoder_decoder"):
+        return known.seq2seq
+    return known.text if config.get("is_decoder") else known.masked or known.text
+
+
+def _native_classes(config: Mapping[str, Any], known: Family, task: Task) -> set[str | None]:
+    if task != "generate":
+        return {known.text, known.vision, known.masked, known.classifier, known.seq2seq}
+    return {known.seq2seq} if config.get("is_encoder_decoder") else {known.text, known.vision}
+
+
+def _longest_input(
+    shape: Shape, text: Mapping[str, Any], tokenizer: Mapping[str, Any], modules: Modules
+) -> int:
+    """A model is often trained on fewer tokens than it has positions for."""
+    stated = modules.longest_input or tokenizer.get("model_max_length")
+    if not isinstance(stated, int) or not 0 < stated < UNLIMITED:
+        return shape.context
+    return min(stated, shape.context) if Config(text).number("context") else stated
+
+
+def base_model_in_card(source: Source) -> str | None:
+    card = source.read_text(name) if (name := source.find("README.md")) else ""
+    return found[1] if (found := BASE_MODEL.search(card)) else None
+
+
+def _chat_templates(source: Source, tokenizer: Mapping[str, Any]) -> dict[str, str]:
+    if file := source.find("chat_template.jinja"):
+        return {"default": source.read_text(file)}
+    template = tokenizer.get("chat_template") or source.read_json("chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        return {str(named.get("name")): str(named.get("template")) for named in template}
+    if isinstance(template, dict):
+        return {name: str(text) for name, text in template.items()}
+    return {"default": str(template)} if template else {}

@@ -1,0 +1,96 @@
+"""Whether and how a model thinks before it answers, as its chat template shows."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.models.templates.rendering import sample_prompt, variables_read
+from launcher.workers.openai_api.reasoning import THINK, Markers, markers_of
+
+SWITCHES = ("enable_thinking", "thinking")
+EFFORT = "reasoning_effort"
+USUAL_EFFORTS = ("low", "medium", "high")
+# For each effort that a client may name, the values to try in a template, best first.
+NEAREST_EFFORTS = {
+    "none": ("none", "no_think"),
+    "minimal": ("minimal", "low"),
+    "low": ("low", "medium", "high"),
+    "medium": ("medium", "high"),
+    "high": ("high",),
+    "xhigh": ("xhigh", "max", "high"),
+    "max": ("max", "xhigh", "high"),
+}
+COMMAND = "/no_think"
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    markers: Markers | None = None  # around the thought
+    switches: tuple[str, ...] = ()  # that the template reads
+    efforts: Mapping[str, str] = field(default_factory=dict)  # from a client's word to the template's
+    opened_by: frozenset[bool | str | None] = frozenset()  # settings with which the prompt opens a thought
+    is_off_by_default: bool = False
+    reads_command: bool = False  # a message can turn thinking off
+
+    @property
+    def is_compulsory(self) -> bool:
+        return not self.switches and "none" not in self.efforts and bool(self.opened_by or self.efforts)
+
+    @property
+    def is_always_open(self) -> bool:
+        """Every reply begins inside the thought."""
+        return self.is_compulsory and None in self.opened_by
+
+    def is_opened(self, variables: Mapping[str, Any], messages: Iterable[Mapping[str, Any]]) -> bool:
+        """By the prompt that the template makes of these."""
+        if self.reads_command and any(COMMAND in str(message.get("content")) for message in messages):
+            return False
+        effort = variables.get(EFFORT) if variables.get(EFFORT) in self.efforts.values() else None
+        return (
+            next((bool(variables[name]) for name in self.switches if name in variables), effort)
+            in self.opened_by
+        )
+
+
+# What is sent to an attached engine, whose template we do not see.
+UNKNOWN_REASONING = Reasoning(
+    THINK,
+    SWITCHES,
+    {
+        effort: usual
+        for effort, values in NEAREST_EFFORTS.items()
+        for usual in reversed(values)
+        if usual in USUAL_EFFORTS
+    },
+)
+
+
+def read_reasoning(template: str | None) -> Reasoning:
+    if not template or not any(word in template.lower() for word in ("think", "thought", EFFORT)):
+        return Reasoning()
+    read, markers = variables_read(template), markers_of(template)
+    switches = tuple(name for name in SWITCHES if name in read)
+    prompts: dict[bool | str | None, str] = {None: sample_prompt(template, {})}
+    prompts |= {
+        state: sample_prompt(template, dict.fromkeys(switches, state)) for state in (True, False) if switches
+    }
+    values = {value for values in NEAREST_EFFORTS.values() for value in values} if EFFORT in read else ()
+    prompts |= {
+        value: sample_prompt(template, {EFFORT: value})
+        for value in values
+        if value in USUAL_EFFORTS or re.search(f"[\"']{value}[\"']", template)
+    }
+    return Reasoning(
+        markers,
+        switches,
+        efforts={
+            effort: value
+            for effort, values in NEAREST_EFFORTS.items()
+            for value in reversed(values)
+            if prompts.get(value)
+        },
+        opened_by=frozenset(key for key, prompt in prompts.items() if markers and markers.is_open(prompt)),
+        is_off_by_default=prompts[None] == prompts.get(False) != prompts.get(True),
+        reads_command=COMMAND in template,
+    )

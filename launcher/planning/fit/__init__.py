@@ -1,0 +1,1 @@
+"""Fits a job into memory: precision, device split, cache size and speculative decoding."""

@@ -1,0 +1,111 @@
+"""Spends the memory that a fitted setup leaves on more requests at once, and on a larger cache or batch."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.backend import Device, Job, Machine, Setup, Support
+from launcher.planning.fit.memory_check import MemoryCheck
+from launcher.units import GIB
+
+PERSONAL_CONCURRENCY = 8
+# From each size of a card on, in GiB.
+CONCURRENCY_BY_MEMORY = {0: PERSONAL_CONCURRENCY, 10: 32, 20: 64, 38: 256, 128: 512}
+TYPICAL_REQUEST_TOKENS = 1024  # A default concurrency leaves each request this much of the cache.
+CPU_REQUEST_TOKENS = 2048  # A CPU cannot keep many long requests going, so its cache stays small.
+LEAST_MARGIN = GIB // 2  # Serving several requests at all is worth more than the rest of the margin.
+CACHE_STEP = 256
+MOST_CACHE_TOKENS = 2**31
+# To embed or rerank. Larger batches are no faster, so the rest of the memory is left alone.
+CPU_BATCH_TOKENS = 2048
+ACCELERATOR_BATCH_TOKENS = 16384
+SMALLEST_BATCH_TOKENS = 256
+LAPTOP_CHIP = re.compile(r"Laptop|Max-Q|Mobile|\bMX ?\d|\bRX \d{3,4}[MS]\b|\bArc.* A\d{3}M\b", re.I)
+DESKTOP_CARD = re.compile(r"GeForce|TITAN|Radeon|\bArc\b", re.I)
+
+
+def is_personal(machine: Machine, device: Device) -> bool:
+    """A desktop and its programs take their memory from the same pool, and at any time."""
+    return device.kind == "cpu" or device.integrated or machine.wsl or bool(LAPTOP_CHIP.search(device.name))
+
+
+def margin(machine: Machine, device: Device) -> int:
+    """What a cache of more than one request leaves free."""
+    if is_personal(machine, device):
+        return max(
+            GIB, device.memory_total // 4 if device.integrated else min(device.memory_total // 4, 4 * GIB)
+        )
+    return max(GIB, device.memory_total // (12 if DESKTOP_CARD.search(device.name) else 25))
+
+
+def default_concurrency(job: Job, support: Support) -> int:
+    if job.model.pooling:  # A request holds no memory of its own, however small the device is.
+        return support.most_concurrency or PERSONAL_CONCURRENCY
+    device = job.device
+    by_memory = max(
+        count for least, count in CONCURRENCY_BY_MEMORY.items() if device.memory_total >= least * GIB
+    )
+    for_machine = PERSONAL_CONCURRENCY if is_personal(job.machine, device) else by_memory
+    return min(for_machine, support.most_concurrency or PERSONAL_CONCURRENCY)
+
+
+def with_capacity(fitted: Setup, check: MemoryCheck) -> Setup:
+    """Nothing that was fitted gets worse."""
+    return (_with_batch if check.job.model.pooling else _with_cache)(fitted, check)
+
+
+def _with_batch(fitted: Setup, check: MemoryCheck) -> Setup:
+    tokens = CPU_BATCH_TOKENS if fitted.device.kind == "cpu" or fitted.spills else ACCELERATOR_BATCH_TOKENS
+    while tokens >= SMALLEST_BATCH_TOKENS:
+        for concurrency in _concurrencies(fitted, check):
+            setup = replace(fitted, concurrency=concurrency, batch_tokens=tokens)
+            is_free = check.memory(setup).total <= check.memory(fitted).total
+            if is_free or check.fits(setup, LEAST_MARGIN if tokens > fitted.context else 0):
+                return setup
+        tokens //= 2
+    return fitted
+
+
+def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
+    job, overrides = check.job, check.overrides
+    is_sized_by_engine = overrides.cache_bytes or overrides.memory_share
+    each = min(fitted.context, CPU_REQUEST_TOKENS) if fitted.device.kind == "cpu" else fitted.context
+    spare = 0 if is_sized_by_engine else max(margin(job.machine, device) for device in fitted.devices)
+    for concurrency in _concurrencies(fitted, check):
+        setup = replace(fitted, concurrency=concurrency)
+        kept = spare if concurrency > PERSONAL_CONCURRENCY else min(spare, LEAST_MARGIN)
+        if setup != fitted and not check.fits(setup, kept):
+            continue
+        if check.support.sizes_cache and not job.settings.cache_tokens:
+            wanted = MOST_CACHE_TOKENS if is_sized_by_engine else concurrency * each
+            setup = _largest_cache(setup, wanted, check, spare)
+        has_enough = setup.cache_tokens >= concurrency * min(setup.context, TYPICAL_REQUEST_TOKENS)
+        if has_enough or concurrency <= max(fitted.concurrency, PERSONAL_CONCURRENCY):
+            return setup
+    raise AssertionError("The last concurrency is the fitted one.")
+
+
+def warnings(job: Job, setup: Setup) -> Iterator[str]:
+    asked, held = job.settings.asked_concurrency, setup.cache_tokens // setup.context
+    if asked and held < asked and not job.model.pooling:
+        yield (
+            f"The cache of {setup.cache_tokens} tokens holds {held} of the {asked} requests at full context. "
+            f"All run at once only if they average {setup.cache_tokens // asked} tokens; otherwise some wait."
+        )
+
+
+def _concurrencies(fitted: Setup, check: MemoryCheck) -> Iterator[int]:
+    concurrency = check.job.settings.asked_concurrency or default_concurrency(check.job, check.support)
+    if fitted.spills:
+        concurrency = min(concurrency, PERSONAL_CONCURRENCY)
+    while concurrency > fitted.concurrency:
+        yield concurrency
+        concurrency //= 2
+    yield fitted.concurrency
+
+
+def _largest_cache(setup: Setup, wanted: int, check: MemoryCheck, spare: int) -> Setup:
+    sizes = range(wanted, setup.context, -CACHE_STEP)
+    position = bisect_left(sizes, True, key=lambda size: check.fits(replace(setup, cache_size=size), spare))
+    return replace(setup, cache_size=sizes[position]) if position < len(sizes) else setup

@@ -1,0 +1,64 @@
+"""Amounts of a machine's memory, by pool: main memory is one pool, and each accelerator is another."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from launcher.backend import Device, Machine, Memory
+from launcher.planning.fit.capacity import PERSONAL_CONCURRENCY
+from launcher.planning.fit.memory_check import on_host
+from launcher.planning.plan import Plan
+
+HOST = "cpu"
+
+Amounts = Counter[str]  # bytes in each pool
+
+
+def pool_of(device: Device) -> str:
+    return HOST if device.kind == "cpu" else f"{device.kind}:{device.selector}"
+
+
+def pools(machine: Machine) -> dict[str, Device]:
+    return {pool_of(device): device for device in (*machine.accelerators, machine.host)}
+
+
+def free_in(machine: Machine) -> Amounts:
+    return Counter({pool: device.memory_free for pool, device in pools(machine).items()})
+
+
+def limited(machine: Machine, share: Mapping[str, int]) -> Machine:
+    """The machine as one of several models sees it: no more is free than its share."""
+
+    def free(device: Device) -> int:
+        return max(0, min(device.memory_free, share.get(pool_of(device), device.memory_free)))
+
+    cards = tuple(replace(card, memory_free=free(card)) for card in machine.accelerators)
+    return replace(machine, memory_free=free(machine.host), accelerators=cards)
+
+
+def taken_by(plan: Plan) -> Amounts:
+    return _amounts(plan, plan.memory)
+
+
+def needed_by(plan: Plan) -> Amounts:
+    return _amounts(plan, least_memory(plan, plan.setup.context)) & taken_by(plan)
+
+
+def least_memory(plan: Plan, context: int) -> Memory:
+    """Without the larger cache or batch, and the further requests, that spare memory paid for."""
+    setup, settings = plan.setup, plan.job.settings
+    least = replace(
+        setup,
+        context=context,
+        cache_size=settings.cache_tokens or 0,
+        batch_tokens=0,
+        concurrency=settings.asked_concurrency or min(setup.concurrency, PERSONAL_CONCURRENCY),
+    )
+    memory = plan.engine.memory(plan.job, plan.support, least)
+    return replace(memory, overhead=memory.overhead + plan.lesson.unpredicted_bytes)
+
+
+def _amounts(plan: Plan, memory: Memory) -> Amounts:
+    on_each = memory.total + plan.support.unusable_bytes
+    on_devices = Counter({pool_of(device): on_each for device in plan.setup.devices})
+    return on_devices + Counter({HOST: on_host(plan.setup, memory)})

@@ -1,0 +1,79 @@
+"""Chooses among the ways in which an engine can guess tokens ahead, and plans the draft model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from launcher.backend import Change, ConversionCost, Job, Setup, Speculation, Support
+from launcher.errors import StokerError
+from launcher.planning.fit import capacity
+from launcher.planning.fit.memory_check import MemoryCheck
+from launcher.planning.plan import Plan
+from launcher.planning.recipes.recipe import write_recipe
+
+LARGEST_USEFUL_DRAFT = 1 / 3  # of the model's parameters
+
+
+def as_asked(job: Job, support: Support) -> tuple[Support, tuple[Change, ...]]:
+    """Applies --draft and --no-speculation. The arguments after `--` win over both, as a listed change."""
+    least, why = support.speculations[-1], "the arguments after `--` decide it"
+    if job.draft and "draft" not in least.methods:
+        if least.by_arguments:
+            return support, (Change("--draft", job.settings.draft, None, why),)
+        raise StokerError("draft-unsupported", f"{job.engine} does not support --draft.")
+    if not job.settings.no_speculation or job.model.pooling:
+        return support, ()
+    if least.by_arguments:
+        return support, (Change("--no-speculation", "on", "off", why),) if least.methods else ()
+    return replace(support, speculations=(Speculation("--no-speculation turns it off"),)), ()
+
+
+def with_speculation(fitted: Setup, check: MemoryCheck) -> Setup:
+    """With its capacity. Speculation that is only a default may take spare cache, and nothing else."""
+    plain = capacity.with_capacity(fitted, check)
+    for speculation in check.support.speculations[:-1]:
+        if check.fits(trial := replace(fitted, speculation=speculation), _kept_free(plain, check)):
+            setup = capacity.with_capacity(trial, check)
+            if setup.concurrency >= plain.concurrency:
+                return setup
+    return plain
+
+
+def _kept_free(plain: Setup, check: MemoryCheck) -> int:
+    return capacity.LEAST_MARGIN if check.fits(plain, capacity.LEAST_MARGIN) else 0
+
+
+def draft_support(check: MemoryCheck) -> Support | None:
+    if "draft" not in check.support.speculations[-1].methods:
+        return None
+    job = check.job.for_draft()
+    with _about_the_draft(job):
+        if job.model.needs_code and not job.settings.trust_remote_code:
+            raise StokerError("remote-code-required", "That model needs the Python code that it brings.")
+        return check.backend.support(job)
+
+
+def with_draft(plan: Plan, support: Support) -> Plan:
+    job, setup = plan.job.for_draft(), plan.setup.for_draft()
+    support = replace(support, needs=plan.support.needs)
+    cost = plan.engine.conversion_cost(job, support, setup) if support.converter else ConversionCost()
+    recipe = write_recipe(job, support, setup, cost)
+    draft = replace(plan, job=job, support=support, setup=setup, recipe=recipe, changes=())
+    changes = (replace(change, what=f"draft's {change.what}") for change in recipe.changes)
+    return replace(plan, draft=draft, changes=(*plan.changes, *changes))
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    if not plan.draft:
+        return
+    if (share := plan.draft.model.weights.parameters / plan.model.weights.parameters) > LARGEST_USEFUL_DRAFT:
+        yield f"The draft has {share:.0%} of the model's parameters, so it may cost more time than it saves."
+
+
+@contextmanager
+def _about_the_draft(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except StokerError as error:
+        error.message = f"With the draft {job.model.origin.name}: {error.message}"
+        raise

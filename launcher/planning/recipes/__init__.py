@@ -1,0 +1,1 @@
+"""The repairs that a model needs, and the tools that make them."""
