@@ -3,8 +3,6 @@
 The plans of real models need the samples in ../shared, and a Python with torch after --cases.
 """
 
-import ast
-import inspect
 import os
 import re
 import subprocess
@@ -13,9 +11,9 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from backend_reference import backend_reference, table
 from typer.main import get_command
 
-from launcher import backend
 from launcher.causes import CAUSES
 from launcher.cli.main import app
 from launcher.config import Settings
@@ -23,10 +21,6 @@ from launcher.config import Settings
 ROOT = Path(__file__).parents[1]
 SERVE = Path(sys.executable).with_name("serve")
 COMMON = {"as_json", "verbose", "config"}
-PROTOCOL_CLASSES = """
-    Backend Job Support Setup Speculation Memory Pace Overrides EngineArguments Site Launch Api
-    TokenRoutes PoolingApi Change Environment Needs PythonNeeds Converter Workspace
-""".split()
 CASES = {
     "facebook--opt-1.3b": (
         "**A laptop.** MII waited three silent hours on a dead build lock, beside the wrong CUDA toolkit.",
@@ -46,11 +40,6 @@ CASES = {
     ),
 }
 ON_A_GPU = ("meta-llama--Meta-Llama-3.1-8B", "--profile rtx-3090", "Changes ")
-
-
-def table(*rows):
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
 def commands():
@@ -94,68 +83,10 @@ def causes():
     return table(("Cause", "Means", "Fix", "Scope", "Remedy", "Exit"), *sorted(map(row, CAUSES.values())))
 
 
-def protocol():
-    """From the source of everything that `launcher.backend` exports."""
-    exported = {name: getattr(backend, name) for name in backend.__all__}
-    classes = [class_reference(exported[name]) for name in PROTOCOL_CLASSES]
-    checks = [
-        f
-        for _, f in inspect.getmembers(backend.require, inspect.isfunction)
-        if f.__module__.endswith("require")
-    ]
-    functions = [function_row(definition(value)) for value in exported.values() if inspect.isfunction(value)]
-    others = [
-        f"`{name}`"
-        for name, value in exported.items()
-        if name not in (*PROTOCOL_CLASSES, "require") and not inspect.isfunction(value)
-    ]
-    return "\n\n".join(
-        [
-            *classes,
-            "### Checks",
-            inspect.getdoc(backend.require),
-            table(("Function", "Does"), *(function_row(definition(check), "require.") for check in checks)),
-            "### Functions",
-            table(("Function", "Does"), *functions),
-            textwrap.fill(f"Also exported: {', '.join(others)}.", 120),
-        ]
-    )
-
-
-def definition(value):
-    return ast.parse(inspect.getsource(value)).body[0]
-
-
-def summary(node):
-    return " ".join((ast.get_docstring(node) or "").split())
-
-
-def code(text):
-    return "`" + text.replace("|", "\\|") + "`"
-
-
-def function_row(node, prefix=""):
-    parameters = [argument for argument in ast.walk(node.args) if isinstance(argument, ast.arg)]
-    for parameter in parameters:
-        parameter.annotation = None
-    listed = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
-    is_property = any(ast.unparse(decorator).endswith("property") for decorator in node.decorator_list)
-    returns = ast.unparse(node.returns).strip("'")
-    signature = f"{node.name}: {returns}" if is_property else f"{prefix}{node.name}({listed}) -> {returns}"
-    return code(signature), summary(node)
-
-
-def class_reference(value):
-    node, lines, rows = definition(value), inspect.getsource(value).splitlines(), []
-    for member in node.body:
-        if isinstance(member, ast.AnnAssign):
-            default = f" = {ast.unparse(member.value)}" if isinstance(member.value, ast.Constant) else ""
-            kind = re.sub(r"^ClassVar\[(.*)\]$", r"\1", ast.unparse(member.annotation))
-            comment = lines[member.end_lineno - 1].partition("  # ")[2]
-            rows.append((code(f"{member.target.id}: {kind}{default}"), comment))
-        elif isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
-            rows.append(function_row(member))
-    return f"### {node.name}\n\n{textwrap.fill(summary(node), 120)}\n\n{table(('Member', 'Means'), *rows)}"
+def example_backend():
+    """The example's source, without its docstring."""
+    source = (ROOT / "examples/outside_backend/hf_serve.py").read_text()
+    return f"```python\n{source[source.index('from launcher') :]}```"
 
 
 def serve(*arguments, cwd):
@@ -203,7 +134,9 @@ def main(scratch):
     pages = {
         "docs/reference.md": between_markers("docs/reference.md", commands=commands(), settings=settings()),
         "docs/troubleshooting.md": between_markers("docs/troubleshooting.md", causes=causes()),
-        "docs/architecture.md": between_markers("docs/architecture.md", protocol=protocol()),
+        "docs/backends.md": between_markers(
+            "docs/backends.md", example=example_backend(), protocol=backend_reference()
+        ),
         "examples/kubernetes.yaml": manifests(scratch),
     }
     if "--cases" in sys.argv:
