@@ -62,7 +62,7 @@ def _speculation_memory(job: Job, setup: Setup) -> Memory:
     if not {"draft", "mtp"} & set(speculation.methods):
         return Memory(0, 0, 0, logits)
     drafting = job.for_draft() if "draft" in speculation.methods else job
-    drafting = replace(drafting, settings=drafting.settings.changed(engine_args=flags.for_draft))
+    drafting = replace(drafting, settings=drafting.settings.with_flags(engine_args=flags.for_draft))
     alone = setup.for_draft()
     cache = Cache(drafting, alone)
     compute = _compute_bytes(drafting, alone, cache, outputs=setup.concurrency)

@@ -77,7 +77,7 @@ def with_batch(job: Job, setup: Setup) -> tuple[Job, Setup]:
     sizes = job.arguments.other_options(ALIASES, batch_size=step, ubatch_size=step)
     # A decoder's cache holds all that the gateway sends at once, and the server wants room for one more.
     cells = max(setup.context, BATCH_TOKENS) + 1 if is_decoder else whole
-    settings = job.settings.changed(engine_args=(*sizes, *job.settings.engine_args))
+    settings = job.settings.with_flags(engine_args=(*sizes, *job.settings.engine_args))
     return replace(job, settings=settings), replace(setup, cache_size=cells)
 
 

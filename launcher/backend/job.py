@@ -62,7 +62,7 @@ class Job:
     def for_draft(self) -> "Job":
         """The draft as a job of its own, for the same engine."""
         assert self.draft is not None
-        settings = self.settings.changed(backend=self.engine, draft=None, no_speculation=True, name=None)
+        settings = self.settings.with_flags(backend=self.engine, draft=None, no_speculation=True, name=None)
         return replace(self, model=self.draft, settings=settings, draft=None)
 
     def predict_failure(self, cause: str, message: str, fix: str | None = None) -> None:

@@ -6,27 +6,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
 from launcher.cli.output import PlainReporter, make_reporter, show, show_logged_warnings
-from launcher.config import DEADLINES, PLANNING, SERVING, Settings, load_settings
+from launcher.config import Settings, Tag, load_settings
+from launcher.flags import flag_of
 from launcher.report import ModelReporter
 from launcher.workspace import Workspace
 
 if TYPE_CHECKING:
     from launcher.hardware.machine import Machine
 
-GROUPS = {"Planning": PLANNING, "Serving": SERVING, "Deadlines": DEADLINES}
-METAVARS = {
-    "N": ("context", "concurrency", "cache_tokens", "nodes", "port", "node_rank"),
-    "SECONDS": (*DEADLINES, "idle_unload"),
-    "FILE": ("api_key_file", "engine_python", "chat_template"),
-    "LIST": ("devices", "allow_origin"),
-    "URL": ("attach",),
-    "MODEL": ("draft", "base"),
-}
+HEADINGS = (Tag.PLANNING, Tag.SERVING, Tag.DEADLINE)
+METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL"}
+METAVARS_BY_TYPE = {tuple: "LIST", float: "SECONDS", Path: "FILE", int: "N"}
 
 ModelsArgument = Annotated[
     list[str] | None,
@@ -83,13 +78,15 @@ class Session(Workspace):
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The function takes a Session, then its own arguments."""
 
+    names = tuple(dict.fromkeys([*names, "log_format"]))
+
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def command(
             ctx: typer.Context, config: Path | None, verbose: bool, as_json: bool, **given: Any
         ) -> None:
             invocation: Invocation = ctx.obj
-            flags = {name: given.pop(name) for name in (*names, "log_format")}
+            flags = {name: given.pop(name) for name in names}
             settings = load_settings({**flags, "engine_args": tuple(invocation.after_dashes) or None}, config)
             invocation.reporter = make_reporter(settings.log_format, verbose)
             show_logged_warnings(invocation.reporter)
@@ -98,7 +95,7 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
         own = list(inspect.signature(function).parameters.values())[1:]
         parameters = [_keyword("ctx", typer.Context, inspect.Parameter.empty)]
         parameters += [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
-        parameters += [*_common_options(), *map(_option, (*names, "log_format"))]
+        parameters += [*_common_options(), *map(_option, names)]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -110,15 +107,22 @@ def _option(name: str) -> inspect.Parameter:
     """The value stays text, and None when it is not given: the settings check it and supply the default."""
     setting = Settings.model_fields[name]
     is_switch = setting.annotation is bool
-    metavar = next((word for word, names in METAVARS.items() if name in names), "TEXT")
     option = typer.Option(
-        f"--{name.replace('_', '-')}",
+        flag_of(name),
         help=setting.description,
-        metavar=None if is_switch else metavar,
+        metavar=None if is_switch else METAVARS.get(name) or _metavar(setting.annotation) or "TEXT",
         show_default=str(setting.default) if setting.default else False,
-        rich_help_panel=next((group for group, names in GROUPS.items() if name in names), None),
+        rich_help_panel=next((tag.value for tag in HEADINGS if tag in setting.metadata), None),
     )
     return _keyword(name, Annotated[(bool if is_switch else str) | None, option], None)
+
+
+def _metavar(annotation: Any) -> str | None:
+    """Looks inside a type such as `int | None`."""
+    for kind, word in METAVARS_BY_TYPE.items():
+        if kind in (annotation, get_origin(annotation)):
+            return word
+    return next(filter(None, map(_metavar, get_args(annotation))), None)
 
 
 def _common_options() -> Iterable[inspect.Parameter]:

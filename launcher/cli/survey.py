@@ -38,7 +38,7 @@ def plan_for_every_profile(session: Session, listed: Sequence[ListedModel]) -> N
     refusals = [result.message for _, result in results if isinstance(result, StokerError)]
     if len(refusals) == len(results) and len(set(refusals)) == 1:
         # No machine is the cause, so this raises the one refusal, with commands for all of them.
-        plan_together([facts.with_settings(profile=settings.profile) for facts in machines[-1]], settings)
+        plan_together([facts.with_flags(profile=settings.profile) for facts in machines[-1]], settings)
     documents = [{"profile": machine.name, **result.to_json()} for machine, result in results]
     session.answer({"schema": SCHEMA, "profiles": documents}, lambda: _show(machines[0], results))
 
@@ -46,7 +46,7 @@ def plan_for_every_profile(session: Session, listed: Sequence[ListedModel]) -> N
 def _attempt(every: Sequence[Facts], settings: Settings, finds_larger: bool) -> JointPlan | StokerError:
     try:
         return plan_together(
-            every, settings.changed(profile=every[0].machine.name), finds_larger=finds_larger
+            every, settings.with_flags(profile=every[0].machine.name), finds_larger=finds_larger
         )
     except StokerError as error:
         return error

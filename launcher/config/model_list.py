@@ -1,22 +1,16 @@
 """The models that a command is for, each with its own settings."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from launcher.config import FORMS, OF_A_MODEL, Settings
+from launcher.config import FORMS, ServerSettings, Settings, Tag, tagged
+from launcher.config.settings import Layer
 from launcher.errors import suggest, usage_error
 from launcher.flags import flag_of
 from launcher.report import Reporter
 
 MOST_MODELS = 32
-# When these are given for several models at once, the first mean nothing, and the second are for the
-# models that generate: an embedder beside them has a context and a size of its own.
-OF_ONE_MODEL = ("name", "revision", "base", "base_revision", "attach", "engine_args")
-OF_GENERATORS = """
-    context concurrency cache_tokens cache_bits quantize chat_template draft draft_revision
-""".split()
 EXAMPLE = 'In a settings file, write [[models]] and then model = "..." and its settings, for each model.'
 
 
@@ -24,60 +18,60 @@ EXAMPLE = 'In a settings file, write [[models]] and then model = "..." and its s
 class ListedModel:
     model: str
     settings: Settings
-    beside_a_generator: Settings  # in place of `settings`, if this model does not generate and another does
+    without_generation_options: Settings  # for an embedder or a reranker beside a model that generates
+    is_alone: bool  # in the command, so that messages need not say which model they are about
 
     @property
     def name(self) -> str:
         return self.settings.name or self.model
 
-    def changed(self, **values: object) -> "ListedModel":
-        return ListedModel(
-            self.model, self.settings.changed(**values), self.beside_a_generator.changed(**values)
-        )
-
     @property
-    def has_generator_settings(self) -> bool:
-        return self.settings.model_fields_set != self.beside_a_generator.model_fields_set or any(
-            getattr(self.settings, key) != getattr(self.beside_a_generator, key) for key in OF_GENERATORS
-        )
+    def has_generation_options(self) -> bool:
+        without = self.without_generation_options
+        if self.settings.model_fields_set != without.model_fields_set:
+            return True
+        return any(getattr(self.settings, key) != getattr(without, key) for key in tagged(Tag.GENERATION))
+
+    def with_flags(self, **flags: object) -> "ListedModel":
+        without = self.without_generation_options.with_flags(**flags)
+        return replace(self, settings=self.settings.with_flags(**flags), without_generation_options=without)
 
 
 def listed_models(named: Sequence[str] | None, settings: Settings) -> list[ListedModel]:
-    """The command's models win over those of the settings, and take their tables from there."""
-    tables = {f"entry {number} of [[models]]": table for number, table in enumerate(settings.models, 1)}
-    for where, table in tables.items():
-        _check_table(table, where)
-    if not named and settings.model and tables:
-        raise usage_error("The settings have both `model` and [[models]].", "Keep one of them.")
-    if named := named or ([settings.model] if settings.model else []):
-        chosen = [_table_for(text, tables) for text in named]
-    else:
-        chosen = list(tables.items())
-    if not chosen:
+    """The models that the command names, or else those of the settings. Each gets its [[models]] table."""
+    entries = [Layer(f"entry {n} of [[models]]", table) for n, table in enumerate(settings.models, 1)]
+    for entry in entries:
+        _check_entry(entry)
+    if not named and settings.model:
+        if entries:
+            raise usage_error("The settings have both `model` and [[models]].", "Keep one of them.")
+        named = [settings.model]
+    if named:
+        entries = [_entry_for(text, entries) for text in named]
+    if not entries:
         raise usage_error("MODEL is missing.", f"{FORMS} A settings file can name it too, as `model`.")
-    if len(chosen) > 1:
-        _check_shared(settings, len(chosen))
-    listed = [
-        ListedModel(
-            str(table["model"]),
-            settings.with_own(table, where),
-            settings.with_own(table, where, without=OF_GENERATORS),
-        )
-        for where, table in chosen
-    ]
+    is_alone = len(entries) == 1
+    if not is_alone:
+        _check_shared(settings, len(entries))
+    listed = []
+    for entry in entries:
+        own = settings.for_entry(entry)
+        without = settings.for_entry(entry, ignoring=tagged(Tag.GENERATION))
+        listed.append(ListedModel(str(entry.values["model"]), own, without, is_alone))
     require_distinct([each.name for each in listed])
     return listed
 
 
 def without_attached(listed: list[ListedModel], reporter: Reporter) -> list[ListedModel]:
-    """Of several models, those that Stoker starts. The others need no plan, no files and no share."""
-    if len(listed) == 1:
-        return listed
-    if not (ours := [each for each in listed if not each.settings.attach]):
+    """Of several models, those that Stoker starts. The others need no plan, no files and no memory."""
+    ours = [each for each in listed if each.is_alone or not each.settings.attach]
+    if not ours:
         raise usage_error("Every listed model is attached, so none is Stoker's to plan.", "Just serve them.")
     for each in listed:
-        if each.settings.attach:
+        if each not in ours:
             reporter.fact("Note", f"{each.name} is left out: it is attached, so its engine runs already.")
+        elif each.settings.attach:
+            reporter.fact("Note", f"{each.name} is attached. This is for serving it without --attach.")
     return ours
 
 
@@ -88,23 +82,24 @@ def require_distinct(names: Sequence[str]) -> None:
         raise usage_error(message, f"List it once, or give each a `name`. {EXAMPLE}")
 
 
-def _table_for(text: str, tables: Mapping[str, Mapping[str, Any]]) -> tuple[str, Mapping[str, Any]]:
+def _entry_for(text: str, entries: Sequence[Layer]) -> Layer:
     for key in ("name", "model"):
-        for where, table in tables.items():
-            if table.get(key) == text:
-                return where, table
-    return "the command", {"model": text}
+        for entry in entries:
+            if entry.values.get(key) == text:
+                return entry
+    return Layer("the command", {"model": text})
 
 
-def _check_table(table: Mapping[str, Any], where: str) -> None:
-    for key in table:
-        if key not in Settings.model_fields:
-            raise usage_error(f"Unknown key {key} in {where}.", suggest(key, OF_A_MODEL))
-        if key not in OF_A_MODEL:
-            message = f"{key} is in {where}, and it is a setting of the whole server."
+def _check_entry(entry: Layer) -> None:
+    allowed = [key for key in Settings.model_fields if key not in ServerSettings.model_fields]
+    for key in entry.values:
+        if key in ServerSettings.model_fields:
+            message = f"{key} is in {entry.where}, and it is a setting of the whole server."
             raise usage_error(message, "Move it above the first [[models]].")
-    if "model" not in table:
-        raise usage_error(f"The key model is missing from {where}.", EXAMPLE)
+        if key not in allowed:
+            raise usage_error(f"Unknown key {key} in {entry.where}.", suggest(key, allowed))
+    if "model" not in entry.values:
+        raise usage_error(f"The key model is missing from {entry.where}.", EXAMPLE)
 
 
 def _check_shared(settings: Settings, count: int) -> None:
@@ -113,7 +108,7 @@ def _check_shared(settings: Settings, count: int) -> None:
         raise usage_error(message, "Divide them among several servers.")
     if settings.nodes > 1:
         raise usage_error("--nodes spreads one model, and several are listed.", "Serve that model alone.")
-    for key in OF_ONE_MODEL:
+    for key in tagged(Tag.ONE_MODEL):
         if getattr(settings, key):
             given = "The arguments after `--` are" if key == "engine_args" else f"{flag_of(key)} is"
             raise usage_error(

@@ -19,14 +19,14 @@ def facts_for_every_profile(listed: Sequence[ListedModel]) -> list[tuple[Facts, 
     paths = built_in()
     machines = sorted((load_profile(str(path)) for path in paths.values()), key=accelerator_memory)
     profile = str(paths[machines[0].name])
-    on_the_first = gather_each([each.changed(profile=profile) for each in listed], to_run=False)
+    on_the_first = gather_each([each.with_flags(profile=profile) for each in listed], to_run=False)
     return list(zip(*(_on_each(machines, facts) for facts in on_the_first), strict=True))
 
 
 def _on_each(machines: list[Machine], first: Facts) -> list[Facts]:
     settings = first.settings
     every = [
-        replace(first, machine=machine, settings=settings.changed(profile=machine.name), published=())
+        replace(first, machine=machine, settings=settings.with_flags(profile=machine.name), published=())
         for machine in machines
     ]
     helped = [not facts.replaces and published.could_help(facts) for facts in every]

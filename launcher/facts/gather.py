@@ -66,7 +66,7 @@ def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
 
     def for_any_task(each: ListedModel) -> Facts:
         try:
-            return gather(each.model, each.beside_a_generator)
+            return gather(each.model, each.without_generation_options)
         except StokerError as error:
             if error.cause != "tokenizer-broken" or not each.settings.chat_template:
                 raise
@@ -78,7 +78,7 @@ def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
     again = {
         index: in_background(partial(gather, each.model, each.settings))
         for index, each in enumerate(listed)
-        if (generates[index] or not any(generates)) and each.has_generator_settings
+        if (generates[index] or not any(generates)) and each.has_generation_options
     }
     return [again[index].result() if index in again else facts for index, facts in enumerate(first)]
 
@@ -122,7 +122,7 @@ def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
         repo = str(parse_reference(model, None).repo)
         if not (known := replacements.recall(settings.home, repo)):
             raise
-        return inspect_model(known[0], settings.changed(offline=True)), repo
+        return inspect_model(known[0], settings.with_flags(offline=True)), repo
 
 
 def prepared_copies(settings: Settings) -> frozenset[str]:

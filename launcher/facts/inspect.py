@@ -68,7 +68,9 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
 
 def for_another_model(settings: Settings, revision: str | None) -> Settings:
     """Without the settings that say how to read the one model that the user named."""
-    return settings.changed(revision=revision, task=None, base=None, base_revision=None, chat_template=None)
+    return settings.with_flags(
+        revision=revision, task=None, base=None, base_revision=None, chat_template=None
+    )
 
 
 def read_from(reference: Reference, settings: Settings, read: Callable[[Source], T]) -> T:

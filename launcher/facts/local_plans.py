@@ -22,17 +22,17 @@ class Entry:
 
 
 def plan_local_models(settings: Settings) -> Iterator[Entry]:
-    here = sample_facts(settings.changed(draft=None, draft_revision=None))
+    here = sample_facts(settings.with_flags(draft=None, draft_revision=None))
     if here.machine.is_profile:  # As in `serve plan`, it stands for a fresh machine.
         here = replace(here, environments=())
     prepared = prepared_copies(settings)
     for local in local_models():
         models: list[Model] = []
-        its_own = for_another_model(settings, local.revision).changed(offline=True)
+        its_own = for_another_model(settings, local.revision).with_flags(offline=True)
         try:
             with during("plan"):
                 models = inspect_model(local.reference, its_own)
-                facts = replace(here, models=tuple(models), prepared=prepared).with_settings(
+                facts = replace(here, models=tuple(models), prepared=prepared).with_flags(
                     revision=local.revision
                 )
                 plan = best_plan(facts if here.machine.is_profile else with_lessons(facts))

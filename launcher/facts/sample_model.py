@@ -29,4 +29,4 @@ def sample_facts(settings: Settings) -> Facts:
 
 
 def sample_plan(name: str, facts: Facts) -> Plan:
-    return plan_with(require_known_backend(name, facts), facts.models[0], facts.with_settings(backend=name))
+    return plan_with(require_known_backend(name, facts), facts.models[0], facts.with_flags(backend=name))

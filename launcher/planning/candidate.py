@@ -87,7 +87,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     _check_task(backend, job)
     overrides = backend.overrides(job)
     job, overridden = with_overrides(job, overrides)
-    support, unheeded = speculation.as_asked(job, _support(backend, job))
+    support, unheeded = speculation.as_asked(job, _support(backend, job), facts.constraints)
     support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
     if job.settings.nodes > 1 and not support.spans_nodes:
         raise usage_error(
@@ -97,7 +97,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     lesson = lesson_for(job, facts)
     check = MemoryCheck(backend, job, support, overrides, lesson)
     draft_support = speculation.draft_support(check)
-    fit = Fitter(check, facts.past_failures).fit()
+    fit = Fitter(check, facts.constraints).fit()
     if fit.setup.quantize and support.needs_to_quantize:
         support = replace(support, needs=support.needs_to_quantize)
     if fit.setup.spills and support.needs_to_spill:
@@ -112,7 +112,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     unprepared = [part for part in plan.parts if part.model_folder.name not in facts.prepared]
     plan = replace(plan, to_install=_missing(plan, unprepared))
     _check_host(plan, unprepared)
-    _check_installs(plan)
+    _check_installs(plan, facts)
     speed = estimate_speed(backend, job, support, fit.setup)
     warnings = (*capacity.warnings(job, fit.setup), *speculation.warnings(plan))
     return replace(plan, speed=speed, warnings=warnings, lesson=lesson)
@@ -123,7 +123,7 @@ def lesson_for(job: Job, facts: Facts) -> Lesson:
     key = (job.model.origin.identity, job.engine)
     conditions = digest(facts.process_limits, job.settings.engine_args, job.settings.engine_python)
     remembered = facts.lessons.get(key, Lesson()).under(conditions).on(job.device, job.machine)
-    of_this_run = facts.past_failures.memory_limits.get(key, Lesson()).on(job.device, job.machine)
+    of_this_run = facts.constraints.memory_limits.get(key, Lesson()).on(job.device, job.machine)
     return remembered.limited_by(of_this_run)
 
 
@@ -181,7 +181,7 @@ def _missing(plan: Plan, unprepared: list[Plan]) -> tuple[Needs, ...]:
     return (*missing, *missing_tools(job, [part.recipe for part in unprepared], missing))
 
 
-def _check_installs(plan: Plan) -> None:
+def _check_installs(plan: Plan, facts: Facts) -> None:
     settings = plan.job.settings
     if not plan.to_install:
         return
@@ -190,6 +190,8 @@ def _check_installs(plan: Plan) -> None:
         flag = "--no-install" if settings.no_install else "--offline"
         message = f"{plan.backend} must first install {plan.to_install[0].summary}, and {flag} forbids that."
         raise StokerError("engine-not-installed", message, f"{install}, or run this once without {flag}.")
+    if facts.constraints.forbids_installs:
+        raise StokerError("engine-not-installed", f"{plan.backend} is not installed.", f"{install}.")
     if plan.awaits_install_request and not settings.backend:
         message = f"{plan.backend} is not installed, and takes minutes to build."
         raise StokerError("engine-not-installed", message, f"{install}.")

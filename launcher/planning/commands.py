@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from launcher.config import DEADLINES, SERVING, Settings
+from launcher.config import Settings, Tag, tagged
 from launcher.flags import options
 
 SECRET = re.compile(r"(--[\w-]*(?:api.?keys?|(?:hf|auth).token|secret|password)[ =])(?:'[^']*'|\S)+")
@@ -15,6 +15,9 @@ def command_line(model: str | Sequence[str], settings: Settings) -> str:
     flags = settings.flags()
     verb = ["run"] if models and models[0].isalpha() else []  # A bare word may be a command's name.
     if settings.profile or (settings.nodes > 1 and settings.node_rank is None):
-        flags, verb = {k: v for k, v in flags.items() if k not in (*SERVING, *DEADLINES)}, ["plan"]
+        verb = ["plan"]
+        flags = {
+            name: value for name, value in flags.items() if name not in tagged(Tag.SERVING, Tag.DEADLINE)
+        }
     engine_args = ("--", *settings.engine_args) if settings.engine_args else ()
     return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, *models, *options(**flags), *engine_args]))

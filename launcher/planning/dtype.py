@@ -3,7 +3,7 @@
 from launcher.backend import Job, Support
 from launcher.config import Dtype
 from launcher.errors import StokerError
-from launcher.planning.plan import PastFailures
+from launcher.planning.plan import Constraints
 
 PREFERENCE: dict[str, tuple[Dtype, ...]] = {
     "bfloat16": ("bfloat16", "float16", "float32"),
@@ -17,12 +17,12 @@ class UnusableDtype(StokerError):
     """The dtype that --dtype names cannot be used."""
 
 
-def choose_dtypes(job: Job, support: Support, past_failures: PastFailures) -> tuple[tuple[Dtype, ...], str]:
+def choose_dtypes(job: Job, support: Support, constraints: Constraints) -> tuple[tuple[Dtype, ...], str]:
     """The dtype to use, then a smaller one in case that does not fit; and why it is not the stored one."""
     if job.model.weights.format == "gguf":
         return (_of_gguf(job),), ""
     preferred, why_faster = _for_batches(job) or (PREFERENCE[job.model.weights.dtype], "")
-    objections = {dtype: _objection(dtype, job, support, past_failures) for dtype in preferred}
+    objections = {dtype: _objection(dtype, job, support, constraints) for dtype in preferred}
     usable = [dtype for dtype in preferred if not objections[dtype]]
     if asked := job.settings.dtype:
         if (objection := objections[asked]) and not job.settings.force:
@@ -63,17 +63,15 @@ def _of_gguf(job: Job) -> Dtype:
     return stored
 
 
-def _objection(
-    dtype: Dtype, job: Job, support: Support, past_failures: PastFailures
-) -> tuple[str, str] | None:
+def _objection(dtype: Dtype, job: Job, support: Support, constraints: Constraints) -> tuple[str, str] | None:
     if dtype == "bfloat16" and (lacking := [d for d in job.devices if not job.machine.has_bfloat16(d)]):
         return "dtype-unsupported", f"the {lacking[0].name} has no bfloat16"
     if dtype not in support.dtypes:
         return "dtype-unsupported", f"{job.engine} does not support {dtype} for this model"
     if dtype == "float16" and job.model.overflows_float16:
         return "dtype-overflow", f"{job.model.model_type} models overflow in float16"
-    if dtype == "float16" and past_failures.exceeds_float16:
-        return "dtype-overflow", f"{past_failures.exceeds_float16} holds values beyond float16's range"
-    if why := past_failures.failed_dtypes.get((job.engine, dtype)):
+    if dtype == "float16" and constraints.exceeds_float16:
+        return "dtype-overflow", f"{constraints.exceeds_float16} holds values beyond float16's range"
+    if why := constraints.failed_dtypes.get((job.engine, dtype)):
         return "dtype-unsupported", why
     return None

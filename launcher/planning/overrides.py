@@ -1,16 +1,15 @@
 """An engine's own arguments take the place of Stoker's settings, so that the plan is true of what runs."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
-from launcher.backend import Change, Job, Overrides
+from launcher.backend import Change, Job, Overrides, Settings
 from launcher.flags import flag_of
-
-SETTINGS = ("context", "concurrency", "cache_tokens", "cache_bits", "dtype", "quantize")
 
 
 def with_overrides(job: Job, overrides: Overrides) -> tuple[Job, tuple[Change, ...]]:
     """A setting that the user gave both ways is a listed change."""
-    values = {name: value for name in SETTINGS if (value := getattr(overrides, name)) is not None}
+    given = {name: value for name, value in asdict(overrides).items() if value is not None}
+    values = {name: value for name, value in given.items() if name in Settings.model_fields}
     if overrides.cache_bytes or overrides.memory_share:
         values["cache_tokens"] = None
     asked = {**dict(job.settings), "concurrency": job.settings.asked_concurrency}
@@ -19,4 +18,5 @@ def with_overrides(job: Job, overrides: Overrides) -> tuple[Job, tuple[Change, .
         for name, value in values.items()
         if asked[name] not in (None, value)
     ]
-    return replace(job, settings=job.settings.changed(**values)), tuple(changes)
+    # Not validated: the engine's limits apply to its own arguments, and not ours.
+    return replace(job, settings=job.settings.model_copy(update=values)), tuple(changes)

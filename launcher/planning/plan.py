@@ -46,12 +46,14 @@ class Rejection:
 
 
 @dataclass(frozen=True)
-class PastFailures:
-    """What failed starts have shown. A remedy adds to these, and plans again."""
+class Constraints:
+    """What the planner must avoid, besides the user's settings. A remedy adds to these, and plans again."""
 
     failed_dtypes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (backend, dtype): why
     failed_backends: tuple[Rejection, ...] = ()
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
+    forbids_speculation: bool = False
+    forbids_installs: bool = False
     # By model identity and backend. Unlike the lessons of earlier runs, these may cost precision.
     memory_limits: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)
 
@@ -63,7 +65,7 @@ class Facts:
     settings: Settings
     backends: tuple[Backend, ...]
     environments: tuple[Environment, ...] = ()
-    past_failures: PastFailures = field(default_factory=PastFailures)
+    constraints: Constraints = field(default_factory=Constraints)
     broken_backends: tuple[Rejection, ...] = ()
     prepared: frozenset[str] = frozenset()  # the names of the prepared copies that exist
     published: tuple[tuple[Model, ...], ...] = ()  # quantisations of the model on the Hub, by repository
@@ -78,8 +80,12 @@ class Facts:
         """What clients call the model."""
         return self.settings.name or self.replaces or self.models[0].origin.name
 
-    def with_settings(self, **values: object) -> "Facts":
-        return replace(self, settings=self.settings.changed(**values))
+    def with_flags(self, **flags: object) -> "Facts":
+        """The facts of the same command with these flags, to ask what that command would do."""
+        return replace(self, settings=self.settings.with_flags(**flags))
+
+    def constrained(self, **constraints: Any) -> "Facts":
+        return replace(self, constraints=replace(self.constraints, **constraints))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _on_a_larger_machine(facts: Facts) -> Settings | None:
     *_, settings = _other_settings(facts)
     running = []
     for machine in _profiles_by_size():
-        larger = settings.changed(profile=machine.name)
+        larger = settings.with_flags(profile=machine.name)
         with suppress(StokerError):
             plan = best_plan(replace(facts, machine=machine, settings=larger, environments=()))
             if plan.compromise < Compromise.EXPERTS_ON_THE_CPU:
@@ -88,12 +88,12 @@ def _alternatives_that_plan(facts: Facts) -> list[tuple[Settings, str]]:
 def _other_settings(facts: Facts) -> Iterator[Settings]:
     """A flag can be added or left out. What the user's variables and settings file say stays in force."""
     asked = facts.settings
-    trusting = asked.changed(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
+    trusting = asked.with_flags(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
     yield trusting
     groups = [("no_install", "offline"), ("context",), ("dtype",), ("devices",), ("cache_bits",)]
     groups += [("cache_tokens",), ("concurrency",), ("draft", "draft_revision")]
     yield from (asked.without_flags(*group) for group in groups)
-    yield from (asked.changed(quantize=bits) for bits in ("8bit", "4bit"))
+    yield from (asked.with_flags(quantize=bits) for bits in ("8bit", "4bit"))
     last_groups = [("quantize",), ("backend", "engine_python"), ("strict",)]
     yield from (asked.without_flags(*group) for group in last_groups)
     yield trusting.without_flags(*(name for group in (*groups, *last_groups) for name in group))

@@ -65,7 +65,7 @@ def offers(facts: Facts) -> list[tuple[Plan, str]]:
 def as_replacement(plan: Plan, asked: str) -> Plan:
     """Clients still find the model under the name that was asked for."""
     why = f"its owner's {plan.quantization} copy, so that nothing is quantised here; --strict forbids this"
-    job = replace(plan.job, settings=plan.job.settings.changed(name=plan.job.settings.name or asked))
+    job = replace(plan.job, settings=plan.job.settings.with_flags(name=plan.job.settings.name or asked))
     return replace(
         plan, job=job, changes=(Change("model", asked, plan.model.origin.repo, why), *plan.changes)
     )

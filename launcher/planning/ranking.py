@@ -48,8 +48,8 @@ def ranked_plan(facts: Facts) -> Plan:
 def _plan_for(model: Model, facts: Facts) -> Plan:
     _check_request(model, facts)
     # --force is for one engine: the one that was named, or else the one that came nearest.
-    unforced = facts if facts.settings.backend else facts.with_settings(force=False)
-    plans, rejected = [], [*facts.past_failures.failed_backends, *facts.broken_backends]
+    unforced = facts if facts.settings.backend else facts.with_flags(force=False)
+    plans, rejected = [], [*facts.constraints.failed_backends, *facts.broken_backends]
     for backend in _allowed_backends(facts):
         try:
             plans.append(plan_with(backend, model, unforced))
@@ -125,7 +125,7 @@ def require_known_backend(name: str, facts: Facts) -> Backend:
 def _allowed_backends(facts: Facts) -> list[Backend]:
     if facts.settings.backend:
         return [require_known_backend(facts.settings.backend, facts)]
-    failed = {rejection.backend for rejection in facts.past_failures.failed_backends}
+    failed = {rejection.backend for rejection in facts.constraints.failed_backends}
     return [backend for backend in facts.backends if backend.name not in failed]
 
 
@@ -136,7 +136,7 @@ def _plans_if_named(rejected: list[Rejection], model: Model, facts: Facts) -> It
     )
     for name in (rejection.backend for rejection in rejected if rejection.backend in allowed):
         with suppress(StokerError):
-            yield plan_with(allowed[name], model, facts.with_settings(backend=name))
+            yield plan_with(allowed[name], model, facts.with_flags(backend=name))
 
 
 def _nearest_first(rejected: list[Rejection], facts: Facts) -> list[Rejection]:
@@ -174,10 +174,10 @@ def _idle_devices(plan: Plan) -> str | None:
         return None
     numbers = tuple(sorted(map(job.machine.accelerators.index, job.devices)))
     idle = f"{len(numbers)} cards are here, and the plan uses {used}"
-    settings = job.settings.changed(devices=numbers)
+    settings = job.settings.with_flags(devices=numbers)
     facts = Facts((plan.model,), job.machine, settings, (), job.environments, draft=job.draft)
     with suppress(StokerError):
-        wider = plan_with(plan.engine, plan.model, facts.with_settings(backend=plan.backend)).setup
+        wider = plan_with(plan.engine, plan.model, facts.with_flags(backend=plan.backend)).setup
         gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"
         if wider.copies > 1 or wider.cache_tokens > plan.setup.cache_tokens:
             return f"{idle}: --devices {','.join(map(str, numbers))} gives {gain}."

@@ -97,9 +97,7 @@ class Provisioner:
             try:
                 prepared, *_ = map(self._prepare_part, plan.parts)
             except ExceedsFloat16 as found:
-                self.facts = replace(
-                    self.facts, past_failures=replace(self.facts.past_failures, exceeds_float16=str(found))
-                )
+                self.facts = self.facts.constrained(exceeds_float16=str(found))
                 plan = self.plan()
                 continue
             for change in prepared.found_changes:
@@ -260,9 +258,9 @@ class Provisioner:
         origins = [replace(each, missing=(), damaged=(), download_bytes=0) for each in plan.model.origins]
         model = plan.model.with_origins(*origins)
         if model.weights.estimated or (has_changed and model.weights.format != "gguf"):
-            pinned = self.facts.settings.changed(revision=origin.commit, offline=True)
+            pinned = self.facts.settings.with_flags(revision=origin.commit, offline=True)
             pinned = for_another_model(pinned, origin.commit) if plan.model is self.facts.draft else pinned
-            pinned = pinned.changed(base_revision=model.adapter.base.commit) if model.adapter else pinned
+            pinned = pinned.with_flags(base_revision=model.adapter.base.commit) if model.adapter else pinned
             model = inspect_model(origin.repo or origin.reference, pinned)[0].with_origins(*origins)
         if plan.model is self.facts.draft:
             self.facts = replace(self.facts, draft=model)

@@ -34,9 +34,9 @@ class Remedies:
             if retry and retry.backend == plan.backend and retry.setup != plan.setup:
                 return changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}."
         if error.scope == "engine" and error.phase == "start" and _uses_heads_unasked(plan):
-            return facts.with_settings(no_speculation=True), "Trying again without speculation."
+            return facts.constrained(forbids_speculation=True), "Trying again without speculation."
         if error.scope == "engine" and error.phase == "start" and remedy is None:
-            changed = facts.with_settings(from_source=True)
+            changed = facts.with_flags(from_source=True)
             if _replaces_ready_build(_plan(changed), plan):
                 return changed, f"Trying again with a newer {plan.backend}, built from source."
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
@@ -51,7 +51,7 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[tuple[
     """The model is the likelier culprit, so nothing is installed or downloaded for these tries."""
     if plan.model.is_for_tests or plan.setup.nodes > 1:
         return
-    facts = facts.with_settings(no_install=True)
+    facts = facts.constrained(forbids_installs=True)
     safer = _plan(changed := _apply(Remedy.SAFER_DTYPE, doubt.cause, plan, facts))
     is_alike = safer and (safer.backend, safer.setup.device.kind) == (plan.backend, plan.setup.device.kind)
     if safer and is_alike and safer.setup.dtype != plan.setup.dtype and not safer.quantization:
@@ -74,9 +74,9 @@ def _uses_heads_unasked(plan: Plan) -> bool:
 
 
 def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:
-    past = facts.past_failures
+    past = facts.constraints
     failed = (*past.failed_backends, Rejection(plan.backend, error.cause, error.message, error.fix))
-    return replace(facts, past_failures=replace(past, failed_backends=failed))
+    return replace(facts, constraints=replace(past, failed_backends=failed))
 
 
 def after_running_out(plan: Plan, cause: str) -> Lesson:
@@ -110,13 +110,13 @@ def _limited(plan: Plan, most_memory: int = 0, longest_context: int = 0) -> Less
 
 
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
-    setup, past = plan.setup, facts.past_failures
+    setup, past = plan.setup, facts.constraints
     if remedy in (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT):
         lesson = (
             after_running_out(plan, cause) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
         )
         limits = {**past.memory_limits, (plan.model.origin.identity, plan.backend): lesson}
-        return replace(facts, past_failures=replace(past, memory_limits=limits))
+        return replace(facts, constraints=replace(past, memory_limits=limits))
     needs_range = cause != "dtype-unsupported"
     if not needs_range or setup.dtype != "float32":
         # Only more range cures an overflow: float16 never does, and nothing has more than float32.
@@ -125,7 +125,7 @@ def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
             (plan.backend, dtype): f"the start in {setup.dtype} failed with {cause}" for dtype in dtypes
         }
         past = replace(past, failed_dtypes={**past.failed_dtypes, **failed})
-    return replace(facts, past_failures=past)
+    return replace(facts, constraints=past)
 
 
 def _smaller_cache(retry: Plan, failed: Plan) -> str:

@@ -48,7 +48,7 @@ def plan(tmp_path):
         settings = Settings(profile=profile, backend=backend, **options)
         facts = gather_facts(str(write_model(tmp_path, **config)), settings, to_run=False)
         if named:
-            settings, installed = settings.changed(engine_python=named.executable), (named,)
+            settings, installed = settings.with_flags(engine_python=named.executable), (named,)
         machine = replace(facts.machine, **dict(machine))
         return make_plan(replace(facts, settings=settings, machine=machine, environments=installed))
 

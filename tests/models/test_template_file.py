@@ -80,4 +80,4 @@ def test_an_engines_own_flag_is_passed_on_unless_both_are_given(tiny, file):
     theirs = load_settings({"engine_args": ("--chat-template", "theirs.jinja")})
     assert inspect_model(str(tiny), theirs)[0].given_template is None
     with pytest.raises(StokerError, match="both before and after"):
-        inspect_model(str(tiny), theirs.changed(chat_template=file))
+        inspect_model(str(tiny), theirs.with_flags(chat_template=file))

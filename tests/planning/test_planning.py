@@ -298,7 +298,7 @@ def facts(draw):
         cache_tokens=maybe(4096, 100_000),
     )
     if concurrency := maybe(1, 8, 300):
-        options = options.changed(concurrency=concurrency)
+        options = options.with_flags(concurrency=concurrency)
     return Facts((model,), replace(machine, accelerators=tuple(cards)), options, BACKENDS)
 
 

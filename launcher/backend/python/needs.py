@@ -73,7 +73,7 @@ class PythonNeeds:
         machine = replace(
             job.machine, os="macos" if sys.platform == "darwin" else "linux", python=Machine.python
         )
-        settings = job.settings.changed(engine_python=None)
+        settings = job.settings.with_flags(engine_python=None)
         job = replace(job, machine=machine, devices=(machine.host,), settings=settings)
         return replace(cls.from_extras(job, (extra,), accepts, distribution=distribution), any_device=True)
 

@@ -8,15 +8,17 @@ import typer
 
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
-from launcher.config import DEADLINES, PLANNING
+from launcher.config import Tag, tagged
 from launcher.errors import usage_error
 
-FOR_A_POD = [name for name in PLANNING if name not in ("image", "engine_python", "no_install")]
+FOR_A_POD = [
+    name
+    for name in tagged(Tag.PLANNING, Tag.DEADLINE)
+    if name not in ("image", "engine_python", "no_install")
+]
 
 
-@with_settings(
-    *FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", "log_prompts", "idle_unload", *DEADLINES
-)
+@with_settings(*FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", "log_prompts", "idle_unload")
 def k8s(
     session: Session,
     model: ModelsArgument = None,
@@ -72,7 +74,7 @@ def k8s(
     if prometheus and not max_replicas:
         raise usage_error("--prometheus is for the autoscaler.", "Give --max-replicas too, or neither.")
     in_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}
-    listed = [each.changed(**in_a_pod) for each in listed_models(model, session.settings)]
+    listed = [each.with_flags(**in_a_pod) for each in listed_models(model, session.settings)]
     if len(listed) > 1 and (attached := next((each for each in listed if each.settings.attach), None)):
         message = f"{attached.name} is attached, and a pod serves only the engines that it starts."
         raise usage_error(message, "Name the other models in the command, or remove its `attach`.")

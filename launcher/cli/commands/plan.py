@@ -1,11 +1,13 @@
 """serve plan MODEL"""
 
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import labelled, rejection_lines, show
-from launcher.config import PLANNING
+from launcher.config import FLAGS
 from launcher.units import size
 
 if TYPE_CHECKING:
@@ -16,9 +18,13 @@ if TYPE_CHECKING:
 BAR_WIDTH = 40
 
 
-@with_settings(*PLANNING)
-def plan(session: Session, model: ModelsArgument = None) -> None:
-    """Say what would happen, and why. Downloads no weights, and installs and starts nothing."""
+@with_settings(*FLAGS)
+def plan(
+    session: Session,
+    model: ModelsArgument = None,
+    detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False,
+) -> None:
+    """Say what `run` would do with the same flags, and why. Downloads no weights, and starts nothing."""
     from launcher.cli.survey import plan_for_every_profile
     from launcher.config.model_list import listed_models, without_attached
     from launcher.facts.gather import gather_each

@@ -8,7 +8,7 @@ import typer
 
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
-from launcher.config import PLANNING
+from launcher.config import Tag, tagged
 from launcher.errors import StokerError, usage_error
 from launcher.workspace import Workspace
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from launcher.planning.plan import Facts
 
 
-@with_settings(*PLANNING, "lock_timeout", "stall_timeout")
+@with_settings(*tagged(Tag.PLANNING), "lock_timeout", "stall_timeout")
 def prepare(
     session: Session,
     model: ModelsArgument = None,
@@ -39,7 +39,7 @@ def prepare(
         raise usage_error("--out holds one model, and --draft names a second.", fix)
     every = [
         # Preparing for an engine does not need that engine to be installed.
-        facts.with_settings(no_install=False, offline=False) if facts.settings.backend else facts
+        facts.with_flags(no_install=False, offline=False) if facts.settings.backend else facts
         for facts in gather_each(listed, to_run=True)
     ]
     if out:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from launcher.cli.options import ModelsArgument, Session, with_settings
-from launcher.config import DEADLINES, PLANNING, SERVING, Settings
+from launcher.config import FLAGS, Settings
 from launcher.errors import StokerError, during, usage_error
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from launcher.server.registry import Registration
 
 
-@with_settings(*PLANNING, *SERVING, *DEADLINES)
+@with_settings(*FLAGS)
 def run(
     session: Session,
     model: ModelsArgument = None,

@@ -11,7 +11,7 @@ import typer
 from launcher.cli.commands.run import require_node_settings
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
-from launcher.config import DEADLINES, PLANNING, SERVING, Settings
+from launcher.config import FLAGS, Settings
 from launcher.errors import StokerError, usage_error
 from launcher.files import slug
 
@@ -19,7 +19,7 @@ UNIT_NAME = re.compile(r"\w[\w.-]{0,99}", re.A)
 UNDECODED = re.compile("[\ud800-\udfff]")
 
 
-@with_settings(*PLANNING, *SERVING, *DEADLINES)
+@with_settings(*FLAGS)
 def service(
     session: Session,
     model: ModelsArgument = None,

@@ -49,7 +49,7 @@ def _spread(facts: Facts) -> Plan:
     )
     for nodes in range(2, MOST_NODES + 1) if is_too_small and facts.settings.nodes == 1 else ():
         try:
-            spread = make_plan(facts.with_settings(nodes=nodes))
+            spread = make_plan(facts.with_flags(nodes=nodes))
         except StokerError:
             continue
         if not loses_precision(spread):

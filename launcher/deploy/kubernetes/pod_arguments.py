@@ -5,7 +5,7 @@ from typing import Any
 
 import tomli_w
 
-from launcher.config import DEADLINES, FORMAT, Settings
+from launcher.config import FORMAT, ModelSettings, Settings, Tag, tagged
 from launcher.deploy.kubernetes.target import Target
 from launcher.files import digest
 from launcher.flags import options
@@ -17,8 +17,15 @@ from launcher.planning.plan import Plan
 PORT = 8000
 FOLDER = "/etc/stoker"
 PROFILE, SETTINGS = "profile.toml", "settings.toml"
-OF_THE_SERVER = (*DEADLINES, "allow_origin", "allow_image_urls", "log_prompts", "no_auth", "idle_unload")
-OF_A_MODEL = ("stall_timeout", "start_timeout", "idle_unload")
+OF_THE_SERVER = (
+    *tagged(Tag.DEADLINE),
+    "allow_origin",
+    "allow_image_urls",
+    "log_prompts",
+    "no_auth",
+    "idle_unload",
+)
+OF_A_MODEL = [name for name in OF_THE_SERVER if name in ModelSettings.model_fields]
 
 
 def files(target: Target) -> dict[str, str]:

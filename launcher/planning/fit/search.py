@@ -18,7 +18,7 @@ from launcher.planning.fit.memory_check import MemoryCheck, on_host
 from launcher.planning.fit.precision import Compromise, Precision, precisions
 from launcher.planning.fit.speculation import with_speculation
 from launcher.planning.fit.splits import Split, as_copies, splits
-from launcher.planning.plan import PastFailures
+from launcher.planning.plan import Constraints
 from launcher.units import MIB, size
 
 LONGEST_DEFAULT_CONTEXT = 32768
@@ -43,11 +43,11 @@ class Fit:
 
 
 class Fitter:
-    def __init__(self, check: MemoryCheck, past_failures: PastFailures) -> None:
+    def __init__(self, check: MemoryCheck, constraints: Constraints) -> None:
         job, support, settings = check.job, check.support, check.job.settings
         self._check, self._job, self._support, self._settings = check, job, support, settings
         self._memory, self._fits, self._free = check.memory, check.fits, check.free
-        self._dtypes, self._why_dtype = choose_dtypes(job, support, past_failures)
+        self._dtypes, self._why_dtype = choose_dtypes(job, support, constraints)
         self._splits = splits(job, support, check.overrides)
         self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
         # With the cache's size given, a shorter context would save nothing.

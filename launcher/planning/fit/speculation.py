@@ -8,19 +8,21 @@ from launcher.backend import Change, ConversionCost, Job, Setup, Speculation, Su
 from launcher.errors import StokerError
 from launcher.planning.fit import capacity
 from launcher.planning.fit.memory_check import MemoryCheck
-from launcher.planning.plan import Plan
+from launcher.planning.plan import Constraints, Plan
 from launcher.planning.recipes.recipe import write_recipe
 
 LARGEST_USEFUL_DRAFT = 1 / 3  # of the model's parameters
 
 
-def as_asked(job: Job, support: Support) -> tuple[Support, tuple[Change, ...]]:
+def as_asked(job: Job, support: Support, constraints: Constraints) -> tuple[Support, tuple[Change, ...]]:
     """Applies --draft and --no-speculation. The arguments after `--` win over both, as a listed change."""
     least, why = support.speculations[-1], "the arguments after `--` decide it"
     if job.draft and "draft" not in least.methods:
         if least.by_arguments:
             return support, (Change("--draft", job.settings.draft, None, why),)
         raise StokerError("draft-unsupported", f"{job.engine} does not support --draft.")
+    if constraints.forbids_speculation:
+        return replace(support, speculations=(Speculation("the start with it failed"),)), ()
     if not job.settings.no_speculation or job.model.pooling:
         return support, ()
     if least.by_arguments:

@@ -1,0 +1,232 @@
+"""Every setting, once: its flag, its STOKER_* variable and its key in a TOML file all come from here."""
+
+import os
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from platformdirs import user_cache_path
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic_settings import NoDecode
+
+from launcher.errors import usage_error
+from launcher.files import read_user_text
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Task = Literal["generate", "embed", "rerank"]
+
+DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "auto": None}
+DTYPE_ALIASES |= {"fp32": "float32", "float": "float32"}
+
+
+class Tag(Enum):
+    """Marks a setting. One with a tag of the first three has a flag, under that heading of --help."""
+
+    PLANNING = "Planning"
+    SERVING = "Serving"
+    DEADLINE = "Deadlines"
+    ONE_MODEL = "cannot be given for several models at once"
+    GENERATION = "given for several models, it skips those that embed or rerank"
+
+
+def _setting(default: object, description: str, *tags: Tag, **limits: Any) -> Any:
+    field = Field(default, description=description, **limits)
+    field.metadata.extend(tags)
+    return field
+
+
+def _lower_case(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    return DTYPE_ALIASES.get(word, word)
+
+
+def _split_at_commas(value: object) -> object:
+    if isinstance(value, str | int):
+        return [part.strip() for part in str(value).split(",")]
+    return value
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _absolute(path: Path) -> Path:
+    # Not resolved: a virtual environment's python is a link, and its target is another environment.
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+AnyCase = BeforeValidator(_lower_case)
+CommaSeparated = BeforeValidator(_split_at_commas)
+NameOrPath = Annotated[str, BeforeValidator(_path_as_text)]
+AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+PLANNING, SERVING, DEADLINE, ONE_MODEL, GENERATION = Tag
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class ModelSettings(_Record):
+    """Which model to serve, and how. Each of the [[models]] may have its own."""
+
+    model: NameOrPath | None = _setting(None, "The model, if the command names none.")
+    backend: Annotated[str | None, AnyCase] = _setting(None, "Use this engine, or refuse.", PLANNING)
+    dtype: Annotated[Dtype | None, AnyCase] = _setting(None, "bfloat16, float16 or float32.", PLANNING)
+    context: int | None = _setting(
+        None, "Tokens in one request. Default: the model's, at most 32768.", PLANNING, GENERATION, ge=16
+    )
+    concurrency: int = _setting(
+        8, "Requests that generate at once. A large GPU gets more.", PLANNING, GENERATION, ge=1, le=1024
+    )
+    cache_tokens: Annotated[int, Field(ge=16, le=2**31)] | None = _setting(
+        None,
+        "Tokens in the shared KV cache. Default: concurrency x context, if it fits.",
+        PLANNING,
+        GENERATION,
+    )
+    quantize: Annotated[Literal["8bit", "6bit", "5bit", "4bit", "none"] | None, AnyCase] = _setting(
+        None,
+        "8bit, 6bit, 5bit, 4bit or none. Default: only when the model would not fit.",
+        PLANNING,
+        GENERATION,
+    )
+    cache_bits: int | None = _setting(
+        None, "8 or 16, for the KV cache. Default: 8 only when the model would not fit.", PLANNING, GENERATION
+    )
+    devices: Annotated[tuple[int, ...] | None, NoDecode, CommaSeparated] = _setting(
+        None, "Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them.", PLANNING
+    )
+    revision: str | None = _setting(None, "Branch, tag or commit on the Hub.", PLANNING, ONE_MODEL)
+    name: str | None = _setting(None, "The model's name in the API.", PLANNING, ONE_MODEL, min_length=1)
+    task: Annotated[Task | None, AnyCase] = _setting(
+        None, "generate, embed or rerank. Default: as the model's files say.", PLANNING
+    )
+    base: NameOrPath | None = _setting(
+        None,
+        "The model to merge an adapter into. Default: the one it names.",
+        PLANNING,
+        ONE_MODEL,
+        min_length=1,
+    )
+    base_revision: str | None = _setting(None, "The base's branch, tag or commit.", PLANNING, ONE_MODEL)
+    chat_template: AbsolutePath | None = _setting(None, "Use this Jinja chat template.", PLANNING, GENERATION)
+    draft: NameOrPath | None = _setting(
+        None,
+        "A small model with the same tokenizer, for speculative decoding.",
+        PLANNING,
+        GENERATION,
+        min_length=1,
+    )
+    draft_revision: str | None = _setting(None, "The draft's branch, tag or commit.", PLANNING, GENERATION)
+    no_speculation: bool = _setting(False, "Turn speculative decoding off.", PLANNING)
+    engine_python: AbsolutePath | None = _setting(None, "Run the engine with this Python.", PLANNING)
+    image: str | None = _setting(None, "The container image, for an engine that runs in one.", PLANNING)
+    engine_args: tuple[str, ...] = _setting(
+        (), "Passed on to the engine: the arguments after `--`.", ONE_MODEL
+    )
+    idle_unload: Seconds | None = _setting(
+        None, "Unload a model after this many seconds without a request. The next one loads it.", SERVING
+    )
+    attach: str | None = _setting(None, "Serve the engine that already runs at this URL.", SERVING, ONE_MODEL)
+    stall_timeout: Seconds = _setting(120, "Seconds without progress that end an attempt.", DEADLINE)
+    start_timeout: Seconds = _setting(1800, "Seconds for a start, without downloads and builds.", DEADLINE)
+
+    @field_validator("devices")
+    @classmethod
+    def _distinct(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if value is not None and (not value or min(value) < 0 or len(set(value)) < len(value)):
+            raise ValueError("Give each device's number once, as in 0,1")
+        return value
+
+    @field_validator("cache_bits")
+    @classmethod
+    def _eight_or_sixteen(cls, value: int | None) -> int | None:
+        if value not in (None, 8, 16):
+            raise ValueError("Give 8 or 16")
+        return value
+
+    @property
+    def asked_concurrency(self) -> int | None:
+        """`concurrency`, or None if the user left it to the plan."""
+        return self.concurrency if "concurrency" in self.model_fields_set else None
+
+
+class Policy(_Record):
+    """What Stoker may do unasked. Each of the [[models]] may have its own."""
+
+    trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.", PLANNING)
+    strict: bool = _setting(False, "Refuse to quantise, leave the accelerator or change engines.", PLANNING)
+    force: bool = _setting(False, "Override a refusal that is only a prediction.", PLANNING)
+    no_install: bool = _setting(False, "Refuse instead of installing an engine.", PLANNING)
+    from_source: bool = _setting(False, "Build the engine, even where a ready build would do.", PLANNING)
+    offline: bool = _setting(False, "Use no network: cached models and installed engines only.", PLANNING)
+
+
+class ServerSettings(_Record):
+    """The machine, the port and the folders, which all the models of one server share."""
+
+    models: tuple[dict[str, Any], ...] = _setting(
+        (), "Several models: a `[[models]]` table for each, with its `model` and its own settings."
+    )
+    nodes: int = _setting(1, "Spread the model over this many machines.", PLANNING, ge=1, le=64)
+    profile: NameOrPath | None = _setting(
+        None, "Plan for NAME[:COUNT] or a profile file, not this machine. `plan` also takes all.", PLANNING
+    )
+    host: str = _setting("127.0.0.1", "Address to listen on.", SERVING, min_length=1)
+    port: int = _setting(8000, "Port to listen on; 0 takes a free one.", SERVING, ge=0, le=65535)
+    api_key: SecretStr | None = _setting(None, "The key that clients must send.")
+    api_key_file: AbsolutePath | None = _setting(
+        None, "Read the key that clients must send from here.", SERVING
+    )
+    no_auth: bool = _setting(False, "Listen beyond loopback without a key.", SERVING)
+    allow_origin: Annotated[tuple[str, ...], NoDecode, CommaSeparated] = _setting(
+        (), "Web origins that may call the server, separated by commas.", SERVING
+    )
+    allow_image_urls: bool = _setting(False, "Fetch the image URLs and paths that clients name.", SERVING)
+    log_prompts: bool = _setting(False, "Log all the engine's output, which may quote clients.", SERVING)
+    node_rank: int | None = _setting(None, "This machine's number among --nodes; 0 serves.", SERVING, ge=0)
+    leader: str | None = _setting(None, "The address of node 0.", SERVING)
+    log_format: Annotated[Literal["text", "json"], AnyCase] = _setting(
+        "text", "text, or json for log collectors."
+    )
+    lock_timeout: Seconds = _setting(600, "Seconds to wait for a lock that another process holds.", DEADLINE)
+    drain_timeout: Seconds = _setting(30, "Seconds that running requests get to finish on a stop.", DEADLINE)
+    home: AbsolutePath = Field(
+        default_factory=lambda: user_cache_path("stoker"), description="Holds everything that Stoker writes."
+    )
+    shared_home: AbsolutePath | None = _setting(
+        None, "Another STOKER_HOME, only read, whose engines are used too."
+    )
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _tables(cls, value: object) -> object:
+        if isinstance(value, list | tuple) and all(isinstance(table, dict) for table in value):
+            return value
+        raise ValueError('Write [[models]] and then model = "...", for each model')
+
+    @property
+    def is_follower(self) -> bool:
+        """Whether this is a node that computes for the first one, and has no API of its own."""
+        return self.nodes > 1 and bool(self.node_rank)
+
+    def key(self) -> str | None:
+        """The API key that clients must send."""
+        if self.api_key_file is None:
+            return self.api_key.get_secret_value().strip() if self.api_key else None
+        key = read_user_text(self.api_key_file, "key file").strip()
+        if "\n" in key:
+            message = f"The key file {self.api_key_file} has more than one line."
+            raise usage_error(message, "Keep only the key in it: a server has one.")
+        if not key:
+            raise usage_error(f"The key file {self.api_key_file} is empty.", "Put the key in it.")
+        return key
+
+
+def as_dtype(word: str | None) -> Dtype | None:
+    """The dtype that a word such as "half" stands for; None for any other word."""
+    name = DTYPE_ALIASES.get(word or "", word)
+    return next((dtype for dtype in get_args(Dtype) if dtype == name), None)
