@@ -20,7 +20,7 @@ def supply_vocabulary(job: Job, site: Site) -> None:
     """A tokenizer with other tokens writes nothing, and the library then downloads as it would have."""
     cached = _cache(job) / CACHED_NAME
     if _is_needed(job) and not cached.exists():
-        worker = worker_command(sys.executable, "harmony_vocabulary")
+        worker = worker_command(sys.executable, Path(__file__).with_name("harmony_vocabulary.py"))
         command_output(*worker, site.model / "tokenizer.json", cached, timeout=TIMEOUT)
 
 

@@ -106,7 +106,8 @@ def _pooling_converter(
 ) -> tuple[str, ...]:
     places = options(tree=tree, source=source, tokenizer=out / GgufTask.TOKENIZER)
     facts = options(facts=purpose.to_json(), facts_key=GgufTask.KEY)
-    return (*worker_command(python, "gguf_pooling"), *places, *facts)
+    worker = Path(__file__).parent / "workers" / "gguf_pooling.py"
+    return (*worker_command(python, worker), *places, *facts)
 
 
 def has_second_pass(setup: Setup) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.backend import (
     GIB,
@@ -26,6 +27,7 @@ from .. import common, harmony
 from . import parsers
 from .api import AS_PUBLISHED, with_our_worker
 
+SERVER = Path(__file__).parent / "workers" / "lmdeploy_server.py"
 RUNTIME = GIB  # the CUDA context and captured graphs; an estimate
 BLOCK_TOKENS = 64
 FEWEST_BLOCKS = 16
@@ -119,7 +121,7 @@ class Lmdeploy(Backend):
             trust_remote_code=settings.trust_remote_code,
             disable_fastapi_docs=True,
         )
-        program = (*worker_command(site.environment.executable, "lmdeploy_server"), "serve", "api_server")
+        program = (*worker_command(site.environment.executable, SERVER), "serve", "api_server")
         command = (*program, str(site.model), *arguments, *settings.engine_args)
         # On several GPUs it would ask Ray for 30% of the host's memory, more than a pod's /dev/shm.
         env = {"STOKER_ENGINE_KEY": site.key, "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(GIB)}

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.backend import (
     GIB,
-    WORKER_STEP_TOKENS,
     Backend,
     Dtype,
     Job,
@@ -25,7 +25,9 @@ from launcher.backend import (
 
 from .. import common
 from ..transformers.api import WORKER_API
+from ..transformers.workers.sizes import STEP_TOKENS
 
+SERVER = Path(__file__).parent / "workers" / "mii_server.py"
 RUNTIME = GIB  # the CUDA context and its fixed buffers; an estimate
 MODEL_TYPES = "opt llama mistral mixtral falcon phi phi3 qwen qwen2 qwen2_moe exaone4".split()
 HEAD_SIZES = (64, 80, 96, 128)
@@ -79,7 +81,7 @@ class Mii(Backend):
         cache = model.shape.kv_bytes_per_token * _blocks(job, setup) * _block_tokens(model)
         # Unlike most engines it holds tied weights twice, and reads the whole model into main memory.
         output_layer = model.shape.vocabulary * model.shape.hidden * setup.value_bytes
-        overhead = RUNTIME + output_layer + common.activation_bytes(model, setup, WORKER_STEP_TOKENS)
+        overhead = RUNTIME + output_layer + common.activation_bytes(model, setup, STEP_TOKENS)
         overhead += int(common.SAMPLER_BYTES * setup.concurrency * model.shape.vocabulary)
         host = 2 * GIB + model.weights.stored_bytes
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
@@ -95,7 +97,7 @@ class Mii(Backend):
             blocks=_blocks(job, setup),
             trust_remote_code=settings.trust_remote_code,
         )
-        command = (*worker_command(site.environment.executable, "mii_engine"), str(site.model), *arguments)
+        command = (*worker_command(site.environment.executable, SERVER), str(site.model), *arguments)
         env = {**common.worker_variables(site), "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
         return Launch((*command, *settings.engine_args), env, parses_reasoning=True)
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from launcher.backend import (
     GIB,
@@ -29,6 +30,7 @@ from .. import common
 from .api import WORKER_API
 from .memory import batch_bytes, batches, cache_bytes, step_bytes
 
+SERVER = Path(__file__).parent / "workers" / "transformers_server.py"
 PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
 DEVICE_RUNTIME = {"cuda": 800 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
 VISION_ENCODER = GIB
@@ -138,7 +140,7 @@ class Transformers(Backend):
             model_code=model.needs_code and not model.native,
             trust_remote_code=settings.trust_remote_code,
         )
-        program = (*worker_command(site.environment.executable, "transformers_engine.main"), str(site.model))
+        program = (*worker_command(site.environment.executable, SERVER), str(site.model))
         command = (*program, *arguments, *settings.engine_args)
         env = {**common.worker_variables(site), **DEVICE_VARIABLES.get(kind, {})}
         return Launch(

@@ -2,7 +2,9 @@
 
 import math
 
-from launcher.backend import MIB, WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES, Model, Setup
+from launcher.backend import MIB, Model, Setup
+
+from .workers.sizes import STEP_TOKENS, WIDENED_VALUES
 
 # These rescale every position by the longest sequence in a step, so one request would change another.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
@@ -58,13 +60,13 @@ def step_bytes(model: Model, setup: Setup) -> int:
     copy = setup.context * max((cache.values for cache in shape.caches), default=0) * setup.value_bytes
     if not batches(model):
         return copy + setup.context * _bytes_per_prompt_token(model, setup)
-    tokens = max(WORKER_STEP_TOKENS, setup.concurrency)
+    tokens = max(STEP_TOKENS, setup.concurrency)
     groups = shape.heads // max(1, shape.kv_heads)
     is_widened = setup.device.kind == "cpu" and setup.dtype == "float16"  # Attention is then in float32.
-    mask = WORKER_STEP_TOKENS * setup.context * ((groups + 1) * (4 if is_widened else setup.value_bytes) + 3)
+    mask = STEP_TOKENS * setup.context * ((groups + 1) * (4 if is_widened else setup.value_bytes) + 3)
     if is_widened:
         values = copy // setup.value_bytes
-        copy += 4 * min(values, max(WORKER_WIDENED_VALUES, values // max(1, shape.kv_heads)))
+        copy += 4 * min(values, max(WIDENED_VALUES, values // max(1, shape.kv_heads)))
     return copy + mask + 12 * tokens * _layer_values(model) + 16 * setup.concurrency * shape.vocabulary
 
 

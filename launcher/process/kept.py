@@ -45,9 +45,14 @@ def python_module(name: str) -> list[str]:
     return [sys.executable, "-c", f"{clean_path}; {run_module}"]
 
 
-def worker_command(python: Path | str, worker: str) -> tuple[str, ...]:
-    """Runs a module of launcher/workers with any Python, which need not have Stoker installed."""
-    return (str(python), str(workers.FOLDER), worker)
+def worker_command(python: Path | str, worker: Path | str) -> tuple[str, ...]:
+    """The command that calls a worker's `main(arguments)` in any Python, which need not have Stoker.
+
+    `worker` is the absolute path of your own file, or the name of a module in `launcher.workers`. It may
+    import `launcher.workers` and `launcher.chat_formats`, and modules of its own package by relative
+    imports. No `__init__.py` of its own package is run.
+    """
+    return (str(python), str(workers.FOLDER), str(worker))
 
 
 class KeptProcess:

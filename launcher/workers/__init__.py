@@ -1,6 +1,7 @@
-"""Programs that run in an engine's environment, where Stoker is not installed.
+"""Workers that several engines need, and code that all workers share.
 
-They import only the standard library, each other (relatively) and their engine.
+A worker is a module with `main(arguments)`, run by a Python that need not have Stoker installed. It may
+import the standard library, its engine, its own package, `launcher.workers` and `launcher.chat_formats`.
 """
 
 from pathlib import Path

@@ -1,18 +1,14 @@
-"""`python path/to/workers NAME ARGS...` runs the worker NAME."""
+"""`python path/to/workers WORKER ARGS...` runs a module of this package by name, or any other by its path."""
 
-import importlib.util
+import importlib
 import sys
 from pathlib import Path
-
-PACKAGE = "stoker_workers"
+from types import ModuleType
 
 folder = Path(__file__).parent
-# As a package, and off the path, none of our files can shadow one of the engine's.
+# None of our folders is on the path, so neither our files nor our dependencies can shadow the engine's.
 sys.path = [entry for entry in sys.path if Path(entry) != folder]
-spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
-assert spec is not None
-assert spec.loader is not None
-sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[PACKAGE])
+sys.modules["launcher"] = ModuleType("launcher")
+sys.modules["launcher"].__path__ = [str(folder.parent)]
 
-importlib.import_module(f"{PACKAGE}.{sys.argv[1]}").main(sys.argv[2:])
+importlib.import_module("launcher.workers.importing").import_worker(sys.argv[1]).main(sys.argv[2:])

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from launcher.backends.lmdeploy import SERVER
 from support.commands import ROOT, SERVE, Server, eventually, in_process
 from support.engine_rigs import on_a_pretended_card
 from support.models import write_model
@@ -119,8 +120,9 @@ def test_the_published_server_can_be_attached_and_is_unready_once_its_loop_has_e
     flags = "--backend pytorch --dtype float16 --server-name 127.0.0.1 --session-len 512 --num-gpu-blocks 32"
     flags += f" --max-batch-size 4 --chat-template hf --reasoning-parser default --server-port {port}"
     # Its start would fail at random, so that one fault is mended.
-    program = "import workers.lmdeploy_server as ours, lmdeploy.cli as theirs; ours.keep_the_lock_manager(); theirs.run()"
-    command = (lmdeploy_python, "-c", f"import sys; sys.path.append({str(ROOT / 'launcher')!r}); {program}")
+    program = "from launcher.workers.importing import import_worker; import lmdeploy.cli as theirs; "
+    program += f"import_worker({str(SERVER)!r}).keep_the_lock_manager(); theirs.run()"
+    command = (lmdeploy_python, "-c", f"import sys; sys.path.append({str(ROOT)!r}); {program}")
     engine = spawn(SERVE, "guard", "--", *command, "serve", "api_server", agent_model, *flags.split())
     attached = serve(agent_model, "--attach", f"http://127.0.0.1:{port}", "--start-timeout", 240)
     assert attached.answer(messages=DESCRIBE, max_tokens=40) == PROSE

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from launcher.backends.transformers import PROCESS
+from launcher.backends.transformers.workers.batching.extents import Extents
+from launcher.backends.transformers.workers.batching.prefixes import IdlePrefixes, common_length
 from support.commands import in_process
 from support.engines import in_torch
 from support.models import EIGHT_B, write_model
 from support.real_shapes import shape
-
-from launcher.workers.transformers_engine.extents import Extents
-from launcher.workers.transformers_engine.prefixes import IdlePrefixes, common_length
 
 
 def small(kind, layers=4, **more):

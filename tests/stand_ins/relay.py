@@ -44,7 +44,7 @@ class Relay:
         command = [
             os.environ["REAL_PYTHON"],
             os.environ["REAL_WORKERS"],
-            "transformers_engine.main",
+            os.environ["REAL_SERVER"],
             model,
             "--name",
             self.name,

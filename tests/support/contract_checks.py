@@ -7,6 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+sys.path.append(str(Path(__file__).parents[2]))
+
+from launcher.workers.importing import import_worker
+
 SAMPLE = "Grüße, 世界!"
 
 
@@ -21,12 +25,11 @@ def fake_card(capability):
 
 def lmdeploy_parses(command):
     server = importlib.import_module("lmdeploy.serve.openai.api_server")
-    sys.path.insert(0, command[1] + "/..")
     with (
         mock.patch.object(server, "serve") as serve,
         mock.patch.dict("os.environ", STOKER_ENGINE_KEY="secret"),
     ):
-        importlib.import_module("workers.lmdeploy_server").main(command[3:])
+        import_worker(command[2]).main(command[3:])
     given = serve.call_args.kwargs
     config = given["backend_config"]
     sizes = {
@@ -90,8 +93,7 @@ def lmdeploy_accepts(configs):
 
 
 def mii_parses(command):
-    sys.path.insert(0, command[1] + "/..")
-    worker = importlib.import_module("workers.mii_engine")
+    worker = import_worker(command[2])
     limits = worker.model_config(worker.parse(command[3:])).inference_engine_config.state_manager
     return {
         "mode": limits.memory_config.mode,

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from launcher.backends.transformers import SERVER
 
 from launcher import workers
 from launcher.hardware.profiles import load_profile, to_toml
@@ -56,6 +57,7 @@ def real_model_behind(python):
     return {
         "REAL_PYTHON": str(python),
         "REAL_WORKERS": str(workers.FOLDER),
+        "REAL_SERVER": str(SERVER),
         "STOKER_LLGUIDANCE": sysconfig.get_path("platlib"),
     }
 

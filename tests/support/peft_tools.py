@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-WORKERS = Path(__file__).parents[2] / "launcher/workers"
+ROOT = Path(__file__).parents[2]
 SMALL = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {**SMALL, "intermediate_size": 128, "num_key_value_heads": 2}
 VISION = {**SMALL, "model_type": "clip_vision_model", "intermediate_size": 64, "image_size": 28}
@@ -123,7 +123,7 @@ def merge(job_file):
     """The worker's own function, without a new process for each adapter."""
     job = json.loads(Path(job_file).read_text())
     del job["libraries"]
-    importlib.import_module("workers.merging.merge").merge(**job)
+    importlib.import_module("launcher.workers.merging.merge").merge(**job)
 
 
 if __name__ == "__main__":
@@ -131,7 +131,7 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     gc.freeze()  # as in the worker
-    sys.path.append(str(WORKERS.parent))
+    sys.path.append(str(ROOT))
     for line in sys.stdin:
         function, arguments = json.loads(line)
         try:

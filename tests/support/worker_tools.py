@@ -1,5 +1,6 @@
 """Drives the transformers worker's own classes on small random models. Runs in the engine's environment."""
 
+# ruff: noqa: E402
 import gc
 import json
 import os
@@ -21,20 +22,26 @@ from transformers import (
     AutoModelForTextEncoding,
 )
 
-sys.path.append(str(Path(__file__).parents[2] / "launcher"))
+ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT))
 
-from workers.openai_api.batches import Input
-from workers.openai_api.parameters import Sampling
-from workers.openai_api.prompts import Prompt
-from workers.openai_api.sequence import Events, Sequence, WaitingQueue
-from workers.transformers_engine import attention, linear
-from workers.transformers_engine.encoder_decoder import EncoderDecoderRunner
-from workers.transformers_engine.heads import vector_head
-from workers.transformers_engine.packed import PackedModel
-from workers.transformers_engine.pooler import Pooler
-from workers.transformers_engine.scheduler import WORKER_STEP_TOKENS, Chunk, Scheduler
-from workers.transformers_engine.serial import SerialRunner
-from workers.transformers_engine.threads import follow_free_cores
+from launcher.workers.importing import BarePackageFinder
+
+sys.meta_path.insert(0, BarePackageFinder(ROOT / "backends"))
+
+from stoker_backend.transformers.workers import attention, linear
+from stoker_backend.transformers.workers.batching.packed import PackedModel
+from stoker_backend.transformers.workers.batching.scheduler import STEP_TOKENS, Chunk, Scheduler
+from stoker_backend.transformers.workers.encoder_decoder import EncoderDecoderRunner
+from stoker_backend.transformers.workers.heads import vector_head
+from stoker_backend.transformers.workers.pooling_runner import PoolingRunner
+from stoker_backend.transformers.workers.serial import SerialRunner
+from stoker_backend.transformers.workers.threads import follow_free_cores
+
+from launcher.workers.openai_api.batches import Input
+from launcher.workers.openai_api.parameters import Sampling
+from launcher.workers.openai_api.prompts import Prompt
+from launcher.workers.openai_api.sequence import Events, Sequence, WaitingQueue
 
 
 def build(config):
@@ -43,8 +50,8 @@ def build(config):
 
 
 def read_in_chunks(packed, sequence_id, length):
-    for start in range(0, length, WORKER_STEP_TOKENS):
-        packed.forward([Chunk(sequence_id, start, [5] * min(WORKER_STEP_TOKENS, length - start))])
+    for start in range(0, length, STEP_TOKENS):
+        packed.forward([Chunk(sequence_id, start, [5] * min(STEP_TOKENS, length - start))])
 
 
 def request(tokens, max_tokens=4, scores=False):
@@ -113,7 +120,7 @@ def batch_peaks(cases):
             model = (AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel).from_config(config)
             pooling = {"modes": ["mean", "max"], "dense": [], "normalize": True, "dimensions": 8}
             tokenizer = SimpleNamespace(pad_token_id=0, encode=lambda _: [5])
-            pooler = Pooler(model.eval(), vector_head(pooling, Path(), "cpu"), tokenizer)
+            pooler = PoolingRunner(model.eval(), vector_head(pooling, Path(), "cpu"), tokenizer)
         else:
             runner = EncoderDecoderRunner(AutoModelForSeq2SeqLM.from_config(config).eval())
         gc.collect()
@@ -245,7 +252,7 @@ def turns_alone(config, forgets=False):
 def widened(config):
     """As on a CPU without float16, for each runner: the worst error, and the dtypes of a last token's attention."""
     attention.multiplies_natively = linear.multiplies_natively = lambda _: False
-    attention.WORKER_WIDENED_VALUES = 3000  # One head at a time, but for the shortest.
+    attention.WIDENED_VALUES = 3000  # One head at a time, but for the shortest.
     kernel, dtypes, found = attention.scaled_dot_product_attention, [], []
     attention.scaled_dot_product_attention = lambda rows, *more, **options: (
         dtypes.append(str(rows.dtype)) or kernel(rows, *more, **options)

@@ -4,8 +4,7 @@ import os
 from collections import Counter
 
 import pytest
-
-from launcher.workers.transformers_engine.threads import SPIN_COUNT, ThreadCount, shorten_spinning
+from launcher.backends.transformers.workers.threads import SPIN_COUNT, ThreadCount, shorten_spinning
 
 STEP = 0.04
 

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
-from ..openai_api.sequence import Sequence, WaitingQueue
-from ..sizes import WORKER_STEP_TOKENS
+from launcher.workers.openai_api.sequence import Sequence, WaitingQueue
+
+from ..sampler import extend
+from ..sizes import STEP_TOKENS
 from .prefixes import FEWEST_REUSED_TOKENS, IdlePrefixes, common_length
-from .sampler import extend
 
 RESERVED_TOKENS = 16  # tokens kept for each running sequence when another is admitted
 SLACK_SHARE = 8  # Idle sequences leave this share of the cache free, so that growing ones move few others.
@@ -162,7 +163,7 @@ class Scheduler:
 
     def _step(self) -> None:
         # The shortest go first, so a long prompt slows the others but does not stop them.
-        budget, scoring_budget = max(WORKER_STEP_TOKENS, len(self._running)), self._model.most_scored_tokens
+        budget, scoring_budget = max(STEP_TOKENS, len(self._running)), self._model.most_scored_tokens
         ready, batch = [running for running in self._running if not running.awaited], []
         for running in sorted(ready, key=lambda running: (running.uncached, running.cached)):
             is_scoring = running.sequence.is_scoring

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import cache_utils
 
-from .prefixes import FEWEST_REUSED_TOKENS, common_length
+from .batching.prefixes import FEWEST_REUSED_TOKENS, common_length
 
 # Past these lengths, such rope rescales every position, and keys that were cached before are wrong.
 RESCALED_FROM = {

@@ -22,10 +22,11 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from ..openai_api.pretrained import load_tokenizer
-    from ..openai_api.server import serve_in_background
-    from .engines import generating_engine, pooling_engine
+    from launcher.workers.openai_api.pretrained import load_tokenizer
+    from launcher.workers.openai_api.server import serve_in_background
+
     from .loading import load_model
+    from .task_loops import generation_loop, pooling_loop
 
     if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and so for each token.
@@ -34,13 +35,11 @@ def main(arguments: list[str]) -> None:
     if options.device == "cpu":
         follow_free_cores(model)
     with torch.inference_mode():
-        engine = (generating_engine if options.task == "generate" else pooling_engine)(
-            options, model, tokenizer
-        )
+        engine = (generation_loop if options.task == "generate" else pooling_loop)(options, model, tokenizer)
         gc.freeze()
         gc.enable()
         serve_in_background(engine.service, options.port)
-        print(f"Listening on port {options.port}, {engine.mode}", flush=True)
+        print(f"Listening on port {options.port}, {engine.mode}", flush=True)  # noqa: T201
         engine.run()
 
 

@@ -15,7 +15,8 @@ def byte_of_character() -> dict[str, int]:
     """A byte-level tokenizer spells printable bytes as themselves, and the others from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
+    shifted = {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {chr(byte): byte for byte in printable} | shifted
 
 
 def main(arguments: list[str]) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..sizes import WORKER_WIDENED_VALUES
 from .linear import multiplies_natively
+from .sizes import WIDENED_VALUES
 
 
 @cache
@@ -23,7 +23,7 @@ def attention_dtype(device: Any, dtype: Any) -> Any:
 def attention(rows: Any, keys: Any, values: Any, mask: Any, scale: float | None, head_axis: int = 1) -> Any:
     """In the dtype of the rows and the mask, which is the same for every head."""
     if rows.dtype != keys.dtype:
-        heads = max(1, WORKER_WIDENED_VALUES * keys.shape[head_axis] // (keys.numel() + values.numel()))
+        heads = max(1, WIDENED_VALUES * keys.shape[head_axis] // (keys.numel() + values.numel()))
         if heads < keys.shape[head_axis]:
             blocks = zip(*(whole.split(heads, head_axis) for whole in (rows, keys, values)), strict=True)
             return torch.cat([attention(q, k, v, mask, scale, head_axis) for q, k, v in blocks], head_axis)

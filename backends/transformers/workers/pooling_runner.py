@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ..openai_api.batches import Batch, BatchQueue, Input
+from launcher.workers.openai_api.batches import Batch, BatchQueue, Input
+
 from .heads import Head
 
 NOT_FINITE = "The outputs contain NaN or infinity: the weights are damaged, or overflow in this dtype."
 
 
-class Pooler:
+class PoolingRunner:
     def __init__(self, model: Any, head: Head, tokenizer: Any) -> None:
         self._model, self._head = model, head
         config = model.config.get_text_config()
@@ -52,7 +53,7 @@ class Pooler:
         rows = self.compute([input for _, input in batch])
         are_finite = rows.isfinite().all(1).tolist()
         if not all(are_finite):
-            print(f"Error: {NOT_FINITE}", flush=True)
+            print(f"Error: {NOT_FINITE}", flush=True)  # noqa: T201
         for (submission, input), row, is_finite in zip(batch, rows.numpy(), are_finite, strict=True):
             if is_finite:
                 submission.finish(input, row.tobytes())

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..openai_api.sequence import Sequence
+from launcher.workers.openai_api.sequence import Sequence
+
 from .serial import ForcedChoice, choose_for
 
 # We choose each token, so transformers must not search, penalise or cut the reply on top of that.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
+from ..trial import are_alike, trial_tokens
 from .scheduler import Chunk
-from .shared_cache import NotBatchable, SharedCache
-from .trial import are_alike, trial_tokens
+from .slot_cache import NotBatchable, SlotCache
 
 ATTENTION = "stoker_shared_cache"
 
@@ -18,7 +18,7 @@ class PackedModel:
 
     def __init__(self, model: Any, context: int, capacity: int) -> None:
         self._model = model
-        self.cache = SharedCache(capacity, context)
+        self.cache = SlotCache(capacity, context)
 
     @classmethod
     def if_possible(cls, model: Any, context: int, capacity: int) -> "PackedModel | None":
@@ -27,7 +27,7 @@ class PackedModel:
         try:
             packed._replace_attention(context)
         except (NotBatchable, TypeError, ValueError, AttributeError) as reason:
-            print(f"Requests cannot be batched: {reason}", flush=True)
+            print(f"Requests cannot be batched: {reason}", flush=True)  # noqa: T201
             model.set_attn_implementation(original)
             packed.cache.discard()
             return None

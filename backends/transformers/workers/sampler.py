@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..openai_api.parameters import Sampling
-from ..openai_api.sequence import SampledToken, Sequence
+from launcher.workers.openai_api.parameters import Sampling
+from launcher.workers.openai_api.sequence import SampledToken, Sequence
 
 NOT_FINITE = "The logits contain NaN or infinity: the weights are damaged, or overflow in this dtype."
 GREEDY_BELOW = 1e-5
@@ -16,7 +16,7 @@ def extend(sequence: Sequence, logits: Any) -> None:
     """While the prompt is being scored, the next token is the prompt's own."""
     logits, sampling = logits.float(), sequence.sampling
     if not logits.max().isfinite():
-        print(f"Error: {NOT_FINITE}", flush=True)
+        print(f"Error: {NOT_FINITE}", flush=True)  # noqa: T201
         return sequence.fail(NOT_FINITE)
     if sequence.is_scoring:
         return sequence.score(_with_logprobs(sequence.tokens[sequence.scored], logits, sampling))

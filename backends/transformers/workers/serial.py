@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, cache_utils
 
-from ..openai_api.sequence import Sequence, WaitingQueue
+from launcher.workers.openai_api.sequence import Sequence, WaitingQueue
+
 from .attention import widen_single_tokens
 from .last_conversation import Past, continued
 from .sampler import extend
@@ -93,7 +94,7 @@ class SerialRunner:
             reason = "a trial gave other logits than the whole prompt"
         except Exception as error:  # A model's own code may raise anything.
             reason = repr(error)
-        print(f"Conversations are read from their start: {reason}", flush=True)
+        print(f"Conversations are read from their start: {reason}", flush=True)  # noqa: T201
         return False
 
     def _logits_after(self, tokens: list[int], past: Past) -> Any:

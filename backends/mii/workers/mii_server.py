@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .sizes import WORKER_STEP_TOKENS
+from ...transformers.workers.sizes import STEP_TOKENS
 
 SMALLEST_QUERY_BLOCK = 64
 EMBEDDINGS = ("model.embed_tokens.weight", "transformer.word_embeddings.weight")
@@ -20,9 +20,10 @@ OUTPUT_LAYER = "lm_head.weight"
 
 def main(arguments: list[str]) -> None:
     options = parse(arguments)
-    from .openai_api import pretrained
-    from .openai_api.server import serve_in_background
-    from .transformers_engine.scheduler import Scheduler
+    from launcher.workers.openai_api import pretrained
+    from launcher.workers.openai_api.server import serve_in_background
+
+    from ...transformers.workers.batching.scheduler import Scheduler
 
     tokenizer = pretrained.load_tokenizer(options.model, options.trust_remote_code)
     model = MiiModel(_load(options))
@@ -30,7 +31,7 @@ def main(arguments: list[str]) -> None:
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))
     service = pretrained.make_service(options, tokenizer, len(tokenizer))
     serve_in_background(service, options.port)
-    print(f"Listening on port {options.port}", flush=True)
+    print(f"Listening on port {options.port}", flush=True)  # noqa: T201
     Scheduler(model, options.cache_tokens, options.concurrency).run(service.queue)
 
 
@@ -47,10 +48,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def model_config(options: argparse.Namespace) -> Any:
     # The count of sequences also sizes an unchecked buffer, with one entry for each block of new tokens.
-    blocks = options.concurrency + WORKER_STEP_TOKENS // SMALLEST_QUERY_BLOCK
+    blocks = options.concurrency + STEP_TOKENS // SMALLEST_QUERY_BLOCK
     limits = {
         "max_context": options.context,
-        "max_ragged_batch_size": max(WORKER_STEP_TOKENS, blocks),
+        "max_ragged_batch_size": max(STEP_TOKENS, blocks),
         "max_ragged_sequence_count": blocks,
         # Left to itself it takes all the free memory of the card.
         "memory_config": {"mode": "allocate", "size": options.blocks},

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .attention import attention, attention_dtype
+from ..attention import attention, attention_dtype
 from .extents import Extents
 from .scheduler import Chunk
 
@@ -34,7 +34,7 @@ class _Call:
     mask: Any  # None if every token reads every slot
 
 
-class SharedCache:
+class SlotCache:
     def __init__(self, capacity: int, context: int) -> None:
         self.saw_window = False
         self._context = context  # The plan has room for a copy of this many slots of one layer.

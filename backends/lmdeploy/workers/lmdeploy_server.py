@@ -12,8 +12,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from launcher.workers.openai_api.text import MarkerSearch
+
 from . import lmdeploy_chat
-from .openai_api.text import MarkerSearch
 
 
 def main(arguments: list[str]) -> None:

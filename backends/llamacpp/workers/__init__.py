@@ -1,0 +1,1 @@
+"""Programs that the llama.cpp backend runs as child processes."""

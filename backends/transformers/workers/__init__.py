@@ -1,0 +1,1 @@
+"""Our server for transformers models. It runs in the environment of the engine."""

@@ -1,0 +1,1 @@
+"""Continuous batching: all running requests share each forward pass and one KV cache."""

@@ -1,1 +1,0 @@
-"""The transformers engine: our own decode loop around transformers' models."""
