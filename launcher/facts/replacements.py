@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from launcher.files import digest, read_record, slug, write_json
+from launcher.models.model import Origin
 
 FORMAT = 1
 
@@ -17,6 +18,11 @@ def recall(home: Path, original: str) -> list[str]:
     """The replacement's repository, if there was one."""
     record = read_record(_path(home, original), FORMAT) or {}
     return [found] if isinstance(found := record.get("replacement"), str) else []
+
+
+def record(home: Path, asked: Origin, served: Origin) -> None:
+    if served.repo != asked.repo:
+        remember(home, str(asked.repo), str(served.repo))
 
 
 def _path(home: Path, original: str) -> Path:

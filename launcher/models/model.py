@@ -61,6 +61,10 @@ class Origin:
     damaged: tuple[str, ...] = ()  # in the Hub cache, so the plan read the Hub's
     unused_modelfile: tuple[str, ...] = ()  # its instructions, such as SYSTEM, for a model of Ollama's
 
+    @property
+    def unused_settings(self) -> Mapping[str, str]:
+        return {"Ollama's Modelfile": ", ".join(self.unused_modelfile)} if self.unused_modelfile else {}
+
 
 @dataclass(frozen=True)
 class LayerCache:

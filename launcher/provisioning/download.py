@@ -7,7 +7,9 @@ from pathlib import Path
 
 from launcher.errors import during
 from launcher.files import write_atomically
-from launcher.models.model import HubFile, Origin
+from launcher.models.contradictions import require_matching_tokenizer
+from launcher.models.model import HubFile, Model, Origin
+from launcher.models.source import Source
 from launcher.process.kept import python_module
 from launcher.process.task import run_task
 from launcher.provisioning import verified
@@ -52,6 +54,20 @@ def download(
     verified.remember(origin, absent, workspace.settings.home)
 
 
+def download_small_files(model: Model, origin: Origin, workspace: Workspace, force: bool) -> list[str]:
+    """Download all but the weights, and check the tokenizer. Returns the names of the missing weights."""
+    large = {origin.files.get(name) for name in (*model.weights.files, model.weights.projector) if name}
+    if model.adapter:
+        large.add(model.adapter.weights)
+    small = [name for name in origin.missing if name not in large]
+    if small:
+        download(origin, small, "Downloading the config and tokenizer", workspace)
+        has_tokenizer = model.origin_by_file.get("tokenizer.json", origin) is origin
+        if has_tokenizer and not force:
+            require_matching_tokenizer(model, Source.from_folder(origin.reference, origin.folder))
+    return [name for name in origin.missing if name in large]
+
+
 def has_arrived(origin: Origin, name: str) -> bool:
     """Its blob is enough: the snapshot's link comes later."""
     return (origin.folder / name).exists() or blob_file(
@@ -59,7 +75,7 @@ def has_arrived(origin: Origin, name: str) -> bool:
     ).exists()
 
 
-def record_revision(origin: Origin) -> None:
+def record_revision(origin: Origin, workspace: Workspace | None = None) -> None:
     """Last, so that a branch leads to its older snapshot until the new one is whole."""
     if origin.revision and origin.commit and origin.revision != origin.commit:
         ref = storage_of(str(origin.repo)) / "refs" / origin.revision

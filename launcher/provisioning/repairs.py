@@ -40,6 +40,15 @@ def repair_download(origin: Origin, names: Iterable[str], workspace: Workspace) 
     return True
 
 
+@during("download")
+def verify_download(origin: Origin, workspace: Workspace, every_file: bool = False) -> bool:
+    if every_file:
+        return repair_download(origin, origin.hub_files, workspace)
+    return repair_download(
+        origin, {*verified.unverified(origin, workspace.settings.home), *origin.damaged}, workspace
+    )
+
+
 @during("prepare")
 def discard_damaged_copy(folder: Path, workspace: Workspace, only_if_written: bool = False) -> bool:
     """The next `prepare` makes it again."""
