@@ -3,8 +3,7 @@
 import re
 
 import pytest
-from support.commands import in_process, run
-from support.surface import flags
+from support.commands import flags_of, in_process, run
 
 from launcher.cli.vllm_flags import OURS, WITHOUT_OURS
 
@@ -38,6 +37,6 @@ def test_commands_that_start_no_engine_give_no_hint():
 
 
 def test_hints_name_flags_that_we_have_for_flags_that_we_lack():
-    ours = {flag.removeprefix("run ") for flag in flags() if flag.startswith("run ")}
+    ours = flags_of("run")
     assert set(re.findall(r"--\w[\w-]+", " ".join(OURS.values()))) <= ours
     assert not ours & {*OURS, *WITHOUT_OURS}

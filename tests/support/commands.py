@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from typer.main import get_command
 
-from launcher.cli.main import _run
+from launcher.cli.main import _run, app
 
 ROOT = Path(__file__).parents[2]
 STAND_INS = ROOT / "tests/stand_ins"
@@ -69,6 +70,10 @@ def in_process(command, *arguments):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()):
         _run([command, "--json", *map(str, arguments)])
     return json.loads(out.getvalue())
+
+
+def flags_of(command):
+    return {flag for parameter in get_command(app).commands[command].params for flag in parameter.opts}
 
 
 def succeed(*arguments, **options):

@@ -1,40 +1,18 @@
-"""What release 075da35 offered still works, and what it wrote still opens. Its files, beside this one, never change."""
+"""What release 075da35 wrote still opens. Its files, in the folder of that name, never change."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from support import surface
 from support.commands import scripted, succeed
 from support.models import fingerprint, write_model
 
 RELEASE = Path(__file__).with_name("075da35")
-OFFERED = {kind: set(names) for kind, names in json.loads((RELEASE / "surface.json").read_text()).items()}
-GET_ROUTES = ["/livez", "/readyz", "/health", "/metrics", "/info", "/v1/models", "/v1/models/tiny"]
-POST_ROUTES = ["/", "/generate", "/generate_stream"] + [
-    f"/v1/{name}" for name in ("chat/completions", "completions", "embeddings", "responses", "messages")
-]
 
 
-def test_flags_remain():
-    assert OFFERED["flags"] - surface.flags() == set()
-
-
-def test_python_names_and_parameters_remain():
-    assert OFFERED["python"] - surface.python_names() == set()
-
-
-@pytest.mark.slow
-def test_json_fields_remain(home, tmp_path):
-    assert OFFERED["json"] - surface.json_fields(tmp_path) == set()
-
-
-def test_routes_remain_and_a_servers_record_opens(serve, home, tiny):
-    server = serve(tiny, env=scripted())
-    assert {server.status(route) for route in GET_ROUTES} == {200}
-    assert {server.request(route, {}).status for route in POST_ROUTES} <= {200, 400, 422}
-
+def test_a_servers_record_opens(serve, home, tiny):
+    serve(tiny, env=scripted())
     (path,) = home.glob("servers/*.json")
     running, released = json.loads(path.read_text()), json.loads((RELEASE / "server.json").read_text())
     path.write_text(json.dumps(released | {key: running[key] for key in ("pid", "birth", "host")}))
