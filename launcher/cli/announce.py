@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,12 @@ from typing import Any
 
 from launcher.cli.options import Session
 from launcher.files import decode
+from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import ROUTES
-from launcher.server.life import ModelLife
+from launcher.server.manager import ModelManager
 from launcher.server.notify import Notifier
 from launcher.server.registry import Registration, ServedModel
+from launcher.server.runner import ModelRunner
 
 SAMPLE_REQUESTS: dict[str, dict[str, Any]] = {
     "generate": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40},
@@ -29,47 +30,51 @@ class Announcer:
     url: str
     entry: Registration
     notifier: Notifier
-    lives: Sequence[ModelLife]
+    manager: ModelManager
 
     def on_change(self) -> None:
         with suppress(OSError):  # A full disk is no reason to stop a server.
-            self.entry.update(list(map(_as_served, self.lives)))
-        states = ", ".join(f"{life.proxy.name}: {life.state}" for life in self.lives)
+            self.entry.update(list(map(_as_served, self.manager.runners)))
+        states = ", ".join(
+            f"{runner.proxy.name}: {runner.proxy.state.value}" for runner in self.manager.runners
+        )
         self.notifier.summary = f"{self.url} ({states})"
-        if not self.session.invocation.has_answered and all(life.ready for life in self.lives):
+        if not self.session.invocation.has_answered and all(runner.ready for runner in self.manager.runners):
             self._say_ready()
             self.notifier.ready()
 
     def _say_ready(self) -> None:
-        models = list(map(_to_json, self.lives))
+        models = list(map(_to_json, self.manager.runners))
         caveat = " (sanity: doubtful)" if any(model["sanity"] != "ok" for model in models) else ""
         self.session.reporter.fact("Ready", f"{self.url}/v1{caveat}")
-        self.session.reporter.fact("Try", "\n".join(map(self._curl_line, self.lives)))
+        self.session.reporter.fact("Try", "\n".join(map(self._curl_line, self.manager.runners)))
         document = {"url": self.url, "pid": os.getpid(), **models[0]}
         self.session.answer({**document, "models": models}, lambda: None, one_line=True)
 
-    def _curl_line(self, life: ModelLife) -> str:
-        settings, task = self.session.settings, life.proxy.task or "generate"
+    def _curl_line(self, runner: ModelRunner) -> str:
+        settings, task = self.session.settings, runner.proxy.task or "generate"
         key = f"$({_key_reader(settings.api_key_file)})" if settings.api_key_file else "$STOKER_API_KEY"
         authorization = f' -H "Authorization: Bearer {key}"' if settings.key() else ""
-        name = {"model": life.proxy.name} if len(self.lives) > 1 else {}
+        name = {"model": runner.proxy.name} if len(self.manager.runners) > 1 else {}
         body = json.dumps(name | SAMPLE_REQUESTS[task], ensure_ascii=False)
         return f"curl {shlex.quote(self.url + ROUTES[task])}{authorization} -d {shlex.quote(body)}"
 
 
-def _as_served(life: ModelLife) -> ServedModel:
-    ready = life.ready
-    backend = ready.plan.backend if ready and ready.plan else life.workspace.settings.backend
-    pid = ready.engine_pid if ready and life.state == "ready" else None
-    log = life.logs[-1] if life.logs else None
-    return ServedModel(life.proxy.name, life.state, backend, pid, log, life.proxy.task, life.logs[:-1])
+def _as_served(runner: ModelRunner) -> ServedModel:
+    ready = runner.ready
+    backend = ready.plan.backend if ready and ready.plan else runner.workspace.settings.backend
+    pid = ready.engine_pid if ready and runner.proxy.state is ModelState.READY else None
+    log = runner.logs[-1] if runner.logs else None
+    return ServedModel(
+        runner.proxy.name, runner.proxy.state.value, backend, pid, log, runner.proxy.task, runner.logs[:-1]
+    )
 
 
-def _to_json(life: ModelLife) -> dict[str, Any]:
-    ready = life.ready
+def _to_json(runner: ModelRunner) -> dict[str, Any]:
+    ready = runner.ready
     assert ready is not None
     plan = ready.plan and ready.plan.to_json()
-    return {"name": life.proxy.name, "engine_pid": ready.engine_pid, "sanity": ready.sanity, "plan": plan}
+    return {"name": runner.proxy.name, "engine_pid": ready.engine_pid, "sanity": ready.sanity, "plan": plan}
 
 
 def _key_reader(file: Path) -> str:

@@ -17,7 +17,8 @@ from launcher.report import ModelReporter
 from launcher.workspace import Workspace
 
 if TYPE_CHECKING:
-    from launcher.hardware.machine import Machine
+    from launcher.config.model_list import ListedModel
+    from launcher.planning.plan import Facts
 
 HEADINGS = (Tag.PLANNING, Tag.SERVING, Tag.DEADLINE)
 METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL"}
@@ -54,16 +55,19 @@ class Session(Workspace):
     reporter: PlainReporter
     invocation: Invocation
 
-    def for_model(self, settings: Settings, label: str | None) -> Workspace:
-        """With a label, each message says which model it is about."""
-        prefix = f"{label.rstrip('/').rpartition('/')[2]}: " if label else ""
-        return Workspace(settings, ModelReporter(self.reporter, prefix))
+    def for_model(self, model: "ListedModel") -> Workspace:
+        """The workspace of one model. If there are several, each message says which it is about."""
+        short_name = model.name.rstrip("/").rpartition("/")[2]
+        prefix = "" if model.is_alone else f"{short_name}: "
+        return Workspace(model.settings, ModelReporter(self.reporter, prefix))
 
-    def describe(self, machine: "Machine") -> None:
-        """For several models, each of which knows only its share."""
-        self.reporter.fact("Machine", machine.describe())
-        for problem in machine.unusable:
-            self.reporter.warn(f"{problem.message} {problem.fix}")
+    def describe_shared_machine(self, gathered: Sequence["Facts"]) -> None:
+        """Show the whole machine, if several models will each know only their share of it."""
+        if len(gathered) > 1:
+            machine = gathered[0].machine
+            self.reporter.fact("Machine", machine.describe())
+            for problem in machine.unusable:
+                self.reporter.warn(f"{problem.message} {problem.fix}")
 
     def answer(
         self, document: dict[str, Any], for_people: Callable[[], None], one_line: bool = False

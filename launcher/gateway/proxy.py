@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.errors import HttpError
 from launcher.gateway.generator import Generator
 from launcher.gateway.metrics import Metrics
+from launcher.gateway.model_state import ModelState
 from launcher.gateway.request import CHAT, Request, read_request
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import EMBEDDINGS, RERANK, Upstream
@@ -43,7 +43,7 @@ class Exchange:
 
 
 class EngineProxy:
-    """Its coroutines run on the gateway's thread. Other threads only read it, and wait on `wanted`."""
+    """One model in the gateway. Its coroutines run on the gateway's thread."""
 
     def __init__(self, name: str, apis: Mapping[str, Api], workspace: Workspace) -> None:
         self.name, self.apis, self.reporter = name, apis, workspace.reporter
@@ -55,20 +55,24 @@ class EngineProxy:
         self.plan: Mapping[str, Any] = {}
         self.upstream: Upstream | None = None  # of the latest start, even if that engine has ended
         self.is_draining = False
-        self.wanted = threading.Event()  # a request waits for the unloaded model
-        self._generator: Generator | None = None
-        self._loading: asyncio.Event | None = None  # while it is unloaded; set when the reload has ended
-        self._failure: str | None = None
+        self.state = ModelState.STARTING
+        self.ensure_ready: Callable[[], None] = lambda: None  # the manager's, which loads the model
+        self._generator: Generator | None = None  # while it is ready
+        self._reload_ended = asyncio.Event()
         self._last_used = time.monotonic()
 
     @property
     def is_loaded(self) -> bool:
-        return self._generator is not None
+        return self.state is ModelState.READY
+
+    @property
+    def _awaits_reload(self) -> bool:
+        is_reloading = self.state is ModelState.STARTING and self.upstream is not None
+        return is_reloading or self.state is ModelState.UNLOADED
 
     @property
     def _can_answer(self) -> bool:
-        """Perhaps only after a reload."""
-        return self.is_loaded or self._loading is not None
+        return self.is_loaded or self._awaits_reload
 
     @property
     def is_ready(self) -> bool:
@@ -85,11 +89,16 @@ class EngineProxy:
 
     @property
     def stage(self) -> str:
-        if self.is_draining or self.is_loaded:
-            return "stopping" if self.is_draining else "ready"
+        """What /readyz says that the model is doing."""
+        if self.is_draining:
+            return "stopping"
+        if self.is_loaded:
+            return "ready"
         if current := self.reporter.current:
             return current.name
-        return "unloaded" if self._loading else "restart" if self._failure else "plan"
+        if self._awaits_reload:
+            return "unloaded"
+        return "plan" if self.state is ModelState.STARTING else "restart"
 
     def require_ready(self, even_in_a_drain: bool = False) -> Upstream:
         """Returns what is known of the engine, and does not load it."""
@@ -98,9 +107,9 @@ class EngineProxy:
         return self.upstream
 
     async def generator(self) -> Generator:
-        if self._loading:
-            self.wanted.set()
-            await self._loading.wait()
+        if self._awaits_reload:
+            self.ensure_ready()
+            await self._reload_ended.wait()
         if self._generator is None:
             raise self._not_ready()
         return self._generator
@@ -138,21 +147,25 @@ class EngineProxy:
         return self.metrics.describe_load(load.running - held_back, load.waiting + held_back, cache_use)
 
     async def open(self, upstream: Upstream, plan: Mapping[str, Any], most_connections: int) -> None:
-        if self._failure:
+        if self.state in (ModelState.RESTARTING, ModelState.FAILED):
             self.metrics.restarts.inc()
         self.traffic.note_success(time.monotonic())  # The sanity check has just passed.
         client = EngineClient(upstream, self.traffic, most_connections)
         self._generator = Generator(self.name, client, plan, self.apis, self.metrics)
-        self.plan, self.upstream, self.task, self._failure = plan, upstream, upstream.task, None
-        self.concurrency, self._last_used = self._generator.slots or self.concurrency, time.monotonic()
+        self.plan = plan
+        self.upstream = upstream
+        self.task = upstream.task
+        self.concurrency = self._generator.slots or self.concurrency
+        self._last_used = time.monotonic()
         self.metrics.describe_plan(self.name, plan)
-        self._end_loading()
+        self.state = ModelState.READY
+        self._reload_ended.set()
 
     async def close(self, failure: str) -> None:
-        generator, self._generator, self._failure = self._generator, None, failure
-        self._end_loading()
-        if generator:
-            await generator.client.close(failure)
+        """End the running and the waiting requests with this message."""
+        self.state = ModelState.RESTARTING
+        self._reload_ended.set()
+        await self._disconnect(failure)
 
     def oldest_arrival(self) -> float:
         generator = self._generator
@@ -166,15 +179,15 @@ class EngineProxy:
         """False if a request has come meanwhile."""
         if self.traffic.in_flight or not self._generator:
             return False
-        generator, self._generator, self._loading = self._generator, None, asyncio.Event()
-        self.wanted.clear()
-        await generator.client.close("The model was unloaded.")
+        self.state = ModelState.UNLOADED
+        self._reload_ended.clear()
+        await self._disconnect("The model was unloaded.")
         return True
 
-    def _end_loading(self) -> None:
-        loading, self._loading = self._loading, None
-        if loading:
-            loading.set()
+    async def _disconnect(self, message: str) -> None:
+        generator, self._generator = self._generator, None
+        if generator:
+            await generator.client.close(message)
 
     def _not_ready(self) -> HttpError:
         doing = self.reporter.current.title if self.reporter.current else self.stage

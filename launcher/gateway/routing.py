@@ -20,15 +20,12 @@ NO_NAMES = (None, "", "tgi")  # TGI's clients send that word in place of a name.
 
 
 class Router:
-    def __init__(self, proxies: Sequence[EngineProxy]) -> None:
-        self.proxies = proxies
+    def __init__(self, proxies: Sequence[EngineProxy] = ()) -> None:
+        self.proxies = proxies  # replaced whole, by the manager's thread
+        self.is_draining = False
         self.unrouted = 0  # requests whose body, which names the model, is still arriving
         self.connected_before_drain: Collection[object] = ()
         self._body_bytes = 0
-
-    @property
-    def is_draining(self) -> bool:
-        return self.proxies[0].is_draining
 
     @property
     def in_flight(self) -> int:

@@ -6,7 +6,7 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -36,9 +36,9 @@ logging.getLogger("aiohttp").addHandler(logging.NullHandler())
 class Gateway:
     """Its methods are for other threads than its own."""
 
-    def __init__(self, proxies: Sequence[EngineProxy], workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         settings = workspace.settings
-        self._router, self._workspace = Router(proxies), workspace
+        self._router, self._workspace = Router(), workspace
         key, family, address = settings.key(), *_resolve(settings.host, settings.port)
         is_private = is_loopback(address[0])
         if not is_private and not key and not settings.no_auth:
@@ -65,13 +65,16 @@ class Gateway:
         self._run(self._runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    @property
-    def has_several_models(self) -> bool:
-        return len(self._router.proxies) > 1
+    def add_model(self, proxy: EngineProxy) -> None:
+        self._router.proxies = (*self._router.proxies, proxy)
+
+    def remove_model(self, proxy: EngineProxy) -> None:
+        self._router.proxies = tuple(other for other in self._router.proxies if other is not proxy)
+        self.close(proxy, f"{proxy.name} was removed from the server.")
 
     def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
         proxy.metrics.sanity.info({"sanity": sanity})
-        self._run(proxy.open(upstream, plan, most_connections() // len(self._router.proxies) or 1))
+        self._run(proxy.open(upstream, plan, most_connections() // max(1, len(self._router.proxies)) or 1))
 
     def close(self, proxy: EngineProxy, failure: str) -> None:
         self._run(proxy.close(failure))
@@ -99,6 +102,7 @@ class Gateway:
 
     async def _begin_drain(self) -> None:
         self._router.connected_before_drain = set(self._connections())
+        self._router.is_draining = True
         for proxy in self._router.proxies:
             proxy.is_draining = True
 

@@ -1,1 +1,1 @@
-"""One model's life: start its engine, check it, watch it, restart it and stop it."""
+"""The models of one server: starts their engines, checks them, watches them, restarts and stops them."""

@@ -11,10 +11,9 @@ from launcher.causes import ExitCode
 from launcher.errors import StokerError, during, suggest, usage_error
 from launcher.flags import flag_of
 from launcher.gateway.proxy import EngineProxy
-from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
 from launcher.server import readiness
-from launcher.server.life import ModelLife, Ready
+from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.sanity import generation as sanity
 from launcher.workspace import Workspace
 
@@ -26,11 +25,11 @@ TOKENIZER = "tokenizer.json"
 UNKNOWN_API = Api(extensions=frozenset({"chat_template_kwargs"}), reads_named_tool=False)
 
 
-class Attachment(ModelLife):
+class Attachment(ModelRunner):
     """We cannot watch its process, so --start-timeout is the only deadline."""
 
-    def __init__(self, model: str, proxy: EngineProxy, gateway: Gateway, workspace: Workspace) -> None:
-        super().__init__(proxy, gateway, workspace)
+    def __init__(self, model: str, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
+        super().__init__(proxy, server, workspace)
         settings, backend = workspace.settings, workspace.settings.backend
         if backend and backend not in proxy.apis:
             raise usage_error(f"There is no engine called {backend}.", suggest(backend, proxy.apis))
@@ -66,9 +65,8 @@ class Attachment(ModelLife):
             }
             self._open(Ready(None, None, doubt), upstream, described)
             failure = f"{upstream.url} {self._watch(upstream)}."
-            self.gateway.close(self.proxy, failure)
+            self._close(failure)
             self.workspace.reporter.warn(failure)
-            self._become("restarting")
 
     def _watch(self, upstream: Upstream) -> str:
         """Returns how the engine failed."""

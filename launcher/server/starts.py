@@ -1,8 +1,7 @@
 """From the facts to a running engine: one start, and what follows if it fails or leaves doubt."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from launcher.errors import StokerError, during
@@ -13,8 +12,6 @@ from launcher.server import measurements
 from launcher.server.engine import Engine, running_engine
 from launcher.server.remedies import Remedies, after_doubt
 
-_loading = threading.Lock()
-
 
 @dataclass
 class Starter:
@@ -22,6 +19,7 @@ class Starter:
 
     provisioner: Provisioner
     running: ExitStack
+    loading: Callable[[Plan], AbstractContextManager[None]]  # gets the plan its memory, and its turn
     on_log: Callable[[str], None]  # hears where each engine logs, before it is known to work
 
     def first_start(self) -> Engine:
@@ -80,22 +78,6 @@ class Starter:
         self.provisioner.facts = facts
         return self._with_fallback()
 
-    @contextmanager
-    def _turn_to_load(self, plan: Plan) -> Iterator[None]:
-        """An engine sizes itself by a card's free memory, which must hold still meanwhile."""
-        workspace = self.provisioner.workspace
-        if plan.setup.device.kind == "cpu":
-            yield
-            return
-        if not _loading.acquire(blocking=False):
-            with workspace.reporter.stage("wait", "Waiting for another model to load"):
-                while not _loading.acquire(timeout=0.1):  # That start has deadlines of its own.
-                    workspace.raise_if_cancelled()
-        try:
-            yield
-        finally:
-            _loading.release()
-
     def _start(self, plan: Plan) -> Engine:
         """Once more after each repair of our own files."""
         provisioner = self.provisioner
@@ -103,7 +85,7 @@ class Starter:
             try:
                 plan, prepared = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
-                with during("start"), self._turn_to_load(plan):
+                with during("start"), self.loading(plan):
                     starting = running_engine(
                         plan, environment, prepared.path, provisioner.workspace, self.on_log
                     )

@@ -1,106 +1,131 @@
-"""The life of a model that we start: restart its engine if it dies, and unload it while it is idle."""
+"""Runs a model on an engine that we start: restarts it when it fails, and unloads it while it is idle."""
 
-import time
 from contextlib import ExitStack
+from functools import partial
 
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during
+from launcher.facts.gather import gather_facts
+from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
-from launcher.gateway.server import Gateway
 from launcher.planning.plan import Facts, Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements, weights
 from launcher.server.engine import Engine
-from launcher.server.life import ModelLife, Ready
+from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.starts import Starter
 from launcher.workspace import Workspace
 
 BACK_OFF = (0.5, 2, 8)  # seconds before each restart; after one more failure the model has failed
 RETRY_SECONDS = 60  # for a failed model, while others keep the server running
 STABLE_SECONDS = 300  # after this long, earlier failures are forgotten
+ENGINE_LOGS_KEPT = len(BACK_OFF) + 1
 
 
-class Supervisor(ModelLife):
-    def __init__(self, facts: Facts, proxy: EngineProxy, gateway: Gateway, workspace: Workspace) -> None:
-        super().__init__(proxy, gateway, workspace)
-        proxy.name, proxy.task = facts.name, facts.models[0].task
-        self._held, self._running = ExitStack(), ExitStack()
-        self._starter = Starter(Provisioner(facts, workspace, self._held), self._running, self._note_log)
-        self._has_machine_alone = not facts.share
-        self._failures = 0
+class Supervisor(ModelRunner):
+    def __init__(self, model: str, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
+        super().__init__(proxy, server, workspace)
+        self._model = model
+        self._facts: Facts | None = None
+        self._failures = 0  # in a row
+
+    def use_facts(self, facts: Facts) -> None:
+        """Plan from these, such as a share of the machine. Otherwise the first start gathers its own."""
+        self._facts = facts
+        self.proxy.name = facts.name
+        self.proxy.task = facts.models[0].task
 
     def run(self) -> None:
-        with self._held, self._running:
+        ledger = self.server.ledger
+        facts = self._facts or gather_facts(self._model, self.workspace.settings, to_run=True)
+        self.use_facts(facts)
+        ledger.note_machine(facts.machine)
+        with ExitStack() as held, ExitStack() as running:
+            held.callback(ledger.release, self.proxy)
+            loading = partial(ledger.loading, self.proxy, workspace=self.workspace)
+            self._starter = Starter(
+                Provisioner(facts, self.workspace, held), running, loading, self._note_log
+            )
             engine = self._starter.first_start()
-            self.workspace.reporter.fact("Memory", measurements.note_start(engine, self._has_machine_alone))
-            self._held.enter_context(during("serve"))
-            while True:
-                error = self._serve(engine)
-                if error is None:
-                    engine = self._reload()
-                elif error.cause == weights.CAUSE:
-                    engine = self._restart_with_new_weights(error, engine.plan)
-                else:
-                    engine = self._restart(error)
+            self.workspace.reporter.fact("Memory", measurements.note_start(engine, is_alone=not facts.share))
+            with during("serve"):
+                while True:
+                    error = self._serve(engine)
+                    running.close()
+                    ledger.release(self.proxy)
+                    engine = self._start_again(engine.plan, error)
 
     def _serve(self, engine: Engine) -> StokerError | None:
-        """Until the engine fails, or is unloaded. Either way it has ended on return."""
-        ready = Ready(engine.plan, engine.process.pid, engine.doubt)
-        self._open(ready, engine.upstream, engine.plan.to_json())
-        since = time.monotonic()
-        if error := engine.watch(self.proxy.traffic, self._liveness(), self._unloads):
-            self.gateway.close(self.proxy, error.message)
+        """Serve until the engine fails, and return why; or until the model is unloaded."""
+        self._open(
+            Ready(engine.plan, engine.process.pid, engine.doubt), engine.upstream, engine.plan.to_json()
+        )
+        self.wanted.clear()
+        since = self.server.clock.now()
+        error = engine.watch(self.proxy.traffic, self._liveness(), is_done=self._try_to_unload)
+        if error:
+            self._close(error.message)
             measurements.note_failure(error, engine.plan)
-        self._running.close()
-        if not error or time.monotonic() - since > STABLE_SECONDS:
+        if not error or self.server.clock.now() - since > STABLE_SECONDS:
             self._failures = 0
         return error
 
-    def _unloads(self) -> bool:
-        limit = self.workspace.settings.idle_unload
-        return limit is not None and self.proxy.idle_seconds > limit and self.gateway.unload(self.proxy)
+    def _try_to_unload(self) -> bool:
+        if not self.server.ledger.must_unload(self.proxy):
+            return False
+        limit = self.workspace.settings.idle_unload or 0
+        why = "to make room for another model"
+        if self.proxy.idle_seconds > limit:
+            why = f"after {limit:g} s without a request"
+        if not self.gateway.unload(self.proxy):
+            return False
+        self.workspace.reporter.fact("Unloaded", f"{why}; the next request loads it")
+        return True
 
-    def _reload(self) -> Engine:
-        idle = self.workspace.settings.idle_unload
-        self.workspace.reporter.fact("Unloaded", f"after {idle:g} s without a request; the next one loads it")
-        self._become("unloaded")
-        while not self.proxy.wanted.wait(0.1):
-            self.workspace.raise_if_cancelled()
-        self._become("starting")
+    def _start_again(self, last: Plan, error: StokerError | None) -> Engine:
         try:
-            return self._starter.restart()
-        except StokerError as error:
-            self.gateway.close(self.proxy, error.message)
-            return self._restart(error)
-
-    def _restart_with_new_weights(self, error: StokerError, plan: Plan) -> Engine:
-        self._failures = 0
-        self._become("restarting")
-        self._starter.warn(error, "Restarting it with the new weights.")
-        try:
-            return weights.start_when_written(plan, self._starter.restart, self.workspace)
+            if error is None:
+                return self._reload(last)
+            if error.cause == weights.CAUSE:
+                self._failures = 0
+                self._starter.warn(error, "Restarting it with the new weights.")
+                return weights.start_when_written(last, self._starter.restart, self.workspace)
         except StokerError as again:
-            return self._restart(again)
-
-    def _restart(self, error: StokerError) -> Engine:
+            error = again
+            self._close(error.message)
         while True:
-            if self._failures < len(BACK_OFF) and error.cause != "model-not-found":
-                pause = BACK_OFF[self._failures]
-                self._become("restarting")
-            else:
-                if not self.gateway.has_several_models:
-                    raise self._as_final(error)
-                pause = RETRY_SECONDS
-                self._become("failed", self._as_final(error))
-            self._failures += 1
-            self._starter.warn(error, f"Restarting it in {pause:g} s.")
-            self.workspace.pause(pause)
+            self._back_off(error)
             try:
                 return self._starter.restart()
             except StokerError as again:
                 error = again
 
+    def _reload(self, last: Plan) -> Engine:
+        self.server.on_change()
+        self._wait_until_wanted()
+        self._become(ModelState.STARTING)
+        self.server.ledger.reserve(self.proxy, last, self.workspace)  # The new plan goes by what is free.
+        return self._starter.restart()
+
+    def _back_off(self, error: StokerError) -> None:
+        """Wait before the next restart. Raises if no model of the server is left."""
+        if self._failures < len(BACK_OFF) and error.cause != "model-not-found":
+            pause = BACK_OFF[self._failures]
+        else:
+            pause = RETRY_SECONDS
+            self._become(ModelState.FAILED)
+            if self.server.have_all_failed():
+                raise self._as_final(error)
+        self._failures += 1
+        self._starter.warn(error, f"Restarting it in {pause:g} s.")
+        self.server.clock.pause(pause, self.workspace)
+
     def _as_final(self, error: StokerError) -> StokerError:
-        message = f"The engine failed {self._failures + 1} times in a row. The last time: {error.message}"
-        message = error.message if error.cause == "model-not-found" else message
+        message = error.message
+        if error.cause != "model-not-found":
+            message = f"The engine failed {self._failures + 1} times in a row. The last time: {message}"
         return StokerError(error.cause, message, error.fix, ExitCode.ENGINE_FAILED, error.details)
+
+    def _note_log(self, log: str) -> None:
+        self.logs = (*self.logs, log)[-ENGINE_LOGS_KEPT:]
+        self.server.on_change()

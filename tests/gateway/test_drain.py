@@ -13,8 +13,10 @@ from launcher.workspace import Workspace
 def test_an_idle_connection_is_closed_before_the_engines_end(monkeypatch):
     monkeypatch.setattr(server, "NEXT_REQUEST_SECONDS", 0)
     workspace = Workspace(Settings(port=0), Reporter())
+    gateway = server.Gateway(workspace)
+    gateway.add_model(EngineProxy("model", {}, workspace))
     with (
-        server.Gateway([EngineProxy("model", {}, workspace)], workspace) as gateway,
+        gateway,
         closing(HTTPConnection(gateway.url.removeprefix("http://"), timeout=10)) as kept,
     ):
         kept.request("GET", "/livez")

@@ -81,7 +81,8 @@ def engine(running_engine, tokenizer):
 def gateway(upstream):
     workspace = Workspace(Settings(port=0), Reporter())
     proxy = EngineProxy("ours", {}, workspace)
-    with Gateway([proxy], workspace) as running:
+    with Gateway(workspace) as running:
+        running.add_model(proxy)
         running.open(proxy, upstream, {}, "ok")
         yield lambda route, **body: request(running.url + route, body)
 

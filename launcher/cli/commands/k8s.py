@@ -95,8 +95,8 @@ def k8s(
     )
     objects, notes, commands = manifests(target), list(caveats(target)), list(setup_commands(target))
 
-    for plan in joint.plans:
-        reporter = session.for_model(plan.job.settings, plan.name if len(listed) > 1 else None).reporter
+    for each, plan in zip(listed, joint.plans, strict=True):
+        reporter = session.for_model(each).reporter
         reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
         for change in plan.changes:
             reporter.fact("Change", str(change))

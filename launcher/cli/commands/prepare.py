@@ -44,10 +44,9 @@ def prepare(
     ]
     if out:
         check_destination(out, every[0].models[0].origin.folder)
-    if len(every) > 1:
-        session.describe(every[0].machine)
+    session.describe_shared_machine(every)
     models = [
-        _prepare(facts, out, session.for_model(each.settings, each.name if len(listed) > 1 else None))
+        _prepare(facts, out, session.for_model(each))
         for each, facts in zip(listed, share_out(every, session.settings), strict=True)
     ]
     session.answer({**models[0], "models": models}, lambda: show("\n".join(each["path"] for each in models)))

@@ -13,7 +13,6 @@ from launcher.errors import StokerError, during, usage_error
 
 if TYPE_CHECKING:
     from launcher.config.model_list import ListedModel
-    from launcher.gateway.proxy import EngineProxy
     from launcher.gateway.server import Gateway
     from launcher.server.notify import Notifier
     from launcher.server.registry import Registration
@@ -65,7 +64,7 @@ def require_node_settings(settings: Settings) -> None:
 def _serve(
     session: Session, listed: list["ListedModel"], entry: "Registration", notifier: "Notifier"
 ) -> None:
-    from launcher.facts.gather import gather_each, load_backends
+    from launcher.facts.gather import gather_each
     from launcher.process.probe import in_background
 
     # The Hub's round trips take as long as the imports below.
@@ -73,38 +72,28 @@ def _serve(
     gathering = in_background(partial(gather_each, ours, to_run=True))
 
     from launcher.cli.announce import Announcer
-    from launcher.gateway.proxy import EngineProxy
-    from launcher.planning.together import share_out
-    from launcher.server.attach import Attachment
-    from launcher.server.life import ModelLife
-    from launcher.server.service import keep_serving
-    from launcher.server.supervisor import Supervisor
+    from launcher.server.manager import ModelManager
 
-    apis = {backend.name: backend.api for backend in load_backends()[0]}
-    workspaces = [session.for_model(each.settings, each.name if len(listed) > 1 else None) for each in listed]
-    proxies = [EngineProxy(each.name, apis, own) for each, own in zip(listed, workspaces, strict=True)]
-    with _gateway(proxies, session) as gateway:
+    gateway = _gateway(session)
+    manager = ModelManager(gateway)
+    for each in listed:
+        manager.add(each.model, session.for_model(each))
+    with gateway:
         entry.listens_at(gateway.url)
-        if len(every := gathering.result()) > 1:
-            session.describe(every[0].machine)
-        planned, lives = iter(share_out(every, session.settings)), list[ModelLife]()
-        for each, proxy, workspace in zip(listed, proxies, workspaces, strict=True):
-            if each.settings.attach:
-                lives.append(Attachment(each.model, proxy, gateway, workspace))
-            else:
-                lives.append(Supervisor(next(planned), proxy, gateway, workspace))
-        announcer = Announcer(session, gateway.url, entry, notifier, lives)
+        session.describe_shared_machine(gathering.result())
+        manager.share_machine(gathering.result(), session.settings)
+        announcer = Announcer(session, gateway.url, entry, notifier, manager)
         announcer.on_change()
-        keep_serving(lives, gateway, announcer.on_change, notifier.stopping)
+        manager.serve(announcer.on_change, notifier.stopping)
 
 
-def _gateway(proxies: list["EngineProxy"], session: Session) -> "Gateway":
+def _gateway(session: Session) -> "Gateway":
     """If one of our own servers has the port, the error names it."""
     from launcher.gateway.server import Gateway
     from launcher.server.registry import running_servers
 
     try:
-        return Gateway(proxies, session)
+        return Gateway(session)
     except StokerError as error:
         port = session.settings.port
         for server in running_servers(session.settings.home) if error.cause == "port-in-use" else ():

@@ -44,7 +44,8 @@ def service(
         raise usage_error(f"{unit!r} cannot be a service's name.", f"Give --unit {slug(unit)}.")
     require_node_settings(settings)
     _require_key(settings)
-    every = gather_each([each for each in listed if not each.settings.attach], to_run=False)
+    ours = [each for each in listed if not each.settings.attach]
+    every = gather_each(ours, to_run=False)
     plans = plan_together(every, settings).plans if every else ()
     machine = every[0].machine if every else find_machine(settings)
 
@@ -65,8 +66,8 @@ def service(
         notes.append("The paths are this machine's, and the service plans for the profile at each start.")
     commands = list(manager.commands(made, shlex.join([*program(), *session.invocation.without("--json")])))
 
-    for plan in plans:
-        reporter = session.for_model(plan.job.settings, plan.name if len(listed) > 1 else None).reporter
+    for each, plan in zip(ours, plans, strict=True):
+        reporter = session.for_model(each).reporter
         reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
     for label, lines in (("Note", notes), ("Run", commands)):
         for line in lines:

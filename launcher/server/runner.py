@@ -1,0 +1,110 @@
+"""Keeps one model ready behind the gateway, on a thread of its own."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.errors import StokerError, during
+from launcher.gateway.model_state import ModelState
+from launcher.gateway.proxy import EngineProxy
+from launcher.gateway.server import Gateway
+from launcher.gateway.upstream import Upstream
+from launcher.planning.plan import Plan
+from launcher.process.probe import in_background
+from launcher.server.ledger import MemoryLedger
+from launcher.server.liveness import Liveness
+from launcher.server.starts import with_evidence
+from launcher.workspace import Workspace
+
+DOUBT_ADVICE = "Check that its config, tokenizer and weights belong together. --strict refuses such a model."
+
+
+class Clock:
+    """The time between restarts. Tests pass one that does not wait."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def pause(self, seconds: float, workspace: Workspace) -> None:
+        workspace.pause(seconds)
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    """What the models of one server share."""
+
+    gateway: Gateway
+    on_change: Callable[[], None]  # called from any thread, when a model's state or log has changed
+    have_all_failed: Callable[[], bool]
+    clock: Clock
+    ledger: MemoryLedger = field(default_factory=MemoryLedger)
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The result of a start that succeeded."""
+
+    plan: Plan | None  # None for an attached engine
+    engine_pid: int | None
+    doubt: StokerError | None
+
+    @property
+    def sanity(self) -> str:
+        return "doubtful" if self.doubt else "ok"
+
+
+class ModelRunner(ABC):
+    """Other threads may read its public attributes. The model's state is `proxy.state`."""
+
+    def __init__(self, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
+        self.proxy = proxy
+        self.server = server
+        self.gateway = server.gateway
+        self.workspace = workspace
+        self.ready: Ready | None = None  # of the latest start that succeeded
+        self.logs: tuple[str, ...] = ()  # of its latest engines, oldest first
+        self.wanted = threading.Event()  # set when the model is to be loaded
+        self.ended: Future[None] = in_background(self._run_when_wanted)  # by `stop`, or by a final error
+
+    def stop(self) -> None:
+        self.workspace.cancelled.set()
+
+    @abstractmethod
+    def run(self) -> None:
+        """Start the model and keep it ready. Returns only by an exception."""
+
+    def _run_when_wanted(self) -> None:
+        with suppress(CancelledError), during("plan"):
+            self._wait_until_wanted()
+            self.run()
+
+    def _wait_until_wanted(self) -> None:
+        while not self.wanted.wait(0.1):
+            self.workspace.raise_if_cancelled()
+
+    def _open(self, ready: Ready, upstream: Upstream, plan: Mapping[str, Any]) -> None:
+        """Let clients reach the engine."""
+        self.gateway.open(self.proxy, upstream, plan, ready.sanity)
+        if ready.doubt:
+            self.workspace.reporter.warn(f"DOUBTFUL: {with_evidence(ready.doubt)}\n{DOUBT_ADVICE}")
+        if self.ready:
+            self.workspace.reporter.fact("Ready", "again (sanity: doubtful)" if ready.doubt else "again")
+        self.ready = ready
+        self.server.on_change()
+
+    def _close(self, failure: str) -> None:
+        """End the model's requests with this message, and refuse new ones."""
+        self.gateway.close(self.proxy, failure)
+        self.server.on_change()
+
+    def _become(self, state: ModelState) -> None:
+        self.proxy.state = state
+        self.server.on_change()
+
+    def _liveness(self) -> Liveness:
+        return Liveness(self.proxy, self.gateway, self.workspace.settings.stall_timeout)
