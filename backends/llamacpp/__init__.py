@@ -186,7 +186,8 @@ class LlamaCpp(Backend):
     def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
         if sys.platform == "linux" and setup.device.kind == "cpu" and not _is_quantized(job, setup):
             # Only for speed, so a failure is ignored.
-            command_output(*worker_command(sys.executable, "huge_pages"), *_files(job.model, site.model))
+            worker = Path(__file__).parent / "workers" / "huge_pages.py"
+            command_output(*worker_command(sys.executable, worker), *_files(job.model, site.model))
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         ours = installs.find_installs(machine, settings)

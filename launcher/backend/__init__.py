@@ -40,7 +40,6 @@ from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
 from launcher.process.task import run_task
 from launcher.units import GIB, MIB, Version, dotted, parse_version, size
-from launcher.workers.sizes import WORKER_STEP_TOKENS, WORKER_WIDENED_VALUES
 from launcher.workspace import Workspace, in_use
 
 __all__ = [
@@ -49,8 +48,6 @@ __all__ = [
     "GIB",
     "MIB",
     "UNOPTIMISED",
-    "WORKER_STEP_TOKENS",
-    "WORKER_WIDENED_VALUES",
     "Api",
     "Backend",
     "Change",

@@ -1,5 +1,6 @@
 """One engine process, from its spawn to its first sane answer, and then for as long as it keeps working."""
 
+import inspect
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,7 @@ from launcher.server.liveness import Liveness
 from launcher.server.sanity import generation as sanity
 from launcher.server.site import build_folder, engine_variables, open_site
 from launcher.server.weights import overwritten, watch_weights
+from launcher.workers.importing import package_root
 from launcher.workspace import Workspace, in_use
 
 HEALTH_EVERY = 2.0
@@ -80,7 +82,8 @@ class Engine:
         self._watchdog = Watchdog(self._outside)
         self._fatal: tuple[str, str] | None = None  # a line of its output, and its cause
         self._outside_root: psutil.Process | None = None
-        self._code = (site.environment.executable.parent.parent, workers.FOLDER)
+        backend_code = package_root(Path(inspect.getfile(type(plan.engine))))
+        self._code = (site.environment.executable.parent.parent, workers.FOLDER.parent, backend_code)
         self._traffic: Traffic | None = None  # once it has clients
         self.upstream = _upstream(plan, site, launch)
 

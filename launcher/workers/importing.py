@@ -10,7 +10,7 @@ PACKAGE = "stoker_backend"  # The worker's top package gets this name, so it can
 
 
 class BarePackageFinder:
-    """Finds each folder under `root` as a namespace package, so that no `__init__.py` is run."""
+    """Finds each package under `root` as a namespace package, so that no `__init__.py` is run."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -18,7 +18,8 @@ class BarePackageFinder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         top, *parts = name.split(".")
         folder = self._root.joinpath(*parts)
-        if top != PACKAGE or not folder.is_dir():
+        is_package = not parts or (folder / "__init__.py").exists()
+        if top != PACKAGE or not is_package:
             return None
         spec = ModuleSpec(name, loader=None)
         spec.submodule_search_locations = [str(folder)]

@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))
     service = pretrained.make_service(options, tokenizer, len(tokenizer))
     serve_in_background(service, options.port)
-    print(f"Listening on port {options.port}", flush=True)  # noqa: T201
+    print(f"Listening on port {options.port}", flush=True)
     Scheduler(model, options.cache_tokens, options.concurrency).run(service.queue)
 
 

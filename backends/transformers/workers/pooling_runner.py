@@ -53,7 +53,7 @@ class PoolingRunner:
         rows = self.compute([input for _, input in batch])
         are_finite = rows.isfinite().all(1).tolist()
         if not all(are_finite):
-            print(f"Error: {NOT_FINITE}", flush=True)  # noqa: T201
+            print(f"Error: {NOT_FINITE}", flush=True)
         for (submission, input), row, is_finite in zip(batch, rows.numpy(), are_finite, strict=True):
             if is_finite:
                 submission.finish(input, row.tobytes())

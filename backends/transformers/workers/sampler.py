@@ -16,7 +16,7 @@ def extend(sequence: Sequence, logits: Any) -> None:
     """While the prompt is being scored, the next token is the prompt's own."""
     logits, sampling = logits.float(), sequence.sampling
     if not logits.max().isfinite():
-        print(f"Error: {NOT_FINITE}", flush=True)  # noqa: T201
+        print(f"Error: {NOT_FINITE}", flush=True)
         return sequence.fail(NOT_FINITE)
     if sequence.is_scoring:
         return sequence.score(_with_logprobs(sequence.tokens[sequence.scored], logits, sampling))

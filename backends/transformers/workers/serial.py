@@ -94,7 +94,7 @@ class SerialRunner:
             reason = "a trial gave other logits than the whole prompt"
         except Exception as error:  # A model's own code may raise anything.
             reason = repr(error)
-        print(f"Conversations are read from their start: {reason}", flush=True)  # noqa: T201
+        print(f"Conversations are read from their start: {reason}", flush=True)
         return False
 
     def _logits_after(self, tokens: list[int], past: Past) -> Any:

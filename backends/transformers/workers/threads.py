@@ -79,7 +79,7 @@ class ThreadCount:
             self._count = max(1, self._count - math.ceil(waiting - HARMLESS_WAITING))
             self._retry = self._clock() + self._pause
             if self._pause == SHORTEST_PAUSE:
-                print(f"Other programs are busy: using {self._count} of {self._most} threads", flush=True)  # noqa: T201
+                print(f"Other programs are busy: using {self._count} of {self._most} threads", flush=True)
             self._use(self._count)
         elif self._count == self._most:
             self._pause = SHORTEST_PAUSE

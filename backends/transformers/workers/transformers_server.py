@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
         gc.freeze()
         gc.enable()
         serve_in_background(engine.service, options.port)
-        print(f"Listening on port {options.port}, {engine.mode}", flush=True)  # noqa: T201
+        print(f"Listening on port {options.port}, {engine.mode}", flush=True)
         engine.run()
 
 

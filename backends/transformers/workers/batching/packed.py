@@ -27,7 +27,7 @@ class PackedModel:
         try:
             packed._replace_attention(context)
         except (NotBatchable, TypeError, ValueError, AttributeError) as reason:
-            print(f"Requests cannot be batched: {reason}", flush=True)  # noqa: T201
+            print(f"Requests cannot be batched: {reason}", flush=True)
             model.set_attn_implementation(original)
             packed.cache.discard()
             return None
