@@ -11,16 +11,14 @@ from launcher.backend import Change, Environment, Needs
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.facts import replacements
-from launcher.facts.inspect import for_another_model, inspect_model
-from launcher.models.contradictions import require_matching_tokenizer
-from launcher.models.model import Model, Origin
-from launcher.models.source import Source
+from launcher.facts.refresh import after_download
+from launcher.models.model import Origin
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.published import MEMORY_CAUSES
 from launcher.process.probe import in_background
-from launcher.provisioning import repairs, verified
-from launcher.provisioning.download import download, record_revision
+from launcher.provisioning import repairs
+from launcher.provisioning.download import download, download_small_files, record_revision
 from launcher.provisioning.download_time import seconds_left
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.plan_messages import announce
@@ -79,16 +77,14 @@ class Provisioner:
 
     def prepare(self, plan: Plan, with_engine: bool = False) -> tuple[Plan, Prepared]:
         """Download and prepare the model. The plan may change, if the files show more than their headers."""
-        asked, taken = self.facts.models[0].origin, plan.model.origin
-        if taken.repo != asked.repo:
-            replacements.remember(self.workspace.settings.home, str(asked.repo), str(taken.repo))
+        replacements.record(self.workspace.settings.home, self.facts.models[0].origin, plan.model.origin)
         while True:
             if not all(part.model.is_downloaded for part in plan.parts):
                 self._download(plan, with_engine)
                 plan = self.plan()
                 continue
             for origin in _origins(plan):
-                record_revision(origin)
+                record_revision(origin, self.workspace)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
             if any(map(self._verify, plan.parts)):
@@ -136,9 +132,9 @@ class Provisioner:
         is_repaired = False
         for origin in plan.model.origins:
             if not origin.missing and self._is_unchecked(origin.identity):
-                is_repaired |= repairs.repair_download(origin, origin.hub_files, self.workspace)
+                is_repaired |= repairs.verify_download(origin, self.workspace, every_file=True)
         if is_repaired:
-            self._after_download(plan, has_changed=True)
+            self.facts = after_download(self.facts, plan.model, was_repaired=True)
         if plan.recipe.needs_copy and self._is_unchecked(plan.model_folder):
             is_repaired |= repairs.discard_damaged_copy(plan.model_folder, self.workspace)
         return is_repaired
@@ -161,11 +157,9 @@ class Provisioner:
         """Whether a file was damaged, and has been fetched again."""
         has_changed = False
         for origin in plan.model.origins:
-            with during("download"):
-                unverified = verified.unverified(origin, self.workspace.settings.home)
-            has_changed |= repairs.repair_download(origin, {*unverified, *origin.damaged}, self.workspace)
+            has_changed |= repairs.verify_download(origin, self.workspace)
         if has_changed:
-            self._after_download(plan, has_changed=True)
+            self.facts = after_download(self.facts, plan.model, was_repaired=True)
         return has_changed
 
     def _prepare_part(self, plan: Plan) -> Prepared:
@@ -210,7 +204,7 @@ class Provisioner:
         """The small files come first: they may show that the weights are not worth fetching."""
         parts = [part for part in plan.parts if not part.model.is_downloaded]
         weights = [
-            (origin, self._download_small_files(part.model, origin))
+            (origin, download_small_files(part.model, origin, self.workspace, self.facts.settings.force))
             for part in parts
             for origin in part.model.origins
             if origin.missing
@@ -240,34 +234,7 @@ class Provisioner:
             background.cancelled.set()
             wait([fetching], STOP_SECONDS)
         for part in parts:
-            self._after_download(part)
-
-    def _download_small_files(self, model: Model, origin: Origin) -> list[str]:
-        """Returns the names of the large ones that are missing."""
-        large = {origin.files.get(name) for name in (*model.weights.files, model.weights.projector) if name}
-        large |= {model.adapter.weights} if model.adapter else set()
-        if small := [name for name in origin.missing if name not in large]:
-            download(origin, small, "Downloading the config and tokenizer", self.workspace)
-            has_tokenizer = model.origin_by_file.get("tokenizer.json", origin) is origin
-            if has_tokenizer and not self.facts.settings.force:
-                require_matching_tokenizer(model, Source.from_folder(origin.reference, origin.folder))
-        return [name for name in origin.missing if name in large]
-
-    def _after_download(self, plan: Plan, has_changed: bool = False) -> None:
-        origin = plan.model.origin
-        origins = [replace(each, missing=(), damaged=(), download_bytes=0) for each in plan.model.origins]
-        model = plan.model.with_origins(*origins)
-        if model.weights.estimated or (has_changed and model.weights.format != "gguf"):
-            pinned = self.facts.settings.with_flags(revision=origin.commit, offline=True)
-            pinned = for_another_model(pinned, origin.commit) if plan.model is self.facts.draft else pinned
-            pinned = pinned.with_flags(base_revision=model.adapter.base.commit) if model.adapter else pinned
-            model = inspect_model(origin.repo or origin.reference, pinned)[0].with_origins(*origins)
-        if plan.model is self.facts.draft:
-            self.facts = replace(self.facts, draft=model)
-        elif origin.repo == self.facts.models[0].origin.repo:
-            self.facts = replace(self.facts, models=(model,))
-        else:  # The original stays, in case no engine starts with this copy.
-            self.facts = replace(self.facts, published=((model,),))
+            self.facts = after_download(self.facts, part.model)
 
 
 def _origins(plan: Plan) -> list[Origin]:

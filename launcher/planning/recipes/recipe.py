@@ -64,10 +64,10 @@ def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost)
     template = template_for(model)
     before = "the model's" if job.settings.chat_template else None
     changes = [Change("chat template", before, template.name, template.why)] if template else []
-    if origin.unused_modelfile:
+    for place, unused in origin.unused_settings.items():
         what = "sampling defaults" if template else "chat template and sampling defaults"
         why = f"the {what} are the GGUF file's own"
-        changes.append(Change("Ollama's Modelfile", ", ".join(origin.unused_modelfile), "not used", why))
+        changes.append(Change(place, unused, "not used", why))
     if weights.format == "gguf":
         return Recipe(changes=tuple(changes))  # The engine is handed a template; the file stays as it is.
 
