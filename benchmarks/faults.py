@@ -51,15 +51,14 @@ def seconds_until_unready():
 unready = [seconds_until_unready() for _ in range(TIMED_ROUNDS)]
 with ThreadPoolExecutor(AT_ONCE) as pool:
     outcomes = list(pool.map(play, range(ROUNDS)))
-victims = Counter(outcome.victim for outcome in outcomes)
-broken = sum(outcome.signal == BREAK.name for outcome in outcomes)
-failed, each = sum(bool(outcome.problems) for outcome in outcomes), ROUNDS // len(MOMENTS)
+note("Signalled:", Counter(outcome.victim for outcome in outcomes))
+note("Broken:", sum(outcome.signal == BREAK.name for outcome in outcomes))
+failed = sum(bool(outcome.problems) for outcome in outcomes)
+each = ROUNDS // len(MOMENTS)
 publish(
     "faults",
     f"Of {ROUNDS:,} rounds, {failed} ended in a hang, an orphan, a half-written file or a failed next start. "
-    f"{each} each were aimed at an install, a download and a conversion, and the rest at a start or a server. "
-    f"The signal went to the launcher in {victims['launcher']}, to a keeper in {victims['keeper']}, and to the "
-    f"engine or the step's process in {victims['engine']}. In {broken} of those, it left an engine alive that "
-    f"answered only errors, or else ended the step. In {TIMED_ROUNDS} more rounds, such an engine was unready "
+    f"{each} each hit an install, a download and a conversion, and the rest a start or a server. "
+    f"In {TIMED_ROUNDS} more, a broken engine was unready "
     f"{statistics.median(unready):.1f} s after a client's first error (at most {max(unready):.1f} s).",
 )

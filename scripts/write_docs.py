@@ -14,13 +14,18 @@ from pathlib import Path
 from backend_reference import backend_reference, table
 from typer.main import get_command
 
-from launcher.causes import CAUSES
+from launcher.causes import CAUSES, Remedy
 from launcher.cli.main import app
 from launcher.config import Settings
 
 ROOT = Path(__file__).parents[1]
 SERVE = Path(sys.executable).with_name("serve")
 COMMON = {"as_json", "verbose", "config"}
+SCOPES = {
+    "host": "## Faults of the machine or the command",
+    "model": "## Faults of the model",
+    "engine": "## Faults of the engine",
+}
 CASES = {
     "facebook--opt-1.3b": (
         "**A laptop.** MII waited three silent hours on a dead build lock, beside the wrong CUDA toolkit.",
@@ -39,7 +44,12 @@ CASES = {
         "--profile ascend-910prob:8 --trust-remote-code",
     ),
 }
-ON_A_GPU = ("meta-llama--Meta-Llama-3.1-8B", "--profile rtx-3090", "Changes ")
+CASE_LINES = ("Model", "Engine", "Changes", "Rejected")
+ON_A_GPU = (
+    "meta-llama--Meta-Llama-3.1-8B",
+    "--profile rtx-3090",
+    ("Machine", "Model", "Engine", "Capacity", "Memory", "Install", "Fallback"),
+)
 
 
 def commands():
@@ -54,33 +64,37 @@ def commands():
 
 
 def settings():
-    def default(field):
+    def row(name, field):
+        has_default = not field.default_factory and field.default
         return (
-            "the user's cache folder"
-            if field.default_factory
-            else f"`{field.default}`"
-            if field.default
-            else ""
+            f"`{name}`",
+            f"{field.description} Default: `{field.default}`." if has_default else field.description,
         )
 
-    rows = ((f"`{name}`", default(field), field.description) for name, field in Settings.model_fields.items())
-    return table(("Key", "Default", "Means"), *rows)
+    return table(("Key", "Means"), *(row(*pair) for pair in Settings.model_fields.items()))
 
 
 def causes():
-    def row(cause):
-        scope = f"{cause.scope}, or engine in a start" if cause.varies_by_engine else cause.scope
-        code = str(cause.exit_code.value) if cause.exit_code else "3 or 4"
-        return (
-            f"`{cause.id}`",
-            cause.summary,
-            cause.fix,
-            scope,
-            cause.remedy.value if cause.remedy else "",
-            code,
-        )
+    ordered = sorted(CAUSES.values(), key=lambda cause: cause.id)
+    blocks = []
+    for scope, heading in SCOPES.items():
+        rows = [cause_row(cause) for cause in ordered if cause.scope == scope]
+        blocks += [heading, table(("Cause", "Means", "Fix"), *rows)]
+    remedies = [
+        (remedy.value, ", ".join(f"`{cause.id}`" for cause in ordered if cause.remedy is remedy))
+        for remedy in Remedy
+    ]
+    blocks += ["## Automatic remedies", table(("Stoker tries", "After"), *remedies)]
+    return "\n\n".join(blocks)
 
-    return table(("Cause", "Means", "Fix", "Scope", "Remedy", "Exit"), *sorted(map(row, CAUSES.values())))
+
+def cause_row(cause):
+    name = f"`{cause.id}`"
+    if cause.varies_by_engine:
+        name += "†"
+    if cause.exit_code:
+        name += f" (exit {cause.exit_code.value})"
+    return name, cause.summary, cause.fix
 
 
 def example_backend():
@@ -100,16 +114,18 @@ def cases(python, scratch):
     blocks = []
     for sample, (story, flags) in CASES.items():
         blocks.append(
-            f"{textwrap.fill(story, 120)}\n\n{sample_plan(sample, flags, 'Command ', python, scratch)}"
+            f"{textwrap.fill(story, 120)}\n\n{sample_plan(sample, flags, CASE_LINES, python, scratch)}"
         )
     return "\n\n".join(blocks)
 
 
-def sample_plan(sample, flags, until, python, scratch):
+def sample_plan(sample, flags, labels, python, scratch):
+    """The plan for a sample model, with only the lines under these labels."""
     name = sample.partition("--")[2]
     subprocess.run([python, ROOT.parent / "shared/cases/hollow.py", sample, scratch / name], check=True)
-    output = serve("plan", name, *flags.split(), cwd=scratch).partition(until)[0]
-    return f"```\n$ serve plan {name} {flags}\n{output}```"
+    entries = re.split(r"^(?=\S)", serve("plan", name, *flags.split(), cwd=scratch), flags=re.M)
+    output = "".join(entry for entry in entries if entry.startswith(labels))
+    return f"```console\n$ serve plan {name} {flags}\n{output}```"
 
 
 def manifests(scratch):
@@ -124,6 +140,7 @@ def manifests(scratch):
 def between_markers(path, **sections):
     text = (ROOT / path).read_text()
     for name, content in sections.items():
+        assert f"<!-- {name} -->" in text, f"{path} has no marker for {name}"
         text = re.sub(
             rf"(<!-- {name} -->\n).*?(\n<!-- end -->)", lambda m, c=content: m[1] + c + m[2], text, flags=re.S
         )
@@ -133,7 +150,7 @@ def between_markers(path, **sections):
 def main(scratch):
     pages = {
         "docs/reference.md": between_markers("docs/reference.md", commands=commands(), settings=settings()),
-        "docs/troubleshooting.md": between_markers("docs/troubleshooting.md", causes=causes()),
+        "docs/errors.md": between_markers("docs/errors.md", causes=causes()),
         "docs/backends.md": between_markers(
             "docs/backends.md", example=example_backend(), protocol=backend_reference()
         ),
@@ -144,7 +161,7 @@ def main(scratch):
             "examples/README.md", cases=cases(sys.argv[-1], scratch)
         )
         on_a_gpu = sample_plan(*ON_A_GPU, sys.argv[-1], scratch)
-        pages["README.md"] = between_markers("README.md", **{"on a gpu": on_a_gpu})
+        pages["docs/planning.md"] = between_markers("docs/planning.md", **{"on a gpu": on_a_gpu})
     for path, text in pages.items():
         if "--check" not in sys.argv:
             (ROOT / path).write_text(text)
