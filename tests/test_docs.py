@@ -1,10 +1,13 @@
-"""Links in the manual, and pointers to it in the code, lead somewhere."""
+"""Links in the manual, and pointers to it in the code, lead somewhere; and its recipes can be planned."""
 
+import itertools
 import re
+import shlex
 import subprocess
 
 import pytest
-from support.commands import ROOT
+from support.commands import ROOT, succeed
+from support.models import SEVEN_B, write_model
 
 CODE_BLOCK = re.compile(r"^ *```.*?^ *```", re.M | re.S)
 LINK = re.compile(r"\]\((?!https?:|mailto:)([^)\s]+)\)")
@@ -55,3 +58,18 @@ def test_every_page_that_the_code_names_exists(files):
 def test_the_readme_links_to_every_page():
     linked = {link.partition("#")[0] for link in LINK.findall(prose(ROOT / "README.md"))}
     assert {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")} - linked == set()
+
+
+def recipes():
+    """The words after `serve` in each recipe that starts with a Hub id."""
+    lines = re.findall(r"^serve (\S+/.*)", (ROOT / "docs/recipes.md").read_text(), re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("words", recipes(), ids=" ".join)
+def test_plan_takes_the_flags_of_every_recipe(words, tmp_path):
+    (tmp_path / "key.txt").write_text("a-key")
+    flags = itertools.dropwhile(lambda word: not word.startswith("--"), words)
+    model = write_model(tmp_path / "model", **SEVEN_B)
+    plan = succeed("plan", model, *flags, "--profile", "h100:2", cwd=tmp_path)
+    assert plan["device"] == "cuda"
