@@ -1,1 +1,1 @@
-"""Machines as TOML files; docs/planning.md describes the format."""
+"""Machines as TOML files; docs/profiles.md describes the format."""

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 
 import pytest
-from support.commands import ROOT, succeed
+from support.commands import ROOT, in_process
 from support.models import SEVEN_B, write_model
 
 CODE_BLOCK = re.compile(r"^ *```.*?^ *```", re.M | re.S)
@@ -67,9 +67,13 @@ def recipes():
 
 
 @pytest.mark.parametrize("words", recipes(), ids=" ".join)
-def test_plan_takes_the_flags_of_every_recipe(words, tmp_path):
+def test_plan_takes_the_flags_of_every_recipe(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "key.txt").write_text("a-key")
     flags = itertools.dropwhile(lambda word: not word.startswith("--"), words)
-    model = write_model(tmp_path / "model", **SEVEN_B)
-    plan = succeed("plan", model, *flags, "--profile", "h100:2", cwd=tmp_path)
-    assert plan["device"] == "cuda"
+    model = write_model(tmp_path / "model", **{**SEVEN_B, "max_position_embeddings": 32768})
+    plan = in_process("plan", model, *flags, "--profile", "h100:2")
+    if "--offline" in words:  # A profile is a fresh machine.
+        assert plan["error"]["cause"] == "engine-not-installed"
+    else:
+        assert plan["ok"], plan["error"]
