@@ -52,9 +52,13 @@ class Announcer:
         self.session.answer({**document, "models": models}, lambda: None, one_line=True)
 
     def _curl_line(self, runner: ModelRunner) -> str:
-        settings, task = self.session.settings, runner.proxy.task or "generate"
-        key = f"$({_key_reader(settings.api_key_file)})" if settings.api_key_file else "$STOKER_API_KEY"
-        authorization = f' -H "Authorization: Bearer {key}"' if settings.key() else ""
+        settings = self.session.settings
+        task = runner.proxy.task or "generate"
+        authorization = ""
+        if settings.api_key_file:
+            authorization = f' -H "Authorization: Bearer $({_key_reader(settings.api_key_file)})"'
+        elif settings.key():
+            authorization = ' -H "Authorization: Bearer $STOKER_API_KEY"'
         name = {"model": runner.proxy.name} if len(self.manager.runners) > 1 else {}
         body = json.dumps(name | SAMPLE_REQUESTS[task], ensure_ascii=False)
         return f"curl {shlex.quote(self.url + ROUTES[task])}{authorization} -d {shlex.quote(body)}"

@@ -1,8 +1,8 @@
 """Plans several models for one machine, so that they fit together and share what is spare.
 
-Each model is planned as ever, on a machine of which only its share is free. The small ones go first, and the
-largest gets the rest. If that costs any of them something, the others are held to less, for as long as the
-loss of all together falls.
+Each model is planned alone, on a copy of the machine on which only its share is free. The small ones go
+first, and the largest gets the rest. If any then needs a compromise, the small ones are limited to less and
+less memory, and the split with the lowest total cost wins.
 """
 
 import math
@@ -35,7 +35,7 @@ class JointPlan:
     plans: tuple[Plan, ...]
 
     def memory(self) -> list[tuple[Device, int]]:
-        """What all of them take, of each pool that is used."""
+        """The bytes that the models take together, on each device that they use."""
         taken = sum(map(shares.taken_by, self.plans), Counter[str]())
         return [(device, taken[pool]) for pool, device in shares.pools(self.machine).items() if taken[pool]]
 
@@ -64,7 +64,8 @@ def share_out(every: Sequence[Facts], settings: Settings) -> list[Facts]:
         return list(every)
     every = [replace(facts, machine=every[0].machine) for facts in every]
     require_distinct([facts.name for facts in every])
-    if not (shared := _shared(every)):
+    shared = _shared(every)
+    if not shared:
         raise _refusal(every, settings)
     _require_disk(shared)
     return shared
@@ -73,7 +74,8 @@ def share_out(every: Sequence[Facts], settings: Settings) -> list[Facts]:
 def _shared(every: Sequence[Facts]) -> list[Facts] | None:
     order = sorted(range(len(every)), key=lambda index: every[index].models[0].weights.stored_bytes)
     small_first = [every[index] for index in order]
-    if fitted := _least_loss(small_first, list(map(_plan_alone, small_first))):
+    fitted = _least_loss(small_first, list(map(_plan_alone, small_first)))
+    if fitted:
         with suppress(StokerError):
             shared = _with_spare(small_first, fitted)
             return [shared[order.index(index)] for index in range(len(every))]
@@ -95,7 +97,7 @@ def _within(facts: Facts, share: Amounts) -> Facts:
 
 
 def _limits(machine: Machine) -> Iterator[Amounts]:
-    """Ever less of each accelerator; or of main memory, on a machine that has none."""
+    """Falling limits on each accelerator's memory, or on main memory if there is no accelerator."""
     free = shares.free_in(machine)
     kept = Counter({HOST: free[HOST]}) if machine.accelerators else Counter()
     for step in range(STEPS, -1, -1):
@@ -103,13 +105,14 @@ def _limits(machine: Machine) -> Iterator[Amounts]:
 
 
 def _least_loss(small_first: list[Facts], alone: list[Plan]) -> list[Plan] | None:
-    """Plans whose needs fit together. Their caches are still too large."""
+    """The cheapest plans whose least needs fit together. `_with_spare` then sizes their caches."""
     best: list[Plan] | None = None
     held: list[Amounts] = []
     for limit in _limits(small_first[0].machine):
         if held and all(need <= limit for need in held):
             continue  # This limit would change nothing.
-        plans, free = list[Plan](), shares.free_in(small_first[0].machine)
+        plans: list[Plan] = []
+        free = shares.free_in(small_first[0].machine)
         with suppress(StokerError):
             for facts in small_first:
                 share = free if facts is small_first[-1] else free & limit
@@ -124,26 +127,24 @@ def _least_loss(small_first: list[Facts], alone: list[Plan]) -> list[Plan] | Non
 
 
 def _loss(plans: list[Plan]) -> tuple[int, float]:
-    """The power makes two models lose a little before one loses more. A large model counts for more."""
+    """The cost is compromise**4 x parameters, so two small losses beat one large one. Context breaks ties."""
     compromises = sum(plan.compromise**4 * plan.model.weights.parameters for plan in plans)
     return compromises, -sum(math.log(plan.setup.context) for plan in plans)
 
 
 def _with_spare(small_first: list[Facts], fitted: list[Plan]) -> list[Facts]:
-    """Each takes what it can use of an equal part, and leaves the rest to those after it."""
+    """Divide spare memory equally among the KV caches, and pass unused parts on."""
     machine = small_first[0].machine
     needs = list(map(shares.needed_by, fitted))
     wishes = [shares.taken_by(plan) - need for plan, need in zip(fitted, needs, strict=True)]
     margins = {pool: capacity.margin(machine, device) for pool, device in shares.pools(machine).items()}
-    free, offered, taken = shares.free_in(machine), list[Amounts](), list[Amounts]()
+    free = shares.free_in(machine)
+    offered: list[Amounts] = []
+    taken: list[Amounts] = []
     for index, facts in enumerate(small_first):
         spare = free - sum(needs[index:], Counter()) - Counter(margins)
-        parts = Counter(
-            {
-                pool: amount // max(1, sum(pool in wish for wish in wishes[index:]))
-                for pool, amount in spare.items()
-            }
-        )
+        takers = Counter(pool for wish in wishes[index:] for pool in wish)
+        parts = Counter({pool: amount // max(1, takers[pool]) for pool, amount in spare.items()})
         later = zip(needs[index + 1 :], wishes[index + 1 :], strict=True)
         offered.append(free - sum((need + (wish & parts) for need, wish in later), Counter()))
         taken.append(shares.taken_by(plan_with_published(_within(facts, offered[-1]))))
@@ -156,8 +157,10 @@ def _with_spare(small_first: list[Facts], fitted: list[Plan]) -> list[Facts]:
 
 
 def _require_disk(shared: list[Facts]) -> None:
-    plans, machine = list(map(plan_with_published, shared)), shared[0].machine
-    needed, free = sum(plan.download_bytes for plan in plans), machine.download_disk_free
+    plans = list(map(plan_with_published, shared))
+    machine = shared[0].machine
+    needed = sum(plan.download_bytes for plan in plans)
+    free = machine.download_disk_free
     if free is None:  # The prepared copies are on the same disk.
         parts = [part for plan in plans for part in plan.parts]
         needed += sum(p.recipe.disk_bytes for p in parts if p.model_folder.name not in shared[0].prepared)
@@ -168,32 +171,40 @@ def _require_disk(shared: list[Facts]) -> None:
 
 
 def _refusal(every: Sequence[Facts], settings: Settings) -> StokerError:
-    lines, numbers = [f"These models do not fit together: {every[0].machine.describe()}."], []
+    lines = [f"These models do not fit together: {every[0].machine.describe()}."]
+    numbers = []
     for facts in every:
-        smallest = _smallest(facts, plan := _plan_alone(facts))
-        whole, least = _on_its_devices(plan), _on_its_devices(smallest)
+        plan = _plan_alone(facts)
+        smallest = _smallest(facts, plan)
+        whole = _on_its_devices(plan)
+        least = _on_its_devices(smallest)
         down_to = f", or {size(least)} as {smallest.describe()}" if least < whole else ""
         lines.append(f"{facts.name} needs {size(whole)} as {plan.describe()}{down_to}.")
         numbers.append({"name": facts.name, "needs": whole, "needs_at_least": least})
     commands = list(islice(_commands_that_plan(every, settings), MOST_COMMANDS))
     fix = "Leave one out, or use a smaller or quantised model."
-    fix += f" This would work: {commands[0]}" if commands else ""
+    if commands:
+        fix += f" This would work: {commands[0]}"
     return StokerError("out-of-memory", "\n".join(lines), fix, details={"models": numbers}, commands=commands)
 
 
 def _commands_that_plan(every: Sequence[Facts], settings: Settings) -> Iterator[str]:
-    """With a flag left out, or else with a model left out."""
+    """Commands whose models fit together: with a flag left out, or else with a model left out."""
 
     def command(kept: Sequence[Facts], settings: Settings) -> str:
         return command_line([f.settings.name or f.models[0].origin.reference for f in kept], settings)
 
     given = [flag for flag in COSTLY_FLAGS if flag in settings.flags()]
-    for flags in dict.fromkeys([*((flag,) for flag in given), tuple(given)] if given else []):
+    choices = [[flag] for flag in given]
+    if len(given) > 1:
+        choices.append(given)
+    for flags in choices:
         with suppress(StokerError):
             if _shared([replace(facts, settings=facts.settings.without_flags(*flags)) for facts in every]):
                 yield command(every, settings.without_flags(*flags))
     for left_out in reversed(every):
-        if _shared(kept := [facts for facts in every if facts is not left_out]):
+        kept = [facts for facts in every if facts is not left_out]
+        if _shared(kept):
             yield command(kept, settings)
 
 

@@ -1,4 +1,4 @@
-"""One engine process, from its spawn to its first sane answer, and then for as long as it keeps working."""
+"""Starts one engine process, waits for its first sane answer, and then watches it."""
 
 import inspect
 import signal
@@ -52,7 +52,8 @@ def running_engine(
     """Yields once the engine has generated. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
     with ExitStack() as running:
-        site, builder = running.enter_context(open_site(plan, environment, model, workspace)), None
+        site = running.enter_context(open_site(plan, environment, model, workspace))
+        builder = None
         if "torch" in environment.packages:
             builds.mkdir(parents=True, exist_ok=True)
             running.enter_context(in_use(builds))
@@ -75,7 +76,8 @@ class Engine:
         self.plan = plan
         self.doubt: StokerError | None = None  # what it failed at in the sanity check
         self._builder = builder
-        self._workspace, self._settings, self._reporter = workspace, workspace.settings, workspace.reporter
+        self._workspace = workspace
+        self._settings = workspace.settings
         self._launch = launch = plan.launch(site)
         self._stacks = StackDumper(site.scratch / "stacks")
         self._locks = LockWatch(builds, workspace, self._stacks, builder)
@@ -121,33 +123,31 @@ class Engine:
             self.doubt = sanity.doubtful(message, doubts, log=str(self.process.log))
 
     def protect_prompts(self) -> None:
-        """From now on the engine has clients. Another node gets no text from them, and is still starting."""
+        """Keep clients' text out of the log from now on. A follower node never sees that text."""
         logs_prompts = self._settings.log_prompts or self._settings.is_follower
         self._output = ServingOutput(self.process.lines.copy(), self._code, logs_prompts)
         self.process.redact = self._output.redact
 
-    def watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> StokerError | None:
-        """Returns the failure if the engine dies, or stops working on what it was asked, before `is_done`."""
+    def watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> None:
+        """Return once `is_done`. Raise if the engine dies first, or stops working on its requests."""
         self._traffic = traffic
-        try:
-            self._watch(traffic, liveness, is_done)
-        except StokerError as error:
-            return error
-        return None
-
-    def _watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> None:
-        clock, unanswered, unhealthy, answers = Stopwatch(), 0.0, 0.0, traffic.answers
-        health, is_healthy = probe.in_background(self._poll_health_while_serving), True
+        clock = Stopwatch()
+        unanswered = unhealthy = 0.0  # in seconds
+        answers = traffic.answers
+        health = probe.in_background(self._poll_health_while_serving)
+        is_healthy = True
         while not is_done():
             self._workspace.pause(0.25)
             if changed := self.upstream.weights.first_changed():  # First: it may be why the engine died.
                 raise overwritten(changed)
             self._require_alive(wait=0)
             lap = clock.lap()
-            unanswered, unhealthy = unanswered + lap, unhealthy + lap
+            unanswered += lap
+            unhealthy += lap
             if health.done():
                 is_healthy = health.result()
-                unhealthy = 0.0 if is_healthy else unhealthy
+                if is_healthy:
+                    unhealthy = 0.0
                 health = probe.in_background(self._poll_health_while_serving)
                 if self._builder:
                     self._builder.disown_others(self.process.members)
@@ -155,7 +155,8 @@ class Engine:
                 what = f"{self.plan.backend} runs, but answers only errors"
                 raise self._explain(what, "engine-failed")
             if traffic.answers != answers:
-                unanswered, unhealthy, answers = 0.0, 0.0, traffic.answers
+                answers = traffic.answers
+                unanswered = unhealthy = 0.0
             if not traffic.waiting:
                 unanswered = 0.0
             silent_seconds = max(unanswered, unhealthy - HEALTH_EVERY)
@@ -227,17 +228,19 @@ class Engine:
     def _explain(self, what: str, cause: str, evidence: Sequence[str] = ()) -> StokerError:
         if self._traffic is None:
             return explain_failure(what, self.process, cause, evidence)
-        since, requests = self._traffic.progress_time, self._traffic.recent_requests
+        since = self._traffic.progress_time
+        requests = self._traffic.recent_requests
         return explain_last_words(what, self.process, cause, evidence, self._output, since, requests)
 
     def _on_line(self, line: str) -> None:
         self._watchdog.note_line(line)
-        self._reporter.engine_output(line)
+        self._workspace.reporter.engine_output(line)
         for text, cause in self._launch.fatal_output.items():
             if text in line:
                 self._fatal = line, cause
 
     def _outside(self) -> list[psutil.Process]:
+        """The engine's processes that are not our descendants, such as those in a container."""
         with suppress(psutil.Error, ValueError):
             if self._launch.pid_command and not self._outside_root:
                 pid = int(probe.command_output(*self._launch.pid_command))

@@ -16,15 +16,19 @@ MOST_EXCESS = 4 * GIB  # More is likely another program's, which started meanwhi
 
 
 def note_start(engine: Engine, is_alone: bool) -> str:
-    """Returns a line for the user. An idle engine is below its peak, so only an excess is learned."""
-    plan, measured = engine.plan, _measure(engine, is_alone)
+    """Record the memory that a start took, and return a line that tells the user."""
+    plan = engine.plan
+    measured = _measure(engine, is_alone)
+    predicted = f"{size(plan.memory.total)} predicted under full load"
+    if measured <= 0:
+        return f"{predicted}, not measurable here"
     estimate = plan.memory.total - plan.lesson.unpredicted_bytes
-    if measured > 0:
-        excess = max(0, measured - estimate - (plan.memory.host if plan.setup.device.kind == "mps" else 0))
-        excess = min(excess, MOST_EXCESS)
-        _remember(plan, replace(plan.lesson, unpredicted_bytes=excess, measured=measured, estimate=estimate))
-    now = f"{size(measured)} measured now" if measured > 0 else "not measurable here"
-    return f"{size(plan.memory.total)} predicted under full load, {now}"
+    excess = measured - estimate
+    if plan.setup.device.kind == "mps":  # The measurement includes the host's part.
+        excess -= plan.memory.host
+    excess = max(0, min(excess, MOST_EXCESS))  # An idle engine is below its peak, so less teaches nothing.
+    _remember(plan, replace(plan.lesson, unpredicted_bytes=excess, measured=measured, estimate=estimate))
+    return f"{predicted}, {size(measured)} measured now"
 
 
 def note_failure(error: StokerError, plan: Plan) -> None:

@@ -1,30 +1,32 @@
-"""Asking an engine directly, without the gateway: whether it is up, and what it calls its model."""
+"""Asks an engine directly, without the gateway: whether it is up, and what it calls its model."""
 
-import http.client
+import asyncio
 import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
+
+import aiohttp
 
 from launcher.backend import Api
 from launcher.gateway.upstream import Upstream
 
-BAD_REPLY = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
+NO_REPLY = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
+BAD_REPLY = (*NO_REPLY, ValueError, LookupError, TypeError, AttributeError)
 
 
 def is_healthy(upstream: Upstream, timeout: float) -> bool:
     try:
         return request(upstream, "GET", upstream.health, None, timeout)[0] == 200
-    except (OSError, http.client.HTTPException):
+    except NO_REPLY:
         return False
 
 
 def identify(upstream: Upstream, apis: Mapping[str, Api]) -> Upstream | None:
-    """An attached engine, with what its list of models says of it. Old ones have /health and no list."""
+    """Fill in what an attached engine's list of models says of it. None if it does not answer."""
     try:
         status, reply = request(upstream, "GET", "/v1/models", None, 5)
-        if status == 404:
+        if status == 404:  # Old engines have /health, and no list.
             upstream = replace(upstream, health="/health")
             return upstream if is_healthy(upstream, 5) else None
         models = json.loads(reply)["data"]
@@ -41,13 +43,17 @@ def identify(upstream: Upstream, apis: Mapping[str, Api]) -> Upstream | None:
 
 
 def request(upstream: Upstream, method: str, route: str, body: Any, timeout: float) -> tuple[int, str]:
-    # http.client, because a proxy from the environment must never be asked for our own engine.
-    url = urlsplit(upstream.url)
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    connection = kind(url.netloc, timeout=timeout)
-    try:
-        connection.request(method, url.path + route, body and json.dumps(body), upstream.headers)
-        response = connection.getresponse()
-        return response.status, response.read().decode(errors="replace")
-    finally:
-        connection.close()
+    """Returns the status and the text. Like the gateway, it never asks a proxy of the environment."""
+
+    async def ask() -> tuple[int, str]:
+        async with aiohttp.request(
+            method,
+            upstream.url + route,
+            json=body,
+            headers=upstream.headers,
+            timeout=aiohttp.ClientTimeout(total=timeout),
+            allow_redirects=False,
+        ) as response:
+            return response.status, await response.text("utf-8", errors="replace")
+
+    return asyncio.run(ask())

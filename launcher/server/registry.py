@@ -3,13 +3,14 @@
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import psutil
+from pydantic import Field, TypeAdapter, ValidationError
 
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest, read_record, write_json
@@ -44,21 +45,14 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Server:
-    """Its name, state and engine are those of its first model."""
-
+class ServerRecord:
     pid: int
     birth: str  # its start time, which tells it from a later one with the same pid
     host: str
-    name: str
     url: str
     drain_timeout: float
-    state: str = "starting"
-    backend: str | None = None
-    engine_pid: int | None = None
-    engine_log: str | None = None
+    models: Annotated[tuple[ServedModel, ...], Field(min_length=1)]
     log: str | None = None  # the launcher's own
-    models: tuple[ServedModel, ...] = ()
     started: float = 0
     ended: Ending | None = None
 
@@ -76,7 +70,7 @@ class Server:
         return *names, self.port, str(self.pid)
 
     def models_called(self, which: str | None) -> tuple[ServedModel, ...]:
-        """All of them, unless the word is one's name."""
+        """The models with this name, or all of them if none has it."""
         return tuple(model for model in self.models if which in model.known_as) or self.models
 
     def logs(self, which: str | None) -> list[str]:
@@ -103,11 +97,15 @@ class Server:
                 raise StokerError("stalled", f"pid {self.pid} did not stop.", fix)
 
 
+_RECORD = TypeAdapter(ServerRecord)
+
+
 class Registration:
     """This process's record. It counts as a running server from the moment that it listens."""
 
-    def __init__(self, server: Server, folder: Path) -> None:
-        self._server, self._path = server, folder / f"{server.host}-{server.pid}.json"
+    def __init__(self, server: ServerRecord, folder: Path) -> None:
+        self._server = server
+        self._path = folder / f"{server.host}-{server.pid}.json"
 
     def listens_at(self, url: str) -> None:
         self._server = replace(self._server, url=url)
@@ -124,18 +122,18 @@ class Registration:
 @contextmanager
 def registered(names: Sequence[str], log: Path, workspace: Workspace) -> Iterator[Registration]:
     settings = workspace.settings
-    server = Server(
+    server = ServerRecord(
         os.getpid(),
         _birth(psutil.Process()),
         socket.gethostname(),
-        names[0],
         f"http://{settings.host}:{settings.port}",
         settings.drain_timeout,
         log=str(log),
         models=tuple(map(ServedModel, names)),
         started=time.time(),
     )
-    registration, failure = Registration(server, workspace.folder("servers")), None
+    registration = Registration(server, workspace.folder("servers"))
+    failure = None
     running_servers(settings.home)  # Notices killed servers, here and below, so that endings stay in order.
     try:
         yield registration
@@ -147,7 +145,7 @@ def registered(names: Sequence[str], log: Path, workspace: Workspace) -> Iterato
         registration.end(Ending(time.time(), "failed" if failure else "stopped", failure))
 
 
-def running_servers(home: Path) -> list[Server]:
+def running_servers(home: Path) -> list[ServerRecord]:
     servers = []
     for path, server in _records(home / "servers"):
         if server.host != socket.gethostname():
@@ -159,14 +157,14 @@ def running_servers(home: Path) -> list[Server]:
     return servers
 
 
-def ended_servers(home: Path) -> list[Server]:
+def ended_servers(home: Path) -> list[ServerRecord]:
     """The latest first."""
     ended = [(server.ended.time, server) for _, server in _records(home / "servers/ended") if server.ended]
     return [server for _, server in sorted(ended, key=lambda pair: -pair[0])]
 
 
-def find_latest(home: Path, which: str | None) -> Server:
-    """A running server by name, port or pid, or else the last such one to end. Without a word, the latest."""
+def find_latest(home: Path, which: str | None) -> ServerRecord:
+    """Find a server by name, port or pid: a running one, or else the last to end. None means any."""
     running = [server for server in running_servers(home) if which is None or which in server.known_as]
     if running:
         return find_server(home, which) if which else max(running, key=lambda server: server.started)
@@ -180,7 +178,7 @@ def find_latest(home: Path, which: str | None) -> Server:
     raise StokerError("server-not-found", message, f"{fix} Other logs are in {home / 'logs'}.")
 
 
-def as_it_is_now(home: Path, server: Server) -> Server:
+def as_it_is_now(home: Path, server: ServerRecord) -> ServerRecord:
     for records in (running_servers, ended_servers):
         for other in records(home):
             if (other.pid, other.birth) == (server.pid, server.birth):
@@ -188,26 +186,26 @@ def as_it_is_now(home: Path, server: Server) -> Server:
     return server
 
 
-def find_server(home: Path, which: str | None) -> Server:
-    """By name, port or pid; or the only one."""
+def find_server(home: Path, which: str | None) -> ServerRecord:
+    """Find a running server by name, port or pid. None means the only one."""
     servers = running_servers(home)
     matches = [server for server in servers if which is None or which in server.known_as]
     if len(matches) == 1:
         return matches[0]
     if matches:
-        listed = ", ".join(f"{server.name} at {server.url}" for server in matches)
+        listed = ", ".join(f"{server.names} at {server.url}" for server in matches)
         raise usage_error(f"Several servers are running: {listed}.", "Name one by its port.")
     message = f"No running server is called {which}." if which else "No server is running."
     fix = "`serve ps` lists them, `serve MODEL --detach` starts one, and `serve logs` tells how one ended."
     raise StokerError("server-not-found", message, fix)
 
 
-def _write(path: Path, server: Server) -> None:
-    write_json(path, {"format": FORMAT, **asdict(server), **asdict(server.models[0])})
+def _write(path: Path, server: ServerRecord) -> None:
+    write_json(path, {"format": FORMAT, **asdict(server)})
 
 
-def _retire(path: Path, server: Server) -> None:
-    """Into a folder of its own, which a Stoker that knows only running servers does not read."""
+def _retire(path: Path, server: ServerRecord) -> None:
+    """Move a record among those of ended servers, and drop the oldest of those."""
     folder = path.with_name("ended")
     with suppress(OSError):
         folder.mkdir(exist_ok=True)
@@ -218,22 +216,14 @@ def _retire(path: Path, server: Server) -> None:
         path.unlink()
 
 
-def _records(folder: Path) -> list[tuple[Path, Server]]:
+def _records(folder: Path) -> list[tuple[Path, ServerRecord]]:
     found = []
     for path in sorted(folder.glob("*.json")):
         record = read_record(path, FORMAT) or {}
-        with suppress(TypeError, AttributeError):
-            # An older record has no list, and describes its one model itself.
-            models = tuple(
-                ServedModel(**_fields_of(ServedModel, each)) for each in record.get("models") or [record]
-            )
-            ended = Ending(**_fields_of(Ending, record["ended"])) if record.get("ended") else None
-            found.append((path, Server(**_fields_of(Server, {**record, "models": models, "ended": ended}))))
+        with suppress(ValidationError):
+            # Format 1 began without `models`, and had one model's fields at the top.
+            found.append((path, _RECORD.validate_python({"models": [record], **record})))
     return found
-
-
-def _fields_of(kind: type[Server | ServedModel | Ending], record: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in record.items() if key in kind.__dataclass_fields__}
 
 
 def _birth(process: psutil.Process) -> str:

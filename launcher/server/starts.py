@@ -1,4 +1,4 @@
-"""From the facts to a running engine: one start, and what follows if it fails or leaves doubt."""
+"""The start-up loop: plan, provision, start, and try a remedy if that fails or leaves doubt."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -15,7 +15,7 @@ from launcher.server.remedies import Remedies, after_doubt
 
 @dataclass
 class Starter:
-    """The engine that it returns runs until `running` closes."""
+    """Starts engines for one model. Each runs until `running` closes."""
 
     provisioner: Provisioner
     running: ExitStack
@@ -24,7 +24,9 @@ class Starter:
 
     def first_start(self) -> Engine:
         engine = self._with_fallback()
-        return self._accept(self._resolve_doubt(engine, engine.doubt) if engine.doubt else engine)
+        if engine.doubt:
+            engine = self._resolve_doubt(engine, engine.doubt)
+        return self._accept(engine)
 
     def restart(self) -> Engine:
         self.provisioner.facts = as_they_are_now(self.provisioner.facts)
@@ -47,17 +49,17 @@ class Starter:
             try:
                 return self._start(plan)
             except StokerError as error:
-                if not (
-                    next_step := remedies.after(error, self.provisioner.latest_plan, self.provisioner.facts)
-                ):
+                next_step = remedies.after(error, self.provisioner.latest_plan, self.provisioner.facts)
+                if not next_step:
                     raise
                 self.provisioner.facts, intention = next_step
                 self.warn(error, intention)
 
     def _resolve_doubt(self, first: Engine, failure: StokerError) -> Engine:
-        """If no remedy helps, the first plan is still the best."""
+        """Try other plans after a failed sanity check. If none passes, go back to the first."""
         facts = self.provisioner.facts
-        if not (remedies := list(after_doubt(failure, first.plan, facts))):
+        remedies = list(after_doubt(failure, first.plan, facts))
+        if not remedies:
             return first
         for changed, intention in remedies:
             self.warn(failure, intention)
@@ -79,7 +81,7 @@ class Starter:
         return self._with_fallback()
 
     def _start(self, plan: Plan) -> Engine:
-        """Once more after each repair of our own files."""
+        """Provision the plan and start its engine. If one of our own files was damaged, repair it and retry."""
         provisioner = self.provisioner
         while True:
             try:

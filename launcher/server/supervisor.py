@@ -62,13 +62,16 @@ class Supervisor(ModelRunner):
         )
         self.wanted.clear()
         since = self.server.clock.now()
-        error = engine.watch(self.proxy.traffic, self._liveness(), is_done=self._try_to_unload)
-        if error:
+        try:
+            engine.watch(self.proxy.traffic, self._liveness(), is_done=self._try_to_unload)
+        except StokerError as error:
             self._close(error.message)
             measurements.note_failure(error, engine.plan)
-        if not error or self.server.clock.now() - since > STABLE_SECONDS:
-            self._failures = 0
-        return error
+            if self.server.clock.now() - since > STABLE_SECONDS:
+                self._failures = 0
+            return error
+        self._failures = 0
+        return None
 
     def _try_to_unload(self) -> bool:
         if not self.server.ledger.must_unload(self.proxy):

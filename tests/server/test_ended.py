@@ -89,7 +89,7 @@ def test_only_the_latest_endings_are_kept(home, monkeypatch):
         monkeypatch.setattr(registry, "_birth", lambda _, number=number: str(number))
         with suppress(StokerError), registry.registered([f"m{number}"], home / "a.log", workspace):
             raise StokerError("stalled", "No progress.")
-    assert [server.name for server in registry.ended_servers(home)] == ["m4", "m3", "m2"]
+    assert [server.names for server in registry.ended_servers(home)] == ["m4", "m3", "m2"]
     assert in_process("logs")["ended"]["error"] == "No progress. [stalled]"
 
 

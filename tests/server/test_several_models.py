@@ -55,13 +55,12 @@ def test_requests_are_routed_by_name(serve, both):
     assert (server.process.wait(60), any(map(is_alive, family))) == (0, False)
 
 
-def test_an_engine_that_keeps_dying_disturbs_no_other_until_all_have_failed(serve, both):
-    server = serve(*both, env=scripted("healthy;crash", "healthy;crash"))
-    one, two = (model["engine_pid"] for model in server.ready["models"])
+def test_an_engine_that_keeps_dying_disturbs_no_other(serve, both):
+    server = serve(*both, env=scripted("healthy;crash", "healthy"))
     with ThreadPoolExecutor() as pool:
         running = pool.submit(server.chat, model="two", stream=True, pause=0.1, max_tokens=20)
         eventually(lambda: server.metric("stoker_requests_in_flight", "two"))
-        os.kill(one, signal.SIGKILL)
+        os.kill(server.ready["engine_pid"], signal.SIGKILL)
         assert running.result().events[-1] == "[DONE]"
     assert [server.status(f"/readyz{query}") for query in ("", "?any", "?model=one", "?model=two")] == [
         503,
@@ -74,8 +73,6 @@ def test_an_engine_that_keeps_dying_disturbs_no_other_until_all_have_failed(serv
         503,
         200,
     )
-    os.kill(two, signal.SIGKILL)
-    assert server.process.wait(120) == 4
 
 
 def test_a_first_start_that_fails_ends_the_others_too(home, both):

@@ -18,7 +18,6 @@ from launcher.server.site import free_port
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
 OUT_OF_MEMORY = "crash:torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 
 
@@ -54,25 +53,22 @@ def test_a_silent_engine_is_ended_with_its_stack(home, tiny):
     assert any("in waiting_for_ever" in line for line in result.json["evidence"])
 
 
-@slow
 def test_a_repeating_heartbeat_is_not_progress(home, tiny):
     assert fail(tiny, "--stall-timeout", "2", first="heartbeat").error["cause"] == "stalled"
 
 
-@slow
 @pytest.mark.parametrize("work", ["talk:5", "spin:5", "download:5"])
 def test_slow_is_not_stuck(serve, tiny, work):
     assert serve(tiny, "--stall-timeout", "2", env=scripted(work)).answer()
 
 
-@slow
 def test_a_spinning_engine_meets_the_start_timeout_and_a_download_does_not(serve, tiny):
     result = fail(tiny, "--start-timeout", "2", first="spin")
     assert (result.code, result.error["cause"]) == (5, "start-timeout")
     assert serve(tiny, "--start-timeout", "3", env=scripted("download:6")).answer()
 
 
-@pytest.mark.parametrize("word", ["!", pytest.param("", marks=slow)])
+@pytest.mark.parametrize("word", ["!", ""])
 def test_one_token_for_every_prompt_is_taken_for_nan(home, tiny, word):
     result = fail(tiny, first=f"say:{word}")
     assert (result.code, result.error["cause"]) == (4, "dtype-overflow")
@@ -107,7 +103,6 @@ def test_what_ran_out_of_memory_is_not_tried_by_the_next_start(serve, home, tiny
     assert succeed("plan", tiny, "--force", env=env)["context"] == 8192
 
 
-@slow
 def test_an_explicit_context_is_not_shortened_as_a_remedy(home, tiny):
     assert fail(tiny, "--context", "8192", first=OUT_OF_MEMORY).error["cause"] == "out-of-memory"
     again = fail(tiny, "--context", "8192", "--backend", "scripted", first=OUT_OF_MEMORY).error
@@ -115,7 +110,6 @@ def test_an_explicit_context_is_not_shortened_as_a_remedy(home, tiny):
     assert len(starts(home)) == 1
 
 
-@slow
 def test_a_taken_private_port_is_remedied(serve, home, tiny):
     serve(tiny, env=scripted("crash:OSError: [Errno 98] Address already in use;healthy"))
     assert len(starts(home)) == 2
@@ -125,7 +119,7 @@ def test_a_taken_private_port_is_remedied(serve, home, tiny):
     ("arguments", "script"),
     [
         (["--strict"], "crash"),
-        pytest.param(["--backend", "scripted"], "crash", marks=slow),
+        (["--backend", "scripted"], "crash"),
         ([], "crash:safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge"),
     ],
 )
@@ -134,7 +128,6 @@ def test_no_other_engine_is_tried_when_that_is_forbidden_or_pointless(home, tiny
     assert starts(home, "fallback") == []
 
 
-@slow
 @pytest.mark.parametrize(("fault", "code", "cause"), [("stall", 5, "stalled"), ("cache", 3, "io-error")])
 def test_a_failed_download_is_not_blamed_on_the_engine(home, hub, tmp_path, fault, code, cause):
     hub.repos["org/tiny"], hub.pause = write_model(tmp_path / "tiny"), 60 if fault == "stall" else 0
@@ -146,7 +139,6 @@ def test_a_failed_download_is_not_blamed_on_the_engine(home, hub, tmp_path, faul
     assert ("Downloading" in result.err, "Trying" in result.err) == (fault == "stall", False)
 
 
-@slow
 def test_a_dead_lock_is_cleared_whether_it_appears_during_a_start_or_before(serve, home, tiny):
     serve(tiny, env=scripted("lock:leave;lock")).stop()
     assert len(starts(home)) == 2
@@ -155,7 +147,6 @@ def test_a_dead_lock_is_cleared_whether_it_appears_during_a_start_or_before(serv
     assert len(starts(home)) == 3
 
 
-@slow
 def test_a_start_does_not_wait_for_another_ones_load_and_still_clears_a_dead_lock(serve, home, tiny):
     loading = serve(tiny, env=scripted("hang"), wait=False)
     eventually(lambda: starts(home))
@@ -164,7 +155,6 @@ def test_a_start_does_not_wait_for_another_ones_load_and_still_clears_a_dead_loc
     assert "Warning" not in loading.log
 
 
-@slow
 def test_the_nodes_of_one_server_share_a_home(serve, home, tiny):
     nodes = ("--nodes", "2", "--leader", "127.0.0.1", "--lock-timeout", "1", "--profile", "l4", "--node-rank")
     leader = serve(tiny, *nodes, "0", env=scripted("meet"), wait=False)
@@ -173,7 +163,6 @@ def test_the_nodes_of_one_server_share_a_home(serve, home, tiny):
     assert leader.wait().answer()
 
 
-@slow
 def test_another_starts_build_keeps_its_lock(serve, home, tiny):
     first = serve(tiny, env=scripted("build"), wait=False)
     (lock,) = eventually(lambda: list(home.glob("builds/*/op/lock")))
@@ -185,7 +174,6 @@ def test_another_starts_build_keeps_its_lock(serve, home, tiny):
     assert "Cleared a build lock" in serve(tiny, env=scripted("lock")).log
 
 
-@slow
 def test_a_restart_plans_against_the_memory_that_is_free_then(serve, tmp_path):
     model, profile = write_model(tmp_path / "model", **SEVEN_B), tmp_path / "machine.toml"
     card = 'memory = "64GiB"\ncores = 8\n[[accelerator]]\nkind = "cuda"\nname = "A"\ncapability = "8.6"\n'
@@ -198,16 +186,16 @@ def test_a_restart_plans_against_the_memory_that_is_free_then(serve, tmp_path):
     assert int(context) < server.plan["context"]
 
 
-@slow
 def test_a_restart_says_that_the_model_has_gone(serve, tmp_path):
     server = serve(write_model(tmp_path / "model"), env=scripted())
     shutil.rmtree(tmp_path / "model")
     os.kill(server.ready["engine_pid"], signal.SIGKILL)
     assert server.process.wait(120) == 4
     assert f"The model has gone: {tmp_path / 'model'} is no longer there" in server.log
+    assert server.process.stdout.read() == b""
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=slow)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_an_engine_that_dies_or_freezes_under_load_is_replaced(serve, tiny, number):
     server = serve(tiny, "--stall-timeout", "2", env=scripted())
     with ThreadPoolExecutor() as pool:
@@ -229,21 +217,11 @@ def test_an_engine_that_dies_or_freezes_under_load_is_replaced(serve, tiny, numb
     assert not psutil.pid_exists(server.ready["engine_pid"])
 
 
-@slow
 def test_a_busy_engine_is_not_stuck_and_one_that_sits_on_a_request_is(serve, tiny):
     server = serve(tiny, "--stall-timeout", "1.5", env=scripted())
     assert server.chat(think=True).status == 200
     assert server.chat(block=True).status == 503
     eventually(lambda: server.metric("stoker_engine_restarts_total") == 1)
-
-
-@slow
-def test_an_engine_that_keeps_dying_ends_the_server(serve, tiny):
-    server = serve(tiny, env=scripted("healthy;crash"))
-    os.kill(server.ready["engine_pid"], signal.SIGKILL)
-    eventually(lambda: server.status() == 503)
-    assert server.process.wait(120) == 4
-    assert server.process.stdout.read() == b""
 
 
 def test_a_stop_lets_running_requests_finish(serve, tiny):
@@ -257,7 +235,7 @@ def test_a_stop_lets_running_requests_finish(serve, tiny):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGKILL, *(pytest.param(n, marks=slow) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))],
+    [signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP],
 )
 def test_nothing_outlives_the_launcher(serve, tiny, number):
     server = serve(tiny, env=scripted("family"))
@@ -267,13 +245,11 @@ def test_nothing_outlives_the_launcher(serve, tiny, number):
     eventually(lambda: not any(map(is_alive, family)))
 
 
-@slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_faults_leave_no_hang_and_no_orphan(home, tiny, seed):
     assert play_round(seed, tiny, env=scripted("talk:0.4")).problems == []
 
 
-@slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("step", STEPS)
 def test_random_faults_before_the_start_leave_nothing_half_written(tmp_path, step, seed):

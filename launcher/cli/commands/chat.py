@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -12,6 +12,8 @@ from launcher.causes import ExitCode
 from launcher.cli.options import Session, with_settings
 from launcher.cli.output import CONTROL_CODES, show
 from launcher.errors import StokerError, during
+
+FIXES = {400: "/clear starts a new conversation.", 401: "Set STOKER_API_KEY, or give --api-key-file."}
 
 
 @with_settings("api_key_file", "stall_timeout")
@@ -35,16 +37,17 @@ def chat(
     else:
         found = find_server(session.settings.home, server)
         models = found.models_called(server)
-        url, model = found.url, model or next((m for m in models if m.task == "generate"), models[0]).name
+        url = found.url
+        model = model or next((each for each in models if each.task == "generate"), models[0]).name
     opening = [{"role": "system", "content": system}] if system else []
-    messages, fields = list(opening), {"model": model, "max_tokens": max_tokens}
+    messages = list(opening)
     for line in _lines():
         if line == "/clear":
             messages = list(opening)
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            reply = _print_reply(_stream(url, {**fields, "messages": asked}, session))
+            reply = _print_reply(url, {"model": model, "max_tokens": max_tokens, "messages": asked}, session)
         except StokerError as error:
             if not sys.stdin.isatty():
                 raise
@@ -63,50 +66,56 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _print_reply(pieces: Iterator[str]) -> str:
-    reply = ""
+def _print_reply(url: str, body: dict[str, Any], session: Session) -> str:
+    """Print the answer as it comes, and return it. Reasoning goes to stderr, and not into a pipe."""
+    import asyncio
+
+    pieces = []
+
+    async def print_pieces() -> None:
+        was_thinking = False
+        async for delta in _stream(url, body, session):
+            thought = delta.get("reasoning_content")
+            if thought or was_thinking:
+                print(CONTROL_CODES.sub("", thought or "\n"), end="", file=sys.stderr, flush=True)
+            was_thinking = bool(thought)
+            pieces.append(delta.get("content") or "")
+            print(CONTROL_CODES.sub("", pieces[-1]), end="", flush=True)
+
     with suppress(KeyboardInterrupt):  # Ctrl-C cuts the reply short, and the chat goes on.
-        for piece in pieces:
-            reply += piece
-            print(CONTROL_CODES.sub("", piece), end="", flush=True)
+        asyncio.run(print_pieces())
     show()
-    return reply
+    return "".join(pieces)
 
 
-def _print_thought(text: str) -> None:
-    """On stderr, so that a pipe gets only the answer."""
-    print(CONTROL_CODES.sub("", text), end="", file=sys.stderr, flush=True)
-
-
-def _stream(url: str, body: dict[str, Any], session: Session) -> Iterator[str]:
-    import http.client
-    import urllib.error
-    import urllib.request
+async def _stream(url: str, body: dict[str, Any], session: Session) -> AsyncIterator[dict[str, Any]]:
+    """The deltas of a streamed chat completion."""
+    import aiohttp
 
     key = session.settings.key()
-    headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
-    was_thinking = False
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    seconds = session.settings.stall_timeout
+    timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
     try:
-        request = urllib.request.Request(
-            f"{url}/v1/chat/completions", json.dumps({**body, "stream": True}).encode(), headers
-        )
-        with direct.open(request, timeout=session.settings.stall_timeout) as response:
-            for event in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
+        async with aiohttp.request(
+            "POST",
+            f"{url}/v1/chat/completions",
+            json={**body, "stream": True},
+            headers=headers,
+            timeout=timeout,
+        ) as response:
+            if response.status != 200:
+                text = await response.text("utf-8", errors="replace")
+                message = f"The server answered {response.status}: {text[:500]}"
+                raise StokerError("request-refused", message, FIXES.get(response.status))
+            async for line in response.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                event = json.loads(line.removeprefix(b"data:"))
                 if "error" in event:
-                    raise StokerError(
-                        "engine-failed", event["error"]["message"], "Try again.", ExitCode.ENGINE_FAILED
-                    )
-                for delta in (choice["delta"] for choice in event["choices"]):
-                    if thought := delta.get("reasoning_content"):
-                        _print_thought(thought)
-                    elif was_thinking:
-                        _print_thought("\n")
-                    was_thinking = bool(thought)
-                    yield delta.get("content") or ""
-    except urllib.error.HTTPError as error:
-        fixes = {400: "/clear starts a new conversation.", 401: "Set STOKER_API_KEY, or give --api-key-file."}
-        message = f"The server answered {error.code}: {error.read().decode(errors='replace')[:500]}"
-        raise StokerError("request-refused", message, fixes.get(error.code)) from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
+                    message = event["error"]["message"]
+                    raise StokerError("engine-failed", message, "Try again.", ExitCode.ENGINE_FAILED)
+                for choice in event["choices"]:
+                    yield choice["delta"]
+    except (aiohttp.ClientError, OSError, ValueError) as error:
         raise StokerError("server-not-found", f"Cannot talk to {url}: {error}.") from error

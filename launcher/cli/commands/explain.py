@@ -26,16 +26,14 @@ def explain(
         raise usage_error(
             f"Cannot read {log}: {error.strerror}.", "Give a log file, or - and a pipe."
         ) from error
-    cause, summary = (
-        (finding.cause.id, finding.cause.summary) if finding else ("none", "No known failure shows.")
-    )
-    evidence, fix = (list(finding.evidence), finding.cause.fix) if finding else ([], NOTHING_FOUND)
+    cause, summary, fix = "none", "No known failure shows.", NOTHING_FOUND
+    evidence = []
+    if finding:
+        cause, summary, fix = finding.cause.id, finding.cause.summary, finding.cause.fix
+        evidence = list(finding.evidence)
     confirmed = bool(finding and finding.confirmed)
     doubt = " This is a guess." if finding and not confirmed else ""
-    lines = [
-        ("Cause", f"{summary}{doubt} [{cause}]"),
-        *(("", f"| {line}") for line in evidence),
-        ("Fix", fix),
-    ]
+    quoted = [("", f"| {line}") for line in evidence]
+    lines = [("Cause", f"{summary}{doubt} [{cause}]"), *quoted, ("Fix", fix)]
     document = {"cause": cause, "message": summary, "evidence": evidence, "fix": fix, "confirmed": confirmed}
     session.answer(document, lambda: show("\n".join(labelled(*line) for line in lines)))

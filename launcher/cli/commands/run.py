@@ -88,7 +88,7 @@ def _serve(
 
 
 def _gateway(session: Session) -> "Gateway":
-    """If one of our own servers has the port, the error names it."""
+    """Open the port. If one of our own servers has it, the error names that server."""
     from launcher.gateway.server import Gateway
     from launcher.server.registry import running_servers
 
@@ -96,8 +96,8 @@ def _gateway(session: Session) -> "Gateway":
         return Gateway(session)
     except StokerError as error:
         port = session.settings.port
-        for server in running_servers(session.settings.home) if error.cause == "port-in-use" else ():
-            if server.port == str(port):
+        for server in running_servers(session.settings.home):
+            if error.cause == "port-in-use" and server.port == str(port):
                 error.message = f"Port {port} is in use by Stoker, serving {server.names} (pid {server.pid})."
                 error.fix = error.fix.replace("Stop that program", f"Stop it with `serve stop {port}`")
         raise

@@ -13,7 +13,7 @@ from launcher.cli.output import show, show_table
 from launcher.errors import during
 
 if TYPE_CHECKING:
-    from launcher.server.registry import Ending, Server
+    from launcher.server.registry import Ending, ServerRecord
 
 ServerArgument = Annotated[str | None, typer.Argument(help="A name, port or pid, if several are running.")]
 LISTED = ("name", "url", "state", "backend", "pid", "engine_pid")
@@ -75,11 +75,12 @@ def logs(
     session.answer(document, lambda: _print_logs(session, found, server, follow))
 
 
-def _print_logs(session: Session, server: "Server", which: str | None, follow: bool) -> None:
+def _print_logs(session: Session, server: "ServerRecord", which: str | None, follow: bool) -> None:
     from launcher.process.logs import LogReader
     from launcher.server.registry import as_it_is_now
 
-    readers, last_printed = dict[str, LogReader](), None
+    readers: dict[str, LogReader] = {}
+    last_printed = None
     with ExitStack() as stack:
         while True:
             has_gone = not server.process()  # Its last lines come after its record says that it has ended.
@@ -90,7 +91,8 @@ def _print_logs(session: Session, server: "Server", which: str | None, follow: b
             for path, reader in readers.items():
                 for line in reader.new_lines(is_complete=has_gone or not follow):
                     if path != last_printed:
-                        session.reporter.fact("Log", last_printed := path)
+                        session.reporter.fact("Log", path)
+                        last_printed = path
                     show(line)
             if has_gone or not follow:
                 break
@@ -111,6 +113,7 @@ def _describe(ending: "Ending") -> str:
     return f"failed at {when}: {ending.error}" if ending.how == "failed" else f"was stopped at {when}."
 
 
-def _to_json(server: "Server") -> dict[str, Any]:
+def _to_json(server: "ServerRecord") -> dict[str, Any]:
     models = [{key: getattr(model, key) for key in OF_EACH_MODEL} for model in server.models]
-    return {**{key: getattr(server, key) for key in LISTED}, "models": models}
+    fields = {"url": server.url, "pid": server.pid, **models[0]}  # The first model stands for the server.
+    return {**{key: fields[key] for key in LISTED}, "models": models}
