@@ -76,7 +76,7 @@ class ModelSettings(_Record):
     backend: Annotated[str | None, AnyCase] = _setting(None, "Use this engine, or refuse.", PLANNING)
     dtype: Annotated[Dtype | None, AnyCase] = _setting(None, "bfloat16, float16 or float32.", PLANNING)
     context: int | None = _setting(
-        None, "Tokens in one request. Default: the model's, at most 32768.", PLANNING, GENERATION, ge=16
+        None, "The context length. Default: the model's, at most 32768.", PLANNING, GENERATION, ge=16
     )
     concurrency: int = _setting(
         8, "Requests that generate at once. A large GPU gets more.", PLANNING, GENERATION, ge=1, le=1024
@@ -115,13 +115,13 @@ class ModelSettings(_Record):
     chat_template: AbsolutePath | None = _setting(None, "Use this Jinja chat template.", PLANNING, GENERATION)
     draft: NameOrPath | None = _setting(
         None,
-        "A small model with the same tokenizer, for speculative decoding.",
+        "A draft model for speculative decoding, with the same tokenizer.",
         PLANNING,
         GENERATION,
         min_length=1,
     )
     draft_revision: str | None = _setting(None, "The draft's branch, tag or commit.", PLANNING, GENERATION)
-    no_speculation: bool = _setting(False, "Turn speculative decoding off.", PLANNING)
+    no_speculation: bool = _setting(False, "Turn off speculative decoding.", PLANNING)
     engine_python: AbsolutePath | None = _setting(None, "Run the engine with this Python.", PLANNING)
     image: str | None = _setting(None, "The container image, for an engine that runs in one.", PLANNING)
     engine_args: tuple[str, ...] = _setting(
@@ -131,7 +131,9 @@ class ModelSettings(_Record):
         None, "Unload a model after this many seconds without a request. The next one loads it.", SERVING
     )
     attach: str | None = _setting(None, "Serve the engine that already runs at this URL.", SERVING, ONE_MODEL)
-    stall_timeout: Seconds = _setting(120, "Seconds without progress that end an attempt.", DEADLINE)
+    stall_timeout: Seconds = _setting(
+        120, "Seconds without progress after which a step is stopped.", DEADLINE
+    )
     start_timeout: Seconds = _setting(1800, "Seconds for a start, without downloads and builds.", DEADLINE)
 
     @field_validator("devices")
@@ -158,10 +160,10 @@ class Policy(_Record):
     """What Stoker may do unasked. Each of the [[models]] may have its own."""
 
     trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.", PLANNING)
-    strict: bool = _setting(False, "Refuse to quantise, leave the accelerator or change engines.", PLANNING)
+    strict: bool = _setting(False, "Refuse to quantise, offload to the CPU or change engines.", PLANNING)
     force: bool = _setting(False, "Override a refusal that is only a prediction.", PLANNING)
     no_install: bool = _setting(False, "Refuse instead of installing an engine.", PLANNING)
-    from_source: bool = _setting(False, "Build the engine, even where a ready build would do.", PLANNING)
+    from_source: bool = _setting(False, "Build the engine, even if a prebuilt one would do.", PLANNING)
     offline: bool = _setting(False, "Use no network: cached models and installed engines only.", PLANNING)
 
 
@@ -183,7 +185,7 @@ class ServerSettings(_Record):
     )
     no_auth: bool = _setting(False, "Listen beyond loopback without a key.", SERVING)
     allow_origin: Annotated[tuple[str, ...], NoDecode, CommaSeparated] = _setting(
-        (), "Web origins that may call the server, separated by commas.", SERVING
+        (), "Web origins that may call the server (CORS), separated by commas.", SERVING
     )
     allow_image_urls: bool = _setting(False, "Fetch the image URLs and paths that clients name.", SERVING)
     log_prompts: bool = _setting(False, "Log all the engine's output, which may quote clients.", SERVING)
@@ -198,7 +200,7 @@ class ServerSettings(_Record):
         default_factory=lambda: user_cache_path("stoker"), description="Holds everything that Stoker writes."
     )
     shared_home: AbsolutePath | None = _setting(
-        None, "Another STOKER_HOME, only read, whose engines are used too."
+        None, "A second, read-only STOKER_HOME whose engines are used too."
     )
 
     @field_validator("models", mode="before")

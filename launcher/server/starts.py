@@ -81,7 +81,7 @@ class Starter:
         return self._with_fallback()
 
     def _start(self, plan: Plan) -> Engine:
-        """Provision the plan and start its engine. If one of our own files was damaged, repair it and retry."""
+        """Provision the plan and start its engine. Retries after repairing a damaged file of ours."""
         provisioner = self.provisioner
         while True:
             try:
