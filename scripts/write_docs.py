@@ -71,7 +71,7 @@ def settings():
             f"{field.description} Default: `{field.default}`." if has_default else field.description,
         )
 
-    return table(("Key", "Means"), *(row(*pair) for pair in Settings.model_fields.items()))
+    return table(("Key", "Means"), *(row(*pair) for pair in sorted(Settings.model_fields.items())))
 
 
 def causes():
