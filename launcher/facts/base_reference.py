@@ -2,53 +2,51 @@
 
 import os
 import re
+from pathlib import Path
 
-from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.models.adapters.adapter_files import AdapterFiles
-from launcher.stores.reference import REPO_ID, Reference, parse_reference
+from launcher.stores.model_store import Reference
+from launcher.stores.table import DEFAULT_STORE, parse_reference, remote_stores
 
-IN_A_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
 
-
-def find_base(adapter: AdapterFiles, settings: Settings) -> Reference:
-    if settings.base:
-        if (named := parse_reference(settings.base, settings.base_revision)).variant:
-            message = f"--base {settings.base} is a GGUF file, which peft cannot merge into."
+def find_base(adapter: AdapterFiles, base: str | None, revision: str | None, home: Path) -> Reference:
+    """`base` and `revision` are the values of --base and --base-revision."""
+    if base:
+        named = parse_reference(base, revision)
+        if named.variant:
+            message = f"--base {base} is a GGUF file, which peft cannot merge into."
             raise StokerError("base-mismatch", message, "Give the model with safetensors or PyTorch weights.")
         return named
-    name, stated = adapter.source.name, str(adapter.config.get("base_model_name_or_path") or "").strip()
+    name = adapter.source.name
+    stated = str(adapter.config.get("base_model_name_or_path") or "").strip()
     if not stated:
         message = f"{name} is an adapter, and does not say which model it was trained on."
         raise StokerError("model-not-found", message, "Name that with --base MODEL.")
     if os.path.isdir(os.path.expanduser(stated)):
-        return parse_reference(stated, settings.base_revision)
-    if REPO_ID.fullmatch(stated.rstrip("/")):
-        return parse_reference(
-            stated, settings.base_revision or str(adapter.config.get("revision") or "") or None
-        )
-    cached = IN_A_HUB_CACHE.search(stated)
-    fix = (
-        f"Give --base {'/'.join(cached.groups()) if cached else 'MODEL'}, the Hub id or folder of that model."
-    )
+        return parse_reference(stated, revision)
+    if ":" not in stated and DEFAULT_STORE.resolve(stated, None):  # With a colon, it is a path on Windows.
+        return parse_reference(stated, revision or str(adapter.config.get("revision") or "") or None)
+    suggestion = "MODEL"
+    for store in remote_stores():
+        if cached := store.cache(home).model_in(stated):
+            suggestion = store.scheme + cached
+    message = f"{name} was trained on {stated}, which is not on this machine."
     raise StokerError(
-        "model-not-found", f"{name} was trained on {stated}, which is not on this machine.", fix
+        "model-not-found", message, f"Give --base {suggestion}, the Hub id or folder of that model."
     )
 
 
-def about_the_base(error: StokerError, adapter: AdapterFiles, settings: Settings) -> StokerError:
-    """An error that was met while the base was read, in words that say so."""
+def about_the_base(error: StokerError, adapter: AdapterFiles, base: str | None) -> StokerError:
+    """Reword an error that was met while the base was read, so that it says so."""
     name = adapter.source.name
-    error.details["base"] = settings.base or adapter.config.get("base_model_name_or_path")
+    error.details["base"] = base or adapter.config.get("base_model_name_or_path")
     if error.cause == "base-mismatch" or error.message.startswith((f"{name} ", f"{name}:")):
         return error
-    error.message = (
-        f"The base of the adapter {name}: {error.message.replace('--revision', '--base-revision')}"
-    )
-    error.fix = error.fix.replace("--revision", "--base-revision")
-    error.fix = re.sub(
-        r"`serve prepare \S+`", lambda _: f"`serve prepare {adapter.source.reference}`", error.fix
-    )
+    message = error.message.replace("--revision", "--base-revision")
+    error.message = f"The base of the adapter {name}: {message}"
+    fix = error.fix.replace("--revision", "--base-revision")
+    error.fix = re.sub(r"`serve prepare \S+`", lambda _: f"`serve prepare {adapter.source.reference}`", fix)
     if error.cause in ("model-not-found", "model-gated", "hub-unreachable"):
         error.fix += " Or give --base a copy of that model."
     return error

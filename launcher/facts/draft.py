@@ -1,16 +1,16 @@
-"""From --draft to a Model, refusing one whose token ids mean something else than the model's."""
+"""Reads the draft model for speculative decoding, and refuses one with another tokenizer."""
 
 import re
 from functools import partial
 
 from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.facts.inspect import for_another_model, inspect_model, read_from
+from launcher.facts.read_model import ReadOptions, read_model
 from launcher.models.formats.gguf_header import read_header
 from launcher.models.model import Model
-from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
-from launcher.stores.reference import parse_reference
+from launcher.stores.table import parse_reference
 
 ENOUGH_BITS = 8  # More would only make it slower: the model checks every guess.
 FIRST_COMPARED = 5  # The ids before it mark starts and ends, which fine-tunes rename.
@@ -19,7 +19,8 @@ FILLER = re.compile(r"\[PAD\d+\]")  # a GGUF file's name for a row without a tok
 
 def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
     try:
-        choices = inspect_model(text, for_another_model(settings, settings.draft_revision))
+        options = ReadOptions(settings.home, settings.offline, settings.force)
+        choices = read_model(parse_reference(text, settings.draft_revision), options)
     except StokerError as error:
         error.message = f"--draft: {error.message}"
         error.fix = error.fix.replace("--revision", "--draft-revision")
@@ -35,9 +36,11 @@ def _bits(model: Model) -> int:
 
 
 def _require_same_tokens(model: Model, draft: Model, settings: Settings) -> None:
-    ours, theirs = _tokens(model, settings), _tokens(draft, settings)
-    shared = range(FIRST_COMPARED, min(model.shape.vocabulary, draft.shape.vocabulary))
-    for id in shared if ours and theirs else ():
+    ours = _tokens(model, settings)
+    theirs = _tokens(draft, settings)
+    if not ours or not theirs:
+        return
+    for id in range(FIRST_COMPARED, min(model.shape.vocabulary, draft.shape.vocabulary)):
         if ours.get(id) != theirs.get(id):
             found, expected = (repr(tokens[id]) if id in tokens else "absent" for tokens in (theirs, ours))
             message = (
@@ -48,18 +51,23 @@ def _require_same_tokens(model: Model, draft: Model, settings: Settings) -> None
 
 
 def _tokens(model: Model, settings: Settings) -> dict[int, str]:
-    """By id. Nothing if they are in a format that we do not read."""
+    """The model's tokens by their ids. Empty if they are in a format that we do not read."""
     origin = model.origin_by_file.get("tokenizer.json", model.origin)
-    reference = parse_reference(origin.repo or origin.reference, origin.revision)
+    if origin.snapshot:
+        reference = parse_reference(origin.snapshot.address, origin.snapshot.branch)
+    else:
+        reference = parse_reference(origin.reference)
     try:
-        tokens = read_from(reference, settings, partial(_read_tokens, model))
-        # llama.cpp's converter writes the spaces of added tokens plainly.
+        tokens = reference.store.read(
+            reference, partial(_read_tokens, model), settings.home, settings.offline
+        )
+        # A GGUF file has plain spaces in its added tokens.
         return {id: text.replace("▁", " ") for id, text in tokens.items() if not FILLER.fullmatch(text)}
     except UNKNOWN_LAYOUT:
         return {}
 
 
-def _read_tokens(model: Model, source: Source) -> dict[int, str]:
+def _read_tokens(model: Model, source: ModelFiles) -> dict[int, str]:
     if model.weights.format == "gguf":
         header = read_header(source, model.weights.files[0], with_vocabulary=True)
         return dict(enumerate(header.metadata["tokenizer.ggml.tokens"]))

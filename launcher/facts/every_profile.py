@@ -1,12 +1,11 @@
-"""The facts for some models on every built-in machine, with the Hub asked only once."""
+"""The facts for some models on every built-in machine, with their stores asked only once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.config.model_list import ListedModel
-from launcher.facts import replacements
-from launcher.facts.descendants import find_quantizations
 from launcher.facts.gather import gather_each
+from launcher.facts.published_copies import find_quantizations
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.planning import published
@@ -30,9 +29,9 @@ def _on_each(machines: list[Machine], first: Facts) -> list[Facts]:
         for machine in machines
     ]
     helped = [not facts.replaces and published.could_help(facts) for facts in every]
-    copies, original = first.published, first.models[0]
+    copies = first.published
     if any(helped) and not helped[0]:  # Otherwise gather_facts has asked.
-        copies = find_quantizations(original, replacements.recall(settings.home, str(original.origin.repo)))
+        copies = find_quantizations(first.models[0], settings.home)
     return [
         replace(facts, published=copies) if is_helped else facts
         for facts, is_helped in zip(every, helped, strict=True)

@@ -12,20 +12,19 @@ from launcher.config import Settings
 from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError
 from launcher.facts import replacements
-from launcher.facts.descendants import find_quantizations
 from launcher.facts.draft import inspect_draft
-from launcher.facts.inspect import inspect_model
+from launcher.facts.published_copies import find_quantizations
+from launcher.facts.read_model import ReadOptions, inspect_model, read_model
 from launcher.hardware.detect import detect
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
 from launcher.models.model import Model
-from launcher.models.source import identity_of
+from launcher.models.model_files import identity_of
 from launcher.planning import past_starts, published
 from launcher.planning.fit import shares
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
-from launcher.stores.huggingface.hub_cache import hub_cache
-from launcher.stores.reference import parse_reference
+from launcher.stores.table import DEFAULT_STORE, parse_reference
 
 ENTRY_POINT_GROUP = "stoker.backends"
 
@@ -53,8 +52,7 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     facts = with_lessons(facts) if is_here else facts
     if replaces or not published.could_help(facts):
         return facts
-    known = replacements.recall(settings.home, str(models[0].origin.repo))
-    facts = replace(facts, published=find_quantizations(models[0], known))
+    facts = replace(facts, published=find_quantizations(models[0], settings.home))
     return with_lessons(facts) if is_here else facts
 
 
@@ -84,7 +82,7 @@ def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
 
 
 def as_they_are_now(facts: Facts) -> Facts:
-    """For a restart: other programs take memory, and people change the files of a local model."""
+    """Read again what may have changed before a restart: free memory, and the files of a local model."""
     settings = facts.settings
     facts = replace(facts, machine=shares.limited(find_machine(settings), facts.share))
     if any(_has_changed(model) for model in facts.models):
@@ -96,7 +94,7 @@ def as_they_are_now(facts: Facts) -> Facts:
 
 def _has_changed(model: Model) -> bool:
     origin = model.origin
-    if origin.repo or model.adapter:  # The Hub's files are verified, and an adapter is served as a copy.
+    if origin.snapshot or model.adapter:  # Downloads are verified, and an adapter is served as a copy.
         return False
     try:
         return identity_of(origin.folder, origin.files.values()) != origin.identity
@@ -113,16 +111,21 @@ def with_lessons(facts: Facts) -> Facts:
 
 
 def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
-    """If a quantisation replaced the model, only that is in the cache, so it stands in without the Hub."""
+    """Read the model. If its store is out of reach, a quantisation that once replaced it stands in.
+
+    The second value is then the name of the model that was asked for.
+    """
     try:
         return inspect_model(model, settings), None
     except StokerError as error:
         if error.cause != "hub-unreachable" or not published.may_replace(settings):
             raise
-        repo = str(parse_reference(model, None).repo)
-        if not (known := replacements.recall(settings.home, repo)):
+        asked = parse_reference(model)
+        known = replacements.recall(settings.home, asked.address)
+        if not known:
             raise
-        return inspect_model(known[0], settings.with_flags(offline=True)), repo
+        options = replace(ReadOptions.from_settings(settings), offline=True)
+        return read_model(parse_reference(known[0]), options), asked.name
 
 
 def prepared_copies(settings: Settings) -> frozenset[str]:
@@ -130,7 +133,9 @@ def prepared_copies(settings: Settings) -> frozenset[str]:
 
 
 def find_machine(settings: Settings) -> Machine:
-    return load_profile(settings.profile) if settings.profile else detect(settings.home, hub_cache())
+    if settings.profile:
+        return load_profile(settings.profile)
+    return detect(settings.home, DEFAULT_STORE.cache(settings.home).root)
 
 
 def find_installed(

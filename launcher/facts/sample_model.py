@@ -5,7 +5,8 @@ from pathlib import Path
 
 from launcher.config import Settings
 from launcher.facts.gather import find_installed, find_machine, load_backends
-from launcher.models.model import Model, Origin, Weights
+from launcher.models.model import Model, Weights
+from launcher.models.origin import Origin
 from launcher.models.shape import read_shape
 from launcher.planning.candidate import plan_with
 from launcher.planning.plan import Facts, Plan

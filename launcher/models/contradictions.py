@@ -6,7 +6,7 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.models.config import Config
 from launcher.models.model import Model
-from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.templates.rendering import LEFT_OUT, why_not_rendered
 from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
 
@@ -16,7 +16,7 @@ SPARE_TOKENS = 32  # Some of Code Llama's sizes lack the rows for 16 tokens that
 LIBRARY_DEFAULT_ENDS = {2, 50256}  # transformers writes one when it is given none; working models keep it.
 
 
-def require_consistent(model: Model, source: Source) -> None:
+def require_consistent(model: Model, source: ModelFiles) -> None:
     """The tokenizer is too large to fetch for a plan, so it is checked once it is on the disk."""
     name, stored, used = model.origin.name, model.weights.layers, model.shape.layers
     if stored > used > 0:
@@ -32,7 +32,7 @@ def require_consistent(model: Model, source: Source) -> None:
     require_matching_tokenizer(model, source)
 
 
-def require_matching_tokenizer(model: Model, source: Source) -> None:
+def require_matching_tokenizer(model: Model, source: ModelFiles) -> None:
     name = source.find("tokenizer.json") or source.find("vocab.json")
     if model.weights.format == "gguf" or not name or not source.is_on_disk(name):
         return
@@ -48,7 +48,7 @@ def require_matching_tokenizer(model: Model, source: Source) -> None:
         )
 
 
-def _tokenizer_contradictions(model: Model, source: Source, document: Any, name: str) -> Iterator[str]:
+def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, name: str) -> Iterator[str]:
     vocabulary = ids_by_token(document["model"]["vocab"] if name == "tokenizer.json" else document)
     if len(vocabulary) < FEWEST_TOKENS:
         return

@@ -1,14 +1,12 @@
 """The facts about a model that planning needs."""
 
-import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 from launcher.config import Task
+from launcher.models.origin import Origin as Origin
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
 from launcher.units import count, size
@@ -17,53 +15,6 @@ from launcher.workers.openai_api.tools import dialect_of
 
 GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
 FEWEST_USEFUL_PARAMETERS = 50_000_000
-
-
-@dataclass(frozen=True)
-class HubFile:
-    size: int
-    blob: str  # its name in the cache: the SHA-256 of a large file, and git's object id of a small one
-
-    @property
-    def has_hash(self) -> bool:
-        """In a cache without links, a file's hash is known only while the Hub answers."""
-        return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.blob))
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.blob) == 64
-
-    def new_hash(self) -> "hashlib._Hash":
-        """Given the file's bytes, it becomes `blob`."""
-        return (
-            hashlib.sha256()
-            if self.is_large
-            else hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False)
-        )
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where the model's files are, or will be once they are downloaded."""
-
-    reference: str  # as the user wrote it
-    name: str
-    folder: Path
-    files: Mapping[str, str]  # the name that engines look for, to the name in the folder
-    identity: str  # changes when any of those files does
-    repo: str | None = None
-    revision: str | None = None  # the branch or tag
-    commit: str | None = None
-    missing: tuple[str, ...] = ()
-    download_bytes: int = 0
-    with_byte_order_mark: tuple[str, ...] = ()
-    hub_files: Mapping[str, HubFile] = field(default_factory=dict)  # by the name in the folder
-    damaged: tuple[str, ...] = ()  # in the Hub cache, so the plan read the Hub's
-    unused_modelfile: tuple[str, ...] = ()  # its instructions, such as SYSTEM, for a model of Ollama's
-
-    @property
-    def unused_settings(self) -> Mapping[str, str]:
-        return {"Ollama's Modelfile": ", ".join(self.unused_modelfile)} if self.unused_modelfile else {}
 
 
 @dataclass(frozen=True)
@@ -204,13 +155,13 @@ class Adapter:
     base_weights: Weights  # as they are stored
     base_vocabulary: int
     base_files: tuple[str, ...]  # those that the adapter does not replace
-    merge: Merge | None  # None until the download, if the Hub sends no parts of files
+    merge: Merge | None  # None until the download, if the store sends no parts of files
 
     def to_json(self) -> dict[str, Any]:
         return {
             "method": self.method,
-            "base": self.base.repo or str(self.base.folder),
-            "base_revision": self.base.commit,
+            "base": self.base.location,
+            "base_revision": self.base.revision,
         }
 
 
@@ -303,7 +254,7 @@ class Model:
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.origin.name,
-            "revision": self.origin.commit,
+            "revision": self.origin.revision,
             "architecture": self.architecture,
             "parameters": self.weights.parameters,
             "weight_bytes": self.weights.stored_bytes,
@@ -312,7 +263,3 @@ class Model:
             "format": self.weights.format,
             "adapter": self.adapter and self.adapter.to_json(),
         }
-
-
-def owner_of(repo: str | None) -> str:
-    return (repo or "").partition("/")[0]

@@ -7,8 +7,8 @@ from typing import Any
 
 from launcher.config import Task
 from launcher.errors import StokerError
+from launcher.models.model_files import ModelFiles
 from launcher.models.pooling import Dense, Pooling
-from launcher.models.source import Source
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -41,7 +41,7 @@ VECTOR = "sentence_embedding"
 class Modules:
     """`files` grows as they are read: it names those in subfolders, which must be downloaded too."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelFiles) -> None:
         self._source = source
         self.files: dict[str, str] = {}
 

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from launcher.errors import StokerError
-from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.units import MIB
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
@@ -26,7 +26,7 @@ LARGEST_INDEX_TO_FETCH = MIB
 Format = Literal["safetensors", "pickle"]
 
 
-def weight_files(source: Source) -> tuple[Format, dict[str, str]]:
+def weight_files(source: ModelFiles) -> tuple[Format, dict[str, str]]:
     """The format, and the files: by the names that engines look for, to their real names."""
     if files := _of_format(source, "model.safetensors", (".safetensors",)):
         if len(files) == 1 and not source.find(SAFETENSORS_INDEX):
@@ -42,12 +42,12 @@ def weight_files(source: Source) -> tuple[Format, dict[str, str]]:
     raise StokerError("weights-missing", f"{source.name} has no weights that Stoker can read.", fix)
 
 
-def has_other_weights(source: Source) -> bool:
+def has_other_weights(source: ModelFiles) -> bool:
     """Besides GGUF files."""
     return bool(source.find("config.json") and _weight_names(source, WEIGHT_ENDINGS))
 
 
-def supporting_files(source: Source, weights: dict[str, str]) -> dict[str, str]:
+def supporting_files(source: ModelFiles, weights: dict[str, str]) -> dict[str, str]:
     names = [name for name in _top_level(source) if SUPPORTING.fullmatch(name.lower())]
     files = {
         name.lower() if STANDARD_NAME.fullmatch(name.lower()) else name: name
@@ -62,7 +62,7 @@ def supporting_files(source: Source, weights: dict[str, str]) -> dict[str, str]:
     return files
 
 
-def has_tokenizer(source: Source) -> bool:
+def has_tokenizer(source: ModelFiles) -> bool:
     names = [name for name in _top_level(source) if TOKENIZER.fullmatch(name.lower())]
     for name in filter(source.is_on_disk, names):
         source.start_of(name)
@@ -71,7 +71,7 @@ def has_tokenizer(source: Source) -> bool:
     return bool(names)
 
 
-def all_shards(source: Source, one: str) -> list[str]:
+def all_shards(source: ModelFiles, one: str) -> list[str]:
     """Every shard that a name such as model-00001-of-00003.safetensors implies."""
     if not (parts := SHARD.fullmatch(one)):
         return [one]
@@ -81,7 +81,7 @@ def all_shards(source: Source, one: str) -> list[str]:
     return [f"{parts['stem']}-{number:0{width}}-of-{parts['count']}{parts['ending']}" for number in numbers]
 
 
-def require(source: Source, names: list[str]) -> dict[str, str]:
+def require(source: ModelFiles, names: list[str]) -> dict[str, str]:
     found = {name: actual for name in names if (actual := source.find(name))}
     if missing := [name for name in names if name not in found]:
         more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -89,15 +89,15 @@ def require(source: Source, names: list[str]) -> dict[str, str]:
     return found
 
 
-def _top_level(source: Source) -> list[str]:
+def _top_level(source: ModelFiles) -> list[str]:
     return sorted(name for name in source.sizes if "/" not in name and not name.startswith("."))
 
 
-def _weight_names(source: Source, endings: tuple[str, ...]) -> list[str]:
+def _weight_names(source: ModelFiles, endings: tuple[str, ...]) -> list[str]:
     return [n for n in _top_level(source) if n.lower().endswith(endings) and not NOT_WEIGHTS.match(n.lower())]
 
 
-def _of_format(source: Source, standard: str, endings: tuple[str, ...]) -> dict[str, str]:
+def _of_format(source: ModelFiles, standard: str, endings: tuple[str, ...]) -> dict[str, str]:
     if source.find(standard):
         return require(source, [standard])
     names = _weight_names(source, endings)
@@ -109,7 +109,7 @@ def _of_format(source: Source, standard: str, endings: tuple[str, ...]) -> dict[
     return require(source, all_shards(source, shard) if shard else names)
 
 
-def _listed_in(source: Source, index: str) -> list[str]:
+def _listed_in(source: ModelFiles, index: str) -> list[str]:
     weight_map = source.read_json(index, HEADER_LIMIT, "weights-corrupt").get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) for name in names):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from launcher.backend import Change
 from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.models.model import owner_of
+from launcher.models.origin import owner_of
 from launcher.planning.commands import command_line
 from launcher.planning.fit.precision import WEIGHT_STEPS, Compromise
 from launcher.planning.lessons import best_plan
@@ -20,9 +20,9 @@ MEMORY_CAUSES = ("out-of-memory", "host-out-of-memory")
 
 
 def could_help(facts: Facts) -> bool:
-    """Whether to ask the Hub: the plan would download the model to quantise it, or refuse for memory."""
+    """Whether to search for copies: the plan would download the model to quantise it, or lacks memory."""
     origin = facts.models[0].origin
-    if not origin.repo or facts.settings.offline or facts.models[0].adapter:
+    if not origin.snapshot or facts.settings.offline or facts.models[0].adapter:
         return False
     try:
         return bool(best_plan(facts).setup.quantize and origin.download_bytes)
@@ -59,7 +59,7 @@ def offers(facts: Facts) -> list[tuple[Plan, str]]:
     # Trust in the model's code does not pass to somebody else's copy.
     settings = facts.settings.without_flags("revision", "quantize", "dtype", "trust_remote_code")
     plans = sorted(_plans(replace(facts, settings=settings)), key=_loss)
-    return [(plan, command_line(str(plan.model.origin.repo), settings)) for plan in plans]
+    return [(plan, command_line(plan.model.origin.location, settings)) for plan in plans]
 
 
 def as_replacement(plan: Plan, asked: str) -> Plan:
@@ -67,7 +67,7 @@ def as_replacement(plan: Plan, asked: str) -> Plan:
     why = f"its owner's {plan.quantization} copy, so that nothing is quantised here; --strict forbids this"
     job = replace(plan.job, settings=plan.job.settings.with_flags(name=plan.job.settings.name or asked))
     return replace(
-        plan, job=job, changes=(Change("model", asked, plan.model.origin.repo, why), *plan.changes)
+        plan, job=job, changes=(Change("model", asked, plan.model.origin.location, why), *plan.changes)
     )
 
 
@@ -75,7 +75,7 @@ def _owners_plan(facts: Facts, most_compromise: float) -> Plan | None:
     origin = facts.models[0].origin
     if not may_replace(facts.settings) or not origin.download_bytes:
         return None
-    own = [models for models in facts.published if owner_of(models[0].origin.repo) == owner_of(origin.repo)]
+    own = [models for models in facts.published if owner_of(models[0].origin.name) == owner_of(origin.name)]
     plans = _plans(replace(facts, published=tuple(own)))
     good = [plan for plan in plans if plan.compromise <= most_compromise and plan.bits >= FEWEST_GOOD_BITS]
     best = min(good, key=lambda plan: (bool(plan.model.origin.download_bytes), _loss(plan)), default=None)

@@ -1,4 +1,4 @@
-"""What Stoker keeps under STOKER_HOME and has left unfinished in the Hub cache, and removing that."""
+"""Lists and removes what Stoker keeps under STOKER_HOME, and its unfinished downloads in every store."""
 
 import shutil
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from launcher.backend.installs import RECORD
 from launcher.files import folder_size
 from launcher.planning import past_starts
 from launcher.provisioning.publishing import MANIFEST, remove_abandoned_drafts
-from launcher.stores.huggingface.hub_cache import PARTIAL, hub_cache
+from launcher.stores.table import remote_stores
 from launcher.workspace import exclusive_use
 
 KINDS = {
@@ -24,37 +24,45 @@ UNFINISHED = "partial"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     kind: str
+    name: str
     path: Path
     bytes: int
     in_use: bool
 
-    @property
-    def name(self) -> str:
-        return self.path.parent.name.removeprefix("models--") if self.kind == UNFINISHED else self.path.name
+
+def list_entries(home: Path) -> Iterator[CacheEntry]:
+    for kind, name, folder in _folders(home):
+        if not folder.is_dir():
+            continue
+        with suppress(FileNotFoundError):
+            with exclusive_use(folder) as unused:
+                pass
+            yield CacheEntry(kind, name, folder, folder_size(folder), not unused)
 
 
-def list_entries(home: Path) -> Iterator[Entry]:
-    places = [(kind, home.glob(pattern)) for pattern, kind in KINDS.items()]
-    for kind, folders in [*places, (UNFINISHED, hub_cache().glob(f"models--*/{PARTIAL}"))]:
-        for folder in filter(Path.is_dir, sorted(folders)):
-            with suppress(FileNotFoundError):
-                with exclusive_use(folder) as unused:
-                    pass
-                yield Entry(kind, folder, folder_size(folder), not unused)
+def _folders(home: Path) -> Iterator[tuple[str, str, Path]]:
+    for pattern, kind in KINDS.items():
+        for folder in sorted(home.glob(pattern)):
+            yield kind, folder.name, folder
+    for store in remote_stores():
+        cache = store.cache(home)
+        for name in cache.model_names():
+            yield UNFINISHED, name.replace("/", "--"), cache.unfinished_folder(name)
 
 
 def remove_packages(home: Path) -> None:
     with suppress(FileNotFoundError):
-        remove(Entry("downloads", home / "packages", 0, False))
+        remove(home / "packages")
 
 
-def remove(entry: Entry) -> bool:
-    with exclusive_use(entry.path) as unused:
+def remove(folder: Path) -> bool:
+    """Remove a folder, unless it is in use. Returns whether it was removed."""
+    with exclusive_use(folder) as unused:
         if unused:
             for record in (RECORD, MANIFEST):  # First, so that a half-removed folder is never used.
-                (entry.path / record).unlink(missing_ok=True)
-            shutil.rmtree(entry.path)
-            remove_abandoned_drafts(entry.path.parent)
+                (folder / record).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+            remove_abandoned_drafts(folder.parent)
     return unused

@@ -1,37 +1,43 @@
-"""How long a running download will still take. Nothing but watching it can tell."""
+"""Estimates how long a running download will still take, by watching it."""
 
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
 
-from launcher.models.model import Origin
-from launcher.provisioning.checksums import Poll, keep_going
-from launcher.provisioning.download import has_arrived
-from launcher.stores.huggingface.hub_cache import received_parts
+from launcher.models.origin import Origin
+from launcher.stores.table import store_of
+from launcher.workspace import Workspace
 
 WATCH_SECONDS = 3
 
 
-def seconds_left(origins: Collection[Origin], fetching: Future[None], poll: Poll = keep_going) -> float:
-    """At the speed of the next few seconds in which bytes arrive. 0 if it ends before that."""
-    before, since = _bytes_left(origins), None
+def download_seconds_left(origins: Collection[Origin], fetching: Future[None], workspace: Workspace) -> float:
+    """The time left, at the speed of the next few seconds in which bytes arrive. 0 if it ends before that."""
+    before = _bytes_left(origins, workspace.settings.home)
+    since = None
     while not wait([fetching], 0.25).done:
-        poll()
-        left, now = _bytes_left(origins), time.monotonic()
-        if since is None:  # Connecting, or a pause that the Hub asks for, says nothing about the line.
-            before, since = left, now if left < before else None
+        workspace.raise_if_cancelled()
+        left = _bytes_left(origins, workspace.settings.home)
+        now = time.monotonic()
+        if since is None:  # Connecting, or a pause that the store asks for, says nothing about the line.
+            if left < before:
+                since = now
+            before = left
         elif now - since >= WATCH_SECONDS and left < before:
             return left * (now - since) / (before - left)
     return 0
 
 
-def _bytes_left(origins: Collection[Origin]) -> int:
+def seconds_left(origins: Collection[Origin], fetching: Future[None], poll: Any) -> float:
+    return download_seconds_left(origins, fetching, poll.__self__)
+
+
+def _bytes_left(origins: Collection[Origin], home: Path) -> int:
     left = 0
     for origin in origins:
-        repo = str(origin.repo)
-        for name in origin.missing:
-            file = origin.hub_files[name]
-            received = sum(received_parts(repo, file.blob))
-            if not has_arrived(origin, name):
-                left += file.size - received
+        if origin.snapshot:
+            cache = store_of(origin.snapshot).cache(home)
+            left += sum(cache.bytes_left(origin.snapshot, name) for name in origin.missing)
     return left

@@ -12,14 +12,15 @@ from launcher.backend import Change, Environment, Needs
 from launcher.errors import StokerError, changed_output, during, usage_error
 from launcher.files import decode, digest
 from launcher.flags import options
-from launcher.models.model import Model, Origin
+from launcher.models.model import Model
+from launcher.models.origin import Origin
 from launcher.models.selection import SAFETENSORS_INDEX
 from launcher.planning.plan import Plan
 from launcher.planning.recipes.config_edits import Edit, apply_edits
 from launcher.planning.recipes.pickle_converter import conversion_needs
 from launcher.process.kept import worker_command
 from launcher.process.task import run_task
-from launcher.provisioning import publishing as store
+from launcher.provisioning import publishing
 from launcher.provisioning.float16_range import check_float16_range
 from launcher.provisioning.merge import ON_THE_CPU, merge_adapter
 from launcher.units import MIB
@@ -40,16 +41,16 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
     if not plan.recipe.needs_copy:
         _require_present(plan.model.origin)
         return Prepared(folder)
-    if not (manifest := store.read_manifest(folder)):
+    if not (manifest := publishing.read_manifest(folder)):
         for origin in plan.model.origins:
             _require_present(origin)
         with workspace.lock(workspace.folder("locks") / folder.name, f"preparing {plan.model.origin.name}"):
-            if not (manifest := store.read_manifest(folder)):
-                if (folder / store.MANIFEST).exists():
+            if not (manifest := publishing.read_manifest(folder)):
+                if (folder / publishing.MANIFEST).exists():
                     workspace.reporter.warn(f"The prepared copy {folder} is not whole. Making it again.")
                 fill = partial(_fill, plan, workspace, provide)
-                manifest = store.publish(folder, fill, workspace.raise_if_cancelled)
-    store.remove_abandoned_drafts(folder.parent)
+                manifest = publishing.publish(folder, fill, workspace.raise_if_cancelled)
+    publishing.remove_abandoned_drafts(folder.parent)
     return Prepared(
         folder, tuple(Change(c["what"], c["from"], c["to"], c["why"]) for c in manifest["found_changes"])
     )
@@ -59,7 +60,9 @@ def _require_present(origin: Origin) -> None:
     """A restart may come weeks after the model was read."""
     if gone := [name for name in origin.files.values() if not (origin.folder / name).exists()]:
         what = origin.folder / gone[0] if origin.folder.exists() else origin.folder
-        fix = "Run the command again, to download it." if origin.repo else "Put it back, or mount it again."
+        fix = (
+            "Run the command again, to download it." if origin.snapshot else "Put it back, or mount it again."
+        )
         raise StokerError("model-not-found", f"The model has gone: {what} is no longer there.", fix)
 
 
@@ -67,7 +70,7 @@ def check_destination(out: Path, source: Path) -> None:
     if out.resolve().is_relative_to(source.resolve()):
         message = f"{out} is inside the model's own folder, which is never written to."
         raise usage_error(message, "Give --out another folder.")
-    store.require_ours(out)
+    publishing.require_ours(out)
 
 
 @during("prepare")
@@ -77,7 +80,7 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
         fix = "Leave it out here, and give it when you serve the copy."
         raise usage_error("--out copies a GGUF file as it is, so it cannot hold --chat-template.", fix)
     if plan.recipe.needs_copy:
-        files = store.files_in(prepared.path)
+        files = publishing.files_in(prepared.path)
     else:
         files = {name: prepared.path / actual for name, actual in plan.model.origin.files.items()}
     if plan.model.weights.format == "gguf":  # Its subfolders only sort a collection's types.
@@ -96,19 +99,19 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
                     while chunk := original.read(MIB):
                         workspace.raise_if_cancelled()
                         stage.done += written.write(chunk)
-        now = store.stamps(out)
+        now = publishing.stamps(out)
         if changed := [name for name in now if now[name] != checked.get(name)]:  # during the copy
             raise changed_output(out, changed)
         return described
 
     out = out.resolve()
     with workspace.lock(workspace.folder("locks") / f"out-{digest(out)}", f"writing {out}"):
-        checked = store.stamps(out)
+        checked = publishing.stamps(out)
         if checked:
             with workspace.reporter.stage("verify", f"Checking what {out} holds"):
-                store.require_unchanged(out, workspace.raise_if_cancelled)
-        if (store.read_manifest(out) or {}).get("key") != described["key"]:
-            store.publish(out, copy, workspace.raise_if_cancelled)
+                publishing.require_unchanged(out, workspace.raise_if_cancelled)
+        if (publishing.read_manifest(out) or {}).get("key") != described["key"]:
+            publishing.publish(out, copy, workspace.raise_if_cancelled)
     return replace(prepared, path=out)
 
 
@@ -117,7 +120,7 @@ def _describe(plan: Plan, found: tuple[Change, ...]) -> dict[str, Any]:
     return {
         "key": digest(origin.identity, plan.model_folder.name),
         "model": origin.name,
-        "revision": origin.commit,
+        "revision": origin.revision,
         **({"adapter": plan.model.adapter.to_json()} if plan.model.adapter else {}),
         "changes": [change.to_json() for change in (*plan.recipe.changes, *found)],
         "found_changes": [change.to_json() for change in found],

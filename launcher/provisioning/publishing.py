@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.errors import StokerError, changed_output, some_of
 from launcher.files import read_record, write_json
+from launcher.models.origin import Origin
 from launcher.process.probe import in_background
 from launcher.provisioning.checksums import Crc32, Poll, hash_files, keep_going
 from launcher.workspace import exclusive_use, in_use
@@ -20,7 +21,7 @@ DRAFT = ".stoker-draft"
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None unless every file is there in full. A link breaks when the Hub cache is cleared."""
+    """None unless every file is there in full. A link breaks when a store's cache is cleared."""
     manifest = read_record(folder / MANIFEST, FORMAT)
     try:
         is_whole = manifest and all(
@@ -64,12 +65,14 @@ def discard(folder: Path) -> None:
     (folder / MANIFEST).unlink(missing_ok=True)
 
 
-def copies_of(model: str, commit: str | None, home: Path) -> Iterator[Path]:
+def copies_of(origin: Origin, home: Path) -> Iterator[Path]:
+    """The prepared copies that were made from a download, as the model or as an adapter's base."""
     for path in home.glob(f"prepared/*/{MANIFEST}"):
         manifest = read_record(path, FORMAT) or {}
         adapter = manifest.get("adapter") or {}
-        base = adapter.get("base"), adapter.get("base_revision")
-        if (model, commit) in ((manifest.get("model"), manifest.get("revision")), base):
+        is_model = (manifest.get("model"), manifest.get("revision")) == (origin.name, origin.revision)
+        is_base = (adapter.get("base"), adapter.get("base_revision")) == (origin.location, origin.revision)
+        if is_model or is_base:
             yield path.parent
 
 

@@ -1,38 +1,45 @@
 """Finds damage in the files that Stoker fetched or made, and has them made again."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.backend import Environment, Needs
 from launcher.backend.installs import find_damage
 from launcher.errors import StokerError, during
-from launcher.models.model import Origin
-from launcher.provisioning import cleanup as cache
-from launcher.provisioning import publishing as store
-from launcher.provisioning import verified
+from launcher.models.origin import Origin
+from launcher.provisioning import cleanup, publishing, verified
 from launcher.provisioning.download import download
-from launcher.stores.huggingface.hub_cache import is_hub_offline
+from launcher.stores.table import store_of
 from launcher.workspace import Workspace
 
 
 @during("download")
-def repair_download(origin: Origin, names: Iterable[str], workspace: Workspace) -> bool:
-    """Hashes these files, and fetches the damaged ones again. False if there were none."""
-    settings = workspace.settings
-    if not (damaged := verified.find_damaged(origin, names, workspace)):
+def verify_download(origin: Origin, workspace: Workspace, every_file: bool = False) -> bool:
+    """Hash a download's files, and fetch the damaged ones again. False if there were none."""
+    snapshot = origin.snapshot
+    if not snapshot:
         return False
-    message = f"{', '.join(damaged)} of {origin.name} in the Hub cache does not match the Hub's hash."
-    if settings.offline or is_hub_offline():
-        fix = "Run this once without --offline and HF_HUB_OFFLINE, to fetch it again."
+    damaged = verified.find_damaged(origin, snapshot, workspace, every_file)
+    if not damaged:
+        return False
+    settings = workspace.settings
+    store = store_of(snapshot)
+    what = f"{', '.join(damaged)} of {origin.name}"
+    message = f"{what} in {store.title} cache does not match {store.title}'s hash."
+    if settings.offline or store.is_offline():
+        fix = f"Run this once without {store.offline_switches}, to fetch it again."
         raise StokerError("weights-corrupt", message, fix)
     workspace.reporter.warn(f"{message} Fetching it again.")
-    for copy in list(store.copies_of(origin.name, origin.commit, settings.home)):
-        store.discard(copy)
+    for copy in list(publishing.copies_of(origin, settings.home)):
+        publishing.discard(copy)
     for name in damaged:
-        if not origin.hub_files[name].is_large:  # It may be an edit.
-            kept = workspace.folder("replaced", origin.folder.parents[1].name) / name
+        if not snapshot.files[name].is_large:  # It may be an edit.
+            kept = (
+                workspace.folder("replaced", store.cache(settings.home).model_folder(snapshot.name).name)
+                / name
+            )
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.write_bytes((origin.folder / name).read_bytes())
             workspace.reporter.warn(f"The changed {name} is kept as {kept}.")
@@ -40,30 +47,21 @@ def repair_download(origin: Origin, names: Iterable[str], workspace: Workspace) 
     return True
 
 
-@during("download")
-def verify_download(origin: Origin, workspace: Workspace, every_file: bool = False) -> bool:
-    if every_file:
-        return repair_download(origin, origin.hub_files, workspace)
-    return repair_download(
-        origin, {*verified.unverified(origin, workspace.settings.home), *origin.damaged}, workspace
-    )
-
-
 @during("prepare")
 def discard_damaged_copy(folder: Path, workspace: Workspace, only_if_written: bool = False) -> bool:
     """The next `prepare` makes it again."""
-    if not (manifest := store.read_manifest(folder)):
+    if not (manifest := publishing.read_manifest(folder)):
         return False
     if only_if_written and "crc32" not in manifest:
         return False
-    if not (files := store.written_since(folder) if only_if_written else store.own_files(folder)):
+    if not (files := publishing.written_since(folder) if only_if_written else publishing.own_files(folder)):
         return False
     with workspace.reporter.stage("verify", "Checking the prepared copy"):
-        damaged = store.find_damaged(folder, files, workspace.raise_if_cancelled)
+        damaged = publishing.find_damaged(folder, files, workspace.raise_if_cancelled)
     if damaged:
         state = "is damaged" if "crc32" in manifest else "may be damaged"
         workspace.reporter.warn(f"{folder / damaged[0]}, of the prepared copy, {state}. Making it again.")
-        store.discard(folder)
+        publishing.discard(folder)
     return bool(damaged)
 
 
@@ -82,7 +80,7 @@ def repair_install(environment: Environment, needs: Needs, workspace: Workspace)
         new = needs.install(workspace)
         if new.folder and find_damage(new.folder):
             # Its files are hard links, so the cache shared the change.
-            cache.remove_packages(settings.home)
+            cleanup.remove_packages(settings.home)
             shutil.rmtree(new.folder)
             new = needs.install(workspace)
     return new

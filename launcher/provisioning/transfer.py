@@ -1,29 +1,25 @@
-"""The child process that fetches files from the Hub. It may be killed at any moment, and goes on from there.
+"""The child process that downloads files. It may be killed at any moment, and then resumes.
 
-The Hub's own client neither resumes a file nor checks its hash. Arguments: the repository, the commit, the
-seconds of failures to sit out, and then each file's name, size and blob.
+The stores' own libraries are not used for this: the Hub's neither resumes a file nor checks its hash.
 """
 
+import json
 import os
+import pkgutil
 import sys
 import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from launcher.errors import StokerError, during
-from launcher.models.model import HubFile
+from launcher.models.origin import RemoteFile, Snapshot
+from launcher.process.kept import python_module
 from launcher.provisioning.checksums import hash_files
-from launcher.stores.huggingface.hub_cache import (
-    PART_BYTES,
-    PART_PROGRESS,
-    blob_file,
-    discard_parts,
-    progress_file,
-    received_parts,
-)
-from launcher.stores.huggingface.hub_requests import ANY_NETWORK_ERROR, Backoff, hub_errors, request_file
+from launcher.stores.download_cache import PART_BYTES, PART_PROGRESS, DownloadCache
+from launcher.stores.remote_store import RemoteStore
+from launcher.stores.store_client import Backoff, RangeReply, StoreClient, StoreUnavailable
 from launcher.workers.messages import send
 
 CONNECTIONS = 8
@@ -31,22 +27,22 @@ ATTEMPTS = 3  # for a file that arrives with the wrong hash
 LONGEST_ASKED_PAUSE = 900
 
 
-@dataclass(frozen=True)
-class Repository:
-    name: str
-    commit: str
-    patience: float
-
-
 class Transfer:
-    """One file, in parts that several connections fetch at once."""
+    """The download of one file, in parts that several connections fetch at once."""
 
-    def __init__(self, repo: Repository, name: str, file: HubFile) -> None:
-        self._repo, self._name, self._file = repo, name, file
-        self._progress_path = progress_file(repo.name, file.blob)
-        self._path = self._progress_path.with_name(file.blob)
-        self._parts = [range(at, min(at + PART_BYTES, file.size)) for at in range(0, file.size, PART_BYTES)]
-        self._received = received_parts(repo.name, file.blob)
+    def __init__(
+        self, client: StoreClient, cache: DownloadCache, snapshot: Snapshot, name: str, patience: float
+    ) -> None:
+        self._client = client
+        self._snapshot = snapshot
+        self._name = name
+        self._patience = patience
+        self._file = snapshot.files[name]
+        self._partial = cache.partial(snapshot, name)
+        self._destination = cache.content(snapshot, name)
+        every_byte = range(self._file.size)
+        self._parts = [every_byte[start : start + PART_BYTES] for start in every_byte[::PART_BYTES]]
+        self._received = self._partial.received_parts()
         self._whole_file = threading.Lock()
 
     @property
@@ -54,61 +50,66 @@ class Transfer:
         return sum(self._received)
 
     def complete(self, connections: ThreadPoolExecutor) -> None:
+        path = self._partial.path
         for attempt in range(ATTEMPTS):
             if attempt:
                 send(warning=f"{self._name} arrived damaged. Fetching it again.")
-            if attempt or len(self._received) != len(self._parts) or not self._path.exists():
-                self._begin()
+            if attempt or len(self._received) != len(self._parts) or not path.exists():
+                self._start_over()
             list(connections.map(self._fetch_part, range(len(self._parts))))
-            if self._matches():
-                with open(self._path, "rb") as file:
+            if self._has_its_checksum():
+                with open(path, "rb") as file:
                     os.fsync(file.fileno())
-                self._path.replace(blob_file(self._repo.name, self._file.blob))
-                return self._progress_path.unlink()
-        discard_parts(self._repo.name, self._file.blob)
-        message = f"{self._name} of {self._repo.name} arrived {ATTEMPTS} times, never with the Hub's hash."
+                path.replace(self._destination)
+                return self._partial.discard()
+        self._partial.discard()
+        what = f"{self._name} of {self._snapshot.name}"
+        message = f"{what} arrived {ATTEMPTS} times, never with {self._client.title}'s hash."
         raise StokerError("download-corrupt", message)
 
-    def _begin(self) -> None:
+    def _start_over(self) -> None:
         self._received = [0] * len(self._parts)
-        self._progress_path.write_bytes(PART_PROGRESS.pack(0) * len(self._parts))
-        self._path.write_bytes(b"")
+        self._partial.progress_path.write_bytes(PART_PROGRESS.pack(0) * len(self._parts))
+        self._partial.path.write_bytes(b"")
 
-    def _matches(self) -> bool:
-        blob = self._file.blob
-        return not self._file.has_hash or hash_files({self._path: self._file.new_hash()})[self._path] == blob
+    def _has_its_checksum(self) -> bool:
+        if not self._file.algorithm:
+            return True
+        path = self._partial.path
+        return hash_files({path: self._file.new_hash()})[path] == self._file.checksum
 
     def _rest(self, number: int) -> range:
+        """The bytes of a part that have not arrived."""
         return self._parts[number][self._received[number] :]
 
     def _fetch_part(self, number: int) -> None:
-        backoff = Backoff(self._repo.patience, LONGEST_ASKED_PAUSE, ANY_NETWORK_ERROR, _pause)
-        with hub_errors(self._repo.name, self._repo.commit):
-            while rest := self._rest(number):
-                try:
-                    self._request(number, rest)
-                except Exception as error:
-                    if self._rest(number) != rest:
-                        backoff.reset()
-                    backoff.after(error)
+        backoff = Backoff(_pause, ("always", "in a download"), self._patience, LONGEST_ASKED_PAUSE)
+        while rest := self._rest(number):
+            try:
+                self._request(number, rest)
+            except StoreUnavailable as error:
+                if self._rest(number) != rest:
+                    backoff.reset()
+                backoff.after(error)
 
     def _request(self, number: int, rest: range) -> None:
-        part = rest if len(rest) < self._file.size else None
-        with request_file(self._repo.name, self._repo.commit, self._name, part) as reply:
-            if reply.status_code == 206:
+        span = rest if len(rest) < self._file.size else None
+        with self._client.read_range(self._snapshot, self._name, span) as reply:
+            if not reply.is_whole_file:
                 self._write(reply, rest)
             else:
                 with self._whole_file:  # It brings every part, so one connection is enough.
                     if self._rest(number):
                         self._write(reply, range(self._file.size))
         if self._rest(number):
-            raise ConnectionError("it sent less than the size that it lists")
+            raise StoreUnavailable(self._client, "it sent less than the size that it lists", "in a download")
 
-    def _write(self, reply: Any, span: range) -> None:
-        """The bytes first, then their count: after a kill, the count is never ahead."""
-        with open(self._path, "r+b") as file, open(self._progress_path, "r+b", buffering=0) as progress:
+    def _write(self, reply: RangeReply, span: range) -> None:
+        """Write the bytes first, and then their count, so that after a kill the count is never ahead."""
+        partial = self._partial
+        with open(partial.path, "r+b") as file, open(partial.progress_path, "r+b", buffering=0) as progress:
             start = file.seek(span.start)
-            for chunk in reply.iter_bytes():
+            for chunk in reply.chunks:
                 if start == span.stop:
                     break
                 end = start + file.write(chunk[: span.stop - start])
@@ -122,7 +123,7 @@ class Transfer:
 
 
 def _pause(why: str, seconds: float) -> None:
-    """Each message tells the launcher that this is a wait, not a stall."""
+    """Sleep, and keep sending messages, which tell the launcher that this is a wait and not a stall."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         send(detail=f"again in {left:.0f} s: {why}")
@@ -132,7 +133,8 @@ def _pause(why: str, seconds: float) -> None:
 
 @during("download")
 def _fetch_all(transfers: list[Transfer]) -> None:
-    files, connections = ThreadPoolExecutor(CONNECTIONS), ThreadPoolExecutor(CONNECTIONS)
+    files = ThreadPoolExecutor(CONNECTIONS)
+    connections = ThreadPoolExecutor(CONNECTIONS)
     reported = sum(transfer.received_bytes for transfer in transfers)
     running = {files.submit(transfer.complete, connections) for transfer in transfers}
     while running:
@@ -144,11 +146,23 @@ def _fetch_all(transfers: list[Transfer]) -> None:
             reported = received
 
 
-def main(name: str, commit: str, patience: str, *files: str) -> None:
-    repo = Repository(name, commit, float(patience))
-    listed = zip(files[::3], map(int, files[1::3]), files[2::3], strict=True)
+def transfer_command(store: RemoteStore, snapshot: Snapshot, home: Path, patience: float) -> list[str]:
+    """The command that downloads all the snapshot's files. It retries failures for `patience` seconds."""
+    store_class = f"{type(store).__module__}:{type(store).__name__}"
+    head = json.dumps(asdict(replace(snapshot, files={})))
+    # An argument for each file, because the length of one argument is limited.
+    files = [json.dumps([name, asdict(file)]) for name, file in snapshot.files.items()]
+    return [*python_module(__name__), store_class, str(home), str(patience), head, *files]
+
+
+def main(store_class: str, home: str, patience: str, head: str, *listed: str) -> None:
+    store: RemoteStore = pkgutil.resolve_name(store_class)()
+    files = {name: RemoteFile(**fields) for name, fields in map(json.loads, listed)}
+    snapshot = replace(Snapshot(**json.loads(head)), files=files)
+    cache = store.cache(Path(home))
     try:
-        _fetch_all([Transfer(repo, file, HubFile(size, blob)) for file, size, blob in listed])
+        client = store.connect()
+        _fetch_all([Transfer(client, cache, snapshot, name, float(patience)) for name in files])
     except StokerError as failure:
         send(error=failure.to_json()["error"] | {"phase": "download"})
         os._exit(1)  # Without waiting for the other files.

@@ -8,7 +8,7 @@ from typing import TypeVar
 from launcher.errors import StokerError
 from launcher.planning.plan import Plan
 from launcher.process.watched_files import WatchedFiles
-from launcher.provisioning import publishing as store
+from launcher.provisioning import publishing
 from launcher.workspace import Workspace
 
 CAUSE = "weights-changed"
@@ -80,6 +80,6 @@ def _weight_files(plan: Plan) -> list[Path]:
         return [origin.folder / actual for name, actual in origin.files.items() if name in names]
     return [
         path
-        for name, path in store.files_in(plan.model_folder).items()
+        for name, path in publishing.files_in(plan.model_folder).items()
         if name in names or not (name in originals or name.endswith((".json", ".jinja")))
     ]

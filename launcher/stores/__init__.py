@@ -1,1 +1,1 @@
-"""Where models come from."""
+"""Where models come from. `table.py` lists the stores, and `model_store.py` says what each must do."""

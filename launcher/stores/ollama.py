@@ -3,18 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.errors import StokerError, suggest
-from launcher.models.model import Origin
-from launcher.models.source import Source
+from launcher.models.model_files import ModelFiles
+from launcher.models.origin import Origin
+from launcher.stores.model_store import ModelStore, Reference, T
 from launcher.units import MIB
 
-SCHEME = "ollama://"
 # The user's own, then those of the service that its installer, Arch's package and the snap set up.
-STORES = (
+FOLDERS = (
     "~/.ollama/models",
     "/usr/share/ollama/.ollama/models",
     "/var/lib/ollama",
@@ -33,7 +33,25 @@ class StoredModel:
     layers: Mapping[str, str]  # the first file of each type: model, projector, template and so on
 
 
-class OllamaSource(Source):
+class OllamaStore(ModelStore):
+    name = "ollama"
+    scheme = "ollama://"
+    variable_prefixes = ("OLLAMA_",)
+
+    def resolve(self, text: str, revision: str | None) -> Reference | None:
+        if not text.lower().startswith(self.scheme):
+            return None
+        stored = _find_model(text[len(self.scheme) :])
+        return Reference(self, text, stored.name, variant=stored.layers["model"])
+
+    def read(self, reference: Reference, reader: Callable[[ModelFiles], T], home: Path, offline: bool) -> T:
+        return reader(OllamaFiles(reference.text, _find_model(reference.name)))
+
+    def list_models(self, home: Path) -> list[Reference]:
+        return [Reference(self, self.scheme + name, name) for name in _list_manifests()]
+
+
+class OllamaFiles(ModelFiles):
     def __init__(self, reference: str, stored: StoredModel) -> None:
         self._stored = stored
         names = filter(None, map(stored.layers.get, ("model", "projector")))
@@ -53,12 +71,14 @@ class OllamaSource(Source):
         return _damaged(self.name, what, cause)
 
     def origin(self, files: Mapping[str, str]) -> Origin:
-        unused = tuple(word for layer, word in MODELFILE_WORDS.items() if layer in self._stored.layers)
-        return replace(super().origin(files), unused_modelfile=unused)
+        unused = ", ".join(word for layer, word in MODELFILE_WORDS.items() if layer in self._stored.layers)
+        return replace(
+            super().origin(files), unused_settings={"Ollama's Modelfile": unused} if unused else {}
+        )
 
 
-def list_manifests() -> dict[str, Path]:
-    """By the model's name."""
+def _list_manifests() -> dict[str, Path]:
+    """The path of each model's manifest, by the model's name."""
     found: dict[str, Path] = {}
     for store in _stores():
         for path in sorted(store.glob("manifests/*/*/*/[!.]*")):
@@ -67,8 +87,9 @@ def list_manifests() -> dict[str, Path]:
     return found
 
 
-def find_model(asked: str) -> StoredModel:
-    manifests, short = list_manifests(), DEFAULT_PLACE.sub("", asked.strip())
+def _find_model(asked: str) -> StoredModel:
+    manifests = _list_manifests()
+    short = DEFAULT_PLACE.sub("", asked.strip())
     wanted = short if ":" in short.rpartition("/")[2] else f"{short}:latest"
     for name, path in manifests.items():
         if name.lower() == wanted.lower():
@@ -86,7 +107,7 @@ def find_model(asked: str) -> StoredModel:
 
 def _stores() -> list[Path]:
     named = os.environ.get("OLLAMA_MODELS", "").strip(" \"'")  # as Ollama reads it
-    stores = [Path(os.path.abspath(os.path.expanduser(store))) for store in ([named] if named else STORES)]
+    stores = [Path(os.path.abspath(os.path.expanduser(store))) for store in ([named] if named else FOLDERS)]
     return [store for store in stores if os.path.isdir(store / "manifests")] or stores[:1]
 
 
@@ -106,9 +127,8 @@ def _read_manifest(name: str, path: Path) -> StoredModel:
         raise StokerError("weights-missing", message, "Serve this model from the Hub.")
     if "adapter" in layers:
         message = f"{name} is a model with an ADAPTER, which Stoker does not apply."
-        raise StokerError(
-            "weights-missing", message, "Merge the adapter into its base, and serve the result."
-        )
+        fix = "Merge the adapter into its base, and serve the result."
+        raise StokerError("weights-missing", message, fix)
     return StoredModel(name, path.parents[4] / "blobs", layers)
 
 

@@ -9,7 +9,7 @@ from support.models import SEVEN_B, write_gguf, write_model, write_safetensors
 
 from launcher.config import load_settings
 from launcher.errors import StokerError
-from launcher.facts.inspect import inspect_model
+from launcher.facts.read_model import inspect_model
 from launcher.units import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("home")

@@ -10,9 +10,9 @@ from support.models import TINY, write_model, write_safetensors
 
 from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.facts.inspect import inspect_model
+from launcher.facts.read_model import inspect_model
 from launcher.models.shape import read_shape, text_config
-from launcher.stores.reference import parse_reference
+from launcher.stores.table import parse_reference
 
 BASE = {"num_hidden_layers": 8, "hidden_size": 512, "num_attention_heads": 8}
 PER_HEAD = 2 * 64 * 2  # a key and a value of 64 numbers, at 16 bits
@@ -177,7 +177,7 @@ def test_a_pickle_is_read_without_being_run(tmp_path):
 )
 def test_hub_references(text, expected):
     reference = parse_reference(text)
-    assert (reference.repo, reference.revision, reference.variant) == expected
+    assert (reference.name, reference.revision, reference.variant) == expected
 
 
 def test_a_misspelt_folder_suggests_its_neighbour(tmp_path):

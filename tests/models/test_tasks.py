@@ -8,7 +8,7 @@ from support.models import BERT, write_embedder, write_model, write_reranker, wr
 
 from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.facts.inspect import inspect_model
+from launcher.facts.read_model import inspect_model
 from launcher.models.pooling import Dense, Pooling
 
 POOLING, INPUT, SETTINGS = (

@@ -10,7 +10,7 @@ from support.models import fingerprint, write_gguf, write_model
 from launcher.config import load_settings
 from launcher.errors import StokerError
 from launcher.facts.gather import gather_facts
-from launcher.facts.inspect import inspect_model
+from launcher.facts.read_model import inspect_model
 from launcher.planning.planner import make_plan
 
 TEMPLATE = "{{ messages }}\n{# <tool_call> 中文 #}{{ '<think>' if enable_thinking else '</think>' }}"

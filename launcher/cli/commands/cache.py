@@ -25,13 +25,12 @@ def cache(
     for name in set(names or ()) - known:
         raise usage_error(f"The cache has nothing called {name}.", suggest(name, known))
     entries = [entry for entry in entries if not names or entry.kind in names or entry.name in names]
-    removed = [entry for entry in entries if clean and remove(entry)]
-    rows = [
-        (e.kind, e.name, size(e.bytes), "removed" if e in removed else "in use" if e.in_use else "")
-        for e in entries
-    ]
-    listed = [{**asdict(e), "name": e.name, "path": str(e.path), "removed": e in removed} for e in entries]
-    session.answer(
-        {"entries": listed},
-        lambda: show_table(rows) if rows else show(f"Nothing in {session.settings.home}."),
-    )
+    rows = []
+    listed = []
+    for entry in entries:
+        is_removed = clean and remove(entry.path)
+        state = "in use" if entry.in_use else ""
+        rows.append((entry.kind, entry.name, size(entry.bytes), "removed" if is_removed else state))
+        listed.append({**asdict(entry), "path": str(entry.path), "removed": is_removed})
+    nothing = f"Nothing in {session.settings.home}."
+    session.answer({"entries": listed}, lambda: show_table(rows) if rows else show(nothing))

@@ -8,7 +8,7 @@ from launcher.errors import StokerError
 from launcher.units import size
 
 if TYPE_CHECKING:
-    from launcher.facts.local_plans import Entry
+    from launcher.facts.local_plans import LocalModel
 
 HEAD = ("Model", "Size", "Fits")
 
@@ -29,9 +29,11 @@ def list_models(session: Session) -> None:
     session.answer({"models": list(map(_to_json, entries))}, for_people)
 
 
-def _row(entry: "Entry") -> tuple[str, ...]:
-    local, outcome = entry.local, entry.outcome
-    name = f"{local.reference} --revision {local.revision}" if local.revision else local.reference
+def _row(entry: "LocalModel") -> tuple[str, ...]:
+    outcome = entry.outcome
+    name = entry.reference.text
+    if entry.reference.revision:
+        name += f" --revision {entry.reference.revision}"
     if entry.model and entry.model.adapter:
         name += f" (adapter of {entry.model.adapter.base.name})"
     if not isinstance(outcome, StokerError):
@@ -45,12 +47,12 @@ def _row(entry: "Entry") -> tuple[str, ...]:
     return name, size(entry.model.weights.stored_bytes) if entry.model else "-", fits
 
 
-def _to_json(entry: "Entry") -> dict[str, Any]:
-    local, outcome = entry.local, entry.outcome
+def _to_json(entry: "LocalModel") -> dict[str, Any]:
+    outcome = entry.outcome
     return {
-        "reference": local.reference,
-        "revision": local.revision,
-        "store": local.store,
+        "reference": entry.reference.text,
+        "revision": entry.reference.revision,
+        "store": entry.reference.store.name,
         "bytes": entry.model and entry.model.weights.stored_bytes,
         "adapter": entry.model and entry.model.adapter and entry.model.adapter.to_json(),
         "fits": not isinstance(outcome, StokerError),

@@ -41,7 +41,7 @@ def _spread(facts: Facts) -> Plan:
         single = refusal
 
     def loses_precision(plan: Plan) -> bool:
-        is_replaced = plan.model.origin.repo != facts.models[0].origin.repo
+        is_replaced = plan.model.origin.location != facts.models[0].origin.location
         return is_replaced or plan.compromise >= Compromise.EIGHT_BIT_CACHE
 
     is_too_small = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from launcher.backend import PythonNeeds
 from launcher.deploy.kubernetes.autoscaler import load_seconds
 from launcher.deploy.kubernetes.node_labels import labels_of
-from launcher.deploy.kubernetes.pod import sidecar_of
+from launcher.deploy.kubernetes.pod import API_KEY, sidecar_of, store_secrets
 from launcher.deploy.kubernetes.target import Target
 from launcher.flags import options
 from launcher.planning.plan import Plan
@@ -38,7 +38,7 @@ def _about_the_files(target: Target) -> Iterator[str]:
     for folder in () if target.model_claim else target.local_folders:
         yield f"The pod must find the model at {folder}: put it in the image, or use --model-claim."
     for draft in (plan.draft.model.origin for plan in target.plans if plan.draft):
-        if not draft.repo:
+        if not draft.snapshot:
             yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
     if target.download_bytes and not target.cache_claim:
         yield f"Each new pod downloads {size(target.download_bytes)} again. --cache-claim keeps it."
@@ -98,6 +98,7 @@ def setup_commands(target: Target) -> Iterator[str]:
     if not settings.no_auth:
         namespace = ["-n", target.namespace] if target.namespace else []
         kubectl = shlex.join(["kubectl", *namespace, "create", "secret", "generic", target.secret_name])
-        # Files, so that neither secret is in the process list.
-        key, token = "api-key=<(openssl rand -hex 24)", 'hf-token=<(printf %s "$HF_TOKEN")'
-        yield f"{kubectl} --from-file={key} --from-file={token}"
+        # As files, so that no secret is in the process list.
+        printers = {API_KEY: "openssl rand -hex 24"}
+        printers |= {key: f'printf %s "${variable}"' for variable, key in store_secrets().items()}
+        yield kubectl + "".join(f" --from-file={key}=<({printer})" for key, printer in printers.items())

@@ -10,9 +10,11 @@ from launcher.deploy.kubernetes.target import Json, Target
 from launcher.files import digest
 from launcher.planning.fit.shares import HOST, taken_by
 from launcher.planning.plan import Plan
+from launcher.stores.table import access_tokens
 from launcher.units import GIB, MIB
 
 USER = 10001
+API_KEY = "api-key"  # its key in the Secret
 ASCEND_DEVICE_GROUP = 1000  # HwHiAiUser, which owns /dev/davinci*
 SIDECAR_PORT = 8080
 LAUNCHER_MEMORY = 200 * MIB
@@ -87,6 +89,11 @@ def startup_seconds(target: Target) -> int:
     return math.ceil(2 * starts + target.settings.lock_timeout)
 
 
+def store_secrets() -> dict[str, str]:
+    """The key in the Secret of each store's token, by the variable that holds the token."""
+    return {token.variables[0]: token.key for token in access_tokens()}
+
+
 def _volumes(target: Target) -> dict[str, tuple[str, Json]]:
     def claim(name: str) -> Json:
         return {"persistentVolumeClaim": {"claimName": name}}
@@ -110,7 +117,7 @@ def _stoker_container(
     name: str, target: Target, args: list[str], mounts: list[Json], secrets: Mapping[str, str]
 ) -> Json:
     def reference(key: str) -> Json:
-        return {"secretKeyRef": {"name": target.secret_name, "key": key, "optional": key == "hf-token"}}
+        return {"secretKeyRef": {"name": target.secret_name, "key": key, "optional": key != API_KEY}}
 
     return {
         "name": name,
@@ -131,10 +138,9 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     stored = sum(part.model.weights.stored_bytes for part in parts)
     disk = stored * (2 if out else 1) + sum(part.recipe.disk_bytes for part in parts) + GIB
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
+    args = arguments.prepare_arguments(target, out)
     return {
-        **_stoker_container(
-            "prepare", target, arguments.prepare_arguments(target, out), mounts, {"HF_TOKEN": "hf-token"}
-        ),
+        **_stoker_container("prepare", target, args, mounts, store_secrets()),
         "resources": {"requests": {"cpu": "1", **memory, **scratch}, "limits": memory},
     }
 
@@ -154,8 +160,9 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
         }
 
     args = arguments.attach_arguments(target, SIDECAR_PORT) if sidecar else arguments.serve_arguments(target)
-    secrets = {} if target.settings.no_auth else {"STOKER_API_KEY": "api-key"}
-    secrets |= {"HF_TOKEN": "hf-token"} if any(plan.needs_code for plan in target.plans) else {}
+    secrets = {} if target.settings.no_auth else {"STOKER_API_KEY": API_KEY}
+    if any(plan.needs_code for plan in target.plans):
+        secrets |= store_secrets()
     # With no other replica to turn to, one model's restart must not cut the others off.
     readiness = "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
     gateway_only = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
@@ -187,7 +194,7 @@ def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
         "args": _literal(launch.command[1:]),
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "resources": _engine_resources(target),
-        # TGI's image keeps its Python under root's home. The group lets it read the prepared copy.
+        # An engine's own image runs as root. The group lets it read the prepared copy.
         "securityContext": {**RESTRICTED, "runAsNonRoot": False, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [

@@ -68,10 +68,11 @@ def attach_arguments(target: Target, port: int) -> list[str]:
 
 
 def model_reference(plan: Plan) -> str:
-    origin, weights = plan.model.origin, plan.model.weights
-    if weights.format != "gguf":
-        return origin.repo or str(origin.folder)
-    return f"{origin.repo}:{weights.files[0]}" if origin.repo else str(origin.folder / weights.files[0])
+    origin = plan.model.origin
+    if plan.model.weights.format != "gguf":
+        return origin.location
+    file = plan.model.weights.files[0]
+    return f"{origin.location}:{file}" if origin.snapshot else str(origin.folder / file)
 
 
 def _has_own_profile(target: Target) -> bool:
@@ -101,13 +102,13 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
     setup, settings, template = plan.setup, plan.job.settings, plan.model.given_template
     used, base = set(map(pool_of, setup.devices)), plan.model.adapter and plan.model.adapter.base
     return {
-        "revision": plan.model.origin.commit,
+        "revision": plan.model.origin.revision,
         "task": settings.task,
-        "base": base and (base.repo or str(base.folder)),
-        "base_revision": base and base.commit,
+        "base": base and base.location,
+        "base_revision": base and base.revision,
         "chat_template": template and f"{FOLDER}/{_template_file(template.jinja)}",
         "draft": plan.draft and model_reference(plan.draft),
-        "draft_revision": plan.draft and plan.draft.model.origin.commit,
+        "draft_revision": plan.draft and plan.draft.model.origin.revision,
         "no_speculation": settings.no_speculation,
         "backend": plan.backend,
         "dtype": setup.dtype,

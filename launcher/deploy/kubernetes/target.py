@@ -103,15 +103,15 @@ class Target:
     def download_bytes(self) -> int:
         """For a pod whose cache is empty."""
         models = [part.model for plan in self.plans for part in plan.parts]
-        return sum(model.weights.stored_bytes for model in models if model.origins[-1].repo)
+        return sum(model.weights.stored_bytes for model in models if model.origins[-1].snapshot)
 
     @property
     def local_folders(self) -> list[Path]:
-        return [origin.folder for plan in self.plans for origin in plan.model.origins if not origin.repo]
+        return [origin.folder for plan in self.plans for origin in plan.model.origins if not origin.snapshot]
 
     @property
     def claimed_folder(self) -> str | None:
-        """Where --model-claim is mounted: the folder that holds all the models that are not on the Hub."""
+        """Where --model-claim is mounted: the folder that holds all the models that are not downloaded."""
         if not self.local_folders:
             return None
         if (common := os.path.commonpath(self.local_folders)) in SYSTEM_FOLDERS:

@@ -16,26 +16,24 @@ from launcher.errors import usage_error
 from launcher.flags import options
 from launcher.planning.commands import SECRET
 from launcher.process.kept import python_module
-from launcher.stores.huggingface.hub_cache import hub_cache
+from launcher.stores.table import STORES, access_tokens
 
 RESTART_SECONDS = 30
 MAY_BE_A_PATH = ("draft", "base", "profile")
-# A service starts with none of the shell's variables. These decide what is planned, fetched and run.
+# Variables that decide what is planned, installed and run. Each store and backend adds its own.
 CARRIED = re.compile(
-    r"""(?i:STOKER_.+)|(HF|HUGGINGFACE|TRANSFORMERS|PIP|UV|CONDA_CHANNEL|MAMBA_CHANNEL|SSL_CERT|OLLAMA)_.+
+    r"""(?i:STOKER_.+)|(PIP|UV|CONDA_CHANNEL|MAMBA_CHANNEL|SSL_CERT)_.+
     |(CUDA|HIP|ROCR|ROCM|HSA|ASCEND|ATB|MINDIE|VK|GGML|LLAMA|VLLM|NCCL|GLOO|OMP|TORCH|PYTORCH|TRITON)_.+
     |(?i:(HTTPS?|ALL|NO)_PROXY)|(REQUESTS|CURL)_CA_BUNDLE|XDG_(CACHE|CONFIG)_HOME|(CONDA|MAMBA)RC
     |(LD_LIBRARY_|PYTHON)?PATH|CC|CXX|(DOCKER|CONTAINER)_HOST""",
     re.X,
 )
-TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-PASSED_ANOTHER_WAY = ("STOKER_API_KEY", "STOKER_CONFIG", *TOKEN_VARIABLES)
 SECRET_NAME = re.compile(r"_(TOKEN|KEY|SECRET|PASSWORD)$", re.I)
 LOGIN_IN_URL = re.compile(r"://[^/\s]+@|^[^/\s:]+:[^/\s]+@")  # A proxy may be written without its scheme.
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceDefinition:
     name: str
     description: str
     command: Sequence[str]
@@ -64,9 +62,10 @@ class Service:
 
 def describe_service(
     name: str, description: str, models: Sequence[str], settings: Settings, is_system: bool, stop_seconds: int
-) -> Service:
+) -> ServiceDefinition:
     """`models` are those that the command names."""
-    secret_files, flags = dict[str, Path](), settings.flags()
+    secret_files: dict[str, Path] = {}
+    flags = settings.flags()
     flags |= {key: _absolute(flags[key]) for key in MAY_BE_A_PATH if flags.get(key)}
     flags["config"] = settings.file_in_use and os.path.abspath(settings.file_in_use)
     given = (variable for variable, value in os.environ.items() if value.strip())
@@ -74,24 +73,20 @@ def describe_service(
     if key_variable and not settings.api_key_file:
         # Until the file is there, the server refuses to start.
         flags["api_key_file"] = secret_files[key_variable] = private_file(name, "key")
-    in_tables = [table.get(key) for table in settings.models for key in ("name", "model")]
-    named = [model if model in in_tables else _absolute(model) for model in models]
-    engine_args = ("--", *settings.engine_args) if settings.has_engine_args_as_flags else ()
-    command = [*program(), "run", *named, *options(**flags), *engine_args]
-    if SECRET.search(shlex.join(engine_args)) or any(map(LOGIN_IN_URL.search, command)):
-        message = "An argument holds a key or a password, and others can read a service's file."
-        raise usage_error(message, "Move it to a settings file that only you can read, and give --config.")
+    command = _command(models, flags, settings)
 
-    carried = {
-        k: v for k, v in os.environ.items() if CARRIED.fullmatch(k) and k.upper() not in PASSED_ANOTHER_WAY
-    }
+    carried = _carried_variables()
     withheld = sorted(key for key, value in carried.items() if _is_secret(key, value))
     variables = {key: value for key, value in carried.items() if key not in withheld}
-    variables |= {"STOKER_HOME": str(settings.home), "HF_HUB_CACHE": str(hub_cache())}
-    if token := next((variable for variable in TOKEN_VARIABLES if os.environ.get(variable)), None):
-        secret_files[token] = private_file(name, "hf-token")
-        variables["HF_TOKEN_PATH"] = str(secret_files[token])
-    return Service(
+    variables["STOKER_HOME"] = str(settings.home)
+    for store in STORES:
+        variables.update(store.service_variables())
+    for token in access_tokens():
+        holder = next(filter(os.environ.get, token.variables), None)
+        if holder:
+            secret_files[holder] = private_file(name, token.key)
+            variables[token.file_variable] = str(secret_files[holder])
+    return ServiceDefinition(
         name,
         description,
         command,
@@ -103,6 +98,30 @@ def describe_service(
         secret_files,
         withheld,
     )
+
+
+def _command(models: Sequence[str], flags: Mapping[str, object], settings: Settings) -> list[str]:
+    in_tables = [table.get(key) for table in settings.models for key in ("name", "model")]
+    named = [model if model in in_tables else _absolute(model) for model in models]
+    engine_args = ("--", *settings.engine_args) if settings.has_engine_args_as_flags else ()
+    command = [*program(), "run", *named, *options(**flags), *engine_args]
+    if SECRET.search(shlex.join(engine_args)) or any(map(LOGIN_IN_URL.search, command)):
+        message = "An argument holds a key or a password, and others can read a service's file."
+        raise usage_error(message, "Move it to a settings file that only you can read, and give --config.")
+    return command
+
+
+def _carried_variables() -> dict[str, str]:
+    """This shell's variables that Stoker, a store or an engine reads. A service starts with none of them."""
+    prefixes = tuple(prefix for store in STORES for prefix in store.variable_prefixes)
+    passed_another_way = {"STOKER_API_KEY", "STOKER_CONFIG"}
+    for token in access_tokens():
+        passed_another_way.update(token.variables)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (CARRIED.fullmatch(name) or name.startswith(prefixes)) and name.upper() not in passed_another_way
+    }
 
 
 def program() -> list[str]:

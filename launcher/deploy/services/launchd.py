@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.config import LAUNCHD_VARIABLE
-from launcher.deploy.services.definition import RESTART_SECONDS, Service
+from launcher.deploy.services.definition import RESTART_SECONDS, ServiceDefinition
 from launcher.errors import usage_error
 from launcher.process.logs import LOG_VARIABLE
 
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def path(service: Service) -> Path:
+def path(service: ServiceDefinition) -> Path:
     folder = Path("/Library/LaunchDaemons") if service.user else Path.home() / "Library/LaunchAgents"
     return folder / f"{service.name}.plist"
 
 
-def text(service: Service) -> str:
+def text(service: ServiceDefinition) -> str:
     for word in (*service.command, *service.variables.values(), str(service.folder)):
         if NOT_IN_XML.search(word):
             raise usage_error(f"A property list cannot hold the control code in {word!r}.", "Remove it.")
@@ -45,7 +45,7 @@ def text(service: Service) -> str:
     return plistlib.dumps(job, sort_keys=False).decode().rstrip()
 
 
-def notes(service: Service) -> Iterator[str]:
+def notes(service: ServiceDefinition) -> Iterator[str]:
     yield "launchd does not wait for readiness: `serve ps` and /readyz say when the model answers."
     if service.withheld:
         yield (
@@ -54,12 +54,12 @@ def notes(service: Service) -> Iterator[str]:
         )
 
 
-def commands(service: Service, printer: str) -> Iterator[str]:
+def commands(service: ServiceDefinition, printer: str) -> Iterator[str]:
     yield from service.commands_to_save(printer, path(service))
     yield f"mkdir -p {shlex.quote(str(_log(service).parent))}"
     domain = "system" if service.user else f"gui/{os.geteuid()}"
     yield service.as_root(shlex.join(["launchctl", "bootstrap", domain, str(path(service))]))
 
 
-def _log(service: Service) -> Path:
+def _log(service: ServiceDefinition) -> Path:
     return service.home / "logs" / f"{service.name}.log"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.causes import ExitCode
-from launcher.deploy.services.definition import RESTART_SECONDS, Service, private_file
+from launcher.deploy.services.definition import RESTART_SECONDS, ServiceDefinition, private_file
 from launcher.errors import usage_error
 
 PLAIN = re.compile(r"[\w@%+=:,./-]+", re.A)
@@ -17,13 +17,13 @@ NO_PROGRAM_PATH = re.compile(r"""["'\\$\x00-\x1f\x7f]""")
 MOST_STARTS = 60  # in two hours: an outage of half an hour is outlasted
 
 
-def path(service: Service) -> Path:
+def path(service: ServiceDefinition) -> Path:
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     folder = Path("/etc/systemd/system") if service.user else config / "systemd/user"
     return folder / f"{service.name}.service"
 
 
-def text(service: Service) -> str:
+def text(service: ServiceDefinition) -> str:
     command = [*service.command]
     if NO_PROGRAM_PATH.search(command[0]):  # systemd takes such a path only as an argument.
         command = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
@@ -59,7 +59,7 @@ def text(service: Service) -> str:
     return "\n".join(lines)
 
 
-def notes(service: Service) -> Iterator[str]:
+def notes(service: ServiceDefinition) -> Iterator[str]:
     if service.withheld:
         yield (
             f"These hold secrets, and are left out: {', '.join(service.withheld)}. Write each as NAME=value "
@@ -67,7 +67,7 @@ def notes(service: Service) -> Iterator[str]:
         )
 
 
-def commands(service: Service, printer: str) -> Iterator[str]:
+def commands(service: ServiceDefinition, printer: str) -> Iterator[str]:
     yield from service.commands_to_save(printer, path(service))
     if not service.user:
         yield "loginctl enable-linger"
@@ -76,7 +76,7 @@ def commands(service: Service, printer: str) -> Iterator[str]:
         yield service.as_root(shlex.join(["systemctl", *scope, *step]))
 
 
-def _variables_file(service: Service) -> Path:
+def _variables_file(service: ServiceDefinition) -> Path:
     return private_file(service.name, "env")
 
 

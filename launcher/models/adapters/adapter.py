@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from launcher.config import Settings
+from launcher.config import Task
 from launcher.errors import StokerError
 from launcher.files import digest
 from launcher.models import selection
@@ -18,19 +18,19 @@ from launcher.models.adapters.tensor_pairs import Mismatch, match_tensors
 from launcher.models.formats.checkpoint import read_index
 from launcher.models.formats.pretrained import base_model_in_card, read_pretrained
 from launcher.models.model import Adapter, ChatTemplate, Model, Weights
+from launcher.models.model_files import ModelFiles
 from launcher.models.shape import TEXT_CONFIGS, text_config
-from launcher.models.source import Source
 from launcher.workers.merging.steps import Merge
 
 HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "Answering"}
 SENTENCEPIECE = "tokenizer.model"
 
 
-def read_merged(adapter: AdapterFiles, base: Source, settings: Settings) -> tuple[Model, Source]:
+def read_merged(adapter: AdapterFiles, base: ModelFiles, task: Task | None) -> tuple[Model, ModelFiles]:
     """The model, and the files that it is read from."""
     _require_whole_model(base)
     overlay = Overlay(adapter.source, base)
-    model = read_pretrained(overlay, settings)
+    model = read_pretrained(overlay, task)
     _require_plain_weights(adapter, base, model)
     if (head := HEADS.get(str(adapter.config.get("task_type")))) and not model.architecture.endswith(head):
         message = (
@@ -42,7 +42,7 @@ def read_merged(adapter: AdapterFiles, base: Source, settings: Settings) -> tupl
     kept = {name: actual for name, actual in files.items() if name not in own}
     if not (merge and merge.vocabulary) and SENTENCEPIECE not in own and (found := base.find(SENTENCEPIECE)):
         kept[SENTENCEPIECE] = found  # transformers 5 does not save it, and llama.cpp's converter may need it.
-    # With its own tokenizer too, so that the Hub cache holds a whole model.
+    # With its own tokenizer too, so that a store's cache holds a whole model.
     base_origin = base.origin(selection.supporting_files(base, kept) | kept)
     described = {CONFIG: str(adapter.source.find(CONFIG)), adapter.weights.lower(): adapter.weights}
     origin = adapter.source.origin(own | described)
@@ -68,7 +68,7 @@ def read_merged(adapter: AdapterFiles, base: Source, settings: Settings) -> tupl
     return merged.with_template(_settled_template(merged, base, overlay)), overlay
 
 
-def _require_whole_model(base: Source) -> None:
+def _require_whole_model(base: ModelFiles) -> None:
     fix = "Give --base the model that the adapter was trained on, with safetensors or PyTorch weights."
     if is_adapter(base):
         fix = f"Merge that first, with `serve prepare {base.reference} --out DIR`, and give --base DIR."
@@ -77,7 +77,7 @@ def _require_whole_model(base: Source) -> None:
         raise StokerError("base-mismatch", f"{base.name} has no config.json: peft cannot merge into it.", fix)
 
 
-def _require_plain_weights(adapter: AdapterFiles, base: Source, model: Model) -> None:
+def _require_plain_weights(adapter: AdapterFiles, base: ModelFiles, model: Model) -> None:
     """Or bitsandbytes', which the merge unpacks."""
     stored = model.weights.quantization
     if not stored or (stored.method == "bitsandbytes" and not stored.legacy):
@@ -88,8 +88,8 @@ def _require_plain_weights(adapter: AdapterFiles, base: Source, model: Model) ->
     raise StokerError("base-mismatch", message, fix)
 
 
-def _match(adapter: AdapterFiles, base: Source, model: Model) -> Merge | None:
-    """None if the Hub sends no parts of files."""
+def _match(adapter: AdapterFiles, base: ModelFiles, model: Model) -> Merge | None:
+    """None if the store sends no parts of files."""
     if adapter.tensors is None:
         return None
     names = [model.origin.files[name] for name in model.weights.files]
@@ -141,7 +141,7 @@ def _merged_weights(stored: Weights, merge: Merge | None) -> Weights:
     )
 
 
-def _settled_template(model: Model, base: Source, overlay: Overlay) -> ChatTemplate | None:
+def _settled_template(model: Model, base: ModelFiles, overlay: Overlay) -> ChatTemplate | None:
     """For where the two sets of files leave none, or two that engines choose between differently."""
     if model.task != "generate":
         return None

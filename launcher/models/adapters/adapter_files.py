@@ -9,7 +9,7 @@ from launcher.errors import StokerError
 from launcher.models import selection
 from launcher.models.formats.checkpoint import read_index
 from launcher.models.formats.tensors import Tensor
-from launcher.models.source import Source
+from launcher.models.model_files import ModelFiles
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -38,7 +38,7 @@ MERGE_IT = "Merge it with peft's merge_and_unload, and serve the folder that sav
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    source: Source
+    source: ModelFiles
     config: Mapping[str, Any]
     weights: str  # the file's name
     tensors: list[Tensor] | None  # None until it is downloaded, if the Hub sends no parts of files
@@ -48,12 +48,12 @@ class AdapterFiles:
         return "DoRA" if self.config.get("use_dora") else METHODS[self.config["peft_type"]]
 
 
-def is_adapter(source: Source) -> bool:
+def is_adapter(source: ModelFiles) -> bool:
     """A merged model often keeps the config of the adapter that it was made from."""
     return bool(source.find(CONFIG)) and not selection.has_other_weights(source)
 
 
-def read_adapter_files(source: Source) -> AdapterFiles:
+def read_adapter_files(source: ModelFiles) -> AdapterFiles:
     config = source.read_json(CONFIG)
     config["peft_type"] = str(config.get("peft_type") or "").upper()
     if not (weights := next(filter(None, map(source.find, WEIGHTS)), None)):
@@ -68,7 +68,7 @@ def read_adapter_files(source: Source) -> AdapterFiles:
     return AdapterFiles(source, config, weights, index.tensors if index else None)
 
 
-def _require_mergeable(source: Source, config: Mapping[str, Any]) -> None:
+def _require_mergeable(source: ModelFiles, config: Mapping[str, Any]) -> None:
     def unsupported(what: str, fix: str) -> StokerError:
         return StokerError("adapter-unsupported", f"{source.name} {what}.", fix)
 

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 from launcher.errors import StokerError
 from launcher.models import selection
-from launcher.models.model import Origin
-from launcher.models.source import Source
+from launcher.models.model_files import ModelFiles
+from launcher.models.origin import Origin
 
 TOKENIZER = re.compile(
     r"(tokenizer|tekken|vocab|merges|special_tokens_map|added_tokens)[^/]*|[^/]+\.(model|tiktoken|spm)"
@@ -20,8 +20,8 @@ OTHERS = re.compile(
 )
 
 
-class Overlay(Source):
-    def __init__(self, adapter: Source, base: Source) -> None:
+class Overlay(ModelFiles):
+    def __init__(self, adapter: ModelFiles, base: ModelFiles) -> None:
         brought = [
             n for n in adapter.sizes if any(k.fullmatch(n.lower()) for k in (TOKENIZER, TEMPLATE, OTHERS))
         ]
@@ -36,7 +36,7 @@ class Overlay(Source):
             and name.lower() not in map(str.lower, brought)
         ]
         self.owners = dict.fromkeys(kept, base) | dict.fromkeys(brought, adapter)
-        self.is_folder, self._base = base.is_folder, base
+        self.is_local, self._base = base.is_local, base
         sizes = {name: owner.sizes[name] for name, owner in self.owners.items()}
         super().__init__(adapter.reference, adapter.name, base.folder, sizes)
 
@@ -54,5 +54,5 @@ class Overlay(Source):
         return Origin(self.reference, self.name, self.folder, files, identity="")
 
 
-def template_in_config(source: Source) -> object:
+def template_in_config(source: ModelFiles) -> object:
     return source.read_json("tokenizer_config.json", cause="tokenizer-broken").get("chat_template")

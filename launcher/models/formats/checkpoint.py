@@ -13,9 +13,9 @@ from launcher.models.formats.pickles import PickleIndex, read_pickle
 from launcher.models.formats.quantization import read_quantization
 from launcher.models.formats.tensors import FLOAT_DTYPES, Tensor, read_safetensors
 from launcher.models.model import Quantization, Weights
+from launcher.models.model_files import ModelFiles
 from launcher.models.selection import Format
 from launcher.models.shape import text_config
-from launcher.models.source import Source
 
 SHARDS_TO_FETCH = 16
 SCALES = re.compile(
@@ -36,7 +36,7 @@ PREDICTION_HEAD_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "
 
 
 def read_weights(
-    source: Source, format: Format, files: Mapping[str, str], config: Mapping[str, Any]
+    source: ModelFiles, format: Format, files: Mapping[str, str], config: Mapping[str, Any]
 ) -> Weights:
     names = list(files.values())
     sampled = _sample(source, names)
@@ -100,14 +100,14 @@ def _count_layers(tensors: list[Tensor], config: Config) -> int:
     return counts[0] if len(counts) == 1 else 0
 
 
-def _sample(source: Source, names: list[str]) -> list[str]:
+def _sample(source: ModelFiles, names: list[str]) -> list[str]:
     """The largest models have hundreds of shards. A spread of them keeps a plan to a few megabytes."""
     last = len(names) - 1
     spread = {round(step * last / (SHARDS_TO_FETCH - 1)) for step in range(SHARDS_TO_FETCH)}
     return [name for position, name in enumerate(names) if position in spread or source.is_on_disk(name)]
 
 
-def read_index(source: Source, format: str, name: str) -> PickleIndex | None:
+def read_index(source: ModelFiles, format: str, name: str) -> PickleIndex | None:
     """What a file of weights holds. None until it is downloaded, if the Hub sends no parts of files."""
     try:
         return (

@@ -13,8 +13,8 @@ from launcher.models.formats.gguf_header import read_header
 from launcher.models.formats.gguf_shape import read_gguf_config, read_gguf_shape
 from launcher.models.formats.gguf_task import GgufTask, read_gguf_task
 from launcher.models.model import Model, Quantization, Weights
+from launcher.models.model_files import ModelFiles, starts_as_gguf
 from launcher.models.selection import SHARD, all_shards, require
-from launcher.models.source import Source, starts_as_gguf
 
 TYPE_IN_NAME = re.compile(
     r"(?<![a-z0-9])(?:(?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])", re.I
@@ -28,17 +28,17 @@ PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 NOT_MODELS = re.compile(r"mmproj|imatrix|^\.", re.I)
 
 
-def gguf_names(source: Source) -> list[str]:
+def gguf_names(source: ModelFiles) -> list[str]:
     """One name for each model: a split model is listed by its first part."""
     names = [name for name in source.sizes if name.lower().endswith(".gguf")]
-    if not names and source.is_folder and not source.find("config.json"):
+    if not names and source.is_local and not source.find("config.json"):
         readable = (name for name in source.sizes if os.access(source.folder / name, os.R_OK))
         names = [name for name in readable if starts_as_gguf(source.folder / name)]
     names = [name for name in names if not NOT_MODELS.search(PurePosixPath(name).name)]
     return sorted({all_shards(source, name)[0] for name in names})
 
 
-def read_gguf_models(source: Source, variant: str | None, task: Task | None = None) -> list[Model]:
+def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None = None) -> list[Model]:
     """Largest first. All are taken to be one model, so only one header is read."""
     choices = [require(source, all_shards(source, name)) for name in _matching(source, variant)]
     choices.sort(
@@ -97,7 +97,7 @@ def read_gguf_models(source: Source, variant: str | None, task: Task | None = No
             prediction_layers=sum(header.prediction_layers for header in headers) if is_like_sample else 0,
         )
         origin = source.origin({name: name for name in (*names, projector, tokenizer) if name})
-        if not origin.repo:
+        if source.is_local:
             part = SHARD.fullmatch(first)
             stem = part["stem"] if part else re.sub(r"(?i)\.(gguf|bin)$", "", first)
             origin = replace(origin, name=source.name_of(stem))
@@ -119,7 +119,7 @@ def read_gguf_models(source: Source, variant: str | None, task: Task | None = No
     return list(map(model, choices))
 
 
-def _own_tokenizer(source: Source, metadata: Mapping[str, Any]) -> str | None:
+def _own_tokenizer(source: ModelFiles, metadata: Mapping[str, Any]) -> str | None:
     """Of a model that Stoker converted to embed or rerank."""
     if GgufTask.KEY not in metadata:
         return None
@@ -129,7 +129,7 @@ def _own_tokenizer(source: Source, metadata: Mapping[str, Any]) -> str | None:
     return found
 
 
-def _matching(source: Source, variant: str | None) -> list[str]:
+def _matching(source: ModelFiles, variant: str | None) -> list[str]:
     if variant and (actual := source.find(variant)):
         return [actual]
     names = gguf_names(source)
@@ -138,7 +138,7 @@ def _matching(source: Source, variant: str | None) -> list[str]:
         types = {_type_in_name(name) or name for name in names}
         fix = suggest(variant or "", types) if names else "Leave out what follows the colon."
         raise StokerError("model-not-found", f"{source.name} has no GGUF file for {variant}.", fix)
-    if _are_several_models(matching) and source.is_folder:
+    if _are_several_models(matching) and source.is_local:
         fix = f"Name one file, such as {source.folder / matching[0]}"
         raise StokerError("model-not-found", f"{source.folder} holds several models.", fix)
     return matching
@@ -149,10 +149,10 @@ def _are_several_models(names: list[str]) -> bool:
     return len(stems) > 1
 
 
-def _projector(source: Source, hidden: int) -> str | None:
+def _projector(source: ModelFiles, hidden: int) -> str | None:
     """The file that reads images. A folder may hold other models' too, so there its header must agree."""
     names = source.projector_names()
-    if names and source.is_folder:
+    if names and source.is_local:
         is_alone = not _are_several_models([name for name in gguf_names(source) if name not in names])
         names = [name for name in names if is_alone and _projects_to(source, name) == hidden]
     return min(
@@ -160,7 +160,7 @@ def _projector(source: Source, hidden: int) -> str | None:
     )
 
 
-def _projects_to(source: Source, name: str) -> object:
+def _projects_to(source: ModelFiles, name: str) -> object:
     try:
         return read_header(source, name).metadata.get("clip.vision.projection_dim")
     except StokerError:

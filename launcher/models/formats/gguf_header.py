@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.units import MIB, size
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -64,7 +64,7 @@ class _Reader:
         return length
 
 
-def read_header(source: Source, name: str, with_vocabulary: bool = False) -> Header:
+def read_header(source: ModelFiles, name: str, with_vocabulary: bool = False) -> Header:
     if source.is_on_disk(name):
         source.start_of(name)
     try:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from launcher.errors import StokerError
 from launcher.models.formats.tensors import Tensor
 from launcher.models.model import Quantization
-from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.units import size
 from launcher.workers.conversion import layout
 
@@ -106,7 +106,7 @@ class _Reader(pickle._Unpickler):  # The C version allocates as much memory as a
         return storage_class.name, key
 
 
-def read_pickle(source: Source, name: str) -> PickleIndex:
+def read_pickle(source: ModelFiles, name: str) -> PickleIndex:
     is_zip = source.start_of(name).startswith(b"PK")
     try:
         with source.open(name) as file:

@@ -5,31 +5,31 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from launcher.config import FORMS, Settings, Task
+from launcher.config import FORMS, Task
 from launcher.errors import StokerError
 from launcher.models import selection
 from launcher.models.config import Config
 from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
 from launcher.models.formats.checkpoint import read_weights
 from launcher.models.model import Model, Shape
+from launcher.models.model_files import ModelFiles
 from launcher.models.modules import Modules
 from launcher.models.shape import read_shape, text_config
-from launcher.models.source import Source
 from launcher.models.task import choose_task, is_decoder
 
 BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
 UNLIMITED = 10**9  # A tokenizer without a limit is saved with a huge one.
 
 
-def read_pretrained(source: Source, settings: Settings) -> Model:
+def read_pretrained(source: ModelFiles, asked_task: Task | None) -> Model:
     modules = Modules(source)
-    if settings.task != "generate":
+    if asked_task != "generate":
         modules.require_transformer_first()
     config = _read_config(source)
     model_type = str(config.get("model_type") or "")
     known = family(model_type)
     architecture = _architecture(config, known)
-    task = choose_task(source.name, config, architecture, known, modules, settings.task)
+    task = choose_task(source.name, config, architecture, known, modules, asked_task)
     text = text_config(config)
     shape = read_shape(text)
     format, weight_files = selection.weight_files(source)
@@ -77,7 +77,7 @@ def read_pretrained(source: Source, settings: Settings) -> Model:
     )
 
 
-def _read_config(source: Source) -> dict[str, Any]:
+def _read_config(source: ModelFiles) -> dict[str, Any]:
     if source.find("config.json"):
         return source.read_json("config.json")
     if source.find("model_index.json"):
@@ -120,12 +120,12 @@ def _longest_input(
     return min(stated, shape.context) if Config(text).number("context") else stated
 
 
-def base_model_in_card(source: Source) -> str | None:
+def base_model_in_card(source: ModelFiles) -> str | None:
     card = source.read_text(name) if (name := source.find("README.md")) else ""
     return found[1] if (found := BASE_MODEL.search(card)) else None
 
 
-def _chat_templates(source: Source, tokenizer: Mapping[str, Any]) -> dict[str, str]:
+def _chat_templates(source: ModelFiles, tokenizer: Mapping[str, Any]) -> dict[str, str]:
     if file := source.find("chat_template.jinja"):
         return {"default": source.read_text(file)}
     template = tokenizer.get("chat_template") or source.read_json("chat_template.json").get("chat_template")

@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.models.formats.tensors import FLOAT_DTYPES, Tensor
 from launcher.models.model import Quantization, weight_schemes
-from launcher.models.source import Source
+from launcher.models.model_files import ModelFiles
 
 DEFAULT_BITS = {"fp8": 8, "fbgemm_fp8": 8, "smooth_quant": 8, "eetq": 8, "modelopt": 8}
 # Checkpoints from before transformers knew these formats describe themselves in a file of their own.
@@ -23,7 +23,7 @@ BUFFERS = ("bias", "mask", "_ids", "index")  # integers in any model; `attn.bias
 
 
 def read_quantization(
-    source: Source, config: Mapping[str, Any], tensors: Iterable[Tensor]
+    source: ModelFiles, config: Mapping[str, Any], tensors: Iterable[Tensor]
 ) -> Quantization | None:
     options = _described(source, config)
     packed = [tensor for tensor in tensors if _is_packed(tensor)]
@@ -47,7 +47,7 @@ def _is_packed(tensor: Tensor) -> bool:
     return is_large and (tensor.dtype != "I64" or "weight" in tensor.name)  # I64 is mostly for lookup tables.
 
 
-def _described(source: Source, config: Mapping[str, Any]) -> dict[str, Any]:
+def _described(source: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:
     tables = [config, *(value for value in config.values() if isinstance(value, dict))]
     for table in tables:
         if isinstance(options := table.get("quantization_config"), dict) and options:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.models.source import HEADER_LIMIT, Source
+from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.units import size
 
 FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
@@ -29,10 +29,10 @@ class Tensor:
 
 def list_tensors(file: Path) -> list[Tensor]:
     """The tensors of a safetensors file, from its header alone."""
-    return read_safetensors(Source.from_folder(str(file.parent), file.parent), file.name)
+    return read_safetensors(ModelFiles.from_folder(str(file.parent), file.parent), file.name)
 
 
-def read_safetensors(source: Source, name: str) -> list[Tensor]:
+def read_safetensors(source: ModelFiles, name: str) -> list[Tensor]:
     if source.is_on_disk(name):
         source.start_of(name)
     with source.open(name) as file:

@@ -1,52 +1,52 @@
-"""The layout of the standard Hub cache, and of the unfinished downloads that we keep in it."""
+"""The standard Hub cache. A snapshot holds links to blobs, which are named after their checksums."""
 
 import os
-import struct
-from contextlib import suppress
+import re
 from pathlib import Path
 
-from launcher.units import MIB
-
-# Holds BLOB, a sparse file, and BLOB.progress, the bytes received of each part. The number is the format.
-PARTIAL = "stoker-partial-1"
-PART_BYTES = 256 * MIB
-PART_PROGRESS = struct.Struct("<Q")
+from launcher.models.origin import RemoteFile, Snapshot
+from launcher.stores.download_cache import DownloadCache
 
 
 def hub_cache() -> Path:
-    """huggingface_hub's rule, without the third of a second that importing it takes."""
+    """The cache's folder, by huggingface_hub's rule. Importing that library takes a third of a second."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     return Path(os.path.abspath(os.path.expandvars(os.path.expanduser(cache))))
 
 
-def is_hub_offline() -> bool:
-    """huggingface_hub's rule."""
-    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return value.upper() in ("1", "ON", "YES", "TRUE")
+def describe_blob(size: int, blob: str) -> RemoteFile:
+    """A blob's name is the SHA-256 of a file in Git LFS, and git's object id of any other."""
+    if re.fullmatch(r"[0-9a-f]{64}", blob):
+        return RemoteFile(size, blob, "sha256", is_large=True)
+    if re.fullmatch(r"[0-9a-f]{40}", blob):
+        return RemoteFile(size, blob, "git-blob")
+    return RemoteFile(size, blob)  # In a cache without links, a file has only its own name.
 
 
-def storage_of(repo: str) -> Path:
-    return hub_cache() / f"models--{repo.replace('/', '--')}"
+class HubCache(DownloadCache):
+    def model_folder(self, name: str) -> Path:
+        return self.root / f"models--{name.replace('/', '--')}"
 
+    def model_in(self, path: str) -> str | None:
+        found = re.search(r"\bmodels--([\w.-]+)", path)
+        return found[1].replace("--", "/") if found else None
 
-def blob_file(repo: str, blob: str) -> Path:
-    return storage_of(repo) / "blobs" / blob
+    def content(self, snapshot: Snapshot, path: str) -> Path:
+        return self.model_folder(snapshot.name) / "blobs" / snapshot.files[path].checksum
 
+    def link(self, snapshot: Snapshot, path: str) -> None:
+        link = self.folder(snapshot) / path
+        blob = self.content(snapshot, path)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        try:
+            link.symlink_to(os.path.relpath(blob, link.parent))
+        except OSError:  # A disk without links, such as exFAT. The Hub's client does the same.
+            blob.rename(link)
 
-def progress_file(repo: str, blob: str) -> Path:
-    return storage_of(repo) / PARTIAL / f"{blob}.progress"
+    def partial_name(self, snapshot: Snapshot, path: str) -> str:
+        return snapshot.files[path].checksum
 
-
-def received_parts(repo: str, blob: str) -> list[int]:
-    progress = progress_file(repo, blob)
-    with suppress(OSError, struct.error):
-        if progress.with_name(blob).exists():
-            return [received for (received,) in PART_PROGRESS.iter_unpack(progress.read_bytes())]
-    return []
-
-
-def discard_parts(repo: str, blob: str) -> None:
-    progress = progress_file(repo, blob)
-    progress.with_name(blob).unlink(missing_ok=True)
-    progress.unlink(missing_ok=True)
+    def describe(self, file: Path) -> RemoteFile:
+        return describe_blob(file.stat().st_size, file.resolve().name)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from launcher.errors import StokerError
 from launcher.files import BYTE_ORDER_MARKS, decode, digest
-from launcher.models.model import Origin
+from launcher.models.origin import Origin
 from launcher.units import KIB, MIB, size
 
 CONFIG_LIMIT = 16 * MIB
@@ -32,8 +32,8 @@ def identity_of(folder: Path, names: Iterable[str]) -> str:
     return digest(folder.resolve(), stamps)
 
 
-class Source:
-    is_folder = True
+class ModelFiles:
+    is_local = True
 
     def __init__(self, reference: str, name: str, folder: Path, sizes: Mapping[str, int]) -> None:
         self.reference = reference
@@ -42,7 +42,7 @@ class Source:
         self.sizes = sizes
 
     @classmethod
-    def from_folder(cls, reference: str, folder: Path) -> "Source":
+    def from_folder(cls, reference: str, folder: Path) -> "ModelFiles":
         folder = Path(os.path.abspath(folder))
         sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
         if "modules.json" in map(str.lower, sizes):  # sentence-transformers gives each module a subfolder.

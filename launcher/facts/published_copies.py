@@ -1,0 +1,66 @@
+"""Finds the quantised copies of a model that its owner, or others, have published in its store."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from launcher.facts import replacements
+from launcher.facts.read_model import ReadOptions, read_model
+from launcher.models.model import Model
+from launcher.models.origin import Snapshot, owner_of
+from launcher.process.probe import in_background
+from launcher.stores.table import parse_reference, store_of
+
+SEARCH_SECONDS = 2
+SECONDS_IN_ALL = 6
+MOST_READ = 3  # of the owner's, and again of everyone else's
+
+T = TypeVar("T")
+
+
+def find_quantizations(original: Model, home: Path) -> tuple[tuple[Model, ...], ...]:
+    """The models of each copy: first the one that was served before, then the most downloaded.
+
+    They are only offered, so whatever fails or is slow is left out.
+    """
+    snapshot = original.origin.snapshot
+    assert snapshot is not None
+    started = time.monotonic()
+    searches = [in_background(partial(_search, snapshot, by_owner)) for by_owner in (True, False)]
+    addresses = replacements.recall(home, snapshot.address)
+    for found in _finished(searches, started + SEARCH_SECONDS):
+        addresses += found
+    reads = [
+        in_background(partial(_read_copy, address, original, home)) for address in dict.fromkeys(addresses)
+    ]
+    return tuple(filter(None, _finished(reads, started + SECONDS_IN_ALL)))
+
+
+def _search(snapshot: Snapshot, by_owner: bool) -> list[str]:
+    """The addresses of the owner's copies, or of everyone else's."""
+    store = store_of(snapshot)
+    owner = owner_of(snapshot.name)
+    names = store.connect().find_quantizations(snapshot.name, owner if by_owner else None)
+    return [store.scheme + name for name in names if (owner_of(name) == owner) == by_owner][:MOST_READ]
+
+
+def _read_copy(address: str, original: Model, home: Path) -> tuple[Model, ...]:
+    models = read_model(parse_reference(address), ReadOptions(home))
+    return tuple(model for model in models if _is_copy(model, original))
+
+
+def _finished(futures: list["Future[T]"], deadline: float) -> Iterator[T]:
+    for future in futures:
+        with suppress(Exception):
+            yield future.result(max(0, deadline - time.monotonic()))
+
+
+def _is_copy(model: Model, original: Model) -> bool:
+    """Anyone may label a model as a quantisation of another, so check what can be checked."""
+    is_alike = (model.shape.layers, model.shape.hidden) == (original.shape.layers, original.shape.hidden)
+    keeps_images = model.vision or not original.vision
+    return bool(is_alike and keeps_images and model.origin.snapshot and model.weights.quantization)
