@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.backend import (
     MIB,
     UNOPTIMISED,
+    Api,
     Backend,
     Change,
     ConversionCost,
@@ -30,7 +31,7 @@ from launcher.backend import (
 )
 
 from . import binary, installs, memory, pooling, request_limit, speculation
-from .api import API
+from .api import API, api_for
 from .build import SourceBuild
 from .cache import Cache
 from .convert import CONVERTED, PROJECTOR, QUANTIZED_TYPES, GgufConverter, has_projector
@@ -51,6 +52,9 @@ class LlamaCpp(Backend):
     speed = 10
     api = API
     tasks = ("generate", "embed", "rerank")
+
+    def api_for(self, job: Job) -> Api:
+        return api_for(job)
 
     def speed_for(self, job: Job) -> int:
         """On a CPU, torch multiplies a batch faster."""
@@ -177,8 +181,6 @@ class LlamaCpp(Backend):
             env,
             {template_file: template.jinja} if template else {},
             model_name=_alias(site.name),
-            shows_tools="tools" in (model.chat_template or "")
-            or any(word.startswith("--chat-template") for word in settings.engine_args),
             parses_reasoning=True,
             fatal_output=speculation.FATAL_OUTPUT if draft else {},
         )

@@ -1,14 +1,28 @@
 """How llama-server's routes differ from OpenAI's."""
 
 import json
+import re
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.backend import Api, GgufTask, PoolingApi, TokenRoutes
+from launcher.backend import GgufTask, Job, api
+from launcher.backend.api import Ask, Delta, Events, HttpError, Json, Request, TokenLayout
 
+from .admission import Claim, KvAdmission
+from .overflow import DEFAULT_SLOTS, RecoverFromOverflow
 from .pooling import BATCH_TOKENS
 
+# It answers these mistakes of the client with the status 500.
+CLIENT_ERRORS = re.compile(
+    rb"(?i)failed to parse|json\.exception|jinja|template|_M_range_check|grammar"
+    rb"|not supported|unsupported|invalid (?!input batch)|too large to process"
+)
 
-def _with_own_constraints(body: dict[str, Any]) -> dict[str, Any]:
+
+def _rewrite(body: Json) -> Json:
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = body.pop("repetition_penalty")
     asked = body.pop("structured_outputs", {})
     if choices := asked.get("choice"):
         body["grammar"] = "root ::= " + " | ".join(json.dumps(text, ensure_ascii=False) for text in choices)
@@ -31,33 +45,121 @@ def _with_own_constraints(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-API = Api(
+class AnswerUnderGrammar(api.BackendStage):
+    """With a grammar, the engine returns the answer in `reasoning_content`. This moves it to the text."""
+
+    def __call__(self, request: Request) -> Events:
+        events = self.inner(request)
+        return api.edit_deltas(events, self._move) if "structured_outputs" in request.fields else events
+
+    def _move(self, delta: Delta) -> None:
+        delta.text = delta.reasoning + delta.text
+        delta.reasoning = ""
+
+
+class LlamaCppTokenRoutes(api.TokenRoutes):
+    async def encode(self, ask: Ask, text: str, add_special_tokens: bool) -> list[int]:
+        return list(await ask("/tokenize", {"content": text, "add_special": add_special_tokens}, "tokens"))
+
+    async def decode(self, ask: Ask, tokens: list[int]) -> str:
+        return str(await ask("/detokenize", {"tokens": tokens}, "content"))
+
+    async def encode_chat(self, ask: Ask, chat: Json) -> list[int]:
+        return await self.encode(ask, await self.render_chat(ask, chat), add_special_tokens=True)
+
+    async def count_chat(self, ask: Ask, chat: Json, has_media: bool) -> int | None:
+        try:
+            return int(await ask("/v1/chat/completions/input_tokens", chat, "input_tokens"))
+        except HttpError as error:
+            if error.status != 404:  # Old builds lack the route.
+                raise
+        if has_media:  # A rendered image is only a marker.
+            return None
+        return len(await self.encode_chat(ask, chat))
+
+    async def render_chat(self, ask: Ask, chat: Json) -> str:
+        return str(await ask("/apply-template", chat, "prompt"))
+
+
+class TokenBatcher(api.Batcher):
+    """Keeps at most BATCH_TOKENS in flight, or one longer input. The engine may fail with more."""
+
+    def __init__(self) -> None:
+        self._admission = KvAdmission(BATCH_TOKENS)
+
+    async def batches(self, lengths: Sequence[int]) -> AsyncGenerator[slice, None]:
+        start = 0
+        while start < len(lengths):
+            end = start + 1
+            tokens = lengths[start]
+            while end < min(len(lengths), start + api.BATCH_INPUTS) and tokens + lengths[end] <= BATCH_TOKENS:
+                tokens += lengths[end]
+                end += 1
+            async with self._admission.reserve(Claim(tokens)):
+                yield slice(start, end)
+            start = end
+
+
+class LlamaCppPoolingApi(api.PoolingApi):
+    def tokenizer_file(self) -> str:
+        return GgufTask.TOKENIZER
+
+    def batcher(self) -> api.Batcher:
+        return TokenBatcher()
+
+    def pair_layout(self, tokenizer: Any) -> TokenLayout:
+        """The engine has no token types, so our conversion gives each type its own copy of the vocabulary."""
+        sample = tokenizer.encode("a", "a")
+        gaps: list[list[int]] = [[]]
+        shifts = []
+        was_special = True
+        for token, kind, is_special in zip(
+            sample.ids, sample.type_ids, sample.special_tokens_mask, strict=True
+        ):
+            shift = kind * tokenizer.get_vocab_size()
+            if is_special:
+                gaps[-1].append(token + shift)
+            elif was_special:
+                gaps.append([])
+                shifts.append(shift)
+            was_special = is_special
+        return TokenLayout(gaps, shifts)
+
+
+@dataclass(frozen=True)
+class LlamaCppApi(api.Api):
+    shows_tools: bool = True  # False: the chat template would drop them without a word
+
+    def check(self, request: Request) -> None:
+        if request.offers_tools and not self.shows_tools:
+            raise HttpError(400, "This model's chat template has no place for tools.", param="tools")
+
+    def read_error(self, status: int, body: bytes) -> HttpError:
+        is_clients_fault = status == 500 and CLIENT_ERRORS.search(body)
+        return super().read_error(400 if is_clients_fault else status, body)
+
+    def default_concurrency(self) -> int:
+        return DEFAULT_SLOTS
+
+
+API = LlamaCppApi(
     extra_routes=frozenset({"/v1/embeddings"}),
     lacks=frozenset({"echo"}),
-    mislabelled_errors=(
-        r"(?i)failed to parse|json\.exception|jinja|template|_M_range_check|grammar"
-        r"|not supported|unsupported|invalid (?!input batch)|too large to process"
-    ),
-    # The second is what a full cache looks like while drafts are being checked.
-    overflow_error="Context size has been exceeded|is not inside the current sub-batch",
-    renamed={"repetition_penalty": "repeat_penalty"},
     extensions=frozenset(
         """guided_choice guided_grammar constrained_completions chat_template_kwargs
         continue_final_message ignore_eos""".split()
     ),
     reads_named_tool=False,
     forces_calls=False,
-    thinks_before_grammar=False,
-    rewrite=_with_own_constraints,
-    token_routes=TokenRoutes(
-        "content", "add_special", "/apply-template", "/v1/chat/completions/input_tokens"
-    ),
+    gives_several_replies=False,  # Each is admitted, and recovers from an overflow, on its own.
+    rewrite=_rewrite,
+    stages=(AnswerUnderGrammar, RecoverFromOverflow),
+    token_routes=LlamaCppTokenRoutes(),
+    pooling=LlamaCppPoolingApi(raw={"embd_normalize": -1}, normalized={"embd_normalize": 2}),
     owner="llamacpp",
-    pooling=PoolingApi(
-        raw={"embd_normalize": -1},
-        normalized={"embd_normalize": 2},
-        tokenizer_file=GgufTask.TOKENIZER,
-        embeds_pairs=True,
-        tokens_at_once=BATCH_TOKENS,
-    ),
 )
+
+
+def api_for(job: Job) -> api.Api:
+    has_own_template = any(word.startswith("--chat-template") for word in job.settings.engine_args)
+    return replace(API, shows_tools=has_own_template or "tools" in (job.model.chat_template or ""))

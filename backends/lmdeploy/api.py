@@ -3,13 +3,11 @@
 import re
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from launcher.backend import Api, Job, Model
+from launcher.backend import Job, Model
+from launcher.backend.api import Api, Json, TrimStopText
 
 from . import parsers
-
-Json = dict[str, Any]
 
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # Its request has no room for other fields, so the worker's travel as this variable of the template.
@@ -50,7 +48,7 @@ AS_PUBLISHED = Api(
 
 def with_our_worker(job: Job) -> Api:
     extensions = {*(AS_PUBLISHED.extensions or ()), "include_stop_str_in_output"}
-    api = replace(AS_PUBLISHED, keeps_stop_text=True, extensions=frozenset(extensions))
+    api = replace(AS_PUBLISHED, stages=(TrimStopText,), extensions=frozenset(extensions))
     if job.model.text_type == "gpt_oss":  # It has a parser of its own for everything, which stays as it is.
         return api
     extensions.add("guided_grammar")
@@ -67,7 +65,7 @@ def with_our_worker(job: Job) -> Api:
 
 
 def _for_our_worker(model: Model, body: Json) -> Json:
-    """Adds what `launcher/workers/lmdeploy_chat.py` reads."""
+    """Adds what `workers/lmdeploy_chat.py` reads."""
     if "messages" not in body:
         return _with_own_top_k(body)
     variables, reasoning = body.get("chat_template_kwargs", {}), model.reasoning

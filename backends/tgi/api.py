@@ -1,13 +1,13 @@
 """How TGI's routes differ from OpenAI's."""
 
-from typing import Any
-
-from launcher.backend import Api
+from launcher.backend.api import Api, BackendStage, Delta, Events, Json, Request, TrimStopText, edit_deltas
 
 MISREAD = {"presence_penalty"}  # It takes that, plus 2, for a repetition penalty.
 
 
-def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
+def _rewrite(body: Json) -> Json:
+    if body.get("top_p") == 1:  # It refuses that value, which is its default.
+        del body["top_p"]
     if pattern := body.pop("structured_outputs", {}).get("regex"):
         body["response_format"] = {"type": "regex", "value": pattern}
     elif asked := body.get("response_format"):
@@ -16,13 +16,23 @@ def _with_own_formats(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
+class DropEndToken(BackendStage):
+    """The last chunk of a streamed completion has the end token as its text."""
+
+    def __call__(self, request: Request) -> Events:
+        events = self.inner(request)
+        return edit_deltas(events, self._drop) if request.streams and not request.is_chat else events
+
+    def _drop(self, delta: Delta) -> None:
+        if delta.choice.get("finish_reason") == "eos_token":
+            delta.text = ""
+
+
 API = Api(
     lacks=frozenset({"n", "logit_bias", "echo", "top_k", "logprobs", "top_logprobs"} | MISREAD),
-    rejected_defaults={"top_p": 1},
     finish_reasons={"stop_sequence": "stop", "eos_token": "stop"},
-    keeps_stop_text=True,
-    end_token_reason="eos_token",
     reads_token_ids=False,
     extensions=frozenset({"guided_regex"}),
-    rewrite=_with_own_formats,
+    rewrite=_rewrite,
+    stages=(TrimStopText, DropEndToken),
 )

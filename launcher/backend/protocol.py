@@ -110,7 +110,6 @@ class Launch:
     files: Mapping[Path, str] = field(default_factory=dict)  # written first, with mode 0640
     health: str = "/health"  # answers 200 once the model is loaded
     model_name: str | None = None  # what the engine calls the model, if not the site's name
-    shows_tools: bool = True  # False if it would silently drop a request's tools for this model
     stop_signal: int = signal.SIGINT  # ends ninja's compilers and releases torch's lock; SIGTERM does neither
     stop_seconds: float = 3  # until SIGKILL
     cleanup: tuple[str, ...] = ()  # run when the engine ends, even if the launcher was killed

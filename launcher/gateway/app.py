@@ -10,21 +10,20 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from launcher.backend.api import HttpError
 from launcher.gateway import dialects
-from launcher.gateway.access import OPEN_ROUTES, Access
-from launcher.gateway.connections import Connections
 from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStore
-from launcher.gateway.errors import HttpError
-from launcher.gateway.metrics import RequestCounts, render
+from launcher.gateway.http.access import OPEN_ROUTES, Access
+from launcher.gateway.http.connections import Connections
+from launcher.gateway.http.dialect import ClientGone
+from launcher.gateway.metrics import NO_MODEL
 from launcher.gateway.routing import REQUEST_ID, ROUTED_TO, ROUTER, Router
-from launcher.gateway.streams import ClientGone
 from launcher.report import Reporter
 
 ACCESS = web.AppKey("access", Access)
 CONNECTIONS = web.AppKey("connections", Connections)
 REPORTER = web.AppKey("reporter", Reporter)
-UNROUTED = web.AppKey("unrouted", RequestCounts)
 USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.A)
 CLIENT_CLOSED = 499
 
@@ -33,9 +32,13 @@ routes = web.RouteTableDef()
 
 def make_app(router: Router, access: Access, connections: Connections, reporter: Reporter) -> web.Application:
     app = web.Application(middlewares=[_track_request])
-    app[ROUTER], app[ACCESS], app[REPORTER], app[UNROUTED] = router, access, reporter, RequestCounts()
+    app[ROUTER] = router
+    app[ACCESS] = access
+    app[REPORTER] = reporter
     app[CONNECTIONS] = connections
-    app.add_routes([*routes, *dialects.ROUTES])
+    app.add_routes(routes)
+    for dialect in dialects.DIALECTS:
+        app.add_routes(dialect.routes)
     app[responses.STORE] = ResponseStore()
     app.on_response_prepare.append(_add_headers)
     return app
@@ -49,11 +52,13 @@ async def alive(request: web.Request) -> web.Response:
 @routes.get("/readyz")
 @routes.get("/health")
 async def ready(request: web.Request) -> web.Response:
-    """For every model; with ?model=NAME for that one, and with ?any for at least one."""
+    """200 if every model is ready; with ?model=NAME if that one is, and with ?any if at least one is."""
     router = request.app[ROUTER]
     proxies = [router.find(request.query["model"])] if "model" in request.query else router.proxies
-    # The one that decides: the first that is not ready, or for ?any the first that is.
-    deciding = (max if "any" in request.query else min)(proxies, key=lambda proxy: proxy.is_ready)
+    if not proxies:
+        return web.json_response({"ok": False, "stage": "plan"}, status=503)
+    is_decisive = "any" in request.query  # The first model with this readiness decides.
+    deciding = next((proxy for proxy in proxies if proxy.is_ready == is_decisive), proxies[0])
     document: dict[str, Any] = {"ok": deciding.is_ready, "stage": deciding.stage}
     if len(proxies) > 1:
         document["models"] = {proxy.name: {"ok": proxy.is_ready, "stage": proxy.stage} for proxy in proxies}
@@ -62,10 +67,9 @@ async def ready(request: web.Request) -> web.Response:
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
-    proxies = request.app[ROUTER].proxies
-    await asyncio.gather(*(proxy.update_metrics() for proxy in proxies))
-    parts = [({"model": proxy.name} if len(proxies) > 1 else {}, proxy.metrics) for proxy in proxies]
-    page = render([*parts, ({}, request.app[UNROUTED])])
+    router = request.app[ROUTER]
+    await asyncio.gather(*(proxy.update_gauges(router.metrics.of(proxy.name)) for proxy in router.proxies))
+    page = router.metrics.render([proxy.name for proxy in router.proxies])
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
@@ -73,7 +77,8 @@ async def metrics(request: web.Request) -> web.Response:
 async def _track_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     offered = request.headers.get("X-Request-Id", "")
     request[REQUEST_ID] = offered if USABLE_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
-    started, status = time.monotonic(), CLIENT_CLOSED
+    started = time.monotonic()
+    status = CLIENT_CLOSED
     try:
         with request.app[CONNECTIONS].busy(request.protocol):
             response = await _handle(request, handler)
@@ -83,9 +88,10 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
         if request.path not in OPEN_ROUTES:
             resource = request.match_info.route.resource
             route = resource.canonical if resource else "other"
-            is_routed = ROUTED_TO in request and len(request.app[ROUTER].proxies) > 1
-            counts = request[ROUTED_TO].metrics if is_routed else request.app[UNROUTED]
-            counts.requests.labels(route, status).inc()
+            router = request.app[ROUTER]
+            # An only model's series have no label, so its requests and the unrouted ones are one series.
+            model = request[ROUTED_TO].name if ROUTED_TO in request and len(router.proxies) > 1 else NO_MODEL
+            router.metrics.requests.labels(model, route, status).inc()
             request.app[REPORTER].request(request[REQUEST_ID], route, status, time.monotonic() - started)
 
 
@@ -103,7 +109,7 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
         frames = "".join(traceback.format_tb(bug.__traceback__))
         request.app[REPORTER].warn(f"A request failed inside Stoker:\n{frames}{type(bug).__name__}")
         error = HttpError(500, "The request failed inside Stoker; its log has the details.")
-    return dialects.error_response(request.path, error)
+    return dialects.dialect_for(request.path).error_response(error)
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -1,23 +1,21 @@
-"""HTTP to one run of the engine."""
+"""The HTTP client for one start of an engine."""
 
 import asyncio
-import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
-from launcher.gateway.body import encode
-from launcher.gateway.errors import HttpError, parse_reply
+from launcher.backend.api.http_error import HttpError, parse_reply
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
 
-SHORTEST_ENGINE_KEEP_ALIVE = 5  # uvicorn's and llama.cpp's; reusing an older connection races with its close
+SHORTEST_ENGINE_KEEP_ALIVE = 5  # seconds; reusing an older connection races with the engine's close
 SEND_ATTEMPTS = 3
-GAUGES_TIMEOUT = 2
+GET_TIMEOUT = 2
 
 T = TypeVar("T")
 
@@ -25,7 +23,8 @@ T = TypeVar("T")
 class EngineClient:
     def __init__(self, upstream: Upstream, traffic: Traffic, most_connections: int = 0) -> None:
         """Past `most_connections`, requests wait. 0 sets no limit."""
-        self.upstream, self.traffic = upstream, traffic
+        self.upstream = upstream
+        self.traffic = traffic
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 limit=most_connections, keepalive_timeout=SHORTEST_ENGINE_KEEP_ALIVE - 1
@@ -48,53 +47,47 @@ class EngineClient:
         await self._session.close()
 
     async def ask(self, route: str, body: dict[str, Any], request_id: str) -> dict[str, Any]:
-        async with await self._post(route, body, request_id) as reply:
-            return parse_reply(await self._wait(reply.read))
+        return parse_reply(await self.post(route, body, request_id))
+
+    async def post(self, route: str, body: dict[str, Any], request_id: str) -> bytes:
+        async with await self._send(route, body, request_id) as reply:
+            return await self._wait(reply.read)
 
     async def stream(self, route: str, body: dict[str, Any], request_id: str) -> AsyncGenerator[bytes, None]:
         """Each item holds the whole server-sent events that have arrived since the last.
 
         Leaving early closes the connection, which is how an engine learns to stop generating.
         """
-        async with await self._post(route, body, request_id) as reply:
+        async with await self._send(route, body, request_id) as reply:
             if reply.content_type != "text/event-stream":
                 raise HttpError.from_stream(parse_reply(await self._wait(reply.read)))
             unfinished = b""
             while chunk := await self._wait(reply.content.readany):
-                whole, separator, unfinished = (
-                    (unfinished + chunk).replace(b"\r\n", b"\n").rpartition(b"\n\n")
-                )
+                data = (unfinished + chunk).replace(b"\r\n", b"\n")
+                whole, separator, unfinished = data.rpartition(b"\n\n")
                 if separator:
                     yield whole + separator
             if unfinished.strip():
                 yield unfinished + b"\n\n"
 
-    async def read_gauges(self, names: Mapping[str, str]) -> dict[str, list[float]]:
-        """From the engine's own /metrics, with a value for each copy of the model. Nothing, if it is slow."""
-        timeout = aiohttp.ClientTimeout(GAUGES_TIMEOUT)
+    async def get(self, route: str) -> str:
+        """The page at a route, or "" if the engine fails or is slow."""
+        timeout = aiohttp.ClientTimeout(GET_TIMEOUT)
         with suppress(aiohttp.ClientError, asyncio.TimeoutError, ValueError):
-            async with self._session.get(f"{self.upstream.url}/metrics", timeout=timeout) as reply:
-                starts = tuple(names.values())  # Parsing the whole page would hold up every stream.
-                page = "\n".join(
-                    line for line in (await reply.text()).splitlines() if line.startswith(starts)
-                )
-            samples = [each for family in text_string_to_metric_families(page) for each in family.samples]
-            return {key: [each.value for each in samples if each.name == name] for key, name in names.items()}
-        return {}
+            async with self._session.get(self.upstream.url + route, timeout=timeout) as reply:
+                return await reply.text()
+        return ""
 
-    async def _post(self, route: str, body: dict[str, Any], request_id: str) -> aiohttp.ClientResponse:
-        url, headers = self.upstream.url + route, {"X-Request-Id": request_id}
+    async def _send(self, route: str, body: dict[str, Any], request_id: str) -> aiohttp.ClientResponse:
+        headers = {"X-Request-Id": request_id}
         data = encode({"model": self.upstream.model_name, **body})
         self.traffic.note_request(data)
-        send = partial(self._session.post, url, data=data, headers=headers)
+        send = partial(self._session.post, self.upstream.url + route, data=data, headers=headers)
         reply = await self._wait(partial(_send_until_taken, send))
         if reply.status == 200:
             return reply
         async with reply:
-            text = await self._wait(reply.read)
-        pattern = self.upstream.api.mislabelled_errors
-        is_clients_fault = reply.status == 500 and pattern and re.search(pattern.encode(), text)
-        raise HttpError.from_engine(400 if is_clients_fault else reply.status, text)
+            raise self.upstream.api.read_error(reply.status, await self._wait(reply.read))
 
     async def _wait(self, read: Callable[[], Awaitable[T]]) -> T:
         task = asyncio.current_task()
@@ -117,8 +110,15 @@ class EngineClient:
         raise HttpError(503, f"The engine failed: {self._failure}", "engine_failed")
 
 
+def encode(body: dict[str, Any]) -> bytes:
+    try:
+        return json.dumps(body, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise HttpError(400, "The text holds half of a surrogate pair, so it is not Unicode.") from None
+
+
 async def _send_until_taken(send: Callable[[], Awaitable[T]]) -> T:
-    """Some builds of llama.cpp close a connection after a stream, unannounced, while we reuse it."""
+    """Send again if the connection fails: some engines close one after a stream, while we reuse it."""
     for _ in range(SEND_ATTEMPTS - 1):
         with suppress(aiohttp.ClientConnectionError):
             return await send()

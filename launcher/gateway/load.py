@@ -6,11 +6,10 @@ while every slot was taken waits until one is free.
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from launcher.gateway.usage import Usage
+from launcher.backend.api import Usage
+from launcher.backend.api.request import Progress
 
 FEWEST_TELLING_CHARACTERS = 1000  # In a shorter prompt, the template makes most of the tokens.
 NEWEST_WEIGHT = 0.1  # of one request, in a running average
@@ -18,25 +17,14 @@ USUAL_TOKENS_PER_CHARACTER = 0.25
 USUAL_TOKENS_PER_SECOND = 20.0
 
 
-@dataclass(eq=False)
-class Run:
-    """One request, from its arrival to the end of its reply."""
-
-    sequences: int = 1
-    characters: int = 0  # of its prompt
-    most_written: float = math.inf
-    written: int | None = None  # None: the reply is not streamed, so this is estimated from the time
-    prompt_tokens: int | None = None  # None: estimated from the characters
-    arrived: float = field(default_factory=time.monotonic)
-    started: float | None = None
-
-
 class Load:
     def __init__(self, slots: int | None, cache_tokens: int | None, on_end: Callable[[float], None]) -> None:
         """Both sizes are None if they are not known. `on_end` is told how long each request waited."""
-        self._free_slots, self._cache_tokens, self._on_end = slots or math.inf, cache_tokens, on_end
-        self._runs: set[Run] = set()
-        self._sent: dict[Run, None] = {}  # in the engine's queue, in order
+        self._free_slots = slots or math.inf
+        self._cache_tokens = cache_tokens
+        self._on_end = on_end
+        self._runs: set[Progress] = set()
+        self._sent: dict[Progress, None] = {}  # in the engine's queue, in order
         self._tokens_per_character = USUAL_TOKENS_PER_CHARACTER
         self._tokens_per_second = USUAL_TOKENS_PER_SECOND
         self.running = 0
@@ -47,7 +35,7 @@ class Load:
 
     @property
     def oldest_arrival(self) -> float:
-        """Of the requests that have not ended; infinity if there is none. Another thread may ask."""
+        """When the oldest open request arrived; infinity if there is none. Another thread may ask."""
         return min((run.arrived for run in self._runs.copy()), default=math.inf)
 
     @property
@@ -55,27 +43,27 @@ class Load:
         """From 0 to 1. A prefix that several requests share counts for each."""
         return min(1, sum(map(self._held, self._runs)) / self._cache_tokens) if self._cache_tokens else 0
 
-    @contextmanager
-    def track(self, run: Run) -> Iterator[Run]:
+    def add(self, run: Progress) -> None:
+        """A request has arrived."""
         self._runs.add(run)
-        try:
-            yield run
-        finally:
-            self._on_end((run.started or time.monotonic()) - run.arrived)
-            self._runs.remove(run)
-            self._sent.pop(run, None)
-            if run.started is not None:
-                self._set_start(run, None)
-            self._start_next()
 
-    def send(self, run: Run) -> None:
+    def remove(self, run: Progress) -> None:
+        """A request has ended."""
+        self._on_end((run.started or time.monotonic()) - run.arrived)
+        self._runs.remove(run)
+        self._sent.pop(run, None)
+        if run.started is not None:
+            self._set_start(run, None)
+        self._start_next()
+
+    def send(self, run: Progress) -> None:
         """The gateway has handed it to the engine."""
         if run.started is None:
             self._sent[run] = None
             self._start_next()
 
-    def note_tokens(self, run: Run, tokens: int) -> None:
-        """Requests that are sent together may reach the engine in another order, which this shows."""
+    def note_tokens(self, run: Progress, tokens: int) -> None:
+        """Count streamed tokens. If a waiting request gets some, it has overtaken one that we took to run."""
         run.written = (run.written or 0) + tokens
         if run in self._sent:
             del self._sent[run]
@@ -84,7 +72,7 @@ class Load:
                 self._sent = {overtaken: None} | self._sent
             self._set_start(run, time.monotonic())
 
-    def learn(self, run: Run, usage: Usage) -> None:
+    def learn(self, run: Progress, usage: Usage) -> None:
         """The engine's counts for a finished request improve the estimates for the next."""
         if run.characters >= FEWEST_TELLING_CHARACTERS and usage.prompt:
             ratio = usage.prompt / run.characters
@@ -95,15 +83,17 @@ class Load:
 
     def _start_next(self) -> None:
         while self._sent and self._free_slots > 0:
-            del self._sent[run := next(iter(self._sent))]
+            run = next(iter(self._sent))
+            del self._sent[run]
             self._set_start(run, time.monotonic())
 
-    def _set_start(self, run: Run, started: float | None) -> None:
-        run.started, change = started, -1 if started is None else 1
+    def _set_start(self, run: Progress, started: float | None) -> None:
+        run.started = started
+        change = -1 if started is None else 1
         self.running += change
         self._free_slots -= change * run.sequences
 
-    def _held(self, run: Run) -> float:
+    def _held(self, run: Progress) -> float:
         if run.started is None:
             return 0
         prompt = run.prompt_tokens or run.characters * self._tokens_per_character

@@ -1,105 +1,108 @@
-"""What /metrics reports."""
+"""What /metrics reports: one registry, in which each series has the label `model`."""
 
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, Metric, generate_latest
 
-from launcher.gateway.traffic import Traffic
-from launcher.gateway.usage import read_usage
+from launcher.backend.api import Usage
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 PLAN_LABELS = ("backend", "device", "devices", "dtype", "quantization", "context", "task")
+NO_MODEL = ""
 
 
-class RequestCounts:
-    """All that is known of requests that reach no model."""
+class Metrics:
+    """The metrics of one server."""
 
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        self._ours: dict[str, Any] = {"namespace": "stoker", "registry": self.registry}
-        self.requests = Counter("requests", "Requests answered.", ("route", "status"), **self._ours)
+        self._registry = CollectorRegistry()
+        self._families: dict[str, Any] = {}
+        self.requests = self.family(Counter, "requests", "Requests answered.", "route", "status")
+        self.of = cache(partial(ModelMetrics, self))  # `of(name)` gives one model's series
+
+    def family(self, kind: type, name: str, text: str, *labels: str, **options: Any) -> Any:
+        """The metric of this name, which is registered on first use."""
+        if name not in self._families:
+            self._families[name] = kind(
+                name, text, ("model", *labels), "stoker", registry=self._registry, **options
+            )
+        return self._families[name]
+
+    def render(self, models: Collection[str]) -> bytes:
+        return generate_latest(_Page(self._registry, models))
 
 
-class Metrics(RequestCounts):
-    """Of one model."""
+class ModelMetrics:
+    """The series of one model."""
 
-    def __init__(self, traffic: Traffic) -> None:
-        super().__init__()
-        ours = self._ours
-        self.duration = Histogram(
-            "request_duration_seconds", "Time to answer a request.", buckets=SECONDS, **ours
-        )
-        self.restarts = Counter("engine_restarts", "Times that the engine was replaced.", **ours)
-        self._first_token = Histogram(
-            "time_to_first_token_seconds", "In streamed replies.", buckets=SECONDS, **ours
-        )
-        self.between_tokens = Histogram(
-            "time_between_tokens_seconds", "In streamed replies.", buckets=TOKEN_SECONDS, **ours
-        )
-        self.queue_time = Histogram(
-            "time_in_queue_seconds", "Until the engine has room for a request.", buckets=SECONDS, **ours
-        )
-        self._waiting = Gauge("requests_waiting", "Requests for which the engine has no room yet.", **ours)
-        self._running = Gauge("requests_running", "Requests that the engine is working on.", **ours)
-        self._cache_use = Gauge("cache_usage_ratio", "The part of the KV cache that they hold.", **ours)
-        self._cached = Counter("cached_prompt_tokens", "Prompt tokens that were found in the cache.", **ours)
-        self._prompt = Counter("prompt_tokens", "Tokens read, as the engine counts them.", **ours)
-        self._generated = Counter("generated_tokens", "Tokens written, as the engine counts them.", **ours)
-        self._ready = Gauge("ready", "1 while the model takes requests.", **ours)
-        self._loaded = Gauge("loaded", "1 while the model is in memory.", **ours)
-        self._stages = Gauge(
-            "stage_duration_seconds", "How long each stage of the start took.", ("stage",), **ours
-        )
-        self._plan = Info("plan", "What is being served, and how.", **ours)
-        self.sanity = Info("sanity", "The result of the sanity check: ok or doubtful.", **ours)
-        Gauge("requests_in_flight", "Requests running or queued.", **ours).set_function(
-            lambda: traffic.in_flight
-        )
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        def series(kind: type, name: str, text: str, **options: Any) -> Any:
+            return metrics.family(kind, name, text, **options).labels(model)
 
-    def first_token(self, started: float) -> None:
-        self._first_token.observe(time.monotonic() - started)
+        seconds = partial(series, Histogram, buckets=SECONDS)
+        self.duration = seconds("request_duration_seconds", "Time to answer a request.")
+        self.first_token = seconds("time_to_first_token_seconds", "In streamed replies.")
+        self.between_tokens = seconds(
+            "time_between_tokens_seconds", "In streamed replies.", buckets=TOKEN_SECONDS
+        )
+        self.queue_time = seconds("time_in_queue_seconds", "Until the engine has room for a request.")
+        self.restarts = series(Counter, "engine_restarts", "Times that the engine was replaced.")
+        self._cached = series(Counter, "cached_prompt_tokens", "Prompt tokens that were found in the cache.")
+        self._prompt = series(Counter, "prompt_tokens", "Tokens read, as the engine counts them.")
+        self._generated = series(Counter, "generated_tokens", "Tokens written, as the engine counts them.")
+        self._in_flight = series(Gauge, "requests_in_flight", "Requests running or queued.")
+        self._waiting = series(Gauge, "requests_waiting", "Requests for which the engine has no room yet.")
+        self._running = series(Gauge, "requests_running", "Requests that the engine is working on.")
+        self._cache_use = series(Gauge, "cache_usage_ratio", "The part of the KV cache that they hold.")
+        self._ready = series(Gauge, "ready", "1 while the model takes requests.")
+        self._loaded = series(Gauge, "loaded", "1 while the model is in memory.")
+        self._plan = series(Info, "plan", "What is being served, and how.")
+        self._sanity = series(Info, "sanity", "The result of the sanity check: ok or doubtful.")
+        stages = metrics.family(
+            Gauge, "stage_duration_seconds", "How long each stage of the start took.", "stage"
+        )
+        self._stage = partial(stages.labels, model)
 
-    def count_usage(self, usage: Any) -> None:
-        counts = read_usage(usage)
-        self._prompt.inc(counts.prompt)
-        self._cached.inc(counts.cached)
-        self._generated.inc(counts.generated)
+    def count_usage(self, usage: Usage) -> None:
+        self._prompt.inc(usage.prompt)
+        self._cached.inc(usage.cached)
+        self._generated.inc(usage.generated)
 
-    def describe_plan(self, name: str, plan: Mapping[str, Any]) -> None:
-        self._plan.info({"model": name, **{label: str(plan.get(label) or "") for label in PLAN_LABELS}})
+    def describe_start(self, plan: Mapping[str, Any], sanity: str) -> None:
+        self._plan.info({label: str(plan.get(label) or "") for label in PLAN_LABELS})
+        self._sanity.info({"sanity": sanity})
 
     def describe_load(self, running: int, waiting: int, cache_use: float) -> None:
         self._running.set(running)
         self._waiting.set(waiting)
         self._cache_use.set(cache_use)
 
-    def describe_state(self, is_ready: bool, is_loaded: bool, durations: Mapping[str, float]) -> None:
-        self._ready.set(is_ready)
-        self._loaded.set(is_loaded)
-        for stage, seconds in dict(durations).items():
-            self._stages.labels(stage).set(seconds)
+    def describe_state(self, ready: bool, loaded: bool, in_flight: int, stages: Mapping[str, float]) -> None:
+        self._ready.set(ready)
+        self._loaded.set(loaded)
+        self._in_flight.set(in_flight)
+        for stage, seconds in dict(stages).items():
+            self._stage(stage).set(seconds)
 
 
 @dataclass
-class _Merged:
-    """Prometheus wants all the samples of a metric together, whichever model they are of."""
+class _Page:
+    """The series of the models that are served now. With one model, only `plan_info` shows its name."""
 
-    parts: Iterable[tuple[Mapping[str, str], RequestCounts]]
+    registry: CollectorRegistry
+    models: Collection[str]
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for labels, metrics in self.parts:
-            for family in metrics.registry.collect():
-                samples = [each._replace(labels={**each.labels, **labels}) for each in family.samples]
-                family.samples = []
-                families.setdefault(family.name, family).samples += samples
-        return iter(families.values())
-
-
-def render(parts: Iterable[tuple[Mapping[str, str], RequestCounts]]) -> bytes:
-    """Each part comes with the labels that tell it from the others."""
-    return generate_latest(_Merged(parts))
+        for family in self.registry.collect():
+            shows_model = len(self.models) > 1 or family.name == "stoker_plan"
+            family.samples = [
+                each for each in family.samples if each.labels["model"] in (NO_MODEL, *self.models)
+            ]
+            for sample in family.samples:
+                if sample.labels["model"] == NO_MODEL or not shows_model:
+                    del sample.labels["model"]
+            yield family

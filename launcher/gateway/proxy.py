@@ -5,18 +5,18 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from launcher.backend import Api
+from launcher.backend.api import Api, Events, HttpError, Request
+from launcher.backend.api.request import CHAT
 from launcher.config import Task
-from launcher.gateway.adapt import adapt
+from launcher.gateway.checks.features import adapt
+from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.engine_client import EngineClient
-from launcher.gateway.errors import HttpError
-from launcher.gateway.generator import Generator
-from launcher.gateway.metrics import Metrics
+from launcher.gateway.metrics import ModelMetrics
 from launcher.gateway.model_state import ModelState
-from launcher.gateway.request import CHAT, Request, read_request
+from launcher.gateway.pipeline import Pipeline
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import EMBEDDINGS, RERANK, Upstream
 from launcher.workspace import Workspace
@@ -31,33 +31,43 @@ class Exchange:
     """One client's request, while it has a place in the queue."""
 
     body: dict[str, Any]
-    generator: Generator
+    pipeline: Pipeline
     proxy: "EngineProxy"
     request_id: str
 
     def request(self, fields: Mapping[str, Any], required: str = "messages") -> Request:
-        """From OpenAI's fields to a request that is valid, and that the engine can honour."""
-        upstream = self.generator.upstream
-        request = read_request(fields, required, upstream, self.proxy.may_fetch)
-        return adapt(replace(request, id=self.request_id), upstream, self.proxy.apis)
+        """Validate OpenAI's fields, and make of them a request that the engine can honour."""
+        upstream = self.pipeline.upstream
+        request = read_request(fields, required, upstream, self.proxy.may_fetch, self.request_id)
+        return adapt(request, upstream, self.proxy.apis)
+
+    def generate_with_usage(self, request: Request) -> Events:
+        """For a dialect whose replies always have token counts."""
+        if request.streams:
+            request = request.changed(stream_options={"include_usage": True})
+        return self.pipeline.generate(request)
 
 
 class EngineProxy:
     """One model in the gateway. Its coroutines run on the gateway's thread."""
 
+    metrics: ModelMetrics  # from its first start on, when its name is final
+
     def __init__(self, name: str, apis: Mapping[str, Api], workspace: Workspace) -> None:
-        self.name, self.apis, self.reporter = name, apis, workspace.reporter
-        self.concurrency, self.may_fetch = workspace.settings.concurrency, workspace.settings.allow_image_urls
+        self.name = name
+        self.apis = apis
+        self.reporter = workspace.reporter
+        self.concurrency = workspace.settings.concurrency
+        self.may_fetch = workspace.settings.allow_image_urls
         self.task: Task | None = None  # until the model's files are read
         self.traffic = Traffic()
-        self.metrics = Metrics(self.traffic)
         self.created = int(time.time())
         self.plan: Mapping[str, Any] = {}
         self.upstream: Upstream | None = None  # of the latest start, even if that engine has ended
         self.is_draining = False
         self.state = ModelState.STARTING
         self.ensure_ready: Callable[[], None] = lambda: None  # the manager's, which loads the model
-        self._generator: Generator | None = None  # while it is ready
+        self._pipeline: Pipeline | None = None  # while it is ready
         self._reload_ended = asyncio.Event()
         self._last_used = time.monotonic()
 
@@ -106,13 +116,14 @@ class EngineProxy:
             raise self._not_ready()
         return self.upstream
 
-    async def generator(self) -> Generator:
+    async def pipeline(self) -> Pipeline:
+        """The way to the engine. An unloaded model is loaded first."""
         if self._awaits_reload:
             self.ensure_ready()
             await self._reload_ended.wait()
-        if self._generator is None:
+        if self._pipeline is None:
             raise self._not_ready()
-        return self._generator
+        return self._pipeline
 
     def require_task(self, task: Task) -> None:
         if self.upstream and not self.upstream.serves(task):
@@ -135,29 +146,32 @@ class EngineProxy:
             self.traffic.in_flight -= 1
             self.metrics.duration.observe(self._last_used - started)
 
-    async def update_metrics(self) -> None:
-        self.metrics.describe_state(self.is_ready, self.is_loaded, self.reporter.durations)
-        if not (generator := self._generator):
-            return self.metrics.describe_load(0, self.traffic.in_flight, 0)
-        load, gauges = generator.load, generator.upstream.api.load_gauges
-        own = await generator.client.read_gauges(gauges) if gauges else {}
+    async def update_gauges(self, metrics: ModelMetrics) -> None:
+        metrics.describe_state(self.is_ready, self.is_loaded, self.traffic.in_flight, self.reporter.durations)
+        if self._pipeline is None:
+            metrics.describe_load(0, self.traffic.in_flight, 0)
+            return
+        load = self._pipeline.load
+        reported = await self._pipeline.upstream.api.read_load(self._pipeline.client.get)
         # Only the engine knows of requests that wait for its cache, and of prefixes that it holds once.
-        held_back = min(load.running, max(0, round(sum(own.get("waiting", ()))) - load.waiting))
-        cache_use = max(own["cache_use"]) if own.get("cache_use") else load.cache_use
-        return self.metrics.describe_load(load.running - held_back, load.waiting + held_back, cache_use)
+        held_back = min(load.running, max(0, reported.waiting - load.waiting))
+        cache_use = load.cache_use if reported.cache_use is None else reported.cache_use
+        metrics.describe_load(load.running - held_back, load.waiting + held_back, cache_use)
 
-    async def open(self, upstream: Upstream, plan: Mapping[str, Any], most_connections: int) -> None:
+    async def open(
+        self, upstream: Upstream, plan: Mapping[str, Any], most_connections: int, metrics: ModelMetrics
+    ) -> None:
+        self.metrics = metrics
         if self.state in (ModelState.RESTARTING, ModelState.FAILED):
             self.metrics.restarts.inc()
         self.traffic.note_success(time.monotonic())  # The sanity check has just passed.
         client = EngineClient(upstream, self.traffic, most_connections)
-        self._generator = Generator(self.name, client, plan, self.apis, self.metrics)
+        self._pipeline = Pipeline(client, plan, self.apis, metrics)
         self.plan = plan
         self.upstream = upstream
         self.task = upstream.task
-        self.concurrency = self._generator.slots or self.concurrency
+        self.concurrency = self._pipeline.slots or self.concurrency
         self._last_used = time.monotonic()
-        self.metrics.describe_plan(self.name, plan)
         self.state = ModelState.READY
         self._reload_ended.set()
 
@@ -168,16 +182,16 @@ class EngineProxy:
         await self._disconnect(failure)
 
     def oldest_arrival(self) -> float:
-        generator = self._generator
-        return generator.load.oldest_arrival if generator else math.inf
+        pipeline = self._pipeline
+        return pipeline.load.oldest_arrival if pipeline else math.inf
 
     async def probe(self) -> None:
-        if self._generator:
-            await self._generator.probe()
+        if self._pipeline:
+            await self._pipeline.probe()
 
     async def unload(self) -> bool:
         """False if a request has come meanwhile."""
-        if self.traffic.in_flight or not self._generator:
+        if self.traffic.in_flight or not self._pipeline:
             return False
         self.state = ModelState.UNLOADED
         self._reload_ended.clear()
@@ -185,9 +199,10 @@ class EngineProxy:
         return True
 
     async def _disconnect(self, message: str) -> None:
-        generator, self._generator = self._generator, None
-        if generator:
-            await generator.client.close(message)
+        pipeline = self._pipeline
+        self._pipeline = None
+        if pipeline:
+            await pipeline.client.close(message)
 
     def _not_ready(self) -> HttpError:
         doing = self.reporter.current.title if self.reporter.current else self.stage

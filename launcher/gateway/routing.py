@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
+from launcher.backend.api import HttpError
+from launcher.backend.api.request import Progress
 from launcher.config import Task
-from launcher.gateway.body import read_body
-from launcher.gateway.errors import HttpError
+from launcher.gateway.http.body import read_body
 from launcher.gateway.limits import LARGEST_BODY, largest_body
-from launcher.gateway.load import Run
+from launcher.gateway.metrics import Metrics
 from launcher.gateway.proxy import EngineProxy, Exchange
 from launcher.units import KIB, MIB
 
@@ -22,6 +23,7 @@ NO_NAMES = (None, "", "tgi")  # TGI's clients send that word in place of a name.
 class Router:
     def __init__(self, proxies: Sequence[EngineProxy] = ()) -> None:
         self.proxies = proxies  # replaced whole, by the manager's thread
+        self.metrics = Metrics()
         self.is_draining = False
         self.unrouted = 0  # requests whose body, which names the model, is still arriving
         self.connected_before_drain: Collection[object] = ()
@@ -32,7 +34,7 @@ class Router:
         return self.unrouted + sum(proxy.traffic.in_flight for proxy in self.proxies)
 
     def find(self, name: object, task: Task | None = None) -> EngineProxy:
-        """With one model, any name reaches it. With no name, the task may be enough."""
+        """The model of this name. Any name reaches an only model, and with no name the task may be enough."""
         if len(self.proxies) == 1:
             return self.proxies[0]
         if name in NO_NAMES:
@@ -58,7 +60,8 @@ class Router:
 
         def hold(size: int) -> None:
             nonlocal held
-            self._body_bytes, held = self._body_bytes + size - held, size
+            self._body_bytes += size - held
+            held = size
             if size > SMALL_BODY and self._body_bytes > size:
                 running = sum(proxy.concurrency for proxy in self.proxies)
                 if self._body_bytes > max(LARGEST_BODY, BODY_BYTES_FOR_EACH_RUNNING * running):
@@ -87,7 +90,7 @@ ROUTED_TO = web.RequestKey("routed_to", EngineProxy)
 
 @asynccontextmanager
 async def exchange_for(request: web.Request, task: Task | None = "generate") -> AsyncIterator[Exchange]:
-    """With no task, the route is for every model."""
+    """Read a request, find its model, and hold a place in its queue. With no task, any model will do."""
     router = request.app[ROUTER]
     with router.room_for_a_body() as hold:
         # With one model, a request is refused before its body costs anything.
@@ -99,11 +102,12 @@ async def exchange_for(request: web.Request, task: Task | None = "generate") -> 
         with proxy.place_in_queue():
             if body is None:
                 body = await read_body(request, largest_body(upstream), hold)
-            generator = await proxy.generator()
-            exchange = Exchange(body, generator, proxy, request[REQUEST_ID])
+            pipeline = await proxy.pipeline()
+            exchange = Exchange(body, pipeline, proxy, request[REQUEST_ID])
             if task in ("embed", "rerank"):
-                with generator.tracking(Run()) as run:
-                    generator.load.send(run)
+                progress = Progress()
+                with pipeline.tracker.track(progress):
+                    pipeline.load.send(progress)
                     yield exchange
             else:  # Generations are tracked where they are sent: one request may make several.
                 yield exchange
@@ -114,6 +118,6 @@ def _is_same_in_any_case(ours: str, asked: str) -> bool:
 
 
 def _is_same_without_owner(ours: str, asked: str) -> bool:
-    """Only one of them may have an owner or a folder: another owner's model is another model."""
+    """Whether one name is the other with an owner or folder in front. Two owners are two models."""
     names = {name.casefold().rstrip("/") for name in (ours, asked)}
     return any(names <= {name, name.rpartition("/")[2]} for name in names)

@@ -17,9 +17,9 @@ import uvloop
 from aiohttp import web
 
 from launcher.errors import StokerError, usage_error
-from launcher.gateway.access import Access, is_loopback
 from launcher.gateway.app import make_app
-from launcher.gateway.connections import Connections, most_connections, raise_file_limit
+from launcher.gateway.http.access import Access, is_loopback
+from launcher.gateway.http.connections import Connections, most_connections, raise_file_limit
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
 from launcher.gateway.upstream import Upstream
@@ -34,12 +34,14 @@ logging.getLogger("aiohttp").addHandler(logging.NullHandler())
 
 
 class Gateway:
-    """Its methods are for other threads than its own."""
+    """The public port. Its methods are called from other threads than its own."""
 
     def __init__(self, workspace: Workspace) -> None:
         settings = workspace.settings
-        self._router, self._workspace = Router(), workspace
-        key, family, address = settings.key(), *_resolve(settings.host, settings.port)
+        self._router = Router()
+        self._workspace = workspace
+        key = settings.key()
+        family, address = _resolve(settings.host, settings.port)
         is_private = is_loopback(address[0])
         if not is_private and not key and not settings.no_auth:
             message = f"--host {settings.host} would let anyone on the network use the model."
@@ -73,8 +75,10 @@ class Gateway:
         self.close(proxy, f"{proxy.name} was removed from the server.")
 
     def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
-        proxy.metrics.sanity.info({"sanity": sanity})
-        self._run(proxy.open(upstream, plan, most_connections() // max(1, len(self._router.proxies)) or 1))
+        metrics = self._router.metrics.of(proxy.name)
+        metrics.describe_start(plan, sanity)
+        connections = most_connections() // max(1, len(self._router.proxies)) or 1
+        self._run(proxy.open(upstream, plan, connections, metrics))
 
     def close(self, proxy: EngineProxy, failure: str) -> None:
         self._run(proxy.close(failure))

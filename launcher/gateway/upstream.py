@@ -1,9 +1,9 @@
-"""One run of an engine, as the gateway sees it: its address, and what it serves."""
+"""One start of an engine, as the gateway sees it: its address, and what it serves."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.backend import Api
+from launcher.backend.api import Api, Json, Request
 from launcher.config import Task
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning
@@ -20,7 +20,6 @@ class Upstream:
     model_name: str
     backend: str
     api: Api
-    shows_tools: bool = True
     chat_stops: tuple[str, ...] = ()
     context: int | None = None  # None, here and below: an attached engine has not said
     vocabulary: int | None = None
@@ -38,14 +37,17 @@ class Upstream:
         passes_through = self.task == "generate" and EMBEDDINGS in self.api.extra_routes
         return task == self.task or (task == "embed" and passes_through)
 
+    def request_body(self, request: Request) -> Json:
+        return self.api.request_body(request, self.model_name)
+
     @property
     def pooling_tokenizer(self) -> Path | None:
         """The file that the gateway tokenizes with, to embed or rerank."""
         if not (self.pooling and self.tokenizer):
             return None
-        path = (
-            self.tokenizer.with_name(self.api.pooling.tokenizer_file) if self.api.pooling else self.tokenizer
-        )
+        path = self.tokenizer
+        if self.api.pooling:
+            path = path.with_name(self.api.pooling.tokenizer_file())
         return path if path.is_file() else None
 
     @property

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.config import Task
 from launcher.models.origin import Origin as Origin
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
 from launcher.units import count, size
 from launcher.workers.merging.steps import Merge
-from launcher.workers.openai_api.tools import dialect_of
 
 GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
 FEWEST_USEFUL_PARAMETERS = 50_000_000
@@ -236,7 +236,7 @@ class Model:
     @property
     def tool_format(self) -> str | None:
         """How its chat template writes tool calls: hermes, qwen3-xml, mistral or llama3."""
-        return dialect.name if (dialect := dialect_of(self.chat_template)) else None
+        return dialect.name if (dialect := tool_format_of(self.chat_template)) else None
 
     @cached_property
     def reasoning(self) -> Reasoning:

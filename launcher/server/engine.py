@@ -259,7 +259,6 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         model_name=launch.model_name or site.name,
         backend=plan.backend,
         api=plan.api,
-        shows_tools=launch.shows_tools,
         chat_stops=template.stops if template else plan.model.chat_stops,
         context=plan.setup.context,
         vocabulary=plan.model.shape.vocabulary,

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import Future
 
-from launcher.gateway.errors import HttpError
+from launcher.backend.api import HttpError
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 

@@ -4,8 +4,7 @@ import asyncio
 
 from hypothesis import given
 from hypothesis import strategies as st
-
-from launcher.gateway.admission import Claim, KvAdmission
+from launcher.backends.llamacpp.admission import Claim, KvAdmission
 
 claims = st.integers(1, 100).flatmap(
     lambda most: st.builds(Claim, st.just(most), st.none() | st.integers(1, most))

@@ -1,11 +1,10 @@
 """The count of running and waiting requests, and of the cache that they hold."""
 
-from contextlib import ExitStack
-
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.gateway.load import Load, Run
+from launcher.backend.api.request import Progress
+from launcher.gateway.load import Load
 
 
 @given(st.integers(1, 3), st.lists(st.tuples(st.sampled_from(["send", "token", "end"]), st.integers(0, 5))))
@@ -14,24 +13,26 @@ def test_every_request_runs_or_waits_and_no_slot_is_idle_beside_a_queue(slots, s
     load = Load(slots, 100, waits.append)
     for action, number in steps:
         if action == "send" and number not in open_runs:
-            stack = ExitStack()
-            load.send(run := stack.enter_context(load.track(Run(written=0))))
-            open_runs[number] = run, stack
+            open_runs[number] = Progress(written=0)
+            load.add(open_runs[number])
+            load.send(open_runs[number])
         elif action == "token" and number in open_runs:
-            load.note_tokens(open_runs[number][0], 1)
+            load.note_tokens(open_runs[number], 1)
         elif action == "end" and number in open_runs:
-            open_runs.pop(number)[1].close()
+            load.remove(open_runs.pop(number))
             ended += 1
-        writing = sum(bool(run.written) for run, _ in open_runs.values())
+        writing = sum(bool(run.written) for run in open_runs.values())
         assert load.running == max(writing, min(slots, len(open_runs)))
         assert (load.running + load.waiting, len(waits)) == (len(open_runs), ended)
 
 
 def test_only_running_requests_hold_the_cache():
     load = Load(1, 1000, lambda waited: None)
-    with load.track(Run(prompt_tokens=200, written=0)) as first, load.track(Run(characters=2000)) as second:
-        assert (load.waiting, load.cache_use) == (2, 0)
-        load.send(first)
-        load.send(second)
-        load.note_tokens(first, 50)
-        assert (load.waiting, load.cache_use) == (1, 0.25)
+    first, second = Progress(prompt_tokens=200, written=0), Progress(characters=2000)
+    load.add(first)
+    load.add(second)
+    assert (load.waiting, load.cache_use) == (2, 0)
+    load.send(first)
+    load.send(second)
+    load.note_tokens(first, 50)
+    assert (load.waiting, load.cache_use) == (1, 0.25)

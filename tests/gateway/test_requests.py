@@ -1,6 +1,8 @@
 """Reading, limiting and adapting a request, without an engine."""
 
+import asyncio
 import io
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +12,14 @@ from support.commands import QUESTION
 from support.images import about, plain_png
 
 from launcher.backend import Api
-from launcher.gateway.adapt import adapt
-from launcher.gateway.dialects import messages_request, responses_request
+from launcher.backend.api import HttpError
+from launcher.backend.api.events import read_events
+from launcher.gateway.checks.features import adapt
+from launcher.gateway.checks.image_size import count_pixels
+from launcher.gateway.checks.normalize import read_request
+from launcher.gateway.dialects import anthropic_request, responses_request
 from launcher.gateway.dialects.response_store import ResponseStore
-from launcher.gateway.errors import HttpError
-from launcher.gateway.images import count_pixels
-from launcher.gateway.normalizer import ResponseNormalizer
-from launcher.gateway.request import read_request
+from launcher.gateway.pipeline.chat_cleanup import CleanUpChat
 from launcher.gateway.upstream import Upstream
 from launcher.models.templates.reasoning import read_reasoning
 
@@ -109,7 +112,7 @@ def test_a_refusal_names_the_place():
         {"messages": user({"type": "image", "image": URL})},
         {"messages": user({"type": "input_audio", "input_audio": {"data": URL}})},
         {"prompt": "a", "image_url": [URL]},
-        messages_request.as_chat(
+        anthropic_request.as_chat(
             {"messages": user({"type": "image", "source": {"type": "url", "url": URL}})}
         ),
         responses_request.as_chat({}, user({"image_url": URL})),
@@ -177,16 +180,19 @@ def test_thinking_that_cannot_be_turned_off_is_refused(template, api):
 )
 def test_the_gateway_separates_reasoning_for_an_engine_that_does_not(template, fields, written, expected):
     upstream = replace(UPSTREAM, reasoning=read_reasoning(template))
-    request = read(upstream, **fields)
-    streamed = [{"delta": {"content": letter}} for letter in written] + [
-        {"delta": {}, "finish_reason": "stop"}
-    ]
-    for choices, key in ((streamed, "delta"), ([{"message": {"content": written}}], "message")):
-        ResponseNormalizer(request, upstream, "m").whole({"choices": choices})
-        texts = (
-            "".join(choice[key].get(name) or "" for choice in choices) for name in ("reasoning", "content")
-        )
-        assert tuple(texts) == expected
+    streamed = [{"delta": {"content": letter}} for letter in written] + [{"finish_reason": "stop"}]
+
+    async def engine(request):
+        choices = streamed if request.streams else [{"message": {"content": written}}]
+        for delta in read_events(json.dumps({"choices": choices})):
+            yield delta
+
+    async def reply(stream):
+        request = read(upstream, **fields, stream=stream)
+        deltas = [delta async for delta in CleanUpChat(engine, upstream)(request)]
+        return "".join(delta.reasoning for delta in deltas), "".join(delta.text for delta in deltas)
+
+    assert [asyncio.run(reply(stream)) for stream in (True, False)] == [expected] * 2
 
 
 def test_the_store_drops_the_conversation_that_was_used_longest_ago():

@@ -2,8 +2,8 @@
 
 import pytest
 
+from launcher.backend.api import HttpError
 from launcher.config import Settings
-from launcher.gateway.errors import HttpError
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
 from launcher.report import Reporter

@@ -11,8 +11,8 @@ from support.commands import eventually
 
 from launcher.server.site import free_port
 from launcher.workers.openai_api.batches import PADDING_SHARE, BatchQueue, Input, Submission
+from launcher.workers.openai_api.http_server import KEY_VARIABLE, serve_in_background
 from launcher.workers.openai_api.pooling_service import PoolingService
-from launcher.workers.openai_api.server import KEY_VARIABLE, serve_in_background
 
 
 def submit(queue, *lengths):

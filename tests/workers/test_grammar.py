@@ -3,10 +3,10 @@
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from launcher.workers.openai_api.calls import CallReader
+from launcher.chat_formats.tool_formats import TOOL_FORMATS
+from launcher.chat_formats.tool_parser import ToolCallParser
 from launcher.workers.openai_api.grammar import Grammar
 from launcher.workers.openai_api.prompts import Tools
-from launcher.workers.openai_api.tools import DIALECTS
 
 PROPERTIES = {"zip": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "days": {"type": "integer"}}
 SCHEMAS = {"weather": {"properties": PROPERTIES, "required": ["zip", "days"]}}
@@ -21,32 +21,35 @@ class Bytes:
         return list(text)
 
 
-def matcher(dialect, schemas=SCHEMAS, is_strict=False):
+def matcher(tool_format, schemas=SCHEMAS, is_strict=False):
     grammar = Grammar({})
-    lark = grammar.lark(grammar.calls(Tools(dialect, schemas, True, True, is_strict), is_optional=False))
+    lark = grammar.lark(grammar.calls(Tools(tool_format, schemas, True, True, is_strict), is_optional=False))
     return LLMatcher(LLTokenizer(TokenizerWrapper(Bytes())), lark, log_level=0)
 
 
-def accepts(dialect, text):
-    found = matcher(dialect)
+def accepts(tool_format, text):
+    found = matcher(tool_format)
     return found.consume_tokens(list(text.encode())) and found.is_accepting()
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
-def test_what_a_demanded_call_allows_is_read_back_as_that_call(dialect):
-    before_name, before_arguments, after = dialect.layout
-    call = before_name + "weather" + before_arguments + (AS_XML if dialect.is_xml else AS_JSON) + after
-    assert accepts(dialect, call)
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS, ids=lambda tool_format: tool_format.name)
+def test_what_a_demanded_call_allows_is_read_back_as_that_call(tool_format):
+    before_name, before_arguments, after = tool_format.layout
+    call = before_name + "weather" + before_arguments + (AS_XML if tool_format.is_xml else AS_JSON) + after
+    assert accepts(tool_format, call)
     for wrong in ("No.", call.replace("weather", "other"), call.replace("days", "weeks"), "Well. " + call):
-        assert not accepts(dialect, wrong)
-    _, pieces = CallReader(dialect, SCHEMAS, parallel=True).add(call)
+        assert not accepts(tool_format, wrong)
+    _, pieces = ToolCallParser(tool_format, SCHEMAS, parallel=True).add(call)
     assert "".join(piece["function"]["arguments"] for piece in pieces) == AS_JSON
 
 
-@pytest.mark.parametrize("dialect", DIALECTS[:2], ids=lambda dialect: dialect.name)
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(dialect):
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS[:2], ids=lambda tool_format: tool_format.name)
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tool_format):
     schemas = {"tag": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
-    assert [matcher(dialect, schemas, is_strict).is_error() for is_strict in (False, True)] == [False, True]
+    assert [matcher(tool_format, schemas, is_strict).is_error() for is_strict in (False, True)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("extra", "is_allowed"), [({}, False), ({"additionalProperties": True}, True)])

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.workers.openai_api.calls import CallReader
-from launcher.workers.openai_api.reasoning import THINK, ReasoningReader
-from launcher.workers.openai_api.text import Detokenizer, MarkerSearch
-from launcher.workers.openai_api.tools import dialect_of
+from launcher.chat_formats.markers import MarkerSearch
+from launcher.chat_formats.reasoning_parser import THINK, ReasoningParser
+from launcher.chat_formats.tool_formats import tool_format_of
+from launcher.chat_formats.tool_parser import ToolCallParser
+from launcher.workers.openai_api.detokenizer import Detokenizer
 
 SCHEMAS = {"weather": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}}
 ARGUMENTS = {"city": "北京", "days": 2}
@@ -34,7 +35,7 @@ def test_text_is_cut_at_the_marker_however_it_is_split(pieces, marker):
     st.lists(st.sampled_from(["<think>", "</think>", "<", "/", "think>", " ", "a"])), st.booleans(), st.data()
 )
 def test_reasoning_is_found_however_it_is_split(words, is_open, data):
-    text, reader = "".join(words), ReasoningReader(THINK, is_open)
+    text, reader = "".join(words), ReasoningParser(THINK, is_open)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=4))), len(text)]
     pieces = [*(reader.add(text[start:end]) for start, end in pairwise(cuts)), reader.add("", is_last=True)]
     has_opener = text.lstrip().startswith("<think>")
@@ -45,7 +46,7 @@ def test_reasoning_is_found_however_it_is_split(words, is_open, data):
 
 def read(template, reply):
     """The prose, and each call's name and the pieces of its arguments."""
-    reader = CallReader(dialect_of(template), SCHEMAS, parallel=True)
+    reader = ToolCallParser(tool_format_of(template), SCHEMAS, parallel=True)
     steps, calls = [*map(reader.add, reply), reader.finish()], {}
     for piece in (piece for _, pieces in steps for piece in pieces):
         function = piece["function"]

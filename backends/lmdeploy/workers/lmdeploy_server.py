@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from launcher.workers.openai_api.text import MarkerSearch
+from launcher.chat_formats.markers import MarkerSearch
 
 from . import lmdeploy_chat
 

@@ -20,16 +20,16 @@ OUTPUT_LAYER = "lm_head.weight"
 
 def main(arguments: list[str]) -> None:
     options = parse(arguments)
-    from launcher.workers.openai_api import pretrained
-    from launcher.workers.openai_api.server import serve_in_background
+    from launcher.workers.openai_api import service_setup
+    from launcher.workers.openai_api.http_server import serve_in_background
 
     from ...transformers.workers.batching.scheduler import Scheduler
 
-    tokenizer = pretrained.load_tokenizer(options.model, options.trust_remote_code)
+    tokenizer = service_setup.load_tokenizer(options.model, options.trust_remote_code)
     model = MiiModel(_load(options))
     # Only now: while loading, Python must unwind to release a build lock.
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))
-    service = pretrained.make_service(options, tokenizer, len(tokenizer))
+    service = service_setup.make_service(options, tokenizer, len(tokenizer))
     serve_in_background(service, options.port)
     print(f"Listening on port {options.port}", flush=True)
     Scheduler(model, options.cache_tokens, options.concurrency).run(service.queue)

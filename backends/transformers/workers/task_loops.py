@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from launcher.workers.openai_api.batches import BatchQueue
+from launcher.workers.openai_api.generation_service import TokenService
 from launcher.workers.openai_api.pooling_service import PoolingService
-from launcher.workers.openai_api.pretrained import make_service
 from launcher.workers.openai_api.prompts import PromptBuilder
-from launcher.workers.openai_api.service import TokenService
+from launcher.workers.openai_api.service_setup import make_service
 
 from .batching.packed import PackedModel
 from .batching.scheduler import Scheduler

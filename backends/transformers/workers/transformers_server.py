@@ -22,8 +22,8 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from launcher.workers.openai_api.pretrained import load_tokenizer
-    from launcher.workers.openai_api.server import serve_in_background
+    from launcher.workers.openai_api.http_server import serve_in_background
+    from launcher.workers.openai_api.service_setup import load_tokenizer
 
     from .loading import load_model
     from .task_loops import generation_loop, pooling_loop

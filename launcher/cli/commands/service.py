@@ -77,7 +77,7 @@ def service(
 
 
 def _require_key(settings: Settings) -> None:
-    from launcher.gateway.access import is_loopback
+    from launcher.gateway.http.access import is_loopback
 
     if not (settings.key() or settings.no_auth or is_loopback(settings.host)):
         message = f"--host {settings.host} would let anyone on the network use the model."

@@ -1,26 +1,19 @@
-"""The APIs that clients speak. Each parses its requests, renders its replies and words its errors."""
+"""The APIs that clients speak. Each parses its requests, renders its replies and formats its errors."""
 
-from aiohttp import web
+from launcher.gateway.dialects import anthropic, embeddings, openai, rerank, responses, tgi, tokenize
+from launcher.gateway.http.dialect import Dialect
 
-from launcher.gateway.dialects import embeddings, messages, openai, rerank, responses, tgi, tokenize
-from launcher.gateway.errors import HttpError
-
-ROUTES = [
-    *openai.routes,
-    *embeddings.routes,
-    *rerank.routes,
-    *responses.routes,
-    *messages.routes,
-    *tgi.routes,
-    *tokenize.routes,
-]
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+DIALECTS = (
+    openai.DIALECT,
+    embeddings.DIALECT,
+    rerank.DIALECT,
+    responses.DIALECT,
+    anthropic.DIALECT,
+    tgi.DIALECT,
+    tokenize.DIALECT,
+)
 
 
-def error_response(path: str, error: HttpError) -> web.Response:
-    if path in tgi.PATHS:
-        status, document = tgi.word_error(error)
-    else:
-        word_error = messages.word_error if path.startswith(messages.PATH) else openai.word_error
-        status, document = error.status, word_error(error)
-    return web.json_response(document, status=status, headers=HEADERS.get(status))
+def dialect_for(path: str) -> Dialect:
+    """A path that no dialect owns gets OpenAI's errors."""
+    return next((dialect for dialect in DIALECTS if dialect.owns(path)), openai.DIALECT)

@@ -7,42 +7,50 @@ from typing import Any
 from aiohttp import web
 from pydantic_core import to_json
 
-from launcher.gateway.errors import NOT_IMPLEMENTED, HttpError
-from launcher.gateway.media import check_content
+from launcher.backend.api import HttpError, Usage
+from launcher.backend.api.http_error import NOT_IMPLEMENTED
+from launcher.gateway.checks.media import check_content
+from launcher.gateway.checks.schema import validate
+from launcher.gateway.dialects.openai import format_error
+from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.pooling import vectors
+from launcher.gateway.pooling.client import Outputs
 from launcher.gateway.pooling.fields import EMBED_FIELDS, read_limit
-from launcher.gateway.pooling.pooler import Outputs
-from launcher.gateway.pooling.prompts import choose_prompt
+from launcher.gateway.pooling.input_types import choose_prompt
 from launcher.gateway.pooling.vectors import Vector
 from launcher.gateway.proxy import Exchange
 from launcher.gateway.routing import exchange_for
-from launcher.gateway.schema import validate
 from launcher.gateway.upstream import EMBEDDINGS
 
 VECTORS_AT_ONCE = 64  # are rendered, before other requests get their turn
 
 routes = web.RouteTableDef()
+DIALECT = Dialect(routes, format_error)
 
 
 @routes.post(EMBEDDINGS)
 async def embed(request: web.Request) -> web.Response:
     async with exchange_for(request, "embed") as exchange:
-        body, upstream = exchange.body, exchange.generator.upstream
+        body = exchange.body
+        upstream = exchange.pipeline.upstream
         if upstream.pooling is None:
             return await _pass_through(exchange)
         validate(body, EMBED_FIELDS)
         _require_dimensions(body, upstream.pooling.dimensions)
         found = await _vectors(exchange)
         _require_dimensions(body, len(found.values[0]))
-        exchange.proxy.metrics.count_usage(found.usage)
+        exchange.proxy.metrics.count_usage(Usage(found.tokens))
         data = await _render(found.values, body, upstream.pooling.normalize)
         rest = to_json({"object": "list", "model": exchange.proxy.name, "usage": found.usage})
         return web.Response(body=b'%s,"data":[%s]}' % (rest[:-1], data), content_type="application/json")
 
 
 async def _vectors(exchange: Exchange) -> Outputs[Vector]:
-    body, pooler, upstream = exchange.body, exchange.generator.pooler, exchange.generator.upstream
-    given, limit = body["input"], read_limit(body, upstream)
+    body = exchange.body
+    pooler = exchange.pipeline.pooler
+    upstream = exchange.pipeline.upstream
+    limit = read_limit(body, upstream)
+    given = body["input"]
     inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if isinstance(inputs[0], str):
         prompt = choose_prompt(pooler.pooling, body.get("prompt_name"), body.get("input_type"))
@@ -64,8 +72,9 @@ def _require_dimensions(body: Mapping[str, Any], most: int) -> None:
 
 
 async def _render(found: list[Vector], body: Mapping[str, Any], normalize: bool) -> bytes:
-    """With pydantic's encoder, which writes floats ten times as fast as json's."""
-    dimensions, entries = body.get("dimensions"), []
+    """Encode the vectors with pydantic, which writes floats ten times as fast as json."""
+    dimensions = body.get("dimensions")
+    entries = []
     for at, whole in enumerate(found):
         is_shortened = dimensions and dimensions < len(whole)
         vector = vectors.shorten(whole, body["dimensions"], normalize) if is_shortened else whole
@@ -77,15 +86,16 @@ async def _render(found: list[Vector], body: Mapping[str, Any], normalize: bool)
 
 
 async def _pass_through(exchange: Exchange) -> web.Response:
-    """For an attached engine, or one that the user's own arguments made embed."""
-    proxy, upstream = exchange.proxy, exchange.generator.upstream
+    """Forward the request as it is: to an attached engine, or one that the user's arguments made embed."""
+    proxy = exchange.proxy
+    upstream = exchange.pipeline.upstream
     check_content(exchange.body, upstream, proxy.may_fetch)
     body = {**exchange.body, "model": upstream.model_name}
     try:
-        reply = await exchange.generator.client.ask(EMBEDDINGS, body, exchange.request_id)
+        reply = await exchange.pipeline.client.ask(EMBEDDINGS, body, exchange.request_id)
     except HttpError as error:
         if error.code == NOT_IMPLEMENTED and upstream.task == "generate":
             raise proxy.wrong_task("generate", "embed") from None
         raise
-    proxy.metrics.count_usage(reply.get("usage"))
+    proxy.metrics.count_usage(Usage.read(reply.get("usage"), reply))
     return web.json_response({**reply, "model": proxy.name})

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from launcher.gateway.errors import HttpError
+from launcher.backend.api import HttpError, Json
 from launcher.gateway.limits import MOST_MESSAGES
-from launcher.gateway.request import Json
 
 
 def other_fields(body: Json, handled: list[str], refused: tuple[str, ...]) -> Json:

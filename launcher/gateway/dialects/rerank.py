@@ -4,13 +4,17 @@ from typing import Any
 
 from aiohttp import web
 
-from launcher.gateway.adapt import unsupported
+from launcher.backend.api import Usage
+from launcher.gateway.checks.features import unsupported
+from launcher.gateway.checks.schema import validate
+from launcher.gateway.dialects.openai import format_error
+from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.pooling.fields import RERANK_FIELDS, read_limit
 from launcher.gateway.routing import exchange_for
-from launcher.gateway.schema import validate
 from launcher.gateway.upstream import RERANK
 
 routes = web.RouteTableDef()
+DIALECT = Dialect(routes, format_error)
 
 
 @routes.post(RERANK)
@@ -18,16 +22,19 @@ routes = web.RouteTableDef()
 @routes.post("/rerank")
 async def rerank(request: web.Request) -> web.Response:
     async with exchange_for(request, "rerank") as exchange:
-        body, pooler, upstream = exchange.body, exchange.generator.pooler, exchange.generator.upstream
+        body = exchange.body
+        pooler = exchange.pipeline.pooler
+        upstream = exchange.pipeline.upstream
         validate(body, RERANK_FIELDS)
         limit = read_limit(body, upstream)
         if limit.truncates and upstream.pooling is None and "truncate_prompt_tokens" in upstream.api.missing:
             raise unsupported("truncation when it is attached", upstream, [], "truncate")
         read = documents = [each if isinstance(each, str) else each["text"] for each in body["documents"]]
-        if (most := body.get("max_tokens_per_doc")) and most < limit.tokens:
+        most = body.get("max_tokens_per_doc")
+        if most and most < limit.tokens:
             read = [await pooler.cut(text, most) for text in documents]
         scores = await pooler.rerank(body["query"], read, limit, exchange.request_id)
-        exchange.proxy.metrics.count_usage(scores.usage)
+        exchange.proxy.metrics.count_usage(Usage(scores.tokens))
 
         def result(at: int) -> dict[str, Any]:
             document = {"document": {"text": documents[at]}} if body.get("return_documents", True) else {}

@@ -4,8 +4,7 @@ import json
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from launcher.gateway.errors import HttpError
-from launcher.gateway.request import Json
+from launcher.backend.api import HttpError, Json
 from launcher.units import MIB
 
 STORE_BYTES = 32 * MIB

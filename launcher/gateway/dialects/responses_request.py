@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from launcher.backend.api import HttpError, Json
+from launcher.gateway.checks.normalize import schema_format
 from launcher.gateway.dialects.parsing import (
     as_content,
     client_tools,
@@ -15,8 +17,6 @@ from launcher.gateway.dialects.parsing import (
     unreadable,
     with_one_system_message,
 )
-from launcher.gateway.errors import HttpError
-from launcher.gateway.request import Json, schema_format
 
 TRANSLATED = (
     "input instructions tools tool_choice text reasoning max_output_tokens previous_response_id".split()

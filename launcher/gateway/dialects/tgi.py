@@ -8,19 +8,15 @@ from typing import Any
 
 from aiohttp import web
 
-from launcher.gateway.errors import HttpError
-from launcher.gateway.events import End, Text, reply_events
-from launcher.gateway.generator import Generator
+from launcher.backend.api import Delta, HttpError, Json, Request, Usage, parsed
+from launcher.chat_formats.markers import MarkerSearch
+from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.limits import LONGEST_STOP
+from launcher.gateway.pipeline import Pipeline
 from launcher.gateway.proxy import Exchange
-from launcher.gateway.request import Request
 from launcher.gateway.routing import ROUTER, exchange_for
-from launcher.gateway.streams import event, send_stream
 from launcher.gateway.upstream import Upstream
-from launcher.gateway.usage import Usage
-from launcher.workers.openai_api.text import MarkerSearch
 
-PATHS = ("/", "/generate", "/generate_stream", "/info")
 ERRORS = {
     400: (422, "validation"),
     429: (429, "overloaded"),
@@ -40,7 +36,14 @@ NEUTRAL = {
     "typical_p": 1,
 }
 
+
+def format_error(error: HttpError) -> tuple[int, Json]:
+    status, kind = ERRORS.get(error.status, (error.status, error.code or "error"))
+    return status, {"error": error.message, "error_type": kind}
+
+
 routes = web.RouteTableDef()
+DIALECT = Dialect(routes, format_error)
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
         generation = _read(exchange.body)
         async with aclosing(_generate(generation, exchange)) as tokens:
             if request.path == "/generate_stream" or (request.path == "/" and exchange.body.get("stream")):
-                return await send_stream(
-                    request, _render(generation, tokens), lambda error: event(word_error(error)[1])
-                )
+                return await DIALECT.stream(request, _render(generation, tokens))
             async for _ in tokens:
                 pass
     reply: dict[str, Any] = {"generated_text": generation.text}
@@ -114,14 +115,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
     return web.json_response([reply] if request.path == "/" else reply)
 
 
-def word_error(error: HttpError) -> tuple[int, dict[str, Any]]:
-    status, kind = ERRORS.get(error.status, (error.status, error.code or "error"))
-    return status, {"error": error.message, "error_type": kind}
-
-
-async def _render(
-    generation: _Generation, tokens: AsyncGenerator[Token, None]
-) -> AsyncGenerator[bytes, None]:
+async def _render(generation: _Generation, tokens: AsyncGenerator[Token, None]) -> AsyncGenerator[Json, None]:
     index = 0
     async for token in tokens:
         index += 1
@@ -129,11 +123,12 @@ async def _render(
         if generation.finish_reason:
             details = {**generation.details, "input_length": generation.usage.prompt or -1}
             document |= {"generated_text": generation.text, "details": details}
-        yield event(document)
+        yield document
 
 
 def _read(body: dict[str, Any]) -> _Generation:
-    inputs, given = body.get("inputs"), body.get("parameters", {})
+    inputs = body.get("inputs")
+    given = body.get("parameters", {})
     if not isinstance(inputs, str) or not inputs or not isinstance(given, dict):
         raise HttpError(400, "`inputs` must be text, and `parameters` an object.")
     parameters = {
@@ -172,52 +167,54 @@ def _as_completion(generation: _Generation, upstream: Upstream) -> dict[str, Any
     }
 
 
-async def _rest_of_context(request: Request, generator: Generator) -> int:
+async def _rest_of_context(request: Request, pipeline: Pipeline) -> int:
     """TGI's default length. It is counted, since some engines refuse a limit that passes the context."""
-    upstream = generator.upstream
+    upstream = pipeline.upstream
     if not upstream.context:
         return NEW_TOKENS_IN_UNKNOWN_CONTEXT
     # A decoder of its own holds only its start token.
-    used = 1 if upstream.is_encoder_decoder else await generator.count_prompt(request)
+    used = 1 if upstream.is_encoder_decoder else await pipeline.count_prompt(request)
     return max(1, upstream.context - used)  # The engine refuses a prompt that leaves no room.
 
 
 async def _generate(generation: _Generation, exchange: Exchange) -> AsyncGenerator[Token, None]:
     """Each token as it comes. The generation is complete by the time that its last token is given."""
-    request = exchange.request(_as_completion(generation, exchange.generator.upstream), "prompt")
+    request = exchange.request(_as_completion(generation, exchange.pipeline.upstream), "prompt")
     if "max_new_tokens" not in generation.parameters:
-        request = request.changed(max_tokens=await _rest_of_context(request, exchange.generator))
+        request = request.changed(max_tokens=await _rest_of_context(request, exchange.pipeline))
     # TGI keeps the stop text and says that it stopped there. OpenAI does neither, so we look for it.
     stop = MarkerSearch(generation.parameters["stop"])
     last: Token | None = None
-    async with aclosing(reply_events(exchange.generator, request)) as events:
-        async for found in events:
-            if isinstance(found, End):
-                generation.usage = found.usage
-                generation.finish_reason = "length" if found.reason == "length" else "eos_token"
-            if not isinstance(found, Text):
+    reason = None
+    async with aclosing(parsed(exchange.generate_with_usage(request))) as events:
+        async for event in events:
+            if isinstance(event, Usage):
+                generation.usage = event
                 continue
-            tokens = _tokens(found)
+            reason = event.finish_reason or reason
+            tokens = _tokens(event)
             for token in tokens:
                 generation.tokens.append(token)
                 stop.add(token.text)
                 if stop.found:
                     generation.finish_reason = "stop_sequence"
-                    exchange.proxy.metrics.count_usage({"completion_tokens": len(generation.tokens)})
+                    exchange.proxy.metrics.count_usage(Usage(generated=len(generation.tokens)))
                     yield token
                     return
                 is_at_limit = len(generation.tokens) == request.fields["max_tokens"]
-                if (found.is_last or is_at_limit) and token is tokens[-1]:
+                if (event.finish_reason or is_at_limit) and token is tokens[-1]:
                     last = token
                 else:
                     yield token
+    generation.finish_reason = "length" if reason == "length" else "eos_token"
     yield last or Token("", special=True)
 
 
-def _tokens(piece: Text) -> list[Token]:
-    """A chunk's text goes with its last token: the ones before it are the first bytes of a character."""
-    values = piece.logprobs.get("token_logprobs") or []
-    known = list(zip(piece.logprobs.get("token_ids") or [-1] * len(values), values, strict=False))
+def _tokens(delta: Delta) -> list[Token]:
+    """A delta's text goes with its last token: the ones before it are the first bytes of a character."""
+    logprobs = delta.logprobs or {}
+    values = logprobs.get("token_logprobs") or []
+    known = list(zip(logprobs.get("token_ids") or [-1] * len(values), values, strict=False))
     if not known:
-        return [Token(piece.text)]
-    return [*(Token("", *facts) for facts in known[:-1]), Token(piece.text, *known[-1])]
+        return [Token(delta.text)] if delta.text else []
+    return [*(Token("", *facts) for facts in known[:-1]), Token(delta.text, *known[-1])]

@@ -2,31 +2,35 @@
 
 from aiohttp import web
 
-from launcher.gateway.errors import HttpError
-from launcher.gateway.media import check_content
+from launcher.backend.api import HttpError
+from launcher.gateway.checks.media import check_content
+from launcher.gateway.checks.schema import validate
+from launcher.gateway.dialects.openai import format_error
+from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.routing import exchange_for
-from launcher.gateway.schema import validate
 
 routes = web.RouteTableDef()
+DIALECT = Dialect(routes, format_error)
 
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
     async with exchange_for(request, task=None) as exchange:
-        body, generator = exchange.body, exchange.generator
+        body = exchange.body
+        pipeline = exchange.pipeline
         if "messages" in body:
             exchange.proxy.require_task("generate")
-            tokens = await generator.tokenizer.encode_chat(exchange.request(body))
+            tokens = await pipeline.tokenizer.encode_chat(exchange.request(body))
         else:
             # Each spelling has its own engine's default.
             text = body.get("prompt", body.get("content"))
             adds_special = body.get("add_special_tokens", body.get("add_special", "prompt" in body))
             if not isinstance(text, str) or not isinstance(adds_special, bool):
                 raise HttpError(400, "Send messages, or text as prompt; add_special_tokens is true or false.")
-            check_content({"prompt": text}, generator.upstream, may_fetch=False)
-            tokens = await generator.tokenizer.encode(text, adds_special)
+            check_content({"prompt": text}, pipeline.upstream, may_fetch=False)
+            tokens = await pipeline.tokenizer.encode(text, adds_special)
     return web.json_response(
-        {"tokens": tokens, "count": len(tokens), "max_model_len": generator.upstream.context}
+        {"tokens": tokens, "count": len(tokens), "max_model_len": pipeline.upstream.context}
     )
 
 
@@ -34,7 +38,7 @@ async def tokenize(request: web.Request) -> web.Response:
 async def detokenize(request: web.Request) -> web.Response:
     async with exchange_for(request, task=None) as exchange:
         fields = {"tokens": exchange.body.get("tokens")}
-        check_content(fields, exchange.generator.upstream, may_fetch=False)
+        check_content(fields, exchange.pipeline.upstream, may_fetch=False)
         validate(fields)
-        text = await exchange.generator.tokenizer.decode(exchange.body["tokens"])
+        text = await exchange.pipeline.tokenizer.decode(exchange.body["tokens"])
     return web.json_response({"prompt": text, "content": text})

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import Required, TypedDict
 
-from launcher.gateway.errors import HttpError
+from launcher.backend.api import HttpError
+from launcher.gateway.checks.schema import Count, Tokens
 from launcher.gateway.limits import MOST_INPUTS
 from launcher.gateway.pooling.lengths import Limit
-from launcher.gateway.schema import Count, Tokens
 from launcher.gateway.upstream import Upstream
 
 T = TypeVar("T")

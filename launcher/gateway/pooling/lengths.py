@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.gateway.errors import HttpError
+from launcher.backend.api import HttpError
 from launcher.gateway.limits import CHARACTERS_FOR_EACH_TOKEN, UNKNOWN_CONTEXT, most_characters
 from launcher.gateway.upstream import Upstream
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher.chat_formats.reasoning_parser import THINK, Markers, markers_of
 from launcher.models.templates.rendering import sample_prompt, variables_read
-from launcher.workers.openai_api.reasoning import THINK, Markers, markers_of
 
 SWITCHES = ("enable_thinking", "thinking")
 EFFORT = "reasoning_effort"

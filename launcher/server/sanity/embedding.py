@@ -9,11 +9,11 @@ reranker's right text is sometimes the longer one, and sometimes the shorter.
 import asyncio
 from typing import NamedTuple
 
+from launcher.backend.api import HttpError
 from launcher.gateway.engine_client import EngineClient
-from launcher.gateway.errors import HttpError
+from launcher.gateway.pooling.client import PoolingClient
+from launcher.gateway.pooling.input_types import choose_prompt
 from launcher.gateway.pooling.lengths import Limit
-from launcher.gateway.pooling.pooler import Pooler
-from launcher.gateway.pooling.prompts import choose_prompt
 from launcher.gateway.pooling.vectors import cosine
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
@@ -78,7 +78,7 @@ def find_pooling_doubts(upstream: Upstream, timeout: float) -> list[str]:
     async def check() -> list[str]:
         client = EngineClient(upstream, Traffic())
         try:
-            return await asyncio.wait_for(_doubts(Pooler(client), upstream), timeout)
+            return await asyncio.wait_for(_doubts(PoolingClient(client), upstream), timeout)
         except asyncio.TimeoutError:
             raise HttpError(504, f"no reply in {timeout:g} s") from None
         finally:
@@ -87,7 +87,7 @@ def find_pooling_doubts(upstream: Upstream, timeout: float) -> list[str]:
     return asyncio.run(check())
 
 
-async def _doubts(pooler: Pooler, upstream: Upstream) -> list[str]:
+async def _doubts(pooler: PoolingClient, upstream: Upstream) -> list[str]:
     languages, judge = (PARAPHRASES, _compare) if upstream.task == "embed" else (QUESTIONS, _rank)
     limit, first = Limit.of(upstream, -1 if upstream.pooling else None), list[str]()
     for trials in languages:
@@ -103,7 +103,7 @@ async def _doubts(pooler: Pooler, upstream: Upstream) -> list[str]:
     return first
 
 
-async def _compare(pooler: Pooler, trial: Trial, limit: Limit) -> list[float]:
+async def _compare(pooler: PoolingClient, trial: Trial, limit: Limit) -> list[float]:
     text, *others = (await pooler.embed(trial, choose_prompt(pooler.pooling), limit)).values
     expected = pooler.pooling.dimensions or len(text)
     if sizes := {len(vector) for vector in (text, *others)} - {expected}:
@@ -111,5 +111,5 @@ async def _compare(pooler: Pooler, trial: Trial, limit: Limit) -> list[float]:
     return [cosine(text, other) for other in others]
 
 
-async def _rank(pooler: Pooler, trial: Trial, limit: Limit) -> list[float]:
+async def _rank(pooler: PoolingClient, trial: Trial, limit: Limit) -> list[float]:
     return (await pooler.rerank(trial.text, trial[1:], limit)).values

@@ -13,13 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.backend.api import HttpError, Request
+from launcher.backend.api.events import FAILED_REASONS, completion_logprobs
 from launcher.causes import ExitCode
 from launcher.errors import StokerError
-from launcher.gateway.adapt import for_engine
-from launcher.gateway.errors import HttpError
-from launcher.gateway.normalizer import FAILED_REASONS, normalize_completion
-from launcher.gateway.pooling.pooler import NOT_FINITE
-from launcher.gateway.request import Request
+from launcher.gateway.pooling.client import NOT_FINITE
 from launcher.gateway.upstream import Upstream
 from launcher.server.readiness import BAD_REPLY, request
 from launcher.server.sanity.embedding import find_pooling_doubts
@@ -224,8 +222,7 @@ def _complete(upstream: Upstream, trial: Trial, timeout: float) -> dict[str, Any
     if "logprobs" not in upstream.api.lacks:
         try:
             choice = _generate(upstream, {**body, "logprobs": ALTERNATIVES}, timeout)
-            normalize_completion(choice, None)
-            return choice
+            return {**choice, "logprobs": completion_logprobs(choice.get("logprobs") or {})}
         except _Refused:
             pass  # An attached engine has not said what it lacks.
     return _generate(upstream, body, timeout)
@@ -233,7 +230,7 @@ def _complete(upstream: Upstream, trial: Trial, timeout: float) -> dict[str, Any
 
 def _generate(upstream: Upstream, body: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     asked = Request({"temperature": 0, **body})
-    status, reply = request(upstream, "POST", asked.route, for_engine(asked, upstream), timeout)
+    status, reply = request(upstream, "POST", asked.route, upstream.request_body(asked), timeout)
     if status == 200:
         choice = dict(json.loads(reply)["choices"][0])
         if choice.get("finish_reason") not in FAILED_REASONS:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .calls import types_of
+from launcher.chat_formats.reasoning_parser import Markers
+from launcher.chat_formats.tool_parser import types_of
+
 from .prompts import Tools
-from .reasoning import Markers
 
 ANY_TEXT = "/(?s:.*)/"
 # Left free, a model can write white space until its tokens run out.
@@ -46,16 +47,16 @@ class Grammar:
 
     def calls(self, tools: Tools, is_optional: bool) -> str:
         """If they are optional, prose may come before them or in their place."""
-        dialect = tools.dialect
-        opener, (before_name, before_arguments, after) = dialect.openers[0], dialect.layout
-        arguments = self._xml_arguments if dialect.is_xml else self._json_arguments
+        tool_format = tools.tool_format
+        opener, (before_name, before_arguments, after) = tool_format.openers[0], tool_format.layout
+        arguments = self._xml_arguments if tool_format.is_xml else self._json_arguments
         call = self.either(
             self._literal(before_name.removeprefix(opener) + name + before_arguments)
             + f" {arguments(schema, tools.is_strict)} {self._literal(after)}"
             for name, schema in tools.schemas.items()
         )
-        if tools.parallel and dialect.between_calls is not None:
-            call += f" ({self._literal(dialect.between_calls + opener)} {call})*"
+        if tools.parallel and tool_format.between_calls is not None:
+            call += f" ({self._literal(tool_format.between_calls + opener)} {call})*"
         if is_optional:
             return self.either([ANY_TEXT, f"{self._text_up_to(opener)} {call}"])
         return f"{self._literal(opener)} {call}"

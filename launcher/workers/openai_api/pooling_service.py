@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .batches import BatchQueue, Input, Submission
+from .generation_service import TokenService
 from .parameters import ApiError, Body, require_known
 from .prompts import PromptBuilder
-from .service import TokenService
 
 CHARACTERS_AT_ONCE = 2**17  # The tokenizer takes about 100 bytes for each, until its tokens are copied out.
 

@@ -5,10 +5,11 @@ import threading
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from launcher.chat_formats.reasoning_parser import Markers, markers_of
+from launcher.chat_formats.tool_formats import ToolFormat, tool_format_of
+
 from .images import load_image
 from .parameters import ApiError, Body, require_known
-from .reasoning import Markers, markers_of
-from .tools import Dialect, dialect_of
 
 TEMPLATE_ARGUMENTS = frozenset(
     "tokenize chat_template conversation tools add_generation_prompt continue_final_message self".split()
@@ -18,7 +19,7 @@ PIECE_CHARACTERS = 2**16
 
 @dataclass(frozen=True)
 class Tools:
-    dialect: Dialect
+    tool_format: ToolFormat
     schemas: dict[str, Any]  # of the tools that may be called
     parallel: bool
     is_forced: bool
@@ -50,7 +51,7 @@ class PromptBuilder:
         self._processor = processor
         self._may_fetch = may_fetch
         self._templated = processor if getattr(processor, "chat_template", None) else tokenizer
-        self._dialect = dialect_of(str(self._templated.chat_template))
+        self._tool_format = tool_format_of(str(self._templated.chat_template))
         self._markers = markers_of(str(self._templated.chat_template))
         self._large_input = threading.Lock()  # Each may take hundreds of megabytes for a moment.
 
@@ -160,7 +161,7 @@ class PromptBuilder:
         parallel = body.take("parallel_tool_calls", True)
         if choice == "none" or not offered:
             return None, None
-        if self._dialect is None:
+        if self._tool_format is None:
             raise ApiError("This model's chat template has no tool calls that this engine can read.", "tools")
         functions = [tool["function"] for tool in offered]
         if isinstance(choice, dict):
@@ -168,7 +169,7 @@ class PromptBuilder:
         schemas = {function["name"]: function.get("parameters") or {} for function in functions}
         is_strict = all(function.get("strict") for function in functions)
         several = parallel and not isinstance(choice, dict)
-        return offered, Tools(self._dialect, schemas, several, choice != "auto", is_strict)
+        return offered, Tools(self._tool_format, schemas, several, choice != "auto", is_strict)
 
 
 def too_long(tokens: int | str, context: int, has_encoder: bool = False) -> ApiError:

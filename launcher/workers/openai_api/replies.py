@@ -3,10 +3,11 @@
 import time
 import uuid
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
-from .sequence import Delta, SampledToken, Sequence
+from launcher.chat_formats.tool_parser import join_calls
+
+from .sequence import SampledToken, Sequence, SequenceDelta
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
@@ -27,12 +28,12 @@ class Replies:
         self._offsets: dict[int, int] = {}
         self._begun: set[int] = set()
 
-    def whole(self, deltas: list[Delta], usage: Json) -> Json:
+    def whole(self, deltas: list[SequenceDelta], usage: Json) -> Json:
         choices = [self._choice(delta, "message") for delta in sorted(deltas, key=lambda delta: delta.index)]
         kind = "chat.completion" if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices, "usage": usage}
 
-    def chunk(self, delta: Delta) -> Json:
+    def chunk(self, delta: SequenceDelta) -> Json:
         return self._chunk([self._choice(delta, "delta")])
 
     def usage_chunk(self, usage: Json) -> Json:
@@ -42,7 +43,7 @@ class Replies:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices}
 
-    def _choice(self, delta: Delta, key: str) -> Json:
+    def _choice(self, delta: SequenceDelta, key: str) -> Json:
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
         if self._with_logprobs:
             choice["logprobs"] = self._chat_logprobs(delta) if self._is_chat else self._text_logprobs(delta)
@@ -54,10 +55,10 @@ class Replies:
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            message["tool_calls"] = delta.tool_calls if key == "delta" else _joined(delta.tool_calls)
+            message["tool_calls"] = delta.tool_calls if key == "delta" else join_calls(delta.tool_calls)
         return {**choice, key: message}
 
-    def _chat_logprobs(self, delta: Delta) -> Json:
+    def _chat_logprobs(self, delta: SequenceDelta) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
             text = self._token_text(token)
             whole = None if "\ufffd" in text else list(text.encode())
@@ -69,7 +70,7 @@ class Replies:
 
         return {"content": list(map(with_alternatives, delta.sampled_tokens))}
 
-    def _text_logprobs(self, delta: Delta) -> Json:
+    def _text_logprobs(self, delta: SequenceDelta) -> Json:
         tokens, offsets = [self._token_text(sampled.token) for sampled in delta.sampled_tokens], []
         for text in tokens:
             offsets.append(self._offsets.get(delta.index, 0))
@@ -90,15 +91,6 @@ class Replies:
         for token, logprob in sampled.alternatives:  # Parts of characters all print alike.
             best.setdefault(self._token_text(token), max(logprob, LOWEST_LOGPROB))
         return best
-
-
-def _joined(pieces: list[Json]) -> list[Json]:
-    calls = []
-    for _, (first, *others) in groupby(pieces, key=lambda piece: piece["index"]):
-        arguments = "".join(piece["function"]["arguments"] for piece in (first, *others))
-        function = {**first["function"], "arguments": arguments}
-        calls.append({"id": first["id"], "type": "function", "function": function})
-    return calls
 
 
 def usage(sequences: list[Sequence], choices: int) -> Json:

@@ -9,11 +9,13 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from .calls import CallReader
+from launcher.chat_formats.markers import MarkerSearch
+from launcher.chat_formats.reasoning_parser import ReasoningParser
+from launcher.chat_formats.tool_parser import ToolCallParser
+
+from .detokenizer import Detokenizer
 from .parameters import ApiError, Parameters
 from .prompts import Prompt, PromptBuilder
-from .reasoning import ReasoningReader
-from .text import Detokenizer, MarkerSearch
 
 MOST_UNREAD_EVENTS = 256  # then a stream waits for its client
 UNREAD_POLL = 0.1
@@ -28,7 +30,7 @@ class SampledToken:
 
 
 @dataclass
-class Delta:
+class SequenceDelta:
     index: int
     text: str = ""
     reasoning: str = ""
@@ -37,7 +39,7 @@ class Delta:
     finish_reason: str | None = None
 
 
-Events = SimpleQueue[Delta | ApiError]
+Events = SimpleQueue[SequenceDelta | ApiError]
 
 
 class Sequence:
@@ -68,7 +70,7 @@ class Sequence:
         self._decoder_start = len(prompt.tokens) if prompt_builder.has_encoder else 0
         self._stream = parameters.stream
         self._events = events
-        self._delta = Delta(index, prompt.echo or "")
+        self._delta = SequenceDelta(index, prompt.echo or "")
         self._scores_prompt = prompt.echo is not None and self.sampling.logprobs is not None
         self.scored = len(prompt.tokens)  # the prompt's tokens that need no log-probability, or have it
         if self._scores_prompt:
@@ -78,9 +80,9 @@ class Sequence:
         decode = partial(prompt_builder.decode, keep_special=bool(prompt.tools or prompt.reasoning))
         self._text = Detokenizer(decode, prompt.tokens[-CONTEXT_FOR_SPACING:] if continues_text else ())
         self._stop = MarkerSearch(parameters.stop)
-        self._reasoning = prompt.reasoning and ReasoningReader(prompt.reasoning, prompt.is_thinking)
+        self._reasoning = prompt.reasoning and ReasoningParser(prompt.reasoning, prompt.is_thinking)
         tools = prompt.tools
-        self._calls = tools and CallReader(tools.dialect, tools.schemas, tools.parallel)
+        self._calls = tools and ToolCallParser(tools.tool_format, tools.schemas, tools.parallel)
 
     @property
     def generated(self) -> int:
@@ -133,7 +135,7 @@ class Sequence:
         self._write(self._stop.add(self._text.add(sampled.token)))
         if self._stop.found or self.generated >= self.max_tokens:
             return self.finish("stop" if self._stop.found else "length")
-        if self._stream and self._delta != (empty := Delta(self._delta.index)):
+        if self._stream and self._delta != (empty := SequenceDelta(self._delta.index)):
             self._events.put(self._delta)
             self._delta = empty
         return None

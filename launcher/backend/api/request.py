@@ -1,0 +1,108 @@
+"""The one request that every dialect becomes."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Json = dict[str, Any]
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+# The fields that make the model continue the last message, instead of answering it.
+PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+@dataclass(eq=False)
+class Progress:
+    """How far one request to the engine has come. The load metrics are computed from this."""
+
+    sequences: int = 1
+    characters: int = 0  # of its prompt
+    most_written: float = math.inf
+    written: int | None = None  # None: the reply is not streamed, so this is estimated from the time
+    prompt_tokens: int | None = None  # None: estimated from the characters
+    arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A chat or a completion."""
+
+    fields: Mapping[str, Any]  # OpenAI's, validated, each in one spelling; unknown ones are kept
+    id: str = ""
+    media_parts: int = 0  # images and other media in the prompt
+    names_stop: bool = False  # the reply must say which stop string ended it
+    progress: Progress = field(default_factory=Progress)  # a stage may set its `prompt_tokens`
+
+    @property
+    def is_chat(self) -> bool:
+        return "messages" in self.fields
+
+    @property
+    def route(self) -> str:
+        return CHAT if self.is_chat else COMPLETIONS
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.fields.get("stream"))
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.fields.get("stream_options", {}).get("include_usage"))
+
+    @property
+    def prompts(self) -> list[Any]:
+        """The prompts of a completion. Each is text or token ids."""
+        given = self.fields["prompt"]
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+    @property
+    def choices(self) -> int:
+        """The number of replies that it asks for."""
+        prompts = 1 if self.is_chat else len(self.prompts)
+        return prompts * int(self.fields.get("n", 1))
+
+    @property
+    def characters(self) -> int:
+        """The length of the prompt's text, without images. A token id counts as four."""
+        if not self.is_chat:
+            return sum(len(prompt) * (1 if isinstance(prompt, str) else 4) for prompt in self.prompts)
+        length = len(str(self.fields.get("tools", "")))
+        for message in self.fields["messages"]:
+            content = message.get("content") or ""
+            if isinstance(content, str):
+                length += len(content)
+            else:
+                length += sum(len(part.get("text") or "") for part in content)
+        return length
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.fields.get("tools")) and self.fields.get("tool_choice") != "none"
+
+    @property
+    def forces_tool(self) -> bool:
+        return self.fields.get("tool_choice", "auto") not in ("auto", "none")
+
+    @property
+    def named_tool(self) -> str | None:
+        choice = self.fields.get("tool_choice")
+        return choice["function"]["name"] if isinstance(choice, dict) else None
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.forces_tool or bool(self.fields.keys() & {"response_format", "structured_outputs"})
+
+    @property
+    def only_named_tool(self) -> Json:
+        """The fields that offer the named tool alone; none if no tool is named."""
+        if not self.named_tool:
+            return {}
+        tools = [tool for tool in self.fields["tools"] if tool["function"]["name"] == self.named_tool]
+        return {"tools": tools, "parallel_tool_calls": False}
+
+    def changed(self, **fields: Any) -> "Request":
+        return replace(self, fields={**self.fields, **fields})

@@ -1,0 +1,52 @@
+"""The stages of the request pipeline. Each takes a request, calls the next stage, and yields events."""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from launcher.backend.api.events import Delta, Events, edit_deltas, parsed
+from launcher.backend.api.request import Request
+from launcher.chat_formats.markers import MarkerSearch
+
+Stage = Callable[[Request], Events]
+
+
+@dataclass(frozen=True)
+class RunningEngine:
+    """What a backend's stage may know of one start of its engine. None means unknown."""
+
+    context: int | None
+    cache_tokens: int | None
+    concurrency: int | None
+    count_tokens: Callable[[Request], Awaitable[int | None]]  # of a request's first prompt
+    can_continue: Callable[[Request], Awaitable[bool]]  # whether a reply to this chat can be prefilled
+
+
+class BackendStage:
+    """A backend's own stage, made once for each start of the engine. List it in `Api.stages`."""
+
+    def __init__(self, inner: Stage, engine: RunningEngine) -> None:
+        self.inner = inner
+        self.engine = engine
+
+    def __call__(self, request: Request) -> Events:
+        """Answer by calling `self.inner`, the next stage. Close its events, with `aclosing`, when done."""
+        return self.inner(request)
+
+
+class TrimStopText(BackendStage):
+    """For an engine whose replies end with the stop string, which OpenAI's do not."""
+
+    def __call__(self, request: Request) -> Events:
+        stops = request.fields.get("stop")
+        if not stops or request.fields.get("include_stop_str_in_output"):
+            return self.inner(request)
+        searches: dict[int, MarkerSearch] = defaultdict(lambda: MarkerSearch(stops))
+
+        def trim(delta: Delta) -> None:
+            search = searches[delta.index]
+            delta.text = search.add(delta.text)
+            if delta.finish_reason and not search.found:
+                delta.text += search.held
+
+        return edit_deltas(parsed(self.inner(request)), trim)

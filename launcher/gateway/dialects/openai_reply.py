@@ -1,0 +1,111 @@
+"""Renders events as an OpenAI chat or completion, with the engine's own extra fields."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from launcher.backend.api import Delta, Events, Json, RawText, Request, Usage, parsed
+from launcher.backend.api.http_error import cut_short
+from launcher.chat_formats.tool_parser import join_calls
+
+DONE = b"data: [DONE]\n\n"
+REASONING_FIELDS = ("reasoning_content", "reasoning")  # Clients read one or the other.
+
+
+class OpenAiReply:
+    def __init__(self, request: Request, model: str, backend: str) -> None:
+        self._request = request
+        self._model = model
+        self._backend = backend
+        # The text-generation client names the model "tgi". It needs more keys, and fails on [DONE].
+        self._is_for_tgi_client = request.fields.get("model") == "tgi"
+        self._identity: Json | None = None  # the first chunk's: several requests may make one reply
+        self._begun: set[int] = set()
+        self._calling: set[int] = set()
+
+    async def chunks(self, events: Events) -> AsyncGenerator[Json | bytes, None]:
+        """The stream. `RawText` passes as bytes while the engine's chunks need no change."""
+        passes_bytes = False
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, RawText) and passes_bytes:
+                    yield event.data
+                    continue
+                for each in event.events if isinstance(event, RawText) else [event]:
+                    has_our_name = each.envelope.get("model", self._model) == self._model
+                    passes_bytes = has_our_name and not self._is_for_tgi_client
+                    if isinstance(each, Delta):
+                        yield {**self._envelope(each), "choices": [self._choice(each)]}
+                    elif self._request.wants_usage:
+                        yield {**self._envelope(each), "choices": [], "usage": each.reported}
+        if not self._is_for_tgi_client:
+            yield DONE
+
+    async def whole(self, events: Events) -> Json:
+        """Collect the events into one reply."""
+        replies: dict[int, list[Delta]] = {}
+        usage = None
+        async for event in parsed(events):
+            if isinstance(event, Usage):
+                usage = event.reported
+            else:
+                replies.setdefault(event.index, []).append(event)
+        if not replies:
+            raise cut_short()
+        document = self._envelope(next(iter(replies.values()))[0])
+        if self._request.is_chat:
+            document["object"] = "chat.completion"
+        choices = [self._choice(_joined(replies[index])) for index in sorted(replies)]
+        return {**document, "choices": choices, "usage": usage}
+
+    def _envelope(self, event: Delta | Usage) -> Json:
+        if self._identity is None:
+            self._identity = {key: event.envelope[key] for key in ("id", "created") if key in event.envelope}
+        envelope = {**event.envelope, **self._identity, "model": self._model}
+        if self._is_for_tgi_client:
+            envelope["system_fingerprint"] = envelope.get("system_fingerprint") or self._backend
+        return envelope
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = delta.choice
+        choice.update(index=delta.index, logprobs=delta.logprobs, finish_reason=delta.finish_reason)
+        if delta.stop_text:
+            choice["stop_reason"] = delta.stop_text
+        if not self._request.is_chat:
+            choice["text"] = delta.text
+        else:
+            choice["delta" if self._request.streams else "message"] = self._message(delta)
+        return choice
+
+    def _message(self, delta: Delta) -> Json:
+        message = delta.message
+        streams = self._request.streams
+        message.pop("role", None)  # Some engines repeat it, and OpenAI's client would join those.
+        if delta.index not in self._begun or self._is_for_tgi_client:
+            self._begun.add(delta.index)
+            message["role"] = "assistant"
+        if delta.calls:
+            self._calling.add(delta.index)
+            message["tool_calls"] = delta.calls if streams else join_calls(delta.calls)
+        elif message.get("tool_calls") or (self._is_for_tgi_client and streams):
+            message["tool_calls"] = None
+        for name in REASONING_FIELDS:
+            if delta.reasoning or message.get(name):
+                message[name] = delta.reasoning or None
+        if delta.text or message.get("content") or not streams:
+            message["content"] = delta.text or (None if delta.index in self._calling else "")
+        return message
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    """One delta for a whole reply. Only a chat ever comes in several."""
+    if len(deltas) == 1:
+        return deltas[0]
+    entries = [entry for delta in deltas for entry in (delta.logprobs or {}).get("content") or ()]
+    return replace(
+        next((delta for delta in deltas if delta.finish_reason), deltas[-1]),
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=[call for delta in deltas for call in delta.calls],
+        logprobs={"content": entries} if entries else None,
+    )

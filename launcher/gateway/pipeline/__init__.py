@@ -1,0 +1,94 @@
+"""The stages that a request passes through on its way to one start of an engine."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from launcher.backend.api import Api, HttpError, Request, RunningEngine, Stage, Usage
+from launcher.backend.api.request import Progress
+from launcher.gateway.engine_client import EngineClient
+from launcher.gateway.limits import MOST_REPLIES
+from launcher.gateway.load import Load
+from launcher.gateway.metrics import ModelMetrics
+from launcher.gateway.pipeline.chat_cleanup import CleanUpChat
+from launcher.gateway.pipeline.fan_out import FanOut
+from launcher.gateway.pipeline.send import SendToEngine
+from launcher.gateway.pipeline.stop_strings import StopStrings, answer_stops
+from launcher.gateway.pipeline.tracking import TimeFirstToken, Track, Tracker
+from launcher.gateway.pipeline.two_passes import TwoPasses, needs_two_passes
+from launcher.gateway.pooling.client import PoolingClient
+from launcher.gateway.pooling.lengths import Limit
+from launcher.gateway.tokens import Tokenizer
+
+PROBE_TEXT = "Hello"
+
+
+class Pipeline:
+    """Answers requests with one start of an engine. `generate` is the outermost stage."""
+
+    def __init__(
+        self, client: EngineClient, plan: Mapping[str, Any], apis: Mapping[str, Api], metrics: ModelMetrics
+    ) -> None:
+        self.client = client
+        self.upstream = upstream = client.upstream
+        self.tokenizer = tokenizer = Tokenizer(client, apis)
+        self.pooler = PoolingClient(client)
+        copies = plan.get("data_parallel", 1)  # Of an attached engine, only what the user said is known.
+        self.slots = plan.get("concurrency", 0) * copies or None
+        self.load = Load(self.slots, plan.get("cache_tokens", 0) * copies, metrics.queue_time.observe)
+        self.tracker = Tracker(client, self.load)
+        slots = self.slots or upstream.api.default_concurrency()
+        at_once = max(1, slots // 2) if slots else MOST_REPLIES
+        engine = RunningEngine(
+            upstream.context, plan.get("cache_tokens") or None, slots, tokenizer.count, tokenizer.can_continue
+        )
+
+        # From the engine outwards: each stage wraps the one before.
+        stage: Stage = SendToEngine(client, self.load, metrics)
+        for backend_stage in reversed(upstream.api.stages):
+            stage = backend_stage(stage, engine)
+        stage = CleanUpChat(stage, upstream)
+        self._without_token_metrics = Track(stage, self.tracker, None)
+        stage = Track(stage, self.tracker, metrics)
+        stage = TwoPasses(stage, upstream.api, tokenizer)
+        stage = TimeFirstToken(stage, metrics)
+        stage = StopStrings(stage, upstream, tokenizer, self.count_prompt, metrics)
+        self.generate = FanOut(stage, at_once, self._needs_one_by_one)
+
+    async def count_prompt(self, request: Request) -> int:
+        """Count a prompt's tokens. An engine that cannot tokenize is asked to generate one token."""
+        counted = await self.tokenizer.count(request)
+        if counted is not None:
+            return counted
+        fields = {name: value for name, value in request.fields.items() if not name.startswith("stream")}
+        return (await self._generate_one_token(replace(request, fields=fields))).prompt
+
+    async def probe(self) -> None:
+        """Ask the engine for as little as shows that it works. Raises HttpError if it does not."""
+        if self.upstream.task != "generate":
+            with self.tracker.track(Progress()):
+                await self._probe_pooling()
+            return
+        try:
+            await self._generate_one_token(Request({"prompt": PROBE_TEXT, "temperature": 0}))
+        except HttpError:  # An attached engine may only chat.
+            messages = [{"role": "user", "content": PROBE_TEXT}]
+            await self._generate_one_token(Request({"messages": messages, "temperature": 0}))
+
+    async def _probe_pooling(self) -> None:
+        limit = Limit.of(self.upstream, None)
+        if self.upstream.task == "embed":
+            await self.pooler.embed([PROBE_TEXT], "", limit)
+        else:
+            await self.pooler.rerank(PROBE_TEXT, [PROBE_TEXT], limit)
+
+    async def _generate_one_token(self, request: Request) -> Usage:
+        events = [event async for event in self._without_token_metrics(request.changed(max_tokens=1))]
+        return next((event for event in events if isinstance(event, Usage)), Usage())
+
+    def _needs_one_by_one(self, request: Request) -> bool:
+        """Whether the engine, or a stage that this request needs, handles only one reply."""
+        api = self.upstream.api
+        if not api.gives_several_replies:
+            return True
+        return needs_two_passes(request, api) or bool(answer_stops(request, self.upstream))

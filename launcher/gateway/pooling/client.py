@@ -1,0 +1,231 @@
+"""Asks one start of an engine for vectors and scores.
+
+Our own worker takes texts. Other engines differ in how they tokenize and truncate, so they get token ids
+wherever they take them, and otherwise texts that are known to fit.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from launcher.backend.api import BATCH_INPUTS, Batcher, HttpError, TokenLayout
+from launcher.gateway.engine_client import EngineClient, encode
+from launcher.gateway.pooling import vectors
+from launcher.gateway.pooling.lengths import Limit
+from launcher.gateway.pooling.tokenizers import SAMPLE, EngineTokenizer, FileTokenizer, Ids
+from launcher.gateway.pooling.vectors import Vector
+from launcher.gateway.tokens import read_tokenizer
+from launcher.gateway.upstream import EMBEDDINGS, RERANK
+from launcher.models.pooling import Pooling
+
+T = TypeVar("T")
+AnyTokenizer = FileTokenizer | EngineTokenizer
+NOT_FINITE = "not_finite"
+
+
+@dataclass
+class Outputs(Generic[T]):
+    values: list[T] = field(default_factory=list)  # one for each input, in their order
+    tokens: int = 0
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
+
+
+class PoolingClient:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._upstream = client.upstream
+        self.pooling = self._upstream.pooling or Pooling()
+        # An attached engine is left to its own settings.
+        self._api = self._upstream.api.pooling if self._upstream.pooling else None
+        self._tokenizer: AnyTokenizer | None = None
+        self._loading = asyncio.Lock()
+        self._batcher = self._api.batcher() if self._api else Batcher()
+        self._layout: TokenLayout | None = None
+        self._special_in_pair: int | None = None
+
+    async def embed(
+        self, texts: Sequence[str], prompt: str, limit: Limit, request_id: str = ""
+    ) -> Outputs[Vector]:
+        texts = [self._clean(prompt + text, limit, f"input {at}") for at, text in enumerate(texts)]
+        if self._api is None:
+            fields = _truncation(limit) | ({"prompt_text": self._cased(prompt)} if prompt else {})
+            return await self._vectors(texts, fields, request_id)
+        tokenizer = await self._load_tokenizer()
+        inputs = []
+        layout = self._layout = self._layout or await tokenizer.layout()
+        async for at, ids in _each_encoded(tokenizer, texts):
+            inputs.append(layout.join(ids[: limit.keep(len(ids), layout.special, f"input {at}")]))
+        return await self.embed_ids(inputs, limit, request_id)
+
+    async def embed_ids(self, inputs: Sequence[Ids], limit: Limit, request_id: str = "") -> Outputs[Vector]:
+        inputs = [ids[: limit.keep(len(ids), 0, f"input {at}")] for at, ids in enumerate(inputs)]
+        if self._api is None:
+            return await self._vectors(inputs, {}, request_id)
+        fields = self._api.normalized if self.pooling.normalize else self._api.raw
+        found = await self._vectors_in_batches(inputs, fields, request_id)
+        if self.pooling.is_truncated:
+            found.values = [vector[: self.pooling.dimensions] for vector in found.values]
+        return found
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], limit: Limit, request_id: str = ""
+    ) -> Outputs[float]:
+        query = self._clean(query, limit, "the query")
+        documents = [self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
+        if self._api is None:
+            return await self._scores(query, documents, _truncation(limit), request_id)
+        tokenizer = await self._load_tokenizer()
+        layout = self._api.pair_layout(tokenizer.tokenizer) if isinstance(tokenizer, FileTokenizer) else None
+        if layout:
+            pairs = await _pairs_of_ids(tokenizer, layout, query, documents, limit)
+            found = await self._vectors_in_batches(pairs, self._api.raw, request_id)
+            scores = Outputs([vector[0] for vector in found.values], found.tokens)
+        else:
+            scores = await self._score_texts(query, documents, limit, self._api.raw, request_id)
+        if self.pooling.activation == "Sigmoid":
+            scores.values = list(map(_sigmoid, scores.values))
+        return scores
+
+    async def cut(self, text: str, tokens: int) -> str:
+        if len(text.encode(errors="replace")) < tokens:  # Each token has a byte, but for a first space.
+            return text
+        return await (await self._load_tokenizer()).cut(self._clean(text, Limit(tokens, True), ""), tokens)
+
+    def _clean(self, text: str, limit: Limit, place: str) -> str:
+        text = self._cased(limit.clip(text, self._upstream, place))
+        if not text.isascii():
+            encode({"text": text})  # Refuses half of a surrogate pair, as the tokenizer would with a crash.
+        return text
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self.pooling.lower_case else text
+
+    async def _load_tokenizer(self) -> AnyTokenizer:
+        async with self._loading:
+            if self._tokenizer is None:
+                file = await asyncio.to_thread(read_tokenizer, self._upstream.pooling_tokenizer)
+                self._tokenizer = FileTokenizer(file) if file else EngineTokenizer(self._client)
+            return self._tokenizer
+
+    async def _score_texts(
+        self, query: str, documents: Sequence[str], limit: Limit, fields: Mapping[str, Any], request_id: str
+    ) -> Outputs[float]:
+        tokenizer = await self._load_tokenizer()
+        if self._special_in_pair is None:  # The engine may lay a pair out with a template.
+            (own,) = await tokenizer.encode([SAMPLE])
+            sample = await self._scores(SAMPLE, [SAMPLE], fields, "")
+            self._special_in_pair = max(0, sample.tokens - 2 * len(own))
+        # A long query keeps more of its tokens beside a short document.
+        by_query = defaultdict[int, list[int]](list)
+        lengths = []
+        texts = []
+        length = len((await tokenizer.encode([query]))[0])
+        async for at, ids in _each_encoded(tokenizer, documents):
+            kept, room = limit.keep_pair(length, len(ids), self._special_in_pair, _pair(at))
+            texts.append(await tokenizer.cut(documents[at], room) if room < len(ids) else documents[at])
+            lengths.append(kept + room + self._special_in_pair)
+            by_query[kept].append(at)
+        scores = Outputs([0.0] * len(documents))
+        for kept, group in by_query.items():
+            start = await tokenizer.cut(query, kept) if kept < length else query
+            async with aclosing(self._batcher.batches([lengths[at] for at in group])) as batches:
+                async for batch in batches:
+                    found = await self._scores(start, [texts[at] for at in group[batch]], fields, request_id)
+                    scores.tokens += found.tokens
+                    for at, score in zip(group[batch], found.values, strict=True):
+                        scores.values[at] = score
+        return scores
+
+    async def _vectors_in_batches(
+        self, inputs: Sequence[Ids], fields: Mapping[str, Any], request_id: str
+    ) -> Outputs[Vector]:
+        whole = Outputs[Vector]()
+        async with aclosing(self._batcher.batches(list(map(len, inputs)))) as batches:
+            async for batch in batches:
+                found = await self._vectors(inputs[batch], fields, request_id)
+                whole.values += found.values
+                whole.tokens += found.tokens
+        return whole
+
+    async def _vectors(
+        self, inputs: Sequence[str] | Sequence[Ids], fields: Mapping[str, Any], request_id: str
+    ) -> Outputs[Vector]:
+        body = {**fields, "input": inputs, "encoding_format": "base64"}
+        reply = await self._client.ask(EMBEDDINGS, body, request_id)
+        with _reading():
+            encoded = _in_order(reply["data"], "embedding", len(inputs))
+            found = Outputs(list(map(vectors.decode, encoded)), _tokens(reply))
+        _require_finite(sum(map(sum, found.values)))
+        return found
+
+    async def _scores(
+        self, query: str, documents: Sequence[str], fields: Mapping[str, Any], request_id: str
+    ) -> Outputs[float]:
+        reply = await self._client.ask(RERANK, {**fields, "query": query, "documents": documents}, request_id)
+        with _reading():
+            scores = _in_order(reply["results"], "relevance_score", len(documents))
+            found = Outputs([math.nan if score is None else float(score) for score in scores], _tokens(reply))
+        _require_finite(sum(found.values))
+        return found
+
+
+async def _pairs_of_ids(
+    tokenizer: AnyTokenizer, layout: TokenLayout, query: str, documents: Sequence[str], limit: Limit
+) -> list[Ids]:
+    (first,) = await tokenizer.encode([query])
+    pairs = []
+    async for at, second in _each_encoded(tokenizer, documents):
+        kept = limit.keep_pair(len(first), len(second), layout.special, _pair(at))
+        pairs.append(layout.join(first[: kept[0]], second[: kept[1]]))
+    return pairs
+
+
+async def _each_encoded(tokenizer: AnyTokenizer, texts: Sequence[str]) -> AsyncIterator[tuple[int, Ids]]:
+    """A batch at a time, so that the first text that is too long ends the work."""
+    for start in range(0, len(texts), BATCH_INPUTS):
+        for at, ids in enumerate(await tokenizer.encode(texts[start : start + BATCH_INPUTS]), start):
+            yield at, ids
+
+
+def _pair(at: int) -> str:
+    return f"the query with document {at}"
+
+
+def _truncation(limit: Limit) -> dict[str, Any]:
+    return {"truncate_prompt_tokens": limit.tokens} if limit.truncates else {}
+
+
+def _sigmoid(score: float) -> float:
+    return 1 / (1 + math.exp(-score)) if score >= 0 else math.exp(score) / (1 + math.exp(score))
+
+
+def _in_order(entries: list[dict[str, Any]], key: str, count: int) -> list[Any]:
+    by_index = {entry["index"]: entry[key] for entry in entries}
+    return [by_index[at] for at in range(count)]
+
+
+def _tokens(reply: Mapping[str, Any]) -> int:
+    usage = reply.get("usage") or {}
+    return int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0)
+
+
+def _require_finite(total: float) -> None:
+    if not math.isfinite(total):
+        raise HttpError(
+            500, "The model's output is NaN or infinite. Serve it with --dtype float32.", NOT_FINITE
+        )
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise HttpError(502, f"The engine's reply is incomplete: {error!r}", "engine_failed") from error
