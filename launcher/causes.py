@@ -72,7 +72,7 @@ _ALL = (
     ),
     _engine(
         "sanity-doubtful",
-        "The model runs, but fails at what any working language model can do.",
+        "The model runs, but fails the sanity check.",
         "Check that its config, tokenizer and weights belong together, or get it again. Without --strict it "
         "is served with a warning.",
     ),
@@ -112,7 +112,7 @@ _ALL = (
     _engine("format-unsupported", "The engine does not read this file format.", _ANOTHER_ENGINE, rank=13),
     _engine(
         "draft-unsupported",
-        "The engine cannot speculate with this draft model.",
+        "The engine cannot use this draft model for speculative decoding.",
         "Leave out --draft, or choose another engine with --backend.",
         rank=13,
     ),
@@ -149,11 +149,11 @@ _ALL = (
     _engine(
         "wsl-pinned-memory",
         "The engine needs pinned host memory, which it turns off under WSL2.",
-        "Run `wsl --update` and set VLLM_WSL2_ENABLE_PIN_MEMORY=1, or choose another engine with --backend.",
+        "Run `wsl --update`, or choose another engine with --backend.",
     ),
     _engine(
         "context-too-long",
-        "The context is longer than the model allows or than the cache can hold.",
+        "The context is longer than the model allows or than the KV cache can hold.",
         "Lower --context, or make room for the cache with --quantize or more --devices. "
         "If one request was too long, shorten it.",
         remedy=Remedy.SHORTER_CONTEXT,
@@ -183,7 +183,7 @@ _ALL = (
         "Set `enableServiceLinks: false` on the pod, or rename the Service.",
     ),
     _engine("engine-not-found", "The engine is missing, and Stoker cannot install it.", _ANOTHER_ENGINE),
-    _engine("engine-too-old", "The installed release runs only if its files are changed.", "Upgrade it."),
+    _engine("engine-too-old", "The installed release runs only if Stoker edits its files.", "Upgrade it."),
     _engine("install-damaged", "An engine's install has lost files.", "Run `serve install ENGINE`."),
     _engine("install-failed", "Setting up Stoker or an engine failed.", _READ_THE_LOG),
     _engine("conversion-failed", "The engine's converter could not convert the model.", _ANOTHER_ENGINE),
@@ -337,11 +337,15 @@ _ALL = (
         "A file never arrived with the hash that the Hub lists.",
         "A proxy or mirror may be changing it: try without HF_ENDPOINT and HTTPS_PROXY.",
     ),
-    _host("no-ranges", "The Hub's mirror does not send parts of files.", "Download the model."),
+    _host(
+        "no-ranges",
+        "The Hub's mirror does not support range requests.",
+        "Download the model, and serve that.",
+    ),
     _host("io-error", "A file could not be read or written.", "Check the path, and the disk that it is on."),
     _host(
         "compiler-missing",
-        "llama.cpp must be built, and there is no C++ compiler.",
+        "The engine must be built, and there is no C++ compiler.",
         "Run `xcode-select --install` on a Mac, or `sudo apt install g++`.",
     ),
     _host("toolkit-mismatch", "The CUDA toolkit is missing, or does not match torch.", "See `serve doctor`."),

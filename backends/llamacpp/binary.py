@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import MIB, UNOPTIMISED, Device, DeviceKind, Environment, Machine, command_output
+from launcher.backend import MIB, Device, DeviceKind, Environment, Machine, command_output
 
 QUANTIZER = "llama-quantize"
 DRIVER_STUB = "no-driver/libcuda.so.1"  # in our CUDA installs
@@ -20,7 +20,7 @@ LISTED_DEVICE = re.compile(rf"^\s*(({'|'.join(DEVICE_KINDS)})\d*): (.*) \((\d+) 
 VENDORS = {"cuda": "NVIDIA", "rocm": "AMD|Radeon"}
 # The newest of these that the CPU has, as the server names it in its report on the system.
 VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
-PACKAGES = {"llama.cpp": ""}  # the name in release 0.1.0, by which other backends may look for it
+NOT_IN_READY_BUILDS = ("--kv-unified-per-slot", "--spec-draft-sampling")
 
 
 @dataclass(frozen=True)
@@ -33,23 +33,33 @@ class ListedDevice:
 
 @dataclass(frozen=True)
 class LlamaServer(Environment):
-    flags: frozenset[str] = frozenset()  # the ones that its --help lists
+    flags: frozenset[str] = frozenset()  # those that its --help lists
     has_quantizer: bool = True
     devices: tuple[ListedDevice, ...] = ()
     is_ready: bool = False  # conda-forge's build
-    is_outdated: bool = False  # our own build, from before today's patch
+    is_unoptimised: bool = False  # built without this CPU's vector instructions
+
+    def has_flag(self, flag: str) -> bool:
+        return flag in self.flags
 
     def runs_on(self, device: Device) -> bool:
         is_portable = self.accelerator == "vulkan" and device.kind in ("cuda", "rocm")
         return is_portable or device.kind in ("cpu", self.accelerator)
 
     def listed_for(self, device: Device) -> list[ListedDevice]:
-        """Vulkan lists every vendor's devices; the others only their own."""
+        """The listed devices of this device's vendor. Only Vulkan lists those of other vendors too."""
         listed = [found for found in self.devices if found.kind == self.accelerator]
         if self.accelerator != "vulkan":
             return listed
         vendor = VENDORS.get(device.kind) or re.escape(device.name.partition(" ")[0])
         return [found for found in listed if re.search(vendor, found.name, re.I)]
+
+
+class PlannedServer(LlamaServer):
+    """A server that is not installed yet, and so cannot be asked."""
+
+    def has_flag(self, flag: str) -> bool:
+        return not (self.is_ready and flag in NOT_IN_READY_BUILDS)
 
 
 def find_on_path(machine: Machine) -> Iterator[LlamaServer]:
@@ -63,12 +73,10 @@ def examine(executable: Path, machine: Machine) -> LlamaServer | None:
     if not (flags := list_flags(executable)):
         return None
     devices = list_devices(executable) if machine.accelerators else ()
-    is_slow = _lacks_vector_instructions(program(executable), machine)
     return LlamaServer(
         executable,
-        PACKAGES,
-        devices[0].kind if devices else "cpu",
-        features=frozenset({UNOPTIMISED} if is_slow else ()),
+        accelerator=devices[0].kind if devices else "cpu",
+        is_unoptimised=_lacks_vector_instructions(program(executable), machine),
         flags=flags,
         has_quantizer=os.path.exists(quantizer(executable)[0]),
         devices=devices,
@@ -76,7 +84,7 @@ def examine(executable: Path, machine: Machine) -> LlamaServer | None:
 
 
 def list_flags(executable: Path, timeout: float = TIMEOUT) -> frozenset[str]:
-    """Nothing if it does not run, or is some other program called llama."""
+    """The flags in its --help. Empty if it does not run, or is some other program called llama."""
     text = command_output(*without_driver(executable), *program(executable), "--help", timeout=timeout)
     flags = frozenset(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text))
     return flags if "--ctx-size" in flags else frozenset()
@@ -88,19 +96,15 @@ def list_devices(executable: Path) -> tuple[ListedDevice, ...]:
     return tuple(ListedDevice(id, DEVICE_KINDS[api], name, int(size) * MIB) for id, api, name, size in found)
 
 
-def device_ids(server: Environment, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
-    """For --device. Without it, a build with several back ends uses every card that any of them sees."""
-    if not isinstance(server, LlamaServer):  # It is still to be installed.
-        return _numbered("CUDA", devices) if devices[0].kind == "cuda" else ()
+def device_ids(server: LlamaServer, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
+    """The value of --device. Without it, a build with several GPU APIs uses every card that they see."""
+    if devices[0].kind == "cpu":
+        return ("none",)
     if server.accelerator == "vulkan":
         return _vulkan_ids(server, devices, machine)
+    # CUDA and HIP see only the planned devices, and count them from 0.
     prefix = {"cuda": "CUDA", "rocm": "ROCm"}.get(server.accelerator)
-    return _numbered(prefix, devices) if prefix else ()
-
-
-def _numbered(prefix: str, devices: tuple[Device, ...]) -> tuple[str, ...]:
-    """CUDA and HIP see only the planned devices, and count them from 0."""
-    return tuple(f"{prefix}{number}" for number in range(len(devices)))
+    return tuple(f"{prefix}{number}" for number in range(len(devices))) if prefix else ()
 
 
 def _vulkan_ids(server: LlamaServer, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
@@ -122,22 +126,13 @@ def program(path: Path) -> tuple[str, ...]:
 
 
 def without_driver(path: Path) -> tuple[str, ...]:
-    """Lets a CUDA build start where there is no GPU: in an image's build, or an init container."""
+    """A command prefix that lets a CUDA build start without a GPU, as in an image's build."""
     stub = path.parent.parent / DRIVER_STUB
     return ("env", f"LD_LIBRARY_PATH={stub.parent}") if stub.exists() else ()
 
 
 def quantizer(path: Path) -> tuple[str, ...]:
     return (str(path), "quantize") if path.name == "llama" else (str(path.resolve().with_name(QUANTIZER)),)
-
-
-def supported(server: Environment, *groups: tuple[str, ...]) -> tuple[str, ...]:
-    """The groups whose first flag this build has. One that is still to be built has them all."""
-    return tuple(word for group in groups if group and has_flag(server, group[0]) for word in group)
-
-
-def has_flag(server: Environment | None, flag: str) -> bool:
-    return not isinstance(server, LlamaServer) or flag in server.flags
 
 
 def _lacks_vector_instructions(command: tuple[str, ...], machine: Machine) -> bool:

@@ -3,12 +3,11 @@
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from launcher.backend import (
-    UNOPTIMISED,
     Device,
     DeviceKind,
     Job,
@@ -35,17 +34,17 @@ DRIVER_FIXES = {"vulkan": "Install the card's Vulkan driver: `sudo apt install m
 
 
 def api_for(device: Device) -> DeviceKind:
-    """What Stoker installs for. On AMD, Vulkan needs no ROCm, and runs on every Radeon."""
+    """The GPU API to install for. AMD cards get Vulkan, which needs no ROCm and runs on every Radeon."""
     return "vulkan" if device.kind == "rocm" else device.kind
 
 
 def is_portable(machine: Machine, api: DeviceKind) -> bool:
-    """A build for a profile will run on another machine, so it is not made for this CPU."""
+    """Whether a build must run on other CPUs than this one, as a build for a profile must."""
     return machine.is_profile and (api != "cpu" or sys.platform == "linux")
 
 
 def has_cpu_variants(machine: Machine, api: DeviceKind) -> bool:
-    """Then there is a library for each generation of CPUs, and llama.cpp loads the best as it starts."""
+    """Whether a build has a library for each CPU generation. llama.cpp loads the best as it starts."""
     return is_portable(machine, api) and sys.platform == "linux"
 
 
@@ -57,15 +56,16 @@ def folder_for(home: Path, machine: Machine, api: DeviceKind, is_ready: bool) ->
     return home / "engines" / f"llamacpp-{api}-{REVISION}-{key}"
 
 
-def find_installs(machine: Machine, settings: Settings) -> Iterator[LlamaServer]:
+def find_installs(machine: Machine, settings: Settings) -> list[LlamaServer]:
     for_cards = [_portable_key(machine)] if machine.accelerators else []
-    for key in [_native_key(machine), *for_cards, _any_cpu_key()]:
-        for folder, record in finished_installs(settings, f"llamacpp-*-{key}"):
-            yield _from_record(folder, record)
+    keys = [_native_key(machine), *for_cards, _any_cpu_key()]
+    found = [install for key in keys for install in finished_installs(settings, f"llamacpp-*-{key}")]
+    found.sort(key=lambda install: REVISION not in install[0].name)  # Builds with today's patches are first.
+    return [_from_record(folder, record) for folder, record in found]
 
 
 def pick(job: Job, accepts_ready: bool) -> LlamaServer | None:
-    """For a GPU, the user's own build is first. For the CPU ours is, since it is made for this CPU."""
+    """The best installed server. On a GPU that is the user's own; on the CPU ours, which is tuned for it."""
     on_cpu = job.device.kind == "cpu"
     accepts_slow = not on_cpu or job.model.weights.format == "gguf" or job.settings.backend is not None
     usable = [
@@ -75,20 +75,16 @@ def pick(job: Job, accepts_ready: bool) -> LlamaServer | None:
         and found.runs_on(job.device)
         and (on_cpu or found.folder is not None or found.listed_for(job.device))
         and (accepts_ready or not found.is_ready)
-        and not (job.settings.from_source and found.is_outdated)
-        and (accepts_slow or UNOPTIMISED not in found.features)
+        and not (job.settings.from_source and found.folder and REVISION not in found.folder.name)
+        and (accepts_slow or not found.is_unoptimised)
     ]
-    return min(
-        usable,
-        key=lambda found: (found.is_ready, (found.folder is None) == on_cpu, found.is_outdated),
-        default=None,
-    )
+    return min(usable, key=lambda found: (found.is_ready, (found.folder is None) == on_cpu), default=None)
 
 
 def install(
     folder: Path, machine: Machine, api: DeviceKind, workspace: Workspace, fill: Callable[[], None]
 ) -> LlamaServer:
-    """`fill` puts the programs into the folder."""
+    """Install a server, and check that it runs. `fill` puts the programs into the folder."""
     is_same_system = (machine.os == "macos") == (sys.platform == "darwin")
     if api != "cpu" and not (is_same_system and machine.arch == platform.machine()):
         message = (
@@ -101,9 +97,10 @@ def install(
         if stub := next(folder.glob("**/lib/stubs/libcuda.so"), None):
             (folder / binary.DRIVER_STUB).parent.mkdir()
             (folder / binary.DRIVER_STUB).symlink_to(stub)
-        if not (flags := binary.list_flags(folder / EXECUTABLE, FIRST_RUN_SECONDS)):
-            message, fix = "The new llama-server does not run.", "Put a llama-server of your own on PATH."
-            raise StokerError("install-failed", message, fix)
+        flags = binary.list_flags(folder / EXECUTABLE, FIRST_RUN_SECONDS)
+        if not flags:
+            fix = "Put a llama-server of your own on PATH."
+            raise StokerError("install-failed", "The new llama-server does not run.", fix)
         # "features" is format 1's name for the flags.
         return {"executable": EXECUTABLE, "accelerator": api, "features": sorted(flags)}
 
@@ -114,7 +111,7 @@ def install(
 
 
 def require_device(server: LlamaServer | None, device: Device, machine: Machine) -> None:
-    """An install that fails this is kept: only the driver is missing, and a build takes long."""
+    """Refuse a device that the server has no driver for. The install is kept, since a build takes long."""
     api = api_for(device)
     if WITHOUT_VULKAN.fullmatch(device.gfx) and not (server and server.listed_for(device)):
         message = f"llamacpp needs a HIP build on PATH for the {device.name}, which has no Vulkan driver."
@@ -131,16 +128,15 @@ def require_device(server: LlamaServer | None, device: Device, machine: Machine)
 
 
 def _from_record(folder: Path, record: dict[str, Any]) -> LlamaServer:
-    executable, api = folder / record["executable"], record["accelerator"]
+    executable = folder / record["executable"]
+    api = record["accelerator"]
     return LlamaServer(
         executable,
-        binary.PACKAGES,
-        api,
+        accelerator=api,
         folder=folder,
         flags=frozenset(record["features"]),
         devices=binary.list_devices(executable) if api != "cpu" else (),
         is_ready="-ready-" in folder.name,
-        is_outdated=not {"ready", REVISION} & set(folder.name.split("-")),
     )
 
 

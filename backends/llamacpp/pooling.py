@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from launcher.backend import Change, Job, Model, Pooling, Setup, StokerError, options
 
-from ..pooling import MODES, refuse, unusual_pooling
-from .flags import ALIASES, STEP_TOKENS
+from ..pooling_limits import MODES, refuse, unusual_pooling
+from .server_flags import STEP_TOKENS, UserFlags
 
 # Each token is compared with all the others of its batch, whatever their text, so larger ones are slower.
 BATCH_TOKENS = 2048
@@ -16,28 +16,27 @@ RERANKERS = ("bert", "modernbert", "roberta", "xlm-roberta")
 
 
 def require_exact(job: Job, is_recent: bool) -> None:
-    """For a model that is still to be converted. Older builds give a head's outputs only to rerank texts."""
-    model, pooling = job.model, job.model.pooling
+    """Refuse a model that would give other vectors or scores once it is converted to GGUF."""
+    model = job.model
+    pooling = model.pooling
     if pooling is None:
         return
     refuse(job, unusual_pooling(pooling) or _difference(model, pooling))
+    # Older builds give a head's outputs only when they rerank texts.
     if (pooling.dense or model.task == "rerank") and not is_recent:
+        message = "The installed llamacpp is too old for this model."
         fix = "Take it off PATH, and run `serve install llamacpp --from-source`."
-        raise StokerError(
-            "architecture-unsupported", "The installed llamacpp is too old for this model.", fix
-        )
+        raise StokerError("architecture-unsupported", message, fix)
 
 
 def _difference(model: Model, pooling: Pooling) -> str | None:
-    config, kind = model.text_config, model.text_type
+    config = model.text_config
+    kind = model.text_type
     activation = config.get("hidden_act") or config.get("activation") or "gelu"
     if kind in BERTS and not str(activation).startswith("gelu"):
         return f"a {kind} model with the activation {activation}"
-    if (
-        kind in BERTS
-        and not model.needs_code
-        and config.get("position_embedding_type", "absolute") != "absolute"
-    ):
+    positions = config.get("position_embedding_type", "absolute")
+    if kind in BERTS and not model.needs_code and positions != "absolute":
         return f"a {kind} model with relative positions"
     if "t5" in kind:
         return "embedding with T5"
@@ -65,20 +64,21 @@ def _holds_dense(model: Model, pooling: Pooling) -> bool:
     return model.architecture == "Gemma3TextModel" and layers == expected and later[0].outputs == first.inputs
 
 
-def with_batch(job: Job, setup: Setup) -> tuple[Job, Setup]:
-    """As if the user had asked for these sizes, so that the flags and the memory follow from them."""
-    assert job.model.pooling is not None
+def with_batch(job: Job, setup: Setup) -> tuple[UserFlags, Setup]:
+    """The user's flags and the setup. A model that embeds or reranks adds its batch sizes to both."""
+    flags = UserFlags(job.settings.engine_args)
+    if not job.model.pooling:
+        return flags, setup
     is_decoder = bool(job.model.shape.caches or job.model.shape.states)
     fastest = STEP_TOKENS if setup.device.kind == "cpu" else BATCH_TOKENS
     whole = max(setup.context, min(setup.batch_tokens, fastest))
     # An input is read in one step, unless the last token of a decoder is all that counts.
     reads_in_steps = is_decoder and _reads_last_token(job.model)
     step = STEP_TOKENS if reads_in_steps else whole
-    sizes = job.arguments.other_options(ALIASES, batch_size=step, ubatch_size=step)
+    sizes = flags.other_options({}, batch_size=step, ubatch_size=step)
     # A decoder's cache holds all that the gateway sends at once, and the server wants room for one more.
     cells = max(setup.context, BATCH_TOKENS) + 1 if is_decoder else whole
-    settings = job.settings.with_flags(engine_args=(*sizes, *job.settings.engine_args))
-    return replace(job, settings=settings), replace(setup, cache_size=cells)
+    return UserFlags((*sizes, *flags.words)), replace(setup, cache_size=cells)
 
 
 def _reads_last_token(model: Model) -> bool:
@@ -87,11 +87,13 @@ def _reads_last_token(model: Model) -> bool:
 
 
 def task_flags(job: Job) -> tuple[str, ...]:
-    """The header names the pooling, unless it is somebody else's file that names none."""
-    model, pooling = job.model, job.model.pooling
-    assert pooling is not None
-    is_unnamed = pooling.is_assumed and model.weights.format == "gguf"
-    mode = "rank" if model.task == "rerank" else MODES[pooling.modes[0]] if is_unnamed else None
+    """The flags to embed or rerank. --pooling is needed only if the GGUF header names none."""
+    pooling = job.model.pooling
+    mode = None
+    if job.model.task == "rerank":
+        mode = "rank"
+    elif pooling and pooling.is_assumed and job.model.weights.format == "gguf":
+        mode = MODES[pooling.modes[0]]
     return (*options(embeddings=True), *job.arguments.other_options({}, pooling=mode))
 
 

@@ -44,13 +44,17 @@ class ReadyBuild:
 
     @classmethod
     def for_job(cls, job: Job, fallback: SourceBuild | None) -> "ReadyBuild | None":
-        machine, api = job.machine, installs.api_for(job.device)
+        """None if no package suits the job."""
+        machine = job.machine
+        api = installs.api_for(job.device)
         oldest_release = OLDEST_RELEASE.get(api)
         if api == "cuda" and machine.driver_cuda >= OLDEST_DRIVER:
             oldest_release = OLDEST_RELEASE_FOR_CUDA.get(job.device.capability)
         if oldest_release is None or (machine.os, machine.arch) not in PLATFORMS:
             return None
-        if job.settings.from_source or job.model.model_type not in common.architectures("llamacpp-ready"):
+        has_failed = any(isinstance(needs, ReadyBuild) for needs in job.failed_installs)
+        knows_model = job.model.model_type in common.architectures("llamacpp-ready")
+        if job.settings.from_source or has_failed or not knows_model:
             return None
         return cls(machine, api, oldest_release, fallback)
 

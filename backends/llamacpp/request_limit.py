@@ -1,8 +1,8 @@
 """Keeps each request within the context, when the shared cache is larger."""
 
-from launcher.backend import Environment, Job, Model, Setup
+from launcher.backend import Job, Model, Setup
 
-from . import binary
+from .binary import LlamaServer
 
 PER_SLOT = "--kv-unified-per-slot"
 # Builds that have this flag hold a request to the header's context length, which we can override.
@@ -49,30 +49,29 @@ CONVERTED_AS = {
 }
 
 
-def can_limit(job: Job, server: Environment | None, is_ready: bool) -> bool:
-    """`server` is None if it is still to be installed; `is_ready`: from conda-forge."""
+def can_limit(job: Job, server: LlamaServer) -> bool:
     if _would_change_rope(job):
         return False
-    has_flag = binary.has_flag(server, PER_SLOT) if server else not is_ready
-    return has_flag or (binary.has_flag(server, CAPS_AT_HEADER) and _length_key(job) is not None)
+    return server.has_flag(PER_SLOT) or (server.has_flag(CAPS_AT_HEADER) and _length_key(job) is not None)
 
 
-def limit_flags(job: Job, setup: Setup, server: Environment, is_ready: bool) -> tuple[str, ...]:
+def limit_flags(job: Job, setup: Setup, server: LlamaServer) -> dict[str, object]:
+    shape = job.model.shape
+    key = _length_key(job)
     if job.model.pooling:  # The gateway sets the limit. A decoder's input must be shorter than the header's.
-        key = (
-            _length_key(job) if job.model.shape.caches and setup.context >= job.model.shape.context else None
-        )
-        return ("--override-kv", f"{key}=int:{setup.context + 1}") if key else ()
-    if binary.has_flag(server, PER_SLOT) and (isinstance(server, binary.LlamaServer) or not is_ready):
-        return PER_SLOT, str(setup.context)
-    if setup.context < min(setup.cache_tokens, job.model.shape.context) and (key := _length_key(job)):
-        return "--override-kv", f"{key}=int:{setup.context}"
-    return ()
+        if key and shape.caches and setup.context >= shape.context:
+            return {"--override-kv": f"{key}=int:{setup.context + 1}"}
+    elif server.has_flag(PER_SLOT):
+        return {PER_SLOT: setup.context}
+    elif key and setup.context < min(setup.cache_tokens, shape.context):
+        return {"--override-kv": f"{key}=int:{setup.context}"}
+    return {}
 
 
 def _length_key(job: Job) -> str | None:
     """The header's key for the context length, if overriding it changes nothing else."""
-    model, name = job.model, _architecture(job.model)
+    model = job.model
+    name = _architecture(model)
     # Scaled RoPE starts from that length, unless the header gives the original one.
     scales_from_it = model.shape.rope_scaling in ("yarn", "longrope") or name in WITH_LONG_ROPE
     if scales_from_it and not _original_context(model):
@@ -83,7 +82,8 @@ def _length_key(job: Job) -> str | None:
 
 
 def _would_change_rope(job: Job) -> bool:
-    model, asked = job.model, job.settings.context or job.model.shape.context
+    model = job.model
+    asked = job.settings.context or model.shape.context
     return model.text_type in WITH_LONG_ROPE and asked <= _original_context(model) < model.shape.context
 
 

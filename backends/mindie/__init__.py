@@ -24,7 +24,7 @@ from launcher.backend import (
 )
 
 from .. import common
-from . import config, install, staging
+from . import daemon_config, locate, staging
 from .api import API
 
 RUNTIME = 4 * GIB  # CANN's context and the graph runner's workspace; an estimate
@@ -46,33 +46,33 @@ REPLACE_CONFIG = "--replace-installed-config"
 class Mindie(Backend):
     name = "mindie"
     kinds = ("npu",)
+    formats = ("safetensors",)
     speed = 50
     api = API
+    variable_prefixes = ("MINDIE_", "ATB_")
 
     def support(self, job: Job) -> Support:
-        model, device, version = job.model, job.device, job.machine.mindie
-        require.not_gguf(job)
-        if device.ascend_family not in FAMILIES:
-            message = f"mindie does not support the {device.name}: it loads there, and then fails in warm-up."
-            job.predict_failure(
-                "device-unsupported", message, "Use --backend transformers, which runs on the NPU."
+        model = job.model
+        if job.device.ascend_family not in FAMILIES:
+            message = (
+                f"mindie does not support the {job.device.name}: it loads there, and then fails in warm-up."
             )
-        found = install.Installed().pick(job)
+            fix = "Use --backend transformers, which runs on the NPU."
+            job.predict_failure("device-unsupported", message, fix)
+        found = locate.InstalledMindie().pick(job)
         if found is None:
-            raise StokerError("engine-not-found", "mindie is not installed.", install.HOW_TO_GET)
-        model_types = found.model_types or MODEL_TYPES
-        require.architecture(
-            job, model.architecture, ALIASES.get(model.model_type, model.model_type) in model_types
-        )
+            raise StokerError("engine-not-found", "mindie is not installed.", locate.HOW_TO_GET)
+        model_type = ALIASES.get(model.model_type, model.model_type)
+        require.architecture(job, model.architecture, model_type in (found.model_types or MODEL_TYPES))
         require.quantization(job, is_supported=False)
-        ignores_config = (version or "").lower().startswith(IGNORE_PRIVATE_CONFIG)
+        version = job.machine.mindie or ""
+        ignores_config = version.lower().startswith(IGNORE_PRIVATE_CONFIG)
         if ignores_config and REPLACE_CONFIG not in job.settings.engine_args:
             message = f"mindie {version} reads only its installed config, which Stoker may not edit unasked."
-            job.predict_failure(
-                "engine-too-old", message, f"Upgrade it, or add: --backend mindie -- {REPLACE_CONFIG}"
-            )
+            fix = f"Upgrade it, or add: --backend mindie -- {REPLACE_CONFIG}"
+            job.predict_failure("engine-too-old", message, fix)
         return Support(
-            install.Installed(),
+            locate.InstalledMindie(),
             dtypes=("bfloat16", "float16"),
             dequantize=common.has_legacy_weights(model),
             reads_config_dtype=True,
@@ -83,7 +83,7 @@ class Mindie(Backend):
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         memory = super().memory(job, support, setup)
         # It takes the cache's size in whole gigabytes, and rounds each request up to a block.
-        spare = memory.kv_cache * config.BLOCK_TOKENS * setup.concurrency // setup.cache_tokens
+        spare = memory.kv_cache * daemon_config.BLOCK_TOKENS * setup.concurrency // setup.cache_tokens
         cache = math.ceil((memory.kv_cache + spare) / GIB) * GIB
         overhead = RUNTIME + common.activation_bytes(job.model, setup, setup.context)
         return replace(memory, kv_cache=cache, overhead=overhead, host=2 * memory.host)
@@ -95,10 +95,10 @@ class Mindie(Backend):
         # Set after its scripts have run, because those turn console logging off.
         env = ("env", *(f"--unset={name}" for name in UNSET), *variables, "MINDIE_LOG_TO_STDOUT=1")
         arguments = [word for word in job.settings.engine_args if word != REPLACE_CONFIG]
-        scripts = (*SCRIPTS, *map(str, install.own_scripts(site.environment)))
-        replaced = (
-            install.stock_config(site.environment) if REPLACE_CONFIG in job.settings.engine_args else None
-        )
+        scripts = (*SCRIPTS, *map(str, locate.own_scripts(site.environment)))
+        replaced = None
+        if REPLACE_CONFIG in job.settings.engine_args:
+            replaced = locate.stock_config(site.environment)
         return Launch(
             with_ascend_variables((*env, str(site.environment.executable), *arguments), *scripts),
             health="/v1/models",
@@ -109,18 +109,20 @@ class Mindie(Backend):
         )
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
-        return install.find() if any(device.kind == "npu" for device in machine.accelerators) else ()
+        return locate.find() if any(device.kind == "npu" for device in machine.accelerators) else ()
 
     def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
-        stock = install.stock_config(site.environment)
-        document = config.read(staging.original_of(stock))
+        stock = locate.stock_config(site.environment)
+        document = daemon_config.read(staging.original_of(stock))
         stage = staging.stage_model(site)
         cache = self.memory(job, support, setup).kv_cache // GIB
-        config.fill(document, job.settings, setup, site.port, _model_name(site), stage / staging.MODEL, cache)
-        config.write(stage / "config.json", document)
+        daemon_config.fill(
+            document, job.settings, setup, site.port, _model_name(site), stage / staging.MODEL, cache
+        )
+        daemon_config.write(stage / "config.json", document)
         if REPLACE_CONFIG in job.settings.engine_args:
             staging.set_aside(stock)
-            config.write(stock, document)
+            daemon_config.write(stock, document)
 
 
 def _model_name(site: Site) -> str:

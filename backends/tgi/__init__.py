@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from launcher.backend import (
     GIB,
@@ -50,26 +50,32 @@ GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
 BITSANDBYTES_SECONDS_PER_LAYER = 1e-3
 
 
-class Tgi(Backend):
+@dataclass(frozen=True)
+class TgiSupport(Support):
+    needs: container.Image
+
+
+class Tgi(Backend[TgiSupport]):
     name = "tgi"
     kinds = ("cuda", "rocm")
+    formats = ("safetensors",)
     speed = 30
     api = API
 
-    def support(self, job: Job) -> Support:
-        model, stored, on_nvidia = job.model, job.model.weights.quantization, job.device.kind == "cuda"
-        require.not_gguf(job)
+    def support(self, job: Job) -> TgiSupport:
+        model = job.model
+        stored = model.weights.quantization
+        on_nvidia = job.device.kind == "cuda"
         _require_machine(job)
         is_native = model.model_type in NATIVE_TYPES
         written_for = parse_version(str(model.config.get("transformers_version") or ""))[:2]
         loads_anyway = (model.needs_code or written_for <= BUNDLED_TRANSFORMERS) and not model.vision
         require.architecture(job, model.architecture, is_native or loads_anyway)
-        has_kernels = stored is not None and stored.method in READS and stored.bits in (4, 8)
-        require.quantization(
-            job, is_native and has_kernels and (on_nvidia or stored is None or stored.method != "awq")
-        )
+        if stored:
+            has_kernels = stored.method in READS and stored.bits in (4, 8)
+            require.quantization(job, is_native and has_kernels and (on_nvidia or stored.method != "awq"))
         only_float16 = stored and stored.method in ("gptq", "awq", "marlin")
-        return Support(
+        return TgiSupport(
             _image(job),
             dtypes=("float16",) if only_float16 else ("bfloat16", "float16"),
             quantizes=tuple(QUANTIZERS) if is_native and on_nvidia else (),
@@ -83,6 +89,7 @@ class Tgi(Backend):
 
     def overrides(self, job: Job) -> Overrides:
         given = job.arguments
+        quantize = GIVEN_QUANTIZERS.get(given.text("--quantize") or "")
         return Overrides(
             context=given.number("--max-total-tokens"),
             concurrency=given.number("--max-batch-size"),
@@ -90,9 +97,7 @@ class Tgi(Backend):
             memory_share=given.share("--cuda-memory-fraction"),
             cache_bits=8 if given.has("--kv-cache-dtype") else None,
             dtype=as_dtype(given.text("--dtype")),
-            quantize=None
-            if job.model.weights.quantization
-            else GIVEN_QUANTIZERS.get(given.text("--quantize") or ""),
+            quantize=None if job.model.weights.quantization else quantize,
             tensor_parallel=given.number("--num-shard"),
         )
 
@@ -102,7 +107,7 @@ class Tgi(Backend):
             return replace(pace, least_seconds=BITSANDBYTES_SECONDS_PER_LAYER * job.model.shape.layers)
         return pace
 
-    def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
+    def memory(self, job: Job, support: TgiSupport, setup: Setup) -> Memory:
         model = job.model
         # Its warm-up reads one whole context in a single pass, as two requests with a full cache each.
         step = job.arguments.number("--max-batch-prefill-tokens") or setup.context
@@ -113,9 +118,10 @@ class Tgi(Backend):
         host = (1 + 3 * len(setup.devices)) * GIB
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
-    def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
-        assert isinstance(support.needs, container.Image)
-        found, runtime, name = site.environment, support.needs.runtime, container.name_of(site)
+    def launch(self, job: Job, support: TgiSupport, setup: Setup, site: Site) -> Launch:
+        found = site.environment
+        runtime = support.needs.runtime
+        name = container.name_of(site)
         image = found.image if isinstance(found, container.PulledImage) else support.needs.name
         arguments = server_arguments(job, support, setup, self.memory(job, support, setup), container.MODEL)
         run = container.run_command(runtime, image, setup.devices, site, SERVER_VARIABLES)
@@ -126,8 +132,7 @@ class Tgi(Backend):
             pid_command=(runtime, "inspect", "--format", "{{.State.Pid}}", name),
         )
 
-    def sidecar(self, job: Job, support: Support, setup: Setup, model: str, port: int) -> Launch:
-        assert isinstance(support.needs, container.Image)
+    def sidecar(self, job: Job, support: TgiSupport, setup: Setup, model: str, port: int) -> Launch:
         arguments = server_arguments(job, support, setup, self.memory(job, support, setup), model)
         listening = ("--hostname", "127.0.0.1", "--port", str(port))
         return Launch(
@@ -139,7 +144,7 @@ class Tgi(Backend):
         image = settings.image or IMAGE
         return container.pulled_images(runtime, image) if runtime and machine.accelerators else ()
 
-    def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:
+    def before_start(self, job: Job, support: TgiSupport, setup: Setup, site: Site) -> None:
         container.remove_abandoned(job.machine.container_runtime or "docker", site)
 
 
@@ -148,7 +153,7 @@ SERVER_VARIABLES = {"USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "HF_HUB
 
 
 def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, model: str) -> tuple[str, ...]:
-    """Only names that every tag accepts. It gets no key: it would log it."""
+    """The flags, under names that every tag accepts. It gets no API key, because it would log that."""
     wanted = memory.total + min(memory.total // 20, GIB // 2)
     share = min(min(wanted, device.memory_free) / device.memory_total for device in setup.devices)
     # A flag that is given twice is fatal.
@@ -178,7 +183,8 @@ def _image(job: Job) -> container.Image:
 
 
 def _require_machine(job: Job) -> None:
-    machine, device = job.machine, job.device
+    machine = job.machine
+    device = job.device
     if not machine.container_runtime:
         message = "tgi runs in a container, and neither docker nor podman is usable here."
         raise StokerError("container-runtime-missing", message)

@@ -40,9 +40,9 @@ def variables(release: Release) -> dict[str, str]:
 
 def quantizes_cache(job: Job) -> bool:
     """From Ada on, FlashAttention 3 or Triton's attention reads an FP8 cache."""
-    model, shape = job.model, job.model.shape
+    model = job.model
     has_huge_keys = model.text_type.startswith("qwen2")  # Unscaled FP8 loses too much of them.
-    is_plain = not (shape.has_latent_attention or shape.hybrid or has_huge_keys)
+    is_plain = not (model.shape.has_latent_attention or model.shape.hybrid or has_huge_keys)
     return job.device.capability >= (8, 9) and is_plain and common.widest_head(model) <= 256
 
 
@@ -54,8 +54,9 @@ def notes(job: Job, release: Release) -> tuple[Change, ...]:
 
 
 def _attention(job: Job, release: Release, setup: Setup) -> str | None:
-    """None where its own choice works."""
-    model, major = job.model, job.device.capability[0]
+    """The value of --attention-backend. None where vLLM's own choice works."""
+    model = job.model
+    major = job.device.capability[0]
     has_alibi = model.text_type in WITH_ALIBI or bool(model.text_config.get("alibi"))
     if model.shape.has_latent_attention:  # It has kernels of its own.
         return "CUTLASS_MLA" if major == 10 and "index_topk" not in model.text_config else None
@@ -79,7 +80,7 @@ def _suits_flash_2(model: Model, setup: Setup) -> bool:
 
 
 def _experts(job: Job, release: Release) -> str | None:
-    """On Blackwell it prefers FlashInfer's, wherever it finds any nvcc. The older release has variables."""
+    """The value of --moe-backend. On Blackwell, vLLM would take FlashInfer wherever it finds any nvcc."""
     if release is not NEWEST or job.device.capability < (10, 0) or not job.model.shape.experts:
         return None
     stored = job.model.weights.quantization

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from launcher.backend import GIB, Job, PythonNeeds, StokerError, Version, dotted, parse_version, require
 
 from .. import common
-from . import pooling
+from . import pooling_runner
 
 OLDEST_FOR = {
     "awq": (7, 5),
@@ -29,34 +29,46 @@ class Release:
     python: tuple[Version, Version]
     gptq_bits: tuple[int, ...]
     toolchain: Version  # the CUDA that compiled its wheel
+    block_tokens: int  # the default for --block-size
+    fp8: str  # the value of --quantization for FP8 weights
 
     def is_ahead_of_driver(self, job: Job) -> bool:
         """FlashAttention 2 and Marlin hold only PTX for cards after Ada, which an older driver rejects."""
         return job.device.capability >= (9, 0) and job.machine.driver_cuda < self.toolchain
 
 
-NEWEST = Release("vllm", "vllm", "vllm-0.35", ">=0.24", ((3, 11), (3, 14)), (4, 8), (13, 2))
-FOR_CUDA_12 = Release(
-    "vllm-cu12",
-    "vllm-cu12-transformers4",
-    "vllm-0.19",
-    ">=0.11,<0.24",
-    ((3, 10), (3, 13)),
-    (2, 3, 4, 8),
-    (12, 9),
+NEWEST = Release(
+    extra="vllm",
+    extra_for_old_code="vllm",
+    architectures="vllm-0.35",
+    accepts=">=0.24",
+    python=((3, 11), (3, 14)),
+    gptq_bits=(4, 8),
+    toolchain=(13, 2),
+    block_tokens=64,
+    fp8="fp8_per_tensor",
 )
-
-
-def like(version: Version) -> Release:
-    return NEWEST if version >= (0, 24) else FOR_CUDA_12
+FOR_CUDA_12 = Release(
+    extra="vllm-cu12",
+    extra_for_old_code="vllm-cu12-transformers4",
+    architectures="vllm-0.19",
+    accepts=">=0.11,<0.24",
+    python=((3, 10), (3, 13)),
+    gptq_bits=(2, 3, 4, 8),
+    toolchain=(12, 9),
+    block_tokens=16,
+    fp8="fp8",
+)
 
 
 def choose(job: Job) -> tuple[Release, PythonNeeds]:
     """An installed release that supports the job; otherwise the newest one that does."""
     releases = [NEWEST, FOR_CUDA_12]
     if named := job.named_environment:
-        releases = [like(parse_version(named.packages.get("vllm", "")))]
-    usable, refusals = [], []
+        is_new = parse_version(named.packages.get("vllm", "")) >= (0, 24)
+        releases = [NEWEST if is_new else FOR_CUDA_12]
+    usable = []
+    refusals = []
     for release in releases:
         try:
             usable.append((release, _needs(job, release)))
@@ -70,9 +82,11 @@ def choose(job: Job) -> tuple[Release, PythonNeeds]:
 
 
 def _needs(job: Job, release: Release) -> PythonNeeds:
-    model, device, stored = job.model, job.device, job.model.weights.quantization
+    model = job.model
+    device = job.device
+    stored = model.weights.quantization
     if model.pooling:
-        pooling.require_exact(job, release.architectures, finds_dense=release is NEWEST)
+        pooling_runner.require_exact(job, release.architectures, finds_dense=release is NEWEST)
     else:
         is_known = model.architecture in common.architectures(release.architectures)
         require.architecture(job, model.architecture, is_known)
@@ -96,8 +110,9 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
 
 
 def _require_driver(job: Job, release: Release) -> None:
-    """For the kernels that no flag can replace."""
-    major, is_latent = job.device.capability[:1], job.model.shape.has_latent_attention
+    """Refuse a driver that is too old for kernels which no flag can replace."""
+    major = job.device.capability[:1]
+    is_latent = job.model.shape.has_latent_attention
     needed: Version = ()
     if release is FOR_CUDA_12 and major == (10,) and is_latent:
         needed = (13, 0)  # It would compile FlashInfer's prefill, and the newest release would not.
@@ -112,7 +127,8 @@ def _require_driver(job: Job, release: Release) -> None:
 
 
 def _needs_marlin(job: Job, release: Release) -> bool:
-    stored, is_hopper = job.model.weights.quantization, job.device.capability[0] == 9
+    stored = job.model.weights.quantization
+    is_hopper = job.device.capability[0] == 9
     if stored is None or (is_hopper and release is NEWEST):  # There it prefers Humming's kernels.
         return False
     if stored.method == "mxfp4":

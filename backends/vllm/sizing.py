@@ -6,19 +6,22 @@ The constants are fitted to what vLLM logged on real cards; docs/performance.md 
 import math
 from dataclasses import replace
 
-from launcher.backend import GIB, MIB, Job, Memory, Model, Overrides, PythonNeeds, Setup, Support, as_dtype
+from launcher.backend import GIB, MIB, Job, Memory, Model, Overrides, Setup, as_dtype
 
 from .. import common
 from . import releases
-from .cache import BLOCK_TOKENS, OLD_BLOCK_TOKENS, cache_bytes
+from .paged_cache import cache_bytes
 
 DEVICE_CONTEXT = 850 * MIB  # CUDA's, and its libraries' workspaces
-NCCL_OVER_NVLINK, NCCL = 3 * GIB, 512 * MIB  # its buffers on each device
+NCCL = 512 * MIB  # its buffers on each device
+NCCL_OVER_NVLINK = 3 * GIB
 ALL_TO_ALL = 480 * MIB  # more, for a mixture of experts
 LATENT_WORKSPACE = 384 * MIB
-GRAPHS, GRAPHS_PER_LAYER, GRAPHS_FOR_EXPERTS = 460 * MIB, 15 * MIB, 300 * MIB  # from 256 sequences on
-MARLIN_TILE, MXFP4_PADDING = 64, 0.12
-STEP_TOKENS, LARGE_STEP_TOKENS, LARGEST_STEP_TOKENS, IMAGE_STEP_TOKENS = 2048, 8192, 16384, 2560
+GRAPHS = 460 * MIB  # from 256 sequences on
+GRAPHS_PER_LAYER = 15 * MIB
+GRAPHS_FOR_EXPERTS = 300 * MIB
+MARLIN_TILE = 64
+MXFP4_PADDING = 0.12
 # With a fixed cache it only checks that this share is free, so a true one could only make the start fail.
 NOMINAL_SHARE = "0.05"
 NOMINAL_CACHE = 16 * MIB  # An encoder allocates none, but with 0 it would size one from that share.
@@ -33,16 +36,21 @@ ALIASES = {
 
 def read_overrides(job: Job) -> Overrides:
     given = job.arguments
-    cache_type, cache = given.text("--kv-cache-dtype"), _given_cache_bytes(job)
+    cache = _given_cache_bytes(job)
+    cache_type = given.text("--kv-cache-dtype")
+    cache_bits = None
+    if cache_type is not None:
+        cache_bits = 8 if "8" in cache_type else 16
     quantizes = (given.text("--quantization", "-q") or "").startswith("fp8")
     blocks = given.number("--num-gpu-blocks-override")
     return Overrides(
         context=given.number("--max-model-len"),
         concurrency=given.number("--max-num-seqs"),
-        cache_tokens=blocks and blocks * (given.number("--block-size") or _block_tokens(job)),
+        cache_tokens=blocks
+        and blocks * (given.number("--block-size") or releases.choose(job)[0].block_tokens),
         cache_bytes=cache,
         memory_share=None if cache or blocks else given.share("--gpu-memory-utilization"),
-        cache_bits=None if cache_type is None else 8 if "8" in cache_type else 16,
+        cache_bits=cache_bits,
         dtype=as_dtype(given.text("--dtype")),
         quantize="8bit" if quantizes and not job.model.weights.quantization else None,
         tensor_parallel=given.number("--tensor-parallel-size", "-tp"),
@@ -51,17 +59,16 @@ def read_overrides(job: Job) -> Overrides:
     )
 
 
-def serving_memory(job: Job, support: Support, setup: Setup) -> Memory:
+def serving_memory(job: Job, setup: Setup, release: releases.Release, dequantize: bool) -> Memory:
     step = _step_tokens(job, setup)
-    is_old = isinstance(support.needs, PythonNeeds) and support.needs.engine != "vllm"
     if job.model.pooling:  # A decoder holds a whole batch in its cache.
         setup = replace(setup, cache_size=setup.largest_pass)
-    cache = cache_bytes(_with_guessing_layers(job, setup), setup, step, is_old)
+    cache = cache_bytes(_with_draft_layers(job, setup), setup, step, release)
     offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
-    weights = _weight_bytes(job.model, support, setup)  # with those of its prediction heads
+    weights = _weight_bytes(job.model, setup, dequantize)  # with those of its prediction heads
     overhead = _runtime_bytes(job, setup) + _activation_bytes(job.model, setup, step)
     if job.draft and "draft" in setup.speculation.methods:
-        weights += _weight_bytes(job.draft, Support(), setup.for_draft())
+        weights += _weight_bytes(job.draft, setup.for_draft(), dequantize=False)
         overhead += GRAPHS_PER_LAYER * job.draft.shape.layers
     return Memory(
         max(0, weights - offloaded),
@@ -90,9 +97,11 @@ def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:
     )
 
 
-def _with_guessing_layers(job: Job, setup: Setup) -> Model:
-    """A draft's layers, or the prediction heads, take their pages from the model's own pool."""
-    model, shape, methods = job.model, job.model.shape, setup.speculation.methods
+def _with_draft_layers(job: Job, setup: Setup) -> Model:
+    """The model with a draft's layers or its prediction heads added, since they share its cache."""
+    model = job.model
+    shape = model.shape
+    methods = setup.speculation.methods
     if job.draft and "draft" in methods:
         added = job.draft.shape.caches
     elif "mtp" in methods:
@@ -103,70 +112,63 @@ def _with_guessing_layers(job: Job, setup: Setup) -> Model:
     return replace(model, shape=replace(shape, caches=(*shape.caches, *last)))
 
 
-def _block_tokens(job: Job) -> int:
-    return BLOCK_TOKENS if releases.choose(job)[0] is releases.NEWEST else OLD_BLOCK_TOKENS
-
-
 def _given_cache_bytes(job: Job) -> int | None:
     return job.arguments.number("--kv-cache-memory-bytes", "--kv-cache-memory")
 
 
 def _step_tokens(job: Job, setup: Setup) -> int:
+    """The most tokens in one forward pass: --max-num-batched-tokens."""
     if given := job.arguments.number("--max-num-batched-tokens"):
         return given
     if job.model.pooling:
         return max(setup.largest_pass, setup.concurrency)
-    memory = setup.device.memory_total
-    is_large = memory >= 70 * GIB and setup.device.kind != "cpu"
-    if job.model.vision and memory >= 160 * GIB:
-        return LARGEST_STEP_TOKENS
+    is_large = setup.device.memory_total >= 70 * GIB and setup.device.kind != "cpu"
+    if job.model.vision and setup.device.memory_total >= 160 * GIB:
+        return 16384
     if job.model.vision:
-        return LARGE_STEP_TOKENS if is_large else IMAGE_STEP_TOKENS
-    usual = LARGE_STEP_TOKENS if is_large and setup.concurrency >= 64 else STEP_TOKENS
-    guesses = setup.speculation.tokens and setup.speculation.tokens + 1  # A draft takes one more slot.
-    return max(usual, setup.concurrency * (1 + guesses))
+        return 8192 if is_large else 2560
+    usual = 8192 if is_large and setup.concurrency >= 64 else 2048
+    draft_tokens = setup.speculation.tokens and setup.speculation.tokens + 1  # A draft takes one more slot.
+    return max(usual, setup.concurrency * (1 + draft_tokens))
 
 
-def _weight_bytes(model: Model, support: Support, setup: Setup) -> int:
-    """More than the files: padding, a vision encoder's buffers, and tables of rotary positions."""
-    shape, padding = model.shape, _expert_padding(model) // setup.shares
+def _weight_bytes(model: Model, setup: Setup, dequantize: bool) -> int:
+    """The weights with their padding, a vision encoder's buffers, and the tables of rotary positions."""
+    shape = model.shape
+    padding = _expert_padding(model) // setup.shares
     head_sizes = {cache.head_values // 2 for cache in shape.caches if cache.kind != "latent"}
     positions = shape.context * sum(head_sizes) * setup.value_bytes  # Every device has them whole.
     vision = common.VISION_ENCODER if model.vision else 0
-    return setup.weight_bytes(model, support.dequantize) + padding + positions + vision
+    return setup.weight_bytes(model, dequantize) + padding + positions + vision
 
 
 def _expert_padding(model: Model) -> int:
     """The 4-bit kernels round each expert's width up to whole tiles and groups."""
-    stored, width = model.weights.quantization, model.shape.expert_intermediate or model.shape.intermediate
+    stored = model.weights.quantization
     if stored is None or stored.bits > 4 or not model.shape.experts:
         return 0
-    extra = (
-        MXFP4_PADDING
-        if stored.method == "mxfp4"
-        else -width % math.lcm(MARLIN_TILE, stored.group_size) / width
-    )
-    return int(model.weights.packed_bytes * extra)
+    if stored.method == "mxfp4":
+        return int(model.weights.packed_bytes * MXFP4_PADDING)
+    width = model.shape.expert_intermediate or model.shape.intermediate
+    added = -width % math.lcm(MARLIN_TILE, stored.group_size)
+    return int(model.weights.packed_bytes * (added / width))
 
 
 def _runtime_bytes(job: Job, setup: Setup) -> int:
-    shape, device = job.model.shape, setup.device
-    graphs = (
-        GRAPHS
-        + GRAPHS_PER_LAYER * shape.layers // setup.stages
-        + (GRAPHS_FOR_EXPERTS if shape.experts else 0)
-    )
+    shape = job.model.shape
+    graphs = GRAPHS + GRAPHS_PER_LAYER * shape.layers // setup.stages
+    if shape.experts:
+        graphs += GRAPHS_FOR_EXPERTS
     captured = 0 if job.arguments.has("--enforce-eager") else 0.4 + 0.6 * min(1, setup.concurrency / 256)
-    has_nvlink = device.capability[:1] in ((9,), (10,))
-    nccl = NCCL_OVER_NVLINK if has_nvlink and setup.tensor_parallel > 1 else NCCL
-    is_alone = setup.shares == 1 and not (shape.experts and setup.copies > 1)  # Copies share their experts.
-    links = 0 if is_alone else nccl + (ALL_TO_ALL if shape.experts else 0)
-    return (
-        DEVICE_CONTEXT
-        + int(graphs * captured)
-        + links
-        + (LATENT_WORKSPACE if shape.has_latent_attention else 0)
-    )
+    total = DEVICE_CONTEXT + int(graphs * captured)
+    if setup.shares > 1 or (shape.experts and setup.copies > 1):  # Copies share their experts.
+        has_nvlink = setup.device.capability[:1] in ((9,), (10,))
+        total += NCCL_OVER_NVLINK if has_nvlink and setup.tensor_parallel > 1 else NCCL
+        if shape.experts:
+            total += ALL_TO_ALL
+    if shape.has_latent_attention:
+        total += LATENT_WORKSPACE
+    return total
 
 
 def _activation_bytes(model: Model, setup: Setup, step: int) -> int:

@@ -1,4 +1,4 @@
-"""All that a backend needs. docs/architecture.md has the reference.
+"""All that a backend needs. docs/backends.md has the reference.
 
 A package adds an engine by naming a Backend subclass in the `stoker.backends` entry-point group.
 """
@@ -10,7 +10,6 @@ from launcher.backend.conda import install_conda
 from launcher.backend.installs import finished_installs, install_once
 from launcher.backend.job import (
     BYTES_PER_QUANTIZED_VALUE,
-    UNOPTIMISED,
     Change,
     ConversionCost,
     Environment,
@@ -20,7 +19,8 @@ from launcher.backend.job import (
     Setup,
     Speculation,
 )
-from launcher.backend.protocol import Backend, Converter, Launch, Needs, Site, Support
+from launcher.backend.parallelism import Layout, divides_experts
+from launcher.backend.protocol import Backend, Converter, Install, Launch, Needs, Site, Support
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
@@ -47,7 +47,6 @@ __all__ = [
     "EXTENSIONS",
     "GIB",
     "MIB",
-    "UNOPTIMISED",
     "Api",
     "Backend",
     "Change",
@@ -60,9 +59,11 @@ __all__ = [
     "EngineArguments",
     "Environment",
     "GgufTask",
+    "Install",
     "Job",
     "Launch",
     "LayerCache",
+    "Layout",
     "Machine",
     "Memory",
     "Model",
@@ -89,6 +90,7 @@ __all__ = [
     "command_output",
     "decode",
     "digest",
+    "divides_experts",
     "dotted",
     "download_source",
     "find_nvcc",

@@ -1,14 +1,14 @@
 """The user's own arguments for an engine: the words after `--`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher.config import Dtype
 from launcher.errors import usage_error
 from launcher.flags import options
 
-# As vLLM reads them: a small letter is decimal, and a capital one binary.
+# A small letter is decimal, and a capital one binary.
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 NUMBER = re.compile(r"(-?\d{1,15}(?:\.\d{1,15})?)([kmgKMG]?)")
 
@@ -34,7 +34,7 @@ class Overrides:
 
 @dataclass(frozen=True)
 class EngineArguments:
-    """Each method takes all the spellings of one flag. As in the engines, the last use wins."""
+    """The user's arguments after `--`. Each method takes all spellings of a flag; its last use wins."""
 
     words: tuple[str, ...]
 
@@ -48,22 +48,25 @@ class EngineArguments:
         return None
 
     def number(self, *flags: str) -> int | None:
-        """None also for zero, a negative number or "auto", with which engines mean that they decide."""
-        if (text := self.text(*flags)) in (None, "auto"):
+        """The flag's value. None if it is absent, or leaves the choice to the engine: "auto", 0 or less."""
+        text = self.checked(flags, rf"auto|{NUMBER.pattern}", "a number", example="2")
+        found = NUMBER.fullmatch(text or "")
+        if not found:
             return None
-        if not (found := NUMBER.fullmatch(str(text))):
-            raise usage_error(
-                f"{flags[0]} is {text!r}, where a number belongs.", f"Write, say, {flags[0]} 2."
-            )
         return max(0, int(float(found[1]) * MULTIPLES[found[2]])) or None
 
     def share(self, *flags: str) -> float | None:
-        if (text := self.text(*flags)) is None:
-            return None
-        if not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", text):
-            message = f"{flags[0]} is {text!r}, where a share between 0 and 1 belongs."
-            raise usage_error(message, f"Write, say, {flags[0]} 0.9.")
-        return float(text)
+        """The flag's value, which must be above 0 and at most 1."""
+        text = self.checked(flags, r"0?\.\d*[1-9]\d*|1(\.0*)?", "a share between 0 and 1", example="0.9")
+        return float(text) if text else None
+
+    def checked(self, flags: Sequence[str], pattern: str, expected: str, example: str) -> str | None:
+        """The flag's value. If it does not match `pattern`, a usage error says what is `expected`."""
+        text = self.text(*flags)
+        if text is not None and not re.fullmatch(pattern, text):
+            message = f"{flags[0]} is {text!r}, where {expected} belongs."
+            raise usage_error(message, f"Write, say, {flags[0]} {example}.")
+        return text
 
     def other_options(self, aliases: Mapping[str, tuple[str, ...]], /, **values: object) -> tuple[str, ...]:
         """Like `options`, without the flags that the user gave, under their own name or an alias."""

@@ -1,7 +1,7 @@
-"""What a backend is asked about: the job, a way to run it, and the memory which that takes."""
+"""What a backend is asked about: the job, a way to run it, and the memory that this takes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,8 +11,6 @@ from launcher.config import Dtype, Settings
 from launcher.errors import StokerError
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.models.model import Model
-
-UNOPTIMISED = "unoptimised"  # marks a build that works, but is slower than `serve install` would make
 
 # With their scales: one float32 a row at 8 bits, and one for each 64 values at 4.
 BYTES_PER_QUANTIZED_VALUE = {"8bit": 1.01, "4bit": 0.5625}
@@ -28,7 +26,6 @@ class Environment:
     cuda: tuple[int, ...] = ()  # the CUDA version that it was built with
     pins: tuple[str, ...] | None = None  # the pip requirements that Stoker installed; None if the user did
     folder: Path | None = None  # set if Stoker may remove it
-    features: frozenset[str] = frozenset()  # Stoker looks only for UNOPTIMISED
 
 
 @dataclass(frozen=True)
@@ -38,10 +35,12 @@ class Job:
     model: Model
     machine: Machine
     settings: Settings
-    devices: tuple[Device, ...]  # the ones that may be used, best first
+    devices: tuple[Device, ...]  # the devices that may be used, best first
     environments: tuple[Environment, ...] = ()  # every install that was found, of any engine
     engine: str = "This engine"  # the name of the backend that is asked, for messages
-    draft: Model | None = None  # the one that --draft names
+    draft: Model | None = None  # the model that --draft names
+    failed_installs: tuple[object, ...] = ()  # the `Needs` whose engines did not start in this run
+    peers: Mapping[str, Collection[str]] = field(default_factory=dict)  # each backend's kinds and formats
 
     @property
     def device(self) -> Device:
@@ -49,15 +48,14 @@ class Job:
 
     @property
     def arguments(self) -> EngineArguments:
-        """The user's words after `--`."""
+        """The user's arguments after `--`."""
         return EngineArguments(self.settings.engine_args)
 
     @property
     def named_environment(self) -> Environment | None:
-        """The one that --engine-python names."""
-        return next(
-            (found for found in self.environments if found.executable == self.settings.engine_python), None
-        )
+        """The environment that --engine-python names."""
+        named = (found for found in self.environments if found.executable == self.settings.engine_python)
+        return next(named, None)
 
     def for_draft(self) -> "Job":
         """The draft as a job of its own, for the same engine."""
@@ -70,17 +68,22 @@ class Job:
         if not self.settings.force:
             raise StokerError(cause, message, fix)
 
+    def suggest_engine(self, kind_or_format: str) -> str:
+        """The start of a fix, which names the engines for a kind of device or a weight format."""
+        names = [name for name, offered in self.peers.items() if kind_or_format in offered]
+        return f"Use --backend {' or '.join(names)}" if names else "Choose another --backend"
+
 
 @dataclass(frozen=True)
 class Speculation:
-    """Tokens are guessed cheaply, and the model checks several in one step. Its answers stay its own."""
+    """Speculative decoding settings."""
 
-    why: str = "this engine generates one token at a time"
-    # ngram: from the request's own text; mtp: by the model's prediction heads; draft: by `Job.draft`
+    why: str = "this engine generates one token at a time"  # the reason that the plan shows
+    # ngram: lookup in the request's own text; mtp: the model's prediction heads; draft: `Job.draft`
     methods: tuple[Literal["ngram", "mtp", "draft", "custom"], ...] = ()
-    tokens: int = 0  # the most that are guessed in a step, for one request
-    draft_quantize: str | None = None  # what the draft's weights are to be made
-    by_arguments: bool = False  # the user's words after `--` decide it
+    tokens: int = 0  # the most draft tokens in one step, for one request
+    draft_quantize: str | None = None  # like `Setup.quantize`, for the draft model
+    by_arguments: bool = False  # the user's arguments after `--` decide it
 
 
 @dataclass(frozen=True)
@@ -90,21 +93,21 @@ class Setup:
     devices: tuple[Device, ...]
     dtype: Dtype
     context: int
-    quantize: str | None = None  # "8bit", "6bit", "5bit" or "4bit": what the weights are to be made
+    quantize: str | None = None  # quantise the weights to "8bit", "6bit", "5bit" or "4bit"
     nodes: int = 1
-    cpu_layers: int = 0  # layers that stay on the CPU, since the accelerator is too small
-    cpu_expert_layers: int = 0  # layers of which only the experts do
-    cache_bits: int = 16  # 8: the cache is quantised
+    cpu_layers: int = 0  # layers that are offloaded to the CPU
+    cpu_expert_layers: int = 0  # layers whose experts are offloaded to the CPU
+    cache_bits: int = 16  # 8: the KV cache is quantised
     concurrency: int = 8  # requests that generate at once, in each copy
-    cache_size: int = 0  # read `cache_tokens`, which is never less than one context
-    stages: int = 1  # pipeline stages on each node
-    copies: int = 1  # data parallel: each has its own devices and cache
+    cache_size: int = 0  # the cache that the planner asks for; read `cache_tokens` instead
+    stages: int = 1  # pipeline parallel: the stages on each node
+    copies: int = 1  # data parallel: each copy has its own devices and cache
     speculation: Speculation = Speculation()
-    batch_tokens: int = 0  # to embed or rerank: the most in a forward pass, unless one input has more
+    batch_tokens: int = 0  # to embed or rerank: the tokens in a forward pass, unless one input has more
 
     @property
     def cache_tokens(self) -> int:
-        """The tokens that all requests to one copy share."""
+        """The size of the KV cache that all requests to one copy share. It is at least one context."""
         return max(self.cache_size, self.context)
 
     @property
@@ -114,12 +117,12 @@ class Setup:
 
     @property
     def tensor_parallel(self) -> int:
-        """The devices that share each layer, in an engine that splits heads."""
+        """The number of devices that share each layer, if `Support.splits_heads`."""
         return len(self.devices) // (self.stages * self.copies)
 
     @property
     def spills(self) -> bool:
-        """Some of the work is left to the CPU."""
+        """Whether any layers or experts are offloaded to the CPU."""
         return bool(self.cpu_layers or self.cpu_expert_layers)
 
     @property
@@ -136,17 +139,21 @@ class Setup:
         return 4 if self.dtype == "float32" else 2
 
     def for_draft(self) -> "Setup":
-        """The draft has as large a cache as the model, and is whole on the same devices."""
+        """The draft model's setup: the same devices and cache size, and nothing offloaded."""
         whole = replace(self, cpu_layers=0, cpu_expert_layers=0, speculation=Speculation())
         return replace(whole, quantize=self.speculation.draft_quantize)
 
     def weight_bytes(self, model: Model, dequantize: bool = False) -> int:
         """The size of the weights on the fullest device."""
-        weights, shape, stages = model.weights, model.shape, self.stages * self.nodes
-        shrunk = weights.linear_values if self.quantize else 0
-        quantized = int(shrunk * BYTES_PER_QUANTIZED_VALUE.get(self.quantize or "", 0))
-        whole = (weights.plain_values - shrunk) * self.value_bytes + weights.packed_bytes + quantized
-        whole = weights.parameters * self.value_bytes if dequantize else whole
+        weights = model.weights
+        shape = model.shape
+        if dequantize:
+            whole = weights.parameters * self.value_bytes
+        else:
+            shrunk = weights.linear_values if self.quantize else 0
+            quantized = int(shrunk * BYTES_PER_QUANTIZED_VALUE.get(self.quantize or "", 0))
+            whole = (weights.plain_values - shrunk) * self.value_bytes + weights.packed_bytes + quantized
+        stages = self.stages * self.nodes
         if stages > 1:  # A stage has whole layers; the first has the embedding too, and the last the output.
             table = min(shape.vocabulary * shape.hidden * self.value_bytes, whole // 2)
             layers = whole - table * (2 if weights.has_output_layer else 1)
@@ -154,7 +161,7 @@ class Setup:
         return whole // self.tensor_parallel
 
     def tensor_parallel_cache_bytes(self, model: Model) -> int:
-        """The cache on each device. Key heads are copied if devices outnumber them, and latents always."""
+        """The KV cache on each device. Latents are replicated, and so are KV heads if they are too few."""
         shape = model.shape
         ways = 1 if shape.has_latent_attention else max(1, min(self.tensor_parallel, shape.kv_heads))
         whole = shape.kv_bytes_per_token * self.cache_tokens * self.value_bytes // 2
@@ -163,13 +170,13 @@ class Setup:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on each device. `host` is the main memory that an engine on accelerators needs besides."""
+    """The memory that a setup takes, in bytes on each device."""
 
     weights: int
     kv_cache: int
     overhead: int
-    host: int = 0
-    kv_cache_min: int | None = None  # one request of full context; None: the planner works it out
+    host: int = 0  # the main memory that an engine on accelerators needs as well
+    kv_cache_min: int | None = None  # the cache for one request of full context. None: the planner finds it
 
     @property
     def total(self) -> int:
@@ -178,13 +185,13 @@ class Memory:
 
 @dataclass(frozen=True)
 class Pace:
-    """How long one client waits for a token: the time to read the weights, and fixed costs."""
+    """The time for one token with one client: reading the weights, and fixed costs."""
 
-    bandwidth_share: float  # of the memory's bandwidth, that the engine reaches
+    bandwidth_share: float  # the share of the memory's bandwidth that the engine reaches
     seconds_per_token: float = 0
     seconds_per_layer: float = 0
-    least_seconds: float = 0  # where the CPU cannot hand the device its work any faster
-    unread_bytes: int = 0  # of `Memory.weights`, besides the experts that a token does not use
+    least_seconds: float = 0  # a lower limit, where the CPU cannot launch kernels any faster
+    unread_bytes: int = 0  # the part of `Memory.weights` that a token does not read, apart from idle experts
 
 
 @dataclass(frozen=True)
@@ -205,9 +212,9 @@ class Change:
     why: str
 
     def __str__(self) -> str:
-        before, after = map(_describe, (self.before, self.after))
-        is_new_table = self.before is None and isinstance(self.after, Mapping)
-        return f"{self.what}: {f'added {after}' if is_new_table else f'{before} -> {after}'} ({self.why})"
+        if self.before is None and isinstance(self.after, Mapping):
+            return f"{self.what}: added {_describe(self.after)} ({self.why})"
+        return f"{self.what}: {_describe(self.before)} -> {_describe(self.after)} ({self.why})"
 
     def to_json(self) -> dict[str, Any]:
         return {"what": self.what, "from": self.before, "to": self.after, "why": self.why}

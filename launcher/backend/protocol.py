@@ -2,22 +2,26 @@
 
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, Generic, Literal, Protocol, cast
+
+from typing_extensions import TypeVar
 
 from launcher.backend.api import Api
 from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup, Speculation
+from launcher.backend.parallelism import Layout, tensor_parallel_objection
 from launcher.config import Dtype, Settings, Task
+from launcher.errors import StokerError
 from launcher.hardware.machine import DeviceKind, Machine
 from launcher.units import GIB
 from launcher.workspace import Workspace
 
 
 class Needs(Protocol):
-    """What must be installed before an engine can start."""
+    """Something that must be installed before an engine can start."""
 
     @property
     def summary(self) -> str: ...
@@ -26,12 +30,22 @@ class Needs(Protocol):
     def disk_bytes(self) -> int: ...
 
     def pick(self, job: Job) -> Environment | None:
-        """One of the job's environments that will do, if there is one."""
+        """The one of `job.environments` that provides it, if any does."""
 
     def future_executable(self, home: Path) -> Path:
         """Where the executable will be, so that a plan can show its command before the install."""
 
     def install(self, workspace: Workspace) -> Environment: ...
+
+
+@dataclass(frozen=True)
+class Install:
+    """What must be installed for one setup, and when Stoker may install it."""
+
+    needs: Needs | None
+    options: tuple[str, ...] = ()  # the flags with which `serve install` installs it
+    # Above 0: it is installed only on request, as a last resort, or during a download at least this long.
+    least_download_seconds: float = 0
 
 
 class Converter(Protocol):
@@ -57,35 +71,26 @@ class Converter(Protocol):
 
 @dataclass(frozen=True)
 class Support:
-    """What an engine needs and can do for one job."""
+    """What an engine needs and can do for one job. A backend keeps its own decisions in a subclass."""
 
     needs: Needs | None = None  # what must be installed
-    dtypes: tuple[Dtype, ...] = ("bfloat16", "float16", "float32")  # that it can compute in
-    quantizes: tuple[str, ...] = ()  # which values of --quantize it can make of 16-bit weights
-    needs_to_quantize: Needs | None = None  # replaces `needs` when the plan quantises
+    dtypes: tuple[Dtype, ...] = ("bfloat16", "float16", "float32")  # the dtypes that it can compute in
+    quantizes: tuple[str, ...] = ()  # the values of --quantize that it supports for 16-bit weights
+    quantizes_cache: bool = False  # it can keep the KV cache in 8 bits
+    sizes_cache: bool = False  # it follows `Setup.cache_tokens`. False: its cache holds one context
+    most_concurrency: int | None = None  # the largest default for `Setup.concurrency`. None: always 8
     most_devices: int | None = None  # None: no limit
-    splits_heads: bool = True  # tensor parallel; otherwise whole layers go to each device
-    spans_nodes: bool = False  # it supports --nodes
-    spills: bool = False  # it can keep some layers on the CPU
-    flash_attention: bool = False  # if not, a config that asks for it is edited
-    dequantize: bool = False  # it needs old 4-bit weights converted to 16 bits
-    reads_config_dtype: bool = False  # it has no dtype option, and reads config.json's
-    isolate: bool = False  # its folder must hold the model's files and nothing else
-    runs_code_unasked: bool = False  # it runs a model's code, so that is removed unless it is trusted
-    converter: Converter | None = None  # if it does not read safetensors
-    installs_unasked: bool = True  # False: only on request, or when no other engine can run the job
+    splits_heads: bool = True  # tensor parallel. False: each device gets whole layers
+    unusable_bytes: int = 0  # the part of each device's free memory that the engine cannot get
+    speculations: tuple[Speculation, ...] = (Speculation(),)  # best first; the last one must fit in memory
+    flash_attention: bool = False  # False: a config that asks for FlashAttention is edited
+    dequantize: bool = False  # old bitsandbytes 4-bit weights must be converted to 16 bits
+    reads_config_dtype: bool = False  # it has no dtype option, and reads the dtype from config.json
+    isolate: bool = False  # the model's folder must hold the model's files and nothing else
+    runs_code_unasked: bool = False  # it always runs a model's code, so untrusted code is removed
     notes: tuple[Change, ...] = ()  # further changes for the plan to list
-    requantizes: bool = False  # it reads a quantised checkpoint only by making one of `quantizes` of it
-    quantizes_cache: bool = False  # it can keep the cache in 8 bits
-    spills_experts: bool = False  # it can keep a layer's experts on the CPU, and the rest on the device
-    needs_to_spill: Needs | None = None  # replaces `needs` when the plan leaves work to the CPU
-    sizes_cache: bool = False  # it follows `Setup.cache_tokens`; if not, its cache is one context
-    most_concurrency: int | None = None  # the largest default for `Setup.concurrency`; None: always 8
-    pipelines: bool = False  # it follows `Setup.stages`
-    runs_copies: bool = False  # it follows `Setup.copies`
-    unusable_bytes: int = 0  # of each device's free memory, which the engine cannot get
-    speculations: tuple[Speculation, ...] = (Speculation(),)  # best first; the job is fitted with the last
-    install_minutes: float = 0  # if not `installs_unasked`: a download about this long installs it anyway
+    converter: Converter | None = None  # if it does not read safetensors
+    needs_to_quantize: Needs | None = None
 
 
 @dataclass(frozen=True)
@@ -97,8 +102,8 @@ class Site:
     name: str  # the model's name in the API
     port: int  # on 127.0.0.1
     key: str  # the gateway sends it as a bearer token; keep it out of the command
-    scratch: Path  # a private, writable folder; the working directory
-    draft: Path | None = None  # the folder of `Job.draft`, if the setup speculates with it
+    scratch: Path  # a private, writable folder, and the working directory
+    draft: Path | None = None  # the folder of `Job.draft`, if the setup uses it
 
 
 @dataclass(frozen=True)
@@ -108,75 +113,114 @@ class Launch:
     command: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[Path, str] = field(default_factory=dict)  # written first, with mode 0640
-    health: str = "/health"  # answers 200 once the model is loaded
-    model_name: str | None = None  # what the engine calls the model, if not the site's name
-    stop_signal: int = signal.SIGINT  # ends ninja's compilers and releases torch's lock; SIGTERM does neither
-    stop_seconds: float = 3  # until SIGKILL
-    cleanup: tuple[str, ...] = ()  # run when the engine ends, even if the launcher was killed
-    pid_command: tuple[str, ...] = ()  # prints the pid of work that runs outside our process tree
-    parses_reasoning: bool = False  # if not, the gateway separates it from the answer
-    fatal_output: Mapping[str, str] = field(default_factory=dict)  # text that fails a start, and its cause
+    health: str = "/health"  # a route that answers 200 once the model is loaded
+    model_name: str | None = None  # what the engine calls the model, if not `Site.name`
+    stop_signal: int = signal.SIGINT  # SIGINT also ends ninja's compilers and releases torch's build lock
+    stop_seconds: float = 3  # the time until SIGKILL
+    cleanup: tuple[str, ...] = ()  # a command to run when the engine ends, even if the launcher was killed
+    pid_command: tuple[str, ...] = ()  # for a container: a command that prints the pid of its main process
+    parses_reasoning: bool = False  # False: the gateway separates reasoning from the answer
+    fatal_output: Mapping[str, str] = field(default_factory=dict)  # output that fails a start, and its cause
 
 
-class Backend(ABC):
-    """One inference engine. Only `name`, `kinds` and `launch` are required."""
+OwnSupport = TypeVar("OwnSupport", bound=Support, default=Support)
+
+
+class Backend(ABC, Generic[OwnSupport]):
+    """One inference engine. Only `name`, `kinds` and `launch` are required.
+
+    `Backend[MySupport]` gets its subclass of `Support` back in each method that takes a `support`.
+    """
 
     name: ClassVar[str]  # for --backend
-    kinds: ClassVar[tuple[DeviceKind, ...]]  # the devices that it runs on
-    speed: ClassVar[int] = 0  # breaks ties: the fastest is chosen
-    api: ClassVar[Api] = Api()
-    tasks: ClassVar[tuple[Task, ...]] = ("generate",)  # it is asked only about models with one of these
-    runs_encoder_decoders: ClassVar[bool] = False  # it generates with models such as T5
+    kinds: ClassVar[tuple[DeviceKind, ...]]  # the kinds of device that it runs on
+    # The weight formats that it reads. Pickles reach it as safetensors. Empty: `support` decides.
+    formats: ClassVar[tuple[Literal["safetensors", "gguf"], ...]] = ()
+    # The models that it runs. "seq2seq" is generation with an encoder-decoder model, such as T5.
+    tasks: ClassVar[tuple[Task | Literal["seq2seq"], ...]] = ("generate",)
+    speed: ClassVar[int] = 0  # of engines with equally good plans, the highest is chosen
+    api: ClassVar[Api] = Api()  # how its routes differ from OpenAI's
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of its environment variables, for `serve service`
+    runs_encoder_decoders: ClassVar[bool] = False
 
     def runs_on(self, job: Job) -> bool:
-        """Whether the engine is for the job's kind of device. A user's own build may add to `kinds`."""
+        """Whether it runs on the job's kind of device. A user's own build may add to `kinds`."""
         return job.device.kind in self.kinds
 
     def speed_for(self, job: Job) -> int:
-        """Its rank among the engines, where that depends on the job."""
+        """`speed`, where that depends on the job."""
         return self.speed
 
     def api_for(self, job: Job) -> Api:
-        """Its routes as `launch` starts it for the job. `api` is for an engine that somebody else started."""
+        """`api`, as `launch` starts the engine for this job. --attach uses `api` itself."""
         return self.api
 
-    def support(self, job: Job) -> Support:
-        """What the engine needs and can do for the job. Raise StokerError if it cannot run it.
-
-        Like `memory`, it must depend on its arguments alone: the machine may be a profile.
-        """
-        return Support()
-
     def overrides(self, job: Job) -> Overrides:
-        """What `job.arguments` say about memory and the split."""
+        """What the user's arguments after `--` say about memory and parallelism."""
         return Overrides()
 
-    def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
-        """The peak under full load. The default adds 1 GiB to the weights and the cache."""
+    def support(self, job: Job) -> OwnSupport:
+        """What the engine needs and can do for the job. Raise StokerError if it cannot run it.
+
+        Like all that planning calls, it must depend only on its arguments: the machine may be a profile.
+        """
+        return cast(OwnSupport, Support())
+
+    def layouts(self, job: Job, support: OwnSupport) -> Sequence[Layout]:
+        """The ways to spread the model over `job.devices`, best first. The default uses one node."""
+        counts = range(1, len(job.devices) + 1)
+        if support.splits_heads:
+            return [Layout(count) for count in counts if not tensor_parallel_objection(job.model, count)]
+        return [Layout(count) for count in counts if count <= job.model.shape.layers]
+
+    def requantizations(self, job: Job, support: OwnSupport) -> Sequence[str]:
+        """If a quantised checkpoint cannot run as it is: the --quantize values for a copy, best first."""
+        return ()
+
+    def offloads(self, job: Job, support: OwnSupport, setup: Setup) -> Sequence[Setup]:
+        """Variants of a setup that leave work to the CPU. Each takes less of the device than the last."""
+        return ()
+
+    def memory(self, job: Job, support: OwnSupport, setup: Setup) -> Memory:
+        """The peak memory under full load. The default adds 1 GiB to the weights and the cache."""
         weights = setup.weight_bytes(job.model, support.dequantize)
-        return Memory(
-            weights, setup.tensor_parallel_cache_bytes(job.model), GIB, host=2 * GIB * len(setup.devices)
-        )
+        cache = setup.tensor_parallel_cache_bytes(job.model)
+        return Memory(weights, cache, overhead=GIB, host=2 * GIB * len(setup.devices))
 
     def pace(self, job: Job, setup: Setup) -> Pace | None:
-        """What the plan estimates the speed from. None: it gives no estimate."""
+        """The figures for the plan's speed estimate. None: the plan gives no estimate."""
         return None
 
-    def conversion_cost(self, job: Job, support: Support, setup: Setup) -> ConversionCost:
+    def install_for(self, job: Job, support: OwnSupport, setup: Setup) -> Install:
+        """What to install for the chosen setup. Its `needs` replace `support.needs` from then on."""
+        return Install((setup.quantize and support.needs_to_quantize) or support.needs)
+
+    def conversion_cost(self, job: Job, support: OwnSupport, setup: Setup) -> ConversionCost:
         """What `support.converter` takes. The default is three bytes of disk for each parameter."""
         return ConversionCost(disk=3 * job.model.weights.parameters)
 
+    def before_start(self, job: Job, support: OwnSupport, setup: Setup, site: Site) -> None:
+        """Work to do before each start, such as writing a file into `site.scratch`."""
+
     @abstractmethod
-    def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
-        """What to run. Arguments after `--` are in `job.settings.engine_args`."""
+    def launch(self, job: Job, support: OwnSupport, setup: Setup, site: Site) -> Launch:
+        """What to run. The user's arguments after `--` are in `job.settings.engine_args`."""
 
-    def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
-        """Installs that are not Python environments, such as a program on PATH."""
-        return ()
-
-    def sidecar(self, job: Job, support: Support, setup: Setup, model: str, port: int) -> Launch | None:
-        """For an engine that is a container of its own in a pod: the image, then its arguments."""
+    def sidecar(self, job: Job, support: OwnSupport, setup: Setup, model: str, port: int) -> Launch | None:
+        """For an engine with a container of its own in a pod, run as root: the image and its arguments."""
         return None
 
-    def before_start(self, job: Job, support: Support, setup: Setup, site: Site) -> None:  # noqa: B027
-        """Work that a Launch cannot describe, such as removing what a killed launcher left."""
+    def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
+        """Find installs that are not Python environments, such as a program on PATH."""
+        return ()
+
+    def is_stopgap(self, environment: Environment) -> bool:
+        """Whether `serve install` should pass over this install, because it would make a better one."""
+        return False
+
+    def explain_flag(self, flag: str, number: int | None) -> StokerError | None:
+        """The usage error for one of the engine's flags, if a user gives it to `serve` itself.
+
+        `number` is the flag's value, if that is a number. Any other value may be a secret.
+        """
+        return None

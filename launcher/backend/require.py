@@ -1,15 +1,23 @@
 """Checks for `Backend.support`. Each refuses the job with a cause and a fix; --force overrides most."""
 
+from collections.abc import Collection
+
 from launcher.backend.job import Job
 from launcher.errors import StokerError
 from launcher.units import Version, dotted
 
 
+def weight_format(job: Job, formats: Collection[str]) -> None:
+    """The weights must be in one of these formats. Planning calls this with `Backend.formats`."""
+    stored = job.model.weights.format.replace("pickle", "safetensors")
+    if stored not in formats:
+        message = f"{job.engine} does not support {stored.replace('gguf', 'GGUF')} files."
+        raise StokerError("format-unsupported", message, f"{job.suggest_engine(stored)}.")
+
+
 def not_gguf(job: Job) -> None:
-    """The weights must be safetensors or pickles. Pickles reach an engine as safetensors."""
-    if job.model.weights.format == "gguf":
-        message = f"{job.engine} does not support GGUF files."
-        raise StokerError("format-unsupported", message, "Use --backend llamacpp.")
+    """The weights must be safetensors or pickles."""
+    weight_format(job, ["safetensors"])
 
 
 def architecture(job: Job, name: str, is_supported: bool) -> None:
@@ -45,6 +53,7 @@ def compiler(job: Job) -> None:
 def python(job: Job, oldest: Version, newest: Version) -> None:
     """Stoker's Python, with which the engine is installed, must be in this range."""
     if not oldest <= job.machine.python <= newest and not job.settings.engine_python:
-        wanted, present = f"Python {dotted(oldest)} to {dotted(newest)}", dotted(job.machine.python)
+        wanted = f"Python {dotted(oldest)} to {dotted(newest)}"
+        message = f"{job.engine} needs {wanted}, and this is {dotted(job.machine.python)}."
         fix = "Run Stoker with such a Python, or give --engine-python."
-        raise StokerError("dependency-conflict", f"{job.engine} needs {wanted}, and this is {present}.", fix)
+        raise StokerError("dependency-conflict", message, fix)

@@ -3,7 +3,17 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from launcher.backend import Backend, Change, ConversionCost, Job, Needs, Overrides, Speculation, Support
+from launcher.backend import (
+    Backend,
+    Change,
+    ConversionCost,
+    Job,
+    Needs,
+    Overrides,
+    Speculation,
+    Support,
+    require,
+)
 from launcher.config import Settings
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
@@ -11,9 +21,10 @@ from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
 from launcher.planning.dtype import UnusableDtype
 from launcher.planning.fit import capacity, speculation
-from launcher.planning.fit.memory_check import MemoryCheck
+from launcher.planning.fit.layouts import offered_layouts
+from launcher.planning.fit.memory_check import DoesNotFit, MemoryCheck
 from launcher.planning.fit.precision import Compromise
-from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, DoesNotFit, Fitter
+from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, Fitter
 from launcher.planning.overrides import with_overrides
 from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan
@@ -52,32 +63,46 @@ def usable_devices(machine: Machine, settings: Settings) -> tuple[Device, ...]:
     return tuple(cards[index] for index in settings.devices)
 
 
+def job_for(engine: str, model: Model, facts: Facts) -> Job:
+    return Job(
+        model,
+        facts.machine,
+        facts.settings,
+        usable_devices(facts.machine, facts.settings),
+        facts.environments,
+        engine,
+        facts.draft if facts.settings.draft else None,
+        facts.constraints.failed_installs,
+        peers={backend.name: (*backend.kinds, *backend.formats) for backend in facts.backends},
+    )
+
+
 def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
-    settings, machine = facts.settings, facts.machine
-    devices, draft = usable_devices(machine, settings), facts.draft if settings.draft else None
-    job = Job(model, machine, settings, devices, facts.environments, backend.name, draft)
+    """The backend's plan on the best devices; or else on the CPU, where the settings allow that."""
+    job = job_for(backend.name, model, facts)
     try:
         return _plan_on(backend, job, facts)
     except StokerError as error:
-        if job.device.kind == "cpu" or "cpu" not in backend.kinds or settings.strict or settings.devices:
+        must_stay = job.settings.strict or job.settings.devices
+        if must_stay or job.device.kind == "cpu" or "cpu" not in backend.kinds:
             raise
-        try:
-            plan = _plan_on(backend, replace(job, devices=(machine.host,)), facts)
-        except StokerError as on_cpu:
-            if job.device.kind not in backend.kinds:
-                raise
-            if on_cpu.cause == "usage":
-                raise
-            if isinstance(on_cpu, DoesNotFit) and not isinstance(error, DoesNotFit):
-                on_cpu.message = f"{error.message} {on_cpu.message}"
-                raise
-            raise error from None
-        if isinstance(error, UnusableDtype):  # A dtype that was asked for is no reason to leave the GPU.
+        return _plan_on_cpu(backend, job, facts, error)
+
+
+def _plan_on_cpu(backend: Backend, job: Job, facts: Facts, on_device: StokerError) -> Plan:
+    try:
+        plan = _plan_on(backend, replace(job, devices=(job.machine.host,)), facts)
+    except StokerError as on_cpu:
+        if job.device.kind not in backend.kinds or on_cpu.cause == "usage":
             raise
-        moved = Change("device", job.device.kind, "cpu", error.message.rstrip("."))
-        return replace(
-            plan, compromise=plan.compromise + Compromise.ON_THE_CPU, changes=(moved, *plan.changes)
-        )
+        if isinstance(on_cpu, DoesNotFit) and not isinstance(on_device, DoesNotFit):
+            on_cpu.message = f"{on_device.message} {on_cpu.message}"
+            raise
+        raise on_device from None
+    if isinstance(on_device, UnusableDtype):  # A dtype that was asked for is no reason to leave the GPU.
+        raise on_device
+    moved = Change("device", job.device.kind, "cpu", on_device.message.rstrip("."))
+    return replace(plan, compromise=plan.compromise + Compromise.ON_THE_CPU, changes=(moved, *plan.changes))
 
 
 def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
@@ -89,25 +114,22 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     job, overridden = with_overrides(job, overrides)
     support, unheeded = speculation.as_asked(job, _support(backend, job), facts.constraints)
     support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
-    if job.settings.nodes > 1 and not support.spans_nodes:
-        raise usage_error(
-            f"{job.engine} runs on one node only.", "Leave out --nodes, or choose another engine."
-        )
+    layouts = offered_layouts(backend, job, support)
     _check_sizes(job, support, overrides)
     lesson = lesson_for(job, facts)
     check = MemoryCheck(backend, job, support, overrides, lesson)
-    draft_support = speculation.draft_support(check)
-    fit = Fitter(check, facts.constraints).fit()
-    if fit.setup.quantize and support.needs_to_quantize:
-        support = replace(support, needs=support.needs_to_quantize)
-    if fit.setup.spills and support.needs_to_spill:
-        support = replace(support, needs=support.needs_to_spill)
+    draft_support = _draft_support(backend, job, support)
+    fit = Fitter(check, layouts, facts.constraints).fit()
+    install = backend.install_for(job, support, fit.setup)
+    support = replace(support, needs=install.needs)
     cost = backend.conversion_cost(job, support, fit.setup) if support.converter else ConversionCost()
     recipe = write_recipe(job, support, fit.setup, cost)
     environment = support.needs.pick(job) if support.needs else None
     changes = (*overridden, *unheeded, *fit.changes, *recipe.changes, *support.notes)
     compromise = max(fit.compromise, Compromise.DEQUANTIZED) if support.dequantize else fit.compromise
-    plan = Plan(backend, job, support, fit.setup, fit.memory, recipe, environment, (), changes, compromise)
+    plan = Plan(
+        backend, job, support, fit.setup, fit.memory, recipe, install, environment, (), changes, compromise
+    )
     plan = speculation.with_draft(plan, draft_support) if draft_support else plan
     unprepared = [part for part in plan.parts if part.model_folder.name not in facts.prepared]
     plan = replace(plan, to_install=_missing(plan, unprepared))
@@ -128,14 +150,14 @@ def lesson_for(job: Job, facts: Facts) -> Lesson:
 
 
 def _check_task(backend: Backend, job: Job) -> None:
-    model, settings = job.model, job.settings
+    model = job.model
     if model.task not in backend.tasks:
         message = f"{job.engine} does not support models that {model.task}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
-    if model.is_encoder_decoder and not backend.runs_encoder_decoders:
+    if model.is_encoder_decoder and "seq2seq" not in backend.tasks and not backend.runs_encoder_decoders:
         message = f"{job.engine} does not support encoder-decoder models, such as {model.architecture}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
-    given = [f"--{name.replace('_', '-')}" for name in ONLY_TO_GENERATE if getattr(settings, name)]
+    given = [f"--{name.replace('_', '-')}" for name in ONLY_TO_GENERATE if getattr(job.settings, name)]
     if given and model.task != "generate":
         message = (
             f"{given[0]} is for models that generate, and the task of {model.origin.name} is {model.task}."
@@ -144,9 +166,12 @@ def _check_task(backend: Backend, job: Job) -> None:
 
 
 def _support(backend: Backend, job: Job) -> Support:
-    """A model that only reads its input keeps no cache between steps, and has no tokens to guess."""
+    """The backend's support. A model that embeds or reranks gets no shared cache and no speculation."""
+    if backend.formats:
+        require.weight_format(job, backend.formats)
     support = backend.support(job)
-    if not (pooling := job.model.pooling):
+    pooling = job.model.pooling
+    if not pooling:
         return support
     why = "the model's files name none, so it is as sentence-transformers would choose"
     notes = (Change("pooling", None, pooling.modes[0], why),) if pooling.is_assumed else ()
@@ -159,8 +184,22 @@ def _support(backend: Backend, job: Job) -> Support:
     )
 
 
+def _draft_support(backend: Backend, job: Job, support: Support) -> Support | None:
+    if "draft" not in support.speculations[-1].methods:
+        return None
+    draft = job.for_draft()
+    try:
+        if draft.model.needs_code and not job.settings.trust_remote_code:
+            raise StokerError("remote-code-required", "That model needs the Python code that it brings.")
+        return _support(backend, draft)
+    except StokerError as error:
+        error.message = f"With the draft {draft.model.origin.name}: {error.message}"
+        raise
+
+
 def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
-    settings, share = job.settings, overrides.memory_share or 0
+    settings = job.settings
+    share = overrides.memory_share or 0
     context = settings.context or min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
     if (settings.cache_tokens or 0) > context and not support.sizes_cache:
         message = f"{job.engine} does not support a cache of more than one context for this model."
@@ -185,7 +224,7 @@ def _check_installs(plan: Plan, facts: Facts) -> None:
     settings = plan.job.settings
     if not plan.to_install:
         return
-    install = f"Run `serve install {plan.backend}{' --from-source' if plan.needs_source_build else ''}` first"
+    install = f"Run `serve install {' '.join((plan.backend, *plan.install.options))}` first"
     if settings.no_install or settings.offline:
         flag = "--no-install" if settings.no_install else "--offline"
         message = f"{plan.backend} must first install {plan.to_install[0].summary}, and {flag} forbids that."

@@ -11,6 +11,7 @@ from launcher.backend import (
     Change,
     ConversionCost,
     Environment,
+    Install,
     Job,
     Launch,
     Memory,
@@ -28,7 +29,6 @@ from launcher.planning.recipes.recipe import Recipe
 from launcher.planning.speed import Speed
 
 SCHEMA = 1
-LEAST_HIDDEN_SHARE = 2 / 3  # of an install's time, which a download must cover
 METHOD_NAMES = {"ngram": "n-gram lookup", "mtp": "prediction heads", "custom": "the engine's own method"}
 
 
@@ -51,6 +51,7 @@ class Constraints:
 
     failed_dtypes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (backend, dtype): why
     failed_backends: tuple[Rejection, ...] = ()
+    failed_installs: tuple[Needs, ...] = ()  # A backend may have another to offer.
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
     forbids_speculation: bool = False
     forbids_installs: bool = False
@@ -96,6 +97,7 @@ class Plan:
     setup: Setup
     memory: Memory
     recipe: Recipe
+    install: Install
     environment: Environment | None  # None until it is installed
     to_install: tuple[Needs, ...]
     changes: tuple[Change, ...]
@@ -175,18 +177,11 @@ class Plan:
     @property
     def awaits_install_request(self) -> bool:
         """The engine is missing, and takes too long to install unasked."""
-        return self.environment is None and not self.support.installs_unasked
-
-    @property
-    def download_seconds_for_install(self) -> float:
-        """A download of this length is worth installing the engine unasked."""
-        return 60 * self.support.install_minutes * LEAST_HIDDEN_SHARE
+        return self.environment is None and self.install.least_download_seconds > 0
 
     @property
     def needs_source_build(self) -> bool:
-        """`serve install` would take a ready build, which is not enough for this plan."""
-        needs = self.support.needs
-        return self.setup.device.kind != "cpu" and needs is not None and needs is self.support.needs_to_spill
+        return bool(self.install.options)
 
     def describe(self) -> str:
         setup = self.setup

@@ -11,8 +11,9 @@ from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
 from launcher.planning.fit.capacity import PERSONAL_CONCURRENCY
+from launcher.planning.fit.memory_check import DoesNotFit
 from launcher.planning.fit.precision import Compromise
-from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, DoesNotFit
+from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.units import size
 
@@ -193,14 +194,14 @@ def _may_install_meanwhile(fastest: Plan, best: Plan) -> bool:
     settings = best.job.settings
     if fastest is best or settings.engine_args or settings.engine_python:  # Those are meant for `best`.
         return False
-    return bool(fastest.awaits_install_request and fastest.support.install_minutes and best.download_bytes)
+    return fastest.awaits_install_request and best.download_bytes > 0
 
 
 def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
     if fastest.backend != best.backend:
         yield f"{fastest.backend} would be faster: serve install {fastest.backend}"
     if best.faster:
-        length = f"{best.faster.download_seconds_for_install:.0f} s"
+        length = f"{best.faster.install.least_download_seconds:.0f} s"
         yield f"If the download takes {length} or more, `serve` installs {fastest.backend} meanwhile."
     usual = min(PERSONAL_CONCURRENCY, best.support.most_concurrency or PERSONAL_CONCURRENCY)
     if best.setup.concurrency < usual and not best.job.settings.asked_concurrency:

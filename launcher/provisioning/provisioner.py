@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from launcher.backend import Change, Environment, Needs
+from launcher.backend import Change, Environment, Job, Needs
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
 from launcher.facts import replacements
 from launcher.facts.refresh import after_download
-from launcher.models.model import Origin
+from launcher.models.origin import Origin
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.published import MEMORY_CAUSES
 from launcher.process.probe import in_background
 from launcher.provisioning import repairs
 from launcher.provisioning.download import download, download_small_files, record_revision
-from launcher.provisioning.download_time import seconds_left
+from launcher.provisioning.download_time import download_seconds_left
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.plan_messages import announce
 from launcher.provisioning.prepare import Prepared, prepare
@@ -101,12 +101,14 @@ class Provisioner:
             return replace(plan, changes=(*plan.changes, *prepared.found_changes)), prepared
 
     def install_engine(self, plan: Plan) -> Environment:
-        return self.provide(plan.support.needs, plan) if plan.support.needs else Environment(Path())
+        return self.provide(plan.support.needs, plan.job) if plan.support.needs else Environment(Path())
 
     @during("install")
-    def provide(self, needs: Needs, plan: Plan) -> Environment:
+    def provide(self, needs: Needs, job: Job) -> Environment:
+        """Find an install that meets the needs, or make one."""
         settings = self.workspace.settings
-        if not (environment := needs.pick(replace(plan.job, environments=self.facts.environments))):
+        environment = needs.pick(replace(job, environments=self.facts.environments))
+        if not environment:
             if settings.no_install or settings.offline:
                 message = f"This needs {needs.summary}, and installing is forbidden."
                 raise StokerError(
@@ -165,7 +167,7 @@ class Provisioner:
     def _prepare_part(self, plan: Plan) -> Prepared:
         if plan.recipe.needs_copy:
             repairs.discard_damaged_copy(plan.model_folder, self.workspace, only_if_written=True)
-        prepared = prepare(plan, self.workspace, partial(self.provide, plan=plan))
+        prepared = prepare(plan, self.workspace, partial(self.provide, job=plan.job))
         self.facts = replace(self.facts, prepared=self.facts.prepared | {prepared.path.name})
         self._hold(prepared.path)
         return prepared
@@ -183,15 +185,15 @@ class Provisioner:
 
     def _install_all(self, plan: Plan) -> None:
         for needs in plan.to_install:
-            self.provide(needs, plan)
+            self.provide(needs, plan.job)
 
     def _install_faster(self, plan: Plan, fetching: Future[None]) -> None:
         """If the download hides most of that. The next plan then finds it installed, and takes it."""
         if not (faster := plan.faster):
             return
         reporter = self.workspace.reporter
-        seconds = seconds_left(_origins(plan), fetching, self.workspace.raise_if_cancelled)
-        if seconds < faster.download_seconds_for_install:
+        seconds = download_seconds_left(_origins(plan), fetching, self.workspace)
+        if seconds < faster.install.least_download_seconds:
             return
         why = f"the download takes another {seconds:.0f} s or so, which leaves time to install it"
         reporter.fact("Change", str(Change("engine", plan.backend, faster.backend, why)))

@@ -162,7 +162,7 @@ def retried(model, profile, cause):
 @pytest.mark.parametrize("cause", ["architecture-unsupported", "engine-failed", "dependency-conflict"])
 def test_a_ready_build_that_does_not_start_gives_way_to_the_source(models, cause):
     first, second = retried(models["8B"], "arc-b580", cause)
-    assert (first.needs_source_build, second.needs_source_build) == (False, True)
+    assert (first.install.options, second.install.options) == ((), ("--from-source",))
     assert (first.setup.speculation.methods, second.setup.speculation.methods) == ((), ("ngram",))
     assert second.describe() == first.describe()
     assert "serve install llamacpp --from-source" in str(

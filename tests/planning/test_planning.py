@@ -18,7 +18,8 @@ from launcher.causes import CAUSES
 from launcher.config import Settings
 from launcher.facts.gather import gather_facts, load_backends
 from launcher.hardware.profiles import built_in, load_profile
-from launcher.models.model import Model, Origin, Quantization, Weights
+from launcher.models.model import Model, Quantization, Weights
+from launcher.models.origin import Origin
 from launcher.models.shape import read_shape
 from launcher.planning.plan import Facts
 from launcher.planning.planner import make_plan

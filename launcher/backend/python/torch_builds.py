@@ -104,7 +104,8 @@ def _on_arm(build: TorchBuild) -> TorchBuild:
 def _for_rocm(job: Job) -> TorchBuild:
     if job.device.gfx and job.device.gfx not in ROCM_CHIPS:
         message = f"{job.engine} needs torch, whose build for ROCm has no code for {job.device.gfx}."
-        raise StokerError("device-unsupported", message, "Use --backend llamacpp, or give --engine-python.")
+        fix = f"{job.suggest_engine('vulkan')}, or give --engine-python."
+        raise StokerError("device-unsupported", message, fix)
     return ROCM_BUILD
 
 

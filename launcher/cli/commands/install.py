@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated
 
@@ -28,29 +29,30 @@ def install(
     backend: Annotated[str, typer.Argument(help="An engine that `serve doctor` lists, or peft.")],
 ) -> None:
     """Install an engine now. With --quantize or --trust-remote-code, install what such a model needs."""
-    from launcher.backend import UNOPTIMISED, Needs
-    from launcher.facts.sample_model import sample_facts, sample_plan
+    from launcher.facts.sample_model import sample_facts
+    from launcher.planning.candidate import job_for, plan_with
+    from launcher.planning.ranking import require_known_backend
     from launcher.planning.recipes.merge_tools import merge_needs
     from launcher.provisioning.provisioner import Provisioner
 
-    facts = sample_facts(session.settings)
-    facts = replace(facts, environments=tuple(e for e in facts.environments if UNOPTIMISED not in e.features))
     name = backend.lower()
-    wanted: Needs | None
-    if name == MERGER:  # Any engine's torch will do for it.
-        plan = sample_plan("transformers", facts)
-        *tools, wanted = merge_needs(plan.job)
+    facts = sample_facts(session.settings.with_flags(backend=name))
+    if name == MERGER:
+        job = job_for(name, facts.models[0], facts)
+        every = list(reversed(merge_needs(job)))
     else:
-        plan = sample_plan(name, facts)
-        tools = list(plan.support.converter.needs if plan.support.converter else ())
-        wanted = plan.support.needs
-    every = [needs for needs in (wanted, *tools) if needs]
-    was_missing = not all(needs.pick(plan.job) for needs in every)
+        engine = require_known_backend(name, facts)
+        facts = replace(facts, environments=tuple(filterfalse(engine.is_stopgap, facts.environments)))
+        plan = plan_with(engine, facts.models[0], facts)
+        job = plan.job
+        every = [plan.support.needs] if plan.support.needs else []
+        every += plan.support.converter.needs if plan.support.converter else ()
+    was_missing = not all(needs.pick(job) for needs in every)
     with ExitStack() as held:
         provisioner = Provisioner(facts, session, held)
         for needs in every:
-            provisioner.provide(needs, plan)
+            provisioner.provide(needs, job)
         was_damaged = provisioner.repair_installs()
-        path = provisioner.provide(wanted, plan).executable if wanted else Path()
+        path = provisioner.provide(every[0], job).executable if every else Path()
     document = {"backend": name, "path": str(path), "installed": was_missing or was_damaged}
     session.answer(document, lambda: show(f"{name} is installed: {path}"))

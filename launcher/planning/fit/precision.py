@@ -7,6 +7,7 @@ from enum import IntEnum
 from launcher.backend import Job, Support
 from launcher.config import Dtype
 from launcher.errors import StokerError
+from launcher.planning.fit.memory_check import MemoryCheck
 
 
 class Compromise(IntEnum):
@@ -42,15 +43,15 @@ class Precision:
     cache_bits: int
 
 
-def precisions(job: Job, support: Support, dtypes: tuple[Dtype, ...]) -> list[Precision]:
+def precisions(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> list[Precision]:
     """An 8-bit cache loses less than the next step down in the weights, so it is tried first."""
-    asked = job.settings.cache_bits
-    if asked == 8 and not support.quantizes_cache:
-        message = f"{job.engine} does not support an 8-bit cache for this model."
+    asked = check.job.settings.cache_bits
+    if asked == 8 and not check.support.quantizes_cache:
+        message = f"{check.job.engine} does not support an 8-bit cache for this model."
         raise StokerError("quantization-unsupported", message, "Leave out --cache-bits.")
-    may_shrink = asked is None and support.quantizes_cache and not job.settings.strict
+    may_shrink = asked is None and check.support.quantizes_cache and not check.job.settings.strict
     steps = []
-    for compromise, dtype, quantize in _of_weights(job, support, dtypes):
+    for compromise, dtype, quantize in _of_weights(check, dtypes):
         steps.append(Precision(compromise, dtype, quantize, asked or 16))
         if may_shrink and (quantize or dtype == dtypes[-1]):
             steps.append(Precision(max(compromise, Compromise.EIGHT_BIT_CACHE), dtype, quantize, 8))
@@ -58,15 +59,17 @@ def precisions(job: Job, support: Support, dtypes: tuple[Dtype, ...]) -> list[Pr
 
 
 def _of_weights(
-    job: Job, support: Support, dtypes: tuple[Dtype, ...]
+    check: MemoryCheck, dtypes: tuple[Dtype, ...]
 ) -> Iterator[tuple[Compromise, Dtype, str | None]]:
-    settings, stored = job.settings, job.model.weights.quantization
-    offered = [bits for bits in WEIGHT_STEPS if bits in support.quantizes]
-    if stored and support.requantizes:
-        yield from ((Compromise.REQUANTIZED, dtypes[-1], bits) for bits in _requantized(job, offered))
+    job = check.job
+    settings = job.settings
+    stored = job.model.weights.quantization
+    if stored and (requantized := check.backend.requantizations(job, check.support)):
+        yield from ((Compromise.REQUANTIZED, dtypes[-1], bits) for bits in requantized)
         return
+    offered = [bits for bits in WEIGHT_STEPS if bits in check.support.quantizes]
     if settings.quantize in WEIGHT_STEPS:
-        if objection := _objection(job, support, offered):
+        if objection := _objection(job, check.support, offered):
             raise StokerError("quantization-unsupported", objection, "Leave out --quantize.")
         if not stored:
             yield Compromise.NONE, dtypes[-1], settings.quantize
@@ -80,25 +83,14 @@ def _of_weights(
         yield from ((WEIGHT_STEPS[bits], dtypes[-1], bits) for bits in offered)
 
 
-def _requantized(job: Job, offered: list[str]) -> list[str]:
-    settings, stored = job.settings, job.model.weights.quantization
-    assert stored is not None
-    if settings.quantize in offered:
-        return [str(settings.quantize)]
-    if settings.quantize or settings.strict:
-        flag = f"--quantize {settings.quantize}" if settings.quantize else "--strict"
-        message = f"{job.engine} must requantise a {stored.label} checkpoint, and {flag} forbids that."
-        raise StokerError("quantization-unsupported", message, f"Leave out {flag}.")
-    # More than two extra bits keep nothing more of what was rounded already.
-    return [bits for bits in offered if int(bits[0]) <= stored.bits + 2] or offered
-
-
 def _objection(job: Job, support: Support, offered: list[str]) -> str | None:
-    engine, asked, stored = job.engine, job.settings.quantize, job.model.weights.quantization
+    """Why --quantize cannot be followed, if it cannot."""
+    asked = job.settings.quantize
+    stored = job.model.weights.quantization
     if stored and asked != f"{stored.bits}bit":
-        return f"{engine} does not support --quantize {asked} for a {stored.label} checkpoint."
+        return f"{job.engine} does not support --quantize {asked} for a {stored.label} checkpoint."
     if stored:
-        return f"{engine} needs these weights at 16 bits." if support.dequantize else None
+        return f"{job.engine} needs these weights at 16 bits." if support.dequantize else None
     if not offered:
-        return f"{engine} does not support --quantize for this model on the {job.device.name}."
-    return None if asked in offered else f"{engine} supports only --quantize {' or '.join(offered)}."
+        return f"{job.engine} does not support --quantize for this model on the {job.device.name}."
+    return None if asked in offered else f"{job.engine} supports only --quantize {' or '.join(offered)}."

@@ -1,7 +1,6 @@
-"""Chooses among the ways in which an engine can guess tokens ahead, and plans the draft model."""
+"""Chooses among an engine's methods of speculative decoding, and plans the draft model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from launcher.backend import Change, ConversionCost, Job, Setup, Speculation, Support
@@ -31,7 +30,7 @@ def as_asked(job: Job, support: Support, constraints: Constraints) -> tuple[Supp
 
 
 def with_speculation(fitted: Setup, check: MemoryCheck) -> Setup:
-    """With its capacity. Speculation that is only a default may take spare cache, and nothing else."""
+    """Add capacity, and the best optional speculation. That may take spare cache, but no concurrency."""
     plain = capacity.with_capacity(fitted, check)
     for speculation in check.support.speculations[:-1]:
         if check.fits(trial := replace(fitted, speculation=speculation), _kept_free(plain, check)):
@@ -43,16 +42,6 @@ def with_speculation(fitted: Setup, check: MemoryCheck) -> Setup:
 
 def _kept_free(plain: Setup, check: MemoryCheck) -> int:
     return capacity.LEAST_MARGIN if check.fits(plain, capacity.LEAST_MARGIN) else 0
-
-
-def draft_support(check: MemoryCheck) -> Support | None:
-    if "draft" not in check.support.speculations[-1].methods:
-        return None
-    job = check.job.for_draft()
-    with _about_the_draft(job):
-        if job.model.needs_code and not job.settings.trust_remote_code:
-            raise StokerError("remote-code-required", "That model needs the Python code that it brings.")
-        return check.backend.support(job)
 
 
 def with_draft(plan: Plan, support: Support) -> Plan:
@@ -70,12 +59,3 @@ def warnings(plan: Plan) -> Iterator[str]:
         return
     if (share := plan.draft.model.weights.parameters / plan.model.weights.parameters) > LARGEST_USEFUL_DRAFT:
         yield f"The draft has {share:.0%} of the model's parameters, so it may cost more time than it saves."
-
-
-@contextmanager
-def _about_the_draft(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except StokerError as error:
-        error.message = f"With the draft {job.model.origin.name}: {error.message}"
-        raise

@@ -18,7 +18,7 @@ def merge_dtype(model: Model, setup: Setup) -> str:
 
 def merge_changes(model: Model, adapter: Adapter) -> Iterator[Change]:
     base, merge = adapter.base, adapter.merge
-    where = f"{base.name} at {base.commit[:12]}" if base.commit else str(base.folder)
+    where = f"{base.name} at {base.revision[:12]}" if base.revision else str(base.folder)
     yield Change("adapter", adapter.method, f"merged into {where}", "so that every engine can serve it")
     if stored := adapter.base_weights.quantization:
         why = (

@@ -2,9 +2,10 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from launcher.backend import Api, Backend, Environment, Launch, PythonNeeds, Support, run_task
+from launcher.backend import Api, Backend, Environment, Install, Launch, PythonNeeds, Support, run_task
 from launcher.errors import StokerError
 
 
@@ -59,12 +60,19 @@ class Scripted(Backend):
     def support(self, job):
         if os.environ[self.name.upper()] == "absent":
             raise StokerError("device-unsupported", "This test leaves it out.", "None.")
-        if self.name == "scripted" and (minutes := os.environ.get("SCRIPTED_BUILD_MINUTES")):
-            return Support(Built(), installs_unasked=False, install_minutes=float(minutes))
+        if self.name == "scripted" and os.environ.get("SCRIPTED_BUILD_MINUTES"):
+            return Support(Built())
         steps = os.environ.get("SCRIPTED_STEPS", "").split()
         real = PythonNeeds("scripted", ("sample-kernels==1",), (), None, sys.version_info[:2], None, 0, True)
         converter = Copier() if "convert" in steps else None
-        return Support(real if "install" in steps else Present(), converter=converter, spans_nodes=True)
+        return Support(real if "install" in steps else Present(), converter=converter)
+
+    def layouts(self, job, support):
+        return [replace(layout, nodes=job.settings.nodes) for layout in super().layouts(job, support)]
+
+    def install_for(self, job, support, setup):
+        minutes = float(os.environ["SCRIPTED_BUILD_MINUTES"]) if isinstance(support.needs, Built) else 0
+        return Install(support.needs, least_download_seconds=40 * minutes)
 
     def launch(self, job, support, setup, site):
         script = Path(__file__).with_name("scripted_engine.py")

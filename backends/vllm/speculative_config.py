@@ -1,4 +1,4 @@
-"""Which tokens vLLM guesses ahead, and the flag that says so."""
+"""Speculative decoding on vLLM: the methods that suit a job, and --speculative-config."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,8 @@ FLAGS = ("--speculative-config", "-sc")
 # Releases before it refuse min_p and logit_bias while they speculate.
 KEEPS_ITS_SAMPLING = (0, 35)
 # Every request pays for each guess in every step, so a busy server does best with few.
-HEAD_TOKENS, DRAFT_TOKENS = 1, 3
+HEAD_TOKENS = 1
+DRAFT_TOKENS = 3
 RUN_THEIR_HEADS = """
     deepseek_v3 deepseek_v32 glm4_moe glm4_moe_lite glm_moe_dsa qwen3_5_moe_text qwen3_5_text qwen3_next
 """.split()
@@ -21,9 +22,8 @@ RUN_THEIR_HEADS = """
 
 def choices(job: Job, release: Release, needs: PythonNeeds) -> tuple[Speculation, ...]:
     """Best first."""
-    if any(
-        word.replace("_", "-").partition("=")[0].partition(".")[0] in FLAGS for word in job.arguments.words
-    ):
+    given = (word.replace("_", "-").partition("=")[0].partition(".")[0] for word in job.arguments.words)
+    if any(flag in FLAGS for flag in given):
         return (_as_given(job),)
     found = needs.pick(job)
     version = parse_version(found.packages.get("vllm", "")) if found else ()
@@ -42,7 +42,7 @@ def choices(job: Job, release: Release, needs: PythonNeeds) -> tuple[Speculation
     return heads, Speculation("no memory is spare for more")
 
 
-def config(setup: Setup, draft: Path | None) -> str | None:
+def for_setup(setup: Setup, draft: Path | None) -> str | None:
     """The value of --speculative-config."""
     speculation = setup.speculation
     if speculation.by_arguments or not speculation.methods:
@@ -53,12 +53,16 @@ def config(setup: Setup, draft: Path | None) -> str | None:
 
 def _as_given(job: Job) -> Speculation:
     given = _given_config(job)
-    name, tokens = str(given.get("method")), str(given.get("num_speculative_tokens"))
-    method: Literal["ngram", "mtp", "custom"] = (
-        "ngram" if name.startswith("ngram") else "mtp" if name.endswith("mtp") else "custom"
-    )
+    name = str(given.get("method"))
+    method: Literal["ngram", "mtp", "custom"] = "custom"
+    if name.startswith("ngram"):
+        method = "ngram"
+    elif name.endswith("mtp"):
+        method = "mtp"
     why = "the arguments after `--` decide it"
-    why += "; the plan does not count that draft's memory" if given.get("model") else ""
+    if given.get("model"):
+        why += "; the plan does not count that draft's memory"
+    tokens = str(given.get("num_speculative_tokens"))
     length = int(tokens) if tokens.isdecimal() and len(tokens) < 5 else DRAFT_TOKENS
     return Speculation(why, (method,), length, by_arguments=True)
 
@@ -77,10 +81,11 @@ def _given_config(job: Job) -> dict[str, Any]:
 
 
 def _require_usable_draft(job: Job, release: Release) -> None:
-    model, draft = job.model, job.for_draft().model
-    name, ours, theirs = draft.origin.name, model.shape.vocabulary, draft.shape.vocabulary
-    if ours != theirs:
-        message = f"The draft {name} has {theirs} tokens and the model {ours}; vllm needs them equal."
+    model = job.model
+    draft = job.for_draft().model
+    if model.shape.vocabulary != draft.shape.vocabulary:
+        sizes = f"{draft.shape.vocabulary} tokens and the model {model.shape.vocabulary}"
+        message = f"The draft {draft.origin.name} has {sizes}; vllm needs them equal."
         raise StokerError("draft-mismatch", message)
     # All of the draft's layers must share one table of blocks.
     is_plain = not draft.shape.hybrid and len({cache.window for cache in draft.shape.caches}) == 1
@@ -92,5 +97,6 @@ def _require_usable_draft(job: Job, release: Release) -> None:
         f"of the class {draft.architecture}": draft.weights.format != "gguf"
         and draft.architecture not in common.architectures(release.architectures),
     }
-    if why := next((why for why, holds in objections.items() if holds), None):
-        job.predict_failure("draft-unsupported", f"vllm does not support a draft {why}.")
+    for why, holds in objections.items():
+        if holds:
+            job.predict_failure("draft-unsupported", f"vllm does not support a draft {why}.")

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 
-from . import pooling, split
-from .cache import Cache
-from .convert import has_projector, has_second_pass
-from .flags import UserFlags, prediction_layers
+from .. import pooling
+from ..convert import has_projector, has_second_pass
+from ..server_flags import prediction_layers
+from . import placement
+from .kv_cache import KvCache
 
 PROCESS = 60 * MIB
 DEVICE_RUNTIME = 600 * MIB  # measured with CUDA
@@ -18,7 +19,8 @@ HOST_RUNTIME = 512 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
 SAMPLER_BYTES = 24  # for each slot and each token of the vocabulary
 CONVERTER_PROCESS = 700 * MIB
-Q8_0, Q6_K = 8.5, 6.5625  # bits for each value
+Q8_0 = 8.5  # bits for each value
+Q6_K = 6.5625
 # Bits in the layers, and in the input embedding. K-quants need rows that are a multiple of 256; the third
 # figure is for the wider types that other rows fall back to.
 BITS = {
@@ -38,112 +40,120 @@ class Placed(NamedTuple):
 
 
 def serving_memory(job: Job, setup: Setup) -> Memory:
-    if job.model.pooling:
-        job, setup = pooling.with_batch(job, setup)
-    own, added = _model_memory(job, setup), _speculation_memory(job, setup)
-    on_host = (0, added.host) if setup.device.kind != "cpu" else (added.host, 0)
-    return Memory(
+    flags, setup = pooling.with_batch(job, setup)
+    cache = KvCache(job, setup, flags)
+    own = _model_memory(cache)
+    added = _speculation_memory(cache)
+    total = Memory(
         own.weights + added.weights,
         own.kv_cache + added.kv_cache,
-        own.overhead + added.overhead + on_host[0],
-        own.host + on_host[1],
+        own.overhead + added.overhead,
+        own.host + added.host,
     )
-
-
-def _speculation_memory(job: Job, setup: Setup) -> Memory:
-    """What guessing adds. All of it is counted on the fullest device."""
-    speculation, shape, flags = setup.speculation, job.model.shape, UserFlags(job.arguments)
-    if not speculation.methods:
-        return Memory(0, 0, 0)
-    # Each guess has a row of logits on the host. A CPU computes them in a buffer of its own first.
-    rows = min(flags.batch_tokens, setup.concurrency * (1 + speculation.tokens))
-    rows += min(rows, flags.step_tokens) if setup.device.kind == "cpu" else 0
-    logits = 4 * shape.vocabulary * rows
-    if not {"draft", "mtp"} & set(speculation.methods):
-        return Memory(0, 0, 0, logits)
-    drafting = job.for_draft() if "draft" in speculation.methods else job
-    drafting = replace(drafting, settings=drafting.settings.with_flags(engine_args=flags.for_draft))
-    alone = setup.for_draft()
-    cache = Cache(drafting, alone)
-    compute = _compute_bytes(drafting, alone, cache, outputs=setup.concurrency)
-    host = logits + SAMPLER_BYTES * shape.vocabulary * setup.concurrency
-    if "mtp" in speculation.methods:  # The heads' weights are among the model's.
-        heads = max(1, prediction_layers(job.model)) * cache.widest_layer_bytes
-        return Memory(0, heads, compute, host + 2 * 4 * shape.hidden * flags.batch_tokens)
-    layers, embedding = _weight_bytes(drafting.model, alone)
-    return Memory(layers, sum(cache.layer_bytes), compute, host + embedding + cache.checkpoint_bytes)
-
-
-def _model_memory(job: Job, setup: Setup) -> Memory:
-    model, flags, cache = job.model, UserFlags(job.arguments), Cache(job, setup)
-    layers, embedding = _weight_bytes(model, setup)
-    projector = _projector_bytes(model, setup) + VISION_ENCODER if has_projector(model) else 0
-    overhead = (
-        _compute_bytes(job, setup, cache, outputs=0 if model.pooling else flags.step_tokens) + projector
-    )
-    host = PROCESS + (0 if model.pooling else SAMPLER_BYTES * model.shape.vocabulary * setup.concurrency)
-    host += cache.prompt_cache_bytes + cache.checkpoint_bytes
     if setup.device.kind == "cpu":
-        return Memory(layers + embedding, sum(cache.layer_bytes), host + overhead)
-    devices = _place(job, setup, cache)
+        return replace(total, overhead=total.overhead + total.host, host=0)
+    return total
+
+
+def _speculation_memory(cache: KvCache) -> Memory:
+    """What speculative decoding adds. All of it is counted on the fullest device."""
+    setup = cache.setup
+    methods = setup.speculation.methods
+    shape = cache.job.model.shape
+    if not methods:
+        return Memory(0, 0, 0)
+    # Each draft token has a row of logits on the host. A CPU computes them in a buffer of its own first.
+    rows = min(cache.flags.batch_tokens, setup.concurrency * (1 + setup.speculation.tokens))
+    if setup.device.kind == "cpu":
+        rows += min(rows, cache.flags.step_tokens)
+    host = 4 * shape.vocabulary * rows
+    if not {"draft", "mtp"} & set(methods):
+        return Memory(0, 0, 0, host)
+    drafting = cache.job.for_draft() if "draft" in methods else cache.job
+    draft = KvCache(drafting, setup.for_draft(), cache.flags.for_draft)
+    compute = _compute_bytes(draft, outputs=setup.concurrency)
+    host += SAMPLER_BYTES * shape.vocabulary * setup.concurrency
+    if "mtp" in methods:  # The heads' weights are among the model's.
+        heads = max(1, prediction_layers(cache.job.model)) * draft.widest_layer_bytes
+        return Memory(0, heads, compute, host + 2 * 4 * shape.hidden * cache.flags.batch_tokens)
+    layers, embedding = _weight_bytes(drafting.model, draft.setup)
+    return Memory(layers, sum(draft.layer_bytes), compute, host + embedding + draft.checkpoint_bytes)
+
+
+def _model_memory(cache: KvCache) -> Memory:
+    model = cache.job.model
+    setup = cache.setup
+    layers, embedding = _weight_bytes(model, setup)
+    overhead = _compute_bytes(cache, outputs=0 if model.pooling else cache.flags.step_tokens)
+    if has_projector(model):
+        overhead += _projector_bytes(model, setup) + VISION_ENCODER
+    host = PROCESS + cache.prompt_cache_bytes + cache.checkpoint_bytes
+    if not model.pooling:
+        host += SAMPLER_BYTES * model.shape.vocabulary * setup.concurrency
+    if setup.device.kind == "cpu":
+        return Memory(layers + embedding, sum(cache.layer_bytes), overhead, host)
+    devices = _place(cache)
     fullest = max(devices, key=lambda device: device.weights + device.cache)
-    spilled = layers + sum(cache.layer_bytes) - sum(device.weights + device.cache for device in devices)
-    mask = 4 * flags.step_tokens * cache.cells  # is filled on the host
-    host += HOST_RUNTIME + embedding + spilled + mask
+    offloaded = layers + sum(cache.layer_bytes) - sum(device.weights + device.cache for device in devices)
+    mask = 4 * cache.flags.step_tokens * cache.cells  # is filled on the host
+    host += HOST_RUNTIME + embedding + offloaded + mask
     # The fullest device may hold only the output layer. The cache is then another's, within the same total.
     shown = fullest.cache or max(device.cache for device in devices)
-    return Memory(fullest.weights + fullest.cache - shown, shown, DEVICE_RUNTIME + overhead, host=host)
+    return Memory(fullest.weights + fullest.cache - shown, shown, DEVICE_RUNTIME + overhead, host)
 
 
-def tensor_split(job: Job, setup: Setup) -> tuple[int, ...]:
+def tensor_split(cache: KvCache) -> tuple[int, ...]:
     """The layers for each device. Left to itself, the engine counts all layers as one size."""
-    counts = [device.layers for device in _place(job, setup, Cache(job, setup))]
+    counts = [device.layers for device in _place(cache)]
     last = max(index for index, count in enumerate(counts) if count)
-    counts[last] += prediction_layers(job.model)
+    counts[last] += prediction_layers(cache.job.model)
     return tuple(counts)
 
 
-def _place(job: Job, setup: Setup, cache: Cache) -> list[Placed]:
-    flags, first = UserFlags(job.arguments), setup.cpu_layers
-    weights = _device_weights(job.model, setup)[first:]
-    caches = [*cache.layer_bytes[first:], 0] if flags.offloads_cache else [0] * len(weights)
-    if parts := flags.split:
-        ends = split.proportional(len(weights), parts)
+def _place(cache: KvCache) -> list[Placed]:
+    first = cache.setup.cpu_layers
+    weights = _device_weights(cache.job.model, cache.setup)[first:]
+    caches = [*cache.layer_bytes[first:], 0] if cache.flags.offloads_cache else [0] * len(weights)
+    if cache.flags.split:
+        ends = placement.proportional(len(weights), cache.flags.split)
     else:
-        ends = split.balanced(list(map(add, weights, caches)), len(setup.devices))
+        ends = placement.balanced(list(map(add, weights, caches)), len(cache.setup.devices))
     return [Placed(b - a, sum(weights[a:b]), sum(caches[a:b])) for a, b in pairwise([0, *ends])]
 
 
 def _device_weights(model: Model, setup: Setup) -> list[int]:
     """The bytes of each layer without the experts that stay on the CPU, and then of the output layer."""
-    count, total = model.shape.layers, _weight_bytes(model, setup)[0]
+    count = model.shape.layers
+    total, _ = _weight_bytes(model, setup)
     output = min(total, _output_bytes(model, setup))
     experts = (total - output) * min(1, model.weights.expert_values / _values_in_layers(model))
     dense = min(count - 1, int(model.text_config.get("first_k_dense_replace") or 0))
     first_with_experts = max(dense, setup.cpu_expert_layers)  # --n-cpu-moe counts the dense layers too.
-    rest, own_experts = int(total - output - experts) // count, int(experts) // (count - dense)
+    rest = int(total - output - experts) // count
+    own_experts = int(experts) // (count - dense)
     return [*(rest + (own_experts if n >= first_with_experts else 0) for n in range(count)), output]
 
 
-def _compute_bytes(job: Job, setup: Setup, cache: Cache, outputs: int) -> int:
-    shape, flags = job.model.shape, UserFlags(job.arguments)
-    tokens = flags.step_tokens
+def _compute_bytes(cache: KvCache, outputs: int) -> int:
+    shape = cache.job.model.shape
+    tokens = cache.flags.step_tokens
     experts = shape.active_experts * (3 * shape.expert_intermediate + shape.hidden)
     step = 4 * tokens * (max(3 * shape.intermediate, experts) + 6 * shape.hidden)
-    if not flags.has_flash_attention:
+    if not cache.flags.has_flash_attention:
         step = max(step, 4 * tokens * (cache.cells * (shape.heads + 1) + 4 * shape.hidden))
     mask = 2 * tokens * cache.cells
-    if setup.device.kind == "cpu":
+    if cache.setup.device.kind == "cpu":
         return step + mask + cache.widening_bytes
     # Older builds also keep the mask in float32. Several devices work on four steps at once.
-    step += 2 * mask * (4 if len(setup.devices) > 1 else 1)
+    step += 2 * mask * (4 if len(cache.setup.devices) > 1 else 1)
     # The same buffer holds a step's activations, and then its logits.
     return max(step, 4 * outputs * (shape.vocabulary + shape.hidden)) + mask + cache.widening_bytes
 
 
 def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
     """The converter works on one tensor at a time, in float32, and stacks each layer's experts into one."""
-    model, weights = job.model, job.model.weights
+    model = job.model
+    weights = model.weights
     largest = max(weights.largest_values, weights.expert_values // (3 * model.shape.layers))
     first_pass = int(weights.parameters * Q8_0 / 8) if has_second_pass(setup) else 0
     disk = first_pass + sum(_weight_bytes(model, setup)) + _projector_bytes(model, setup)
@@ -152,7 +162,8 @@ def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
 
 def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
     """The layers with the output layer; and an input embedding of its own, which stays on the host."""
-    weights, table = model.weights, _table(model)
+    weights = model.weights
+    table = _table(model)
     if weights.format == "gguf":
         embedding = weights.embedding_bytes if weights.has_output_layer else 0
         return weights.stored_bytes - embedding, embedding

@@ -1,12 +1,18 @@
-"""llama-server's flags that change memory, and what the user's words after `--` say with them."""
+"""llama-server's flags that change memory, and what the user's arguments after `--` set with them."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from launcher.backend import EngineArguments, Job, Model, Overrides, StokerError
 
 MOST_SLOTS = 256
-STEP_TOKENS, BATCH_TOKENS, DRAFT_TOKENS = 512, 2048, 3  # its defaults
+# Its defaults for --ubatch-size, --batch-size and --spec-draft-n-max.
+STEP_TOKENS = 512
+BATCH_TOKENS = 2048
+DRAFT_TOKENS = 3
+PART = r"(\d{1,9}(\.\d*)?|\.\d+)"
+SPLIT = rf"(?=.*[1-9]){PART}([,/]{PART})*"  # not all zero
 ALIASES = {
     "--ctx-size": ("-c",),
     "--parallel": ("-np",),
@@ -44,37 +50,31 @@ RUN_THEIR_HEADS = """
 """.split()
 
 
-@dataclass(frozen=True)
-class UserFlags:
-    """Each method takes a flag's long name, and looks for its aliases too."""
+class UserFlags(EngineArguments):
+    """The user's arguments. Each method takes a flag's long name, and looks for its aliases too."""
 
-    arguments: EngineArguments
+    def has(self, *flags: str) -> bool:
+        return super().has(*_with_aliases(flags))
 
-    def has(self, flag: str) -> bool:
-        return self.arguments.has(flag, *ALIASES.get(flag, ()))
-
-    def text(self, flag: str) -> str | None:
-        return self.arguments.text(flag, *ALIASES.get(flag, ()))
+    def text(self, *flags: str) -> str | None:
+        return super().text(*_with_aliases(flags))
 
     def integer(self, flag: str) -> int | None:
-        """The engine would read 32k as 32, so only digits are taken."""
-        if (text := self.text(flag)) is None:
-            return None
-        if not re.fullmatch(r"-?\d{1,9}", text):
-            raise _misuse(flag, text, "a whole number", "2")
-        return int(text)
+        """The flag's value, in digits only: the engine would read 32k as 32."""
+        text = self.checked([flag], r"-?\d{1,9}", "a whole number", example="2")
+        return int(text) if text else None
 
     def count(self, flag: str) -> int | None:
-        """None also for zero or less, with which the engine decides."""
+        """The flag's value. None if it is absent, or leaves the choice to the engine: 0 or less."""
         return max(0, self.integer(flag) or 0) or None
 
     @property
     def shares_cache(self) -> bool:
-        return not self.arguments.has("--no-kv-unified", "-no-kvu")
+        return not self.has("--no-kv-unified", "-no-kvu")
 
     @property
     def offloads_cache(self) -> bool:
-        return not self.arguments.has("--no-kv-offload", "-nkvo")
+        return not self.has("--no-kv-offload", "-nkvo")
 
     @property
     def has_flash_attention(self) -> bool:
@@ -90,68 +90,65 @@ class UserFlags:
 
     @property
     def draft_tokens(self) -> int:
-        """What a draft model or the prediction heads guess in a step."""
+        """The tokens that a draft model or the prediction heads propose in a step."""
         return self.count("--spec-draft-n-max") or DRAFT_TOKENS
 
     @property
-    def for_draft(self) -> tuple[str, ...]:
-        """The words as they apply to a draft, whose cache has types of its own."""
-        keys, values = (self.text(f"--spec-draft-type-{part}") or "f16" for part in "kv")
-        return (*self.arguments.words, "--cache-type-k", keys, "--cache-type-v", values)
+    def for_draft(self) -> "UserFlags":
+        """The flags as they apply to a draft, whose cache has types of its own."""
+        keys = self.text("--spec-draft-type-k") or "f16"
+        values = self.text("--spec-draft-type-v") or "f16"
+        return UserFlags((*self.words, "--cache-type-k", keys, "--cache-type-v", values))
 
     @property
     def split(self) -> tuple[float, ...]:
-        """Each device's part of the layers; nothing if that is left to us."""
-        if (text := self.text("--tensor-split")) is None:
-            return ()
-        parts = re.split("[,/]", text)
-        if not all(re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", part) for part in parts) or not any(
-            map(float, parts)
-        ):
-            raise _misuse("--tensor-split", text, "a number for each device", "3,1")
-        return tuple(map(float, parts))
+        """Each device's part of the layers. Empty if the user leaves that to the plan."""
+        text = self.checked(["--tensor-split"], SPLIT, "a number for each device", example="3,1")
+        return tuple(map(float, re.split("[,/]", text))) if text else ()
 
     def cache_bits(self, planned: int) -> tuple[float, float]:
-        """For each value of the keys, and of the values."""
+        """The bits for each value of the keys, and of the values."""
         ours = "q8_0" if planned == 8 else "f16"
-        return self._type_bits("--cache-type-k", ours), self._type_bits("--cache-type-v", ours)
-
-    def _type_bits(self, flag: str, ours: str) -> float:
-        if (name := self.text(flag) if self.has(flag) else ours) not in CACHE_BITS:
-            raise _misuse(flag, str(name), f"one of {', '.join(CACHE_BITS)}", "q8_0")
-        return CACHE_BITS[name]
+        keys, values = (
+            self.checked([flag], "|".join(CACHE_BITS), f"one of {', '.join(CACHE_BITS)}", example="q8_0")
+            for flag in ("--cache-type-k", "--cache-type-v")
+        )
+        return CACHE_BITS[keys or ours], CACHE_BITS[values or ours]
 
 
 def read_overrides(job: Job, limits_requests: bool) -> Overrides:
     """`limits_requests`: this build can keep a request shorter than its cache."""
-    flags, shape = UserFlags(job.arguments), job.model.shape
-    slots, context = flags.count("--parallel"), flags.count("--kv-unified-per-slot")
-    cache_tokens = (flags.count("--ctx-size") or shape.context) if flags.has("--ctx-size") else None
-    if cache_tokens and not flags.shares_cache:  # Each slot gets its part, so their number must be known.
-        slots = slots or job.settings.concurrency
-    if cache_tokens:
-        room = cache_tokens if flags.shares_cache else max(1, cache_tokens // (slots or 1))
-        asked = context or (job.settings.context if limits_requests else None)
-        context = min(room, asked or shape.context)
+    flags = UserFlags(job.settings.engine_args)
+    slots = flags.count("--parallel")
+    context = flags.count("--kv-unified-per-slot")
+    cache_tokens = None
+    if flags.has("--ctx-size"):
+        cache_tokens = room = flags.count("--ctx-size") or job.model.shape.context
+        if not flags.shares_cache:  # Each slot gets its part, so their number must be known.
+            slots = slots or job.settings.concurrency
+            room = max(1, cache_tokens // slots)
+        if limits_requests:
+            context = context or job.settings.context
+        context = min(room, context or job.model.shape.context)
     cache_bits = None
     if flags.has("--cache-type-k") or flags.has("--cache-type-v"):
         cache_bits = 8 if max(flags.cache_bits(16)) < 16 else 16
     elif not flags.has_flash_attention:  # which a quantised cache needs
         cache_bits = 16
     sizes = Overrides(context=context, concurrency=slots, cache_tokens=cache_tokens, cache_bits=cache_bits)
-    devices = _devices(flags)
+    devices = 1 if flags.text("--split-mode") == "none" else len(flags.split)
     placed = replace(
         sizes,
         tensor_parallel=1 if devices else None,
-        pipeline_parallel=devices,
-        cpu_layers=_cpu_layers(flags, job.model),
-        cpu_expert_layers=_cpu_expert_layers(flags, job.model),
+        pipeline_parallel=devices or None,
+        cpu_layers=offloaded_layers(flags, job.model),
+        cpu_expert_layers=offloaded_expert_layers(flags, job.model),
     )
     return sizes if job.device.kind == "cpu" else placed
 
 
 def require_slots(job: Job) -> None:
-    slots = UserFlags(job.arguments).count("--parallel") or job.settings.concurrency
+    slots = UserFlags(job.settings.engine_args).count("--parallel") or job.settings.concurrency
     if slots > MOST_SLOTS:
         message = f"llamacpp generates for at most {MOST_SLOTS} requests at once, not {slots}."
         raise StokerError("usage", message, f"Use --concurrency {MOST_SLOTS}; further requests wait.")
@@ -164,28 +161,25 @@ def prediction_layers(model: Model) -> int:
     return model.weights.prediction_layers if model.text_type in RUN_THEIR_HEADS else 0
 
 
-def _devices(flags: UserFlags) -> int | None:
-    return 1 if flags.text("--split-mode") == "none" else len(flags.split) or None
-
-
-def _cpu_layers(flags: UserFlags, model: Model) -> int | None:
+def offloaded_layers(flags: UserFlags, model: Model) -> int | None:
     if not flags.has("--n-gpu-layers"):
         return None
-    on_gpu = -1 if flags.text("--n-gpu-layers") in ("all", "auto") else flags.integer("--n-gpu-layers") or 0
+    if flags.text("--n-gpu-layers") in ("all", "auto"):
+        return 0
+    on_gpu = flags.integer("--n-gpu-layers") or 0
     layers = model.shape.layers
     # The output layer is the first to go to the GPU.
     return 0 if on_gpu < 0 else min(layers, max(0, layers + prediction_layers(model) + 1 - on_gpu))
 
 
-def _cpu_expert_layers(flags: UserFlags, model: Model) -> int | None:
+def offloaded_expert_layers(flags: UserFlags, model: Model) -> int | None:
     if not flags.has("--n-cpu-moe") or not model.shape.experts:
         return None
-    if flags.arguments.has("--cpu-moe", "-cmoe"):
+    if flags.has("--cpu-moe", "-cmoe"):
         return model.shape.layers
     return min(model.shape.layers, flags.count("--n-cpu-moe") or 0)
 
 
-def _misuse(flag: str, text: str, expected: str, example: str) -> StokerError:
-    return StokerError(
-        "usage", f"{flag} is {text!r}, where {expected} belongs.", f"Write, say, {flag} {example}."
-    )
+def _with_aliases(flags: tuple[str, ...]) -> Iterator[str]:
+    for flag in flags:
+        yield from (flag, *ALIASES.get(flag, ()))

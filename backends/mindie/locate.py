@@ -17,7 +17,7 @@ class MindieInstall(Environment):
     model_types: frozenset[str] = frozenset()  # empty if they are not known
 
 
-class Installed:
+class InstalledMindie:
     summary = "MindIE"
     disk_bytes = 0
 
@@ -41,7 +41,7 @@ def find() -> Iterator[Environment]:
     programs = [root / DAEMON for root in roots]
     programs += [Path(on_path)] if (on_path := shutil.which(WHEEL_COMMAND)) else []
     for program in filter(Path.is_file, programs):
-        yield MindieInstall(program, {"mindie": ""}, "npu", model_types=model_types)
+        yield MindieInstall(program, accelerator="npu", model_types=model_types)
 
 
 def stock_config(environment: Environment) -> Path:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from launcher.backend import MIB, Job, Model, Setup
 
-from .flags import UserFlags
+from ..server_flags import UserFlags
 
 CELL_PADDING = 256
 STATE_BYTES = 4  # always float32
@@ -18,7 +18,7 @@ KEEP_THEIR_WINDOWS = """
 EXPAND_THEIR_LATENTS = ("minicpm3", "plm")
 
 
-class Kind(NamedTuple):
+class LayerKind(NamedTuple):
     """What some layers keep for each token."""
 
     values: int
@@ -26,20 +26,22 @@ class Kind(NamedTuple):
     is_keys_alone: bool
 
 
-class Cache:
-    def __init__(self, job: Job, setup: Setup) -> None:
-        self._job, self._setup, self._flags = job, setup, UserFlags(job.arguments)
-        self._kinds = _layers_by_kind(job.model, slides=not self._flags.has("--swa-full"))
-        self._key_bits, self._value_bits = self._flags.cache_bits(setup.cache_bits)
+class KvCache:
+    def __init__(self, job: Job, setup: Setup, flags: UserFlags) -> None:
+        self.job = job
+        self.setup = setup
+        self.flags = flags
+        self._kinds = _layers_by_kind(job.model, slides=not self.flags.has("--swa-full"))
+        self._key_bits, self._value_bits = self.flags.cache_bits(setup.cache_bits)
         # Either all slots share one stream of cells, or each has its own.
-        self.streams = 1 if self._flags.shares_cache else setup.concurrency
+        self.streams = 1 if self.flags.shares_cache else setup.concurrency
         self.tokens = max(setup.cache_tokens, self.streams * setup.context)
         self.cells = _padded(_padded(self.tokens) // self.streams)  # in each stream
         self.layer_bytes = self._bytes_by_layer()
 
     @property
     def widening_bytes(self) -> int:
-        """To read a prompt, one layer of a quantised cache is copied to 16 bits."""
+        """The 16-bit copy of one layer of a quantised cache, which is made to read a prompt."""
         if min(self._key_bits, self._value_bits) >= 16:
             return 0
         widest = max((kind.values for kind in self._kinds if not kind.window), default=0)
@@ -47,79 +49,82 @@ class Cache:
 
     @property
     def widest_layer_bytes(self) -> int:
-        """Of a layer that reads every token."""
+        """The cache of the widest layer, if that attended to every token."""
         return max((self._bytes(kind, self.cells * self.streams) for kind in self._kinds), default=0)
 
     @property
     def prompt_cache_bytes(self) -> int:
-        """For the prompts of earlier requests. Its own default is 8 GiB, whatever the machine has."""
-        if (asked := self._flags.integer("--cache-ram")) is not None and asked >= 0:
+        """--cache-ram, for the prompts of earlier requests. Its default is 8 GiB on any machine."""
+        if (asked := self.flags.integer("--cache-ram")) is not None and asked >= 0:
             return asked * MIB
-        if self._job.model.pooling:
+        if self.job.model.pooling:
             return 0
-        return min(sum(self.layer_bytes) // 4, self._job.machine.memory_total // 16)
+        return min(sum(self.layer_bytes) // 4, self.job.machine.memory_total // 16)
 
     @property
     def checkpoint_bytes(self) -> int:
-        """A window or a state cannot be rolled back, so the server copies it at points in each prompt."""
-        if (asked := self._flags.integer("--ctx-checkpoints")) is not None:
+        """The server's copies of sliding windows and recurrent states, which it cannot roll back."""
+        if (asked := self.flags.integer("--ctx-checkpoints")) is not None:
             return max(0, asked) * self._checkpoint_of_every_slot()
-        if self._job.model.pooling:
+        if self.job.model.pooling:
             return 0
-        device = self._setup.device
+        device = self.setup.device
         share = 16 if device.kind == "cpu" or device.integrated else 8  # There the weights need it more.
         return min(
-            MOST_CHECKPOINTS * self._checkpoint_of_every_slot(), self._job.machine.memory_total // share
+            MOST_CHECKPOINTS * self._checkpoint_of_every_slot(), self.job.machine.memory_total // share
         )
 
     @property
     def checkpoints(self) -> int | None:
-        """For each slot. None if this model has none."""
+        """The number of those copies for each slot. None if this model needs none."""
         each = self._checkpoint_of_every_slot()
         return self.checkpoint_bytes // each if each else None
 
     def _bytes_by_layer(self) -> list[int]:
-        shape, slots, step = self._job.model.shape, self._setup.concurrency, self._flags.step_tokens
+        shape = self.job.model.shape
+        slots = self.setup.concurrency
         sizes = [0] * shape.layers
         for kind, layers in self._kinds.items():
-            sliding = _padded(kind.window * slots // self.streams + step) if kind.window else self.cells
-            size = self._bytes(kind, min(self.cells, sliding) * self.streams)
+            cells = self.cells
+            if kind.window:
+                cells = min(cells, _padded(kind.window * slots // self.streams + self.flags.step_tokens))
             for layer in layers:
-                sizes[layer] += size
+                sizes[layer] += self._bytes(kind, cells * self.streams)
         # To take back wrong guesses of its heads, it keeps the state as it was after each.
-        copies = slots * (1 + self._flags.draft_tokens if "mtp" in self._setup.speculation.methods else 1)
+        copies = slots * (1 + self.flags.draft_tokens if "mtp" in self.setup.speculation.methods else 1)
         for state in shape.states:
             sizes[state.layer] += STATE_BYTES * copies * (state.convolution_values + state.state_values)
         return sizes
 
     def _checkpoint_of_every_slot(self) -> int:
-        slots, context = self._setup.concurrency, self._setup.context
+        slots = self.setup.concurrency
         windows = sum(
-            len(layers) * self._bytes(kind, min(self.tokens, slots * min(kind.window, context)))
+            len(layers) * self._bytes(kind, min(self.tokens, slots * min(kind.window, self.setup.context)))
             for kind, layers in self._kinds.items()
         )
-        states = sum(state.convolution_values + state.state_values for state in self._job.model.shape.states)
+        states = sum(state.convolution_values + state.state_values for state in self.job.model.shape.states)
         return windows + STATE_BYTES * slots * states
 
-    def _bytes(self, kind: Kind, cells: int) -> int:
+    def _bytes(self, kind: LayerKind, cells: int) -> int:
         bits = self._key_bits if kind.is_keys_alone else (self._key_bits + self._value_bits) / 2
         return int(kind.values * cells * bits) // 8
 
 
-def _layers_by_kind(model: Model, slides: bool) -> dict[Kind, list[int]]:
+def _layers_by_kind(model: Model, slides: bool) -> dict[LayerKind, list[int]]:
     """A GGUF header is read as llama.cpp reads it. A config says only what the model could keep."""
-    shape, is_gguf = model.shape, model.weights.format == "gguf"
+    shape = model.shape
+    is_gguf = model.weights.format == "gguf"
     if not is_gguf and shape.caches and model.text_type in EXPAND_THEIR_LATENTS:
         values = shape.expanded_kv_bytes_per_token // (2 * len(shape.caches))
-        return {Kind(values, 0, False): [cache.layer for cache in shape.caches]}
+        return {LayerKind(values, 0, False): [cache.layer for cache in shape.caches]}
     slides = slides and (is_gguf or model.text_type in KEEP_THEIR_WINDOWS)
     index = model.text_config.get("index_head_dim")
-    kinds = defaultdict[Kind, list[int]](list)
+    kinds = defaultdict[LayerKind, list[int]](list)
     for cache, layers in shape.layers_by_cache.items():
-        kinds[Kind(cache.values, cache.window if slides else 0, cache.kind == "latent")] += layers
+        kinds[LayerKind(cache.values, cache.window if slides else 0, cache.kind == "latent")] += layers
         # Sparse attention chooses its tokens by a further key.
         if isinstance(index, int) and index > 0 and not cache.window:
-            kinds[Kind(index, 0, True)] += layers
+            kinds[LayerKind(index, 0, True)] += layers
     return kinds
 
 

@@ -5,7 +5,7 @@ import json
 from launcher.backend import Job, Model, options, require
 
 from .. import common
-from ..pooling import MODES, refuse, unusual_pooling
+from ..pooling_limits import MODES, refuse, unusual_pooling
 
 CONCURRENCY = 256  # It counts each input as a request, and most are short.
 # If it cannot make a dense layer, it logs that and serves without any.
@@ -15,8 +15,9 @@ ALIASES = {"--pooler-config": ("--pooler-config.seq-pooling-type", "--pooler-con
 
 
 def require_exact(job: Job, table: str, finds_dense: bool) -> None:
-    """`table`: the release's architectures. An older one passes over dense layers as they are now saved."""
-    model, pooling = job.model, job.model.pooling
+    """Refuse a model that would give other vectors or scores. `table`: the release's architectures."""
+    model = job.model
+    pooling = model.pooling
     assert pooling is not None
     is_listed = model.architecture in common.architectures(f"{table}-pooling")
     require.architecture(job, model.architecture, is_listed or _embeds_as_decoder(model, table))

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from launcher.backend import LayerCache, Model, RecurrentState, Setup
 
-OLD_BLOCK_TOKENS, BLOCK_TOKENS = 16, 64
+from .releases import FOR_CUDA_12, Release
+
 LARGEST_BLOCK_TOKENS = 128  # on the CPU, and with some attention kernels
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheBytes:
     """Bytes on the fullest device."""
 
     one_request: int  # of full context
@@ -25,15 +26,15 @@ class _Kind:
     window: int = 0
 
 
-def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> Cache:
-    """`is_old`: the release for CUDA 12."""
+def cache_bytes(model: Model, setup: Setup, step_tokens: int, release: Release) -> CacheBytes:
+    is_old = release is FOR_CUDA_12
     layers: dict[_Kind, list[int]] = defaultdict(list)
     for cache, alike in model.shape.layers_by_cache.items():
         layers[_attention(cache, setup)] += alike
     for state in model.shape.states:
         layers[_Kind("state", _state_bytes(state, model, setup))].append(state.layer)
     if not any(kind.size for kind in layers):
-        return Cache(0, 0)
+        return CacheBytes(0, 0)
     groups = _groups(_merged(layers) if setup.stages * setup.nodes == 1 else layers)
     width = _layers_in_a_block(groups, model, setup)
     kinds = [kind for kind, _ in groups]
@@ -45,7 +46,7 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> C
     steps_in_flight = 1 if is_old else 1 + setup.stages * setup.nodes
     requests = setup.cache_tokens / setup.context
 
-    def with_blocks_of(tokens: int) -> Cache:
+    def with_blocks_of(tokens: int) -> CacheBytes:
         page = _page_bytes(kinds, tokens)
         pages, most_pages = (
             sum(_attention_pages(kind, page, setup.context, step_tokens * steps) for kind in kinds)
@@ -54,12 +55,14 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, is_old: bool) -> C
         spare = 1 + most_pages - pages  # It keeps one page for itself.
         states = state_groups * (setup.concurrency * (1 + guesses) + (state_pages - 1) * math.ceil(requests))
         total = math.ceil(pages * requests) + states + spare
-        return Cache((pages + (state_pages + guesses) * state_groups) * width * page, total * width * page)
+        return CacheBytes(
+            (pages + (state_pages + guesses) * state_groups) * width * page, total * width * page
+        )
 
-    usual = with_blocks_of(_block_tokens(model, setup, is_old))
+    usual = with_blocks_of(_block_tokens(model, setup, release))
     if state_groups:  # Its blocks are far larger already.
         return usual
-    return Cache(usual.one_request, max(usual.total, with_blocks_of(LARGEST_BLOCK_TOKENS).total))
+    return CacheBytes(usual.one_request, max(usual.total, with_blocks_of(LARGEST_BLOCK_TOKENS).total))
 
 
 def _merged(layers: dict[_Kind, list[int]]) -> dict[_Kind, list[int]]:
@@ -91,11 +94,11 @@ def _layers_in_a_block(groups: list[tuple[_Kind, list[int]]], model: Model, setu
     return max(sum(layer in span for layer in layers) for _, layers in groups for span in spans)
 
 
-def _block_tokens(model: Model, setup: Setup, is_old: bool) -> int:
+def _block_tokens(model: Model, setup: Setup, release: Release) -> int:
     shape = model.shape
     if setup.device.kind == "cpu" or (shape.states and shape.has_latent_attention):
         return LARGEST_BLOCK_TOKENS
-    return OLD_BLOCK_TOKENS if is_old else BLOCK_TOKENS
+    return release.block_tokens
 
 
 def _page_bytes(kinds: list[_Kind], block_tokens: int) -> int:

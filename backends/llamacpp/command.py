@@ -1,0 +1,105 @@
+"""llama-server's command line for a setup."""
+
+from pathlib import Path
+
+from launcher.backend import MIB, Job, Launch, Model, Setup, Site, options, template_for
+
+from . import binary, drafting, pooling, request_limit
+from .convert import CONVERTED, PROJECTOR, has_projector
+from .server_flags import prediction_layers
+from .sizing import memory
+from .sizing.kv_cache import KvCache
+
+ALL_LAYERS = 999
+
+
+def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> Launch:
+    model = job.model
+    flags, setup = pooling.with_batch(job, setup)
+    cache = KvCache(job, setup, flags)
+    cache_type = "q8_0" if setup.cache_bits == 8 else None
+    alias = site.name.replace(",", "-").lstrip("-") or "model"  # It splits on commas.
+    template = template_for(model) if model.weights.format == "gguf" and not model.pooling else None
+    template_file = site.scratch / "chat.jinja"
+    files = options(
+        model=gguf_files(model, site.model)[0],
+        mmproj=site.model / (model.weights.projector or PROJECTOR) if has_projector(model) else None,
+        alias=alias,
+        host="127.0.0.1",
+        port=site.port,
+        chat_template_file=template and template_file,
+    )
+    sizes = flags.other_options(
+        {},
+        ctx_size=cache.tokens,
+        cache_type_k=cache_type,
+        cache_type_v=cache_type,
+        threads=job.machine.cores,
+        n_gpu_layers=_gpu_layers(model, setup),
+        n_cpu_moe=setup.cpu_expert_layers or None,
+        tensor_split=memory.tensor_split(cache) if len(setup.devices) > 1 else None,
+    )
+    task = pooling.task_flags(job) if model.pooling else ()
+    devices = binary.device_ids(server, setup.devices, job.machine)
+    draft = gguf_files(job.draft, site.draft)[0] if job.draft and site.draft else None
+    optional: list[str] = []
+    for flag, value in _optional_flags(cache, server, devices, draft).items():
+        if value is None or value is False or flags.has(flag) or not server.has_flag(flag):
+            continue
+        optional += [flag] if value is True else [flag, str(value)]
+    env = {"LLAMA_API_KEY": site.key}
+    if devices and not devices[0].startswith("Vulkan") and not flags.has("--device"):
+        env["GGML_DISABLE_VULKAN"] = "1"  # A build may have Vulkan too, which sees every card.
+    return Launch(
+        (*binary.program(site.environment.executable), *files, *sizes, *task, *optional, *flags.words),
+        env,
+        {template_file: template.jinja} if template else {},
+        model_name=alias,
+        parses_reasoning=True,
+        fatal_output=drafting.FATAL_OUTPUT if draft else {},
+    )
+
+
+def gguf_files(model: Model, folder: Path) -> list[Path]:
+    names = model.weights.files if model.weights.format == "gguf" else [CONVERTED]
+    return [folder / name for name in names]
+
+
+def is_quantized(job: Job, setup: Setup) -> bool:
+    return bool(setup.quantize or job.model.weights.quantization)
+
+
+def _optional_flags(
+    cache: KvCache, server: binary.LlamaServer, devices: tuple[str, ...], draft: Path | None
+) -> dict[str, object]:
+    """The flags that are left out if a build lacks them. True is a switch; None and False are unset."""
+    job = cache.job
+    setup = cache.setup
+    on_cpu = setup.device.kind == "cpu"
+    return {
+        "--kv-unified": True,
+        "--parallel": setup.concurrency if server.has_flag("--kv-unified") else None,
+        **request_limit.limit_flags(job, setup, server),
+        "--fit": "off",
+        "--cache-ram": cache.prompt_cache_bytes // MIB,
+        "--no-cache-idle-slots": True,  # Idle conversations stay in the cache, where they need no copy.
+        **drafting.flags_for(setup, draft),
+        "--ctx-checkpoints": cache.checkpoints,
+        "--device": ",".join(devices) or None,
+        "--no-mmproj-offload": on_cpu and has_projector(job.model),
+        # Repacked weights would otherwise be in memory twice, once as the mapped file.
+        "--load-mode": "none" if on_cpu and is_quantized(job, setup) else None,
+        "--jinja": True,
+        "--no-warmup": True,  # Our first answer is the warm-up.
+        "--no-webui": True,
+        "--no-slots": True,
+        "--sse-ping-interval": -1,  # The watchdog would count a ping as progress.
+    }
+
+
+def _gpu_layers(model: Model, setup: Setup) -> int:
+    if setup.device.kind == "cpu":
+        return 0
+    if not setup.cpu_layers:
+        return ALL_LAYERS
+    return model.shape.layers + prediction_layers(model) + 1 - setup.cpu_layers  # 1: the output layer

@@ -1,0 +1,1 @@
+"""The memory that llama.cpp takes, and which device holds each layer."""

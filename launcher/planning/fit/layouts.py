@@ -1,0 +1,58 @@
+"""Chooses among a backend's layouts by --devices, --nodes and the engine's own arguments."""
+
+from launcher.backend import Backend, Job, Layout, Overrides, Support
+from launcher.backend.parallelism import tensor_parallel_objection
+from launcher.errors import StokerError, usage_error
+
+
+def offered_layouts(backend: Backend, job: Job, support: Support) -> list[Layout]:
+    """The backend's layouts for --nodes, within its limit on devices."""
+    offered = [layout for layout in backend.layouts(job, support) if layout.nodes == job.settings.nodes]
+    if not offered:
+        fix = "Leave out --nodes, or choose another engine."
+        raise usage_error(f"{job.engine} runs on one node only.", fix)
+    return [layout for layout in offered if layout.devices <= _most_devices(job, support)]
+
+
+def choose_layouts(
+    job: Job, support: Support, overrides: Overrides, offered: list[Layout]
+) -> tuple[list[Layout], list[Layout]]:
+    """The layouts to fit the job with, best first; and the data-parallel ones, which need spare memory."""
+    if overrides.tensor_parallel or overrides.pipeline_parallel or overrides.data_parallel:
+        return [_from_arguments(job, overrides, _most_devices(job, support))], []
+    single = [layout for layout in offered if layout.copies == 1]
+    if job.settings.devices is None:
+        return (single if job.settings.nodes == 1 else single[-1:]), []
+    asked = len(job.devices)
+    exact = [layout for layout in single if layout.devices == asked]
+    if exact:
+        return exact, [layout for layout in offered if layout.devices == asked and layout.copies > 1]
+    if asked > _most_devices(job, support) or not support.splits_heads:
+        message = f"{job.engine} can use only {single[-1].devices} of these devices."
+        raise StokerError("parallel-indivisible", message, "Give fewer --devices.")
+    counts = " or ".join(str(layout.devices) for layout in single)
+    message = f"The model's {tensor_parallel_objection(job.model, asked)}."
+    raise StokerError("parallel-indivisible", message, f"Give --devices {counts} of them.")
+
+
+def _most_devices(job: Job, support: Support) -> int:
+    if job.device.partition:
+        return 1
+    return min(len(job.devices), support.most_devices or len(job.devices))
+
+
+def _from_arguments(job: Job, overrides: Overrides, most: int) -> Layout:
+    settings = job.settings
+    width = overrides.tensor_parallel or 1
+    copies = overrides.data_parallel or 1
+    stages = max(1, (overrides.pipeline_parallel or 1) // settings.nodes)
+    if overrides.tensor_parallel is None and settings.devices and most % (stages * copies) == 0:
+        width = most // (stages * copies)
+    count = width * stages * copies
+    if count > most or (settings.devices and count != most):
+        there = f"--devices names {most}" if settings.devices else f"{job.engine} can use {most} here"
+        message = f"The arguments after `--` ask for {count} devices, and {there}."
+        raise StokerError("parallel-indivisible", message, "Make them agree, or leave the split to the plan.")
+    if why := tensor_parallel_objection(job.model, width):
+        job.predict_failure("parallel-indivisible", f"The model's {why}.", "Leave the split to the plan.")
+    return Layout(count, stages, copies, settings.nodes)
