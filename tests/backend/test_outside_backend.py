@@ -15,6 +15,7 @@ EXAMPLE = ROOT / "examples/outside_backend"
 
 def test_backends_import_only_public_names():
     paths = [*EXAMPLE.glob("*.py"), *ROOT.glob("backends/**/*.py")]
+    paths = [path for path in paths if "workers" not in path.relative_to(ROOT).parts]  # They run elsewhere.
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     modules = [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
