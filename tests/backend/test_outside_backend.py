@@ -27,7 +27,8 @@ def test_backends_import_only_public_names():
         if "launcher" in (node.module or "")
     }
     assert ("launcher.backend", "PythonNeeds") in ours
-    assert ours <= {("launcher.backend", name) for name in backend.__all__}
+    public = {(module.__name__, name) for module in (backend, backend.api) for name in module.__all__}
+    assert ours - public == set()
 
 
 @pytest.mark.slow
