@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.commands import scripted, succeed
 from support.models import fingerprint, write_model
+from support.stored import pretend_installed
 
 RELEASE = Path(__file__).with_name("075da35")
 
@@ -55,11 +56,7 @@ def test_installed_engines_are_used_and_not_installed_again(home):
         "llamacpp-source": "llamacpp-source-f5e6915",
     }
     for engine, folder in folders.items():
-        record = RELEASE / f"{engine}-environment.json"
-        executable = home / "engines" / folder / json.loads(record.read_text())["executable"]
-        executable.parent.mkdir(parents=True)
-        executable.touch()
-        shutil.copy(record, home / "engines" / folder / "stoker-environment.json")
+        pretend_installed(home / "engines" / folder, RELEASE / f"{engine}-environment.json")
     for engine in ("transformers", "llamacpp"):
         found = succeed("install", engine, "--profile", "cpu-16gb", env={"STOKER_NO_INSTALL": "1"})
         assert (found["installed"], folders[engine] in found["path"]) == (False, True)
