@@ -1,4 +1,4 @@
-"""Stoker from Python. The keywords are the command line's settings, with underscores."""
+"""Stoker from Python. The keywords are the keys of the settings, which docs/reference.md lists."""
 
 import json
 import logging
@@ -7,58 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal
 
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during
 from launcher.flags import options as as_flags
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
     from launcher.config import Settings
 
 StrPath = str | PathLike[str]
 ENGINE_STOP_SECONDS = 30
 
 logger = logging.getLogger("stoker")
-
-
-class Options(TypedDict, total=False):
-    """The common settings. Any other key of docs/reference.md is accepted too."""
-
-    backend: str
-    dtype: Literal["bfloat16", "float16", "float32"]
-    context: int
-    concurrency: int
-    cache_tokens: int
-    quantize: Literal["8bit", "6bit", "5bit", "4bit", "none"]
-    cache_bits: Literal[8, 16]
-    devices: Sequence[int]
-    revision: str
-    task: Literal["generate", "embed", "rerank"]
-    base: StrPath
-    chat_template: StrPath
-    draft: StrPath
-    no_speculation: bool
-    trust_remote_code: bool
-    strict: bool
-    force: bool
-    no_install: bool
-    from_source: bool
-    offline: bool
-    engine_python: StrPath
-    profile: str
-    host: str
-    port: int
-    name: str
-    api_key: str
-    idle_unload: float
-    lock_timeout: float
-    stall_timeout: float
-    start_timeout: float
-    home: StrPath
-    engine_args: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -101,7 +62,7 @@ class Server:
     models: Sequence["Server"] = ()  # one for each model, in order; the fields above are the first one's
 
 
-def plan(model: StrPath, **options: "Unpack[Options]") -> Plan:
+def plan(model: StrPath, **options: Any) -> Plan:
     """What `serve` would do. Raises StokerError if it would refuse."""
     from launcher.config import load_settings
     from launcher.config.model_list import listed_models
@@ -114,7 +75,7 @@ def plan(model: StrPath, **options: "Unpack[Options]") -> Plan:
 
 
 @contextmanager
-def serve(model: StrPath | Sequence[StrPath], **options: "Unpack[Options]") -> Iterator[Server]:
+def serve(model: StrPath | Sequence[StrPath], **options: Any) -> Iterator[Server]:
     """A server that has already answered, on a free port unless `port` is given. A list shares it.
 
     It is a process of its own, so this works inside a running event loop. It ends with the block, or with

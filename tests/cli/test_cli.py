@@ -14,8 +14,7 @@ from support.commands import ROOT, SERVE, in_process, is_alive, request, run, sc
 from support.models import write_thinking_model
 
 import launcher
-from launcher.api import Options
-from launcher.config import Settings, load_settings
+from launcher.config import load_settings
 
 slow = pytest.mark.slow
 
@@ -212,7 +211,6 @@ def test_python_api_inside_a_running_loop(home, tiny, monkeypatch):
     with pytest.raises(launcher.StokerError) as raised, launcher.serve(tiny, context=10**6):
         pass
     assert (raised.value.cause, raised.value.exit_code) == ("context-too-long", 3)
-    assert Options.__annotations__.keys() <= Settings.model_fields.keys()
 
 
 def test_the_reference_is_current():
