@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from launcher.causes import ExitCode
-from launcher.cli import vllm_flags
+from launcher.cli import engine_flags
 from launcher.cli.commands import (
     cache,
     chat,
@@ -130,7 +130,7 @@ def _wrong_usage(error: typer.TyperException, arguments: list[str]) -> StokerErr
     command = arguments[0] if arguments[0] in COMMANDS else "run"
     unknown = getattr(error, "option_name", "") if command in WITH_A_MODEL else ""
     plain = usage_error(error.format_message(), f"See `serve {command} --help`.")
-    return vllm_flags.hint(unknown, arguments) or plain
+    return engine_flags.hint(unknown, arguments) or plain
 
 
 def _program_name() -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
@@ -17,55 +18,75 @@ LEAST_CUT = 2 * GIB
 TRIES_WITH_LESS_MEMORY = 3
 
 
+class Retry(NamedTuple):
+    facts: Facts  # to plan again with
+    intention: str  # for the user
+
+
 class Remedies:
     def __init__(self) -> None:
         self._tries = Counter[tuple[str, str]]()
 
-    def after(self, error: StokerError, plan: Plan, facts: Facts) -> tuple[Facts, str] | None:
-        """The facts to plan again with, and what that will do. None when there is nothing left to try."""
+    def after(self, error: StokerError, plan: Plan, facts: Facts) -> Retry | None:
+        """What to try next, or None if nothing is left."""
+        if error.phase == "start":
+            retry = self._on_the_same_engine(error, plan, facts)
+            if retry:
+                return retry
+        if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
+            return None
+        changed = _without_engine(error, plan, facts)
+        following = _plan(changed)
+        if not following or following.awaits_install_request:
+            return None
+        return Retry(changed, f"Trying {following.backend} instead.")
+
+    def _on_the_same_engine(self, error: StokerError, plan: Plan, facts: Facts) -> Retry | None:
         remedy = find_cause(error.cause).remedy
         most_tries = TRIES_WITH_LESS_MEMORY if error.cause == "out-of-memory" else 1
-        if remedy and error.phase == "start" and self._tries[plan.backend, error.cause] < most_tries:
+        if remedy and self._tries[plan.backend, error.cause] < most_tries:
             self._tries[plan.backend, error.cause] += 1
             if remedy is Remedy.RETRY:  # Each start clears dead locks, and picks a new private port.
-                return facts, "Trying again."
+                return Retry(facts, "Trying again.")
             changed = _apply(remedy, error.cause, plan, facts)
             retry = _plan(changed)
             if retry and retry.backend == plan.backend and retry.setup != plan.setup:
-                return changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}."
-        if error.scope == "engine" and error.phase == "start" and _uses_heads_unasked(plan):
-            return facts.constrained(forbids_speculation=True), "Trying again without speculation."
-        if error.scope == "engine" and error.phase == "start" and remedy is None:
-            changed = facts.with_flags(from_source=True)
-            if _replaces_ready_build(_plan(changed), plan):
-                return changed, f"Trying again with a newer {plan.backend}, built from source."
-        if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
+                return Retry(changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}.")
+        if error.scope != "engine":
             return None
-        following = _plan(changed := _without_engine(error, plan, facts))
-        if not following or following.awaits_install_request:
-            return None
-        return changed, f"Trying {following.backend} instead."
+        if _uses_heads_unasked(plan):
+            return Retry(facts.constrained(forbids_speculation=True), "Trying again without speculation.")
+        return None if remedy else _with_another_install(plan, facts)
 
 
-def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[tuple[Facts, str]]:
-    """The model is the likelier culprit, so nothing is installed or downloaded for these tries."""
+def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[Retry]:
+    """What to try after a failed sanity check. The model is the likelier cause, so nothing is installed."""
     if plan.model.is_for_tests or plan.setup.nodes > 1:
         return
     facts = facts.constrained(forbids_installs=True)
-    safer = _plan(changed := _apply(Remedy.SAFER_DTYPE, doubt.cause, plan, facts))
+    changed = _apply(Remedy.SAFER_DTYPE, doubt.cause, plan, facts)
+    safer = _plan(changed)
     is_alike = safer and (safer.backend, safer.setup.device.kind) == (plan.backend, plan.setup.device.kind)
     if safer and is_alike and safer.setup.dtype != plan.setup.dtype and not safer.quantization:
-        yield changed, f"Trying again as {safer.describe()}."
+        yield Retry(changed, f"Trying again as {safer.describe()}.")
     if not facts.settings.backend and not facts.settings.strict:
-        following = _plan(changed := _without_engine(doubt, plan, facts))
+        changed = _without_engine(doubt, plan, facts)
+        following = _plan(changed)
         if following and following.model.is_downloaded:
-            yield changed, f"Trying {following.backend} instead."
+            yield Retry(changed, f"Trying {following.backend} instead.")
 
 
-def _replaces_ready_build(retry: Plan | None, failed: Plan) -> bool:
-    if retry is None or retry.backend != failed.backend or retry.environment:
-        return False
-    return retry.needs_source_build and not failed.needs_source_build
+def _with_another_install(plan: Plan, facts: Facts) -> Retry | None:
+    """A backend may offer a second way to install its engine, such as a build from source."""
+    if not plan.support.needs:
+        return None
+    failed = (*facts.constraints.failed_installs, plan.support.needs)
+    changed = facts.constrained(failed_installs=failed)
+    retry = _plan(changed)
+    if not retry or retry.backend != plan.backend or retry.environment:
+        return None
+    needs = retry.support.needs
+    return Retry(changed, f"Trying again with {needs.summary}.") if needs and needs not in failed else None
 
 
 def _uses_heads_unasked(plan: Plan) -> bool:
@@ -74,9 +95,8 @@ def _uses_heads_unasked(plan: Plan) -> bool:
 
 
 def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:
-    past = facts.constraints
-    failed = (*past.failed_backends, Rejection(plan.backend, error.cause, error.message, error.fix))
-    return replace(facts, constraints=replace(past, failed_backends=failed))
+    failed = Rejection(plan.backend, error.cause, error.message, error.fix)
+    return facts.constrained(failed_backends=(*facts.constraints.failed_backends, failed))
 
 
 def after_running_out(plan: Plan, cause: str) -> Lesson:
@@ -110,22 +130,22 @@ def _limited(plan: Plan, most_memory: int = 0, longest_context: int = 0) -> Less
 
 
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
-    setup, past = plan.setup, facts.constraints
-    if remedy in (Remedy.LESS_MEMORY, Remedy.SHORTER_CONTEXT):
-        lesson = (
-            after_running_out(plan, cause) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
-        )
-        limits = {**past.memory_limits, (plan.model.origin.identity, plan.backend): lesson}
-        return replace(facts, constraints=replace(past, memory_limits=limits))
-    needs_range = cause != "dtype-unsupported"
-    if not needs_range or setup.dtype != "float32":
-        # Only more range cures an overflow: float16 never does, and nothing has more than float32.
-        dtypes: set[str] = {setup.dtype, "float16"} if needs_range else {setup.dtype}
-        failed = {
-            (plan.backend, dtype): f"the start in {setup.dtype} failed with {cause}" for dtype in dtypes
-        }
-        past = replace(past, failed_dtypes={**past.failed_dtypes, **failed})
-    return replace(facts, constraints=past)
+    if remedy is Remedy.SAFER_DTYPE:
+        return _without_dtype(cause, plan, facts)
+    limit = after_running_out(plan, cause) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
+    key = (plan.model.origin.identity, plan.backend)
+    return facts.constrained(memory_limits={**facts.constraints.memory_limits, key: limit})
+
+
+def _without_dtype(cause: str, plan: Plan, facts: Facts) -> Facts:
+    dtypes = {plan.setup.dtype}
+    if cause != "dtype-unsupported":  # It overflowed: float16 has less range, and nothing more than float32.
+        if plan.setup.dtype == "float32":
+            return facts
+        dtypes.add("float16")
+    why = f"the start in {plan.setup.dtype} failed with {cause}"
+    failed = {(plan.backend, dtype): why for dtype in dtypes}
+    return facts.constrained(failed_dtypes={**facts.constraints.failed_dtypes, **failed})
 
 
 def _smaller_cache(retry: Plan, failed: Plan) -> str:

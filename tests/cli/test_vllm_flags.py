@@ -3,9 +3,8 @@
 import re
 
 import pytest
+from launcher.backends.vllm.flag_hints import OURS, WITHOUT_OURS
 from support.commands import flags_of, in_process, run
-
-from launcher.cli.vllm_flags import OURS, WITHOUT_OURS
 
 
 @pytest.mark.parametrize(
