@@ -1,4 +1,4 @@
-"""Which model an adapter is merged into: the one that --base names, or else the one that it names itself."""
+"""Finds an adapter's base model: the one that --base names, or else the one in its config."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from launcher.stores.table import DEFAULT_STORE, parse_reference, remote_stores
 
 
 def find_base(adapter: AdapterFiles, base: str | None, revision: str | None, home: Path) -> Reference:
-    """`base` and `revision` are the values of --base and --base-revision."""
+    """The reference to the base. `base` and `revision` are the values of --base and --base-revision."""
     if base:
         named = parse_reference(base, revision)
         if named.variant:

@@ -13,7 +13,7 @@ from launcher.planning.plan import Facts
 
 
 def facts_for_every_profile(listed: Sequence[ListedModel]) -> list[tuple[Facts, ...]]:
-    """For each machine, those of each model. Machines with the least accelerator memory come first."""
+    """The facts of each model, for each machine. Those with the least accelerator memory come first."""
     # By path, since a file in the working folder may have a profile's name.
     paths = built_in()
     machines = sorted((load_profile(str(path)) for path in paths.values()), key=accelerator_memory)

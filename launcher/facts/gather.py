@@ -30,7 +30,7 @@ ENTRY_POINT_GROUP = "stoker.backends"
 
 
 def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
-    """A profile stands for a fresh machine, unless the plan is `to_run` here."""
+    """Gather the facts for one model. A profile stands for a fresh machine, unless it is `to_run` here."""
     finding_machine = in_background(partial(find_machine, settings))
     backends, broken = load_backends()
     models, replaces = _inspect(model, settings)
@@ -106,7 +106,8 @@ def with_lessons(facts: Facts) -> Facts:
     facts = replace(facts, process_limits=past_starts.process_limits())
     if facts.settings.force:
         return facts
-    models, engines = chain(facts.models, *facts.published), [backend.name for backend in facts.backends]
+    models = chain(facts.models, *facts.published)
+    engines = [backend.name for backend in facts.backends]
     return replace(facts, lessons=past_starts.recall(facts.settings.home, models, facts.machine, engines))
 
 

@@ -10,12 +10,12 @@ from launcher.config import Settings, Task
 from launcher.errors import StokerError, usage_error
 from launcher.facts.base_reference import about_the_base, find_base
 from launcher.facts.template_file import read_template_file
-from launcher.models import selection
+from launcher.models import file_selection
 from launcher.models.adapters.adapter import read_merged
 from launcher.models.adapters.adapter_files import AdapterFiles, is_adapter, read_adapter_files
 from launcher.models.contradictions import require_consistent
 from launcher.models.formats.gguf import gguf_names, read_gguf_models
-from launcher.models.formats.pretrained import read_pretrained
+from launcher.models.formats.transformers_files import read_pretrained
 from launcher.models.model import ChatTemplate, Model
 from launcher.models.model_files import ModelFiles
 from launcher.stores.model_store import Reference
@@ -69,7 +69,7 @@ def _read_model_or_adapter(
     variant: str | None, options: ReadOptions, source: ModelFiles
 ) -> list[Model] | AdapterFiles:
     with _reading_configs(source):
-        if variant or (gguf_names(source) and not selection.has_other_weights(source)):
+        if variant or (gguf_names(source) and not file_selection.has_other_weights(source)):
             models = read_gguf_models(source, variant, options.task)
         elif is_adapter(source):
             return read_adapter_files(source)

@@ -17,13 +17,14 @@ VALUES = 10**7
 
 
 def sample_facts(settings: Settings) -> Facts:
-    """With --trust-remote-code the model brings code, which may call for other pins."""
+    """The facts for a sample model. With --trust-remote-code it brings code, which may need other pins."""
     origin = Origin("MODEL", "a sample model", Path(), {}, "sample")
     weights = Weights("safetensors", (), 2 * VALUES, VALUES, "float16", VALUES)
     model = Model(
         origin, CONFIG, CONFIG, "llama", "LlamaForCausalLM", read_shape(CONFIG), weights, chat_template="-"
     )
-    machine, (backends, broken) = find_machine(settings), load_backends()
+    machine = find_machine(settings)
+    backends, broken = load_backends()
     model = replace(model, needs_code=settings.trust_remote_code)
     installed = find_installed(backends, machine, settings)
     return Facts((model,), machine, settings, backends, installed, broken_backends=broken)

@@ -1,4 +1,4 @@
-"""From --chat-template to a template that is known to render."""
+"""Reads the file that --chat-template names, and checks that it renders."""
 
 import os
 import re
@@ -24,7 +24,8 @@ def read_template_file(settings: Settings) -> ChatTemplate | None:
         raise usage_error("A chat template is given both before and after `--`.", "Give only one.")
     if os.path.isfile(path) and path.stat().st_size > LIMIT:
         raise usage_error(f"The chat template {path} is over the limit of {size(LIMIT)}.", FIX)
-    if not (jinja := read_user_text(path, "chat template")).strip():
+    jinja = read_user_text(path, "chat template")
+    if not jinja.strip():
         raise usage_error(f"The chat template {path} is empty.", FIX)
     if JSON_START.match(jinja):
         fix = "Save the text of its chat_template in a file of its own."

@@ -47,7 +47,7 @@ BAICHUAN_1_VOCABULARY = 64000
 
 
 def template_for(model: Model) -> ChatTemplate | None:
-    """The chat template that Stoker supplies, as `.jinja`; None if the model's own is used."""
+    """The chat template that Stoker supplies, or None if the model's own is used."""
     if model.given_template:
         return model.given_template
     if model.chat_template or model.task != "generate":

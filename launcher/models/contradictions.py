@@ -1,10 +1,10 @@
-"""Proofs that a model's files do not belong together. An engine would load them, and write nonsense."""
+"""Refuses a model whose files contradict each other. An engine would load them, and write nonsense."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.errors import StokerError
-from launcher.models.config import Config
+from launcher.models.config_values import ConfigValues
 from launcher.models.model import Model
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.templates.rendering import LEFT_OUT, why_not_rendered
@@ -17,8 +17,10 @@ LIBRARY_DEFAULT_ENDS = {2, 50256}  # transformers writes one when it is given no
 
 
 def require_consistent(model: Model, source: ModelFiles) -> None:
-    """The tokenizer is too large to fetch for a plan, so it is checked once it is on the disk."""
-    name, stored, used = model.origin.name, model.weights.layers, model.shape.layers
+    """Check the layer count, the chat template, and the tokenizer if it is on the disk already."""
+    name = model.origin.name
+    stored = model.weights.layers
+    used = model.shape.layers
     if stored > used > 0:
         message = f"{name} has weights for {stored} layers, and its config uses only {used}."
         fix = f"Restore the config that came with the weights, or set its layers to {stored}. {ANYWAY}"
@@ -43,9 +45,8 @@ def require_matching_tokenizer(model: Model, source: ModelFiles) -> None:
         return  # A layout that we do not know proves nothing.
     if why:
         fix = f"Restore the tokenizer's files from the model that these weights came with. {ANYWAY}"
-        raise StokerError(
-            "tokenizer-broken", f"{model.origin.name} has another model's tokenizer: {why}.", fix
-        )
+        message = f"{model.origin.name} has another model's tokenizer: {why}."
+        raise StokerError("tokenizer-broken", message, fix)
 
 
 def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, name: str) -> Iterator[str]:
@@ -56,7 +57,7 @@ def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, n
     declared = declared_tokens(settings)
     added = {entry["id"] for entry in document.get("added_tokens", ())} if name == "tokenizer.json" else set()
     ordinary = {id: token for token, id in vocabulary.items() if id not in added and not _is_markup(token)}
-    rows = Config(model.text_config).number("vocabulary")
+    rows = ConfigValues(model.text_config).number("vocabulary")
 
     # Added tokens beyond the embedding are common, and harmless until one is used.
     if max(ordinary) >= rows + SPARE_TOKENS and rows:
@@ -81,7 +82,7 @@ def _end_ids(*configs: Mapping[str, Any]) -> set[int]:
 
 
 def _is_markup(token: str) -> bool:
-    """Such as </s> or [SEP], which older tokenizers do not list as special."""
+    """Whether a token looks like </s> or [SEP], which older tokenizers do not list as special."""
     return len(token) > 2 and token[0] + token[-1] in ("<>", "[]")
 
 

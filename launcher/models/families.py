@@ -21,7 +21,7 @@ POSITIONS_AFTER_PADDING = frozenset(
 
 @dataclass(frozen=True)
 class Family:
-    """What transformers has for a model type. scripts/list_architectures.py writes the table."""
+    """The transformers classes and defaults of a model type. scripts/list_architectures.py lists them."""
 
     text: str | None = None  # the class that generates from text
     vision: str | None = None  # the class that takes images too

@@ -1,4 +1,4 @@
-"""The facts about a model that planning needs."""
+"""A Model: the facts about a model that planning needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -68,7 +68,7 @@ class Shape:
 
     @cached_property
     def layers_by_cache(self) -> Mapping[LayerCache, list[int]]:
-        """Each different cache, as layer 0, with the layers that have it. A plan asks thousands of times."""
+        """The layers, grouped by their kind of cache. It is computed once: a plan asks thousands of times."""
         alike: dict[LayerCache, list[int]] = {}
         for cache in self.caches:
             alike.setdefault(replace(cache, layer=0), []).append(cache.layer)
@@ -97,14 +97,14 @@ class Quantization:
 
     @property
     def group_size(self) -> int:
-        """The most values along one side that share a scale. 1 if each row has its own."""
+        """The quantisation group size: how many values share a scale. 1 if each row has its own."""
         stated = [scheme.get(key) for scheme in (self.options, *self.schemes) for key in GROUP_KEYS]
         sizes = [size for value in stated for size in (value if isinstance(value, list) else [value])]
         return max([1, *(size for size in sizes if type(size) is int)])
 
 
 def weight_schemes(options: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """How each of compressed-tensors' groups stores its weights; empty for one that only names a preset."""
+    """The weight scheme of each compressed-tensors group; empty for one that only names a preset."""
     groups = options.get("config_groups")
     tables = groups.values() if isinstance(groups, dict) else ()
     schemes = (table.get("weights") if isinstance(table, dict) else None for table in tables)
@@ -146,7 +146,7 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class Adapter:
-    """What is merged into what. Its Model describes the result, and has the adapter's origin."""
+    """A PEFT adapter and its base. The Model that holds it describes the merged result."""
 
     method: str  # LoRA, DoRA, ...
     config: Mapping[str, Any]
@@ -189,12 +189,12 @@ class Model:
 
     @property
     def origins(self) -> tuple[Origin, ...]:
-        """All that must be on the disk."""
+        """The origins of all the files that must be on the disk: the model's, then its base's."""
         return (self.origin, self.adapter.base) if self.adapter else (self.origin,)
 
     @property
     def origin_by_file(self) -> dict[str, Origin]:
-        """The model's files, by the names that engines look for. An adapter's weights are left out."""
+        """The origin of each file, by the name that engines look for. An adapter's weights are left out."""
         if not self.adapter:
             return dict.fromkeys(self.origin.files, self.origin)
         own = (name for name in self.origin.files if not name.startswith("adapter_"))
@@ -209,11 +209,11 @@ class Model:
         return sum(origin.download_bytes for origin in self.origins)
 
     def with_origins(self, origin: Origin, *base: Origin) -> "Model":
-        """In the order of `origins`."""
+        """A copy with other origins, given in the order of `origins`."""
         return replace(self, origin=origin, adapter=self.adapter and replace(self.adapter, base=base[0]))
 
     def with_template(self, template: ChatTemplate | None) -> "Model":
-        """Tools and reasoning are then read from this one."""
+        """A copy with this chat template, from which tool and reasoning formats are then read."""
         if template is None:
             return self
         jinja = template.jinja
@@ -221,7 +221,7 @@ class Model:
 
     @property
     def is_encoder_decoder(self) -> bool:
-        """It generates with a decoder that reads the prompt through an encoder, as T5 does."""
+        """Whether it generates with an encoder and a decoder, as T5 does."""
         return self.task == "generate" and bool(self.config.get("is_encoder_decoder"))
 
     @property
@@ -230,13 +230,14 @@ class Model:
 
     @property
     def is_for_tests(self) -> bool:
-        """Too small to write sense: people serve such models, with random weights, in their tests."""
+        """Whether it is too small to write sense, like the random models that people test with."""
         return self.weights.parameters < FEWEST_USEFUL_PARAMETERS
 
     @property
     def tool_format(self) -> str | None:
-        """How its chat template writes tool calls: hermes, qwen3-xml, mistral or llama3."""
-        return dialect.name if (dialect := tool_format_of(self.chat_template)) else None
+        """The tool-call format of its chat template: hermes, qwen3-xml, mistral or llama3."""
+        found = tool_format_of(self.chat_template)
+        return found.name if found else None
 
     @cached_property
     def reasoning(self) -> Reasoning:

@@ -1,4 +1,4 @@
-"""A model's files, in a folder. The Hub's version of this is in hub.py."""
+"""Reads a model's files. This class reads a folder; a store subclasses it for files that lie elsewhere."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def starts_as_gguf(path: Path) -> bool:
 
 
 def identity_of(folder: Path, names: Iterable[str]) -> str:
-    """Changes when any of these files does."""
+    """A digest that changes when any of these files does."""
     stats = {name: (folder / name).stat() for name in names}
     stamps = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
     return digest(folder.resolve(), stamps)
@@ -51,17 +51,17 @@ class ModelFiles:
         return cls(reference, folder.name or "model", folder, sizes)
 
     def find(self, name: str) -> str | None:
-        """The file's real name, whatever its letter case."""
+        """Look a file up in any letter case, and return its real name."""
         if name in self.sizes:
             return name
         return next((actual for actual in self.sizes if actual.lower() == name.lower()), None)
 
     def name_of(self, stem: str) -> str:
-        """The name of the model in a GGUF file, whose own name without its ending is `stem`."""
+        """What to call the model in a GGUF file. `stem` is the file's name without its ending."""
         return self.name if stem == "model" else stem
 
     def projector_names(self) -> list[str]:
-        """The GGUF files that may read images for a model."""
+        """The GGUF files that may hold a model's vision projector."""
         return [name for name in sorted(self.sizes) if PROJECTOR.fullmatch(PurePosixPath(name).name)]
 
     def is_on_disk(self, name: str) -> bool:
@@ -71,7 +71,7 @@ class ModelFiles:
         return open(self.folder / name, "rb")
 
     def actual_size(self, name: str) -> int:
-        """A damaged copy in the Hub cache has not the size that the Hub lists."""
+        """The size of the file itself. A damaged copy in a cache differs from `sizes`."""
         with self.open(name) as file:
             return file.seek(0, os.SEEK_END)
 
@@ -83,8 +83,13 @@ class ModelFiles:
             raise StokerError("weights-corrupt", f"{name} is a Git LFS pointer, not the file itself.", fix)
         return start
 
+    def refuse_lfs_pointer(self, name: str) -> None:
+        """Check a file that is on the disk. A remote one is not worth the request."""
+        if self.is_on_disk(name):
+            self.start_of(name)
+
     def end_of(self, name: str) -> bytes:
-        """Shows that a file is whole, where parsing all of it would take too long."""
+        """The last bytes of a file. They show that it is whole, without parsing all of it."""
         with self.open(name) as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - KIB))
             return file.read()
@@ -92,8 +97,7 @@ class ModelFiles:
     def read_text(self, name: str, limit: int = CONFIG_LIMIT, cause: str = "config-invalid") -> str:
         if self.sizes[name] > limit:
             raise self.damaged(f"{name} is {size(self.sizes[name])}, over the limit of {size(limit)}", cause)
-        if self.is_on_disk(name):
-            self.start_of(name)
+        self.refuse_lfs_pointer(name)
         try:
             with self.open(name) as file:
                 return decode(file.read())
@@ -103,7 +107,7 @@ class ModelFiles:
     def read_json(
         self, name: str, limit: int = CONFIG_LIMIT, cause: str = "config-invalid"
     ) -> dict[str, Any]:
-        """An absent file reads as an empty object."""
+        """Parse a file that holds a JSON object. An absent file reads as an empty one."""
         if (actual := self.find(name)) is None:
             return {}
         try:
@@ -115,9 +119,8 @@ class ModelFiles:
         return document
 
     def damaged(self, what: str, cause: str = "weights-corrupt") -> StokerError:
-        return StokerError(
-            cause, f"{self.name}: {what}.", f"Get a whole copy of the file into {self.folder}."
-        )
+        fix = f"Get a whole copy of the file into {self.folder}."
+        return StokerError(cause, f"{self.name}: {what}.", fix)
 
     def origin(self, files: Mapping[str, str]) -> Origin:
         identity = identity_of(self.folder, files.values())

@@ -17,7 +17,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Pooling:
-    """As sentence-transformers stores it. Of a reranker, only `activation` and `lower_case` count."""
+    """Pooling settings, as sentence-transformers has them. A reranker uses `activation` and `lower_case`."""
 
     modes: tuple[str, ...] = ("mean",)  # cls, mean, lasttoken, max, ...; several are concatenated
     dense: tuple[Dense, ...] = ()

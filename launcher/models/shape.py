@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.errors import StokerError
-from launcher.models.config import Config
+from launcher.models.config_values import ConfigValues
 from launcher.models.families import POSITIONS_AFTER_PADDING, family
-from launcher.models.layers import layer_caches
+from launcher.models.layer_caches import layer_caches
 from launcher.models.model import Shape
 
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
@@ -27,7 +27,7 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_shape(text: Mapping[str, Any]) -> Shape:
-    config = Config(text)
+    config = ConfigValues(text)
     layers = config.number("layers") or len(text.get("layers_block_type") or ())
     hidden, heads = config.number("hidden"), config.number("heads")
     if not 0 < layers <= MOST_LAYERS or not hidden:
@@ -61,7 +61,7 @@ def read_shape(text: Mapping[str, Any]) -> Shape:
     )
 
 
-def _positions(config: Config) -> int:
+def _positions(config: ConfigValues) -> int:
     positions = config.number("context")
     if config.get("model_type") in POSITIONS_AFTER_PADDING:
         padding = 1 if config.get("pad_token_id") is None else config.number("pad_token_id")
@@ -69,7 +69,7 @@ def _positions(config: Config) -> int:
     return positions
 
 
-def _kv_heads(config: Config, heads: int) -> int:
+def _kv_heads(config: ConfigValues, heads: int) -> int:
     for switch, groups in GROUP_SWITCHES.items():
         if config.get(switch):
             return config.number(groups) or 1

@@ -7,13 +7,12 @@ UNKNOWN_LAYOUT = (TypeError, AttributeError, LookupError, ValueError)
 
 
 def ids_by_token(vocabulary: Any) -> Mapping[str, int]:
-    """Of vocab.json, or of the same table in tokenizer.json."""
+    """Token ids from vocab.json, or from the same table in tokenizer.json."""
     if isinstance(vocabulary, list):  # Unigram: pairs of a token and its score.
         return {token: id for id, (token, _) in enumerate(vocabulary)}
     return dict(vocabulary)
 
 
 def declared_tokens(tokenizer_config: Mapping[str, Any]) -> dict[int, str]:
-    return {
-        int(id): entry["content"] for id, entry in tokenizer_config.get("added_tokens_decoder", {}).items()
-    }
+    added = tokenizer_config.get("added_tokens_decoder", {})
+    return {int(id): entry["content"] for id, entry in added.items()}

@@ -1,4 +1,4 @@
-"""A published quantisation in place of making one. The owner's is taken; anyone else's is only offered."""
+"""Plans with a published quantisation in place of making one. Only the owner's is taken unasked."""
 
 import math
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def offers(facts: Facts) -> list[tuple[Plan, str]]:
 
 
 def as_replacement(plan: Plan, asked: str) -> Plan:
-    """Clients still find the model under the name that was asked for."""
+    """Mark a plan's model as a replacement. Clients still find it under the name that was asked for."""
     why = f"its owner's {plan.quantization} copy, so that nothing is quantised here; --strict forbids this"
     job = replace(plan.job, settings=plan.job.settings.with_flags(name=plan.job.settings.name or asked))
     return replace(
@@ -86,7 +86,8 @@ def _plans(facts: Facts) -> Iterator[Plan]:
     for copies in facts.published:
         models = tuple(copy.with_template(facts.models[0].given_template) for copy in copies)
         with suppress(StokerError):
-            if not (plan := best_plan(replace(facts, models=models))).setup.quantize:
+            plan = best_plan(replace(facts, models=models))
+            if not plan.setup.quantize:
                 yield plan
 
 

@@ -25,7 +25,7 @@ class Hash(Protocol):
 
 
 class Crc32:
-    """Enough to show accidental damage, at three times the speed of SHA-256."""
+    """CRC-32, which shows accidental damage at three times the speed of SHA-256."""
 
     _value = 0
 

@@ -18,7 +18,7 @@ MASK_CONSTANTS = ("masked_bias",)
 
 
 class ExceedsFloat16(Exception):
-    """The argument is the tensor's name."""
+    """A tensor has values that float16 cannot hold. The argument is its name."""
 
 
 def check_float16_range(folder: Path, stage: Stage, poll: Poll = keep_going) -> None:

@@ -20,7 +20,7 @@ ON_THE_CPU = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "CUDA_VISIBLE_DEVICES": ""}
 def merge_adapter(
     plan: Plan, base: list[Path], out: Path, workspace: Workspace, provide: Callable[[Needs], Environment]
 ) -> None:
-    """`base` are safetensors files, and the merged ones are written into `out`."""
+    """Merge the adapter into the safetensors files `base`, and write the result into `out`."""
     origin, adapter = plan.model.origin, plan.model.adapter
     assert adapter is not None
     assert adapter.merge is not None
@@ -35,7 +35,8 @@ def merge_adapter(
         "dtype": plan.recipe.merge_dtype,
         "out": str(out),
     }
-    write_json(job_file := out.with_name("merge.json"), job)
+    job_file = out.with_name("merge.json")
+    write_json(job_file, job)
     command = (*worker_command(python.executable, "merging.main"), str(job_file))
     if python.accelerator == "npu":  # transformers imports torch_npu wherever it is installed.
         command = with_ascend_variables(command)

@@ -5,7 +5,7 @@ from launcher.report import Reporter
 
 
 def announce(plan: Plan, last: Plan | None, reporter: Reporter, with_machine: bool) -> None:
-    """Says what is new since the `last` plan."""
+    """Report what is new since the `last` plan, or everything if there was none."""
     if last is None and with_machine:
         reporter.fact("Machine", plan.job.machine.describe())
         for problem in plan.job.machine.unusable:

@@ -1,4 +1,4 @@
-"""Carries out a recipe."""
+"""Makes the prepared copy that a plan's recipe describes, and exports it for --out."""
 
 import json
 import shutil
@@ -12,9 +12,9 @@ from launcher.backend import Change, Environment, Needs
 from launcher.errors import StokerError, changed_output, during, usage_error
 from launcher.files import decode, digest
 from launcher.flags import options
+from launcher.models.file_selection import SAFETENSORS_INDEX
 from launcher.models.model import Model
 from launcher.models.origin import Origin
-from launcher.models.selection import SAFETENSORS_INDEX
 from launcher.planning.plan import Plan
 from launcher.planning.recipes.config_edits import Edit, apply_edits
 from launcher.planning.recipes.pickle_converter import conversion_needs
@@ -51,13 +51,14 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
                 fill = partial(_fill, plan, workspace, provide)
                 manifest = publishing.publish(folder, fill, workspace.raise_if_cancelled)
     publishing.remove_abandoned_drafts(folder.parent)
-    return Prepared(
-        folder, tuple(Change(c["what"], c["from"], c["to"], c["why"]) for c in manifest["found_changes"])
+    found = (
+        Change(each["what"], each["from"], each["to"], each["why"]) for each in manifest["found_changes"]
     )
+    return Prepared(folder, tuple(found))
 
 
 def _require_present(origin: Origin) -> None:
-    """A restart may come weeks after the model was read."""
+    """Refuse if a file has gone. A restart may come weeks after the model was read."""
     if gone := [name for name in origin.files.values() if not (origin.folder / name).exists()]:
         what = origin.folder / gone[0] if origin.folder.exists() else origin.folder
         fix = (
@@ -90,9 +91,8 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
     described = _describe(plan, prepared.found_changes)
 
     def copy(draft: Path) -> dict[str, Any]:
-        with workspace.reporter.stage(
-            "export", f"Copying to {out}", sum(p.stat().st_size for p in files.values())
-        ) as stage:
+        total = sum(path.stat().st_size for path in files.values())
+        with workspace.reporter.stage("export", f"Copying to {out}", total) as stage:
             for name, path in files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 with open(path, "rb") as original, open(draft / name, "wb") as written:
@@ -156,16 +156,14 @@ def _link_unchanged(plan: Plan, draft: Path) -> None:
     for name, origin in model.origin_by_file.items():
         if name in remade or (recipe.drop_code and name.endswith(".py")):
             continue
-        actual = origin.files[name]
+        original = origin.folder / origin.files[name]
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         if name in origin.with_byte_order_mark:
-            (draft / name).write_text(
-                decode((origin.folder / actual).read_bytes()), encoding="utf-8", newline=""
-            )
+            (draft / name).write_text(decode(original.read_bytes()), encoding="utf-8", newline="")
         elif name.endswith(".py"):  # transformers looks for a module's imports beside a link's target.
-            shutil.copyfile(origin.folder / actual, draft / name)
+            shutil.copyfile(original, draft / name)
         else:
-            (draft / name).symlink_to((origin.folder / actual).resolve())
+            (draft / name).symlink_to(original.resolve())
 
 
 def _weight_files(model: Model) -> list[Path]:
@@ -184,27 +182,22 @@ def _unpickle(
         *options(out=draft, dequantize=plan.recipe.dequantize),
         *map(str, _weight_files(model)),
     ]
-    with workspace.reporter.stage(
-        "convert", "Converting to safetensors", model.weights.stored_bytes
-    ) as stage:
+    title = "Converting to safetensors"
+    with workspace.reporter.stage("convert", title, model.weights.stored_bytes) as stage:
         result = run_task(command, workspace, stage, cause="weights-corrupt", env=ON_THE_CPU, cwd=draft)
 
     edits = []
     if model.weights.quantization and model.weights.quantization.legacy:
         if result["untied"] and model.config.get("tie_word_embeddings") is not False:
-            edits.append(
-                Edit(("tie_word_embeddings",), True, False, "the output layer differs from the embedding")
-            )
+            why = "the output layer differs from the embedding"
+            edits.append(Edit(("tie_word_embeddings",), True, False, why))
         skipped = [name for name in result["unquantized"] if not name.endswith(("wpe", "embed_positions"))]
         if skipped and not plan.recipe.dequantize:
             path = ("quantization_config", "llm_int8_skip_modules")
-            edits.append(
-                Edit(path, ["lm_head"], ["lm_head", *skipped], "these layers were saved unquantised")
-            )
-    left_out = [
-        Change(key, "present", "left out", "training state, not part of the model")
-        for key in result["left_out"]
-    ]
+            why = "these layers were saved unquantised"
+            edits.append(Edit(path, ["lm_head"], ["lm_head", *skipped], why))
+    why = "training state, not part of the model"
+    left_out = [Change(key, "present", "left out", why) for key in result["left_out"]]
     return tuple(edits), (*(edit.change for edit in edits), *left_out)
 
 
@@ -216,8 +209,10 @@ def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
         (draft / "config.json").write_text(json.dumps(plan.model.config, indent=2) + "\n")
     _rewrite(draft / "config.json", (*edits, *without_code))
     template = recipe.template
-    chat = {"chat_template": template.jinja, "chat_stop": list(template.stops)} if template else {}
-    chat_edits = [Edit((key,), None, value, "") for key, value in chat.items()]
+    chat_edits = []
+    if template:
+        chat_edits.append(Edit(("chat_template",), None, template.jinja, ""))
+        chat_edits.append(Edit(("chat_stop",), None, list(template.stops), ""))
     _rewrite(draft / "tokenizer_config.json", (*chat_edits, *without_code))
     if template and plan.model.given_template:  # These two files win over tokenizer_config.json.
         for name in ("chat_template.json", "chat_template.jinja"):

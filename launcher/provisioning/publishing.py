@@ -1,4 +1,4 @@
-"""Publishing a folder: whole or not at all, with a manifest that says what it is."""
+"""Writes a prepared folder atomically, with a manifest of its files, and checks it later."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ DRAFT = ".stoker-draft"
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None unless every file is there in full. A link breaks when a store's cache is cleared."""
+    """A folder's manifest, or None unless every file is there in full. Clearing a cache breaks links."""
     manifest = read_record(folder / MANIFEST, FORMAT)
     try:
         is_whole = manifest and all(
@@ -33,7 +33,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """At any depth, by the names that a manifest gives them."""
+    """The files at any depth, by the names that a manifest gives them."""
     paths = (path for path in sorted(folder.rglob("*")) if not path.is_dir() and path != folder / MANIFEST)
     return {_name(path, folder): path for path in paths}
 
@@ -49,7 +49,7 @@ def written_since(folder: Path) -> list[Path]:
 
 
 def find_damaged(folder: Path, files: Iterable[Path], poll: Poll = keep_going) -> list[str]:
-    """An older manifest has no checksums, so each of its files may be damaged."""
+    """Those of `files` that have the wrong checksum. With a manifest without checksums, all of them."""
     manifest = read_record(folder / MANIFEST, FORMAT) or {}
     listed = (path for path in files if _name(path, folder) in manifest.get("files", ()))
     found = _checksums(folder, listed, poll)
@@ -61,7 +61,7 @@ def find_damaged(folder: Path, files: Iterable[Path], poll: Poll = keep_going) -
 
 
 def discard(folder: Path) -> None:
-    """The files stay until the new copy replaces them: another server may be reading them."""
+    """Mark a copy as invalid. Its files stay until they are replaced: a server may be reading them."""
     (folder / MANIFEST).unlink(missing_ok=True)
 
 
@@ -144,7 +144,7 @@ def require_unchanged(out: Path, poll: Poll) -> None:
 
 
 def stamps(folder: Path) -> dict[str, int]:
-    """When each file last changed."""
+    """The time of each file's last change."""
     return {name: path.lstat().st_ctime_ns for name, path in files_in(folder).items()}
 
 

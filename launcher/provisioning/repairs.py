@@ -49,12 +49,13 @@ def verify_download(origin: Origin, workspace: Workspace, every_file: bool = Fal
 
 @during("prepare")
 def discard_damaged_copy(folder: Path, workspace: Workspace, only_if_written: bool = False) -> bool:
-    """The next `prepare` makes it again."""
+    """Check a prepared copy, and discard it if it is damaged. The next `prepare` makes it again."""
     if not (manifest := publishing.read_manifest(folder)):
         return False
     if only_if_written and "crc32" not in manifest:
         return False
-    if not (files := publishing.written_since(folder) if only_if_written else publishing.own_files(folder)):
+    files = publishing.written_since(folder) if only_if_written else publishing.own_files(folder)
+    if not files:
         return False
     with workspace.reporter.stage("verify", "Checking the prepared copy"):
         damaged = publishing.find_damaged(folder, files, workspace.raise_if_cancelled)
@@ -67,8 +68,9 @@ def discard_damaged_copy(folder: Path, workspace: Workspace, only_if_written: bo
 
 @during("install")
 def repair_install(environment: Environment, needs: Needs, workspace: Workspace) -> Environment | None:
-    """The new install, if this one was damaged."""
-    settings, folder = workspace.settings, environment.folder
+    """Install an engine again if its files are damaged. Returns the new install, or None."""
+    settings = workspace.settings
+    folder = environment.folder
     if not folder or not (damage := find_damage(folder)):
         return None
     message = f"The install in {folder} is damaged: {damage}."
@@ -88,7 +90,7 @@ def repair_install(environment: Environment, needs: Needs, workspace: Workspace)
 
 @contextmanager
 def _set_aside(folder: Path, workspace: Workspace) -> Iterator[None]:
-    """A damaged install may still serve other models, so it comes back if the new one fails."""
+    """Move a damaged install away. It comes back if the new one fails: other models may still use it."""
     if not folder.is_relative_to(workspace.settings.home):  # A shared home is only read.
         yield
         return

@@ -1,4 +1,4 @@
-"""Weights that are overwritten while they are served. Engines map them, and would then write nonsense."""
+"""Watches for weights that are overwritten while they are served: the engine would write nonsense."""
 
 import time
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def overwritten(path: Path) -> StokerError:
 
 
 def start_when_written(plan: Plan, start: Callable[[], T], workspace: Workspace) -> T:
-    """A large copy takes minutes, and may pause. So a start that finds half a file waits for more."""
+    """Call `start` once the weights stop changing, and again if it finds half a file: a copy may pause."""
     deadline = time.monotonic() + workspace.settings.start_timeout
     half_written = None
     while True:
@@ -46,13 +46,16 @@ def _await_end_of_writing(
     plan: Plan, workspace: Workspace, deadline: float, half_written: Stamps | None
 ) -> Stamps:
     with workspace.reporter.stage("wait", "Waiting until the weights are written"):
-        last_change, seen = time.monotonic(), _stamps(plan)
+        last_change = time.monotonic()
+        seen = _stamps(plan)
         while time.monotonic() < deadline:
             if seen != half_written and time.monotonic() - last_change > QUIET_SECONDS:
                 break
             workspace.pause(0.25)
-            if (now := _stamps(plan)) != seen:
-                last_change, seen = time.monotonic(), now
+            now = _stamps(plan)
+            if now != seen:
+                last_change = time.monotonic()
+                seen = now
     return seen
 
 
@@ -67,13 +70,14 @@ def _stamps(plan: Plan) -> Stamps:
 
 
 def _all_weight_files(plan: Plan) -> list[Path]:
-    """Of the model and of its draft."""
+    """The weight files of the model and of its draft."""
     return [path for part in plan.parts for path in _weight_files(part)]
 
 
 def _weight_files(plan: Plan) -> list[Path]:
-    """Those that the engine loads. It reads configs and tokenizers only once."""
-    weights, originals = plan.model.weights, plan.model.origin_by_file
+    """The files that the engine maps into memory. It reads configs and tokenizers only once."""
+    weights = plan.model.weights
+    originals = plan.model.origin_by_file
     names = {*weights.files, weights.projector}
     if not plan.recipe.needs_copy:
         origin = plan.model.origin

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from launcher.errors import StokerError
+from launcher.models.file_selection import WEIGHT_ENDINGS
 from launcher.models.model_files import ModelFiles
 from launcher.models.origin import RemoteFile, Snapshot
-from launcher.models.selection import WEIGHT_ENDINGS
 from launcher.process.probe import in_background
 from launcher.stores.download_cache import DownloadCache
 from launcher.stores.model_store import ModelStore, Reference, T

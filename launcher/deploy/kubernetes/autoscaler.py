@@ -1,4 +1,4 @@
-"""A KEDA ScaledObject. It asks for as many replicas as a query's value holds its threshold."""
+"""A KEDA ScaledObject, which asks for (a query's value / its threshold) replicas."""
 
 import math
 from collections.abc import Iterator
@@ -21,9 +21,8 @@ LOADS_BEFORE_SCALING_DOWN = 4
 
 def load_seconds(target: Target) -> int:
     """An estimate of the time from a new pod to its first answer."""
-    seconds = sum(
-        ENGINE_START_SECONDS.get(p.setup.device.kind, ACCELERATOR_START_SECONDS) for p in target.plans
-    )
+    kinds = [plan.setup.device.kind for plan in target.plans]
+    seconds = sum(ENGINE_START_SECONDS.get(kind, ACCELERATOR_START_SECONDS) for kind in kinds)
     seconds += sum(plan.memory.weights * len(plan.setup.devices) for plan in target.plans) // LOADING_RATE
     if not target.cache_claim:
         seconds += target.download_bytes // DOWNLOAD_RATE
@@ -34,6 +33,7 @@ def load_seconds(target: Target) -> int:
 def scaled_object(target: Target, workload: Json) -> Json:
     load = load_seconds(target)
     period = min(load, LONGEST_PERIOD)
+    window_down = max(SHORTEST_WINDOW_DOWN, LOADS_BEFORE_SCALING_DOWN * load)
     behavior = {
         # At most a doubling, until the new pods have had time to take some of the load.
         "scaleUp": {
@@ -41,9 +41,7 @@ def scaled_object(target: Target, workload: Json) -> Json:
             "policies": [{"type": "Percent", "value": 100, "periodSeconds": period}],
         },
         "scaleDown": {
-            "stabilizationWindowSeconds": min(
-                max(SHORTEST_WINDOW_DOWN, LOADS_BEFORE_SCALING_DOWN * load), LONGEST_WINDOW
-            ),
+            "stabilizationWindowSeconds": min(window_down, LONGEST_WINDOW),
             "policies": [{"type": "Pods", "value": 1, "periodSeconds": period}],
         },
     }

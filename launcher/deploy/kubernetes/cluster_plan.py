@@ -1,6 +1,7 @@
 """Plans for a pod: one model may take several nodes, and not every engine can share the pod."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from launcher.config import Settings
@@ -15,8 +16,9 @@ MOST_NODES = 16
 
 
 def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
-    """An engine in a container of its own is passed over where the launcher must start and stop it."""
-    if (machine := every[0].machine).os != "linux":
+    """Plan the pod's models. A sidecar engine is passed over if the launcher must start and stop it."""
+    machine = every[0].machine
+    if machine.os != "linux":
         message = f"The profile {machine.name} is not a Linux machine."
         raise usage_error(message, "`serve profiles` lists others.")
     is_one = len(every) == 1
@@ -34,26 +36,29 @@ def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
 
 
 def _spread(facts: Facts) -> Plan:
-    """A cluster has more nodes, and using them is better than giving up precision."""
+    """Plan one model, on several nodes if on one it would not fit, or would lose precision."""
     try:
-        single: Plan | StokerError = make_plan(facts)
+        single = make_plan(facts)
     except StokerError as refusal:
-        single = refusal
-
-    def loses_precision(plan: Plan) -> bool:
-        is_replaced = plan.model.origin.location != facts.models[0].origin.location
-        return is_replaced or plan.compromise >= Compromise.EIGHT_BIT_CACHE
-
-    is_too_small = (
-        single.cause == "out-of-memory" if isinstance(single, StokerError) else loses_precision(single)
-    )
-    for nodes in range(2, MOST_NODES + 1) if is_too_small and facts.settings.nodes == 1 else ():
-        try:
-            spread = make_plan(facts.with_flags(nodes=nodes))
-        except StokerError:
-            continue
-        if not loses_precision(spread):
+        if refusal.cause == "out-of-memory" and (spread := _on_several_nodes(facts)):
             return spread
-    if isinstance(single, StokerError):
-        raise single
+        raise
+    if _loses_precision(single, facts):
+        return _on_several_nodes(facts) or single
     return single
+
+
+def _on_several_nodes(facts: Facts) -> Plan | None:
+    if facts.settings.nodes > 1:  # The user has chosen.
+        return None
+    for nodes in range(2, MOST_NODES + 1):
+        with suppress(StokerError):
+            plan = make_plan(facts.with_flags(nodes=nodes))
+            if not _loses_precision(plan, facts):
+                return plan
+    return None
+
+
+def _loses_precision(plan: Plan, facts: Facts) -> bool:
+    is_replaced = plan.model.origin.location != facts.models[0].origin.location
+    return is_replaced or plan.compromise >= Compromise.EIGHT_BIT_CACHE

@@ -42,19 +42,17 @@ def _about_the_files(target: Target) -> Iterator[str]:
             yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
     if target.download_bytes and not target.cache_claim:
         yield f"Each new pod downloads {size(target.download_bytes)} again. --cache-claim keeps it."
-    for claim in filter(None, (target.cache_claim, target.model_claim)):
-        if target.most_replicas * target.plan.setup.nodes > 1:
-            mode = (
-                "ReadWriteMany, on a file system with locks"
-                if claim == target.cache_claim
-                else "ReadOnlyMany"
-            )
-            yield f"The claim {claim} must be {mode}."
+    if target.most_replicas * target.plan.setup.nodes > 1:
+        if target.cache_claim:
+            yield f"The claim {target.cache_claim} must be ReadWriteMany, on a file system with locks."
+        if target.model_claim and target.model_claim != target.cache_claim:
+            yield f"The claim {target.model_claim} must be ReadOnlyMany."
 
 
 def _build_arguments(target: Target) -> dict[str, str | None]:
-    """For one image that runs every model."""
-    plans, kind = target.plans, target.plan.setup.device.kind
+    """The Dockerfile's build arguments, for one image that runs every model."""
+    plans = target.plans
+    kind = target.plan.setup.device.kind
     has_sidecar = sidecar_of(target.plan) is not None
     is_python = [isinstance(plan.support.needs, PythonNeeds) for plan in plans]
     unpickles = any(part.recipe.unpickle for plan in plans for part in plan.parts)
@@ -72,7 +70,7 @@ def _build_arguments(target: Target) -> dict[str, str | None]:
 
 
 def _installs(plans: Sequence[Plan]) -> tuple[str, str]:
-    """The engines, and the options for all. Where they differ, each has its own: another may refuse them."""
+    """The engines to install, and their shared options. If the options differ, each engine lists its own."""
     # An install with more options may hold the one with fewer, which then costs nothing.
     wanted = sorted({(p.backend, _install_options(p)) for p in plans}, key=lambda one: (-len(one[1]), one))
     if len({flags for _, flags in wanted}) == 1:

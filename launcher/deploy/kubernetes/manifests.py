@@ -1,4 +1,4 @@
-"""The objects around the pod."""
+"""The Kubernetes objects around the pod: its workload, Service and ConfigMap."""
 
 from launcher.deploy.kubernetes import pod_arguments as arguments
 from launcher.deploy.kubernetes.autoscaler import scaled_object
@@ -24,13 +24,13 @@ def manifests(target: Target) -> list[Json]:
 
 
 def _rollout(target: Target) -> Json:
-    """An extra pod during an update would wait for a spare accelerator, which there may never be."""
+    """The rolling update. On accelerators there is no surge: an extra pod might never find a free one."""
     surge = 0 if device_resource(target.plan) else 1
     return {"maxSurge": surge, "maxUnavailable": 1 - surge}
 
 
 def _replicas(target: Target) -> Json:
-    """With an autoscaler, each apply would undo its work."""
+    """The `replicas` field. It is left out with an autoscaler, whose work each apply would undo."""
     return {} if target.max_replicas else {"replicas": target.replicas}
 
 

@@ -1,4 +1,4 @@
-"""The Prometheus operator's objects: what to scrape, and when to call someone."""
+"""The Prometheus operator's objects: a ServiceMonitor, and alert rules."""
 
 from launcher.deploy.kubernetes.autoscaler import load_seconds
 from launcher.deploy.kubernetes.target import Json, Target
@@ -13,7 +13,8 @@ def service_monitor(target: Target) -> Json:
 
 
 def alert_rules(target: Target) -> Json:
-    ours, failed = target.selector(), target.selector(also='status=~"5.."')
+    ours = target.selector()
+    failed = target.selector(also='status=~"5.."')
     doubtful = target.selector(also='sanity="doubtful"')
     each = "by (namespace, service, model)"
 

@@ -13,7 +13,7 @@ INSTANCE_TYPE = "node.kubernetes.io/instance-type"  # on AWS and Azure it implie
 
 @dataclass(frozen=True)
 class Card:
-    """Each field has words with spaces between. Variants with the same chip and no less memory count too."""
+    """A card's values for each label, with spaces between. Variants with no less memory count too."""
 
     products: str = ""
     on_gke: str = ""
@@ -64,7 +64,7 @@ CARDS = {
 
 
 def labels_of(device: Device) -> dict[str, list[str]]:
-    """Each label with the values that will do. None are known for a part of a card, or for other makers."""
+    """The labels of a node with this card, and their values. Empty for a partition, or another maker."""
     if device.kind not in ("cuda", "rocm") or device.partition:
         return {}
     card = CARDS.get(device.name, Card())

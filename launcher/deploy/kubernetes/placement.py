@@ -1,4 +1,4 @@
-"""Where pods run, and how many may be taken away at once."""
+"""Where pods are scheduled, and how many may be evicted at once."""
 
 from launcher.deploy.kubernetes.node_labels import labels_of
 from launcher.deploy.kubernetes.target import Json, Target
@@ -7,7 +7,7 @@ SPREAD_OVER = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
 
 
 def placement(target: Target) -> Json:
-    """Fields of a pod's spec."""
+    """The scheduling fields of a pod's spec."""
     fields: Json = {"nodeSelector": dict(target.node_selector)}
     if not target.node_selector and (labels := labels_of(target.plan.setup.device)):
         # Terms are alternatives. The expressions inside one would all have to hold.

@@ -61,12 +61,11 @@ def pod_template(target: Target) -> Json:
         ],
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
     }
+    metadata = {"labels": target.labels}
+    if files:  # With the digest, a change of the files replaces the pods.
+        metadata["annotations"] = {"stoker/files": digest(files)}
     return {
-        # With the digest, a change of the files replaces the pods.
-        "metadata": {
-            "labels": target.labels,
-            **({"annotations": {"stoker/files": digest(files)}} if files else {}),
-        },
+        "metadata": metadata,
         "spec": {key: value for key, value in spec.items() if value not in ({}, [])},
     }
 
@@ -84,7 +83,7 @@ def device_resource(plan: Plan) -> str | None:
 
 
 def startup_seconds(target: Target) -> int:
-    """Longer than our own deadlines, which end a bad start with its cause. Builds count toward neither."""
+    """How long the startup probe waits: longer than our own deadlines, which name a bad start's cause."""
     starts = sum(plan.job.settings.start_timeout for plan in target.plans)
     return math.ceil(2 * starts + target.settings.lock_timeout)
 
@@ -98,13 +97,11 @@ def _volumes(target: Target) -> dict[str, tuple[str, Json]]:
     def claim(name: str) -> Json:
         return {"persistentVolumeClaim": {"claimName": name}}
 
+    shared_memory = {"medium": "Memory", "sizeLimit": _quantity(_shared_memory(target))}
     volumes = {
         "cache": ("/cache", claim(target.cache_claim) if target.cache_claim else {"emptyDir": {}}),
         "tmp": ("/tmp", {"emptyDir": {}}),
-        "shm": (
-            "/dev/shm",
-            {"emptyDir": {"medium": "Memory", "sizeLimit": _quantity(_shared_memory(target))}},
-        ),
+        "shm": ("/dev/shm", {"emptyDir": shared_memory}),
     }
     if target.model_claim and target.claimed_folder:
         volumes["model"] = (target.claimed_folder, claim(target.model_claim))
@@ -132,9 +129,8 @@ def _stoker_container(
 
 def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     parts = [part for plan in target.plans for part in plan.parts]
-    memory = {
-        "memory": _quantity(max(max(part.recipe.memory_bytes, _preparing_bytes(part)) for part in parts))
-    }
+    most = max(max(part.recipe.memory_bytes, _preparing_bytes(part)) for part in parts)
+    memory = {"memory": _quantity(most)}
     stored = sum(part.model.weights.stored_bytes for part in parts)
     disk = stored * (2 if out else 1) + sum(part.recipe.disk_bytes for part in parts) + GIB
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
@@ -146,7 +142,8 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
 
 
 def _preparing_bytes(plan: Plan) -> int:
-    weights, converts = plan.model.weights, plan.recipe.unpickle or plan.recipe.convert_to
+    weights = plan.model.weights
+    converts = plan.recipe.unpickle or plan.recipe.convert_to
     return CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values if converts else GIB
 
 
@@ -165,13 +162,12 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
         secrets |= store_secrets()
     # With no other replica to turn to, one model's restart must not cut the others off.
     readiness = "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
-    gateway_only = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
+    gateway_memory = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
+    gateway_resources = {"requests": {"cpu": "500m", **gateway_memory}, "limits": gateway_memory}
     return {
         **_stoker_container("server", target, args, mounts, secrets),
         "ports": [{"name": "http", "containerPort": arguments.PORT}],
-        "resources": {"requests": {"cpu": "500m", **gateway_only}, "limits": gateway_only}
-        if sidecar
-        else _engine_resources(target),
+        "resources": gateway_resources if sidecar else _engine_resources(target),
         "startupProbe": probe("/readyz", math.ceil(startup_seconds(target) / PROBE_PERIOD)),
         "readinessProbe": probe(readiness, 1),
         # A dead engine is restarted by the launcher, which exits if that keeps failing.
@@ -187,6 +183,7 @@ def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
         "periodSeconds": 10,
         "timeoutSeconds": 10,
     }
+    drain_seconds = ENDPOINT_REMOVAL + math.ceil(target.settings.drain_timeout)
     variables = {**launch.env, "HOME": "/tmp", "HF_HOME": "/tmp/hub", "USER": "stoker"}
     return {
         "name": target.plan.backend,
@@ -203,14 +200,13 @@ def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
         "startupProbe": {**check, "failureThreshold": math.ceil(startup_seconds(target) / 10)},
         "livenessProbe": {**check, "failureThreshold": 6},
         # It outlives the gateway's drain, which may still send it requests.
-        "lifecycle": {
-            "preStop": {"sleep": {"seconds": ENDPOINT_REMOVAL + math.ceil(target.settings.drain_timeout)}}
-        },
+        "lifecycle": {"preStop": {"sleep": {"seconds": drain_seconds}}},
     }
 
 
 def _engine_resources(target: Target) -> Json:
-    resource, cores = device_resource(target.plan), target.joint.machine.cores
+    resource = device_resource(target.plan)
+    cores = target.joint.machine.cores
     # Shared memory counts toward the limit.
     needed = sum(taken_by(plan)[HOST] for plan in target.plans) + (_shared_memory(target) if resource else 0)
     limits: Json = {"memory": _quantity(needed * MEMORY_MARGIN + LAUNCHER_MEMORY)}
@@ -229,5 +225,5 @@ def _quantity(amount: float) -> str:
 
 
 def _literal(words: Iterable[str]) -> list[str]:
-    """Kubernetes replaces $(NAME) in an argument with a variable, which could be the key."""
+    """Escape $ in arguments. Kubernetes replaces $(NAME) with a variable, which could be the key."""
     return [word.replace("$", "$$") for word in words]

@@ -35,14 +35,13 @@ def files(target: Target) -> dict[str, str]:
     if _has_own_profile(target):
         found[PROFILE] = to_toml(target.joint.machine)
     if len(target.plans) > 1:
-        found[SETTINGS] = tomli_w.dumps(
-            {"format": FORMAT, "models": [_table(p, target) for p in target.plans]}
-        )
+        tables = [_table(plan, target) for plan in target.plans]
+        found[SETTINGS] = tomli_w.dumps({"format": FORMAT, "models": tables})
     return found
 
 
 def prepare_arguments(target: Target, out: str | None) -> list[str]:
-    """The init container plans for the profile, because it may see no GPU."""
+    """The init container's arguments. It plans for the profile, because it may see no GPU."""
     profile = f"{FOLDER}/{PROFILE}" if _has_own_profile(target) else target.settings.profile
     # Another replica may hold the lock for as long as the download takes.
     lock_timeout = max(target.settings.lock_timeout, 86400)
@@ -100,7 +99,8 @@ def _table(plan: Plan, target: Target) -> dict[str, Any]:
 
 def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
     setup, settings, template = plan.setup, plan.job.settings, plan.model.given_template
-    used, base = set(map(pool_of, setup.devices)), plan.model.adapter and plan.model.adapter.base
+    used = set(map(pool_of, setup.devices))
+    base = plan.model.adapter and plan.model.adapter.base
     return {
         "revision": plan.model.origin.revision,
         "task": settings.task,
@@ -127,7 +127,7 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
 
 
 def _serving(target: Target, **more: object) -> tuple[str, ...]:
-    """A flag would win over the models' own tables."""
+    """The server's flags. With several models, their settings stay in their tables: a flag would win."""
     if len(target.plans) == 1:
         changed = _changed(target.plan.job.settings, OF_THE_SERVER)
     else:

@@ -47,14 +47,12 @@ class Target:
             raise usage_error(f"{self.image!r} is not an image's name.", "Write it like my-team/stoker:1.")
         for name in filter(None, (self.namespace, self.cache_claim, self.model_claim, self.secret)):
             if not OBJECT_NAME.fullmatch(name):
-                raise usage_error(
-                    f"{name!r} is not a Kubernetes name.", "Use lower-case letters, digits and dashes."
-                )
+                fix = "Use lower-case letters, digits and dashes."
+                raise usage_error(f"{name!r} is not a Kubernetes name.", fix)
         if self.max_replicas is not None and not 0 < self.replicas < self.max_replicas:
             message = f"--replicas is {self.replicas}, and --max-replicas is {self.max_replicas}."
-            raise usage_error(
-                message, "Scale from 1 or more to a larger number: with no pod, nothing is measured."
-            )
+            fix = "Scale from 1 or more to a larger number: with no pod, nothing is measured."
+            raise usage_error(message, fix)
         if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", self.prometheus):
             raise usage_error("--prometheus needs a URL without credentials.", f"Write it like {PROMETHEUS}.")
 
@@ -64,12 +62,12 @@ class Target:
 
     @property
     def plan(self) -> Plan:
-        """The one that decides the kind of pod: the first that is on an accelerator, if any is."""
+        """The plan that decides the kind of pod: the first on an accelerator, if there is one."""
         return min(self.plans, key=lambda plan: plan.setup.device.kind == "cpu")
 
     @property
     def accelerators(self) -> list[str]:
-        """The pools of those that are used, in the order in which the pod numbers them."""
+        """The memory pools of the accelerators in use, in the order in which the pod numbers them."""
         used = {pool_of(device) for plan in self.plans for device in plan.setup.devices}
         return [pool for pool in map(pool_of, self.joint.machine.accelerators) if pool in used]
 
@@ -78,13 +76,11 @@ class Target:
         """A DNS label for any model id."""
         last = self.plans[0].name.rpartition("/")[2]
         name = re.sub(r"[^a-z0-9]+", "-", last.lower()).strip("-")
-        name = name if name[:1].isalpha() else f"model-{name}".rstrip("-")
-        is_distinct = len(name) <= LONGEST_NAME and last.isascii()
-        return (
-            name
-            if is_distinct
-            else f"{name[: LONGEST_NAME - 7].rstrip('-')}-{digest(self.plans[0].name)[:6]}"
-        )
+        if not name[:1].isalpha():
+            name = f"model-{name}".rstrip("-")
+        if len(name) <= LONGEST_NAME and last.isascii():
+            return name
+        return f"{name[: LONGEST_NAME - 7].rstrip('-')}-{digest(self.plans[0].name)[:6]}"
 
     @property
     def spans_nodes(self) -> bool:
@@ -96,12 +92,12 @@ class Target:
 
     @property
     def service_name(self) -> str:
-        """The LeaderWorkerSet's controller makes a Service of its own under the plain name."""
+        """The Service's name. A LeaderWorkerSet's controller takes the plain name for its own."""
         return f"{self.name}-api" if self.spans_nodes else self.name
 
     @property
     def download_bytes(self) -> int:
-        """For a pod whose cache is empty."""
+        """What a pod with an empty cache downloads."""
         models = [part.model for plan in self.plans for part in plan.parts]
         return sum(model.weights.stored_bytes for model in models if model.origins[-1].snapshot)
 
@@ -114,12 +110,11 @@ class Target:
         """Where --model-claim is mounted: the folder that holds all the models that are not downloaded."""
         if not self.local_folders:
             return None
-        if (common := os.path.commonpath(self.local_folders)) in SYSTEM_FOLDERS:
-            message = (
-                f"--model-claim is mounted at one folder, and these models have only {common} in common."
-            )
+        root = os.path.commonpath(self.local_folders)
+        if root in SYSTEM_FOLDERS:
+            message = f"--model-claim is mounted at one folder, and these models have only {root} in common."
             raise usage_error(message, "Put them side by side, in a folder such as /models.")
-        return common
+        return root
 
     @property
     def secret_name(self) -> str:
@@ -135,7 +130,7 @@ class Target:
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
     def selector(self, plan: Plan | None = None, also: str | None = None) -> str:
-        """In PromQL, by the labels that a ServiceMonitor adds. With a plan, only for that model."""
+        """A PromQL selector for the labels that a ServiceMonitor adds. With a plan, only for that model."""
         model = plan.name if plan and len(self.plans) > 1 else None
         labels = {"namespace": self.namespace, "service": self.service_name, "model": model}
         matchers = [
@@ -147,7 +142,6 @@ class Target:
 def parse_labels(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         if not LABEL.fullmatch(pair):
-            raise usage_error(
-                f"{pair!r} is not a node's label.", "Write it like nvidia.com/gpu.product=NVIDIA-L4."
-            )
+            fix = "Write it like nvidia.com/gpu.product=NVIDIA-L4."
+            raise usage_error(f"{pair!r} is not a node's label.", fix)
     return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}

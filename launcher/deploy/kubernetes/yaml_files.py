@@ -22,7 +22,9 @@ class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> Any:
         # Kubernetes reads words such as y, 1e3 and 0o7 as other types, and PyYAML would not quote them.
         is_plain = len(data) > 1 and data.lstrip("-/")[:1].isalpha()
-        style = "|" if "\n" in data else None if is_plain else '"'
+        style = None if is_plain else '"'
+        if "\n" in data:
+            style = "|"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 
@@ -35,7 +37,7 @@ def to_yaml(objects: list[Json], notes: list[str]) -> str:
 
 
 def write_folder(folder: Path, objects: list[Json], notes: list[str]) -> list[Path]:
-    """Replaces what an earlier run wrote there, unless that has been edited, and touches nothing else."""
+    """Write a folder for kustomize. It replaces only files that an earlier run wrote and nobody edited."""
     files = {folder / f"{each['kind'].lower()}.yaml": to_yaml([each], [MARK]) for each in objects}
     index = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}
     files[folder / KUSTOMIZATION] = to_yaml([{**index, "resources": [p.name for p in files]}], [MARK, *notes])
@@ -63,7 +65,7 @@ def _with_checksum(text: str) -> str:
 
 
 def _is_edited(path: Path) -> bool:
-    """False also for a file without a checksum. Other line endings are no edit."""
+    """Whether a file differs from its checksum. False without one; other line endings are no edit."""
     text = read_user_text(path, "manifest")
     found = CHECKSUM.search(text)
     return found is not None and found[1] != digest(text.replace(found[0], "", 1))

@@ -1,4 +1,4 @@
-"""What a service manager must run to serve as this shell would, with every secret kept out of its file."""
+"""Describes a service that serves as this shell would, with every secret kept out of its file."""
 
 import os
 import pwd
@@ -49,7 +49,7 @@ class ServiceDefinition:
         return f"sudo {command}" if self.user and os.geteuid() else command
 
     def commands_to_save(self, printer: str, path: Path) -> Iterator[str]:
-        """`printer` is the command that prints the file."""
+        """Shell commands that save the secrets and the service's file, which the command `printer` prints."""
         for variable, file in self.secret_files.items():
             folder, target = shlex.quote(str(file.parent)), shlex.quote(str(file))
             yield f"(umask 077 && mkdir -p {folder} && printenv {variable} > {target})"
@@ -63,7 +63,7 @@ class ServiceDefinition:
 def describe_service(
     name: str, description: str, models: Sequence[str], settings: Settings, is_system: bool, stop_seconds: int
 ) -> ServiceDefinition:
-    """`models` are those that the command names."""
+    """Describe the service. `models` are the MODEL arguments of the command."""
     secret_files: dict[str, Path] = {}
     flags = settings.flags()
     flags |= {key: _absolute(flags[key]) for key in MAY_BE_A_PATH if flags.get(key)}

@@ -71,7 +71,8 @@ def commands(service: ServiceDefinition, printer: str) -> Iterator[str]:
     yield from service.commands_to_save(printer, path(service))
     if not service.user:
         yield "loginctl enable-linger"
-    scope, unit = [] if service.user else ["--user"], path(service).name
+    scope = [] if service.user else ["--user"]
+    unit = path(service).name
     for step in (["daemon-reload"], ["enable", unit], ["restart", unit]):
         yield service.as_root(shlex.join(["systemctl", *scope, *step]))
 
@@ -81,7 +82,7 @@ def _variables_file(service: ServiceDefinition) -> Path:
 
 
 def _word(word: str) -> str:
-    """As systemd.syntax(7) quotes. Inside quotes too, % begins a specifier."""
+    """Quote a word as systemd.syntax(7) says. Inside quotes too, % begins a specifier."""
     word = word.replace("%", "%%")
     return word if PLAIN.fullmatch(word) else f'"{NEEDS_ESCAPE.sub(_escape, word)}"'
 

@@ -1,4 +1,4 @@
-"""The model that an adapter and its base become, described before either is downloaded."""
+"""Describes the model that merging an adapter into its base will give, before either is downloaded."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +11,12 @@ from typing import Any
 from launcher.config import Task
 from launcher.errors import StokerError
 from launcher.files import digest
-from launcher.models import selection
+from launcher.models import file_selection
 from launcher.models.adapters.adapter_files import CONFIG, MERGE_IT, AdapterFiles, is_adapter
 from launcher.models.adapters.overlay import Overlay, template_in_config
 from launcher.models.adapters.tensor_pairs import Mismatch, match_tensors
-from launcher.models.formats.checkpoint import read_index
-from launcher.models.formats.pretrained import base_model_in_card, read_pretrained
+from launcher.models.formats.transformers_files import base_model_in_card, read_pretrained
+from launcher.models.formats.weight_counts import read_index
 from launcher.models.model import Adapter, ChatTemplate, Model, Weights
 from launcher.models.model_files import ModelFiles
 from launcher.models.shape import TEXT_CONFIGS, text_config
@@ -27,23 +27,23 @@ SENTENCEPIECE = "tokenizer.model"
 
 
 def read_merged(adapter: AdapterFiles, base: ModelFiles, task: Task | None) -> tuple[Model, ModelFiles]:
-    """The model, and the files that it is read from."""
+    """The merged model, and the overlay of files that it is read from."""
     _require_whole_model(base)
     overlay = Overlay(adapter.source, base)
     model = read_pretrained(overlay, task)
     _require_plain_weights(adapter, base, model)
-    if (head := HEADS.get(str(adapter.config.get("task_type")))) and not model.architecture.endswith(head):
-        message = (
-            f"{adapter.source.name} adds a head for {adapter.config['task_type']}, which {base.name} lacks."
-        )
+    task_type = str(adapter.config.get("task_type"))
+    if task_type in HEADS and not model.architecture.endswith(HEADS[task_type]):
+        message = f"{adapter.source.name} adds a head for {task_type}, which {base.name} lacks."
         raise StokerError("adapter-unsupported", message, MERGE_IT)
-    merge, files = _match(adapter, base, model), model.origin.files
+    merge = _match(adapter, base, model)
+    files = model.origin.files
     own = {name: actual for name, actual in files.items() if overlay.owners[actual] is adapter.source}
     kept = {name: actual for name, actual in files.items() if name not in own}
     if not (merge and merge.vocabulary) and SENTENCEPIECE not in own and (found := base.find(SENTENCEPIECE)):
-        kept[SENTENCEPIECE] = found  # transformers 5 does not save it, and llama.cpp's converter may need it.
+        kept[SENTENCEPIECE] = found  # transformers 5 does not save it, and a conversion to GGUF may need it.
     # With its own tokenizer too, so that a store's cache holds a whole model.
-    base_origin = base.origin(selection.supporting_files(base, kept) | kept)
+    base_origin = base.origin(file_selection.supporting_files(base, kept) | kept)
     described = {CONFIG: str(adapter.source.find(CONFIG)), adapter.weights.lower(): adapter.weights}
     origin = adapter.source.origin(own | described)
     config = _merged_config(model.config, merge)
@@ -78,7 +78,7 @@ def _require_whole_model(base: ModelFiles) -> None:
 
 
 def _require_plain_weights(adapter: AdapterFiles, base: ModelFiles, model: Model) -> None:
-    """Or bitsandbytes', which the merge unpacks."""
+    """Refuse a quantised base, unless it is bitsandbytes', which the merge dequantises."""
     stored = model.weights.quantization
     if not stored or (stored.method == "bitsandbytes" and not stored.legacy):
         return
@@ -89,7 +89,7 @@ def _require_plain_weights(adapter: AdapterFiles, base: ModelFiles, model: Model
 
 
 def _match(adapter: AdapterFiles, base: ModelFiles, model: Model) -> Merge | None:
-    """None if the store sends no parts of files."""
+    """Pair the adapter's tensors with the base's. None if the store sends no parts of files."""
     if adapter.tensors is None:
         return None
     names = [model.origin.files[name] for name in model.weights.files]
@@ -104,9 +104,8 @@ def _match(adapter: AdapterFiles, base: ModelFiles, model: Model) -> Merge | Non
         stated = adapter.config.get("base_model_name_or_path")
         trained_on = f", which it calls {stated}" if stated and stated != base.reference else ""
         fix = f"Give --base the model that it was trained on{trained_on}."
-        raise StokerError(
-            "base-mismatch", f"{adapter.source.name} does not fit {base.name}: {why}.", fix
-        ) from None
+        message = f"{adapter.source.name} does not fit {base.name}: {why}."
+        raise StokerError("base-mismatch", message, fix) from None
 
 
 def _merged_config(config: Mapping[str, Any], merge: Merge | None) -> dict[str, Any]:
@@ -142,14 +141,13 @@ def _merged_weights(stored: Weights, merge: Merge | None) -> Weights:
 
 
 def _settled_template(model: Model, base: ModelFiles, overlay: Overlay) -> ChatTemplate | None:
-    """For where the two sets of files leave none, or two that engines choose between differently."""
+    """Choose a chat template, where the adapter's and the base's files give none, or two."""
     if model.task != "generate":
         return None
     if not model.chat_template and isinstance(hidden := template_in_config(base), str):
         return ChatTemplate("the base's", hidden, (), "the adapter's tokenizer has none")
     file = overlay.find("chat_template.jinja")
     if file and overlay.owners[file] is not base and template_in_config(overlay):
-        return ChatTemplate(
-            "the adapter's", model.chat_template or "", (), "tokenizer_config.json has another"
-        )
+        why = "tokenizer_config.json has another"
+        return ChatTemplate("the adapter's", model.chat_template or "", (), why)
     return None

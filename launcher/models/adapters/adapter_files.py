@@ -1,4 +1,4 @@
-"""Reads what peft saves, and refuses an adapter that no change of weights can stand for."""
+"""Reads the files that peft saves, and refuses an adapter that cannot be merged."""
 
 import re
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import StokerError
-from launcher.models import selection
-from launcher.models.formats.checkpoint import read_index
+from launcher.models import file_selection
 from launcher.models.formats.tensors import Tensor
+from launcher.models.formats.weight_counts import read_index
 from launcher.models.model_files import ModelFiles
 
 CONFIG = "adapter_config.json"
@@ -41,7 +41,7 @@ class AdapterFiles:
     source: ModelFiles
     config: Mapping[str, Any]
     weights: str  # the file's name
-    tensors: list[Tensor] | None  # None until it is downloaded, if the Hub sends no parts of files
+    tensors: list[Tensor] | None  # None until it is downloaded, if the store sends no parts of files
 
     @property
     def method(self) -> str:
@@ -49,8 +49,8 @@ class AdapterFiles:
 
 
 def is_adapter(source: ModelFiles) -> bool:
-    """A merged model often keeps the config of the adapter that it was made from."""
-    return bool(source.find(CONFIG)) and not selection.has_other_weights(source)
+    """Whether the files are an adapter's. A merged model often keeps an adapter's config, too."""
+    return bool(source.find(CONFIG)) and not file_selection.has_other_weights(source)
 
 
 def read_adapter_files(source: ModelFiles) -> AdapterFiles:
@@ -60,7 +60,7 @@ def read_adapter_files(source: ModelFiles) -> AdapterFiles:
         message = f"{source.name} has the config of a LoRA adapter or the like, and no {WEIGHTS[0]}."
         raise StokerError("weights-missing", message, f"Get the whole adapter again. {FROM_PEFT}")
     _require_mergeable(source, config)
-    selection.has_tokenizer(source)  # Only to catch damage while the cache can still be distrusted.
+    file_selection.has_tokenizer(source)  # Only to catch damage while the cache can still be distrusted.
     index = read_index(source, "safetensors" if weights.lower() == WEIGHTS[0] else "pickle", weights)
     if index and not (index.tensors and all(tensor.values for tensor in index.tensors)):
         fix = "Save it again. With DeepSpeed ZeRO-3 or FSDP, gather the weights first."

@@ -1,11 +1,11 @@
-"""A base model's files, under those that its adapter brings."""
+"""Lays an adapter's files over those of its base model."""
 
 import re
 from collections.abc import Mapping
 from typing import BinaryIO
 
 from launcher.errors import StokerError
-from launcher.models import selection
+from launcher.models import file_selection
 from launcher.models.model_files import ModelFiles
 from launcher.models.origin import Origin
 
@@ -13,6 +13,7 @@ TOKENIZER = re.compile(
     r"(tokenizer|tekken|vocab|merges|special_tokens_map|added_tokens)[^/]*|[^/]+\.(model|tiktoken|spm)"
 )
 TEMPLATE = re.compile(r"chat_template\.(jinja|json)")
+ADAPTERS_OWN = re.compile(r"adapter_.*", re.S)
 # Not config.json: a trainer's describes the base as it was loaded, perhaps in 4 bits.
 OTHERS = re.compile(
     r"(generation|\w*processor|sentence_[\w-]+)_config\.json|(modules|config_sentence_transformers)\.json"
@@ -22,21 +23,18 @@ OTHERS = re.compile(
 
 class Overlay(ModelFiles):
     def __init__(self, adapter: ModelFiles, base: ModelFiles) -> None:
-        brought = [
-            n for n in adapter.sizes if any(k.fullmatch(n.lower()) for k in (TOKENIZER, TEMPLATE, OTHERS))
-        ]
+        brought = [name for name in adapter.sizes if _matches(name, TOKENIZER, TEMPLATE, OTHERS)]
         # Files of two tokenizers must not mix, and nor must two templates.
-        replaced = [TOKENIZER] if selection.has_tokenizer(adapter) else []
-        if any(map(TEMPLATE.fullmatch, map(str.lower, brought))) or template_in_config(adapter):
+        replaced = [ADAPTERS_OWN]
+        if file_selection.has_tokenizer(adapter):
+            replaced.append(TOKENIZER)
+        if any(_matches(name, TEMPLATE) for name in brought) or template_in_config(adapter):
             replaced.append(TEMPLATE)
-        kept = [
-            name
-            for name in base.sizes
-            if not (name.lower().startswith("adapter_") or any(k.fullmatch(name.lower()) for k in replaced))
-            and name.lower() not in map(str.lower, brought)
-        ]
+        hidden = {name.lower() for name in brought}
+        kept = [name for name in base.sizes if not _matches(name, *replaced) and name.lower() not in hidden]
         self.owners = dict.fromkeys(kept, base) | dict.fromkeys(brought, adapter)
-        self.is_local, self._base = base.is_local, base
+        self.is_local = base.is_local
+        self._base = base
         sizes = {name: owner.sizes[name] for name, owner in self.owners.items()}
         super().__init__(adapter.reference, adapter.name, base.folder, sizes)
 
@@ -50,8 +48,12 @@ class Overlay(ModelFiles):
         return self.owners.get(what.partition(" ")[0], self._base).damaged(what, cause)
 
     def origin(self, files: Mapping[str, str]) -> Origin:
-        """It only lists the files, which lie in two places."""
+        """An origin that only lists the files, since they lie in two places."""
         return Origin(self.reference, self.name, self.folder, files, identity="")
+
+
+def _matches(name: str, *patterns: re.Pattern[str]) -> bool:
+    return any(pattern.fullmatch(name.lower()) for pattern in patterns)
 
 
 def template_in_config(source: ModelFiles) -> object:

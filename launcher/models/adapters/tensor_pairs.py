@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from launcher.models.formats.checkpoint import OUTPUT_LAYER
 from launcher.models.formats.tensors import Tensor
+from launcher.models.formats.weight_counts import OUTPUT_LAYER
 from launcher.models.model import Model
 from launcher.workers.merging.steps import Layer, Merge, Step
 
@@ -28,7 +28,7 @@ TOKENS = "trainable_tokens_delta"
 
 
 class Mismatch(Exception):
-    """The argument says what of the adapter does not fit the base."""
+    """The adapter does not fit the base. The argument says how."""
 
 
 def match_tensors(
@@ -39,7 +39,8 @@ def match_tensors(
 
 class _Matcher:
     def __init__(self, config: Mapping[str, Any], base: list[Tensor], model: Model) -> None:
-        self._config, self._model = config, model
+        self._config = config
+        self._model = model
         self._packed = {
             tensor.name.removesuffix(".absmax") for tensor in base if tensor.name.endswith(".absmax")
         }
@@ -66,7 +67,8 @@ class _Matcher:
         self._by_key = {self._key(name): name for name in self._shapes}
 
     def match(self, adapter: list[Tensor]) -> Merge:
-        layers, saved = defaultdict[str, dict[str, Tensor]](dict), {}
+        layers = defaultdict[str, dict[str, Tensor]](dict)
+        saved = {}
         for tensor in adapter:
             name = WRAPPING.sub("", tensor.name).removesuffix(".default")
             if found := IN_A_LAYER.fullmatch(name):
@@ -102,21 +104,24 @@ class _Matcher:
         return ".".join(part for part in name.split(".") if part not in dropped)
 
     def _find(self, name: str) -> str:
-        if not (found := name if name in self._shapes else self._by_key.get(self._key(name))):
+        found = name if name in self._shapes else self._by_key.get(self._key(name))
+        if not found:
             raise Mismatch(f"the base has no {name}")
         return found
 
     def _layer(self, name: str, path: str, tensors: Mapping[str, Tensor]) -> Layer:
-        model, names = self._model, {key: tensor.name for key, tensor in tensors.items()}
+        model = self._model
+        names = {key: tensor.name for key, tensor in tensors.items()}
         tokens = self._tokens(path) if TOKENS in tensors else ()
         if name == self._embedding or "lora_embedding_A" in tensors:
             return Layer(path, "embedding", names, tokens)
-        transposes = (
-            model.text_type in TRANSPOSING_TYPES if model.native else self._config.get("fan_in_fan_out")
-        )
-        return Layer(
-            path, "transposed" if transposes and TRANSPOSED.search(name) else "linear", names, tokens
-        )
+        if model.native:
+            transposes = model.text_type in TRANSPOSING_TYPES
+        else:
+            transposes = bool(self._config.get("fan_in_fan_out"))
+        if transposes and TRANSPOSED.search(name):
+            return Layer(path, "transposed", names, tokens)
+        return Layer(path, "linear", names, tokens)
 
     def _tokens(self, path: str) -> tuple[int, ...]:
         stated = self._config.get("trainable_token_indices") or self._config.get("token_indices")
@@ -128,13 +133,15 @@ class _Matcher:
         return tuple(map(int, stated))
 
     def _resize(self, saved: Mapping[str, Tensor]) -> int | None:
-        """The new size of the vocabulary, which the adapter's embedding or its tokens show."""
+        """Resize the embedding to the adapter's vocabulary. Returns the new size, if it changes."""
         if not self._embedding:
             return None
-        before, names = self._shapes[self._embedding][0], self._by_token
+        before = self._shapes[self._embedding][0]
+        names = self._by_token
         tokens = [token for name in names if (layer := self._steps[name].layer) for token in layer.tokens]
         rows = next((saved[name].shape[0] for name in names if name in saved), before)
-        if (rows := max([rows, *(token + 1 for token in tokens)])) == before:
+        rows = max([rows, *(token + 1 for token in tokens)])
+        if rows == before:
             return None
         for name in names:
             self._shapes[name] = (rows, *self._shapes[name][1:])
@@ -148,27 +155,28 @@ class _Matcher:
             raise Mismatch(f"{name} has {found} values, and the adapter is for {expected}")
 
     def _require_low_rank_shape(self, name: str, tensors: Mapping[str, Tensor]) -> None:
-        """peft checks the other methods, when it merges."""
+        """Check the shapes of a LoRA pair. peft checks the other methods when it merges."""
         a, b = (tensors.get(f"lora_{s}.weight") or tensors.get(f"lora_embedding_{s}") for s in "AB")
         if a and b and (layer := self._steps[name].layer):
             shape = (*b.shape[:1], *a.shape[1:])
             self._require_shape(name, shape if layer.kind == "linear" else shape[::-1])
 
     def _require_every_layer(self, adapted: Iterable[str]) -> None:
-        """A deeper model of the same width would take every tensor, and write nonsense."""
+        """Refuse a base with more layers than the adapter: every tensor would fit, and it would be wrong."""
         targets = self._config.get("target_modules")
-        chooses_layers = self._config.get("layers_to_transform") is not None or self._config.get(
-            "exclude_modules"
-        )
-        if chooses_layers or not isinstance(targets, list) or re.search(r"\d\.", " ".join(targets)):
+        if self._config.get("layers_to_transform") is not None or self._config.get("exclude_modules"):
             return
-        names, last = set(adapted), f".{self._model.shape.layers - 1}."
+        if not isinstance(targets, list) or re.search(r"\d\.", " ".join(targets)):
+            return
+        names = set(adapted)
+        last = f".{self._model.shape.layers - 1}."
         for name in sorted(names):
-            if (deepest := re.sub(r"\.\d+\.", last, name, count=1)) in self._shapes and deepest not in names:
+            deepest = re.sub(r"\.\d+\.", last, name, count=1)
+            if deepest in self._shapes and deepest not in names:
                 raise Mismatch(f"the base has {self._model.shape.layers} layers, and the adapter fewer")
 
     def _untie_or_follow(self) -> bool:
-        """Whether the output layer parts from the embedding, as it did in training."""
+        """Untie the output layer from the embedding if training did, and return whether it did."""
         steps, embedding, output = self._steps, self._embedding, self._output
         copied = [
             name for name in (embedding, output) if steps[name].is_saved and self._is_trained_copy(name)
@@ -192,6 +200,6 @@ class _Matcher:
         return False
 
     def _is_trained_copy(self, name: str) -> bool:
-        """Of modules_to_save, peft trains copies. Any other saved tensor is the base's own, resized."""
+        """Whether peft trained a copy of this tensor (modules_to_save), and did not only resize it."""
         module = self._key(name.removesuffix(".weight"))
         return any(module.endswith(self._key(saved)) for saved in self._config.get("modules_to_save") or ())

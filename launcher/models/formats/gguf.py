@@ -9,12 +9,12 @@ from typing import Any
 
 from launcher.config import Task
 from launcher.errors import StokerError, suggest
-from launcher.models.formats.gguf_header import read_header
+from launcher.models.file_selection import SHARD, all_shards, require
+from launcher.models.formats.gguf_header import Header, read_header
 from launcher.models.formats.gguf_shape import read_gguf_config, read_gguf_shape
 from launcher.models.formats.gguf_task import GgufTask, read_gguf_task
 from launcher.models.model import Model, Quantization, Weights
 from launcher.models.model_files import ModelFiles, starts_as_gguf
-from launcher.models.selection import SHARD, all_shards, require
 
 TYPE_IN_NAME = re.compile(
     r"(?<![a-z0-9])(?:(?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])", re.I
@@ -39,67 +39,36 @@ def gguf_names(source: ModelFiles) -> list[str]:
 
 
 def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None = None) -> list[Model]:
-    """Largest first. All are taken to be one model, so only one header is read."""
-    choices = [require(source, all_shards(source, name)) for name in _matching(source, variant)]
-    choices.sort(
-        key=lambda files: (
-            _type_in_name(next(iter(files))) == "F32",
-            -sum(map(source.sizes.__getitem__, files.values())),
-        )
-    )
-    sample = next((files for files in choices if all(map(source.is_on_disk, files.values()))), choices[0])
-    headers = [read_header(source, name) for name in sample.values()]
-    sampled_bytes = sum(source.sizes[name] for name in sample.values())
-    metadata, parameters = headers[0].metadata, sum(header.parameters for header in headers)
+    """A Model for each matching file, largest first. They count as one model, so one header is read."""
+    choices = [
+        list(require(source, all_shards(source, name)).values()) for name in _matching(source, variant)
+    ]
+    choices.sort(key=lambda names: (_type_in_name(names[0]) == "F32", -_total_size(source, names)))
+    sample = next((names for names in choices if all(map(source.is_on_disk, names))), choices[0])
+    header = read_header(source, *sample)
+    metadata = header.metadata
     kind = str(metadata.get("general.architecture"))
     if f"{kind}.vision.block_count" in metadata:
         message = f"{source.name} has its image encoder in the same file, which only Ollama's engine reads."
         raise StokerError("architecture-unsupported", message, "Serve this model from the Hub.")
     try:
-        has_classifier = any(header.has_classifier for header in headers)
-        whole = replace(headers[0], parameters=parameters, has_classifier=has_classifier)
-        purpose = read_gguf_task(source.name, whole, task)
-        config, shape = read_gguf_config(metadata), read_gguf_shape(metadata)
+        purpose = read_gguf_task(source.name, header, task)
+        config = read_gguf_config(metadata)
+        shape = read_gguf_shape(metadata)
     except ValueError as error:
         raise source.damaged(f"its GGUF header cannot be used: {error}", "config-invalid") from error
     shape = replace(shape, context=min(shape.context, purpose.context or shape.context))
     tokenizer = _own_tokenizer(source, metadata)
-    file_type = metadata.get("general.file_type")
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
     template = "\n".join(text for text in templates if isinstance(text, str)) or None
     default = metadata.get("tokenizer.chat_template")  # or only a name, such as chatml
     projector = None if purpose.pooling else _projector(source, shape.hidden)
 
-    def model(files: dict[str, str]) -> Model:
-        stored, first = sum(source.sizes[name] for name in files.values()), next(iter(files.values()))
-        stated = FILE_TYPES.get(file_type) if files is sample and isinstance(file_type, int) else None
-        label = stated or _type_in_name(first) or "GGUF"
-        digit = re.search(r"\d", label)
-        bits = int(digit[0]) if digit else 8 * stored // parameters
-        quantization = None if label in PLAIN else Quantization(label, bits)
-        names, dtype = tuple(files.values()), PLAIN.get(label, "float16")
-        # Some repositories have files with prediction heads and files without, under other names.
-        is_like_sample = not _are_several_models([first, next(iter(sample.values()))])
-        weights = Weights(
-            "gguf",
-            names,
-            stored,
-            parameters,
-            dtype,
-            plain_values=0,
-            packed_bytes=stored,
-            quantization=quantization,
-            expert_values=sum(header.expert_values for header in headers),
-            has_output_layer=any(header.has_output_layer for header in headers),
-            embedding_bytes=sum(header.embedding_bytes for header in headers) * stored // sampled_bytes,
-            projector=projector,
-            projector_bytes=source.sizes[projector] if projector else 0,
-            prediction_layers=sum(header.prediction_layers for header in headers) if is_like_sample else 0,
-        )
+    def model(names: list[str]) -> Model:
         origin = source.origin({name: name for name in (*names, projector, tokenizer) if name})
         if source.is_local:
-            part = SHARD.fullmatch(first)
-            stem = part["stem"] if part else re.sub(r"(?i)\.(gguf|bin)$", "", first)
+            part = SHARD.fullmatch(names[0])
+            stem = part["stem"] if part else re.sub(r"(?i)\.(gguf|bin)$", "", names[0])
             origin = replace(origin, name=source.name_of(stem))
         return Model(
             origin,
@@ -108,7 +77,7 @@ def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None 
             kind,
             kind,
             shape,
-            weights,
+            _weights(source, names, sample, header, projector),
             vision=bool(projector),
             chat_template=template,
             default_template=default if isinstance(default, str) and "{" in default else None,
@@ -119,8 +88,42 @@ def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None 
     return list(map(model, choices))
 
 
+def _weights(
+    source: ModelFiles, names: list[str], sample: list[str], header: Header, projector: str | None
+) -> Weights:
+    """Describe the files `names`, from the header of the files `sample`, which may have another type."""
+    stored = _total_size(source, names)
+    file_type = header.metadata.get("general.file_type")
+    stated = FILE_TYPES.get(file_type) if names is sample and isinstance(file_type, int) else None
+    label = stated or _type_in_name(names[0]) or "GGUF"
+    digit = re.search(r"\d", label)
+    bits = int(digit[0]) if digit else 8 * stored // header.parameters
+    # Some repositories have files with prediction heads and files without, under other names.
+    is_like_sample = not _are_several_models([names[0], sample[0]])
+    return Weights(
+        "gguf",
+        tuple(names),
+        stored,
+        header.parameters,
+        PLAIN.get(label, "float16"),
+        plain_values=0,
+        packed_bytes=stored,
+        quantization=None if label in PLAIN else Quantization(label, bits),
+        expert_values=header.expert_values,
+        has_output_layer=header.has_output_layer,
+        embedding_bytes=header.embedding_bytes * stored // _total_size(source, sample),
+        projector=projector,
+        projector_bytes=source.sizes[projector] if projector else 0,
+        prediction_layers=header.prediction_layers if is_like_sample else 0,
+    )
+
+
+def _total_size(source: ModelFiles, names: list[str]) -> int:
+    return sum(source.sizes[name] for name in names)
+
+
 def _own_tokenizer(source: ModelFiles, metadata: Mapping[str, Any]) -> str | None:
-    """Of a model that Stoker converted to embed or rerank."""
+    """The tokenizer file beside a model that Stoker converted to embed or rerank."""
     if GgufTask.KEY not in metadata:
         return None
     if not (found := source.find(GgufTask.TOKENIZER)):
@@ -150,7 +153,7 @@ def _are_several_models(names: list[str]) -> bool:
 
 
 def _projector(source: ModelFiles, hidden: int) -> str | None:
-    """The file that reads images. A folder may hold other models' too, so there its header must agree."""
+    """The model's vision projector. A folder may hold other models' too, so there its header must agree."""
     names = source.projector_names()
     if names and source.is_local:
         is_alone = not _are_several_models([name for name in gguf_names(source) if name not in names])

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from launcher.models.formats.tensors import Tensor
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.units import MIB, size
 
@@ -27,13 +28,16 @@ class Header:
     has_classifier: bool = False
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, file: BinaryIO, keeps_strings: bool) -> None:
-        self._file, self._data, self.position = file, bytearray(), 0
+        self._file = file
+        self._data = bytearray()
+        self.position = 0
         self._keeps_strings = keeps_strings
 
     def advance(self, amount: int) -> int:
-        start, self.position = self.position, self.position + amount
+        start = self.position
+        self.position = self.position + amount
         if self.position > len(self._data):
             if self.position > HEADER_LIMIT:
                 raise ValueError(f"its header is over the limit of {size(HEADER_LIMIT)}")
@@ -49,10 +53,21 @@ class _Reader:
         start = self.advance(self.scalar("Q"))
         return self._data[start : self.position].decode(errors="replace")
 
+    def tensor(self) -> Tensor:
+        """The next tensor's entry. Its offset counts from the end of the header."""
+        name = self.string()
+        shape = tuple(self.scalar("Q") for _ in range(self.scalar("I")))
+        kind = self.scalar("I")
+        block_values, block_bytes = BLOCKS.get(kind, (8, 1))
+        return Tensor(
+            name, str(kind), shape, math.prod(shape) // block_values * block_bytes, self.scalar("Q")
+        )
+
     def value(self, kind: int) -> Any:
         if kind != ARRAY:
             return self.string() if kind == STRING else self.scalar(SCALARS[kind])
-        kind, length = self.scalar("I"), self.scalar("Q")
+        kind = self.scalar("I")
+        length = self.scalar("Q")
         if length <= LONGEST_ARRAY_KEPT or (kind == STRING and self._keeps_strings):
             return [self.value(kind) for _ in range(length)]
         if kind != STRING:
@@ -64,38 +79,36 @@ class _Reader:
         return length
 
 
-def read_header(source: ModelFiles, name: str, with_vocabulary: bool = False) -> Header:
-    if source.is_on_disk(name):
-        source.start_of(name)
+def read_header(source: ModelFiles, *parts: str, with_vocabulary: bool = False) -> Header:
+    """Read the header of one file, or of all the parts of a split model together."""
+    parsed = [_read_part(source, name, with_vocabulary) for name in parts]
+    tensors = [tensor for _, listed in parsed for tensor in listed]
+    return Header(
+        metadata=parsed[0][0],
+        parameters=sum(tensor.values for tensor in tensors),
+        expert_values=sum(tensor.values for tensor in tensors if "_exps." in tensor.name),
+        embedding_bytes=sum(tensor.stored_bytes for tensor in tensors if tensor.name == "token_embd.weight"),
+        has_output_layer=any(tensor.name == "output.weight" for tensor in tensors),
+        prediction_layers=sum(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in tensors),
+        has_classifier=any(tensor.name.startswith("cls.") for tensor in tensors),
+    )
+
+
+def _read_part(source: ModelFiles, name: str, with_vocabulary: bool) -> tuple[dict[str, Any], list[Tensor]]:
+    source.refuse_lfs_pointer(name)
     try:
         with source.open(name) as file:
-            header, least_size = _parse(_Reader(file, with_vocabulary))
+            reader = _HeaderReader(file, with_vocabulary)
+            if reader.scalar("4s") != b"GGUF" or reader.scalar("I") not in (2, 3):
+                raise ValueError("it does not start with GGUF, version 2 or 3")
+            tensor_count = reader.scalar("Q")
+            key_count = reader.scalar("Q")
+            metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(key_count)}
+            tensors = [reader.tensor() for _ in range(tensor_count)]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise source.damaged(f"{name} is not a valid GGUF file: {error}") from error
-    if (actual := source.actual_size(name)) < least_size:
-        raise source.damaged(
-            f"{name} is truncated: it has {actual:,} bytes, and its header says {least_size:,}"
-        )
-    return header
-
-
-def _parse(reader: _Reader) -> tuple[Header, int]:
-    if reader.scalar("4s") != b"GGUF" or reader.scalar("I") not in (2, 3):
-        raise ValueError("it does not start with GGUF, version 2 or 3")
-    tensors, keys = reader.scalar("Q"), reader.scalar("Q")
-    metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(keys)}
-    values, stored, end = dict[str, int](), dict[str, int](), 0
-    for _ in range(tensors):
-        name = reader.string()
-        values[name] = math.prod([reader.scalar("Q") for _ in range(reader.scalar("I"))])
-        block, block_bytes = BLOCKS.get(reader.scalar("I"), (8, 1))
-        stored[name] = values[name] // block * block_bytes
-        end = max(end, reader.scalar("Q") + stored[name])
-    experts = sum(count for name, count in values.items() if "_exps." in name)
-    embedding, has_output_layer = stored.get("token_embd.weight", 0), "output.weight" in stored
-    heads = sum(name.endswith(".nextn.eh_proj.weight") for name in values)
-    has_classifier = any(name.startswith("cls.") for name in values)
-    header = Header(
-        metadata, sum(values.values()), experts, embedding, has_output_layer, heads, has_classifier
-    )
-    return header, reader.position + end
+    least = reader.position + max((tensor.offset + tensor.stored_bytes for tensor in tensors), default=0)
+    actual = source.actual_size(name)
+    if actual < least:
+        raise source.damaged(f"{name} is truncated: it has {actual:,} bytes, and its header says {least:,}")
+    return metadata, tensors

@@ -1,4 +1,4 @@
-"""A model's dimensions and each layer's cache, from a GGUF header, as llama.cpp reads them."""
+"""Reads a model's dimensions and each layer's cache from a GGUF header."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,16 +31,17 @@ AS_CONFIG = {
 
 
 class _Keys:
-    """The keys under the architecture's name. Raises ValueError for one that makes no sense."""
+    """The header's keys under the architecture's name. A value that makes no sense raises ValueError."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self.kind, self._metadata = str(metadata.get("general.architecture")), metadata
+        self.kind = str(metadata.get("general.architecture"))
+        self._metadata = metadata
 
     def get(self, name: str) -> Any:
         return self._metadata.get(f"{self.kind}.{name}")
 
     def number(self, name: str, default: int = 0) -> int:
-        """Of a list with one value a layer, the largest."""
+        """Read a count. Of a list with one value for each layer, the largest."""
         return max(self._numbers(name), default=default)
 
     def at(self, name: str, layer: int, default: int = 0) -> int:
@@ -65,7 +66,9 @@ def read_gguf_config(metadata: Mapping[str, Any]) -> dict[str, int]:
     keys = _Keys(metadata)
     config = {key: number for name, key in AS_CONFIG.items() if (number := keys.number(name))}
     has_types = keys.kind == "bert" and metadata.get("tokenizer.ggml.token_type_count") == 2
-    return config | ({"loses_token_types": True} if has_types and GgufTask.KEY not in metadata else {})
+    if has_types and GgufTask.KEY not in metadata:
+        config["loses_token_types"] = True
+    return config
 
 
 def read_gguf_shape(metadata: Mapping[str, Any]) -> Shape:
@@ -82,7 +85,8 @@ def read_gguf_shape(metadata: Mapping[str, Any]) -> Shape:
     states = tuple(RecurrentState(n, *sizes) for n in range(layers) if _is_recurrent(keys, n))
     values = sum(cache.values for cache in caches)
     expanded = keys.number("attention.key_length_mla") + keys.number("attention.value_length_mla")
-    tokens, scaling = metadata.get("tokenizer.ggml.tokens"), keys.get("rope.scaling.type")
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    scaling = keys.get("rope.scaling.type")
     vocabulary = len(tokens) if isinstance(tokens, list) else tokens  # A long list is kept as its length.
     return Shape(
         layers,
@@ -114,9 +118,8 @@ def _attends(keys: _Keys, layer: int) -> bool:
         return False
     if keys.get("attention.recurrent_layers") is not None:
         return not keys.at("attention.recurrent_layers", layer)
-    return (layer + 1) % (
-        keys.number("full_attention_interval") or ATTENTION_INTERVALS.get(keys.kind, 1)
-    ) == 0
+    interval = keys.number("full_attention_interval") or ATTENTION_INTERVALS.get(keys.kind, 1)
+    return (layer + 1) % interval == 0
 
 
 def _is_recurrent(keys: _Keys, layer: int) -> bool:
@@ -129,7 +132,8 @@ def _is_recurrent(keys: _Keys, layer: int) -> bool:
 
 def _cache(keys: _Keys, layer: int, head_size: int) -> LayerCache:
     window = _window(keys, layer)
-    key_size, value_size = head_size, keys.number("attention.value_length") or head_size
+    key_size = head_size
+    value_size = keys.number("attention.value_length") or head_size
     if window:
         key_size = keys.number("attention.key_length_swa") or key_size
         value_size = keys.number("attention.value_length_swa") or value_size
@@ -143,7 +147,7 @@ def _cache(keys: _Keys, layer: int, head_size: int) -> LayerCache:
 
 
 def _window(keys: _Keys, layer: int) -> int:
-    """Zero for a layer that reads every token."""
+    """A layer's attention window in tokens; 0 if it reads every token."""
     pattern = "attention.sliding_window_pattern"
     window = keys.number("attention.sliding_window", WINDOWS_WHEN_UNSTATED.get(keys.kind, 0))
     if isinstance(keys.get(pattern), list):
@@ -157,7 +161,7 @@ def _window(keys: _Keys, layer: int) -> int:
 
 
 def _state_sizes(keys: _Keys, hidden: int, heads: int, head_size: int) -> tuple[int, int, int]:
-    """The heads, the values kept for the convolution, and those of the state itself."""
+    """The sizes of a recurrent state: its heads, its convolution's values, and its own values."""
     number = keys.number
     if size := number("wkv.head_size"):  # RWKV
         return hidden // size, number("token_shift_count", 2) * hidden, hidden * size

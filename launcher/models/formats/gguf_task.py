@@ -10,11 +10,11 @@ from launcher.config import Task
 from launcher.errors import StokerError, usage_error
 from launcher.models.formats.gguf_header import Header
 from launcher.models.pooling import Pooling
-from launcher.models.task import EXAMPLES, LACKS
+from launcher.models.task_choice import EXAMPLES, LACKS
 
 MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
 RANK = 4
-# llama.cpp keeps no cache for these. Other models without causal attention are for sound or diffusion.
+# GGUF architectures that need no KV cache. Other models without causal attention are for sound or diffusion.
 ENCODERS = """
     bert eurobert gemma-embedding gemma-embedding2 jina-bert-v2 jina-bert-v3 modern-bert neo-bert nomic-bert
     nomic-bert-moe
@@ -25,7 +25,7 @@ GIVE_PROBABILITIES = ("qwen3", "qwen3vl")  # as rerankers: of "yes" against "no"
 
 @dataclass(frozen=True)
 class GgufTask:
-    """Our own conversions keep this in their header, which has no place for prompts or normalisation."""
+    """A GGUF model's task. Our conversions store it whole: the format has no keys for prompts."""
 
     task: Task
     pooling: Pooling | None = None
@@ -39,7 +39,7 @@ class GgufTask:
 
 
 def read_gguf_task(name: str, header: Header, asked: Task | None) -> GgufTask:
-    """Raises ValueError for a header that makes no sense."""
+    """The task that is asked for, or else the model's own. A senseless header raises ValueError."""
     kind = header.metadata.get("general.architecture")
     own = _own_task(header)
     if own is None:
@@ -60,7 +60,8 @@ def read_gguf_task(name: str, header: Header, asked: Task | None) -> GgufTask:
 def _own_task(header: Header) -> GgufTask | None:
     if isinstance(kept := header.metadata.get(GgufTask.KEY), str):
         return TypeAdapter(GgufTask).validate_json(kept)
-    kind, pooling_type = header.metadata.get("general.architecture"), _key(header, "pooling_type")
+    kind = header.metadata.get("general.architecture")
+    pooling_type = _key(header, "pooling_type")
     if kind in NOT_SERVED or not header.parameters:
         return None
     if pooling_type == RANK or (kind in ENCODERS and pooling_type not in MODES and header.has_classifier):
@@ -74,7 +75,7 @@ def _own_task(header: Header) -> GgufTask | None:
 
 
 def _embedding(header: Header, mode: str | None) -> Pooling:
-    """A header does not say whether to normalise. llama.cpp and Ollama both do."""
+    """An embedder's pooling. The format has no key for normalising; its readers do it by convention."""
     usual = "mean" if header.metadata.get("general.architecture") in ENCODERS else "lasttoken"
     dimensions = _key(header, "embedding_length_out") or _key(header, "embedding_length")
     return Pooling((mode or usual,), normalize=True, dimensions=int(dimensions or 0), is_assumed=mode is None)

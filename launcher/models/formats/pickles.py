@@ -20,20 +20,16 @@ from launcher.workers.conversion import layout
 
 # By the name of torch's storage class or dtype: the safetensors name, and bytes per value.
 DTYPES = {
-    name: described
-    for names, described in {
-        ("BFloat16Storage", "bfloat16"): ("BF16", 2),
-        ("HalfStorage", "float16"): ("F16", 2),
-        ("FloatStorage", "float32"): ("F32", 4),
-        ("DoubleStorage", "float64"): ("F64", 8),
-        ("LongStorage", "int64"): ("I64", 8),
-        ("IntStorage", "int32"): ("I32", 4),
-        ("ShortStorage", "int16"): ("I16", 2),
-        ("CharStorage", "int8"): ("I8", 1),
-        ("BoolStorage", "bool"): ("BOOL", 1),
-        ("float8_e4m3fn", "float8_e5m2"): ("F8_E4M3", 1),
-    }.items()
-    for name in names
+    **dict.fromkeys(("BFloat16Storage", "bfloat16"), ("BF16", 2)),
+    **dict.fromkeys(("HalfStorage", "float16"), ("F16", 2)),
+    **dict.fromkeys(("FloatStorage", "float32"), ("F32", 4)),
+    **dict.fromkeys(("DoubleStorage", "float64"), ("F64", 8)),
+    **dict.fromkeys(("LongStorage", "int64"), ("I64", 8)),
+    **dict.fromkeys(("IntStorage", "int32"), ("I32", 4)),
+    **dict.fromkeys(("ShortStorage", "int16"), ("I16", 2)),
+    **dict.fromkeys(("CharStorage", "int8"), ("I8", 1)),
+    **dict.fromkeys(("BoolStorage", "bool"), ("BOOL", 1)),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), ("F8_E4M3", 1)),
 }
 TORCH_MODULES = ("torch", "torch._utils", "torch._tensor", "torch.storage")
 HARMLESS = {"_codecs.encode", "builtins.set", "__builtin__.set", "builtins.bytearray", "collections.Counter"}
@@ -88,7 +84,7 @@ class _NeedsCode(Exception):
     pass
 
 
-class _Reader(pickle._Unpickler):  # The C version allocates as much memory as a memo index says.
+class _InertUnpickler(pickle._Unpickler):  # The C version allocates as much memory as a memo index says.
     def __init__(self, file: Any) -> None:
         super().__init__(file)
         self.storage_bytes: dict[str, int] = {}
@@ -127,19 +123,19 @@ def _load_zip(file: BinaryIO) -> Any:
         entries = [entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl")]
         if not entries or entries[0].file_size > HEADER_LIMIT:
             raise ValueError(f"it has no index within the limit of {size(HEADER_LIMIT)}")
-        return _Reader(io.BytesIO(archive.read(entries[0]))).load()
+        return _InertUnpickler(io.BytesIO(archive.read(entries[0]))).load()
 
 
 def _load_legacy(file: BinaryIO, length: int) -> Any:
-    """Before PyTorch 1.6: a magic number, a version, system facts, the object, then the storages."""
+    """Load the format before PyTorch 1.6: a magic number, a version, system facts, the object, storages."""
     bounded = _Bounded(file)
-    if _Reader(bounded).load() != LEGACY_MAGIC:
+    if _InertUnpickler(bounded).load() != LEGACY_MAGIC:
         raise ValueError("it has no magic number")
     for _ in ("version", "system facts"):
-        _Reader(bounded).load()
-    reader = _Reader(bounded)
+        _InertUnpickler(bounded).load()
+    reader = _InertUnpickler(bounded)
     loaded = reader.load()
-    _Reader(bounded).load()
+    _InertUnpickler(bounded).load()
     if length < file.tell() + sum(8 + stored for stored in reader.storage_bytes.values()):
         raise ValueError("its tensors end early")
     return loaded

@@ -36,7 +36,9 @@ def read_quantization(
     side_file = next(filter(source.find, UNKNOWN_SIDE_FILES), "")
     is_mlx = packed[0].dtype == "U32" and packed[0].name.endswith(".weight")
     method = "MLX" if is_mlx else UNKNOWN_SIDE_FILES.get(side_file, "unknown")
-    evidence = f"{packed[0].name} is stored as {packed[0].dtype}{f', see {side_file}' if side_file else ''}"
+    evidence = f"{packed[0].name} is stored as {packed[0].dtype}"
+    if side_file:
+        evidence += f", see {side_file}"
     return Quantization(method, _bits(options) or 8, unreadable=evidence)
 
 

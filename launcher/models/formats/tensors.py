@@ -33,8 +33,7 @@ def list_tensors(file: Path) -> list[Tensor]:
 
 
 def read_safetensors(source: ModelFiles, name: str) -> list[Tensor]:
-    if source.is_on_disk(name):
-        source.start_of(name)
+    source.refuse_lfs_pointer(name)
     with source.open(name) as file:
         length = int.from_bytes(file.read(8), "little")
         if length > HEADER_LIMIT:

@@ -23,7 +23,7 @@ GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # marks 
 
 
 def why_not_rendered(template: str) -> str | None:
-    """None if it renders one user message."""
+    """Why a template cannot render one user message, or None if it can."""
     try:
         return in_background(partial(_try_contents, template)).result(SECONDS)
     except NoAnswer:
@@ -31,7 +31,7 @@ def why_not_rendered(template: str) -> str | None:
 
 
 def sample_prompt(template: str, variables: Mapping[str, Any]) -> str:
-    """For one user message; empty if the template cannot render it."""
+    """The prompt for one user message; empty if the template cannot render it."""
     for content in CONTENTS:
         with suppress(Exception):
             return in_background(partial(_render, template, content, variables)).result(SECONDS)

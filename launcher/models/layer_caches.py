@@ -1,9 +1,9 @@
-"""What each layer keeps between tokens: keys and values, all or a window of them; a latent; or a state."""
+"""Reads from a config what each layer keeps between tokens: a KV cache, or a recurrent state."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from launcher.models.config import Config
+from launcher.models.config_values import ConfigValues
 from launcher.models.model import LayerCache, RecurrentState
 
 LAYER_KIND_KEYS = "layer_types layers_block_type block_types hybrid_override_pattern attn_type_list".split()
@@ -23,7 +23,7 @@ RECURRENT_IN_EVERY_LAYER = ("falcon_h1",)
 
 
 def layer_caches(
-    config: Config, layers: int, kv_heads: int, head_size: int
+    config: ConfigValues, layers: int, kv_heads: int, head_size: int
 ) -> tuple[tuple[LayerCache, ...], tuple[RecurrentState, ...]]:
     kinds = _kinds(config, layers) if kv_heads else ["recurrent"] * layers
     # The last layers may read earlier ones' cache.
@@ -35,8 +35,8 @@ def layer_caches(
     return tuple(caches), tuple(RecurrentState(layer, *sizes) for layer in recurrent)
 
 
-def _kinds(config: Config, layers: int) -> list[Any]:
-    """Configs say in many ways which layers attend, and which of those slide."""
+def _kinds(config: ConfigValues, layers: int) -> list[Any]:
+    """The kind of each layer. Configs say in many ways which layers attend, and which of those slide."""
     for key in LAYER_KIND_KEYS:
         if (kinds := config.get(key)) and isinstance(kinds, list | str):
             return [kinds[layer % len(kinds)] for layer in range(layers)]
@@ -44,7 +44,7 @@ def _kinds(config: Config, layers: int) -> list[Any]:
     return [_attention_kind(config, n) if n in attending else "recurrent" for n in range(layers)]
 
 
-def _attention_layers(config: Config, layers: int) -> Iterator[int]:
+def _attention_layers(config: ConfigValues, layers: int) -> Iterator[int]:
     every = range(layers)
     for key in ("attn_layer_indices", "full_attn_idxs"):
         if isinstance(listed := config.get(key), list):
@@ -57,20 +57,19 @@ def _attention_layers(config: Config, layers: int) -> Iterator[int]:
     return (layer for layer in every if (layer + 1) % interval == 0)
 
 
-def _attention_kind(config: Config, layer: int) -> str:
+def _attention_kind(config: ConfigValues, layer: int) -> str:
     if config.number("attention_chunk_size"):
         return "chunked_attention" if (layer + 1) % LLAMA4_PERIOD else "full_attention"
     pattern = config.get("sliding_window_pattern")
+    model_type = config.get("model_type")
     if isinstance(pattern, str) and pattern:  # "LLLG": local, and global
         slides = pattern[layer % len(pattern)] == "L"
-    elif period := config.number("sliding_window_pattern") or FULL_LAYER_PERIODS.get(
-        config.get("model_type")
-    ):
+    elif period := config.number("sliding_window_pattern") or FULL_LAYER_PERIODS.get(model_type):
         slides = (layer + 1) % period != 0
     elif "use_sliding_window" in config.stated:
         slides = config.get("use_sliding_window") and layer >= config.number("max_window_layers")
     else:
-        slides = config.get("model_type") in SLIDING_IN_EVERY_LAYER
+        slides = model_type in SLIDING_IN_EVERY_LAYER
     return "sliding_attention" if slides else "full_attention"
 
 
@@ -82,14 +81,15 @@ def _is_recurrent(kind: Any) -> bool:
     return kind == "hybrid" or not (_attends(kind) or kind in WITHOUT_STATE)
 
 
-def _cache(config: Config, layer: int, kind: Any, kv_heads: int, head_size: int) -> LayerCache:
+def _cache(config: ConfigValues, layer: int, kind: Any, kv_heads: int, head_size: int) -> LayerCache:
     if latent := config.number("kv_lora_rank"):
         return LayerCache(layer, "latent", 1, latent + config.number("qk_rope_head_dim"))
     own = _own_numbers(config, layer)
     if kind == "full_attention":
         kv_heads = config.number("num_global_key_value_heads") or kv_heads
         head_size = config.number("global_head_dim") or head_size
-    heads, key_size = own.number("kv_heads") or kv_heads, own.number("head_size") or head_size
+    heads = own.number("kv_heads") or kv_heads
+    key_size = own.number("head_size") or head_size
     values = key_size + (own.number("v_head_dim") or config.number("v_head_dim") or key_size)
     if kind == "sliding_attention" and (window := config.number("window")):
         return LayerCache(layer, "sliding", heads, values, window)
@@ -98,17 +98,16 @@ def _cache(config: Config, layer: int, kind: Any, kv_heads: int, head_size: int)
     return LayerCache(layer, "full", heads, values)
 
 
-def _own_numbers(config: Config, layer: int) -> Config:
+def _own_numbers(config: ConfigValues, layer: int) -> ConfigValues:
     tables = config.get("per_layer_config")
-    by_layer = (
-        {str(key).lstrip("0"): table for key, table in tables.items()} if isinstance(tables, dict) else {}
-    )
-    own = by_layer.get(str(layer).lstrip("0"))
-    return Config(own if isinstance(own, dict) else {})
+    own = None
+    if isinstance(tables, dict):
+        own = {str(key).lstrip("0"): table for key, table in tables.items()}.get(str(layer).lstrip("0"))
+    return ConfigValues(own if isinstance(own, dict) else {})
 
 
-def _state_sizes(config: Config, head_size: int) -> tuple[int, int, int]:
-    """The heads, the values kept for the convolution, and those of the state itself."""
+def _state_sizes(config: ConfigValues, head_size: int) -> tuple[int, int, int]:
+    """The sizes of a recurrent state: its heads, its convolution's values, and its own values."""
     number = config.number
     if value_heads := number("linear_num_value_heads"):  # Gated DeltaNet
         key_heads, key_size = number("linear_num_key_heads"), number("linear_key_head_dim")
@@ -116,16 +115,16 @@ def _state_sizes(config: Config, head_size: int) -> tuple[int, int, int]:
         steps = max(0, number("linear_conv_kernel_dim") - 1)
         return key_heads, steps * (inner + 2 * key_heads * key_size), inner * key_size
     if isinstance(linear := config.get("linear_attn_config"), dict):  # Kimi's delta attention
-        own = Config(linear).number
-        heads, size, steps = own("heads"), own("head_size"), max(0, own("short_conv_kernel_size") - 1)
+        own = ConfigValues(linear).number
+        heads = own("heads")
+        size = own("head_size")
+        steps = max(0, own("short_conv_kernel_size") - 1)
         return heads, 3 * steps * heads * size, heads * size * size
-    steps, heads = max(0, number("convolution") - 1), number("state_heads")
+    steps = max(0, number("convolution") - 1)
+    heads = number("state_heads")
     if state := number("state_size"):  # Mamba 1 and 2
-        inner = (
-            number("mamba_d_ssm")
-            or heads * number("mamba_head_dim")
-            or number("expansion") * number("hidden")
-        )
+        stated = number("mamba_d_ssm") or heads * number("mamba_head_dim")
+        inner = stated or number("expansion") * number("hidden")
         return heads, steps * (inner + 2 * number("state_groups") * state), inner * state
     if steps:  # A short convolution alone
         return 0, steps * number("hidden"), 0

@@ -38,8 +38,8 @@ UNSUPPORTED_INPUT_SETTINGS = """
 VECTOR = "sentence_embedding"
 
 
-class Modules:
-    """`files` grows as they are read: it names those in subfolders, which must be downloaded too."""
+class SentenceModules:
+    """A model's sentence-transformers modules. `files` collects those read, for the download."""
 
     def __init__(self, source: ModelFiles) -> None:
         self._source = source
@@ -47,7 +47,7 @@ class Modules:
 
     @property
     def task(self) -> Task | None:
-        """None if sentence-transformers did not save this model."""
+        """The task that sentence-transformers saved the model for, or None if it did not save it."""
         if not self._source.find(MODULES):
             return None
         return TASKS.get(self._kind, "embed")
@@ -61,7 +61,7 @@ class Modules:
         return stated
 
     def require_transformer_first(self) -> None:
-        """Without one at the top, the folder's config.json is missing or means something else."""
+        """Refuse a model whose first module is not a Transformer in the top folder, beside config.json."""
         if not self._source.find(MODULES):
             return
         if self._kind not in TASKS:
@@ -83,9 +83,8 @@ class Modules:
         pooling = self._pooling(later[0][1], hidden)
         for kind, folder in later[1:]:
             if pooling.normalize or kind not in ("Dense", "Normalize"):
-                raise self._unsupported(
-                    f"has a {kind} module{' after Normalize' if pooling.normalize else ''}"
-                )
+                where = " after Normalize" if pooling.normalize else ""
+                raise self._unsupported(f"has a {kind} module{where}")
             if kind == "Dense":
                 dense = self._dense(folder, pooling.dimensions)
                 pooling = replace(pooling, dense=(*pooling.dense, dense), dimensions=dense.outputs)
@@ -93,7 +92,8 @@ class Modules:
                 self._config(folder, is_required=False)
                 pooling = replace(pooling, normalize=True)
         settings = self._source.read_json(MODEL_SETTINGS)
-        if 0 < (kept := int(settings.get("truncate_dim") or 0)) < pooling.dimensions:
+        kept = int(settings.get("truncate_dim") or 0)
+        if 0 < kept < pooling.dimensions:
             pooling = replace(pooling, dimensions=kept, is_truncated=True)
         prompts, default = self._prompts()
         return replace(pooling, prompts=prompts, default_prompt=default, lower_case=self._lower_case())
@@ -120,9 +120,8 @@ class Modules:
         name = self._source.find(MODULES)
         assert name is not None
         try:
-            listed = [
-                (str(entry["type"]), str(entry["path"])) for entry in json.loads(self._source.read_text(name))
-            ]
+            entries = json.loads(self._source.read_text(name))
+            listed = [(str(entry["type"]), str(entry["path"])) for entry in entries]
         except (ValueError, TypeError, KeyError, RecursionError):
             listed = []
         if not listed:

@@ -1,6 +1,7 @@
 """Reads a config's numbers, in any of the spellings that are in use."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from launcher.errors import StokerError
@@ -32,8 +33,8 @@ SPELLINGS: dict[str, Sequence[str]] = {
 }
 
 
-class Config:
-    """A config over its class's defaults, which a saved config leaves out."""
+class ConfigValues:
+    """A config.json, with the defaults of its model type for the keys that it leaves out."""
 
     def __init__(self, text: Mapping[str, Any]) -> None:
         attention = text.get("attn_config")
@@ -45,9 +46,10 @@ class Config:
         return self.stated.get(key, self._defaults.get(key))
 
     def number(self, meaning: str) -> int:
-        """Zero when the config does not say. Of a list with one value a layer, the largest."""
+        """Read a number by its key in SPELLINGS, or its own. 0 if absent; the largest, of a list."""
         keys = SPELLINGS.get(meaning, (meaning,))
-        for key, value in [(key, table.get(key)) for table in (self.stated, self._defaults) for key in keys]:
+        for table, key in product((self.stated, self._defaults), keys):
+            value = table.get(key)
             numbers: list[Any] = value if isinstance(value, list) else [value]
             if value is None or not numbers:
                 continue

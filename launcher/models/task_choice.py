@@ -1,4 +1,4 @@
-"""What a model is for, as its files say: to generate text, to embed it, or to rerank documents."""
+"""Chooses a model's task from its files: to generate text, to embed it, or to rerank documents."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from launcher.config import Task
 from launcher.errors import StokerError, usage_error
 from launcher.models.families import Family
-from launcher.models.modules import Modules
+from launcher.models.sentence_modules import SentenceModules
 
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 WITH_ANOTHER_HEAD = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "RewardModel")
@@ -29,7 +29,7 @@ def choose_task(
     config: Mapping[str, Any],
     architecture: str,
     known: Family,
-    modules: Modules,
+    modules: SentenceModules,
     asked: Task | None,
 ) -> Task:
     able: dict[Task, bool] = {
@@ -40,8 +40,8 @@ def choose_task(
     possible = [task for task in able if able[task]]
     is_classifier = architecture.endswith(WITH_ANOTHER_HEAD) and not able["rerank"]
     own = modules.task or (possible[0] if possible and not is_classifier else None)
-    if (task := asked or own) in possible:
-        assert task is not None
+    task = asked or own
+    if task and task in possible:
         return task
     what = f"{name} is a {architecture}, which"
     if asked and own in possible:
@@ -55,7 +55,7 @@ def choose_task(
 
 
 def is_decoder(config: Mapping[str, Any], architecture: str, known: Family) -> bool:
-    """Each token attends only to those before it, so an engine may keep a KV cache even to embed."""
+    """Whether the model's attention is causal, so that an engine may keep a KV cache even to embed."""
     if config.get("is_encoder_decoder"):
         return False
     if known.masked or config.get("model_type") in ENCODERS_WITH_A_DECODER_CLASS:
@@ -75,15 +75,13 @@ def _generates(config: Mapping[str, Any], architecture: str, known: Family) -> b
     return is_named or "AutoModelForCausalLM" in brought
 
 
-def _embeds(config: Mapping[str, Any], known: Family, modules: Modules) -> bool:
-    """Any model of text has hidden states to pool."""
+def _embeds(config: Mapping[str, Any], known: Family, modules: SentenceModules) -> bool:
+    """Whether the model can embed. Any model of text can: it has hidden states to pool."""
     if config.get("is_encoder_decoder") and not known.seq2seq:
         return False  # Its encoder reads sound or images.
     brought = config.get("auto_map") or {}
-    brings_text_model = "AutoModel" in brought and bool(
-        {"AutoModelForMaskedLM", "AutoModelForCausalLM"} & {*brought}
-    )
-    return known.reads_text or brings_text_model or modules.task == "embed"
+    brings_text_head = "AutoModelForMaskedLM" in brought or "AutoModelForCausalLM" in brought
+    return known.reads_text or ("AutoModel" in brought and brings_text_head) or modules.task == "embed"
 
 
 def _labels(config: Mapping[str, Any], architecture: str) -> int:

@@ -7,22 +7,22 @@ from typing import Any
 
 from launcher.config import FORMS, Task
 from launcher.errors import StokerError
-from launcher.models import selection
-from launcher.models.config import Config
+from launcher.models import file_selection
+from launcher.models.config_values import ConfigValues
 from launcher.models.families import OVERFLOW_IN_FLOAT16, Family, family
-from launcher.models.formats.checkpoint import read_weights
+from launcher.models.formats.weight_counts import read_weights
 from launcher.models.model import Model, Shape
 from launcher.models.model_files import ModelFiles
-from launcher.models.modules import Modules
+from launcher.models.sentence_modules import SentenceModules
 from launcher.models.shape import read_shape, text_config
-from launcher.models.task import choose_task, is_decoder
+from launcher.models.task_choice import choose_task, is_decoder
 
 BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
 UNLIMITED = 10**9  # A tokenizer without a limit is saved with a huge one.
 
 
 def read_pretrained(source: ModelFiles, asked_task: Task | None) -> Model:
-    modules = Modules(source)
+    modules = SentenceModules(source)
     if asked_task != "generate":
         modules.require_transformer_first()
     config = _read_config(source)
@@ -32,9 +32,9 @@ def read_pretrained(source: ModelFiles, asked_task: Task | None) -> Model:
     task = choose_task(source.name, config, architecture, known, modules, asked_task)
     text = text_config(config)
     shape = read_shape(text)
-    format, weight_files = selection.weight_files(source)
+    format, weight_files = file_selection.weight_files(source)
     weights = read_weights(source, format, weight_files, config)
-    if not selection.has_tokenizer(source):
+    if not file_selection.has_tokenizer(source):
         fix = "Copy tokenizer.json and tokenizer_config.json from the model that this one was made from."
         raise StokerError("tokenizer-broken", f"{source.name} has no tokenizer.", fix)
 
@@ -57,7 +57,9 @@ def read_pretrained(source: ModelFiles, asked_task: Task | None) -> Model:
     needs_tokenizer_code = bool(tokenizer.get("auto_map")) and not source.find("tokenizer.json")
     is_unreadable = weights.quantization and weights.quantization.unreadable
     return Model(
-        source.origin({**selection.supporting_files(source, weight_files), **modules.files, **weight_files}),
+        source.origin(
+            {**file_selection.supporting_files(source, weight_files), **modules.files, **weight_files}
+        ),
         config,
         text,
         model_type,
@@ -83,9 +85,8 @@ def _read_config(source: ModelFiles) -> dict[str, Any]:
     if source.find("model_index.json"):
         message = f"{source.name} is a diffusion pipeline, which does not generate text."
         raise StokerError("architecture-unsupported", message, "Choose a chat or text-generation model.")
-    inner = sorted(source.folder.glob("*/config.json")) + sorted(
-        source.folder.glob("snapshots/*/config.json")
-    )
+    inner = sorted(source.folder.glob("*/config.json"))
+    inner += sorted(source.folder.glob("snapshots/*/config.json"))
     fix = f"Did you mean {inner[0].parent}?" if inner else FORMS
     raise StokerError("model-not-found", f"{source.name} has no config.json, so it is not a model.", fix)
 
@@ -93,9 +94,8 @@ def _read_config(source: ModelFiles) -> dict[str, Any]:
 def _architecture(config: Mapping[str, Any], known: Family) -> str:
     named = config.get("architectures")
     first = named[0] if isinstance(named, list) and named else named
-    return str(
-        first or known.vision or _default_class(config, known) or config.get("model_type") or "unknown"
-    )
+    default = known.vision or _default_class(config, known)
+    return str(first or default or config.get("model_type") or "unknown")
 
 
 def _default_class(config: Mapping[str, Any], known: Family) -> str | None:
@@ -111,13 +111,13 @@ def _native_classes(config: Mapping[str, Any], known: Family, task: Task) -> set
 
 
 def _longest_input(
-    shape: Shape, text: Mapping[str, Any], tokenizer: Mapping[str, Any], modules: Modules
+    shape: Shape, text: Mapping[str, Any], tokenizer: Mapping[str, Any], modules: SentenceModules
 ) -> int:
-    """A model is often trained on fewer tokens than it has positions for."""
+    """The most tokens in an input. A model is often trained on fewer than it has positions for."""
     stated = modules.longest_input or tokenizer.get("model_max_length")
     if not isinstance(stated, int) or not 0 < stated < UNLIMITED:
         return shape.context
-    return min(stated, shape.context) if Config(text).number("context") else stated
+    return min(stated, shape.context) if ConfigValues(text).number("context") else stated
 
 
 def base_model_in_card(source: ModelFiles) -> str | None:

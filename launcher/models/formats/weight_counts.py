@@ -1,4 +1,4 @@
-"""Sizes and parameter counts, added up from the checkpoint's own headers."""
+"""Adds up sizes and parameter counts from the headers of safetensors files and pickles."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from launcher.errors import StokerError
-from launcher.models.config import Config
+from launcher.models.config_values import ConfigValues
+from launcher.models.file_selection import Format
 from launcher.models.formats.pickles import PickleIndex, read_pickle
 from launcher.models.formats.quantization import read_quantization
 from launcher.models.formats.tensors import FLOAT_DTYPES, Tensor, read_safetensors
 from launcher.models.model import Quantization, Weights
 from launcher.models.model_files import ModelFiles
-from launcher.models.selection import Format
 from launcher.models.shape import text_config
 
 SHARDS_TO_FETCH = 16
@@ -54,6 +54,7 @@ def read_weights(
     if not total["parameters"]:
         raise source.damaged("the checkpoint holds no tensors", "weights-missing")
     by_dtype = {dtype: total[dtype] for dtype in FLOAT_DTYPES.values()}
+    unmappable = [source.sizes[name] for name, index in indexes.items() if not index.mappable]
     return Weights(
         format,
         tuple(files),
@@ -64,55 +65,54 @@ def read_weights(
         packed_bytes=total["packed"],
         linear_values=total["linear"],
         largest_values=max((tensor.values for tensor in tensors), default=0),
-        unmappable_bytes=max(
-            (source.sizes[n] for n, index in indexes.items() if not index.mappable), default=0
-        ),
+        unmappable_bytes=max(unmappable, default=0),
         has_fused_experts=bool(total["fused"]),
         quantization=quantization,
         estimated=bool(unread),
         expert_values=total["experts"],
         vision_values=total["vision"],
         has_output_layer=any(OUTPUT_LAYER.search(tensor.name) for tensor in tensors),
-        layers=_count_layers(tensors, Config(text_config(config))),
+        layers=_count_layers(tensors, ConfigValues(text_config(config))),
         prediction_layers=len(_prediction_layers(tensors)),
     )
 
 
 def _prediction_layers(tensors: list[Tensor]) -> set[tuple[str, int]]:
-    """By stack and number. A config is no proof of them: transformers saves a model without."""
+    """The multi-token prediction layers, by stack and number. A config may name some that were not saved."""
     named = (IN_A_LAYER.match(tensor.name) for tensor in tensors if PREDICTION_HEAD.search(tensor.name))
     return {(found["stack"], int(found["number"])) for found in named if found}
 
 
-def _count_layers(tensors: list[Tensor], config: Config) -> int:
-    """Without prediction heads. 0 if there are several stacks: the config may count any of them."""
-    stacks, heads = defaultdict[str, set[int]](set), _prediction_layers(tensors)
+def _count_layers(tensors: list[Tensor], config: ConfigValues) -> int:
+    """The number of layers, without prediction heads. 0 if there are several stacks of layers."""
+    stacks = defaultdict[str, set[int]](set)
+    heads = _prediction_layers(tensors)
     for tensor in tensors:
         if (found := IN_A_LAYER.match(tensor.name)) and not VISION.search(found["stack"]):
             stacks[found["stack"]].add(int(found["number"]))
     first_head = config.number("layers")
     declared = range(first_head, first_head + max(map(config.number, PREDICTION_HEAD_COUNTS)))
-    counts = [
-        max(layers) + 1
-        for stack, numbers in stacks.items()
-        if (layers := [n for n in numbers if (stack, n) not in heads and n not in declared])
-    ]
+    counts = []
+    for stack, numbers in stacks.items():
+        layers = [n for n in numbers if (stack, n) not in heads and n not in declared]
+        if layers:
+            counts.append(max(layers) + 1)
     return counts[0] if len(counts) == 1 else 0
 
 
 def _sample(source: ModelFiles, names: list[str]) -> list[str]:
-    """The largest models have hundreds of shards. A spread of them keeps a plan to a few megabytes."""
+    """The shards whose headers are read: those on the disk, and a spread of the others."""
     last = len(names) - 1
     spread = {round(step * last / (SHARDS_TO_FETCH - 1)) for step in range(SHARDS_TO_FETCH)}
     return [name for position, name in enumerate(names) if position in spread or source.is_on_disk(name)]
 
 
 def read_index(source: ModelFiles, format: str, name: str) -> PickleIndex | None:
-    """What a file of weights holds. None until it is downloaded, if the Hub sends no parts of files."""
+    """List a weight file's tensors. None until it is downloaded, if the store sends no parts of files."""
     try:
-        return (
-            read_pickle(source, name) if format == "pickle" else PickleIndex(read_safetensors(source, name))
-        )
+        if format == "pickle":
+            return read_pickle(source, name)
+        return PickleIndex(read_safetensors(source, name))
     except StokerError as error:
         if error.cause == "no-ranges":
             return None
@@ -147,7 +147,7 @@ def _count(tensors: list[Tensor], quantization: Quantization | None) -> Counter[
 
 
 def _estimate(stored: int, counts: list[Counter[str]], config: Mapping[str, Any]) -> Counter[str]:
-    """Unread shards are taken to be like the middle ones; failing that, to hold the config's dtype."""
+    """Estimate the counts of unread shards, from the middle shards or else from the config's dtype."""
     if typical := sum(counts[1:-1] or counts, Counter[str]()):
         return Counter({key: amount * stored // typical["stored"] for key, amount in typical.items()})
     named = config.get("dtype") or config.get("torch_dtype")

@@ -1,4 +1,4 @@
-"""Which of a model's files are needed: one weight format, the config, the tokenizer and any code."""
+"""Selects the files that a model needs: one weight format, the config, the tokenizer and any code."""
 
 import re
 from typing import Literal
@@ -27,15 +27,13 @@ Format = Literal["safetensors", "pickle"]
 
 
 def weight_files(source: ModelFiles) -> tuple[Format, dict[str, str]]:
-    """The format, and the files: by the names that engines look for, to their real names."""
+    """The weights' format, and their real file names by the names that engines look for."""
     if files := _of_format(source, "model.safetensors", (".safetensors",)):
-        if len(files) == 1 and not source.find(SAFETENSORS_INDEX):
+        if source.find(SAFETENSORS_INDEX):
+            return "safetensors", files
+        if len(files) == 1:
             return "safetensors", {"model.safetensors": next(iter(files.values()))}
-        if not source.find(SAFETENSORS_INDEX):
-            raise source.damaged(
-                f"{SAFETENSORS_INDEX}, which lists the shards, is missing", "weights-missing"
-            )
-        return "safetensors", files
+        raise source.damaged(f"{SAFETENSORS_INDEX}, which lists the shards, is missing", "weights-missing")
     if files := _of_format(source, "pytorch_model.bin", PICKLE_ENDINGS):
         return "pickle", files
     fix = "Use a copy of the model with safetensors, PyTorch or GGUF weights."
@@ -43,7 +41,7 @@ def weight_files(source: ModelFiles) -> tuple[Format, dict[str, str]]:
 
 
 def has_other_weights(source: ModelFiles) -> bool:
-    """Besides GGUF files."""
+    """Whether there are weights that are not GGUF files, with a config."""
     return bool(source.find("config.json") and _weight_names(source, WEIGHT_ENDINGS))
 
 
@@ -54,10 +52,9 @@ def supporting_files(source: ModelFiles, weights: dict[str, str]) -> dict[str, s
         for name in names
         if not NOT_SUPPORTING.fullmatch(name.lower())
     }
-    is_sharded = (
-        any(name.lower().endswith(".safetensors") for name in weights) and "model.safetensors" not in weights
-    )
-    if is_sharded and (index := source.find(SAFETENSORS_INDEX)):
+    is_safetensors = any(name.lower().endswith(".safetensors") for name in weights)
+    index = source.find(SAFETENSORS_INDEX)
+    if index and is_safetensors and "model.safetensors" not in weights:
         files[SAFETENSORS_INDEX] = index
     return files
 
@@ -75,7 +72,8 @@ def all_shards(source: ModelFiles, one: str) -> list[str]:
     """Every shard that a name such as model-00001-of-00003.safetensors implies."""
     if not (parts := SHARD.fullmatch(one)):
         return [one]
-    width, count = len(parts["number"]), min(int(parts["count"]), 10_000)
+    width = len(parts["number"])
+    count = min(int(parts["count"]), 10_000)
     first = 0 if source.find(f"{parts['stem']}-{0:0{width}}-of-{parts['count']}{parts['ending']}") else 1
     numbers = range(first, first + count)
     return [f"{parts['stem']}-{number:0{width}}-of-{parts['count']}{parts['ending']}" for number in numbers]
