@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
-from itertools import chain
 
 from launcher.backend import Backend, Environment
 from launcher.backend.python.discovery import find_environments
@@ -12,6 +11,7 @@ from launcher.config import Settings
 from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError
 from launcher.facts import replacements
+from launcher.facts.calibrations import with_lessons
 from launcher.facts.draft import inspect_draft
 from launcher.facts.published_copies import find_quantizations
 from launcher.facts.read_model import ReadOptions, inspect_model, read_model
@@ -20,7 +20,7 @@ from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
 from launcher.models.model import Model
 from launcher.models.model_files import identity_of
-from launcher.planning import past_starts, published
+from launcher.planning import published
 from launcher.planning.fit import shares
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
@@ -100,15 +100,6 @@ def _has_changed(model: Model) -> bool:
         return identity_of(origin.folder, origin.files.values()) != origin.identity
     except OSError:
         return False  # The start says which file has gone.
-
-
-def with_lessons(facts: Facts) -> Facts:
-    facts = replace(facts, process_limits=past_starts.process_limits())
-    if facts.settings.force:
-        return facts
-    models = chain(facts.models, *facts.published)
-    engines = [backend.name for backend in facts.backends]
-    return replace(facts, lessons=past_starts.recall(facts.settings.home, models, facts.machine, engines))
 
 
 def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:

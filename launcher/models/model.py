@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.config import Task
-from launcher.models.origin import Origin as Origin
+from launcher.models.origin import Origin
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
 from launcher.units import count, size

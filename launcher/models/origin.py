@@ -58,10 +58,6 @@ class Origin:
         return self.snapshot.revision if self.snapshot else None
 
     @property
-    def commit(self) -> str | None:
-        return self.revision
-
-    @property
     def location(self) -> str:
         """The address of a remote model, or the folder of a local one."""
         return self.snapshot.address if self.snapshot else str(self.folder)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.backend.installs import RECORD
+from launcher.facts import calibrations
 from launcher.files import folder_size
-from launcher.planning import past_starts
 from launcher.provisioning.publishing import MANIFEST, remove_abandoned_drafts
 from launcher.stores.table import remote_stores
 from launcher.workspace import exclusive_use
@@ -18,7 +18,7 @@ KINDS = {
     "engines/*": "engine",
     "builds/*/": "kernels",
     "packages": "downloads",
-    past_starts.FOLDER: "lessons",
+    calibrations.FOLDER: "lessons",
 }
 UNFINISHED = "partial"
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
 
 from launcher.models.origin import Origin
 from launcher.stores.table import store_of
@@ -28,10 +27,6 @@ def download_seconds_left(origins: Collection[Origin], fetching: Future[None], w
         elif now - since >= WATCH_SECONDS and left < before:
             return left * (now - since) / (before - left)
     return 0
-
-
-def seconds_left(origins: Collection[Origin], fetching: Future[None], poll: Any) -> float:
-    return download_seconds_left(origins, fetching, poll.__self__)
 
 
 def _bytes_left(origins: Collection[Origin], home: Path) -> int:

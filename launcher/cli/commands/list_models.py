@@ -8,7 +8,8 @@ from launcher.errors import StokerError
 from launcher.units import size
 
 if TYPE_CHECKING:
-    from launcher.facts.local_plans import LocalModel
+    from launcher.planning.plan import Facts
+    from launcher.stores.model_store import Reference
 
 HEAD = ("Model", "Size", "Fits")
 
@@ -16,45 +17,55 @@ HEAD = ("Model", "Size", "Fits")
 @with_settings("backend", "context", "concurrency", "devices", "strict", "profile")
 def list_models(session: Session) -> None:
     """List the models in the Hub cache and in Ollama's store, and whether each fits this machine."""
-    from launcher.facts.local_plans import plan_local_models
+    from launcher.facts.local_models import facts_of_local_models
 
-    entries = list(plan_local_models(session.settings))
+    described = [_describe(reference, facts) for reference, facts in facts_of_local_models(session.settings)]
 
     def for_people() -> None:
-        if entries:
-            show_table([HEAD, *map(_row, entries)])
+        if described:
+            show_table([HEAD, *(row for row, _ in described)])
         else:
             show("No models are on this machine yet. Try: serve pull HuggingFaceTB/SmolLM2-135M-Instruct")
 
-    session.answer({"models": list(map(_to_json, entries))}, for_people)
+    session.answer({"models": [document for _, document in described]}, for_people)
 
 
-def _row(entry: "LocalModel") -> tuple[str, ...]:
-    outcome = entry.outcome
-    name = entry.reference.text
-    if entry.reference.revision:
-        name += f" --revision {entry.reference.revision}"
-    if entry.model and entry.model.adapter:
-        name += f" (adapter of {entry.model.adapter.base.name})"
-    if not isinstance(outcome, StokerError):
-        fits = f"yes: {outcome.describe()}"
-    elif outcome.cause != "hub-unreachable":
-        fits = f"no: {outcome.message}"
-    elif base := outcome.details.get("base"):
-        fits = f"an adapter, whose base {base} is not here"
-    else:
-        fits = "only some of its files are here"
-    return name, size(entry.model.weights.stored_bytes) if entry.model else "-", fits
+def _describe(reference: "Reference", facts: "Facts | StokerError") -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Plan one model, and return its row of the table and its JSON."""
+    from launcher.planning.lessons import best_plan
 
-
-def _to_json(entry: "LocalModel") -> dict[str, Any]:
-    outcome = entry.outcome
-    return {
-        "reference": entry.reference.text,
-        "revision": entry.reference.revision,
-        "store": entry.reference.store.name,
-        "bytes": entry.model and entry.model.weights.stored_bytes,
-        "adapter": entry.model and entry.model.adapter and entry.model.adapter.to_json(),
-        "fits": not isinstance(outcome, StokerError),
-        "plan": outcome.to_json(),
+    model = plan = None
+    try:
+        if isinstance(facts, StokerError):
+            raise facts
+        model = facts.models[0]
+        plan = best_plan(facts)
+        model = plan.model
+        outcome = plan.to_json()
+        verdict = f"yes: {plan.describe()}"
+    except StokerError as refusal:
+        outcome = refusal.to_json()
+        verdict = _why_not(refusal)
+    name = reference.text
+    if reference.revision:
+        name += f" --revision {reference.revision}"
+    if model and model.adapter:
+        name += f" (adapter of {model.adapter.base.name})"
+    document = {
+        "reference": reference.text,
+        "revision": reference.revision,
+        "store": reference.store.name,
+        "bytes": model and model.weights.stored_bytes,
+        "adapter": model and model.adapter and model.adapter.to_json(),
+        "fits": plan is not None,
+        "plan": outcome,
     }
+    return (name, size(model.weights.stored_bytes) if model else "-", verdict), document
+
+
+def _why_not(refusal: StokerError) -> str:
+    if refusal.cause != "hub-unreachable":
+        return f"no: {refusal.message}"
+    if base := refusal.details.get("base"):
+        return f"an adapter, whose base {base} is not here"
+    return "only some of its files are here"

@@ -80,11 +80,8 @@ def _installs(plans: Sequence[Plan]) -> tuple[str, str]:
 
 def _install_options(plan: Plan) -> tuple[str, ...]:
     quantizes_on_load = plan.quantization in ("4bit", "8bit") and "4bit" in plan.support.quantizes
-    return options(
-        quantize="4bit" if quantizes_on_load else None,
-        trust_remote_code=plan.model.needs_code,
-        from_source=plan.needs_source_build,
-    )
+    general = options(quantize="4bit" if quantizes_on_load else None, trust_remote_code=plan.model.needs_code)
+    return general + plan.install.options
 
 
 def setup_commands(target: Target) -> Iterator[str]:

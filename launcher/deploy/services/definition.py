@@ -13,6 +13,7 @@ from platformdirs import user_config_path
 
 from launcher.config import Settings
 from launcher.errors import usage_error
+from launcher.facts.gather import load_backends
 from launcher.flags import options
 from launcher.planning.commands import SECRET
 from launcher.process.kept import python_module
@@ -23,7 +24,7 @@ MAY_BE_A_PATH = ("draft", "base", "profile")
 # Variables that decide what is planned, installed and run. Each store and backend adds its own.
 CARRIED = re.compile(
     r"""(?i:STOKER_.+)|(PIP|UV|CONDA_CHANNEL|MAMBA_CHANNEL|SSL_CERT)_.+
-    |(CUDA|HIP|ROCR|ROCM|HSA|ASCEND|ATB|MINDIE|VK|GGML|LLAMA|VLLM|NCCL|GLOO|OMP|TORCH|PYTORCH|TRITON)_.+
+    |(CUDA|HIP|ROCR|ROCM|HSA|ASCEND|VK|NCCL|GLOO|OMP|TORCH|PYTORCH|TRITON)_.+
     |(?i:(HTTPS?|ALL|NO)_PROXY)|(REQUESTS|CURL)_CA_BUNDLE|XDG_(CACHE|CONFIG)_HOME|(CONDA|MAMBA)RC
     |(LD_LIBRARY_|PYTHON)?PATH|CC|CXX|(DOCKER|CONTAINER)_HOST""",
     re.X,
@@ -113,7 +114,9 @@ def _command(models: Sequence[str], flags: Mapping[str, object], settings: Setti
 
 def _carried_variables() -> dict[str, str]:
     """This shell's variables that Stoker, a store or an engine reads. A service starts with none of them."""
+    backends, _ = load_backends()
     prefixes = tuple(prefix for store in STORES for prefix in store.variable_prefixes)
+    prefixes += tuple(prefix for backend in backends for prefix in backend.variable_prefixes)
     passed_another_way = {"STOKER_API_KEY", "STOKER_CONFIG"}
     for token in access_tokens():
         passed_another_way.update(token.variables)
