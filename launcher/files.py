@@ -22,7 +22,7 @@ BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes, without the byte order mark."""
+    """Decode UTF-8, or the UTF-16 that PowerShell writes, and drop the byte order mark."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_utf16 else "utf-8-sig")
 
@@ -38,15 +38,15 @@ def read_user_text(path: Path, what: str) -> str:
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
     try:
-        table: dict[str, Any] = tomllib.loads(read_user_text(path, what))
+        table: dict[str, Any] = _normalise_keys(tomllib.loads(read_user_text(path, what)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         fix = 'Write one `key = value` on each line, with text in "quotes".'
         raise usage_error(f"The {what} {path} is not valid TOML: {error}.", fix) from error
-    return _normalise_keys(table)
+    return table
 
 
 def require_format(stated: object, supported: int, path: Path) -> None:
-    """For a file that people write, who may put the number in quotes."""
+    """Check the `format` key of a file that a user wrote. The number may be in quotes."""
     version = str(stated).strip()
     if version.isdecimal() and int(version) > supported:
         raise usage_error(f"{path} has format {version}; this Stoker reads {supported}.", "Upgrade Stoker.")
@@ -54,13 +54,12 @@ def require_format(stated: object, supported: int, path: Path) -> None:
         raise usage_error(f"{path} has {stated!r} as its format.", f"Write `format = {supported}`.")
 
 
-def _normalise_keys(table: dict[str, Any]) -> dict[str, Any]:
-    def normalise(value: Any) -> Any:
-        if isinstance(value, list):
-            return [normalise(item) for item in value]
-        return _normalise_keys(value) if isinstance(value, dict) else value
-
-    return {key.lower().replace("-", "_"): normalise(value) for key, value in table.items()}
+def _normalise_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_normalise_keys(item) for item in value]
+    if isinstance(value, dict):
+        return {key.lower().replace("-", "_"): _normalise_keys(item) for key, item in value.items()}
+    return value
 
 
 def read_record(path: Path, version: int) -> dict[str, Any] | None:

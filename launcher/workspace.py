@@ -30,12 +30,12 @@ class Workspace:
     cancelled: threading.Event = field(default_factory=threading.Event, kw_only=True)
 
     def raise_if_cancelled(self) -> None:
-        """For a step in a thread of its own, which Ctrl-C does not reach."""
+        """Raise CancelledError after Ctrl-C, which does not itself reach a step in another thread."""
         if self.cancelled.is_set():
             raise CancelledError
 
     def pause(self, seconds: float) -> None:
-        """A sleep that a cancellation ends."""
+        """Sleep, and raise CancelledError as soon as the work is cancelled."""
         self.cancelled.wait(seconds)
         self.raise_if_cancelled()
 
@@ -56,47 +56,34 @@ class Workspace:
 
         A wait is reported. It ends after --lock-timeout, counted from the last change of `progress`.
         """
-        from filelock import FileLock, Timeout  # A plan needs no lock, and this import is slow.
-
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock, owner_note = FileLock(path), path.with_name(path.name + ".owner")
-
-        def owner() -> str:
-            with suppress(OSError):
-                return owner_note.read_text()
-            return "another process"
-
-        def acquired() -> bool:
-            with suppress(Timeout):
-                lock.acquire(timeout=0.2)
-            return lock.is_locked
-
-        if not acquired():
-            limit, seen, since = self.settings.lock_timeout, progress(), time.monotonic()
-            with self.reporter.stage("wait", f"Waiting for {owner()}, which is {what}"):
-                while not acquired():
-                    self.raise_if_cancelled()
-                    if (now := progress()) != seen:
-                        seen, since = now, time.monotonic()
-                    if time.monotonic() - since > limit:
-                        raise StokerError(
-                            "lock-timeout", f"Gave up after {limit:g} s: {owner()} is still {what}."
-                        )
-        try:
+        owner_note = path.with_name(path.name + ".owner")
+        with _opened(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as lock:
+            if not _wait_for_lock(lock, fcntl.LOCK_EX):
+                limit = self.settings.lock_timeout
+                seen = progress()
+                deadline = time.monotonic() + limit
+                with self.reporter.stage("wait", f"Waiting for {_read_owner(owner_note)}, which is {what}"):
+                    while not _wait_for_lock(lock, fcntl.LOCK_EX):
+                        self.raise_if_cancelled()
+                        if (now := progress()) != seen:
+                            seen = now
+                            deadline = time.monotonic() + limit
+                        if time.monotonic() > deadline:
+                            message = f"Gave up after {limit:g} s: {_read_owner(owner_note)} is still {what}."
+                            raise StokerError("lock-timeout", message)
             with suppress(OSError):  # The note is optional; the real work will report a full disk.
                 owner_note.write_text(f"pid {os.getpid()} on {socket.gethostname()}")
             yield
-        finally:
-            lock.release()
 
 
 def older_part(log: Path) -> Path:
-    """Holds what a log had in it at its last rotation."""
+    """The file that a log is renamed to when it rotates."""
     return log.with_name(f"{log.name}.1")
 
 
 def _remove_old_logs(folder: Path) -> None:
-    """By their last line, since a server that stopped just now may have begun its log months ago."""
+    """Delete the least recently written logs, beyond the limits on their number and size."""
     found = []
     for log in folder.glob("*.log"):
         with suppress(OSError):
@@ -115,29 +102,46 @@ def _remove_old_logs(folder: Path) -> None:
 @contextmanager
 def in_use(path: Path) -> Iterator[None]:
     """Mark a file or folder as in use, with a shared lock. Works on a read-only file system too."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        # `exclusive_use` holds it for an instant; some network file systems have no locks at all.
-        for _ in range(20):
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                break
-            time.sleep(0.01)
+    with _opened(path) as descriptor:
+        _wait_for_lock(descriptor, fcntl.LOCK_SH)  # `exclusive_use` holds it only for an instant.
         yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
 def exclusive_use(path: Path) -> Iterator[bool]:
-    """Whether nobody has marked `path` as in use."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    """Lock a file or folder if nobody has marked it as in use, and yield whether that succeeded."""
+    with _opened(path) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             yield False
         else:
             yield True
+
+
+@contextmanager
+def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _wait_for_lock(descriptor: int, mode: int) -> bool:
+    """Try for a fifth of a second. False if another process still holds the lock."""
+    for _ in range(20):
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:
+            return True  # Some network file systems have no locks at all.
+    return False
+
+
+def _read_owner(note: Path) -> str:
+    with suppress(OSError):
+        return note.read_text()
+    return "another process"

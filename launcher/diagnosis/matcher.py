@@ -10,7 +10,7 @@ from typing import BinaryIO
 from launcher.causes import Cause
 
 from .line_kinds import LineKind, kind_of
-from .phrases import Finder, Line, Phrase, spaced_words
+from .phrases import Finder, MatchedLine, Phrase, spaced_words
 from .reading import read_lines
 from .rules import Rule, Strength, wordings
 from .signatures import HARMLESS, READY, SIGNATURES
@@ -34,20 +34,18 @@ class Finding:
 def diagnose(stream: BinaryIO, echoed: str = "") -> Finding | None:
     """Read a log to its end, without seeking, and name its root cause if it shows one.
 
-    The log may quote the JSON that is `echoed`, so a phrase that is in both shows nothing.
+    `echoed` is JSON that the log may quote. A phrase that is also in there is ignored.
     """
     echoed_words = spaced_words(_JSON_ESCAPE.sub(" ", echoed))
     is_echo = cache(lambda phrase: phrase.is_anywhere_in(echoed_words))
     rules, ready, harmless, finder = _compiled_rules()
-    current, earlier = _Matches(), _Matches()
+    current = _Matches()
+    earlier = _Matches()
     log = _Log(stream)
     for line in finder.search(log):
         kind = kind_of(line.text)
-        if (
-            kind is LineKind.QUOTED
-            or not harmless.isdisjoint(line.phrases)
-            or any(map(is_echo, line.phrases))
-        ):
+        is_harmless = not harmless.isdisjoint(line.phrases)
+        if kind is LineKind.QUOTED or is_harmless or any(map(is_echo, line.phrases)):
             continue
         if ready.isdisjoint(line.phrases):
             current.add(line, kind)
@@ -98,12 +96,12 @@ class _Matches:
     `last` has the phrases of the log's last line.
     """
 
-    mentioned: dict[Phrase, Line] = field(default_factory=dict)
-    stated: dict[Phrase, Line] = field(default_factory=dict)
-    raised: dict[Phrase, Line] = field(default_factory=dict)
-    last: dict[Phrase, Line] = field(default_factory=dict)
+    mentioned: dict[Phrase, MatchedLine] = field(default_factory=dict)
+    stated: dict[Phrase, MatchedLine] = field(default_factory=dict)
+    raised: dict[Phrase, MatchedLine] = field(default_factory=dict)
+    last: dict[Phrase, MatchedLine] = field(default_factory=dict)
 
-    def add(self, line: Line, kind: LineKind) -> None:
+    def add(self, line: MatchedLine, kind: LineKind) -> None:
         for phrase in line.phrases:
             self.mentioned.setdefault(phrase, line)
             if kind is not LineKind.WARNING:
@@ -112,13 +110,13 @@ class _Matches:
                 self.raised.setdefault(phrase, line)
 
     def best_finding(self, rules: list[Rule], weakest: Strength) -> Finding | None:
-        matches = [
-            (rule, line) for rule in rules if rule.strength >= weakest and (line := self._matching_line(rule))
-        ]
+        tried = [(rule, self._matching_line(rule)) for rule in rules if rule.strength >= weakest]
+        matches = [(rule, line) for rule, line in tried if line]
         if not matches:
             return None
         matches.sort(key=lambda match: _precedence(*match))
-        cause = matches[0][0].cause
+        strongest, _ = matches[0]
+        cause = strongest.cause
         quotes: dict[int, str] = {}
         for rule, line in matches:
             if rule.cause is cause:
@@ -128,11 +126,10 @@ class _Matches:
         best = sorted(list(quotes)[:_EVIDENCE_LINES])
         confirmed = any(rule.is_confirmed for rule, _ in matches if rule.cause is cause)
         evidence = tuple(dict.fromkeys(quotes[number] for number in best))
-        strongest = matches[0][0]
         wording = "; ".join(map(str, (strongest.phrase, *strongest.also)))
         return Finding(cause, evidence, confirmed, wording)
 
-    def _matching_line(self, rule: Rule) -> Line | None:
+    def _matching_line(self, rule: Rule) -> MatchedLine | None:
         seen = self.mentioned.keys()
         if not (seen >= set(rule.also) and seen.isdisjoint(rule.unless)):
             return None
@@ -140,15 +137,17 @@ class _Matches:
             return self.mentioned.get(rule.phrase)
         if rule.strength is Strength.LAST_LINE:
             return self.last.get(rule.phrase)
-        return (self.raised if rule.strength is Strength.GENERIC else self.stated).get(rule.phrase)
+        if rule.strength is Strength.GENERIC:
+            return self.raised.get(rule.phrase)
+        return self.stated.get(rule.phrase)
 
 
-def _precedence(rule: Rule, line: Line) -> tuple[int, int, int]:
-    """The strongest first; then the earliest, since wrappers follow their cause; then the most specific."""
+def _precedence(rule: Rule, line: MatchedLine) -> tuple[int, int, int]:
+    """Sort key: the strongest match, then the earliest (wrappers follow a cause), then the longest."""
     return -rule.strength, line.number, -sum(map(len, rule.phrase.runs))
 
 
-def _quote(line: Line, phrase: Phrase) -> str:
+def _quote(line: MatchedLine, phrase: Phrase) -> str:
     text = line.text.rstrip()
     start = max(min(line.phrases[phrase] - _EVIDENCE_LEAD, len(text) - _EVIDENCE_WIDTH), 0)
     end = start + _EVIDENCE_WIDTH

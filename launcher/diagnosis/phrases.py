@@ -27,7 +27,7 @@ def expand(wording: str) -> list[str]:
 
 
 def spaced_words(text: str) -> str:
-    """The text as a phrase is searched in it."""
+    """Normalise a text for searching: lower-case words between single spaces, from ^ to $."""
     return f" ^ {' '.join(re.findall(_WORD, text)).lower()} $ "
 
 
@@ -76,7 +76,7 @@ class Phrase:
 
 
 @dataclass(frozen=True)
-class Line:
+class MatchedLine:
     """A line of the log, with the column at which each phrase in it starts."""
 
     number: int
@@ -85,14 +85,13 @@ class Line:
 
 
 class Finder:
-    """Rules out nearly all of a log by its vocabulary, and reads only the lines that are left."""
+    """Finds phrases in a log. A quick test of each line's words rules out nearly all lines first."""
 
     def __init__(self, phrases: Iterable[Phrase]) -> None:
-        self._needs = {
-            phrase: frozenset(_vocabulary(_letters_only("".join(phrase.runs).encode()))) for phrase in phrases
-        }
+        letters = {phrase: _letters_only("".join(phrase.runs).encode()) for phrase in phrases}
+        self._needs = {phrase: frozenset(_vocabulary(text)) for phrase, text in letters.items()}
 
-    def search(self, batches: Iterable[list[bytes]]) -> Iterator[Line]:
+    def search(self, batches: Iterable[list[bytes]]) -> Iterator[MatchedLine]:
         """Yield the lines that hold a phrase, in order."""
         first = 0
         for lines in batches:
@@ -125,12 +124,13 @@ class Finder:
         return candidates
 
 
-def _read(number: int, raw: bytes, phrases: list[Phrase]) -> Line:
+def _read(number: int, raw: bytes, phrases: list[Phrase]) -> MatchedLine:
     text = raw.decode("utf-8-sig", "replace")
     words = spaced_words(text)
     columns = {}
     for phrase in phrases:
-        if (position := phrase.find(words)) is not None:
+        position = phrase.find(words)
+        if position is not None:
             skipped = max(words.count(" ", 0, position) - 1, 0)
             columns[phrase] = next(islice(re.finditer(_WORD, text), skipped, None)).start()
-    return Line(number, text, columns)
+    return MatchedLine(number, text, columns)

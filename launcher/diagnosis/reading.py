@@ -57,7 +57,8 @@ def _wide_encoding(head: bytes) -> str | None:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         # Two stray bytes can look like a mark, but real UTF-16 logs also hold zeros.
         return "utf-16" if 0 in head else None
-    even, odd = head[::2].count(0), head[1::2].count(0)
+    even = head[::2].count(0)
+    odd = head[1::2].count(0)
     if abs(even - odd) > len(head) // 4:
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
@@ -83,7 +84,7 @@ def _plain(block: bytes) -> bytes:
 
 
 def _unescape(block: bytes) -> bytes:
-    """Open up JSON strings without parsing them, since records are often prefixed or cut short."""
+    """Unescape JSON strings without parsing them, since records are often prefixed or cut short."""
     for escape, character in _JSON_ESCAPES:
         block = block.replace(escape, character)
     block = block.replace(b'{"log":"', b"")

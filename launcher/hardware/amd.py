@@ -31,14 +31,15 @@ INTEGRATED = {
     ("gfx1035", 24): "680M", ("gfx1103", 24): "780M", ("gfx1103", 16): "760M", ("gfx1150", 32): "890M",
     ("gfx1150", 24): "880M", ("gfx1151", 80): "8060S", ("gfx1151", 64): "8050S",
 }  # fmt: skip
-MESAS_NAMES = "usr/share/libdrm/amdgpu.ids"
+MESA_NAMES = "usr/share/libdrm/amdgpu.ids"
 
 
 def detect(machine: Machine, root: Path) -> Machine:
     nodes = sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*"), key=lambda node: int(node.name))
     properties = [read_numbers(node / "properties") for node in nodes]
     gpus = [gpu for gpu in properties if gpu.get("gfx_target_version")]
-    if (entries := visible("ROCR_VISIBLE_DEVICES")) is not None:
+    entries = visible("ROCR_VISIBLE_DEVICES")
+    if entries is not None:
         gpus = [gpus[int(entry)] for entry in entries if entry.isdigit() and int(entry) < len(gpus)]
     devices = {str(index): _describe(root, gpu, str(index), machine) for index, gpu in enumerate(gpus)}
     variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
@@ -69,11 +70,11 @@ def _describe(root: Path, gpu: dict[str, int], selector: str, machine: Machine) 
 
 
 def _name(root: Path, card: Path, gpu: dict[str, int], gfx: str) -> str:
-    """Mesa's list comes last, since it is often older than the card, and calls many chips only Graphics."""
+    """The card's name. Mesa's list is tried last: it is often outdated, and calls many chips "Graphics"."""
     if product := read(card / "product_name"):
         return product
     chip, revision = (int(read(card / name) or "0", 16) for name in ("device", "revision"))
     if model := CARDS.get((chip, revision)) or INTEGRATED.get((gfx, gpu.get("simd_count", 0))):
         return f"AMD Radeon {model}"
-    listed = re.search(rf"^{chip:04X},\s+{revision:02X},\s+(.+)$", read(root / MESAS_NAMES), re.M)
+    listed = re.search(rf"^{chip:04X},\s+{revision:02X},\s+(.+)$", read(root / MESA_NAMES), re.M)
     return listed[1] if listed else f"AMD {gfx}"

@@ -1,4 +1,4 @@
-"""Ascend NPUs through `npu-smi`, and the CANN and MindIE installs."""
+"""Ascend NPUs through `npu-smi`, and the versions of the software in the Ascend folder."""
 
 import re
 import shutil
@@ -12,6 +12,7 @@ from launcher.process.probe import ProbeFailed, command_output, read, run
 from launcher.units import MIB
 
 USABLE_HEALTH = ("OK", "Warning")
+# By profile key: the files that may hold the version.
 VERSION_FILES = {
     "driver": ["driver/version.info"],
     "cann": [
@@ -22,7 +23,6 @@ VERSION_FILES = {
     ],
     "mindie": ["mindie/latest/version.info"],
 }
-VERSION_FIELDS = (r"package_version\s*=", r"(?:ascend-)?mindie\s*:", r"version\s*=")
 
 # Sources each script, from the first install that has it, then becomes the command.
 SOURCE_THEN_EXEC = (
@@ -57,7 +57,8 @@ def detect(machine: Machine, root: Path) -> Machine:
         return replace(machine, unusable=(problem,))
 
     logical_ids = parse_mapping(command_output(npu_smi or "npu-smi", "info", "-m"))
-    devices, problems = {}, []
+    devices = {}
+    problems = []
     for position, chip in enumerate(chips):
         listed = position if chip.logical_id is None else chip.logical_id
         selector = str(logical_ids.get((chip.card, chip.index), listed))
@@ -103,11 +104,13 @@ def ascend_folders(root: Path = Path("/")) -> list[Path]:
 
 
 def installed_version(root: Path, component: str) -> str | None:
+    fields = (r"package_version\s*=", rf"(?:ascend-)?{component}\s*:", r"version\s*=")
     for folder in ascend_folders(root):
         for path in (path for pattern in VERSION_FILES[component] for path in folder.glob(pattern)):
-            for field in VERSION_FIELDS:
+            for field in fields:
                 if found := re.search(rf"^\s*{field}\s*(\S+)", read(path), re.M | re.I):
                     return found[1]
-        if (latest := folder / component / "latest").is_symlink():
+        latest = folder / component / "latest"
+        if latest.is_symlink():
             return latest.resolve().name
     return None

@@ -1,4 +1,4 @@
-"""Runs every probe side by side, and joins their answers into a Machine."""
+"""Describes this machine. The probes run in parallel, each with a deadline."""
 
 import os
 import platform
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def detect(home: Path, hub_cache: Path, root: Path = Path("/")) -> Machine:
-    """`root` is where /proc, /sys and /dev are found."""
+    """Describe this machine, whose /proc, /sys and /dev are under `root`."""
     deadline = time.monotonic() + probe.TIMEOUT
 
     def answer(future: "Future[T]", otherwise: T) -> T:
@@ -48,7 +48,7 @@ def detect(home: Path, hub_cache: Path, root: Path = Path("/")) -> Machine:
 
 
 def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
-    """The first vendor with a card wins, or else with an integrated GPU. Every vendor's problems are kept."""
+    """Add the devices of one vendor, preferring discrete cards, and the problems of all vendors."""
     machine = replace(machine, accelerators=(), unusable=())
     vendors = {"NVIDIA": nvidia.detect, "Ascend": ascend.detect, "AMD": amd.detect}
     vendors |= {"Intel": intel.detect, "Apple": _apple}
@@ -59,12 +59,10 @@ def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
         try:
             findings.append(future.result(max(0, deadline - time.monotonic())))
         except Exception as error:  # Whatever a driver does, the CPU is still there.
-            what = (
-                f"did not answer in {probe.TIMEOUT:g} s" if isinstance(error, NoAnswer) else f"said {error}"
-            )
-            problem = Problem(
-                "device-not-visible", f"The {vendor} driver {what}.", "Check `dmesg`, or reboot."
-            )
+            message = f"The {vendor} driver said {error}."
+            if isinstance(error, NoAnswer):
+                message = f"The {vendor} driver did not answer in {probe.TIMEOUT:g} s."
+            problem = Problem("device-not-visible", message, "Check `dmesg`, or reboot.")
             findings.append(replace(machine, unusable=(problem,)))
 
     def merit(found: Machine) -> tuple[bool, ...]:
@@ -112,7 +110,7 @@ def _apple(machine: Machine, root: Path) -> Machine:
 
 
 def _metal_limit(memory: int) -> int:
-    """How much of the memory that it shares with the CPU the GPU may wire. The user can set that."""
+    """The bytes of unified memory that the GPU may use: the user's setting, or macOS's default."""
     chosen = probe.command_output("sysctl", "-n", "iogpu.wired_limit_mb").strip()
     if chosen.isdigit() and int(chosen) > 0:
         return min(memory, int(chosen) * MIB)

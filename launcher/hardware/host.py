@@ -31,7 +31,7 @@ def cpu_name_and_flags(root: Path) -> tuple[str, frozenset[str]]:
 
 
 def usable_cores(root: Path) -> int:
-    """Physical cores of every kind."""
+    """The physical cores that we may use, efficiency cores included."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -61,14 +61,16 @@ def performance_cores(root: Path) -> int:
 def memory(root: Path) -> tuple[int, int]:
     """Total and free bytes."""
     system = psutil.virtual_memory()
-    total, free = system.total, system.available
+    total = system.total
+    free = system.available
     if sys.platform == "darwin":
         free = _free_on_a_mac(total) or free
     for group in _cgroups(root, "memory"):
         limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
         if limit.isdigit():
             used = int(read(group / "memory.current") or read(group / "memory.usage_in_bytes") or 0)
-            total, free = min(total, int(limit)), min(free, int(limit) - used + _page_cache(group))
+            total = min(total, int(limit))
+            free = min(free, int(limit) - used + _page_cache(group))
     return total, max(0, min(free, total))
 
 
@@ -90,18 +92,20 @@ def visible(variable: str) -> list[str] | None:
 
 
 def select_visible(devices: Mapping[str, Device], variable: str) -> list[Device]:
-    """Those whose selectors the variable lists, in its order; all of them if it is not set."""
+    """The devices that the variable lists, in its order; all of them if it is not set."""
     entries = visible(variable)
-    return [devices[entry] for entry in (devices if entries is None else entries) if entry in devices]
+    if entries is None:
+        return list(devices.values())
+    return [devices[entry] for entry in entries if entry in devices]
 
 
 def read_numbers(path: Path) -> dict[str, int]:
-    """A file of the kernel's with a name and a number on each line."""
+    """Parse a kernel file that has a name and a number on each line."""
     return {name: int(number) for name, number in re.findall(r"^(\w+) (\d+)$", read(path), re.M)}
 
 
 def _free_on_a_mac(total: int) -> int | None:
-    """All but wired and compressed memory. psutil leaves out cached files, and what macOS would compress."""
+    """Free memory as all but wired and compressed pages. psutil's figure is too low on macOS."""
     statistics = command_output("vm_stat")
     page_size = re.search(r"page size of (\d+) bytes", statistics)
     held = re.findall(r"^Pages (?:wired down|occupied by compressor): +(\d+)", statistics, re.M)
@@ -109,13 +113,13 @@ def _free_on_a_mac(total: int) -> int | None:
 
 
 def _cpu_list(text: str) -> set[int]:
-    """The kernel writes 0-3,8."""
+    """Parse a list of CPUs such as 0-3,8."""
     ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
     return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _page_cache(group: Path) -> int:
-    """Cached files count as a group's usage, but the kernel gives them back on demand."""
+    """The bytes of a cgroup's page cache. They count as used, but the kernel frees them on demand."""
     stat = read_numbers(group / "memory.stat")
     return sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file"))
 

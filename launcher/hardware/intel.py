@@ -23,9 +23,11 @@ USUALLY_FREE = 0.92  # Only root may ask the driver what is free.
 
 
 def detect(machine: Machine, root: Path) -> Machine:
-    devices, problems = list[Device](), list[Problem]()
+    devices: list[Device] = []
+    problems = []
     for node in sorted(root.glob("sys/class/drm/renderD*")):
-        if not (device := _describe(node / "device", machine, str(len(devices)))):
+        device = _describe(node / "device", machine, str(len(devices)))
+        if not device:
             continue
         if os.access(root / "dev/dri" / node.name, os.R_OK | os.W_OK):
             devices.append(device)
@@ -50,7 +52,7 @@ def _describe(pci: Path, machine: Machine, selector: str) -> Device | None:
 
 
 def _resized_aperture(pci: Path) -> int:
-    """With resizable BAR, the largest region covers the card's memory. The A770 has 8 or 16 GiB."""
+    """The card's memory as its resizable BAR shows it, or 0. An A770 may have 8 or 16 GiB."""
     regions = (line.split() for line in read(pci / "resource").splitlines())
     largest = max((int(end, 16) - int(start, 16) + 1 for start, end, _ in regions), default=0)
     return largest if largest >= 4 * GIB else 0

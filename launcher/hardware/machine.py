@@ -117,7 +117,7 @@ class Machine:
         return "Update the NVIDIA driver, then reboot."
 
     def toolkit_mismatch(self, torch_cuda: Version) -> str | None:
-        """Why the toolkit cannot build kernels for this torch. Neither torch nor DeepSpeed checks that."""
+        """Why the toolkit cannot build kernels for this torch, if it cannot. torch does not check that."""
         toolkit = self.cuda_toolkit
         if toolkit and torch_cuda and toolkit[0] != torch_cuda[0]:
             return f"The CUDA toolkit is {dotted(toolkit)}, and torch is built for CUDA {dotted(torch_cuda)}."
@@ -133,7 +133,8 @@ class Machine:
 
 def _describe_alike(cards: list[Device]) -> str:
     first = cards[0]
-    least, most = (size(pick(card.memory_free for card in cards)) for pick in (min, max))
+    least = size(min(card.memory_free for card in cards))
+    most = size(max(card.memory_free for card in cards))
     name = first.name if len(cards) == 1 else f"{len(cards)} x {first.name}"
     free = least if least == most else f"{least} to {most}"
     shared = ", shared with the CPU" if first.integrated else ""

@@ -1,6 +1,7 @@
 """NVIDIA cards through NVML."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,8 @@ def _devices_of(card: Any, machine: Machine) -> list[Device]:
 
     def describe(handle: Any) -> Device:
         total, free = _memory(handle, machine)
-        name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+        name = pynvml.nvmlDeviceGetName(handle)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
         device = Device("cuda", name, total, free, uuid, capability, partition=instances is not None)
         return replace(device, integrated=device.is_integrated_chip)
 
@@ -103,7 +105,7 @@ def _memory(handle: Any, machine: Machine) -> tuple[int, int]:
 
 
 def _mig_instances(card: Any) -> list[Any] | None:
-    """None when the card is not partitioned."""
+    """The handles of a card's MIG instances; None if MIG is off."""
     try:
         if pynvml.nvmlDeviceGetMigMode(card)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return None
@@ -111,15 +113,13 @@ def _mig_instances(card: Any) -> list[Any] | None:
         return None
     instances = []
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-        try:
+        with suppress(pynvml.NVMLError):  # An empty slot.
             instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
-        except pynvml.NVMLError:
-            continue  # An empty slot.
     return instances
 
 
 def _numbered(devices: list[Device], cards: dict[int, list[Device]]) -> list[Device]:
-    """Some engines cannot read a UUID. In bus order CUDA numbers cards as NVML does, if all are whole."""
+    """Select devices by index, since some engines cannot read a UUID. With MIG only UUIDs work."""
     if any(device.partition for parts in cards.values() for device in parts):
         return devices
     numbers = {card: str(index) for index, (card,) in cards.items()}
@@ -127,7 +127,7 @@ def _numbered(devices: list[Device], cards: dict[int, list[Device]]) -> list[Dev
 
 
 def _select(cards: dict[int, list[Device]], entries: list[str] | None) -> list[Device]:
-    """As CUDA does: entries are indices or UUID prefixes, and the first bad one ends the list."""
+    """Apply CUDA_VISIBLE_DEVICES: entries are indices or UUID prefixes, and a bad one ends the list."""
     everything = [device for devices in cards.values() for device in devices]
     if entries is None:
         return everything

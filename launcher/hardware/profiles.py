@@ -68,11 +68,11 @@ class _Accelerator(_Memory):
 
     def device(self, index: int) -> Device:
         total, free = self.total_and_free(0.97)
-        device = Device(
-            self.kind, self.name, total, free, str(index), self.capability, self.gfx, self.partition
-        )
+        device = Device(self.kind, self.name, total, free, str(index), self.capability, self.gfx)
         integrated = device.is_integrated_chip if self.integrated is None else self.integrated
-        return replace(device, integrated=integrated, bandwidth=int(self.bandwidth or 0))
+        return replace(
+            device, partition=self.partition, integrated=integrated, bandwidth=int(self.bandwidth or 0)
+        )
 
     @model_validator(mode="after")
     def _cuda_needs_capability(self) -> "_Accelerator":
@@ -104,9 +104,7 @@ class _Profile(_Memory):
 
 
 # The keys that a profile and a Machine spell alike.
-SHARED_KEYS = [
-    key for key in _Profile.model_fields if key in Machine.__dataclass_fields__ and key != "memory_free"
-]
+SHARED_KEYS = [key for key in _Profile.model_fields if key not in (*_Memory.model_fields, "accelerator")]
 
 
 def built_in() -> dict[str, Path]:
@@ -115,12 +113,12 @@ def built_in() -> dict[str, Path]:
 
 
 def means_all(reference: str | None) -> bool:
-    """Even beside a file of that name, which is written ./all."""
+    """Whether --profile asks for every profile. A file called "all" is written ./all."""
     return (reference or "").lower() == "all"
 
 
 def load_profile(reference: str) -> Machine:
-    """NAME or FILE, with an optional :COUNT of accelerators."""
+    """Load the profile NAME or FILE, with an optional :COUNT of accelerators."""
     name, colon, count = reference.rpartition(":")
     if not colon or os.path.isfile(reference):
         return _read(_find(reference))
@@ -137,7 +135,8 @@ def _find(name: str) -> Path:
     if means_all(name):
         message = "--profile all is only for `serve plan` on the command line, and takes no count."
         raise usage_error(message, "Name one machine; `serve profiles` lists them.")
-    profiles, path = built_in(), Path(os.path.expanduser(name))
+    profiles = built_in()
+    path = Path(os.path.expanduser(name))
     if name.lower() in profiles and not path.is_file():
         return profiles[name.lower()]
     if path.is_file() or "/" in name or name.lower().endswith(".toml"):
@@ -161,9 +160,8 @@ def _read(path: Path) -> Machine:
         raise usage_error(f"The key driver_cuda is missing from the profile {path}.", fix)
     devices = tuple(card.device(index) for index, card in enumerate(cards))
     shared = {key: getattr(profile, key) for key in SHARED_KEYS}
-    return Machine(
-        *profile.total_and_free(0.85), name=path.stem, is_profile=True, accelerators=devices, **shared
-    )
+    total, free = profile.total_and_free(0.85)
+    return Machine(total, free, name=path.stem, is_profile=True, accelerators=devices, **shared)
 
 
 def to_toml(machine: Machine) -> str:

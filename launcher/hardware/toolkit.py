@@ -25,7 +25,7 @@ def toolkit_version() -> Version:
 
 
 def build_variables(machine: Machine, devices: Iterable[Device]) -> dict[str, str]:
-    """ninja counts cores and ignores memory, and a build that the kernel kills leaves its lock."""
+    """Variables for torch's kernel builds. They limit the jobs by memory, which ninja itself ignores."""
     variables = {
         "MAX_JOBS": str(max(1, min(machine.cores, machine.memory_free // MEMORY_PER_JOB))),
         "DS_NVCC_THREADS": "1",

@@ -1,4 +1,4 @@
-"""From a process that failed to an error that names the cause."""
+"""Turns a failed process into an error that names the cause."""
 
 import signal
 from collections.abc import Sequence
@@ -20,15 +20,16 @@ def fatal_signal(code: int) -> signal.Signals | None:
 
 
 def describe_exit(code: int) -> str:
-    return f"was killed by {number.name}" if (number := fatal_signal(code)) else f"exited with code {code}"
+    number = fatal_signal(code)
+    return f"was killed by {number.name}" if number else f"exited with code {code}"
 
 
 def explain_failure(
     what: str, process: KeptProcess, cause: str, evidence: Sequence[str] = (), diagnose: bool = True
 ) -> StokerError:
-    """`what` happened. With `diagnose`, a cause that the output shows is reported in place of `cause`.
+    """The error for a failed process. With `diagnose`, a cause found in its output replaces `cause`.
 
-    A guess that would keep the next engine from being tried is only mentioned.
+    An unconfirmed cause that would prevent the fallback to another engine is only mentioned.
     """
     lines = [line for line in list(process.lines) if not line.startswith(MARK)]
     finding = diagnose_text("\n".join([*lines, *evidence])) if diagnose else None
@@ -44,12 +45,12 @@ def explain_last_words(
     since: float,
     requests: str,
 ) -> StokerError:
-    """Like `explain_failure`, for an engine that has had clients, whose words its output may hold.
+    """Like `explain_failure`, for an engine whose output may quote its clients' prompts.
 
-    Only what it wrote `since` it last made progress counts, and none of it that recent `requests` have too.
+    Only output `since` the last progress is read, and phrases that are also in `requests` are ignored.
     """
     last_words = output.since(since)
-    if fatal_signal(process.wait(0) or 0) in FROM_OUTSIDE:  # It had no time for any.
+    if fatal_signal(process.wait(0) or 0) in FROM_OUTSIDE:  # The output does not explain a kill.
         last_words = []
     finding = diagnose_text("\n".join([*(line.text for line in last_words), *evidence]), echoed=requests)
     if finding and not output.logs_prompts:
@@ -70,12 +71,14 @@ def _error(
     lines: Sequence[str],
 ) -> StokerError:
     exit_code = find_cause(cause).exit_code or ExitCode.ENGINE_FAILED
-    message, quoted = f"{what}.", list(evidence) or [line[:300] for line in lines[-LAST_LINES:]]
+    message = f"{what}."
+    quoted = list(evidence) or [line[:300] for line in lines[-LAST_LINES:]]
     if finding and not finding.confirmed and _stops_fallback(finding.cause.id) and not _stops_fallback(cause):
         message = f"{message} A guess from its output: {finding.cause.summary}"
         quoted = [*dict.fromkeys([*finding.evidence, *quoted])]
     elif finding:
-        cause, message = finding.cause.id, f"{message} {finding.cause.summary}"
+        cause = finding.cause.id
+        message = f"{message} {finding.cause.summary}"
         exit_code = finding.cause.exit_code or exit_code
         quoted = [*dict.fromkeys([*finding.evidence, *evidence])]
     error = StokerError(cause, message, None, exit_code, {"log": str(process.log), "evidence": quoted})

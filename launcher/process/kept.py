@@ -32,10 +32,8 @@ SPAWN_TIMEOUT = 60
 
 
 def child_environment() -> dict[str, str]:
-    variables = os.environ.items()
-    return {
-        name: value for name, value in variables if name not in NOT_INHERITED and not is_service_link(value)
-    }
+    inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    return {name: value for name, value in inherited.items() if not is_service_link(value)}
 
 
 def python_module(name: str) -> list[str]:
@@ -56,7 +54,7 @@ def worker_command(python: Path | str, worker: Path | str) -> tuple[str, ...]:
 
 
 class KeptProcess:
-    """With a `log`, output goes there and to `on_line`. Without one, it inherits our own streams."""
+    """A child under the keeper. With a `log`, its output goes there and to `on_line`; else to our own."""
 
     def __init__(
         self,
@@ -73,7 +71,7 @@ class KeptProcess:
         self.log = log
         self.lines: deque[str] = deque(maxlen=LINES_KEPT)
         self.output_bytes = 0
-        # Once this is set, the log, `lines` and `on_line` get only what it makes of each line.
+        # Filters each line before it reaches the log, `lines` and `on_line`.
         self.redact: Callable[[str], str | None] | None = None
         self._stop_timeout = stop_seconds + (keeper.CLEANUP_TIMEOUT if cleanup else 0) + 1
         self._reader: threading.Thread | None = None
@@ -103,19 +101,16 @@ class KeptProcess:
             finally:
                 os.close(launcher_pipe)
                 os.close(report)
-            self.pid = (
-                int(reported.read(32) or 0) if select.select([reported], [], [], SPAWN_TIMEOUT)[0] else 0
-            )
+            has_reported = select.select([reported], [], [], SPAWN_TIMEOUT)[0]
+            self.pid = int(reported.read(32) or 0) if has_reported else 0  # or minus errno
         if self.pid <= 0:
             self.stop()
             why = os.strerror(-self.pid) if self.pid else "its keeper did not start"
-            raise StokerError(
-                "command-failed", f"Cannot run {command[0]}: {why}.", None, ExitCode.ENGINE_FAILED
-            )
+            message = f"Cannot run {command[0]}: {why}."
+            raise StokerError("command-failed", message, None, ExitCode.ENGINE_FAILED)
         if log:
-            self._reader = threading.Thread(
-                target=self._read, args=(self._keeper.stdout, log, on_line), daemon=True
-            )
+            arguments = (self._keeper.stdout, log, on_line)
+            self._reader = threading.Thread(target=self._read, args=arguments, daemon=True)
             self._reader.start()
 
     def __enter__(self) -> "KeptProcess":
@@ -166,12 +161,13 @@ class KeptProcess:
                 self.output_bytes += len(chunk)
                 *lines, unfinished = re.split(rb"[\r\n]", unfinished + chunk)
                 if len(unfinished) > LONGEST_LINE:
-                    lines, unfinished = [*lines, unfinished], b""
+                    lines.append(unfinished)
+                    unfinished = b""
                 file.write(self._take(lines, chunk, on_line))
             file.write(self._take([unfinished], b"", on_line))
 
     def _take(self, lines: list[bytes], chunk: bytes, on_line: Callable[[str], None]) -> bytes:
-        """Hands on the lines that a chunk has completed, and returns what the log gets of it."""
+        """Pass the complete lines of a chunk to `on_line`, and return the bytes to write to the log."""
         redact = self.redact
         texts = [line[:LONGEST_LINE].decode(errors="replace") for line in lines if line.strip()]
         if redact:
@@ -184,7 +180,7 @@ class KeptProcess:
 
 
 class Stopwatch:
-    """Counts only the time that we were awake for: a suspended laptop is not a stalled engine."""
+    """Measures time without the periods of suspension: a suspended laptop is not a stalled engine."""
 
     LONGEST_LAP = 2.0
 
@@ -192,5 +188,6 @@ class Stopwatch:
         self._last = time.monotonic()
 
     def lap(self) -> float:
-        previous, self._last = self._last, time.monotonic()
+        previous = self._last
+        self._last = time.monotonic()
         return min(self._last - previous, self.LONGEST_LAP)

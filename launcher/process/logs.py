@@ -16,15 +16,17 @@ STDERR = 2
 
 
 class LogWriter:
-    """A full file replaces the older part, and a new one begins. A full disk loses lines, and raises nothing.
+    """Writes a log, and rotates it when it is full. On a full disk it drops lines and raises nothing.
 
-    If the log `is_stderr` too, stderr moves on to each new file.
+    With `is_stderr`, the process's stderr is redirected to each new file.
     """
 
     def __init__(self, path: Path, is_stderr: bool = False) -> None:
-        self.path, self.is_stderr = path, is_stderr
+        self.path = path
+        self.is_stderr = is_stderr
         self._file: BinaryIO | None = None
-        self._held, self._writing = ExitStack(), threading.Lock()
+        self._held = ExitStack()
+        self._writing = threading.Lock()
         self.write(b"")
 
     def write(self, data: bytes) -> None:
@@ -47,7 +49,7 @@ class LogWriter:
 
 
 class LogReader:
-    """Gives each line once, from the older part on, and across rotations."""
+    """Follows a log like `tail -F`, beginning with its rotated part."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -55,7 +57,7 @@ class LogReader:
         self._unfinished = b""
 
     def new_lines(self, is_complete: bool = False) -> Iterator[str]:
-        """A last line without its newline waits for the rest, unless the log `is_complete`."""
+        """The lines since the last call. One without a newline is held back, unless `is_complete`."""
         for piece in self._new_pieces():
             self._unfinished += piece
             if piece.endswith(b"\n"):
@@ -68,8 +70,9 @@ class LogReader:
             self._file.close()
 
     def _take_line(self) -> str:
-        line, self._unfinished = self._unfinished, b""
-        return line.decode(errors="replace").rstrip()
+        line = self._unfinished.decode(errors="replace").rstrip()
+        self._unfinished = b""
+        return line
 
     def _new_pieces(self) -> Iterator[bytes]:
         unread = self._open_unread_parts()
@@ -83,7 +86,7 @@ class LogReader:
             yield from part
 
     def _open_unread_parts(self) -> list[BinaryIO]:
-        """Oldest first. They are opened newest first, so that a rotation in between skips nothing."""
+        """The unread files, oldest first. Opening the newest first means that a rotation skips nothing."""
         parts: list[BinaryIO] = []
         for path in (self._path, older_part(self._path)):
             with suppress(OSError):

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import TypeVar
 
 TIMEOUT = 10.0
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 
 def in_background(probe: Callable[[], T]) -> "Future[T]":
-    """Unlike an executor's threads, a daemon thread that never returns does not block our exit."""
+    """Call a function in a daemon thread. Unlike an executor's, it cannot block our exit if it hangs."""
     future: Future[T] = Future()
 
     def work() -> None:
@@ -34,21 +35,17 @@ class ProbeFailed(Exception):
 
 def run(*command: str | Path, timeout: float = TIMEOUT - 1) -> str:
     name = Path(command[0]).name
+    env = {**os.environ, "LC_ALL": "C"}
     try:
-        result = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=timeout,
-            env={**os.environ, "LC_ALL": "C"},
-        )
+        result = subprocess.run(command, stdin=DEVNULL, capture_output=True, timeout=timeout, env=env)
     except subprocess.TimeoutExpired:
         raise ProbeFailed(f"{name} did not answer in {timeout:g} s") from None
     except OSError as error:
         raise ProbeFailed(f"{name} could not be run: {error.strerror}") from error
     if result.returncode:
         said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
-        raise ProbeFailed(f"{name} failed: {said[-1] if said else f'exit code {result.returncode}'}")
+        reason = said[-1] if said else f"exit code {result.returncode}"
+        raise ProbeFailed(f"{name} failed: {reason}")
     return (result.stdout or result.stderr).decode(errors="replace")
 
 
@@ -68,6 +65,6 @@ def read(path: Path) -> str:
 
 
 def in_container(root: Path = Path("/")) -> bool:
-    """A pod without a service account's token may have none of the files."""
+    """Whether we run in a container. A pod without a service account token has none of the marker files."""
     has_mark = any(os.path.exists(root / mark) for mark in CONTAINER_MARKS)
     return has_mark or "KUBERNETES_SERVICE_HOST" in os.environ

@@ -1,4 +1,4 @@
-"""The output of an engine that has clients. Any line may quote a prompt or a reply, so few reach a log.
+"""Redacts the output of an engine that has clients, since any line may quote a prompt or a reply.
 
 No search could find those lines: an engine may print a reply that it never sends, in any escaping. So a line
 is kept only if it is known to be the engine's own.
@@ -21,7 +21,7 @@ EXCEPTION = re.compile(r"(?<![\w.])(?:\w+\.)*([A-Z][A-Za-z]{0,40}(?:Error|Except
 
 
 @dataclass(frozen=True)
-class Line:
+class OutputLine:
     time: float
     text: str
     public: str  # what may be logged of it
@@ -35,26 +35,28 @@ class ServingOutput:
         self.logs_prompts = logs_prompts
         self._own_forms = {NUMBER.sub("0", line) for line in earlier if WORD.search(line)}
         self._code = tuple(os.path.join(os.path.realpath(folder), "") for folder in code)
-        self._lines: deque[Line] = deque(maxlen=LINES_KEPT)
+        self._lines: deque[OutputLine] = deque(maxlen=LINES_KEPT)
         self._is_in_traceback = False
 
     def redact(self, text: str) -> str | None:
-        """What may be logged of the next line. None if the last was withheld too."""
+        """The part of a line that may be logged. None if both it and the line before are withheld."""
         public = text if self.logs_prompts else self._public_part(text)
         is_repeat = bool(self._lines) and public == self._lines[-1].public == WITHHELD
-        self._lines.append(Line(time.monotonic(), text, public))
+        self._lines.append(OutputLine(time.monotonic(), text, public))
         return None if is_repeat else public
 
-    def since(self, moment: float) -> list[Line]:
+    def since(self, moment: float) -> list[OutputLine]:
         return [line for line in self._lines.copy() if line.time > moment]
 
     def _public_part(self, text: str) -> str:
         if NUMBER.sub("0", text) in self._own_forms:
             return text
-        if (frame := FRAME.search(text)) and self._is_own_code(frame[1]):
+        frame = FRAME.search(text)
+        if frame and self._is_own_code(frame[1]):
             self._is_in_traceback = True
             return f"  {frame[0]}"
-        if self._is_in_traceback and (exception := EXCEPTION.search(text)):
+        exception = EXCEPTION.search(text)
+        if exception and self._is_in_traceback:
             self._is_in_traceback = False
             return exception[1]
         return WITHHELD

@@ -37,7 +37,7 @@ class StackDumper:
         return ""
 
     def where(self, process: KeptProcess) -> list[str]:
-        """A few lines for an error message."""
+        """The state of each process and the innermost frames, as a few lines for an error message."""
         states = []
         for member in process.members():
             with suppress(psutil.Error):

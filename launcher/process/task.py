@@ -38,7 +38,8 @@ def run_task(
     received: dict[str, Any] = {}
 
     def on_line(line: str) -> None:
-        if (message := messages.parse(line)) is not None:
+        message = messages.parse(line)
+        if message is not None:
             watchdog.progress()
             stage.done += message.pop("advance", 0)
             stage.detail = message.pop("detail", stage.detail)
@@ -49,7 +50,8 @@ def run_task(
         watchdog.note_line(line)
         workspace.reporter.engine_output(line)
         if steps := STEP_COUNTER.match(line):
-            stage.unit, stage.done, stage.total = "steps", int(steps[1]), int(steps[2])
+            stage.unit = "steps"
+            stage.done, stage.total = map(int, steps.groups())
         elif show_output and not line.startswith(" "):
             stage.detail = line
 
@@ -66,9 +68,11 @@ def run_task(
     if "error" in received:
         raise StokerError(**received["error"])
     if code:
-        # A kill or a full disk leaves no message, or one that points elsewhere, such as "iostream error".
-        is_full = free_space(cwd or workspace.settings.home) < FULL_DISK
-        certain = "killed" if fatal_signal(code) in FROM_OUTSIDE else "disk-full" if is_full else None
         what = f"{stage.title}: the process {describe_exit(code)}"
-        raise explain_failure(what, process, certain or cause, diagnose=not certain)
+        # A kill or a full disk leaves no message, or one that points elsewhere, such as "iostream error".
+        if fatal_signal(code) in FROM_OUTSIDE:
+            raise explain_failure(what, process, "killed", diagnose=False)
+        if free_space(cwd or workspace.settings.home) < FULL_DISK:
+            raise explain_failure(what, process, "disk-full", diagnose=False)
+        raise explain_failure(what, process, cause)
     return received.get("result")

@@ -1,4 +1,4 @@
-"""Tells slow from stuck. Progress is new output, bytes moved, or CPU work anywhere in the process tree."""
+"""Detects a stalled process tree. Progress is new output, I/O or CPU work in any of its processes."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -67,23 +67,24 @@ class Watchdog:
             self._unsampled = 0.0
 
     def _sample(self, process: KeptProcess) -> None:
-        before, self._usage, self.is_building = self._usage, {}, False
+        before = self._usage
+        self._usage = {}
+        self.is_building = False
         for member in (*process.members(), *self._outside()):
             with suppress(psutil.Error), member.oneshot():
                 self._usage[member.pid] = _measure(member)
                 self.is_building |= bool(COMPILER.fullmatch(member.name()))
         pairs = [(now, before.get(pid, _Usage())) for pid, now in self._usage.items()]
-        output, self._output_bytes = process.output_bytes - self._output_bytes, process.output_bytes
+        output = process.output_bytes - self._output_bytes
+        self._output_bytes += output
         has_turnover = self._usage.keys() != before.keys()
         fewest = FEWEST_BYTES_WITH_NEW_PROCESSES if has_turnover else FEWEST_BYTES
         self._is_writing = sum(now.written - then.written for now, then in pairs) - output >= fewest
-        if (
-            self._is_writing
-            or sum(now.read - then.read for now, then in pairs) >= fewest
-            or sum(now.cpu - then.cpu for now, then in pairs) >= BUSY_CPU_SHARE * self._unsampled
-            # Reading a mapped file over a slow network shows only as memory that grows.
-            or any(now.resident - then.resident >= MIB // 4 for now, then in pairs if then.resident)
-        ):
+        is_reading = sum(now.read - then.read for now, then in pairs) >= fewest
+        is_computing = sum(now.cpu - then.cpu for now, then in pairs) >= BUSY_CPU_SHARE * self._unsampled
+        # Reading a mapped file over a slow network shows only as memory that grows.
+        is_growing = any(now.resident - then.resident >= MIB // 4 for now, then in pairs if then.resident)
+        if self._is_writing or is_reading or is_computing or is_growing:
             self.progress()
 
 
@@ -91,5 +92,6 @@ def _measure(process: psutil.Process) -> _Usage:
     read = written = 0
     with suppress(psutil.AccessDenied, AttributeError):  # Another user's container, or macOS.
         counters = process.io_counters()
-        read, written = counters.read_chars + counters.read_bytes, counters.write_chars
+        read = counters.read_chars + counters.read_bytes
+        written = counters.write_chars
     return _Usage(sum(process.cpu_times()[:4]), read, written, process.memory_info().rss)

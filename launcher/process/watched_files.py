@@ -11,7 +11,7 @@ PATIENCE = 0.5  # seconds, for a file system to answer
 
 
 class WatchedFiles:
-    """A file that is deleted or replaced by a rename stays whole for that process, and does not count."""
+    """Watches files for writes. A delete or a rename does not count: a mapping keeps the old contents."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._before = {path.resolve(): path.stat() for path in paths}
@@ -21,14 +21,14 @@ class WatchedFiles:
         self._look: Future[None] | None = None
 
     def first_changed(self) -> Path | None:
-        """It looks in another thread, so a mount that hangs holds up only one call."""
+        """A file that has changed, if any. It checks in a thread, so a hung mount delays only one call."""
         if self._look is None or self._look.done():
             self._look = probe.in_background(self._compare)
             wait([self._look], PATIENCE)
         return self._changed
 
     def have_changed(self) -> bool:
-        """It never waits. Of files that may be far away, it says what `first_changed` last found."""
+        """Whether a file has changed. It never blocks: network files are as `first_changed` saw them."""
         if self._are_on_disks:
             self._compare()
         return self._changed is not None

@@ -1,16 +1,9 @@
 """How engines word each cause. `rules.Signature` explains the notation."""
 
-from . import devices, formats, host, memory, models, software, weights
+from . import devices, formats, models, out_of_memory, software, system, weight_files
 
-SIGNATURES = (
-    *devices.SIGNATURES,
-    *formats.SIGNATURES,
-    *memory.SIGNATURES,
-    *models.SIGNATURES,
-    *software.SIGNATURES,
-    *host.SIGNATURES,
-    *weights.SIGNATURES,
-)
+GROUPS = (devices, formats, out_of_memory, models, software, system, weight_files)
+SIGNATURES = tuple(signature for group in GROUPS for signature in group.SIGNATURES)
 
 # What engines say once they have loaded a model and serve it.
 READY = """

@@ -17,7 +17,6 @@ import psutil
 from launcher.process.jit.locks import is_owned_by, lock_files
 
 FORMAT = 1
-NOTES = "guard*"  # An older Stoker holds `guard` itself while it starts, and so disowns nothing.
 
 
 class Builder:
@@ -43,11 +42,12 @@ class Builder:
         self._note.close()
 
     def disown_others(self, engine: Callable[[], list[psutil.Process]]) -> None:
-        """A lock never changes its owner, so one that the engine does not own now, it never will."""
+        """List in the note each build lock that our engine does not own. A lock never changes owner."""
         locks = {identity: path for path in lock_files([self.folder]) if (identity := self._identity(path))}
         unseen = locks.keys() - self._disowned
         members = engine() if unseen else []
-        if others := {identity for identity in unseen if not is_owned_by(locks[identity], members)}:
+        others = {identity for identity in unseen if not is_owned_by(locks[identity], members)}
+        if others:
             self._disowned = (self._disowned & locks.keys()) | others
             with suppress(OSError):  # Without the note, the others only lack a proof.
                 self._note.seek(0)
@@ -64,18 +64,18 @@ class Builder:
         return not self._others()
 
     def _others(self) -> list[list[str]]:
-        notes = (_read_note(note) for note in self.folder.glob(NOTES) if note != self._path)
+        notes = (_read_note(note) for note in self.folder.glob("guard-*") if note != self._path)
         return [disowned for disowned in notes if disowned is not None]
 
     def _identity(self, lock: Path) -> str:
-        """The same on every machine, and new each time that the lock is taken."""
+        """A name for the lock that is the same on every machine, and new each time that it is taken."""
         with suppress(OSError):
             return f"{lock.relative_to(self.folder)} {lock.stat().st_mtime_ns}"
         return ""
 
 
 def _read_note(note: Path) -> list[str] | None:
-    """The locks that it disowns. None if its launcher is dead."""
+    """The locks that a note disowns. If its launcher is dead, delete it and return None."""
     try:
         with open(note) as file:
             try:

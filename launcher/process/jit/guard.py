@@ -1,4 +1,4 @@
-"""Runs any program with the protection that engines get, in the program's own build folder."""
+"""`serve guard`: runs any program, and restarts it if it waits for a build lock whose owner is dead."""
 
 import tempfile
 import time
@@ -32,19 +32,21 @@ def run_guarded(command: Sequence[str], variables: Mapping[str, str], workspace:
 
 def _wait_until_clear(root: Path, workspace: Workspace) -> None:
     limit = workspace.settings.lock_timeout
-    if owned := repair(root, workspace.reporter):
-        with workspace.reporter.stage(
-            "wait", f"Waiting for {owned[0].owner}, which holds {owned[0].path}"
-        ) as stage:
-            while owned := repair(root, workspace.reporter):
-                if stage.elapsed > limit:
-                    raise lock_timeout(owned[0], limit)
-                time.sleep(0.2)
+    owned = repair(root, workspace.reporter)
+    if not owned:
+        return
+    title = f"Waiting for {owned[0].owner}, which holds {owned[0].path}"
+    with workspace.reporter.stage("wait", title) as stage:
+        while owned := repair(root, workspace.reporter):
+            if stage.elapsed > limit:
+                raise lock_timeout(owned[0], limit)
+            time.sleep(0.2)
 
 
 def _run(command: Sequence[str], variables: Mapping[str, str], workspace: Workspace) -> int:
     with tempfile.TemporaryDirectory(dir=workspace.folder("run"), prefix="guard-") as scratch:
-        stacks, watchdog = StackDumper(Path(scratch, "stacks")), Watchdog()
+        stacks = StackDumper(Path(scratch, "stacks"))
+        watchdog = Watchdog()
         watch = LockWatch(program_root(), workspace, stacks)
         env = stacks.enabled_in({**child_environment(), **variables})
         with KeptProcess(command, env) as process:

@@ -1,4 +1,4 @@
-"""Who owns each build lock.
+"""Finds the locks of torch's extension builds, and who owns each.
 
 Up to torch 2.13 the lock is the file's existence, and its owner holds it open. From 2.14 it is a `flock` on a
 file that stays. Age proves nothing in either, so a lock is stale only when it provably has no owner.
@@ -49,7 +49,7 @@ class BuildLock:
 
 
 def default_root() -> Path:
-    """torch's own rule."""
+    """The folder in which torch builds extensions by default."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return (Path.home() / "Library/Caches" if sys.platform == "darwin" else cache) / "torch_extensions"
 
@@ -93,14 +93,14 @@ def examine(path: Path, is_disowned: bool = False) -> BuildLock:
 def _owners(path: Path) -> Iterator[int]:
     lock = path.stat()
     device = f"{os.major(lock.st_dev):02x}:{os.minor(lock.st_dev):02x}:{lock.st_ino}"
-    yield from map(
-        int, re.findall(rf"^\d+: FLOCK +\w+ +\w+ +([1-9]\d*) {device} ", read(Path("/proc/locks")), re.M)
-    )
+    holders = re.findall(rf"^\d+: FLOCK +\w+ +\w+ +([1-9]\d*) {device} ", read(Path("/proc/locks")), re.M)
+    yield from map(int, holders)
     yield from _users(path, [process for process in psutil.process_iter() if process.pid != os.getpid()])
 
 
 def _users(path: Path, processes: list[psutil.Process]) -> Iterator[int]:
-    lock, folder = path.stat(), path.parent.resolve()
+    lock = path.stat()
+    folder = path.parent.resolve()
     yield from (process.pid for process in processes if _has_open(process, lock))
     # Compilers outlive a killed owner, and are still writing into the folder.
     for process in processes:
@@ -144,10 +144,9 @@ def _is_closed_everywhere(path: Path, is_disowned: bool) -> bool:
 
 
 def _file_system(path: Path) -> str:
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
-    ]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = path.resolve()
+    return next((types[folder] for folder in (path, *path.parents) if folder in types), "")
 
 
 def _built_with(folder: Path) -> tuple[int, ...]:

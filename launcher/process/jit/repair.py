@@ -1,4 +1,4 @@
-"""Clearing what a killed build left."""
+"""Removes the stale locks and half-written libraries that a killed build leaves."""
 
 import struct
 from collections.abc import Iterable

@@ -36,7 +36,7 @@ class LockWatch:
     _last_look: float = 0.0
 
     def check(self, process: KeptProcess, idle_seconds: float) -> None:
-        """Raises when the wait can never end, or has lasted too long.
+        """Raise if the process waits for a lock whose owner is dead, or has waited too long.
 
         The caller clears the lock after the stop: if it vanished, the waiter would load an unbuilt library.
         """
