@@ -17,7 +17,7 @@ def variables(job: Job) -> dict[str, str]:
 
 
 def supply_vocabulary(job: Job, site: Site) -> None:
-    """A tokenizer with other tokens writes nothing, and the library then downloads as it would have."""
+    """Fill the library's cache. If the tokenizer has other tokens, the library downloads as usual."""
     cached = _cache(job) / CACHED_NAME
     if _is_needed(job) and not cached.exists():
         worker = worker_command(sys.executable, Path(__file__).with_name("harmony_vocabulary.py"))

@@ -20,7 +20,7 @@ def for_tools(model: Model) -> str | None:
 
 
 def for_reasoning(model: Model, site: Site) -> str | None:
-    """None leaves it to the gateway."""
+    """The name of the reasoning parser; None if the gateway must parse the reasoning."""
     markers = model.reasoning.markers
     if markers and markers.opener == "<think>" and common.suits_reasoning_parsers(model, site):
         return "default"
@@ -28,5 +28,5 @@ def for_reasoning(model: Model, site: Site) -> str | None:
 
 
 def uses_models_template(job: Job) -> bool:
-    """Otherwise it is the user's, or lmdeploy's own for a vision model that has none."""
+    """False if the user gives a template, or if a vision model has none and needs lmdeploy's."""
     return bool(job.model.chat_template or not job.model.vision) and not job.arguments.has("--chat-template")

@@ -41,7 +41,8 @@ def suitable_pins(builds: list[rattler.RepoDataRecord], mark: re.Pattern[str], h
 
 async def install(options: argparse.Namespace) -> None:
     config = rattler.Config.load_from_default_locations("pixi")
-    client, channels = rattler.Client.from_config(config), [os.environ["CHANNEL"]]
+    client = rattler.Client.from_config(config)
+    channels = [os.environ["CHANNEL"]]
     gateway = rattler.Gateway(cache_dir=options.cache / "index", client=client)
     # An image is built where there is no driver, so the caller says which one to assume.
     os.environ["CONDA_OVERRIDE_CUDA"] = options.cuda

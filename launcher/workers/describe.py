@@ -1,4 +1,4 @@
-"""What this environment holds, without importing any of it."""
+"""Lists the packages of this environment and the device that its torch is for, without importing them."""
 
 import importlib.util
 import json

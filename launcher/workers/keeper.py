@@ -1,7 +1,7 @@
 """Runs one command, and ends everything that it started when the launcher's pipe closes.
 
 The keeper leads a new session, and the command gets a process group inside it. So the command is never a
-session leader (MindIE exits if it is), and a compiler that leaves the group is still found by its session.
+session leader (some engines exit then), and a compiler that leaves the group is still found by its session.
 The kernel closes the pipe however the launcher dies, `kill -9` included.
 """
 

@@ -123,7 +123,7 @@ def merge(job_file):
     """The worker's own function, without a new process for each adapter."""
     job = json.loads(Path(job_file).read_text())
     del job["libraries"]
-    importlib.import_module("launcher.workers.merging.merge").merge(**job)
+    importlib.import_module("launcher.workers.merging.merged_tensors").merge(**job)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def main(words: list[str]) -> None:
     given = parser.parse_args(words)
     logging.basicConfig(level=logging.INFO)
     sys.path[:0] = [str(given.tree), str(given.tree / "gguf-py")]
-    upstream, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
+    upstream = importlib.import_module("conversion")
+    gguf = importlib.import_module("gguf")
     config = upstream.ModelBase.load_hparams(given.source, False)
     base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
     base.no_mtp = given.no_mtp
@@ -53,7 +54,8 @@ def main(words: list[str]) -> None:
 
 
 def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> Any:
-    pooling, reranks = facts["pooling"], facts["task"] == "rerank"
+    pooling = facts["pooling"]
+    reranks = facts["task"] == "rerank"
     dense = pooling["dense"] if base.model_arch == gguf.MODEL_ARCH.BERT else []  # Others have their own way.
     has_two_types = reranks and any(tokenizer.backend_tokenizer.encode("a", "a").type_ids)
     vocabulary = tokenizer.backend_tokenizer.get_vocab_size()
@@ -100,9 +102,8 @@ def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> An
                 # The gateway tokenizes, so a tokenizer that llama.cpp does not know is no obstacle.
                 writer = self.gguf_writer
                 writer.add_tokenizer_model("bert")
-                writer.add_token_list(
-                    _placeholders(2 * vocabulary if has_two_types else self.hparams["vocab_size"])
-                )
+                count = 2 * vocabulary if has_two_types else self.hparams["vocab_size"]
+                writer.add_token_list(_placeholders(count))
                 writer.add_token_type_count(self.hparams.get("type_vocab_size", 1))
 
         def set_gguf_parameters(self) -> None:
@@ -127,23 +128,21 @@ def _placeholders(count: int) -> list[str]:
 
 
 def _as_head(folder: Path, layers: list[dict[str, Any]]) -> Iterator[Named]:
-    """The head is a square layer with tanh, and then a linear one. Either may be missing."""
+    """Fold dense layers into llama.cpp's classifier head: an optional square tanh layer, then a linear."""
     if not layers:
         return
     hidden = layers[0]["inputs"]
     weight, bias = torch.eye(hidden), torch.zeros(hidden)
     for layer in layers:
         path = folder / layer["folder"] / layer["weights"]
-        stored = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
+        is_pickle = path.suffix != ".safetensors"
+        stored = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
         own = stored["linear.weight"].float()
         weight, bias = own @ weight, own @ bias + stored.get("linear.bias", 0)
         if layer["activation"] == "Tanh":
             padding = torch.eye(hidden, layer["outputs"])
-            yield from {
-                "classifier.dense.weight": padding @ weight,
-                "classifier.dense.bias": padding @ bias,
-            }.items()
+            yield "classifier.dense.weight", padding @ weight
+            yield "classifier.dense.bias", padding @ bias
             weight, bias = padding.T.contiguous(), torch.zeros(layer["outputs"])
-    yield from {"classifier.out_proj.weight": weight, "classifier.out_proj.bias": bias}.items()
+    yield "classifier.out_proj.weight", weight
+    yield "classifier.out_proj.bias", bias

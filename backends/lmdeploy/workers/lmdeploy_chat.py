@@ -28,7 +28,7 @@ class Chat:
 
 
 def mend_template() -> None:
-    """It would hand the template only a part of each tool, and always continue a last assistant message."""
+    """Patch lmdeploy to give the template whole tools, and to continue a last message only on request."""
     template = importlib.import_module("lmdeploy.model").HFChatTemplate
     render_as_published = template.messages2prompt
 
@@ -46,9 +46,10 @@ def mend_template() -> None:
 
 
 def mend_parser() -> None:
-    """It would guess whether a reply begins in a thought, allow none before a grammar, and drop `strict`."""
+    """Patch the reply parser to know if reasoning is open, allow it before a grammar, and obey `strict`."""
     parser = importlib.import_module("lmdeploy.serve.parsers.response_parser").BaseResponseParser
-    begin_as_published, read_as_published = parser.__init__, parser.stream_chunk
+    begin_as_published = parser.__init__
+    read_as_published = parser.stream_chunk
 
     def begin(self: Any, request: Any) -> None:
         chat = Chat(**request.chat_template_kwargs[VARIABLE])
@@ -56,9 +57,8 @@ def mend_parser() -> None:
         if self.tokenizer is not None and not hasattr(self.tokenizer.get_vocab, "cache_info"):
             self.tokenizer.get_vocab = cache(self.tokenizer.get_vocab)  # It is asked for in every request.
         # With "required" it would write a grammar of its own.
-        begin_as_published(
-            self, request.model_copy(update={"tool_choice": "none" if choice == "none" else "auto"})
-        )
+        unforced = "none" if choice == "none" else "auto"
+        begin_as_published(self, request.model_copy(update={"tool_choice": unforced}))
         answer = _calls(self.tool_parser, chat, choice) or chat.answer
         if self.reasoning_parser:
             _begin_reasoning(self, chat)
@@ -121,12 +121,11 @@ def _llama_calls(functions: list[Json], choice: str) -> Json:
         is_free = function.get("strict") is False or not function.get("parameters")
         arguments = {"type": "json_schema", "json_schema": is_free or function["parameters"]}
         calls.append(_tag(f'{LLAMA_CALL}{function["name"]}", "parameters": ', arguments, "}"))
-    is_required = choice == "required"
     return {
         "type": "triggered_tags",
         "triggers": [LLAMA_CALL],
         "tags": calls,
-        "at_least_one": is_required,
+        "at_least_one": choice == "required",
         "stop_after_first": True,
     }
 

@@ -1,4 +1,4 @@
-"""lmdeploy's own command line, with a key that the process list cannot see, and with its faults mended.
+"""Runs lmdeploy's command line with our patches, and with an API key that the process list cannot see.
 
 It needs a key even on loopback: its /update_weights route unpickles whatever it is sent.
 """
@@ -29,8 +29,9 @@ def main(arguments: list[str]) -> None:
 
 
 def refuse_empty_prompts(engine: Any) -> None:
-    """A prompt of no tokens fails an assertion that ends the engine's loop, for all clients."""
-    errors, preprocess_any = importlib.import_module("lmdeploy.serve.core.exceptions"), engine.preprocess
+    """Patch the engine to refuse an empty prompt, which would end its loop for all clients."""
+    errors = importlib.import_module("lmdeploy.serve.core.exceptions")
+    preprocess_any = engine.preprocess
 
     async def preprocess(self: Any, *arguments: Any, **options: Any) -> Any:
         request = await preprocess_any(self, *arguments, **options)
@@ -47,13 +48,13 @@ def honour_stop_strings(engine: Any) -> None:
 
     By itself lmdeploy ignores a string of several tokens, and for others drops a whole token that holds it.
     """
-    configure, generate_all = engine._determine_gen_config, engine.generate
+    configure = engine._determine_gen_config
+    generate_all = engine.generate
 
     def determine_gen_config(self: Any, input_ids: list[int], gen_config: Any) -> Any:
         stops = gen_config.stop_words or []
-        config = configure(
-            self, input_ids, replace(gen_config, stop_words=None, include_stop_str_in_output=False)
-        )
+        without_stops = replace(gen_config, stop_words=None, include_stop_str_in_output=False)
+        config = configure(self, input_ids, without_stops)
         # A special token never becomes text.
         added = self.tokenizer.model.model.added_tokens_decoder.items() if stops else ()
         config.stop_token_ids += [id for id, token in added if token.special and token.content in stops]
@@ -76,7 +77,7 @@ def honour_stop_strings(engine: Any) -> None:
 
 
 def keep_the_lock_manager() -> None:
-    """It ends a multiprocessing manager while its engine may still release a lock there, which kills that."""
+    """Keep lmdeploy's multiprocessing manager alive. Its engine dies if the manager ends too early."""
     processes: Any = importlib.import_module("torch.multiprocessing")
     start_once = cache(processes.Manager)
     processes.Manager = lambda: nullcontext(start_once())

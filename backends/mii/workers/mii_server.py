@@ -8,10 +8,10 @@ import importlib
 import os
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ...transformers.workers.sizes import STEP_TOKENS
+from ...transformers.workers.transformers_server import common_parser
 
 SMALLEST_QUERY_BLOCK = 64
 EMBEDDINGS = ("model.embed_tokens.weight", "transformer.word_embeddings.weight")
@@ -36,12 +36,8 @@ def main(arguments: list[str]) -> None:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="mii engine", allow_abbrev=False)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--name", required=True)
-    for number in ("--port", "--context", "--concurrency", "--cache-tokens", "--blocks"):
-        parser.add_argument(number, type=int, required=True)
-    parser.add_argument("--trust-remote-code", action="store_true")
+    parser = common_parser("mii engine")
+    parser.add_argument("--blocks", type=int, required=True)
     parser.add_argument("--quantization-mode", choices=("wf6af16",))
     return parser.parse_args(arguments)
 
@@ -66,14 +62,16 @@ def model_config(options: argparse.Namespace) -> Any:
 
 
 def supply_tied_output_layers() -> None:
-    """A checkpoint leaves out a layer that is tied to the embeddings. DeepSpeed adds it for few models."""
+    """Patch DeepSpeed to use the embeddings as a tied output layer, which it does for only a few models."""
     reader = importlib.import_module("deepspeed.inference.v2.checkpoint").HuggingFaceCheckpointEngine
     read_stored = reader.parameters
 
     def parameters(self: Any) -> Iterator[tuple[str, Any]]:
-        embeddings, is_stored = None, False
+        embeddings = None
+        is_stored = False
         for name, tensor in read_stored(self):
-            embeddings = tensor if name in EMBEDDINGS else embeddings
+            if name in EMBEDDINGS:
+                embeddings = tensor
             is_stored |= name == OUTPUT_LAYER
             yield name, tensor
         if embeddings is not None and not is_stored and self.model_config.tie_word_embeddings:
@@ -88,9 +86,8 @@ def _load(options: argparse.Namespace) -> Any:
     # A group of one, formed through a file: torch's usual rendezvous listens on every interface.
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     backend = "nccl" if torch.cuda.is_available() else "gloo"
-    torch.distributed.init_process_group(
-        backend, store=torch.distributed.FileStore("rendezvous", 1), rank=0, world_size=1
-    )
+    store = torch.distributed.FileStore("rendezvous", 1)
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     supply_tied_output_layers()
     return importlib.import_module("mii.modeling.models").load_model(model_config(options))
 
@@ -105,8 +102,8 @@ class MiiModel:
     def forward(self, chunks: list[Any]) -> Any:
         import torch
 
-        self._known.update(chunk.sequence_id for chunk in chunks)
         sequence_ids = [chunk.sequence_id for chunk in chunks]
+        self._known.update(sequence_ids)
         tokens = [torch.tensor(chunk.tokens) for chunk in chunks]
         with torch.no_grad():
             # As MII calls it: DeepSpeed's own check compares a number with a list, and always raises.

@@ -21,7 +21,7 @@ def attention_dtype(device: Any, dtype: Any) -> Any:
 
 
 def attention(rows: Any, keys: Any, values: Any, mask: Any, scale: float | None, head_axis: int = 1) -> Any:
-    """In the dtype of the rows and the mask, which is the same for every head."""
+    """Attention in the dtype of `rows`. All heads share the mask."""
     if rows.dtype != keys.dtype:
         heads = max(1, WIDENED_VALUES * keys.shape[head_axis] // (keys.numel() + values.numel()))
         if heads < keys.shape[head_axis]:
@@ -32,7 +32,7 @@ def attention(rows: Any, keys: Any, values: Any, mask: Any, scale: float | None,
 
 
 def widen_single_tokens(model: Any) -> None:
-    """For a model that calls torch's kernel itself. A whole prompt in float32 would not fit in the plan."""
+    """Patch torch's kernel to use float32 for single tokens. A whole prompt would need too much memory."""
     if attention_dtype(model.device, model.dtype) != model.dtype:
         torch.nn.functional.scaled_dot_product_attention = _widened_if_single
 

@@ -21,22 +21,24 @@ LOWEST_LOGIT = -1e4  # in place of minus infinity, which JSON has no word for
 
 
 class EncoderDecoderRunner:
-    """The model's other rules for generating stay, such as the tokens that it must never write."""
+    """Runs `generate` with our sampler. The model's other settings apply, such as its banned tokens."""
 
     def __init__(self, model: Any) -> None:
-        self._model, config = model, model.generation_config
+        self._model = model
+        config = model.generation_config
         for name, value in OUR_CHOICE.items():
             setattr(config, name, value)
         # A client may ask for less than the model's min_length.
         warnings.filterwarnings("ignore", "Unfeasible length")
         self._eos = config.eos_token_id
-        first = (
-            config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
-        )
+        first = config.decoder_start_token_id
+        if first is None:
+            first = config.bos_token_id
         self._start = [token for token in (first, config.forced_bos_token_id) if token is not None]
 
     def answer(self, sequence: Sequence) -> None:
-        choose, device = choose_for(sequence), self._model.device
+        choose = choose_for(sequence)
+        device = self._model.device
         choice = ForcedChoice(lambda logits: choose(logits.clamp(min=LOWEST_LOGIT)))
         self._model.generation_config.eos_token_id = self._eos if sequence.stops_at_eos else None
         prompt = torch.tensor([sequence.prompt.tokens], device=device)

@@ -1,4 +1,4 @@
-"""From a model's output to a vector for each text, or a score for each pair. Always in float32."""
+"""Turns a model's output into an embedding for each text or a score for each pair, in float32."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The cache that a model returned for the last request, and when the next may go on from it."""
+"""Prefix caching without batching: the next request may reuse the KV cache of the last one."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,7 @@ class Past:
         self.tokens = list(tokens) if self.cache else []
 
     def cut(self, length: int) -> bool:
-        """False if it cannot go back, as a recurrent state and a sliding window cannot."""
+        """Keep only the first tokens. False if the cache cannot: a recurrent state or a sliding window."""
         if surplus := len(self.tokens) - length:
             if not all(map(_holds_every_token, self.cache.values())):
                 return False
@@ -37,10 +37,11 @@ class Past:
 
 
 def continued(past: Past, tokens: list[int], config: Any) -> Past:
-    """The part of the past that is safe for these tokens. It may be empty."""
+    """The part of the last request's cache that these tokens can reuse. It may be empty."""
     length = common_length(past.tokens, tokens[:-1])
+    width = getattr(config, "hidden_size", 0)
     # Going on needs a mask, which must fit in what the plan has for the tokens that are not read again.
-    has_room = (len(tokens) - length) * len(tokens) <= MASK_CELLS_PER_HIDDEN_VALUE * _width(config) * length
+    has_room = (len(tokens) - length) * len(tokens) <= MASK_CELLS_PER_HIDDEN_VALUE * width * length
     is_safe = has_room and not _rescales(config, max(len(tokens), len(past.tokens)))
     return past if length >= FEWEST_REUSED_TOKENS and is_safe and past.cut(length) else Past()
 
@@ -48,10 +49,6 @@ def continued(past: Past, tokens: list[int], config: Any) -> Past:
 def _holds_every_token(cache: Any) -> bool:
     is_plain = type(cache) is cache_utils.DynamicCache
     return is_plain and all(type(layer) is cache_utils.DynamicLayer for layer in cache.layers)
-
-
-def _width(config: Any) -> int:
-    return int(getattr(config, "hidden_size", 0))
 
 
 def _rescales(config: Any, length: int) -> bool:

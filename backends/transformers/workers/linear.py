@@ -48,9 +48,8 @@ def _multiply(weight: Any, bias: Any, scratch: Any, inputs: Any) -> Any:
         return linear(inputs, weight, bias)
     columns = inputs.reshape(-1, width).float().T
     blocks = weight.split(len(scratch) // width)
-    outputs = torch.cat(
-        [scratch[: block.numel()].view_as(block).copy_(block) @ columns for block in blocks]
-    ).T
+    widened = (scratch[: block.numel()].view_as(block).copy_(block) for block in blocks)  # one at a time
+    outputs = torch.cat([block @ columns for block in widened]).T
     if bias is not None:
         outputs += bias
     return outputs.to(inputs.dtype, memory_format=torch.contiguous_format).view(*rows, -1)

@@ -61,7 +61,7 @@ def _model_class(options: argparse.Namespace, config: dict[str, Any]) -> Any:
 
 
 def _encoder_class(config: dict[str, Any]) -> Any:
-    """Such as T5EncoderModel: an embedder that was made from T5 is saved without the decoder."""
+    """The family's encoder-only class, such as T5EncoderModel: embedders are saved without a decoder."""
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return None
     family = transformers.CONFIG_MAPPING[config["model_type"]].__name__.removesuffix("Config")
@@ -86,11 +86,11 @@ def _quantization(quantize: str | None, dtype: Any) -> dict[str, Any]:
 
 
 def _require_whole(model: Any, report: dict[str, Any], unused: tuple[str, ...]) -> None:
-    """transformers fills what is missing with random values, and only warns."""
+    """Raise if tensors are missing or misshapen. transformers would warn, and use random values."""
     computed = {name for name, _ in model.named_buffers() if name.endswith(("inv_freq", "position_ids"))}
-    if missing := sorted(key for key in set(report["missing_keys"]) - computed if not key.startswith(unused)):
-        raise RuntimeError(
-            f"The checkpoint lacks {len(missing)} tensors that the model needs, such as {missing[0]}"
-        )
+    missing = sorted(key for key in set(report["missing_keys"]) - computed if not key.startswith(unused))
+    if missing:
+        message = f"The checkpoint lacks {len(missing)} tensors that the model needs, such as {missing[0]}"
+        raise RuntimeError(message)
     if wrong := sorted(map(str, report["mismatched_keys"])):
         raise RuntimeError(f"The checkpoint has {len(wrong)} tensors of the wrong shape, such as {wrong[0]}")

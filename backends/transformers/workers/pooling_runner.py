@@ -15,14 +15,15 @@ NOT_FINITE = "The outputs contain NaN or infinity: the weights are damaged, or o
 
 class PoolingRunner:
     def __init__(self, model: Any, head: Head, tokenizer: Any) -> None:
-        self._model, self._head = model, head
+        self._model = model
+        self._head = head
         config = model.config.get_text_config()
         config.use_cache = False
         if getattr(config, "pad_token_id", None) is None:  # By this, a decoder finds the token to score.
             unused = model.get_input_embeddings().weight.shape[0] - 1
             config.pad_token_id = unused if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._padding = max(0, config.pad_token_id)
-        self.compute([Input(array("i", tokenizer.encode("a")))])  # A model that cannot, fails the start.
+        self.compute([Input(array("i", tokenizer.encode("a")))])  # A broken model fails the start.
 
     def run(self, queue: BatchQueue) -> None:
         while batch := queue.take():

@@ -13,8 +13,9 @@ CANDIDATES = 256  # top_p rarely needs more, and sorting a whole vocabulary cost
 
 
 def extend(sequence: Sequence, logits: Any) -> None:
-    """While the prompt is being scored, the next token is the prompt's own."""
-    logits, sampling = logits.float(), sequence.sampling
+    """Sample the sequence's next token; or, while its prompt is being scored, score the prompt's next."""
+    logits = logits.float()
+    sampling = sequence.sampling
     if not logits.max().isfinite():
         print(f"Error: {NOT_FINITE}", flush=True)
         return sequence.fail(NOT_FINITE)
@@ -60,9 +61,8 @@ def _draw(scores: Any, sequence: Sequence) -> int:
     probs, tokens = _candidates((scores / sampling.temperature).softmax(-1), sampling)
     ends = probs.cumsum(-1)
     # Each sequence has its own generator, so a seed gives the same reply whatever shares the batch.
-    position = int(
-        torch.searchsorted(ends, ends[-1] * (1 - sequence.random.random())).clamp(max=len(ends) - 1)
-    )
+    point = ends[-1] * (1 - sequence.random.random())
+    position = int(torch.searchsorted(ends, point).clamp(max=len(ends) - 1))
     return position if tokens is None else int(tokens[position])
 
 

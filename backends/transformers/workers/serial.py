@@ -41,7 +41,8 @@ class ForcedChoice:
     """Makes transformers' `generate`, which is given `options`, take the tokens that we choose."""
 
     def __init__(self, choose: Choose) -> None:
-        self._choose, self._is_last = choose, False
+        self._choose = choose
+        self._is_last = False
 
     @property
     def options(self) -> dict[str, Any]:
@@ -70,7 +71,8 @@ class SerialRunner:
 
     def answer(self, sequence: Sequence) -> None:
         # A prompt that is being scored is shown one token at a time.
-        tokens, images = sequence.tokens[: sequence.known], sequence.prompt.image_inputs
+        tokens = sequence.tokens[: sequence.known]
+        images = sequence.prompt.image_inputs
         keeps = self._continues and not images  # Different images have the same tokens.
         past = continued(self._last, tokens, self._model.config.get_text_config()) if keeps else Past()
         self._last = Past()  # The plan has room for one cache.
@@ -83,7 +85,7 @@ class SerialRunner:
             self._last = past
 
     def _can_continue(self) -> bool:
-        """Some recurrent layers forget their state when they are given several tokens at once."""
+        """Test whether a cache can be reused. Some recurrent layers lose their state on several tokens."""
         tokens, past = trial_tokens(self._model), Past()
         try:
             expected = self._logits_after(tokens, Past())
@@ -110,7 +112,7 @@ class SerialRunner:
     def _extend(
         self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
     ) -> None:
-        """Reads the tokens that the past lacks and those that are chosen, and adds them to it."""
+        """Prefill the tokens that `past` lacks, then decode. `past` is updated with all of them."""
         if self._is_native:
             self._generate(tokens, past, choose, steps, images)
         else:
@@ -119,7 +121,7 @@ class SerialRunner:
     def _generate(
         self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
     ) -> None:
-        """transformers knows each family's cache and positions; we only choose the tokens."""
+        """Decode with `generate`, which knows each family's cache and positions, and with our sampler."""
         row = self._tensor(tokens)
         inputs = {"attention_mask": torch.ones_like(row)}
         inputs |= {name: self._moved(value) for name, value in images.items()}
@@ -134,7 +136,7 @@ class SerialRunner:
         past.take_from(output, output["sequences"][0, :-1].tolist())
 
     def _decode(self, tokens: list[int], past: Past, choose: Choose) -> None:
-        """Old model code fails inside today's `generate`, but takes back whatever cache it returned."""
+        """Decode by calling the model directly, for remote code that is too old for `generate`."""
         is_last = False
         while not is_last:
             cached, length = len(past.tokens), len(tokens)
@@ -160,7 +162,7 @@ class SerialRunner:
 
 
 def _keep_only_windows() -> None:
-    """A sliding layer keeps its window as a view, which holds on to the whole prompt's keys and values."""
+    """Patch sliding layers to copy their window. As a view it keeps the whole prompt's cache alive."""
     sliding = cache_utils.DynamicSlidingWindowLayer
     update = sliding.update
 

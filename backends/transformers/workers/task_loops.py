@@ -1,15 +1,14 @@
-"""Joins a loaded model to the routes of its task, and to the loop that answers them."""
+"""Joins a loaded model to the routes of its task, and answers requests until the process is stopped."""
 
 import argparse
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+import gc
 from typing import Any
 
 from launcher.workers.openai_api.batches import BatchQueue
 from launcher.workers.openai_api.generation_service import TokenService
 from launcher.workers.openai_api.pooling_service import PoolingService
 from launcher.workers.openai_api.prompts import PromptBuilder
+from launcher.workers.openai_api.http_server import serve_in_background
 from launcher.workers.openai_api.service_setup import make_service
 
 from .batching.packed import PackedModel
@@ -21,33 +20,38 @@ from .pooling_runner import PoolingRunner
 from .serial import SerialRunner, answer_each
 
 
-@dataclass(frozen=True)
-class TaskLoop:
-    service: TokenService
-    run: Callable[[], None]
-    mode: str  # for the log
-
-
-def generation_loop(options: argparse.Namespace, model: Any, tokenizer: Any) -> TaskLoop:
+def serve_generation(options: argparse.Namespace, model: Any, tokenizer: Any) -> None:
     processor = load_processor(options.model) if options.images else None
     has_encoder = bool(getattr(model.config, "is_encoder_decoder", False))
     service = make_service(options, tokenizer, _vocabulary(model), processor, has_encoder)
     capacity = max(options.cache_tokens, options.context)
-    if batched := None if options.serial else PackedModel.if_possible(model, options.context, capacity):
-        scheduler = Scheduler(batched, capacity, options.concurrency, batched.cache)
-        return TaskLoop(service, partial(scheduler.run, service.queue), "batching")
-    runner = EncoderDecoderRunner(model) if has_encoder else SerialRunner(model)
-    return TaskLoop(service, partial(answer_each, service.queue, runner.answer), "one request at a time")
+    batched = None if options.serial else PackedModel.if_possible(model, options.context, capacity)
+    if batched:
+        _listen(service, options.port, "batching")
+        Scheduler(batched, capacity, options.concurrency, batched.cache).run(service.queue)
+    else:
+        runner = EncoderDecoderRunner(model) if has_encoder else SerialRunner(model)
+        _listen(service, options.port, "one request at a time")
+        answer_each(service.queue, runner.answer)
 
 
-def pooling_loop(options: argparse.Namespace, model: Any, tokenizer: Any) -> TaskLoop:
-    pooling = options.pooling
-    head = (
-        vector_head(pooling, options.model, model.device) if options.task == "embed" else score_head(pooling)
-    )
+def serve_pooling(options: argparse.Namespace, model: Any, tokenizer: Any) -> None:
+    if options.task == "embed":
+        head = vector_head(options.pooling, options.model, model.device)
+    else:
+        head = score_head(options.pooling)
     queue = BatchQueue(options.batch_tokens, options.concurrency)
     service = PoolingService(options, PromptBuilder(tokenizer, _vocabulary(model)), queue)
-    return TaskLoop(service, partial(PoolingRunner(model, head, tokenizer).run, queue), "batching by length")
+    runner = PoolingRunner(model, head, tokenizer)
+    _listen(service, options.port, "batching by length")
+    runner.run(queue)
+
+
+def _listen(service: TokenService, port: int, mode: str) -> None:
+    gc.freeze()  # Garbage collection was off during the start.
+    gc.enable()
+    serve_in_background(service, port)
+    print(f"Listening on port {port}, {mode}", flush=True)
 
 
 def _vocabulary(model: Any) -> int:

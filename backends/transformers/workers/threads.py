@@ -1,4 +1,4 @@
-"""Keeps a CPU's speed while other programs use some of its cores.
+"""Adapts the number of torch's threads to the cores that other programs leave free.
 
 torch's threads meet hundreds of times for each token, so one that has to wait for a core holds up all the
 others. While Linux says that they wait, fewer are used.
@@ -21,7 +21,7 @@ LONGEST_PAUSE = 8
 
 
 def shorten_spinning() -> None:
-    """libgomp reads this when torch is imported. It would override the user's policy."""
+    """Make idle OpenMP threads sleep sooner, unless the user set a policy. Call before importing torch."""
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(SPIN_COUNT))
 
@@ -55,7 +55,9 @@ class ThreadCount:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._most = self._count = most
-        self._use, self._read_waited, self._clock = use, waited, clock
+        self._use = use
+        self._read_waited = waited
+        self._clock = clock
         self._began = self._retry = clock()
         self._pause = SHORTEST_PAUSE
         self._open_window()

@@ -22,11 +22,10 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from launcher.workers.openai_api.http_server import serve_in_background
     from launcher.workers.openai_api.service_setup import load_tokenizer
 
     from .loading import load_model
-    from .task_loops import generation_loop, pooling_loop
+    from .task_loops import serve_generation, serve_pooling
 
     if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and so for each token.
@@ -34,30 +33,32 @@ def main(arguments: list[str]) -> None:
     model = load_model(options)
     if options.device == "cpu":
         follow_free_cores(model)
+    serve = serve_generation if options.task == "generate" else serve_pooling
     with torch.inference_mode():
-        engine = (generation_loop if options.task == "generate" else pooling_loop)(options, model, tokenizer)
-        gc.freeze()
-        gc.enable()
-        serve_in_background(engine.service, options.port)
-        print(f"Listening on port {options.port}, {engine.mode}", flush=True)
-        engine.run()
+        serve(options, model, tokenizer)
+
+
+def common_parser(program: str) -> argparse.ArgumentParser:
+    """The arguments that the MII worker takes too."""
+    parser = argparse.ArgumentParser(prog=program, allow_abbrev=False)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--name", required=True)
+    for number in ("--port", "--context", "--concurrency"):
+        parser.add_argument(number, type=int, required=True)
+    parser.add_argument("--cache-tokens", type=int, default=0)
+    parser.add_argument("--trust-remote-code", action="store_true")
+    return parser
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="transformers engine", allow_abbrev=False)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--name", required=True)
-    parser.add_argument("--port", type=int, required=True)
+    parser = common_parser("transformers engine")
     parser.add_argument("--device", choices=("cpu", "cuda", "npu", "mps"), required=True)
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--dtype", required=True)
-    parser.add_argument("--context", type=int, required=True)
-    parser.add_argument("--cache-tokens", type=int, default=0)
-    parser.add_argument("--concurrency", type=int, required=True)
     parser.add_argument("--quantize", choices=("8bit", "4bit"))
     parser.add_argument("--task", choices=("generate", "embed", "rerank"), default="generate")
     parser.add_argument("--pooling", type=json.loads)
     parser.add_argument("--batch-tokens", type=int, default=0)
-    for switch in ("--serial", "--images", "--allow-image-urls", "--model-code", "--trust-remote-code"):
+    for switch in ("--serial", "--images", "--allow-image-urls", "--model-code"):
         parser.add_argument(switch, action="store_true")
     return parser.parse_args(arguments)

@@ -1,4 +1,4 @@
-"""Tells whether another way of running a model gives its own logits, but for rounding."""
+"""Checks that batching or cache reuse gives the logits of a plain forward pass, apart from rounding."""
 
 from typing import Any
 
@@ -9,12 +9,13 @@ TOLERANCE = 0.005
 
 
 def trial_tokens(model: Any) -> list[int]:
-    """Ordinary ones. A vocabulary begins with special and unused tokens, which magnify rounding."""
+    """Six ordinary tokens. A vocabulary begins with special and unused ones, which magnify rounding."""
     middle = model.get_input_embeddings().weight.shape[0] // 32
     return list(range(middle, middle + 6))
 
 
 def are_alike(model: Any, logits: Any, expected: Any) -> bool:
     is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-    error, spread = (logits.float() - expected.float()).std(), expected.float().std()
-    return not error > (TOLERANCE if is_exact else TOLERANCE_AT_16_BITS) * spread  # A NaN is reported later.
+    tolerance = TOLERANCE if is_exact else TOLERANCE_AT_16_BITS
+    error = (logits.float() - expected.float()).std()
+    return not error > tolerance * expected.float().std()  # A NaN is reported later.

@@ -81,17 +81,16 @@ def needs_code(file: str, name: str) -> tuple[str, str]:
 def _legacy_4bit(packed: Any, state: Any, is_tensor: Callable[[Any], bool]) -> Legacy4Bit | None:
     match state:
         case [absmax, [*shape], dtype, int(block), second, "nf4" | "fp4" as kind, *code] if len(code) <= 1:
-            match second:
-                case None:
-                    nested = None
-                case [offset, [scales, table, int(nested_block), *_]] if is_tensor(scales) and is_tensor(
-                    table
-                ):
-                    nested = NestedScales(offset, scales, table, nested_block)
-                case _:
-                    return None
-            if is_tensor(absmax) and block > 0:
+            nested = _nested_scales(second, is_tensor)
+            if is_tensor(absmax) and block > 0 and (nested or second is None):
                 book = code[0] if code and is_tensor(code[0]) else None
                 dtype = str(dtype).removeprefix("torch.")
                 return Legacy4Bit(packed, absmax, tuple(shape), dtype, block, nested, kind, book)
+    return None
+
+
+def _nested_scales(state: Any, is_tensor: Callable[[Any], bool]) -> NestedScales | None:
+    match state:
+        case [offset, [scales, table, int(block), *_]] if is_tensor(scales) and is_tensor(table):
+            return NestedScales(offset, scales, table, block)
     return None

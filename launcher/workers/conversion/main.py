@@ -36,6 +36,7 @@ def convert(files: list[Path], out: Path, dequantize: bool) -> dict[str, Any]:
     from . import four_bit
     from .shards import ShardWriter
 
+    convert_4bit = four_bit.dequantize if dequantize else four_bit.translate
     writer = ShardWriter(out)
     left_out: list[str] = []
     unquantized: list[str] = []
@@ -54,9 +55,7 @@ def convert(files: list[Path], out: Path, dequantize: bool) -> dict[str, Any]:
                 unquantized.append(name.removesuffix(".weight"))
         for name, weight in contents.quantized.items():
             four_bit.check(name, weight)
-            for key, tensor in (four_bit.dequantize if dequantize else four_bit.translate)(
-                name, weight
-            ).items():
+            for key, tensor in convert_4bit(name, weight).items():
                 writer.add(key, tensor)
             send(advance=weight.packed.numel())
     writer.close()
@@ -70,10 +69,9 @@ def load_pickle(file: Path) -> Any:
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
-        named = re.search(r"GLOBAL ([\w.]+)", str(error))
-        refuse(
-            "weights-non-tensor", *layout.needs_code(file.name, named[1] if named else "an unknown object")
-        )
+        found = re.search(r"GLOBAL ([\w.]+)", str(error))
+        name = found[1] if found else "an unknown object"
+        refuse("weights-non-tensor", *layout.needs_code(file.name, name))
 
 
 def refuse(cause: str, message: str, fix: str) -> NoReturn:

@@ -57,7 +57,9 @@ class ShardWriter:
         save_file(self._pending, path, metadata={"format": "pt"})
         path.chmod(0o644)
         self._shards.append(path)
-        self._pending, self._pending_bytes, self._storages = {}, 0, set()
+        self._pending.clear()
+        self._storages.clear()
+        self._pending_bytes = 0
         # One shard goes to the disk while the next is made, and unwritten pages never pile up.
         self._syncing.result()
         self._syncing = self._disk.submit(_sync, path)

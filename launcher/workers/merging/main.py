@@ -8,11 +8,11 @@ from pathlib import Path
 
 
 def main(arguments: list[str]) -> None:
-    """The argument is a JSON file with those of `merge`, and the folders that peft is imported from."""
+    """Run a JSON job file: the arguments of `merge`, and the `libraries` to import peft from."""
     job = json.loads(Path(arguments[0]).read_bytes())
     sys.path[:0] = job.pop("libraries")
     gc.disable()  # It would spend a fifth of the imports' time looking for garbage.
-    from .merge import merge
+    from .merged_tensors import merge
 
     gc.freeze()  # Or each collection would search all of transformers.
     gc.enable()

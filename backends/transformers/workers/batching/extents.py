@@ -1,4 +1,4 @@
-"""Where each sequence lies in the shared cache: in one run of slots, with a little room to grow."""
+"""Allocates the KV cache: each sequence gets one contiguous range of slots, with some room to grow."""
 
 from itertools import accumulate
 
@@ -15,9 +15,9 @@ class Extents:
         self._rooms: dict[int, range] = {}  # its slots, and the spare ones after them
 
     def grow(self, sequence_id: int, length: int) -> list[Move]:
-        """All sequences together must fit in the capacity.
+        """Give a sequence `length` slots. All sequences together must fit in the capacity.
 
-        The moves are of its neighbours, in an order in which none is written over before it has moved.
+        Returns the moves of other sequences that make room, ordered so that none overwrites a later one.
         """
         moves: list[Move] = []
         if length > len(self._rooms.get(sequence_id, ())):
@@ -26,7 +26,7 @@ class Extents:
         return moves
 
     def cut(self, sequence_id: int, length: int) -> None:
-        """Free all but its first slots."""
+        """Free all but the first `length` slots of a sequence."""
         if length:
             self.slots[sequence_id] = self._rooms[sequence_id] = self.slots[sequence_id][:length]
         else:
@@ -34,7 +34,8 @@ class Extents:
             self._rooms.pop(sequence_id, None)
 
     def _find_room(self, sequence_id: int, length: int) -> list[Move]:
-        old, rooms = self._rooms.pop(sequence_id, None), self._rooms
+        rooms = self._rooms
+        old = rooms.pop(sequence_id, None)
         if length + sum(map(len, rooms.values())) > self.capacity:
             rooms.update({other: self.slots[other] for other in rooms})
         free = self.capacity - length - sum(map(len, rooms.values()))
@@ -47,9 +48,11 @@ class Extents:
             rooms[sequence_id] = range(old.start, old.start + size)
             return []
         first, last = _cheapest_to_join(gaps, size)
-        start, moves = gaps[first].start, []
+        start = gaps[first].start
+        moves = []
         for other in others[first:last]:
-            before, rooms[other] = self.slots[other], range(start, start + len(rooms[other]))
+            before = self.slots[other]
+            rooms[other] = range(start, start + len(rooms[other]))
             self.slots[other] = rooms[other][: len(before)]
             moves.append((before, self.slots[other]))
             start = rooms[other].stop
@@ -58,8 +61,10 @@ class Extents:
 
 
 def _cheapest_to_join(gaps: list[range], size: int) -> tuple[int, int]:
-    """The first and last of the neighbouring gaps that add up to the size with the least between them."""
-    free, first, choices = [0, *accumulate(map(len, gaps))], 0, []
+    """The first and last index of adjacent gaps that add up to `size` with the fewest slots to move."""
+    free = [0, *accumulate(map(len, gaps))]
+    first = 0
+    choices = []
     for last in range(len(gaps)):
         while free[last + 1] - free[first + 1] >= size:
             first += 1

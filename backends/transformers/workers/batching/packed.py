@@ -22,8 +22,9 @@ class PackedModel:
 
     @classmethod
     def if_possible(cls, model: Any, context: int, capacity: int) -> "PackedModel | None":
-        """None, with the model as it was, unless a trial batch gives what the model gives by itself."""
-        original, packed = model.config._attn_implementation, cls(model, context, capacity)
+        """Wrap the model for batching. If a trial batch gives other logits, restore it and return None."""
+        original = model.config._attn_implementation
+        packed = cls(model, context, capacity)
         try:
             packed._replace_attention(context)
         except (NotBatchable, TypeError, ValueError, AttributeError) as reason:

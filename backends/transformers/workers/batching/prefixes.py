@@ -1,4 +1,4 @@
-"""Which tokens the cache still holds for sequences that no longer run."""
+"""Prefix caching: the tokens that the KV cache still holds for finished sequences."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ MOST_IDLE = 256  # Each new prompt is compared with all of them.
 
 
 def common_length(one: list[int], other: list[int]) -> int:
-    """By halving, since lists are compared far more quickly than a loop runs."""
+    """The length of the common prefix. It bisects, since comparing slices is far faster than a loop."""
     same, most = 0, min(len(one), len(other))
     while same < most:
         middle = min((same + most + 1) // 2, 2 * same + 64)
@@ -42,13 +42,13 @@ class IdlePrefixes:
         return None
 
     def longest_match(self, tokens: list[int]) -> tuple[int, int]:
-        """How many tokens, and whose. Of equals, the shortest: it has the least to lose."""
+        """The longest cached prefix: its length and its sequence. A tie goes to the shortest sequence."""
         matches = ((common_length(tokens, held), -len(held), key) for key, held in self._tokens.items())
         common, _, sequence_id = max(matches, default=(0, 0, 0))
         return common, sequence_id
 
     def take(self, sequence_id: int, length: int, room: int) -> bool:
-        """Hand its first tokens over, unless it would keep more than those when all shrink to the room."""
+        """Give an idle sequence's first tokens away. False if more of it would survive `shrink_to(room)`."""
         keys = list(self._tokens)
         with_newer = sum(len(self._tokens[key]) for key in keys[keys.index(sequence_id) :])
         if length < len(self._tokens[sequence_id]) - max(0, with_newer - room):
@@ -58,7 +58,7 @@ class IdlePrefixes:
         return True
 
     def shrink_to(self, room: int) -> None:
-        """The oldest loses its end first, since its start is the likeliest to be asked for again."""
+        """Evict tokens until `room` are left, from the end of the least recently used sequence."""
         while self.size > max(0, room):
             oldest, tokens = next(iter(self._tokens.items()))
             self._shorten(oldest, len(tokens) - (self.size - room))

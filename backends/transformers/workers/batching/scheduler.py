@@ -1,6 +1,6 @@
 """Continuous batching: sequences join and leave between tokens, within a cache of a fixed size.
 
-What a sequence computed stays until the room is needed, and one that starts alike goes on from it.
+A finished sequence stays in the KV cache until its room is needed, so that others can reuse its prefix.
 """
 
 import traceback
@@ -104,7 +104,7 @@ class Scheduler:
 
     @property
     def _free(self) -> int:
-        """With what idle sequences hold, since they always give way."""
+        """The slots that no running sequence needs. Idle sequences count as free: they can be evicted."""
         return self._capacity - sum(len(running.sequence.tokens) for running in self._running)
 
     @property
@@ -139,15 +139,17 @@ class Scheduler:
 
     def _reuse(self, running: _Running, cache: ReusableCache) -> None:
         """Begin with the longest prefix that the cache holds, or wait for a longer one that is on its way."""
-        wanted, running.awaited = running.sequence.reusable, None
+        running.awaited = None
+        wanted = running.sequence.reusable
         length, source_id = self._idle.longest_match(wanted)
         is_idle = True
-        alike = [
-            (other, common_length(wanted, other.sequence.tokens)) for other in self._running if other.is_sound
-        ]
+        sound = [other for other in self._running if other.is_sound]
+        alike = [(other, common_length(wanted, other.sequence.tokens)) for other in sound]
         for other, common in alike:
             if min(common, other.cached) > length:
-                length, source_id, is_idle = min(common, other.cached), other.sequence_id, False
+                length = min(common, other.cached)
+                source_id = other.sequence_id
+                is_idle = False
         earlier = self._running[: self._running.index(running)]  # So no two wait for each other.
         coming = [(other, common) for other, common in alike if other in earlier]
         longest = max(coming, key=lambda each: each[1], default=None)
@@ -163,8 +165,10 @@ class Scheduler:
 
     def _step(self) -> None:
         # The shortest go first, so a long prompt slows the others but does not stop them.
-        budget, scoring_budget = max(STEP_TOKENS, len(self._running)), self._model.most_scored_tokens
-        ready, batch = [running for running in self._running if not running.awaited], []
+        budget = max(STEP_TOKENS, len(self._running))
+        scoring_budget = self._model.most_scored_tokens
+        ready = [running for running in self._running if not running.awaited]
+        batch = []
         for running in sorted(ready, key=lambda running: (running.uncached, running.cached)):
             is_scoring = running.sequence.is_scoring
             length = min(budget, scoring_budget) if is_scoring else budget

@@ -57,7 +57,7 @@ class SlotCache:
         self._extents.cut(sequence_id, length)
 
     def discard(self) -> None:
-        """Give the memory back. transformers keeps `attend`, and so this object, for good."""
+        """Free the tensors. This object is never collected, since transformers keeps `attend` registered."""
         self._layers.clear()
 
     def attend(
@@ -69,7 +69,8 @@ class SlotCache:
         keys, values = self._layers[self._layer]
         self._layer += 1
         query = query.to(attention_dtype(query.device, query.dtype))
-        groups, window = query.shape[1] // key.shape[1], options.get("sliding_window")
+        groups = query.shape[1] // key.shape[1]
+        window = options.get("sliding_window")
         kind = (query.device, query.dtype, groups, window)
         if kind not in self._per_kind:
             slots = torch.tensor([slot for _, new in self._runs for slot in new], device=query.device)
@@ -77,26 +78,24 @@ class SlotCache:
         slots, calls = self._per_kind[kind]
         keys.index_copy_(2, slots, key)
         values.index_copy_(2, slots, value)
-        outputs = [
-            (_attend_alone if isinstance(call.slots, slice) else _attend_gathered)(
-                query[:, :, call.tokens], keys, values, call, options.get("scaling")
-            )
-            for call in calls
-        ]
-        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).to(value.dtype).contiguous(), None
+        outputs = []
+        for call in calls:
+            attend = _attend_alone if isinstance(call.slots, slice) else _attend_gathered
+            outputs.append(attend(query[:, :, call.tokens], keys, values, call, options.get("scaling")))
+        output = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        return output.to(value.dtype).contiguous(), None
 
     def _add_layer(self, key: Any, value: Any, options: dict[str, Any]) -> None:
         if unsupported := [name for name in UNSUPPORTED if options.get(name) is not None]:
             raise NotBatchable(f"its attention takes {unsupported[0]}")
         self.saw_window |= bool(options.get("sliding_window"))
         # Only written slots are ever read. The others stay untouched, and so take no main memory.
-        keys, values = (
-            new.new_empty(1, new.shape[1], self._extents.capacity, new.shape[3]) for new in (key, value)
-        )
+        keys = key.new_empty(1, key.shape[1], self._extents.capacity, key.shape[3])
+        values = value.new_empty(1, value.shape[1], self._extents.capacity, value.shape[3])
         self._layers.append((keys, values))
 
     def _place(self, sequence_id: int, length: int, source_id: int, kept: int) -> None:
-        """Give a sequence its length, with the first tokens of the source, which may be itself."""
+        """Allocate `length` slots, and fill the first `kept` from the source, which may be the sequence."""
         old = self._extents.slots.get(source_id, range(0))[:kept]
         moves = self._extents.grow(sequence_id, length)
         new = self._extents.slots[sequence_id][:kept]
@@ -139,7 +138,8 @@ def _lone_call(query: Any, reads: list[range], groups: int) -> tuple[slice, Any]
     span = slice(reads[0].start, reads[-1].stop)
     if len(reads) == 1:
         return span, None
-    slots, limits = torch.arange(span.start, span.stop, device=query.device), _limits(query, reads)
+    slots = torch.arange(span.start, span.stop, device=query.device)
+    limits = _limits(query, reads)
     return span, _mask(query, (slots < limits[:, :1]) | (slots >= limits[:, 1:])).repeat(1, 1, groups, 1)
 
 
@@ -167,12 +167,11 @@ def _attend_alone(query: Any, keys: Any, values: Any, call: _Call, scale: float 
 
 
 def _attend_gathered(query: Any, keys: Any, values: Any, call: _Call, scale: float | None) -> Any:
-    """To the kernel, the key heads are the batch and the sequences are the heads."""
-    (_, heads, sequences, size), key_heads = query.shape, keys.shape[1]
+    """Attention for several sequences in one call, with key heads as its batch, sequences as its heads."""
+    _, heads, sequences, size = query.shape
+    key_heads = keys.shape[1]
     rows = query.reshape(key_heads, -1, sequences, size).transpose(1, 2)
-    keys, values = (
-        whole.index_select(2, call.slots).view(key_heads, sequences, -1, whole.shape[-1])
-        for whole in (keys, values)
-    )
+    keys = keys.index_select(2, call.slots).view(key_heads, sequences, -1, keys.shape[-1])
+    values = values.index_select(2, call.slots).view(key_heads, sequences, -1, values.shape[-1])
     output = attention(rows, keys, values, call.mask, scale, head_axis=0)
     return output.transpose(0, 1).reshape(1, sequences, heads, -1)

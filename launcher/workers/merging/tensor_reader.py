@@ -25,8 +25,8 @@ DTYPES = {
 LARGEST_INT8 = 127
 
 
-class Checkpoint:
-    """bitsandbytes' weights come out dequantised."""
+class TensorReader:
+    """Looks up tensors by name, and dequantises those of bitsandbytes."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._entries: dict[str, tuple[Path, int, dict[str, Any]]] = {}
@@ -38,9 +38,11 @@ class Checkpoint:
 
     def __getitem__(self, name: str) -> Any:
         for kind in ("nf4", "fp4"):
-            if (state := f"{name}.quant_state.bitsandbytes__{kind}") in self._entries:
+            state = f"{name}.quant_state.bitsandbytes__{kind}"
+            if state in self._entries:
                 return self._from_4_bits(name, json.loads(bytes(self._read(state).tolist())))
-        if (scales := f"{name.removesuffix('.weight')}.SCB") in self._entries and name.endswith(".weight"):
+        scales = f"{name.removesuffix('.weight')}.SCB"
+        if scales in self._entries and name.endswith(".weight"):
             return self._read(name) * (self._read(scales).float() / LARGEST_INT8).unsqueeze(1)
         return self._read(name)
 
@@ -60,10 +62,9 @@ class Checkpoint:
     def _from_4_bits(self, name: str, state: dict[str, Any]) -> Any:
         nested = None
         if "nested_offset" in state:
-            tables = (self._read(f"{name}.nested_{part}") for part in ("absmax", "quant_map"))
-            nested = NestedScales(
-                state["nested_offset"], next(tables), next(tables), state["nested_blocksize"]
-            )
+            absmax = self._read(f"{name}.nested_absmax")
+            code = self._read(f"{name}.nested_quant_map")
+            nested = NestedScales(state["nested_offset"], absmax, code, state["nested_blocksize"])
         weight = Legacy4Bit(
             packed=self._read(name).view(torch.uint8),
             absmax=self._read(f"{name}.absmax"),

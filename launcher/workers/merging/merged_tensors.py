@@ -11,9 +11,9 @@ import torch
 from ..conversion.main import load_pickle, refuse
 from ..conversion.shards import ShardWriter
 from ..messages import send
-from .checkpoint import Checkpoint
-from .layers import merge_layer, read_config
+from .peft_module import merge_layer, read_config
 from .steps import Layer, Step
+from .tensor_reader import TensorReader
 
 FIX = "Check that it loads with peft's PeftModel.from_pretrained, and save it again."
 
@@ -21,11 +21,12 @@ FIX = "Check that it loads with peft's PeftModel.from_pretrained, and save it ag
 def merge(
     base: list[str], adapter: str, config: dict[str, Any], steps: dict[str, Any], dtype: str, out: str
 ) -> None:
-    """`dtype` is for the tensors that change. The others keep their bits."""
+    """Write the merged model to `out`. Changed tensors get `dtype`; the others are copied exactly."""
     warnings.simplefilter("ignore")  # peft's are about the model of one module that it is given.
     torch.set_grad_enabled(False)
-    original, path = Checkpoint(map(Path, base)), Path(adapter)
-    trained = Checkpoint([path]) if path.suffix.lower() == ".safetensors" else load_pickle(path)
+    original = TensorReader(map(Path, base))
+    path = Path(adapter)
+    trained = TensorReader([path]) if path.suffix.lower() == ".safetensors" else load_pickle(path)
     parsed = {name: _parse(step) for name, step in steps.items()}
     writer = ShardWriter(Path(out))
     for name, tensor, has_changed in _tensors(parsed, original, trained, config):
@@ -44,7 +45,7 @@ def _parse(step: dict[str, Any]) -> Step:
 def _tensors(
     steps: Mapping[str, Step], base: Any, adapter: Any, stated: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any, bool]]:
-    """Each with whether it has changed."""
+    """Yield each tensor of the merged model: its name, its values, and whether they have changed."""
 
     def start(step: Step) -> Any:
         return _with_rows((adapter if step.is_saved else base)[step.source], step.rows)
@@ -78,7 +79,7 @@ def _tensors(
 
 
 def _with_rows(tensor: Any, rows: int | None) -> Any:
-    """A new row is the mean of the others, which leaves the other tokens' odds as they were."""
+    """Resize to `rows`. A new row is the mean of the others, which keeps the other tokens' odds."""
     if rows is None or rows <= len(tensor):
         return tensor[:rows] if rows else tensor
     mean = tensor.mean(0, keepdim=True, dtype=torch.float32).to(tensor.dtype)

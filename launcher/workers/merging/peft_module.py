@@ -1,4 +1,4 @@
-"""Has peft merge one module. It stands alone under its own name, so the rest of the model is never loaded."""
+"""Merges an adapter into one module with peft, in a dummy model, so the real one is never loaded."""
 
 import copy
 import re
@@ -36,19 +36,19 @@ def merge_layer(config: Any, layer: Layer, adapter: Any, weight: Any, bias: Any)
     for name in reversed(layer.path.split(".")):
         model, inner = nn.Module(), model
         model.add_module(name, inner)
-    config = (
-        peft.TrainableTokensConfig(token_indices=list(layer.tokens)) if layer.tokens else copy.copy(config)
-    )
+    config = copy.copy(config)
+    if layer.tokens:
+        config = peft.TrainableTokensConfig(token_indices=list(layer.tokens))
     config.target_modules = re.escape(layer.path)
     adapted = peft.get_peft_model(model, config)
     state = {f"base_model.model.{layer.path}.{key}": adapter[name] for key, name in layer.tensors.items()}
     outcome = peft.set_peft_model_state_dict(adapted, state)
     # peft itself would go on with the random values of a new adapter.
     trained = {name for name, parameter in adapted.named_parameters() if ".default" in name}
-    if unused := [*outcome.unexpected_keys, *(trained & set(outcome.missing_keys))]:
-        raise ValueError(
-            f"its config and its tensors disagree about {min(unused).partition(layer.path)[2][1:]}"
-        )
+    unused = [*outcome.unexpected_keys, *(trained & set(outcome.missing_keys))]
+    if unused:
+        name = min(unused).partition(layer.path)[2][1:]
+        raise ValueError(f"its config and its tensors disagree about {name}")
     adapted.merge_and_unload()
     if not torch.isfinite(module.weight.sum()):
         raise ValueError("the result has NaN or infinite values")
