@@ -34,6 +34,7 @@ FEWEST_BLOCKS = 16
 RESERVED_BLOCKS = 2
 SPARE_STATES = 2
 STEP_TOKENS = 2048
+INT4_SCHEME = {"num_bits": 4, "group_size": 32, "symmetric": True}
 
 
 class Lmdeploy(Backend):
@@ -99,7 +100,8 @@ class Lmdeploy(Backend):
         return Memory(setup.weight_bytes(model, support.dequantize), cache, overhead, host)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
-        settings, reasoning_parser = job.settings, parsers.for_reasoning(job.model, site)
+        settings = job.settings
+        reasoning_parser = parsers.for_reasoning(job.model, site)
         arguments = job.arguments.other_options(
             {"--num-gpu-blocks": ("--cache-max-entry-count",)},
             backend="pytorch",
@@ -134,7 +136,7 @@ class Lmdeploy(Backend):
 
 
 def _class_names(model: Model) -> list[str]:
-    """lmdeploy looks up the class that auto_map names, and for InternVL the language model's as well."""
+    """The classes that lmdeploy must know: the model's, and for InternVL the language model's too."""
     brought = (model.config.get("auto_map") or {}).get("AutoModelForCausalLM")
     inner = (model.config.get("llm_config") or {}).get("architectures") or []
     return [str(brought).rpartition(".")[2] if brought else model.architecture, *inner[:1]]
@@ -145,23 +147,21 @@ def _reads_quantization(job: Job) -> bool:
     if stored is None or stored.method in ("awq", "smooth_quant"):
         return True
     if stored.method == "compressed-tensors":
-        is_int4 = all(
-            (s.get("num_bits"), s.get("group_size"), s.get("symmetric")) == (4, 32, True)
-            for s in stored.schemes
-        )
+        is_int4 = all(INT4_SCHEME.items() <= scheme.items() for scheme in stored.schemes)
         return is_int4 and stored.options.get("format") == "pack-quantized"
     return stored.method == "fp8" and job.device.capability >= (9, 0)
 
 
 def _blocks(job: Job, setup: Setup) -> int:
-    """It silently cuts the context to what its reserve leaves. Each further request starts a block too."""
+    """The number of cache blocks. With too few for its reserve, lmdeploy silently shortens the context."""
     needed = math.ceil(setup.cache_tokens / BLOCK_TOKENS) + RESERVED_BLOCKS + setup.concurrency - 1
     return job.arguments.number("--num-gpu-blocks") or max(FEWEST_BLOCKS, needed)
 
 
 def _share_of_the_rest(job: Job) -> int | None:
     """The bytes that --cache-max-entry-count takes of what the weights and the runtime leave."""
-    if not (share := job.arguments.share("--cache-max-entry-count")):
+    share = job.arguments.share("--cache-max-entry-count")
+    if not share:
         return None
     devices = job.devices[: job.arguments.number("--tp") or len(job.settings.devices or [0])]
     weights = Setup(devices, "float16", BLOCK_TOKENS).weight_bytes(job.model)

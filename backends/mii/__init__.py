@@ -7,7 +7,6 @@ from pathlib import Path
 from launcher.backend import (
     GIB,
     Backend,
-    Dtype,
     Job,
     Launch,
     Memory,
@@ -53,12 +52,9 @@ class Mii(Backend):
             require.architecture(job, unsupported, is_supported=False)
         require.quantization(job, is_supported=False)
         require.compiler(job)
-        dtypes: tuple[Dtype, ...] = (
-            ("float16",) if model.model_type.startswith("qwen2") else ("bfloat16", "float16")
-        )
         return Support(
             _needs(job),
-            dtypes=dtypes,
+            dtypes=("float16",) if model.model_type.startswith("qwen2") else ("bfloat16", "float16"),
             most_devices=1,
             dequantize=common.has_legacy_weights(model),
             reads_config_dtype=True,
@@ -69,12 +65,9 @@ class Mii(Backend):
         )
 
     def pace(self, job: Job, setup: Setup) -> Pace:
-        """It captures no graphs, so each layer's kernels are launched from Python. An estimate."""
-        return Pace(
-            0.8,
-            least_seconds=0.4e-3 * job.model.shape.layers,
-            unread_bytes=common.unread_bytes(job.model, setup),
-        )
+        """An estimate of the speed. MII has no CUDA graphs, so Python launches each layer's kernels."""
+        unread = common.unread_bytes(job.model, setup)
+        return Pace(0.8, least_seconds=0.4e-3 * job.model.shape.layers, unread_bytes=unread)
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model = job.model
@@ -118,10 +111,8 @@ def _unsupported(model: Model, context: int) -> str | None:
         return "a sliding window that is shorter than the context"
     if shape.rope_scaling:
         return f"scaled RoPE ({shape.rope_scaling})"
-    ignores_head_size = (
-        kind in ("llama", "mistral", "qwen2") and shape.head_size * shape.heads != shape.hidden
-    )
-    if shape.head_size not in HEAD_SIZES or ignores_head_size:
+    has_own_head_size = shape.head_size * shape.heads != shape.hidden
+    if shape.head_size not in HEAD_SIZES or (has_own_head_size and kind in ("llama", "mistral", "qwen2")):
         return f"a head size of {shape.head_size} in this model"
     group = shape.heads // shape.kv_heads
     if group not in (GROUP_SIZES_WITHOUT_ROTARY if kind == "opt" else GROUP_SIZES):
@@ -135,17 +126,15 @@ def _needs(job: Job) -> PythonNeeds:
     # A driver runs older CUDA too: take the torch that the toolkit can build for, where there is one.
     newest = min(machine.driver_cuda, max(toolkit, (12, 0))) if toolkit else machine.driver_cuda
     narrowed = replace(job, machine=replace(machine, driver_cuda=newest))
-    needs = PythonNeeds.from_extras(
-        narrowed, ("mii", "transformers4"), ("deepspeed-mii>=0.3.3",), extra_bytes=GIB
-    )
+    accepts = ("deepspeed-mii>=0.3.3",)
+    needs = PythonNeeds.from_extras(narrowed, ("mii", "transformers4"), accepts, extra_bytes=GIB)
     needs = replace(needs, cuda_major=toolkit[0] if toolkit else None)
-    found = needs.pick(job)
-    torch_cuda = found.cuda if found else needs.torch.cuda if needs.torch else ()
+    torch = needs.pick(job) or needs.torch  # installed, or to be installed
+    torch_cuda = torch.cuda if torch else ()
     fix = f"Install CUDA toolkit {dotted(torch_cuda[:1]) or 12}.x and set CUDA_HOME, or leave out --backend."
     if not toolkit:
-        job.predict_failure(
-            "toolkit-mismatch", "mii compiles CUDA kernels, and there is no CUDA toolkit.", fix
-        )
+        message = "mii compiles CUDA kernels, and there is no CUDA toolkit."
+        job.predict_failure("toolkit-mismatch", message, fix)
     if mismatch := machine.toolkit_mismatch(torch_cuda):
         job.predict_failure("toolkit-mismatch", f"mii compiles CUDA kernels. {mismatch}", fix)
     return needs
@@ -156,5 +145,5 @@ def _block_tokens(model: Model) -> int:
 
 
 def _blocks(job: Job, setup: Setup) -> int:
-    """The shared cache, and the part of a block that each request leaves unused."""
+    """The number of cache blocks, with one more for each request, whose last block is partly unused."""
     return math.ceil(setup.cache_tokens / _block_tokens(job.model)) + setup.concurrency

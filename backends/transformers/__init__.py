@@ -1,6 +1,7 @@
 """Our own worker around transformers' models, for nearly any model and device."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 
@@ -59,9 +60,8 @@ class Transformers(Backend):
         require.not_gguf(job)
         if not model.native and not model.needs_code and not settings.engine_python:
             message = f"transformers does not support {model.model_type!r}, and the model brings no code."
-            job.predict_failure(
-                "architecture-unsupported", message, "Give --engine-python a newer transformers."
-            )
+            fix = "Give --engine-python a newer transformers."
+            job.predict_failure("architecture-unsupported", message, fix)
         has_bitsandbytes = _has_bitsandbytes(job)
         stored = model.weights.quantization
         if stored and stored.method != "bitsandbytes":
@@ -79,11 +79,10 @@ class Transformers(Backend):
         notes = (Change("images", "accepted", "text only", why),) if model.vision and not model.native else ()
         needs = _needs(job, with_bitsandbytes=bool(stored) and has_bitsandbytes)
         found = needs.pick(job)
+        has_flash_attention = found is not None and "flash-attn" in found.packages
         return Support(
             needs,
-            flash_attention=bool(
-                found and "flash-attn" in found.packages and job.device.capability >= (8, 0)
-            ),
+            flash_attention=has_flash_attention and job.device.capability >= (8, 0),
             quantizes=quantizes if has_bitsandbytes else (),
             needs_to_quantize=_needs(job, with_bitsandbytes=True) if has_bitsandbytes else None,
             splits_heads=False,
@@ -103,25 +102,23 @@ class Transformers(Backend):
         return Pace(0.8, least_seconds=0.75e-3 * job.model.shape.layers, unread_bytes=unread)
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
-        model, shape, on_cpu = job.model, job.model.shape, setup.device.kind == "cpu"
-        cache, step = (
-            (0, batch_bytes(model, setup))
-            if model.pooling
-            else (cache_bytes(model, setup), step_bytes(model, setup))
-        )
+        model = job.model
+        on_cpu = setup.device.kind == "cpu"
+        cache = 0 if model.pooling else cache_bytes(model, setup)
+        step = batch_bytes(model, setup) if model.pooling else step_bytes(model, setup)
         largest = model.weights.largest_values
         overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step
         if setup.quantize or model.weights.quantization:
-            overhead += (12 if on_cpu else 4) * shape.hidden * shape.intermediate  # one layer, dequantised
+            layer = model.shape.hidden * model.shape.intermediate
+            overhead += 12 * layer if on_cpu else 4 * layer  # one layer, dequantised
         if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
             overhead += 4 * largest
         if setup.shares > 1:
             overhead += largest * setup.value_bytes  # whole layers never split evenly
         if model.vision and model.native:
             overhead += VISION_ENCODER
-        return Memory(
-            setup.weight_bytes(model, support.dequantize), cache, overhead, host=2 * GIB + 4 * largest
-        )
+        weights = setup.weight_bytes(model, support.dequantize)
+        return Memory(weights, cache, overhead, host=2 * GIB + 4 * largest)
 
     def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
         model, settings, kind = job.model, job.settings, setup.device.kind
@@ -140,12 +137,14 @@ class Transformers(Backend):
             model_code=model.needs_code and not model.native,
             trust_remote_code=settings.trust_remote_code,
         )
-        program = (*worker_command(site.environment.executable, SERVER), str(site.model))
-        command = (*program, *arguments, *settings.engine_args)
+        program = worker_command(site.environment.executable, SERVER)
+        command = (*program, str(site.model), *arguments, *settings.engine_args)
         env = {**common.worker_variables(site), **DEVICE_VARIABLES.get(kind, {})}
-        return Launch(
-            with_ascend_variables(command) if kind == "npu" else command, env, parses_reasoning=True
-        )
+        if kind == "cpu" and "OMP_NUM_THREADS" not in os.environ:
+            env["STOKER_ADAPT_THREADS"] = "1"  # The worker may use fewer while other programs are busy.
+        if kind == "npu":
+            command = with_ascend_variables(command)
+        return Launch(command, env, parses_reasoning=True)
 
 
 def _most_concurrency(job: Job) -> int:
@@ -183,6 +182,6 @@ def _has_bitsandbytes(job: Job) -> bool:
 
 
 def _has_plain_experts(model: Model) -> bool:
-    """bitsandbytes passes over fused experts, and transformers 5 fuses them all as it loads."""
+    """Whether experts are separate layers. bitsandbytes skips fused ones; transformers 5 fuses all."""
     is_unfused = common.was_saved_by_transformers_4(model) and not model.weights.has_fused_experts
     return bool(model.shape.experts) and is_unfused

@@ -35,7 +35,7 @@ def batches(model: Model) -> bool:
 
 
 def cache_bytes(model: Model, setup: Setup) -> int:
-    """On the device with the most layers."""
+    """The bytes of KV cache on the device with the most layers."""
     shape = model.shape
     if batches(model):  # Every layer has every slot, even one that slides.
         whole = shape.expanded_kv_bytes_per_token // 2 * setup.cache_tokens * setup.value_bytes
@@ -45,16 +45,15 @@ def cache_bytes(model: Model, setup: Setup) -> int:
             windowed = (cache for cache in shape.caches if 0 < cache.window < setup.context)
             values -= sum(cache.values * (setup.context - cache.window) for cache in windowed)
         if model.is_encoder_decoder:  # The decoder keeps keys and values for the prompt too.
-            values = (
-                2 * values * max(shape.layers, model.config.get("num_decoder_layers") or 0) // shape.layers
-            )
+            decoder_layers = max(shape.layers, model.config.get("num_decoder_layers") or 0)
+            values = 2 * values * decoder_layers // shape.layers
         values += sum(state.convolution_values for state in shape.states)
         whole = values * setup.value_bytes + 4 * sum(state.state_values for state in shape.states)
     return whole * _most_layers(model, setup) // shape.layers
 
 
 def step_bytes(model: Model, setup: Setup) -> int:
-    """The largest forward pass: a chunk of a prompt in a batch, and otherwise a whole one."""
+    """The bytes of the largest forward pass: a chunk of a prompt in a batch, and otherwise a whole one."""
     shape = model.shape
     # One layer's keys and values are copied, to move them or to add a token.
     copy = setup.context * max((cache.values for cache in shape.caches), default=0) * setup.value_bytes
@@ -71,7 +70,7 @@ def step_bytes(model: Model, setup: Setup) -> int:
 
 
 def batch_bytes(model: Model, setup: Setup) -> int:
-    """To embed or rerank: the largest forward pass, which is a full batch or else the longest input."""
+    """The bytes of the largest forward pass that embeds or reranks: a full batch or the longest input."""
     assert model.pooling is not None
     shape, tokens = model.shape, setup.largest_pass
     is_fused = model.text_type not in UNBATCHED if shape.caches else model.text_type in WITH_FUSED_ATTENTION
@@ -91,7 +90,7 @@ def batch_bytes(model: Model, setup: Setup) -> int:
 
 
 def _most_layers(model: Model, setup: Setup) -> int:
-    """Weights are spread evenly, so a device without the embedding gets more layers."""
+    """The most layers on one device. Weights are spread evenly, so one without the embedding gets more."""
     shape, parameters = model.shape, model.weights.parameters
     embeddings = shape.vocabulary * shape.hidden * (2 if model.weights.has_output_layer else 1)
     in_layers = max(1, parameters - embeddings)
@@ -119,7 +118,7 @@ def _bytes_per_prompt_token(model: Model, setup: Setup) -> int:
 
 
 def _scan_bytes(model: Model) -> int:
-    """For each token of a prompt in a recurrent layer, in float32. The factors are measured."""
+    """The bytes that a recurrent layer needs for each token of a prompt. The factors are measured."""
     if not model.shape.states:
         return 0
     state = model.shape.states[0]

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.hardware.host import select_visible
@@ -33,64 +33,48 @@ SOURCE_THEN_EXEC = (
 CANN_SCRIPTS = ("ascend-toolkit/set_env.sh", "cann/set_env.sh")
 
 
-@dataclass(frozen=True)
-class Chip:
-    card: int
-    index: int
-    name: str
-    health: str
-    memory_used: int
-    memory_total: int
-    logical_id: int | None
-
-
 def detect(machine: Machine, root: Path) -> Machine:
     npu_smi = shutil.which("npu-smi")
     if not npu_smi and not (root / "dev/davinci_manager").exists():
         return machine
     machine = replace(machine, **{key: installed_version(root, key) for key in VERSION_FILES})  # type: ignore[arg-type]
     try:
-        chips = list(parse_info(run(npu_smi or "npu-smi", "info")))
+        info = run(npu_smi or "npu-smi", "info")
     except ProbeFailed as error:
         fix = "Check the Ascend driver. A container needs it mounted, with npu-smi and the davinci devices."
         problem = Problem("device-not-visible", f"An Ascend driver is present, but {error}.", fix)
         return replace(machine, unusable=(problem,))
 
-    logical_ids = parse_mapping(command_output(npu_smi or "npu-smi", "info", "-m"))
     devices = {}
     problems = []
-    for position, chip in enumerate(chips):
-        listed = position if chip.logical_id is None else chip.logical_id
-        selector = str(logical_ids.get((chip.card, chip.index), listed))
-        if chip.health in USABLE_HEALTH:
-            free = chip.memory_total - chip.memory_used
-            devices[selector] = Device("npu", f"Ascend {chip.name}", chip.memory_total, free, selector)
+    for device, card, health in _chips(info, command_output(npu_smi or "npu-smi", "info", "-m")):
+        if health in USABLE_HEALTH:
+            devices[device.selector] = device
         else:
-            fix = f"See `npu-smi info -t health -i {chip.card}`."
-            problems.append(Problem("device-not-visible", f"NPU {selector} reports {chip.health}.", fix))
+            fix = f"See `npu-smi info -t health -i {card}`."
+            problems.append(Problem("device-not-visible", f"NPU {device.selector} reports {health}.", fix))
     chosen = select_visible(devices, "ASCEND_RT_VISIBLE_DEVICES")
     return replace(machine, accelerators=tuple(chosen), unusable=tuple(problems))
 
 
-def parse_info(text: str) -> Iterator[Chip]:
-    """`npu-smi info` gives each chip two rows; the last "used / total" pair is its device memory."""
-    table = text.split("Process id")[0]
+def _chips(info: str, mapping: str) -> Iterator[tuple[Device, int, str]]:
+    """Each chip with its card's number and its health, from `npu-smi info` and `npu-smi info -m`."""
+    mapped = re.findall(r"^\s*(\d+)\s+(\d+)\s+(\d+)\s", mapping, re.M)  # Controllers have no logical id.
+    logical_ids = {(int(card), int(chip)): int(logical) for card, chip, logical in mapped}
+    table = info.split("Process id")[0]
     rows = [[cell.strip() for cell in line.strip().strip("|").split("|")] for line in table.splitlines()]
     rows = [row for row in rows if len(row) == 3 and row[0][:1].isdigit()]
     lists_logical_ids = re.search(r"Chip\s+Device", table) is not None
-    for (identity, health, _), (numbers, _, usage) in zip(rows[::2], rows[1::2], strict=False):
+    pairs = zip(rows[::2], rows[1::2], strict=False)  # Each chip has two rows.
+    for position, ((identity, health, _), (numbers, _, usage)) in enumerate(pairs):
         card, name = identity.split(maxsplit=1)
         index, *others = map(int, re.findall(r"\d+", numbers))
-        used, total = (re.findall(r"(\d+)\s*/\s*(\d+)", usage) or [(0, 0)])[-1]
-        logical_id = others[0] if lists_logical_ids and others else None
-        chip = name.removeprefix("Ascend")
-        yield Chip(int(card), index, chip, health, int(used) * MIB, int(total) * MIB, logical_id)
-
-
-def parse_mapping(text: str) -> dict[tuple[int, int], int]:
-    """(card, chip) to logical id, from `npu-smi info -m`. Controller rows have no id."""
-    rows = re.findall(r"^\s*(\d+)\s+(\d+)\s+(\d+)\s", text, re.M)
-    return {(int(card), int(chip)): int(logical) for card, chip, logical in rows}
+        listed = others[0] if lists_logical_ids and others else position
+        selector = str(logical_ids.get((int(card), index), listed))
+        sizes = re.findall(r"(\d+)\s*/\s*(\d+)", usage) or [(0, 0)]
+        used, total = (int(size) * MIB for size in sizes[-1])  # The last pair is the device memory.
+        device = Device("npu", f"Ascend {name.removeprefix('Ascend')}", total, total - used, selector)
+        yield device, int(card), health
 
 
 def with_ascend_variables(command: tuple[str, ...], *scripts: str) -> tuple[str, ...]:

@@ -82,7 +82,7 @@ def _detect_host(root: Path) -> Machine:
         memory_free=free,
         os="macos" if sys.platform == "darwin" else "linux",
         arch=platform.machine(),
-        wsl=host.is_wsl(root),
+        wsl="microsoft" in probe.read(root / "proc/sys/kernel/osrelease").lower(),
         cpu=cpu,
         cores=cores,
         efficiency_cores=host.usable_cores(root) - cores,

@@ -81,10 +81,6 @@ def shared_memory(root: Path) -> int | None:
         return None
 
 
-def is_wsl(root: Path) -> bool:
-    return "microsoft" in read(root / "proc/sys/kernel/osrelease").lower()
-
-
 def visible(variable: str) -> list[str] | None:
     """The entries of a *_VISIBLE_DEVICES variable; None when it is not set."""
     value = os.environ.get(variable)

@@ -70,9 +70,8 @@ class _Accelerator(_Memory):
         total, free = self.total_and_free(0.97)
         device = Device(self.kind, self.name, total, free, str(index), self.capability, self.gfx)
         integrated = device.is_integrated_chip if self.integrated is None else self.integrated
-        return replace(
-            device, partition=self.partition, integrated=integrated, bandwidth=int(self.bandwidth or 0)
-        )
+        bandwidth = int(self.bandwidth or 0)
+        return replace(device, partition=self.partition, integrated=integrated, bandwidth=bandwidth)
 
     @model_validator(mode="after")
     def _cuda_needs_capability(self) -> "_Accelerator":

@@ -1,10 +1,9 @@
 """Proves that a new environment's torch can compute on the device, and describes the environment."""
 
 import importlib
-import sys
 
 from .describe import describe
-from .messages import send
+from .messages import refuse, send
 
 
 def main(arguments: list[str]) -> None:
@@ -18,6 +17,5 @@ def main(arguments: list[str]) -> None:
             (torch.ones(2, device=device) * 2).sum().item()
         except Exception as error:
             message = f"torch {torch.__version__} cannot use the {arguments[0]} device: {error}"
-            send(error={"cause": "device-not-visible", "message": message, "fix": "Run `serve doctor`."})
-            sys.exit(1)
+            refuse("device-not-visible", message, "Run `serve doctor`.")
     send(result=describe())

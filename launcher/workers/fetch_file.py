@@ -2,17 +2,14 @@
 
 import hashlib
 import os
-import urllib.request
+from urllib.request import urlopen
 
 from .messages import send
 
 
 def main(arguments: list[str]) -> None:
     checksum = hashlib.sha256()
-    with (
-        urllib.request.urlopen(os.environ["SOURCE_URL"], timeout=60) as reply,
-        open(arguments[0], "wb") as file,
-    ):
+    with urlopen(os.environ["SOURCE_URL"], timeout=60) as reply, open(arguments[0], "wb") as file:
         while chunk := reply.read(256 * 1024):
             checksum.update(chunk)
             send(advance=file.write(chunk))

@@ -2,7 +2,8 @@
 
 import json
 import os
-from typing import Any
+import sys
+from typing import Any, NoReturn
 
 MARK = "@stoker "
 UNREACHABLE = 2  # a worker's exit code, if its package channel does not answer
@@ -10,6 +11,11 @@ UNREACHABLE = 2  # a worker's exit code, if its package channel does not answer
 
 def send(**message: Any) -> None:
     os.write(1, f"\n{MARK}{json.dumps(message)}\n".encode())
+
+
+def refuse(cause: str, message: str, fix: str) -> NoReturn:
+    send(error={"cause": cause, "message": message, "fix": fix})
+    sys.exit(1)
 
 
 def parse(line: str) -> dict[str, Any] | None:

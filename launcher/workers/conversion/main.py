@@ -5,12 +5,11 @@ import gc
 import os
 import pickle
 import re
-import sys
 import zipfile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from ..messages import send
+from ..messages import refuse, send
 from . import layout
 
 INPUT_EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|tok_embeddings)\.weight$")
@@ -72,8 +71,3 @@ def load_pickle(file: Path) -> Any:
         found = re.search(r"GLOBAL ([\w.]+)", str(error))
         name = found[1] if found else "an unknown object"
         refuse("weights-non-tensor", *layout.needs_code(file.name, name))
-
-
-def refuse(cause: str, message: str, fix: str) -> NoReturn:
-    send(error={"cause": cause, "message": message, "fix": fix})
-    sys.exit(1)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..conversion.main import load_pickle, refuse
+from ..conversion.main import load_pickle
 from ..conversion.shards import ShardWriter
-from ..messages import send
+from ..messages import refuse, send
 from .peft_module import merge_layer, read_config
 from .steps import Layer, Step
 from .tensor_reader import TensorReader
