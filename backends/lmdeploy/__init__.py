@@ -40,6 +40,7 @@ INT4_SCHEME = {"num_bits": 4, "group_size": 32, "symmetric": True}
 class Lmdeploy(Backend):
     name = "lmdeploy"
     kinds = ("cuda",)
+    formats = ("safetensors",)
     speed = 40
     api = AS_PUBLISHED
 
@@ -48,7 +49,6 @@ class Lmdeploy(Backend):
 
     def support(self, job: Job) -> Support:
         model = job.model
-        require.not_gguf(job)
         require.capability(job, (7, 5))
         common.require_room_for_heads(job)
         for name in _class_names(model):

@@ -38,12 +38,12 @@ NEWEST_CAPABILITY = (9, 0)  # deepspeed-kernels holds sm_80 to sm_90
 class Mii(Backend):
     name = "mii"
     kinds = ("cuda",)
+    formats = ("safetensors",)
     speed = 20
     api = WORKER_API
 
     def support(self, job: Job) -> Support:
         model = job.model
-        require.not_gguf(job)
         require.capability(job, (8, 0))
         if job.device.capability > NEWEST_CAPABILITY or job.machine.arch != "x86_64":
             message = "mii supports only x86-64, and compute capabilities 8.0 to 9.0."

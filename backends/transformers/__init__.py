@@ -10,6 +10,7 @@ from launcher.backend import (
     MIB,
     Backend,
     Change,
+    Install,
     Job,
     Launch,
     Memory,
@@ -22,7 +23,6 @@ from launcher.backend import (
     Support,
     options,
     parse_version,
-    require,
     with_ascend_variables,
     worker_command,
 )
@@ -51,13 +51,12 @@ DEVICE_VARIABLES = {
 class Transformers(Backend):
     name = "transformers"
     kinds = ("cpu", "cuda", "rocm", "mps", "npu")
+    formats = ("safetensors",)
     api = WORKER_API
-    tasks = ("generate", "embed", "rerank")
-    runs_encoder_decoders = True
+    tasks = ("generate", "seq2seq", "embed", "rerank")
 
     def support(self, job: Job) -> Support:
         model, settings = job.model, job.settings
-        require.not_gguf(job)
         if not model.native and not model.needs_code and not settings.engine_python:
             message = f"transformers does not support {model.model_type!r}, and the model brings no code."
             fix = "Give --engine-python a newer transformers."
@@ -84,13 +83,15 @@ class Transformers(Backend):
             needs,
             flash_attention=has_flash_attention and job.device.capability >= (8, 0),
             quantizes=quantizes if has_bitsandbytes else (),
-            needs_to_quantize=_needs(job, with_bitsandbytes=True) if has_bitsandbytes else None,
             splits_heads=False,
             dequantize=bool(stored and stored.legacy and not has_bitsandbytes),
             notes=notes,
             sizes_cache=batches(model),
             most_concurrency=_most_concurrency(job),
         )
+
+    def install_for(self, job: Job, support: Support, setup: Setup) -> Install:
+        return Install(_needs(job, with_bitsandbytes=True) if setup.quantize else support.needs)
 
     def pace(self, job: Job, setup: Setup) -> Pace | None:
         """Fitted to SmolLM2 on a CPU, to OPT on an H200, and to published figures for Llama."""

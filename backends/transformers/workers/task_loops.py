@@ -6,9 +6,9 @@ from typing import Any
 
 from launcher.workers.openai_api.batches import BatchQueue
 from launcher.workers.openai_api.generation_service import TokenService
+from launcher.workers.openai_api.http_server import serve_in_background
 from launcher.workers.openai_api.pooling_service import PoolingService
 from launcher.workers.openai_api.prompts import PromptBuilder
-from launcher.workers.openai_api.http_server import serve_in_background
 from launcher.workers.openai_api.service_setup import make_service
 
 from .batching.packed import PackedModel
