@@ -9,7 +9,6 @@ from launcher.backend import (
     Api,
     Backend,
     Change,
-    ConversionCost,
     Environment,
     Install,
     Job,
@@ -24,11 +23,14 @@ from launcher.backend import (
     Support,
     command_output,
     worker_command,
+    write_atomically,
 )
 
-from . import binary, command, convert, drafting, installs, policy, pooling, requantize, request_limit
+from . import binary, command, drafting, installs, policy, pooling_models, request_limit
 from .api import API, api_for
 from .build import SourceBuild
+from .conversion import convertible
+from .conversion.converter import QUANTIZED_TYPES, GgufConverter
 from .server_flags import read_overrides, require_slots
 from .sizing import memory, placement
 from .source import find_source
@@ -67,7 +69,9 @@ class LlamaCpp(Backend[LlamaCppSupport]):
 
     def support(self, job: Job) -> LlamaCppSupport:
         shape = job.model.shape
-        converter = None if job.model.weights.format == "gguf" else convert.GgufConverter.for_job(job)
+        converts = job.model.weights.format != "gguf"
+        if converts:
+            convertible.require_convertible(job)
         require_slots(job)
         build, source_build = policy.choose_builds(job)
         if job.device.kind != "cpu":
@@ -75,9 +79,9 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         server = policy.server_of(build, job)
         is_recent = server.has_flag(drafting.SINCE)
         quantizes: tuple[str, ...] = ()
-        if converter:
-            pooling.require_exact(job, is_recent)
-            quantizes = tuple(convert.QUANTIZED_TYPES) if server.has_quantizer else ("8bit",)
+        if converts:
+            pooling_models.require_exact(job, is_recent)
+            quantizes = tuple(QUANTIZED_TYPES) if server.has_quantizer else ("8bit",)
         # Builds from before --cache-ram do not turn on flash attention, which an 8-bit cache needs.
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and server.has_flag("--cache-ram")
         most_concurrency = _most_concurrency(job, server)
@@ -91,13 +95,12 @@ class LlamaCpp(Backend[LlamaCppSupport]):
             sizes_cache=request_limit.can_limit(job, server),
             most_concurrency=most_concurrency,
             runs_code_unasked=True,  # Upstream's converter runs the model's code.
-            converter=converter,
             notes=tuple(_notes(job, server)),
             speculations=drafting.choices(job, is_recent, slots),
         )
 
     def requantizations(self, job: Job, support: LlamaCppSupport) -> Sequence[str]:
-        return requantize.requantizations(job, support.quantizes)
+        return convertible.requantizations(job, support.quantizes)
 
     def offloads(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Sequence[Setup]:
         if support.source_build is None or setup.device.kind in ("cpu", "mps"):
@@ -122,10 +125,14 @@ class LlamaCpp(Backend[LlamaCppSupport]):
     def install_for(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Install:
         return policy.install_for(job, setup, support.needs, support.source_build)
 
-    def conversion_cost(self, job: Job, support: LlamaCppSupport, setup: Setup) -> ConversionCost:
-        return memory.conversion_cost(job, setup)
+    def converter(self, job: Job, support: LlamaCppSupport, setup: Setup) -> GgufConverter | None:
+        if job.model.weights.format == "gguf":
+            return None
+        return GgufConverter(job, setup, memory.conversion_cost(job, setup))
 
     def before_start(self, job: Job, support: LlamaCppSupport, setup: Setup, site: Site) -> None:
+        if template := command.chat_template(job.model):
+            write_atomically(site.scratch / command.TEMPLATE_FILE, template)
         if sys.platform == "linux" and setup.device.kind == "cpu" and not command.is_quantized(job, setup):
             # Only for speed, so a failure is ignored.
             worker = Path(__file__).parent / "workers" / "huge_pages.py"
@@ -149,12 +156,12 @@ class LlamaCpp(Backend[LlamaCppSupport]):
 def _most_concurrency(job: Job, server: binary.LlamaServer) -> int | None:
     if not server.has_flag("--kv-unified"):  # Each slot would get only its share of the context.
         return 1
-    return pooling.SLOTS if job.model.pooling else MOST_CONCURRENCY.get(job.device.kind)
+    return pooling_models.SLOTS if job.model.pooling else MOST_CONCURRENCY.get(job.device.kind)
 
 
 def _notes(job: Job, server: binary.LlamaServer) -> Iterator[Change]:
-    yield from pooling.notes(job.model)
-    if job.model.vision and not convert.has_projector(job.model):
+    yield from pooling_models.notes(job.model)
+    if job.model.vision and not convertible.has_projector(job.model):
         yield Change("images", "accepted", "text only", "llamacpp does not support this model's projector")
     if server.is_unoptimised:
         why = f"{server.executable} lacks this CPU's vector instructions; run `serve install llamacpp`"

@@ -11,7 +11,7 @@ from launcher.backend.api import Ask, Delta, Events, HttpError, Json, Request, T
 
 from .admission import Claim, KvAdmission
 from .overflow import DEFAULT_SLOTS, RecoverFromOverflow
-from .pooling import BATCH_TOKENS
+from .pooling_models import BATCH_TOKENS
 
 # It answers these mistakes of the client with the status 500.
 CLIENT_ERRORS = re.compile(

@@ -4,30 +4,30 @@ from pathlib import Path
 
 from launcher.backend import MIB, Job, Launch, Model, Setup, Site, options, template_for
 
-from . import binary, drafting, pooling, request_limit
-from .convert import CONVERTED, PROJECTOR, has_projector
+from . import binary, drafting, pooling_models, request_limit
+from .conversion.converter import CONVERTED, PROJECTOR
+from .conversion.convertible import has_projector
 from .server_flags import prediction_layers
 from .sizing import memory
 from .sizing.kv_cache import KvCache
 
 ALL_LAYERS = 999
+TEMPLATE_FILE = "chat.jinja"
 
 
 def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> Launch:
     model = job.model
-    flags, setup = pooling.with_batch(job, setup)
+    flags, setup = pooling_models.with_batch(job, setup)
     cache = KvCache(job, setup, flags)
     cache_type = "q8_0" if setup.cache_bits == 8 else None
     alias = site.name.replace(",", "-").lstrip("-") or "model"  # It splits on commas.
-    template = template_for(model) if model.weights.format == "gguf" and not model.pooling else None
-    template_file = site.scratch / "chat.jinja"
     files = options(
         model=gguf_files(model, site.model)[0],
         mmproj=site.model / (model.weights.projector or PROJECTOR) if has_projector(model) else None,
         alias=alias,
         host="127.0.0.1",
         port=site.port,
-        chat_template_file=template and template_file,
+        chat_template_file=site.scratch / TEMPLATE_FILE if chat_template(model) else None,
     )
     sizes = flags.other_options(
         {},
@@ -39,7 +39,7 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         n_cpu_moe=setup.cpu_expert_layers or None,
         tensor_split=memory.tensor_split(cache) if len(setup.devices) > 1 else None,
     )
-    task = pooling.task_flags(job) if model.pooling else ()
+    task = pooling_models.task_flags(job) if model.pooling else ()
     devices = binary.device_ids(server, setup.devices, job.machine)
     draft = gguf_files(job.draft, site.draft)[0] if job.draft and site.draft else None
     optional: list[str] = []
@@ -53,11 +53,16 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     return Launch(
         (*binary.program(site.environment.executable), *files, *sizes, *task, *optional, *flags.words),
         env,
-        {template_file: template.jinja} if template else {},
         model_name=alias,
         parses_reasoning=True,
         fatal_output=drafting.FATAL_OUTPUT if draft else {},
     )
+
+
+def chat_template(model: Model) -> str | None:
+    """The template to give in a file. A converted model has its template in the GGUF header instead."""
+    template = template_for(model) if model.weights.format == "gguf" and not model.pooling else None
+    return template.jinja if template else None
 
 
 def gguf_files(model: Model, folder: Path) -> list[Path]:

@@ -49,19 +49,23 @@ class Install:
 
 
 class Converter(Protocol):
-    """Turns a folder of safetensors into an engine's own format."""
+    """Turns a folder of safetensors into an engine's own format, for one setup."""
 
     @property
-    def needs(self) -> tuple[Needs, ...]: ...
+    def needs(self) -> tuple[Needs, ...]:
+        """The tools that it runs."""
 
-    def target(self, setup: Setup) -> str:
+    @property
+    def target(self) -> str:
         """The result's name, such as "GGUF Q8_0". It is part of the prepared copy's key."""
+
+    @property
+    def cost(self) -> ConversionCost: ...
 
     def convert(
         self,
         source: Path,
         out: Path,
-        setup: Setup,
         tools: tuple[Environment, ...],
         engine: Environment,
         workspace: Workspace,
@@ -89,7 +93,6 @@ class Support:
     isolate: bool = False  # the model's folder must hold the model's files and nothing else
     runs_code_unasked: bool = False  # it always runs a model's code, so untrusted code is removed
     notes: tuple[Change, ...] = ()  # further changes for the plan to list
-    converter: Converter | None = None  # if it does not read safetensors
     needs_to_quantize: Needs | None = None
 
 
@@ -112,7 +115,6 @@ class Launch:
 
     command: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
-    files: Mapping[Path, str] = field(default_factory=dict)  # written first, with mode 0640
     health: str = "/health"  # a route that answers 200 once the model is loaded
     model_name: str | None = None  # what the engine calls the model, if not `Site.name`
     stop_signal: int = signal.SIGINT  # SIGINT also ends ninja's compilers and releases torch's build lock
@@ -134,7 +136,7 @@ class Backend(ABC, Generic[OwnSupport]):
 
     name: ClassVar[str]  # for --backend
     kinds: ClassVar[tuple[DeviceKind, ...]]  # the kinds of device that it runs on
-    # The weight formats that it reads. Pickles reach it as safetensors. Empty: `support` decides.
+    # The weight formats that it reads or converts. Pickles count as safetensors. Empty: `support` decides.
     formats: ClassVar[tuple[Literal["safetensors", "gguf"], ...]] = ()
     # The models that it runs. "seq2seq" is generation with an encoder-decoder model, such as T5.
     tasks: ClassVar[tuple[Task | Literal["seq2seq"], ...]] = ("generate",)
@@ -195,9 +197,9 @@ class Backend(ABC, Generic[OwnSupport]):
         """What to install for the chosen setup. Its `needs` replace `support.needs` from then on."""
         return Install((setup.quantize and support.needs_to_quantize) or support.needs)
 
-    def conversion_cost(self, job: Job, support: OwnSupport, setup: Setup) -> ConversionCost:
-        """What `support.converter` takes. The default is three bytes of disk for each parameter."""
-        return ConversionCost(disk=3 * job.model.weights.parameters)
+    def converter(self, job: Job, support: OwnSupport, setup: Setup) -> Converter | None:
+        """What turns the model into the engine's own format. None: the engine reads it as it is."""
+        return None
 
     def before_start(self, job: Job, support: OwnSupport, setup: Setup, site: Site) -> None:
         """Work to do before each start, such as writing a file into `site.scratch`."""

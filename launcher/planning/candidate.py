@@ -6,7 +6,6 @@ from operator import attrgetter
 from launcher.backend import (
     Backend,
     Change,
-    ConversionCost,
     Job,
     Needs,
     Overrides,
@@ -122,8 +121,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     fit = Fitter(check, layouts, facts.constraints).fit()
     install = backend.install_for(job, support, fit.setup)
     support = replace(support, needs=install.needs)
-    cost = backend.conversion_cost(job, support, fit.setup) if support.converter else ConversionCost()
-    recipe = write_recipe(job, support, fit.setup, cost)
+    recipe = write_recipe(backend, job, support, fit.setup)
     environment = support.needs.pick(job) if support.needs else None
     changes = (*overridden, *unheeded, *fit.changes, *recipe.changes, *support.notes)
     compromise = max(fit.compromise, Compromise.DEQUANTIZED) if support.dequantize else fit.compromise
@@ -213,8 +211,10 @@ def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
 
 
 def _missing(plan: Plan, unprepared: list[Plan]) -> tuple[Needs, ...]:
-    job, wanted = plan.job, [plan.support.needs] if plan.support.needs else []
-    for converter in filter(None, (part.support.converter for part in unprepared)):
+    """What must still be installed: the engine, and the tools that prepare its model."""
+    job = plan.job
+    wanted = [plan.support.needs] if plan.support.needs else []
+    for converter in filter(None, (part.recipe.converter for part in unprepared)):
         wanted += [needs for needs in converter.needs if needs not in wanted]
     missing = [needs for needs in wanted if not needs.pick(job)]
     return (*missing, *missing_tools(job, [part.recipe for part in unprepared], missing))

@@ -128,7 +128,7 @@ def _describe(plan: Plan, found: tuple[Change, ...]) -> dict[str, Any]:
 
 
 def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> dict[str, Any]:
-    recipe, converter = plan.recipe, plan.support.converter
+    recipe, converter = plan.recipe, plan.recipe.converter
     repaired = draft.with_name("repaired") if converter else draft
     repaired.mkdir(exist_ok=True)
     _link_unchanged(plan, repaired)
@@ -146,7 +146,7 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
     if converter:
         assert plan.support.needs is not None
         tools = tuple(map(provide, converter.needs))
-        converter.convert(repaired, draft, plan.setup, tools, provide(plan.support.needs), workspace)
+        converter.convert(repaired, draft, tools, provide(plan.support.needs), workspace)
     return _describe(plan, found)
 
 

@@ -16,7 +16,6 @@ import psutil
 from launcher import workers
 from launcher.backend import Environment, Launch, Site
 from launcher.errors import StokerError
-from launcher.files import write_atomically
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
@@ -90,8 +89,6 @@ class Engine:
         self.upstream = _upstream(plan, site, launch)
 
         env = self._stacks.enabled_in({**engine_variables(plan, site, builds), **launch.env})
-        for path, text in launch.files.items():
-            write_atomically(path, text, 0o640)
         plan.engine.before_start(plan.job, plan.support, plan.setup, site)
         self.process = KeptProcess(
             launch.command,

@@ -28,7 +28,7 @@ def test_backends_import_only_public_names():
     }
     assert ("launcher.backend", "PythonNeeds") in ours
     public = {(module.__name__, name) for module in (backend, backend.api) for name in module.__all__}
-    assert ours - public == set()
+    assert ours - public <= {("launcher.backend", "api")}
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 from support.commands import in_process
 from support.models import fingerprint, write_gguf, write_model
 
+from launcher.backend import EngineArguments, Environment, Site
 from launcher.config import load_settings
 from launcher.errors import StokerError
 from launcher.facts.gather import gather_facts
@@ -47,8 +48,11 @@ def test_a_gguf_file_stays_as_it_is_and_its_engine_is_handed_the_template(home, 
     model = write_gguf(tmp_path / "model.gguf", 0.001)
     settings = load_settings({"chat_template": file, "profile": "a10"})
     plan = make_plan(gather_facts(str(model), settings, to_run=False))
-    launch = plan.preview()
-    assert launch.files[Path(launch.command[launch.command.index("--chat-template-file") + 1])] == TEMPLATE
+    site = Site(Environment(Path("llama-server")), tmp_path, "model", 1, "", tmp_path)
+    plan.engine.before_start(plan.job, plan.support, plan.setup, site)
+    assert (
+        Path(EngineArguments(plan.launch(site).command).text("--chat-template-file")).read_text() == TEMPLATE
+    )
     assert not plan.recipe.needs_copy
 
 

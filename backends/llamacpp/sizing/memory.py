@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 
-from .. import pooling
-from ..convert import has_projector, has_second_pass
+from .. import pooling_models
+from ..conversion.converter import has_second_pass
+from ..conversion.convertible import has_projector
 from ..server_flags import prediction_layers
 from . import placement
 from .kv_cache import KvCache
@@ -40,7 +41,7 @@ class Placed(NamedTuple):
 
 
 def serving_memory(job: Job, setup: Setup) -> Memory:
-    flags, setup = pooling.with_batch(job, setup)
+    flags, setup = pooling_models.with_batch(job, setup)
     cache = KvCache(job, setup, flags)
     own = _model_memory(cache)
     added = _speculation_memory(cache)

@@ -46,7 +46,7 @@ def install(
         plan = plan_with(engine, facts.models[0], facts)
         job = plan.job
         every = [plan.support.needs] if plan.support.needs else []
-        every += plan.support.converter.needs if plan.support.converter else ()
+        every += plan.recipe.converter.needs if plan.recipe.converter else ()
     was_missing = not all(needs.pick(job) for needs in every)
     with ExitStack() as held:
         provisioner = Provisioner(facts, session, held)

@@ -143,7 +143,7 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
 
 def _preparing_bytes(plan: Plan) -> int:
     weights = plan.model.weights
-    converts = plan.recipe.unpickle or plan.recipe.convert_to
+    converts = plan.recipe.unpickle or plan.recipe.converter
     return CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values if converts else GIB
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.backend import Change, ConversionCost, Job, Setup, Speculation, Support
+from launcher.backend import Change, Job, Setup, Speculation, Support
 from launcher.errors import StokerError
 from launcher.planning.fit import capacity
 from launcher.planning.fit.memory_check import MemoryCheck
@@ -45,10 +45,10 @@ def _kept_free(plain: Setup, check: MemoryCheck) -> int:
 
 
 def with_draft(plan: Plan, support: Support) -> Plan:
-    job, setup = plan.job.for_draft(), plan.setup.for_draft()
+    job = plan.job.for_draft()
+    setup = plan.setup.for_draft()
     support = replace(support, needs=plan.support.needs)
-    cost = plan.engine.conversion_cost(job, support, setup) if support.converter else ConversionCost()
-    recipe = write_recipe(job, support, setup, cost)
+    recipe = write_recipe(plan.engine, job, support, setup)
     draft = replace(plan, job=job, support=support, setup=setup, recipe=recipe, changes=())
     changes = (replace(change, what=f"draft's {change.what}") for change in recipe.changes)
     return replace(plan, draft=draft, changes=(*plan.changes, *changes))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.backend import Change, ConversionCost, Job, Setup, Support
+from launcher.backend import Backend, Change, ConversionCost, Converter, Job, Setup, Support
 from launcher.files import digest, slug
 from launcher.models.chat_templates import template_for
 from launcher.models.model import ChatTemplate, Model
@@ -23,7 +23,7 @@ class Recipe:
     template: ChatTemplate | None = None
     drop_code: bool = False
     check_float16: bool = False
-    convert_to: str | None = None
+    converter: Converter | None = None
     normalize_files: bool = False  # standard names, no byte order marks, no stray files
     changes: tuple[Change, ...] = ()
     disk_bytes: int = 0
@@ -53,51 +53,45 @@ class Recipe:
             template,
             self.drop_code,
             self.check_float16,
-            self.convert_to,
+            self.converter and self.converter.target,
             self.normalize_files,
             *([self.merge_dtype] if self.merge_dtype else []),
         )
 
 
-def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost) -> Recipe:
-    model, origin, weights, adapter = job.model, job.model.origin, job.model.weights, job.model.adapter
+def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> Recipe:
+    model = job.model
+    weights = model.weights
     template = template_for(model)
     before = "the model's" if job.settings.chat_template else None
     changes = [Change("chat template", before, template.name, template.why)] if template else []
-    for place, unused in origin.unused_settings.items():
+    for place, unused in model.origin.unused_settings.items():
         what = "sampling defaults" if template else "chat template and sampling defaults"
         why = f"the {what} are the GGUF file's own"
         changes.append(Change(place, unused, "not used", why))
     if weights.format == "gguf":
         return Recipe(changes=tuple(changes))  # The engine is handed a template; the file stays as it is.
 
-    edits = tuple(_edits(job, support, setup))
-    convert_to = support.converter.target(setup) if support.converter else None
-    files = model.origin_by_file
-    has_code = any(name.endswith(".py") for name in files) or "auto_map" in model.config
+    converter = backend.converter(job, support, setup)
+    edits = tuple(_edits(model, support, setup, is_converted=converter is not None))
+    has_code = any(name.endswith(".py") for name in model.origin_by_file) or "auto_map" in model.config
     drop_code = support.runs_code_unasked and has_code and not job.settings.trust_remote_code
-    replaced = weights.files if weights.format == "pickle" else ()
-    renamed = {name: o.files[name] for name, o in files.items() if name not in (o.files[name], *replaced)}
-    marked = [name for name, found_in in files.items() if name in found_in.with_byte_order_mark]
-    changes += merge_changes(model, adapter) if adapter else ()
-    changes += _weight_changes(model, support, convert_to)
+    file_changes = list(_file_changes(model))
+    costs = [converter.cost if converter else ConversionCost()]
+    if weights.format == "pickle":
+        unpickled = weights.stored_bytes + 4 * weights.largest_values
+        costs.append(ConversionCost(disk=2 * weights.parameters if support.dequantize else unpickled))
+    dtype = None
+    if model.adapter:
+        dtype = merge_dtype(model, setup)
+        costs.append(merge_cost(model, model.adapter, dtype))
+        changes += merge_changes(model, model.adapter)
+    changes += _weight_changes(model, support, converter)
     changes += [edit.change for edit in edits]
-    changes += [
-        Change("file name", actual, name, "engines look for this name") for name, actual in renamed.items()
-    ]
-    changes += [Change(name, "byte order mark", "UTF-8", "engines read plain UTF-8") for name in marked]
+    changes += file_changes
     if drop_code:
-        changes.append(
-            Change(
-                "model code", "present", "left out", "this engine would run it without --trust-remote-code"
-            )
-        )
-
-    unpickled = (
-        2 * weights.parameters if support.dequantize else weights.stored_bytes + 4 * weights.largest_values
-    )
-    dtype = merge_dtype(model, setup) if adapter else None
-    merging = merge_cost(model, adapter, dtype) if adapter and dtype else ConversionCost()
+        why = "this engine would run it without --trust-remote-code"
+        changes.append(Change("model code", "present", "left out", why))
     return Recipe(
         edits,
         unpickle=weights.format == "pickle",
@@ -105,16 +99,27 @@ def write_recipe(job: Job, support: Support, setup: Setup, cost: ConversionCost)
         template=template,
         drop_code=drop_code,
         check_float16=setup.dtype == "float16" and weights.dtype != "float16" and not job.settings.force,
-        convert_to=convert_to,
-        normalize_files=bool(renamed or marked or support.isolate),
+        converter=converter,
+        normalize_files=bool(file_changes) or support.isolate,
         changes=tuple(changes),
-        disk_bytes=(unpickled if replaced else 0) + merging.disk + cost.disk,
-        memory_bytes=max(merging.memory, cost.memory),
+        disk_bytes=sum(cost.disk for cost in costs),
+        memory_bytes=max(cost.memory for cost in costs),
         merge_dtype=dtype,
     )
 
 
-def _weight_changes(model: Model, support: Support, convert_to: str | None) -> Iterator[Change]:
+def _file_changes(model: Model) -> Iterator[Change]:
+    files = model.origin_by_file
+    replaced = model.weights.files if model.weights.format == "pickle" else ()
+    for name, origin in files.items():
+        if name != origin.files[name] and name not in replaced:
+            yield Change("file name", origin.files[name], name, "engines look for this name")
+    for name, origin in files.items():
+        if name in origin.with_byte_order_mark:
+            yield Change(name, "byte order mark", "UTF-8", "engines read plain UTF-8")
+
+
+def _weight_changes(model: Model, support: Support, converter: Converter | None) -> Iterator[Change]:
     weights = model.weights
     if weights.format == "pickle":
         yield Change("weights", "pickle", "safetensors", "a pickle can run code, so no engine is given one")
@@ -126,18 +131,19 @@ def _weight_changes(model: Model, support: Support, convert_to: str | None) -> I
     elif weights.quantization and weights.quantization.legacy:
         why = "nothing reads the old lists; no value changes"
         yield Change("4-bit layout", "bitsandbytes 0.41 lists", "today's", why)
-    if convert_to:
-        yield Change("weights", "safetensors", convert_to, "the format that this engine reads")
+    if converter:
+        yield Change("weights", "safetensors", converter.target, "the format that this engine reads")
 
 
-def _edits(job: Job, support: Support, setup: Setup) -> Iterator[Edit]:
-    model, config, quantization = job.model, job.model.config, job.model.weights.quantization
+def _edits(model: Model, support: Support, setup: Setup, is_converted: bool) -> Iterator[Edit]:
+    config = model.config
+    quantization = model.weights.quantization
     may_edit_dtype = quantization is None or quantization.method == "bitsandbytes"
-    if may_edit_dtype and not support.converter:
+    if may_edit_dtype and not is_converted:
         yield from dtype_edits(config, setup.dtype, model.weights.dtype)
     if support.reads_config_dtype and not isinstance(config.get("torch_dtype"), str):
         yield Edit(("torch_dtype",), None, setup.dtype, "this engine reads the dtype from this key alone")
-    if not support.flash_attention and not support.converter:
+    if not support.flash_attention and not is_converted:
         yield from flash_attention_edits(config, "sdpa" if model.native else "eager")
     if quantization and quantization.legacy:
         yield from _loader_edits(model)
@@ -149,11 +155,11 @@ def _edits(job: Job, support: Support, setup: Setup) -> Iterator[Edit]:
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_skip_modules": ["lm_head"],
         }
-        before, after = config.get("quantization_config"), None if support.dequantize else current
+        before = config.get("quantization_config")
+        after = None if support.dequantize else current
         if before != after:
-            yield Edit(
-                ("quantization_config",), before, after, "it must describe the weights as they now are"
-            )
+            why = "it must describe the weights as they now are"
+            yield Edit(("quantization_config",), before, after, why)
 
 
 def _loader_edits(model: Model) -> Iterator[Edit]:

@@ -5,7 +5,17 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.backend import Api, Backend, Environment, Install, Launch, PythonNeeds, Support, run_task
+from launcher.backend import (
+    Api,
+    Backend,
+    ConversionCost,
+    Environment,
+    Install,
+    Launch,
+    PythonNeeds,
+    Support,
+    run_task,
+)
 from launcher.errors import StokerError
 
 
@@ -39,12 +49,9 @@ class Built:
 class Copier:
     """A converter that copies the weights, slowly."""
 
-    needs = ()
+    needs, target, cost = (), "a copy", ConversionCost()
 
-    def target(self, setup):
-        return "a copy"
-
-    def convert(self, source, out, setup, tools, engine, workspace):
+    def convert(self, source, out, tools, engine, workspace):
         slowly = 'for n in 0 1 2 3; do dd if="$0" bs=512K skip=$n count=1 >> "$1"; sleep 0.1; done'
         command = ["sh", "-c", slowly, str(source / "model.safetensors"), str(out / "weights")]
         with workspace.reporter.stage("convert", "Converting to a copy") as stage:
@@ -64,8 +71,10 @@ class Scripted(Backend):
             return Support(Built())
         steps = os.environ.get("SCRIPTED_STEPS", "").split()
         real = PythonNeeds("scripted", ("sample-kernels==1",), (), None, sys.version_info[:2], None, 0, True)
-        converter = Copier() if "convert" in steps else None
-        return Support(real if "install" in steps else Present(), converter=converter)
+        return Support(real if "install" in steps else Present())
+
+    def converter(self, job, support, setup):
+        return Copier() if "convert" in os.environ.get("SCRIPTED_STEPS", "").split() else None
 
     def layouts(self, job, support):
         return [replace(layout, nodes=job.settings.nodes) for layout in super().layouts(job, support)]

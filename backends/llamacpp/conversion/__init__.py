@@ -1,0 +1,1 @@
+"""Converting safetensors to GGUF, the only format that llama.cpp reads."""
