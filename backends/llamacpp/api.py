@@ -58,6 +58,8 @@ class AnswerUnderGrammar(api.BackendStage):
 
 
 class LlamaCppTokenRoutes(api.TokenRoutes):
+    _has_count_route = True  # Old builds lack it.
+
     async def encode(self, ask: Ask, text: str, add_special_tokens: bool) -> list[int]:
         return list(await ask("/tokenize", {"content": text, "add_special": add_special_tokens}, "tokens"))
 
@@ -68,11 +70,13 @@ class LlamaCppTokenRoutes(api.TokenRoutes):
         return await self.encode(ask, await self.render_chat(ask, chat), add_special_tokens=True)
 
     async def count_chat(self, ask: Ask, chat: Json, has_media: bool) -> int | None:
-        try:
-            return int(await ask("/v1/chat/completions/input_tokens", chat, "input_tokens"))
-        except HttpError as error:
-            if error.status != 404:  # Old builds lack the route.
-                raise
+        if self._has_count_route:
+            try:
+                return int(await ask("/v1/chat/completions/input_tokens", chat, "input_tokens"))
+            except HttpError as error:
+                if error.status != 404:
+                    raise
+                self._has_count_route = False
         if has_media:  # A rendered image is only a marker.
             return None
         return len(await self.encode_chat(ask, chat))

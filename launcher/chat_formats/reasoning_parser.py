@@ -32,7 +32,7 @@ def markers_of(template: str | None) -> Markers | None:
 
 
 class ReasoningParser:
-    """Takes a reply in pieces, and gives the reasoning and the answer in each. Only its start can think."""
+    """Splits a reply that arrives in pieces into reasoning and answer. Reasoning can only come first."""
 
     def __init__(self, markers: Markers, is_open: bool) -> None:
         self._opener = markers.opener

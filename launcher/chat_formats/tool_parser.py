@@ -34,7 +34,7 @@ def join_calls(pieces: list[Json]) -> list[Json]:
 
 
 class ToolCallParser:
-    """Gives a reply's prose, and its calls in the pieces that OpenAI streams."""
+    """Splits a reply that arrives in pieces into prose and tool calls, in the pieces that OpenAI streams."""
 
     def __init__(self, tool_format: ToolFormat, schemas: Mapping[str, Any], parallel: bool) -> None:
         self._tool_format, self._schemas, self._parallel = tool_format, schemas, parallel
@@ -54,7 +54,7 @@ class ToolCallParser:
         return prose, list(self._read())
 
     def finish(self) -> tuple[str, list[Json]]:
-        """Text that only began like a call to a listed tool is prose after all."""
+        """Return what was held back. Text that only began like a call to a listed tool is prose."""
         if not self._opener.found:
             return self._opener.held, []
         pieces = [] if self._arguments else list(self._unusual_calls())
@@ -86,7 +86,7 @@ class ToolCallParser:
         return {"index": self.calls - 1, "id": new_call_id(), "type": "function", "function": function}
 
     def _unusual_calls(self) -> Iterator[Json]:
-        """With the keys in another order, or without arguments, a call can only be read whole."""
+        """Parse the calls that cannot be streamed: with their keys in another order, or no arguments."""
         position = 0
         with suppress(ValueError, LookupError, TypeError):
             while self._tool_format.head == JSON_HEAD and self._wants_more:
@@ -147,9 +147,11 @@ class _XmlArguments:
                 self.is_whole = True
                 return written + ("{}" if self._before_key == "{" else "}"), text
             types = types_of(self._properties.get(found[1]))
-            is_string, self._may_be_text = types == {"string"}, "string" in types
+            is_string = types == {"string"}
+            self._may_be_text = "string" in types
             written += f"{self._before_key}{json.dumps(found[1])}: " + '"' * is_string
-            self._before_key, self._value = ", ", None if is_string else ""
+            self._before_key = ", "
+            self._value = None if is_string else ""
             self._end = MarkerSearch(PARAMETER_ENDS)
 
     def _read_value(self, text: str, is_last: bool) -> str:
@@ -160,7 +162,7 @@ class _XmlArguments:
 
 
 def types_of(schema: Any) -> set[str]:
-    """XML holds a parameter that may be a string as plain text, and any other as JSON."""
+    """The JSON types that a schema allows. XML holds a string as plain text, and any other as JSON."""
     if not isinstance(schema, dict) or not schema.keys() & {"type", "anyOf", "oneOf", "$ref"}:
         return {"string"}
     if isinstance(members := schema.get("anyOf") or schema.get("oneOf"), list):

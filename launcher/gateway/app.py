@@ -56,7 +56,7 @@ async def ready(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
     proxies = [router.find(request.query["model"])] if "model" in request.query else router.proxies
     if not proxies:
-        return web.json_response({"ok": False, "stage": "plan"}, status=503)
+        return web.json_response({"ok": False, "stage": "no model"}, status=503)
     is_decisive = "any" in request.query  # The first model with this readiness decides.
     deciding = next((proxy for proxy in proxies if proxy.is_ready == is_decisive), proxies[0])
     document: dict[str, Any] = {"ok": deciding.is_ready, "stage": deciding.stage}

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from launcher.backend.api import Usage
-from launcher.backend.api.request import Progress
+from launcher.backend.api.request import RequestProgress
 
 FEWEST_TELLING_CHARACTERS = 1000  # In a shorter prompt, the template makes most of the tokens.
 NEWEST_WEIGHT = 0.1  # of one request, in a running average
@@ -23,8 +23,8 @@ class Load:
         self._free_slots = slots or math.inf
         self._cache_tokens = cache_tokens
         self._on_end = on_end
-        self._runs: set[Progress] = set()
-        self._sent: dict[Progress, None] = {}  # in the engine's queue, in order
+        self._runs: set[RequestProgress] = set()
+        self._sent: dict[RequestProgress, None] = {}  # in the engine's queue, in order
         self._tokens_per_character = USUAL_TOKENS_PER_CHARACTER
         self._tokens_per_second = USUAL_TOKENS_PER_SECOND
         self.running = 0
@@ -43,11 +43,11 @@ class Load:
         """From 0 to 1. A prefix that several requests share counts for each."""
         return min(1, sum(map(self._held, self._runs)) / self._cache_tokens) if self._cache_tokens else 0
 
-    def add(self, run: Progress) -> None:
+    def add(self, run: RequestProgress) -> None:
         """A request has arrived."""
         self._runs.add(run)
 
-    def remove(self, run: Progress) -> None:
+    def remove(self, run: RequestProgress) -> None:
         """A request has ended."""
         self._on_end((run.started or time.monotonic()) - run.arrived)
         self._runs.remove(run)
@@ -56,13 +56,13 @@ class Load:
             self._set_start(run, None)
         self._start_next()
 
-    def send(self, run: Progress) -> None:
+    def send(self, run: RequestProgress) -> None:
         """The gateway has handed it to the engine."""
         if run.started is None:
             self._sent[run] = None
             self._start_next()
 
-    def note_tokens(self, run: Progress, tokens: int) -> None:
+    def note_tokens(self, run: RequestProgress, tokens: int) -> None:
         """Count streamed tokens. If a waiting request gets some, it has overtaken one that we took to run."""
         run.written = (run.written or 0) + tokens
         if run in self._sent:
@@ -72,7 +72,7 @@ class Load:
                 self._sent = {overtaken: None} | self._sent
             self._set_start(run, time.monotonic())
 
-    def learn(self, run: Progress, usage: Usage) -> None:
+    def learn(self, run: RequestProgress, usage: Usage) -> None:
         """The engine's counts for a finished request improve the estimates for the next."""
         if run.characters >= FEWEST_TELLING_CHARACTERS and usage.prompt:
             ratio = usage.prompt / run.characters
@@ -87,13 +87,13 @@ class Load:
             del self._sent[run]
             self._set_start(run, time.monotonic())
 
-    def _set_start(self, run: Progress, started: float | None) -> None:
+    def _set_start(self, run: RequestProgress, started: float | None) -> None:
         run.started = started
         change = -1 if started is None else 1
         self.running += change
         self._free_slots -= change * run.sequences
 
-    def _held(self, run: Progress) -> float:
+    def _held(self, run: RequestProgress) -> float:
         if run.started is None:
             return 0
         prompt = run.prompt_tokens or run.characters * self._tokens_per_character

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from aiohttp import web
 
 from launcher.backend.api import HttpError
-from launcher.backend.api.request import Progress
+from launcher.backend.api.request import RequestProgress
 from launcher.config import Task
 from launcher.gateway.http.body import read_body
 from launcher.gateway.limits import LARGEST_BODY, largest_body
@@ -47,6 +47,8 @@ class Router:
                 return found[0]
         if any(proxy.task is None for proxy in self.proxies):  # Its name is not final yet, either.
             raise HttpError(503, "The server is not ready: plan.", "not_ready")
+        if not self.proxies:
+            raise HttpError(404, "This server has no model.", "model_not_found", "model")
         known = ", ".join(proxy.name for proxy in self.proxies)
         if name in NO_NAMES:
             raise HttpError(400, f"Say which `model` this is for: {known}.", "model_required", "model")
@@ -105,8 +107,8 @@ async def exchange_for(request: web.Request, task: Task | None = "generate") -> 
             pipeline = await proxy.pipeline()
             exchange = Exchange(body, pipeline, proxy, request[REQUEST_ID])
             if task in ("embed", "rerank"):
-                progress = Progress()
-                with pipeline.tracker.track(progress):
+                progress = RequestProgress()
+                with pipeline.tracking(progress):
                     pipeline.load.send(progress)
                     yield exchange
             else:  # Generations are tracked where they are sent: one request may make several.

@@ -1,10 +1,10 @@
 """Tokenizes as the engine does: on its own routes, or else with the model's tokenizer.json."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
+from copy import copy
+from functools import partial
 from typing import Any
 
 from launcher.backend.api import PREFILL, Api, HttpError, Request
@@ -22,17 +22,38 @@ class Tokenizer:
     def __init__(self, client: EngineClient, apis: Mapping[str, Api]) -> None:
         self._client = client
         self._upstream = client.upstream
-        self._path = self._upstream.pooling_tokenizer
-        self._routes = None if self._path else self._upstream.api.token_routes
+        self.has_pooling_file = self._upstream.pooling_tokenizer is not None
+        self._routes = None if self.has_pooling_file else copy(self._upstream.api.token_routes)
         self._able = [name for name, api in apis.items() if api.token_routes]
         self._continues: bool | None = None
+        self._file: Any = None
+        self._loading = asyncio.Lock()
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        (ids,) = await self.encode_batch([text], add_special_tokens)
+        return ids
+
+    async def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
         if self._routes:
-            return await self._routes.encode(self._ask, text, add_special_tokens)
-        return await asyncio.to_thread(
-            lambda: list(self._file.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        )
+            return [await self._routes.encode(self._ask, text, add_special_tokens) for text in texts]
+        encode = partial((await self.file()).encode_batch_fast, add_special_tokens=add_special_tokens)
+        return await asyncio.to_thread(lambda: [each.ids for each in encode(texts)])
+
+    async def cut(self, text: str, tokens: int) -> str:
+        """The longest start of a text that has at most so many tokens of its own."""
+        if self.has_pooling_file:
+            encode = (await self.file()).encode_batch
+            (encoded,) = await asyncio.to_thread(encode, [text], add_special_tokens=False)
+            return text[: encoded.offsets[tokens][0]].rstrip() if tokens < len(encoded) else text
+        fits = 0  # Found by bisection, since an engine gives no offsets.
+        too_long = len(text) + 1
+        while too_long - fits > 1:
+            middle = (fits + too_long) // 2
+            if len(await self.encode(text[:middle], add_special_tokens=False)) <= tokens:
+                fits = middle
+            else:
+                too_long = middle
+        return text[:fits]
 
     async def decode(self, tokens: list[int]) -> str:
         vocabulary = self._upstream.vocabulary
@@ -40,7 +61,7 @@ class Tokenizer:
             raise HttpError(400, f"tokens must be ids below {vocabulary}.", param="tokens")
         if self._routes:
             return await self._routes.decode(self._ask, tokens)
-        return await asyncio.to_thread(lambda: str(self._file.decode(tokens, skip_special_tokens=False)))
+        return str(await asyncio.to_thread((await self.file()).decode, tokens, skip_special_tokens=False))
 
     async def encode_chat(self, request: Request) -> list[int]:
         if not self._routes:
@@ -82,24 +103,22 @@ class Tokenizer:
             raise HttpError(502, f"The engine's reply to {route} has no {key}.", "engine_failed")
         return reply[key]
 
-    @cached_property
-    def _file(self) -> Any:
-        """The model's tokenizer, read on first use, since a large vocabulary takes 100 MB."""
-        tokenizer = read_tokenizer(self._path or self._upstream.tokenizer)
-        if tokenizer is None:
+    async def file(self) -> Any:
+        """The model's `tokenizers.Tokenizer`, read on first use, since a large vocabulary takes 100 MB."""
+        async with self._loading:
+            self._file = self._file or await asyncio.to_thread(self._read_file)
+        return self._file
+
+    def _read_file(self) -> Any:
+        from tokenizers import Tokenizer as FileTokenizer
+
+        try:
+            tokenizer = FileTokenizer.from_file(
+                str(self._upstream.pooling_tokenizer or self._upstream.tokenizer)
+            )
+        except Exception:  # The library raises nothing narrower.
             what = "tokenizing without a readable tokenizer.json of the model"
-            raise unsupported(what, self._upstream, self._able)
+            raise unsupported(what, self._upstream, self._able) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
         return tokenizer
-
-
-def read_tokenizer(path: Path | None) -> Any:
-    """A `tokenizers.Tokenizer`; None if the file is missing or damaged."""
-    from tokenizers import Tokenizer as FileTokenizer
-
-    try:
-        tokenizer = FileTokenizer.from_file(str(path))
-    except Exception:  # The library raises nothing narrower.
-        return None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer

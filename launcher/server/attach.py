@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from launcher.backend import Api
@@ -15,6 +13,7 @@ from launcher.gateway.upstream import Upstream
 from launcher.server import readiness
 from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.sanity import generation as sanity
+from launcher.stores.table import folder_on_disk
 from launcher.workspace import Workspace
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"
@@ -26,11 +25,12 @@ UNKNOWN_API = Api(extensions=frozenset({"chat_template_kwargs"}), reads_named_to
 
 
 class Attachment(ModelRunner):
-    """We cannot watch its process, so --start-timeout is the only deadline."""
+    """Runs a model on an attached engine. We cannot watch it, so --start-timeout is the only deadline."""
 
     def __init__(self, model: str, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
         super().__init__(proxy, server, workspace)
-        settings, backend = workspace.settings, workspace.settings.backend
+        settings = workspace.settings
+        backend = settings.backend
         if backend and backend not in proxy.apis:
             raise usage_error(f"There is no engine called {backend}.", suggest(backend, proxy.apis))
         for key in FOR_OUR_OWN_ENGINES:
@@ -47,7 +47,7 @@ class Attachment(ModelRunner):
             backend or "the engine",
             proxy.apis[backend] if backend else UNKNOWN_API,
             context=settings.context,
-            tokenizer=_tokenizer_file(model),
+            tokenizer=folder_on_disk(model, settings.home) / TOKENIZER,
             task=proxy.task,
         )
 
@@ -70,7 +70,9 @@ class Attachment(ModelRunner):
 
     def _watch(self, upstream: Upstream) -> str:
         """Returns how the engine failed."""
-        missed, traffic, liveness = 0, self.proxy.traffic, self._liveness()
+        traffic = self.proxy.traffic
+        liveness = self._liveness()
+        missed = 0
         while missed < MISSED_CHECKS:
             answers = traffic.answers
             self.workspace.pause(1)
@@ -85,7 +87,7 @@ class Attachment(ModelRunner):
 def _await_ready(
     upstream: Upstream, apis: Mapping[str, Api], workspace: Workspace, was_ready: bool
 ) -> tuple[Upstream, StokerError | None]:
-    """An engine that `was_ready` and is broken gets the same time to be replaced as one that has gone."""
+    """Wait until the engine passes the sanity check. If it `was_ready`, a failure is waited out too."""
     limit = workspace.settings.start_timeout
     with workspace.reporter.stage("start", f"Waiting for the engine at {upstream.url}") as stage:
         while True:
@@ -107,16 +109,6 @@ def _await_ready(
             workspace.pause(0.25)
     message = f"The engine at {upstream.url} runs, but it may write nonsense."
     return found, sanity.doubtful(message, doubts) if doubts else None
-
-
-def _tokenizer_file(model: str) -> Path:
-    """In the model's folder, or in the Hub cache. Nothing is downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError, OSError):
-        if not Path(model).is_dir() and isinstance(found := try_to_load_from_cache(model, TOKENIZER), str):
-            return Path(found)
-    return Path(model, TOKENIZER)
 
 
 def _checked_url(text: str) -> str:

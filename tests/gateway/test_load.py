@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.backend.api.request import Progress
+from launcher.backend.api.request import RequestProgress
 from launcher.gateway.load import Load
 
 
@@ -13,7 +13,7 @@ def test_every_request_runs_or_waits_and_no_slot_is_idle_beside_a_queue(slots, s
     load = Load(slots, 100, waits.append)
     for action, number in steps:
         if action == "send" and number not in open_runs:
-            open_runs[number] = Progress(written=0)
+            open_runs[number] = RequestProgress(written=0)
             load.add(open_runs[number])
             load.send(open_runs[number])
         elif action == "token" and number in open_runs:
@@ -28,7 +28,7 @@ def test_every_request_runs_or_waits_and_no_slot_is_idle_beside_a_queue(slots, s
 
 def test_only_running_requests_hold_the_cache():
     load = Load(1, 1000, lambda waited: None)
-    first, second = Progress(prompt_tokens=200, written=0), Progress(characters=2000)
+    first, second = RequestProgress(prompt_tokens=200, written=0), RequestProgress(characters=2000)
     load.add(first)
     load.add(second)
     assert (load.waiting, load.cache_use) == (2, 0)

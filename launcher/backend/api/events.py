@@ -72,11 +72,16 @@ Event = Delta | Usage | RawText
 Events = AsyncGenerator[Event, None]
 
 
+def expand(event: Event) -> list[Delta | Usage]:
+    """The event itself, or the events that a `RawText` holds."""
+    return event.events if isinstance(event, RawText) else [event]
+
+
 async def parsed(events: Events) -> AsyncGenerator[Delta | Usage, None]:
     """The same events with each `RawText` parsed, for a stage that reads or changes text."""
     async with aclosing(events):
         async for event in events:
-            for each in event.events if isinstance(event, RawText) else [event]:
+            for each in expand(event):
                 yield each
 
 

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from pydantic_core import from_json
+
 CLIENTS_FAULT = re.compile(r'"validation"|invalid_request|BadRequest|"code": 4\d\d|INPUT_LENGTH_ERROR')
 TOO_LONG = re.compile(
     r"maximum context length|exceeds the available context|INPUT_LENGTH_ERROR"
@@ -56,6 +58,6 @@ def cut_short() -> HttpError:
 
 def parse_reply(data: bytes) -> dict[str, Any]:
     try:
-        return dict(json.loads(data))
+        return dict(from_json(data))
     except (ValueError, TypeError) as error:
         raise HttpError(502, "The engine's reply is not a JSON object.", "engine_failed") from error

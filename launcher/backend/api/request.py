@@ -15,7 +15,7 @@ PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 @dataclass(eq=False)
-class Progress:
+class RequestProgress:
     """How far one request to the engine has come. The load metrics are computed from this."""
 
     sequences: int = 1
@@ -35,7 +35,7 @@ class Request:
     id: str = ""
     media_parts: int = 0  # images and other media in the prompt
     names_stop: bool = False  # the reply must say which stop string ended it
-    progress: Progress = field(default_factory=Progress)  # a stage may set its `prompt_tokens`
+    progress: RequestProgress = field(default_factory=RequestProgress)  # a stage may set its `prompt_tokens`
 
     @property
     def is_chat(self) -> bool:

@@ -10,7 +10,7 @@ Ask = Callable[[str, Json, str], Awaitable[Any]]
 
 
 class TokenRoutes:
-    """An engine's /tokenize and /detokenize, in vLLM's form. Subclass this for another form."""
+    """An engine's /tokenize and /detokenize, in vLLM's form. Each start of the engine uses its own copy."""
 
     async def encode(self, ask: Ask, text: str, add_special_tokens: bool) -> list[int]:
         """The token ids of a text."""

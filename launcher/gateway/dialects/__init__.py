@@ -5,12 +5,10 @@ from launcher.gateway.http.dialect import Dialect
 
 DIALECTS = (
     openai.DIALECT,
-    embeddings.DIALECT,
-    rerank.DIALECT,
+    Dialect([*embeddings.routes, *rerank.routes, *tokenize.routes], openai.format_error),
     responses.DIALECT,
     anthropic.DIALECT,
     tgi.DIALECT,
-    tokenize.DIALECT,
 )
 
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from launcher.backend.api import HttpError, Json, Usage
 from launcher.gateway.dialects.anthropic_request import as_chat
-from launcher.gateway.dialects.blocks import BlockReply
+from launcher.gateway.dialects.blocks import BlockKind, BlockReply
 from launcher.gateway.http.dialect import Dialect, named_sse_event
 from launcher.gateway.routing import exchange_for
 
@@ -23,6 +23,12 @@ ERROR_TYPES = {
     429: "rate_limit_error",
 }
 STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+# For each kind of block: the type of its deltas, and their field.
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
 SIGNATURE = "unsigned"  # Some clients do not send back a thought that has none.
 
 
@@ -60,7 +66,6 @@ async def count_tokens(request: web.Request) -> web.Response:
 class AnthropicReply(BlockReply):
     def __init__(self, model: str) -> None:
         self._blocks: list[Json] = []
-        self._pieces: list[str] | None = None  # of the last block, while it is open
         document = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -76,23 +81,32 @@ class AnthropicReply(BlockReply):
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.document}
 
-    def add_reasoning(self, text: str) -> Iterator[Json]:
-        yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
-        yield self._extend("thinking_delta", "thinking", text)
+    def open_block(self, kind: BlockKind, call_id: str, name: str) -> Iterator[Json]:
+        empty: dict[BlockKind, Json] = {
+            "reasoning": {"type": "thinking", "thinking": "", "signature": ""},
+            "text": {"type": "text", "text": ""},
+            "call": {"type": "tool_use", "id": call_id, "name": name, "input": {}},
+        }
+        self._blocks.append(empty[kind])
+        yield self._about_block("start", content_block=empty[kind])
 
-    def add_text(self, text: str, logprobs: Json) -> Iterator[Json]:
-        yield from self._open({"type": "text", "text": ""})
-        yield self._extend("text_delta", "text", text)
+    def extend_block(self, kind: BlockKind, text: str, logprobs: Json | None) -> Json:
+        delta_type, field = DELTAS[kind]
+        return self._about_block("delta", delta={"type": delta_type, field: text})
 
-    def begin_call(self, call_id: str, name: str) -> Iterator[Json]:
-        yield from self._close()
-        yield from self._open({"type": "tool_use", "id": call_id, "name": name, "input": {}})
-
-    def add_arguments(self, text: str) -> Json:
-        return self._extend("input_json_delta", "partial_json", text)
+    def close_block(self, kind: BlockKind, text: str, is_cut_short: bool) -> Iterator[Json]:
+        block = self._blocks[-1]
+        if kind == "call":
+            with suppress(ValueError, TypeError):  # max_tokens can cut a call short.
+                block["input"] = dict(json.loads(text))
+        else:
+            block[block["type"]] = text
+        if kind == "reasoning":
+            block["signature"] = SIGNATURE
+            yield self._about_block("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+        yield self._about_block("stop")
 
     def end(self, reason: str, usage: Usage, stop_text: str | None) -> Iterator[Json]:
-        yield from self._close()
         stop_reason = "stop_sequence" if stop_text else STOP_REASONS.get(reason, "end_turn")
         ending = {"stop_reason": stop_reason, "stop_sequence": stop_text}
         counts = {
@@ -103,34 +117,6 @@ class AnthropicReply(BlockReply):
         self.document |= {**ending, "usage": counts}
         yield {"type": "message_delta", "delta": ending, "usage": counts}
         yield {"type": "message_stop"}
-
-    def _open(self, block: Json) -> Iterator[Json]:
-        if self._pieces is None or self._blocks[-1]["type"] != block["type"]:
-            yield from self._close()
-            self._blocks.append(block)
-            self._pieces = []
-            yield self._about_block("start", content_block=block)
-
-    def _extend(self, kind: str, key: str, text: str) -> Json:
-        if self._pieces is not None:
-            self._pieces.append(text)
-        return self._about_block("delta", delta={"type": kind, key: text})
-
-    def _close(self) -> Iterator[Json]:
-        if self._pieces is None:
-            return
-        block = self._blocks[-1]
-        text = "".join(self._pieces)
-        self._pieces = None
-        if block["type"] == "tool_use":
-            with suppress(ValueError, TypeError):  # max_tokens can cut a call short.
-                block["input"] = dict(json.loads(text))
-        else:
-            block[block["type"]] = text
-        if block["type"] == "thinking":
-            block["signature"] = SIGNATURE
-            yield self._about_block("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
-        yield self._about_block("stop")
 
     def _about_block(self, step: str, **fields: Json) -> Json:
         return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **fields}

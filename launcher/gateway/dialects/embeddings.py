@@ -11,8 +11,6 @@ from launcher.backend.api import HttpError, Usage
 from launcher.backend.api.http_error import NOT_IMPLEMENTED
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
-from launcher.gateway.dialects.openai import format_error
-from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.client import Outputs
 from launcher.gateway.pooling.fields import EMBED_FIELDS, read_limit
@@ -25,7 +23,6 @@ from launcher.gateway.upstream import EMBEDDINGS
 VECTORS_AT_ONCE = 64  # are rendered, before other requests get their turn
 
 routes = web.RouteTableDef()
-DIALECT = Dialect(routes, format_error)
 
 
 @routes.post(EMBEDDINGS)

@@ -4,6 +4,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from aiohttp import web
+from pydantic_core import to_json
 
 from launcher.backend.api import HttpError, Json
 from launcher.backend.api.request import CHAT, COMPLETIONS
@@ -49,7 +50,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
         events = exchange.pipeline.generate(asked)
         if asked.streams:
             return await DIALECT.stream(request, reply.chunks(events))
-        return web.json_response(await reply.whole(events))
+        return web.json_response(body=to_json(await reply.whole(events), ensure_ascii=True))
 
 
 def _model(proxy: EngineProxy) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from launcher.backend.api import Delta, Events, Json, RawText, Request, Usage, parsed
+from launcher.backend.api import Delta, Events, Json, RawText, Request, Usage, expand, parsed
 from launcher.backend.api.http_error import cut_short
 from launcher.chat_formats.tool_parser import join_calls
 
@@ -31,7 +31,7 @@ class OpenAiReply:
                 if isinstance(event, RawText) and passes_bytes:
                     yield event.data
                     continue
-                for each in event.events if isinstance(event, RawText) else [event]:
+                for each in expand(event):
                     has_our_name = each.envelope.get("model", self._model) == self._model
                     passes_bytes = has_our_name and not self._is_for_tgi_client
                     if isinstance(each, Delta):

@@ -7,14 +7,11 @@ from aiohttp import web
 from launcher.backend.api import Usage
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.checks.schema import validate
-from launcher.gateway.dialects.openai import format_error
-from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.pooling.fields import RERANK_FIELDS, read_limit
 from launcher.gateway.routing import exchange_for
 from launcher.gateway.upstream import RERANK
 
 routes = web.RouteTableDef()
-DIALECT = Dialect(routes, format_error)
 
 
 @routes.post(RERANK)

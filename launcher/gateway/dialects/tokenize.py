@@ -5,12 +5,9 @@ from aiohttp import web
 from launcher.backend.api import HttpError
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
-from launcher.gateway.dialects.openai import format_error
-from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.routing import exchange_for
 
 routes = web.RouteTableDef()
-DIALECT = Dialect(routes, format_error)
 
 
 @routes.post("/tokenize")

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from aiohttp import web
+from pydantic_core import to_json
 
 from launcher.backend.api import HttpError, Json
 from launcher.units import KIB
@@ -20,11 +21,13 @@ class ClientGone(Exception):
 
 
 def sse_event(document: Json) -> bytes:
-    return b"data: " + json.dumps(document).encode() + b"\n\n"
+    """Encoded by pydantic, which is several times as fast as json."""
+    return b"data: %b\n\n" % to_json(document, ensure_ascii=True)
 
 
 def named_sse_event(document: Json) -> bytes:
-    return f"event: {document['type']}\n".encode() + sse_event(document)
+    """Encoded by json, since it may repeat a client's text, in which pydantic refuses a lone surrogate."""
+    return f"event: {document['type']}\ndata: {json.dumps(document)}\n\n".encode()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request, RunningEngine, Stage, Usage
-from launcher.backend.api.request import Progress
+from launcher.backend.api.request import RequestProgress
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.limits import MOST_REPLIES
 from launcher.gateway.load import Load
@@ -14,7 +14,7 @@ from launcher.gateway.pipeline.chat_cleanup import CleanUpChat
 from launcher.gateway.pipeline.fan_out import FanOut
 from launcher.gateway.pipeline.send import SendToEngine
 from launcher.gateway.pipeline.stop_strings import StopStrings, answer_stops
-from launcher.gateway.pipeline.tracking import TimeFirstToken, Track, Tracker
+from launcher.gateway.pipeline.tracking import TimeFirstToken, Track
 from launcher.gateway.pipeline.two_passes import TwoPasses, needs_two_passes
 from launcher.gateway.pooling.client import PoolingClient
 from launcher.gateway.pooling.lengths import Limit
@@ -32,11 +32,10 @@ class Pipeline:
         self.client = client
         self.upstream = upstream = client.upstream
         self.tokenizer = tokenizer = Tokenizer(client, apis)
-        self.pooler = PoolingClient(client)
+        self.pooler = PoolingClient(client, tokenizer)
         copies = plan.get("data_parallel", 1)  # Of an attached engine, only what the user said is known.
         self.slots = plan.get("concurrency", 0) * copies or None
         self.load = Load(self.slots, plan.get("cache_tokens", 0) * copies, metrics.queue_time.observe)
-        self.tracker = Tracker(client, self.load)
         slots = self.slots or upstream.api.default_concurrency()
         at_once = max(1, slots // 2) if slots else MOST_REPLIES
         engine = RunningEngine(
@@ -48,8 +47,9 @@ class Pipeline:
         for backend_stage in reversed(upstream.api.stages):
             stage = backend_stage(stage, engine)
         stage = CleanUpChat(stage, upstream)
-        self._without_token_metrics = Track(stage, self.tracker, None)
-        stage = Track(stage, self.tracker, metrics)
+        self._without_token_metrics = Track(stage, client, self.load, None)
+        self.tracking = self._without_token_metrics.tracking  # for requests to embed and to rerank
+        stage = Track(stage, client, self.load, metrics)
         stage = TwoPasses(stage, upstream.api, tokenizer)
         stage = TimeFirstToken(stage, metrics)
         stage = StopStrings(stage, upstream, tokenizer, self.count_prompt, metrics)
@@ -66,7 +66,7 @@ class Pipeline:
     async def probe(self) -> None:
         """Ask the engine for as little as shows that it works. Raises HttpError if it does not."""
         if self.upstream.task != "generate":
-            with self.tracker.track(Progress()):
+            with self.tracking(RequestProgress()):
                 await self._probe_pooling()
             return
         try:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from launcher.backend.api import Delta, Events, HttpError, RawText, Request, Stage
+from launcher.backend.api import Delta, Events, HttpError, RawText, Request, Stage, expand
 from launcher.chat_formats.reasoning_parser import ReasoningParser
 from launcher.chat_formats.tool_parser import new_call_id
 from launcher.gateway.upstream import Upstream
@@ -27,7 +27,7 @@ class CleanUpChat:
                 if isinstance(event, RawText) and is_one_reply and replies[0].is_answering:
                     yield event
                     continue
-                for each in event.events if isinstance(event, RawText) else [event]:
+                for each in expand(event):
                     if isinstance(each, Delta):
                         replies[each.index].clean(each)
                     yield each

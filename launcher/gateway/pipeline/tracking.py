@@ -7,19 +7,37 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 
 from launcher.backend.api import Events, HttpError, Request, Stage, Usage
-from launcher.backend.api.request import Progress
+from launcher.backend.api.request import RequestProgress
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.load import Load
 from launcher.gateway.metrics import ModelMetrics
 
 
 @dataclass
-class Tracker:
+class Track:
+    """Counts each request that goes to the engine, and its tokens."""
+
+    inner: Stage
     client: EngineClient
     load: Load
+    metrics: ModelMetrics | None  # None: the tokens are the gateway's own, and are not counted
+
+    async def __call__(self, request: Request) -> Events:
+        most = request.fields.get("max_tokens", math.inf)
+        progress = RequestProgress(request.choices, request.characters, most, 0 if request.streams else None)
+        usage = Usage()
+        with self.tracking(progress):
+            async with aclosing(self.inner(replace(request, progress=progress))) as events:
+                async for event in events:
+                    if isinstance(event, Usage):
+                        usage = event
+                    yield event
+            self.load.learn(progress, usage)
+            if self.metrics:
+                self.metrics.count_usage(usage)
 
     @contextmanager
-    def track(self, progress: Progress) -> Iterator[None]:
+    def tracking(self, progress: RequestProgress) -> Iterator[None]:
         """Count a request while the engine has it, and tell the supervisor how it ended."""
         self.load.add(progress)
         try:
@@ -32,30 +50,6 @@ class Tracker:
         if self.client.upstream.weights.have_changed():
             raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
         self.client.traffic.note_success(progress.arrived)
-
-
-@dataclass
-class Track:
-    """Counts each request that goes to the engine, and its tokens."""
-
-    inner: Stage
-    tracker: Tracker
-    metrics: ModelMetrics | None  # None: the tokens are the gateway's own, and are not counted
-
-    async def __call__(self, request: Request) -> Events:
-        most = request.fields.get("max_tokens", math.inf)
-        progress = Progress(request.choices, request.characters, most, 0 if request.streams else None)
-        usage = None
-        with self.tracker.track(progress):
-            async with aclosing(self.inner(replace(request, progress=progress))) as events:
-                async for event in events:
-                    if isinstance(event, Usage):
-                        usage = event
-                    yield event
-            if usage:
-                self.tracker.load.learn(progress, usage)
-            if usage and self.metrics:
-                self.metrics.count_usage(usage)
 
 
 @dataclass

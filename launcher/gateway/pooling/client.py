@@ -4,7 +4,6 @@ Our own worker takes texts. Other engines differ in how they tokenize and trunca
 wherever they take them, and otherwise texts that are known to fit.
 """
 
-import asyncio
 import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -16,14 +15,14 @@ from launcher.backend.api import BATCH_INPUTS, Batcher, HttpError, TokenLayout
 from launcher.gateway.engine_client import EngineClient, encode
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.lengths import Limit
-from launcher.gateway.pooling.tokenizers import SAMPLE, EngineTokenizer, FileTokenizer, Ids
 from launcher.gateway.pooling.vectors import Vector
-from launcher.gateway.tokens import read_tokenizer
+from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.upstream import EMBEDDINGS, RERANK
 from launcher.models.pooling import Pooling
 
 T = TypeVar("T")
-AnyTokenizer = FileTokenizer | EngineTokenizer
+Ids = list[int]
+SAMPLE = "a"
 NOT_FINITE = "not_finite"
 
 
@@ -38,14 +37,13 @@ class Outputs(Generic[T]):
 
 
 class PoolingClient:
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, tokenizer: Tokenizer) -> None:
         self._client = client
         self._upstream = client.upstream
         self.pooling = self._upstream.pooling or Pooling()
         # An attached engine is left to its own settings.
         self._api = self._upstream.api.pooling if self._upstream.pooling else None
-        self._tokenizer: AnyTokenizer | None = None
-        self._loading = asyncio.Lock()
+        self._tokenizer = tokenizer
         self._batcher = self._api.batcher() if self._api else Batcher()
         self._layout: TokenLayout | None = None
         self._special_in_pair: int | None = None
@@ -57,10 +55,9 @@ class PoolingClient:
         if self._api is None:
             fields = _truncation(limit) | ({"prompt_text": self._cased(prompt)} if prompt else {})
             return await self._vectors(texts, fields, request_id)
-        tokenizer = await self._load_tokenizer()
         inputs = []
-        layout = self._layout = self._layout or await tokenizer.layout()
-        async for at, ids in _each_encoded(tokenizer, texts):
+        layout = self._layout = self._layout or await self._find_layout()
+        async for at, ids in self._each_encoded(texts):
             inputs.append(layout.join(ids[: limit.keep(len(ids), layout.special, f"input {at}")]))
         return await self.embed_ids(inputs, limit, request_id)
 
@@ -81,10 +78,11 @@ class PoolingClient:
         documents = [self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
         if self._api is None:
             return await self._scores(query, documents, _truncation(limit), request_id)
-        tokenizer = await self._load_tokenizer()
-        layout = self._api.pair_layout(tokenizer.tokenizer) if isinstance(tokenizer, FileTokenizer) else None
+        layout = (
+            self._api.pair_layout(await self._tokenizer.file()) if self._tokenizer.has_pooling_file else None
+        )
         if layout:
-            pairs = await _pairs_of_ids(tokenizer, layout, query, documents, limit)
+            pairs = await self._join_pairs(layout, query, documents, limit)
             found = await self._vectors_in_batches(pairs, self._api.raw, request_id)
             scores = Outputs([vector[0] for vector in found.values], found.tokens)
         else:
@@ -96,7 +94,7 @@ class PoolingClient:
     async def cut(self, text: str, tokens: int) -> str:
         if len(text.encode(errors="replace")) < tokens:  # Each token has a byte, but for a first space.
             return text
-        return await (await self._load_tokenizer()).cut(self._clean(text, Limit(tokens, True), ""), tokens)
+        return await self._tokenizer.cut(self._clean(text, Limit(tokens, True), ""), tokens)
 
     def _clean(self, text: str, limit: Limit, place: str) -> str:
         text = self._cased(limit.clip(text, self._upstream, place))
@@ -107,27 +105,44 @@ class PoolingClient:
     def _cased(self, text: str) -> str:
         return text.lower() if self.pooling.lower_case else text
 
-    async def _load_tokenizer(self) -> AnyTokenizer:
-        async with self._loading:
-            if self._tokenizer is None:
-                file = await asyncio.to_thread(read_tokenizer, self._upstream.pooling_tokenizer)
-                self._tokenizer = FileTokenizer(file) if file else EngineTokenizer(self._client)
-            return self._tokenizer
+    async def _find_layout(self) -> TokenLayout:
+        """The special tokens around one text, as a sample shows them."""
+        whole = await self._tokenizer.encode(SAMPLE)
+        own = await self._tokenizer.encode(SAMPLE, add_special_tokens=False)
+        start = whole.index(own[0])
+        return TokenLayout((whole[:start], whole[start + len(own) :]))
+
+    async def _each_encoded(self, texts: Sequence[str]) -> AsyncIterator[tuple[int, Ids]]:
+        """Tokenize a batch at a time, so that the first text that is too long ends the work."""
+        for start in range(0, len(texts), BATCH_INPUTS):
+            batch = await self._tokenizer.encode_batch(texts[start : start + BATCH_INPUTS])
+            for at, ids in enumerate(batch, start):
+                yield at, ids
+
+    async def _join_pairs(
+        self, layout: TokenLayout, query: str, documents: Sequence[str], limit: Limit
+    ) -> list[Ids]:
+        first = await self._tokenizer.encode(query, add_special_tokens=False)
+        pairs = []
+        async for at, second in self._each_encoded(documents):
+            kept = limit.keep_pair(len(first), len(second), layout.special, _pair(at))
+            pairs.append(layout.join(first[: kept[0]], second[: kept[1]]))
+        return pairs
 
     async def _score_texts(
         self, query: str, documents: Sequence[str], limit: Limit, fields: Mapping[str, Any], request_id: str
     ) -> Outputs[float]:
-        tokenizer = await self._load_tokenizer()
+        tokenizer = self._tokenizer
         if self._special_in_pair is None:  # The engine may lay a pair out with a template.
-            (own,) = await tokenizer.encode([SAMPLE])
+            own = await tokenizer.encode(SAMPLE, add_special_tokens=False)
             sample = await self._scores(SAMPLE, [SAMPLE], fields, "")
             self._special_in_pair = max(0, sample.tokens - 2 * len(own))
         # A long query keeps more of its tokens beside a short document.
         by_query = defaultdict[int, list[int]](list)
         lengths = []
         texts = []
-        length = len((await tokenizer.encode([query]))[0])
-        async for at, ids in _each_encoded(tokenizer, documents):
+        length = len(await tokenizer.encode(query, add_special_tokens=False))
+        async for at, ids in self._each_encoded(documents):
             kept, room = limit.keep_pair(length, len(ids), self._special_in_pair, _pair(at))
             texts.append(await tokenizer.cut(documents[at], room) if room < len(ids) else documents[at])
             lengths.append(kept + room + self._special_in_pair)
@@ -174,24 +189,6 @@ class PoolingClient:
             found = Outputs([math.nan if score is None else float(score) for score in scores], _tokens(reply))
         _require_finite(sum(found.values))
         return found
-
-
-async def _pairs_of_ids(
-    tokenizer: AnyTokenizer, layout: TokenLayout, query: str, documents: Sequence[str], limit: Limit
-) -> list[Ids]:
-    (first,) = await tokenizer.encode([query])
-    pairs = []
-    async for at, second in _each_encoded(tokenizer, documents):
-        kept = limit.keep_pair(len(first), len(second), layout.special, _pair(at))
-        pairs.append(layout.join(first[: kept[0]], second[: kept[1]]))
-    return pairs
-
-
-async def _each_encoded(tokenizer: AnyTokenizer, texts: Sequence[str]) -> AsyncIterator[tuple[int, Ids]]:
-    """A batch at a time, so that the first text that is too long ends the work."""
-    for start in range(0, len(texts), BATCH_INPUTS):
-        for at, ids in enumerate(await tokenizer.encode(texts[start : start + BATCH_INPUTS]), start):
-            yield at, ids
 
 
 def _pair(at: int) -> str:

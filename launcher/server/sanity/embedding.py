@@ -15,6 +15,7 @@ from launcher.gateway.pooling.client import PoolingClient
 from launcher.gateway.pooling.input_types import choose_prompt
 from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.pooling.vectors import cosine
+from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
 
@@ -73,12 +74,13 @@ QUESTIONS = (
 
 
 def find_pooling_doubts(upstream: Upstream, timeout: float) -> list[str]:
-    """It takes the same way as a client's request. Raises HttpError if there is no usable answer."""
+    """What the model failed at, asked as a client would. Raises HttpError if there is no usable answer."""
 
     async def check() -> list[str]:
         client = EngineClient(upstream, Traffic())
         try:
-            return await asyncio.wait_for(_doubts(PoolingClient(client), upstream), timeout)
+            pooler = PoolingClient(client, Tokenizer(client, {}))
+            return await asyncio.wait_for(_doubts(pooler, upstream), timeout)
         except asyncio.TimeoutError:
             raise HttpError(504, f"no reply in {timeout:g} s") from None
         finally:

@@ -34,7 +34,7 @@ Step = tuple[str, float, Mapping[str, float]]
 
 
 @dataclass(frozen=True)
-class Trial:
+class TextTrial:
     task: str
     prompt: str
     expected: str
@@ -45,7 +45,7 @@ class Trial:
 
 LINE = "lamp river seven cloud stone bread window tiger"
 TRIALS = (
-    Trial(
+    TextTrial(
         "repeat a line",
         prompt=f"{LINE}\n{LINE}\nlamp river",
         expected=" seven cloud stone",
@@ -53,7 +53,7 @@ TRIALS = (
         request=f"Repeat this line: {LINE}",
         answer=LINE.replace(" ", r"\W+"),
     ),
-    Trial(
+    TextTrial(
         "count to 7",
         prompt="1, 2, 3, 4, 5, 6,",
         expected=" 7",
@@ -64,7 +64,7 @@ TRIALS = (
 )
 # Whether a model translates, sums up or copies these, it keeps the name or the number.
 REWRITING_TRIALS = tuple(
-    Trial(f"rewrite {text!r}", f"translate English to German: {text}", number, 24, "", f"{name}|{number}")
+    TextTrial(f"rewrite {text!r}", f"translate English to German: {text}", number, 24, "", f"{name}|{number}")
     for text, name, number in (
         ("Maria has 47 books.", "Maria", "47"),
         ("Oslo has 83 bridges.", "Oslo", "83"),
@@ -161,7 +161,7 @@ def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | N
     return None
 
 
-def judge(trial: Trial, choice: Mapping[str, Any]) -> str | None:
+def judge(trial: TextTrial, choice: Mapping[str, Any]) -> str | None:
     """A right token that came second will do, so a weak model is not judged by one close call."""
     text = choice.get("text") or ""
     wrong = f"asked to {trial.task}, it wrote {text!r} for {trial.expected!r}"
@@ -217,7 +217,7 @@ def _chat(upstream: Upstream, text: str, tokens: int, timeout: float) -> str:
     return "".join(message.get(key) or "" for key in ("reasoning_content", "reasoning", "content"))
 
 
-def _complete(upstream: Upstream, trial: Trial, timeout: float) -> dict[str, Any]:
+def _complete(upstream: Upstream, trial: TextTrial, timeout: float) -> dict[str, Any]:
     body = {"prompt": trial.prompt, "max_tokens": trial.tokens}
     if "logprobs" not in upstream.api.lacks:
         try:

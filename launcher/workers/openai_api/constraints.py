@@ -14,7 +14,7 @@ from .prompts import Prompt
 FOLDER_VARIABLE = "STOKER_LLGUIDANCE"
 
 
-class Constraints:
+class ConstraintCompiler:
     def __init__(self, tokenizer: Any, vocabulary: int, eos: Collection[int]) -> None:
         self._tokenizer, self._vocabulary, self._eos = tokenizer, vocabulary, sorted(eos)
         self._library = _import_llguidance()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from .constraints import Constraints
+from .constraints import ConstraintCompiler
 from .parameters import ApiError, Body, Parameters, Sampling, read_parameters, require_known
 from .prompts import Prompt, PromptBuilder, too_long
 from .replies import Replies
@@ -48,7 +48,7 @@ class GenerationService(TokenService):
     name: str
     context: int
     prompt_builder: PromptBuilder
-    constraints: Constraints
+    constraints: ConstraintCompiler
     eos: Collection[int]
     defaults: Sampling = field(default_factory=Sampling)
     queue: WaitingQueue = field(default_factory=WaitingQueue)

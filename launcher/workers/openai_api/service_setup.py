@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .constraints import Constraints
+from .constraints import ConstraintCompiler
 from .generation_service import GenerationService
 from .parameters import Sampling
 from .prompts import PromptBuilder
@@ -25,12 +25,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 def _require_valid_template(tokenizer: Any) -> None:
     """Compile the template now: on first use, its syntax error would be reported as the client's."""
+    from jinja2 import TemplateSyntaxError
+
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
-    except Exception as error:  # A sound template may still refuse these messages.
-        if type(error).__name__ == "TemplateSyntaxError":
-            message = f"The tokenizer could not be loaded: its chat template is not valid Jinja: {error}"
-            raise RuntimeError(message) from error
+    except TemplateSyntaxError as error:
+        message = f"The tokenizer could not be loaded: its chat template is not valid Jinja: {error}"
+        raise RuntimeError(message) from error
+    except Exception:
+        pass  # A sound template may still refuse these messages.
 
 
 def make_service(
@@ -42,8 +45,9 @@ def make_service(
 ) -> GenerationService:
     may_fetch = bool(processor and options.allow_image_urls)
     prompt_builder = PromptBuilder(tokenizer, vocabulary, processor, may_fetch, has_encoder)
-    eos, defaults = _end_tokens(options.model, tokenizer), _sampling_defaults(options.model)
-    constraints = Constraints(tokenizer, vocabulary, eos)
+    eos = _end_tokens(options.model, tokenizer)
+    defaults = _sampling_defaults(options.model)
+    constraints = ConstraintCompiler(tokenizer, vocabulary, eos)
     return GenerationService(options.name, options.context, prompt_builder, constraints, eos, defaults)
 
 
