@@ -4,24 +4,26 @@ import importlib.util
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Job, Model, Pace, Setup, Site, parse_version
+from launcher.backend import MIB, Job, Model, Pace, Setup, Site, StokerError, parse_version
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
 MOST_HEAD_BYTES_ON_TURING = 512
 WSL_RESERVE = 700 * MIB
+POOLING_MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}  # as llama.cpp and vLLM name them
 
 
 def worker_variables(site: Site) -> dict[str, str]:
-    """For our own worker, which borrows the launcher's llguidance."""
+    """The environment variables of our own workers, which use the launcher's copy of llguidance."""
     found = importlib.util.find_spec("llguidance")
     folder = Path(found.origin).parents[1] if found and found.origin else ""
     return {"STOKER_ENGINE_KEY": site.key, "STOKER_LLGUIDANCE": str(folder)}
 
 
 def suits_reasoning_parsers(model: Model, site: Site) -> bool:
-    """The reasoning parsers of vLLM and lmdeploy need each marker to be one token, and see no command."""
-    markers, tokenizer = model.reasoning.markers, site.model / "tokenizer.json"
+    """Whether vLLM's and lmdeploy's reasoning parsers work: each marker must be a single token."""
+    markers = model.reasoning.markers
+    tokenizer = site.model / "tokenizer.json"
     if markers is None or model.reasoning.reads_command:
         return False
     if not tokenizer.is_file():
@@ -36,7 +38,7 @@ def architectures(table: str) -> frozenset[str]:
 
 
 def has_old_code(model: Model) -> bool:
-    """Model code that was written for transformers 4 seldom runs on 5."""
+    """Whether the model brings code for transformers 4, which seldom runs on 5."""
     return model.needs_code and was_saved_by_transformers_4(model)
 
 
@@ -49,7 +51,7 @@ def has_legacy_weights(model: Model) -> bool:
 
 
 def wsl_reserve(job: Job) -> int:
-    """Under WSL2, torch finds this much less free than NVML does."""
+    """The memory that NVML reports as free under WSL2, but that torch cannot get."""
     return WSL_RESERVE if job.machine.wsl and job.device.kind == "cuda" else 0
 
 
@@ -58,7 +60,7 @@ def widest_head(model: Model) -> int:
 
 
 def has_room_for_heads(job: Job, value_bytes: int) -> bool:
-    """Triton's attention keeps a tile of each head in shared memory, of which Turing has only 64 KiB."""
+    """Whether Triton's attention can hold a tile of each head in shared memory: Turing has 64 KiB."""
     is_turing = job.device.kind == "cuda" and job.device.capability < (8, 0)
     return not is_turing or widest_head(job.model) * value_bytes <= MOST_HEAD_BYTES_ON_TURING
 
@@ -70,24 +72,36 @@ def require_room_for_heads(job: Job, in_float32: bool = False) -> None:
         job.predict_failure("device-unsupported", message, "Use a GGUF file of this model.")
 
 
+def require_exact_pooling(job: Job, own_difference: str | None) -> None:
+    """Refuse what llama.cpp and vLLM would compute differently from sentence-transformers."""
+    pooling = job.model.pooling
+    difference = own_difference
+    if pooling and (len(pooling.modes) > 1 or not POOLING_MODES.keys() >= set(pooling.modes)):
+        difference = f"pooling by {' and '.join(pooling.modes)}"
+    elif pooling and not pooling.includes_prompt and any(pooling.prompts.values()):
+        difference = "pooling that leaves out the prompt"
+    if difference:
+        message = f"{job.engine} does not support {difference}."
+        raise StokerError("architecture-unsupported", message, "Use --backend transformers.")
+
+
 def pace_with_graphs(job: Job, setup: Setup) -> Pace:
-    """Fitted to vLLM on an A100. The other engines that replay captured graphs are taken to be like it."""
+    """The pace of an engine that uses CUDA graphs, fitted to vLLM on an A100."""
     if setup.device.kind == "cpu":
         return Pace(0.7, seconds_per_layer=1e-3, unread_bytes=unread_bytes(job.model, setup))
     return Pace(0.87, seconds_per_layer=0.11e-3, unread_bytes=unread_bytes(job.model, setup))
 
 
 def unread_bytes(model: Model, setup: Setup) -> int:
-    """A token of text reads neither the vision encoder nor, but for one row, the input embedding."""
+    """The weights that a text token does not read: the vision encoder and the input embedding."""
     embedding = model.shape.vocabulary * model.shape.hidden if model.weights.has_output_layer else 0
     return (embedding + model.weights.vision_values) * setup.value_bytes
 
 
 def activation_bytes(model: Model, setup: Setup, tokens: int) -> int:
-    """For each device, in a forward pass over at most this many tokens, with an image if it reads them."""
-    return forward_bytes(model, setup, min(tokens, setup.cache_tokens)) + (
-        VISION_ENCODER if model.vision else 0
-    )
+    """The activations on each device for this many tokens, and for an image if the model takes them."""
+    vision = VISION_ENCODER if model.vision else 0
+    return forward_bytes(model, setup, min(tokens, setup.cache_tokens)) + vision
 
 
 def forward_bytes(model: Model, setup: Setup, tokens: int) -> int:

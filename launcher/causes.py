@@ -36,7 +36,9 @@ class Cause:
     varies_by_engine: bool = False  # in a start it counts as the engine's, since another may not meet it
 
 
-_engine, _model, _host = partial(Cause, "engine"), partial(Cause, "model"), partial(Cause, "host")
+_engine = partial(Cause, "engine")
+_model = partial(Cause, "model")
+_host = partial(Cause, "host")
 _ANOTHER_ENGINE = "Choose another engine with --backend."
 _READ_THE_LOG = "The log has the whole output; -v shows it as it comes."
 _PREPARE = "Convert it with `serve prepare MODEL`, and serve the result."

@@ -32,7 +32,7 @@ from .build import SourceBuild
 from .conversion import convertible
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
 from .server_flags import read_overrides, require_slots
-from .sizing import memory, placement
+from .sizing import layer_split, memory
 from .source import find_source
 
 HEAD_SIZES_FOR_8_BIT_CACHE = (64, 128, 256)  # Its flash attention has kernels for these.
@@ -105,7 +105,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
     def offloads(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Sequence[Setup]:
         if support.source_build is None or setup.device.kind in ("cpu", "mps"):
             return ()
-        return placement.offloads(job, setup, policy.server_of(support.source_build, job))
+        return layer_split.offloads(job, setup, policy.server_of(support.source_build, job))
 
     def memory(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Memory:
         return memory.serving_memory(job, setup)

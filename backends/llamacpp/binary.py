@@ -108,7 +108,7 @@ def device_ids(server: LlamaServer, devices: tuple[Device, ...], machine: Machin
 
 
 def _vulkan_ids(server: LlamaServer, devices: tuple[Device, ...], machine: Machine) -> tuple[str, ...]:
-    """Vulkan numbers every vendor's devices in its own order, so they are told apart by their memory."""
+    """Vulkan's ids for these devices. It numbers them in its own order, so match them by memory."""
     ids = []
     for device in filter(server.listed_for, devices):
         listed = server.listed_for(device)
@@ -136,7 +136,7 @@ def quantizer(path: Path) -> tuple[str, ...]:
 
 
 def _lacks_vector_instructions(command: tuple[str, ...], machine: Machine) -> bool:
-    """The server reports what it was built for just before it fails to load a model."""
+    """Start the server with no model, and read in its `system_info` line what it was built for."""
     expected = next((text for flag, text in VECTOR_FLAGS.items() if flag in machine.cpu_flags), None)
     with suppress(OSError, subprocess.TimeoutExpired):
         command += ("--model", os.devnull, "--host", "127.0.0.1", "--port", "0", "--verbose")

@@ -19,7 +19,7 @@ NO_MEMORY = Speculation("no memory is spare for more")
 
 
 def choices(job: Job, is_recent: bool, slots: int) -> tuple[Speculation, ...]:
-    """Best first. `is_recent`: the build has `SINCE`. `slots`: the most that the plan may ask for."""
+    """The methods, best first. `is_recent`: the build has `SINCE`. `slots`: the highest concurrency."""
     flags = UserFlags(job.settings.engine_args)
     if flags.has(*OWN_METHOD):
         return (_as_given(job, flags),)

@@ -141,17 +141,17 @@ def _from_record(folder: Path, record: dict[str, Any]) -> LlamaServer:
 
 
 def _native_key(machine: Machine) -> str:
-    """A native build dies of an illegal instruction on an older CPU, and STOKER_HOME may be shared."""
+    """The key of a build for this very CPU. It would crash on an older one that shares STOKER_HOME."""
     return digest((COMMIT, machine.arch, machine.cpu, *sorted(machine.cpu_flags), *_capabilities(machine)))
 
 
 def _portable_key(machine: Machine) -> str:
-    """An image is built for a profile, and must be found on any machine with such a card."""
+    """The key of a build for any machine with these cards, such as the one in an image."""
     return digest(COMMIT, machine.arch, _capabilities(machine))
 
 
 def _any_cpu_key() -> str:
-    """Whatever a profile says, a build for the CPU is for the architecture that compiled it."""
+    """The key of a build for any CPU of this machine's architecture, whatever a profile says."""
     return digest(COMMIT, sys.platform, platform.machine())
 
 

@@ -5,13 +5,19 @@ from dataclasses import replace
 
 from launcher.backend import Change, Job, Model, Pooling, Setup, StokerError, options
 
-from ..pooling_limits import MODES, refuse, unusual_pooling
+from ..common import POOLING_MODES, require_exact_pooling
 from .server_flags import STEP_TOKENS, UserFlags
 
 # Each token is compared with all the others of its batch, whatever their text, so larger ones are slower.
 BATCH_TOKENS = 2048
 SLOTS = 32
-BERTS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")  # Their head can hold dense layers.
+BERTS = (
+    "bert",
+    "camembert",
+    "distilbert",
+    "roberta",
+    "xlm-roberta",
+)  # Their GGUF head can hold dense layers.
 RERANKERS = ("bert", "modernbert", "roberta", "xlm-roberta")
 
 
@@ -21,7 +27,7 @@ def require_exact(job: Job, is_recent: bool) -> None:
     pooling = model.pooling
     if pooling is None:
         return
-    refuse(job, unusual_pooling(pooling) or _difference(model, pooling))
+    require_exact_pooling(job, _difference(model, pooling))
     # Older builds give a head's outputs only when they rerank texts.
     if (pooling.dense or model.task == "rerank") and not is_recent:
         message = "The installed llamacpp is too old for this model."
@@ -30,6 +36,7 @@ def require_exact(job: Job, is_recent: bool) -> None:
 
 
 def _difference(model: Model, pooling: Pooling) -> str | None:
+    """The part of the model that llama.cpp would compute differently, if there is one."""
     config = model.text_config
     kind = model.text_type
     activation = config.get("hidden_act") or config.get("activation") or "gelu"
@@ -93,7 +100,7 @@ def task_flags(job: Job) -> tuple[str, ...]:
     if job.model.task == "rerank":
         mode = "rank"
     elif pooling and pooling.is_assumed and job.model.weights.format == "gguf":
-        mode = MODES[pooling.modes[0]]
+        mode = POOLING_MODES[pooling.modes[0]]
     return (*options(embeddings=True), *job.arguments.other_options({}, pooling=mode))
 
 

@@ -117,7 +117,7 @@ class UserFlags(EngineArguments):
 
 
 def read_overrides(job: Job, limits_requests: bool) -> Overrides:
-    """`limits_requests`: this build can keep a request shorter than its cache."""
+    """What the user's arguments set. `limits_requests`: the build can cap a request below the cache."""
     flags = UserFlags(job.settings.engine_args)
     slots = flags.count("--parallel")
     context = flags.count("--kv-unified-per-slot")
@@ -135,16 +135,22 @@ def read_overrides(job: Job, limits_requests: bool) -> Overrides:
         cache_bits = 8 if max(flags.cache_bits(16)) < 16 else 16
     elif not flags.has_flash_attention:  # which a quantised cache needs
         cache_bits = 16
-    sizes = Overrides(context=context, concurrency=slots, cache_tokens=cache_tokens, cache_bits=cache_bits)
+    given = Overrides(
+        context=context,
+        concurrency=slots,
+        cache_tokens=cache_tokens,
+        cache_bits=cache_bits,
+        has_own_template=flags.has("--chat-template", "--chat-template-file", "--chat-template-kwargs"),
+    )
     devices = 1 if flags.text("--split-mode") == "none" else len(flags.split)
     placed = replace(
-        sizes,
+        given,
         tensor_parallel=1 if devices else None,
         pipeline_parallel=devices or None,
         cpu_layers=offloaded_layers(flags, job.model),
         cpu_expert_layers=offloaded_expert_layers(flags, job.model),
     )
-    return sizes if job.device.kind == "cpu" else placed
+    return given if job.device.kind == "cpu" else placed
 
 
 def require_slots(job: Job) -> None:
@@ -155,7 +161,7 @@ def require_slots(job: Job) -> None:
 
 
 def prediction_layers(model: Model) -> int:
-    """Blocks after the last layer. --n-gpu-layers and --tensor-split count them, even if they are not run."""
+    """The number of prediction heads. --n-gpu-layers and --tensor-split count them, even if unused."""
     if model.weights.format == "gguf":
         return int(model.config.get("num_nextn_predict_layers", 0))
     return model.weights.prediction_layers if model.text_type in RUN_THEIR_HEADS else 0

@@ -44,7 +44,8 @@ class Toolchain:
 
 
 def choose_toolchain(job: Job) -> Toolchain:
-    machine, api = job.machine, api_for(job.device)
+    machine = job.machine
+    api = api_for(job.device)
     compiler = f"gxx_linux-{'64' if machine.arch == 'x86_64' else machine.arch} 13.*"
     if api == "cuda":
         return _for_cuda(job)
@@ -65,7 +66,8 @@ def knows_card(toolkit: Version, capability: Version) -> bool:
 
 
 def _for_cuda(job: Job) -> Toolchain:
-    machine, device = job.machine, job.device
+    machine = job.machine
+    device = job.device
     if device.capability < min(FIRST_CUDA):
         message = f"llamacpp does not support the {device.name}, which is older than CUDA 12 allows."
         raise StokerError("device-unsupported", message, "Put a llama-server for this GPU on PATH.")
@@ -80,10 +82,10 @@ def _for_cuda(job: Job) -> Toolchain:
     if device.capability in TEGRA:
         message = f"llamacpp needs JetPack 6's CUDA toolkit to be built for the {device.name}."
         raise StokerError("toolkit-mismatch", message, "Run `sudo apt install g++ nvidia-jetpack`.")
-    if not (usable := list(filter(suits, FETCHABLE_CUDA))):
-        message = (
-            f"llamacpp does not support the {device.name} on a CUDA {dotted(machine.driver_cuda)} driver."
-        )
+    usable = list(filter(suits, FETCHABLE_CUDA))
+    if not usable:
+        driver = f"a CUDA {dotted(machine.driver_cuda)} driver"
+        message = f"llamacpp does not support the {device.name} on {driver}."
         raise StokerError("driver-too-old", message, machine.driver_update)
     cuda = max((toolkit for toolkit in usable if toolkit <= machine.driver_cuda), default=usable[0])
     version = f"cuda-version {dotted(cuda)}.*"

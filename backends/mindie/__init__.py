@@ -102,7 +102,7 @@ class Mindie(Backend):
         return Launch(
             with_ascend_variables((*env, str(site.environment.executable), *arguments), *scripts),
             health="/v1/models",
-            model_name=_model_name(site),
+            model_name=slug(site.name),  # It allows no slash.
             stop_signal=signal.SIGTERM,
             stop_seconds=25,
             cleanup=staging.cleanup_command(stage, replaced),
@@ -116,14 +116,8 @@ class Mindie(Backend):
         document = daemon_config.read(staging.original_of(stock))
         stage = staging.stage_model(site)
         cache = self.memory(job, support, setup).kv_cache // GIB
-        daemon_config.fill(
-            document, job.settings, setup, site.port, _model_name(site), stage / staging.MODEL, cache
-        )
+        daemon_config.fill(document, job, setup, site, cache)
         daemon_config.write(stage / "config.json", document)
         if REPLACE_CONFIG in job.settings.engine_args:
             staging.set_aside(stock)
             daemon_config.write(stock, document)
-
-
-def _model_name(site: Site) -> str:
-    return slug(site.name)  # It allows no slash.

@@ -15,7 +15,7 @@ BACKUP_SUFFIX = ".before-stoker"
 
 
 def folder_for(site: Site) -> Path:
-    """STOKER_HOME may have a space or a Chinese name in its path."""
+    """A folder whose path the daemon accepts. STOKER_HOME's may have spaces or Chinese characters."""
     name = f"stoker-{site.scratch.name}"
     places = (site.scratch.resolve() / "mindie", Path(tempfile.gettempdir()).resolve() / name)
     return next((place for place in places if ALLOWED_PATH.fullmatch(str(place))), Path("/tmp", name))
@@ -33,7 +33,7 @@ def stage_model(site: Site) -> Path:
 
 
 def original_of(stock: Path) -> Path:
-    """After a crash, the installed config may still be ours."""
+    """The config as MindIE installed it. After a crash, ours may still be in its place."""
     backup = stock.with_name(stock.name + BACKUP_SUFFIX)
     return backup if backup.exists() else stock
 

@@ -48,6 +48,8 @@ QUANTIZERS = {"8bit": "bitsandbytes", "4bit": "bitsandbytes-nf4"}
 GIVEN_QUANTIZERS = {name: bits for bits, name in QUANTIZERS.items()}
 GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
 BITSANDBYTES_SECONDS_PER_LAYER = 1e-3
+# Old images reject unknown flags, but ignore unknown variables.
+SERVER_VARIABLES = {"USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "HF_HUB_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ class Tgi(Backend[TgiSupport]):
         runtime = support.needs.runtime
         name = container.name_of(site)
         image = found.image if isinstance(found, container.PulledImage) else support.needs.name
-        arguments = server_arguments(job, support, setup, self.memory(job, support, setup), container.MODEL)
+        arguments = self._arguments(job, support, setup, container.MODEL)
         run = container.run_command(runtime, image, setup.devices, site, SERVER_VARIABLES)
         return Launch(
             (*run, *arguments, *options(hostname="0.0.0.0", port=80), *job.settings.engine_args),
@@ -133,11 +135,10 @@ class Tgi(Backend[TgiSupport]):
         )
 
     def sidecar(self, job: Job, support: TgiSupport, setup: Setup, model: str, port: int) -> Launch:
-        arguments = server_arguments(job, support, setup, self.memory(job, support, setup), model)
+        arguments = self._arguments(job, support, setup, model)
         listening = ("--hostname", "127.0.0.1", "--port", str(port))
-        return Launch(
-            (support.needs.name, *arguments, *listening, *job.settings.engine_args), SERVER_VARIABLES
-        )
+        command = (support.needs.name, *arguments, *listening, *job.settings.engine_args)
+        return Launch(command, SERVER_VARIABLES)
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         runtime = machine.container_runtime
@@ -147,31 +148,27 @@ class Tgi(Backend[TgiSupport]):
     def before_start(self, job: Job, support: TgiSupport, setup: Setup, site: Site) -> None:
         container.remove_abandoned(job.machine.container_runtime or "docker", site)
 
-
-# Old images reject unknown flags, but ignore unknown variables.
-SERVER_VARIABLES = {"USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "HF_HUB_OFFLINE": "1"}
-
-
-def server_arguments(job: Job, support: Support, setup: Setup, memory: Memory, model: str) -> tuple[str, ...]:
-    """The flags, under names that every tag accepts. It gets no API key, because it would log that."""
-    wanted = memory.total + min(memory.total // 20, GIB // 2)
-    share = min(min(wanted, device.memory_free) / device.memory_total for device in setup.devices)
-    # A flag that is given twice is fatal.
-    return job.arguments.other_options(
-        {"--max-input-length": ("--max-input-tokens",)},
-        model_id=model,
-        num_shard=len(setup.devices),
-        # With any stored quantisation, --dtype is fatal.
-        dtype=None if job.model.weights.quantization and not support.dequantize else setup.dtype,
-        quantize=QUANTIZERS.get(setup.quantize or ""),
-        max_input_length=setup.context - 1,
-        max_total_tokens=setup.context,
-        max_batch_prefill_tokens=setup.context,
-        max_concurrent_requests=5 * setup.concurrency + 256,
-        max_stop_sequences=20,
-        cuda_memory_fraction=f"{min(1, share + 0.005):.2f}",
-        trust_remote_code=job.settings.trust_remote_code,
-    )
+    def _arguments(self, job: Job, support: TgiSupport, setup: Setup, model: str) -> tuple[str, ...]:
+        """The flags, under names that every tag accepts. It gets no API key, because it would log that."""
+        total = self.memory(job, support, setup).total
+        wanted = total + min(total // 20, GIB // 2)
+        share = min(min(wanted, device.memory_free) / device.memory_total for device in setup.devices)
+        # A flag that is given twice is fatal.
+        return job.arguments.other_options(
+            {"--max-input-length": ("--max-input-tokens",)},
+            model_id=model,
+            num_shard=len(setup.devices),
+            # With any stored quantisation, --dtype is fatal.
+            dtype=None if job.model.weights.quantization and not support.dequantize else setup.dtype,
+            quantize=QUANTIZERS.get(setup.quantize or ""),
+            max_input_length=setup.context - 1,
+            max_total_tokens=setup.context,
+            max_batch_prefill_tokens=setup.context,
+            max_concurrent_requests=5 * setup.concurrency + 256,
+            max_stop_sequences=20,
+            cuda_memory_fraction=f"{min(1, share + 0.005):.2f}",
+            trust_remote_code=job.settings.trust_remote_code,
+        )
 
 
 def _image(job: Job) -> container.Image:

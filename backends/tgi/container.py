@@ -65,9 +65,8 @@ class Image:
                 if error.cause in ("disk-full", "killed", "stalled"):  # Any other fault leaves other engines.
                     raise
                 fix = "Check its name and the way to its registry, or give --image a copy on a mirror."
-                raise StokerError(
-                    "install-failed", f"{self.name} could not be pulled.", fix, details=error.details
-                ) from error
+                message = f"{self.name} could not be pulled."
+                raise StokerError("install-failed", message, fix, details=error.details) from error
         return PulledImage(Path(self.runtime), image=self.name)
 
 
@@ -99,9 +98,8 @@ def run_command(
 
 def remove_abandoned(runtime: str, site: Site) -> None:
     """Remove containers whose launcher and keeper were both killed. Their private folders are gone by now."""
-    for name in command_output(
-        runtime, "ps", "--all", "--filter", f"label={_owner(site)}", "--format", "{{.Names}}"
-    ).split():
+    ours = options(all=True, filter=f"label={_owner(site)}", format="{{.Names}}")
+    for name in command_output(runtime, "ps", *ours).split():
         if not site.scratch.with_name(name.removeprefix(PREFIX)).exists():
             command_output(runtime, "rm", "--force", name)
 
@@ -128,8 +126,7 @@ def _mounts(model: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _read_only(source: Path, target: Path) -> str:
+    fields = ["type=bind", f"source={source}", f"target={target}", "readonly"]
     row = io.StringIO()
-    csv.writer(row, lineterminator="").writerow(
-        ["type=bind", f"source={source}", f"target={target}", "readonly"]
-    )
+    csv.writer(row, lineterminator="").writerow(fields)
     return row.getvalue()

@@ -28,7 +28,7 @@ from . import (
     kernels,
     parallel,
     parsers,
-    pooling_runner,
+    pooler_config,
     releases,
     sizing,
     speculative_config,
@@ -72,7 +72,7 @@ class Vllm(Backend[VllmSupport]):
             dtypes=_dtypes(job, needs_float32),
             quantizes=() if needs_float32 or job.device.kind == "cpu" else ("8bit",),
             sizes_cache=True,
-            most_concurrency=pooling_runner.CONCURRENCY if job.model.pooling else 1024,
+            most_concurrency=pooler_config.CONCURRENCY if job.model.pooling else 1024,
             unusable_bytes=common.wsl_reserve(job),
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(job.model),
@@ -91,8 +91,7 @@ class Vllm(Backend[VllmSupport]):
         return common.pace_with_graphs(job, setup)
 
     def memory(self, job: Job, support: VllmSupport, setup: Setup) -> Memory:
-        memory = sizing.serving_memory(job, setup, support.release, support.dequantize)
-        return cpu.with_processes(memory) if job.device.kind == "cpu" else memory
+        return sizing.serving_memory(job, setup, support.release, support.dequantize)
 
     def launch(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> Launch:
         model = job.model
@@ -119,7 +118,7 @@ class Vllm(Backend[VllmSupport]):
             enable_prompt_tokens_details=True,
         )
         if model.pooling:
-            arguments += pooling_runner.task_options(job)
+            arguments += pooler_config.task_options(job)
         arguments += sizing.sizing_options(job, setup, memory)
         if job.device.kind == "cuda" and (not installed or installed >= (0, 19)):
             arguments += kernels.kernel_options(job, support.release, setup)
@@ -133,7 +132,7 @@ class Vllm(Backend[VllmSupport]):
             env,
             stop_seconds=10,
             parses_reasoning=bool(reasoning_parser) or job.arguments.has("--reasoning-parser"),
-            fatal_output=pooling_runner.FATAL_OUTPUT,
+            fatal_output=pooler_config.FATAL_OUTPUT,
         )
 
     def before_start(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> None:

@@ -1,22 +1,14 @@
 """A build of vLLM for the CPU. Stoker installs none, so it runs only if --engine-python names one."""
 
 import math
-from dataclasses import replace
 
 from launcher.backend import GIB, Job, Memory, Version
 
-PROCESSES = GIB // 2  # beyond what the sizing allows for a CUDA context
-
 
 def is_named(job: Job) -> bool:
-    """vLLM itself tells a CPU build by its version, such as 0.32.0+cpu."""
+    """Whether --engine-python names a CPU build, which has a version such as 0.32.0+cpu."""
     named = job.named_environment
     return named is not None and "cpu" in named.packages.get("vllm", "")
-
-
-def with_processes(memory: Memory) -> Memory:
-    """Its two processes take the same memory as the model."""
-    return replace(memory, overhead=memory.overhead + PROCESSES, host=0)
 
 
 def variables(job: Job, version: Version, memory: Memory) -> dict[str, str]:

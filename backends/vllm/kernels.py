@@ -39,7 +39,7 @@ def variables(release: Release) -> dict[str, str]:
 
 
 def quantizes_cache(job: Job) -> bool:
-    """From Ada on, FlashAttention 3 or Triton's attention reads an FP8 cache."""
+    """Whether an FP8 KV cache works. From Ada on, FlashAttention 3 or Triton's attention reads one."""
     model = job.model
     has_huge_keys = model.text_type.startswith("qwen2")  # Unscaled FP8 loses too much of them.
     is_plain = not (model.shape.has_latent_attention or model.shape.hybrid or has_huge_keys)
@@ -70,7 +70,7 @@ def _attention(job: Job, release: Release, setup: Setup) -> str | None:
 
 
 def _suits_flash_2(model: Model, setup: Setup) -> bool:
-    """If not, vLLM goes on to FlashInfer, and does not look whether that can be compiled."""
+    """Whether FlashAttention 2 runs the model. If not, vLLM takes FlashInfer, even without nvcc."""
     attends_both_ways = model.config.get("is_mm_prefix_lm", model.model_type in PREFIX_MODELS)
     has_sinks = model.text_type == "gpt_oss" or any(
         value for key, value in model.text_config.items() if "sink" in key

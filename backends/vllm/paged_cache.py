@@ -1,4 +1,4 @@
-"""vLLM's cache, as it lays it out: one pool of equal pages, and groups that have equally many layers."""
+"""The size of vLLM's KV cache: one pool of equal pages, for groups with equally many layers."""
 
 import math
 from collections import defaultdict
@@ -66,7 +66,7 @@ def cache_bytes(model: Model, setup: Setup, step_tokens: int, release: Release) 
 
 
 def _merged(layers: dict[_Kind, list[int]]) -> dict[_Kind, list[int]]:
-    """Layers that differ only in width, as a draft's do, form one group, in which each keeps its size."""
+    """Merge layers that differ only in width, as a draft's do, into one kind with their mean size."""
     if len({(kind.name, kind.window) for kind in layers}) > 1:
         return layers
     every = [layer for alike in layers.values() for layer in alike]
@@ -75,7 +75,7 @@ def _merged(layers: dict[_Kind, list[int]]) -> dict[_Kind, list[int]]:
 
 
 def _groups(layers: dict[_Kind, list[int]]) -> list[tuple[_Kind, list[int]]]:
-    """The layers of each kind are dealt out among its groups, which are padded to one size."""
+    """Divide the layers of each kind into groups. vLLM pads all groups to one size."""
     counts = [len(alike) for alike in layers.values()]
     size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     shares = {kind: math.ceil(len(alike) / size) for kind, alike in layers.items()}

@@ -21,7 +21,7 @@ def for_tools(model: Model) -> str | None:
 
 
 def for_reasoning(model: Model, site: Site) -> str | None:
-    """None leaves it to the gateway. vLLM chooses gpt-oss's by itself."""
+    """The value of --reasoning-parser. None: the gateway parses, or vLLM chooses, as for gpt-oss."""
     reasoning = model.reasoning
     if reasoning.markers is None or not common.suits_reasoning_parsers(model, site):
         return None
@@ -36,7 +36,7 @@ def for_reasoning(model: Model, site: Site) -> str | None:
 
 
 def template_defaults(model: Model) -> str | None:
-    """A parser does not read the template, so it is told the state of the switch."""
+    """The value of --default-chat-template-kwargs, which tells the parser whether thinking is on."""
     reasoning = model.reasoning
     if not reasoning.is_off_by_default and "thinking" not in reasoning.switches:
         return None

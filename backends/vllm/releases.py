@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from launcher.backend import GIB, Job, PythonNeeds, StokerError, Version, dotted, parse_version, require
 
 from .. import common
-from . import pooling_runner
+from . import pooler_config
 
 OLDEST_FOR = {
     "awq": (7, 5),
@@ -33,7 +33,7 @@ class Release:
     fp8: str  # the value of --quantization for FP8 weights
 
     def is_ahead_of_driver(self, job: Job) -> bool:
-        """FlashAttention 2 and Marlin hold only PTX for cards after Ada, which an older driver rejects."""
+        """Whether the driver is too old for the PTX that FlashAttention 2 and Marlin use after Ada."""
         return job.device.capability >= (9, 0) and job.machine.driver_cuda < self.toolchain
 
 
@@ -86,7 +86,7 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
     device = job.device
     stored = model.weights.quantization
     if model.pooling:
-        pooling_runner.require_exact(job, release.architectures, finds_dense=release is NEWEST)
+        pooler_config.require_exact(job, release.architectures, finds_dense=release is NEWEST)
     else:
         is_known = model.architecture in common.architectures(release.architectures)
         require.architecture(job, model.architecture, is_known)

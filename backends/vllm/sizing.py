@@ -56,6 +56,7 @@ def read_overrides(job: Job) -> Overrides:
         tensor_parallel=given.number("--tensor-parallel-size", "-tp"),
         pipeline_parallel=given.number("--pipeline-parallel-size", "-pp"),
         data_parallel=given.number("--data-parallel-size", "-dp"),
+        has_own_template=given.has("--chat-template"),
     )
 
 
@@ -70,13 +71,12 @@ def serving_memory(job: Job, setup: Setup, release: releases.Release, dequantize
     if job.draft and "draft" in setup.speculation.methods:
         weights += _weight_bytes(job.draft, setup.for_draft(), dequantize=False)
         overhead += GRAPHS_PER_LAYER * job.draft.shape.layers
-    return Memory(
-        max(0, weights - offloaded),
-        max(cache.total, _given_cache_bytes(job) or 0),
-        overhead,
-        host=setup.copies * GIB + len(setup.devices) * (3 * GIB + min(weights, offloaded)),
-        kv_cache_min=cache.one_request,
-    )
+    host = setup.copies * GIB + len(setup.devices) * (3 * GIB + min(weights, offloaded))
+    if job.device.kind == "cpu":  # Its two processes are in the same memory as the model.
+        overhead += GIB // 2
+        host = 0
+    cache_total = max(cache.total, _given_cache_bytes(job) or 0)
+    return Memory(max(0, weights - offloaded), cache_total, overhead, host, kv_cache_min=cache.one_request)
 
 
 def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:

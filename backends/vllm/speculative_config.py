@@ -21,7 +21,7 @@ RUN_THEIR_HEADS = """
 
 
 def choices(job: Job, release: Release, needs: PythonNeeds) -> tuple[Speculation, ...]:
-    """Best first."""
+    """The methods that suit the job, best first."""
     given = (word.replace("_", "-").partition("=")[0].partition(".")[0] for word in job.arguments.words)
     if any(flag in FLAGS for flag in given):
         return (_as_given(job),)
@@ -68,7 +68,7 @@ def _as_given(job: Job) -> Speculation:
 
 
 def _given_config(job: Job) -> dict[str, Any]:
-    """It also takes each key as a flag of its own, after a dot."""
+    """The user's --speculative-config. Each key can also be a flag of its own, after a dot."""
     try:
         given = dict(json.loads(job.arguments.text(*FLAGS) or "{}"))
     except (ValueError, TypeError, RecursionError):

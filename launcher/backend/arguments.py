@@ -30,6 +30,7 @@ class Overrides:
     data_parallel: int | None = None
     cpu_layers: int | None = None
     cpu_expert_layers: int | None = None
+    has_own_template: bool = False  # the engine does not use the model's chat template as it is
 
 
 @dataclass(frozen=True)

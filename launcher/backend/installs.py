@@ -26,12 +26,13 @@ EMPTY_RECORD: dict[str, Any] = {
 
 
 def install_once(folder: Path, workspace: Workspace, fill: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The folder's record. If it has none, `fill` builds the folder under a lock and returns one.
+    """Install into the folder, unless that is done, and return its record. `fill` runs under a lock.
 
-    A record is a JSON object, whose "executable" is a path inside the folder. A failure removes the folder.
+    `fill` returns the record: JSON, whose "executable" is a path in the folder. A failure removes the folder.
     """
     with workspace.lock(workspace.folder("locks") / folder.name, f"installing {folder.name}"):
-        if not (record := _read(folder)):
+        record = _read(folder)
+        if not record:
             shutil.rmtree(folder, ignore_errors=True)  # No draft and rename: installs hold absolute paths.
             folder.mkdir(parents=True, exist_ok=True)
             try:
@@ -47,7 +48,7 @@ def install_once(folder: Path, workspace: Workspace, fill: Callable[[], dict[str
 
 
 def finished_installs(settings: Settings, pattern: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Each folder whose name matches the glob pattern, with its record."""
+    """Each finished install whose folder matches the glob pattern, with its record."""
     for home in filter(None, (settings.home, settings.shared_home)):
         for folder in sorted(home.glob(f"engines/{pattern}")):
             if record := _read(folder):
@@ -55,7 +56,7 @@ def finished_installs(settings: Settings, pattern: str) -> Iterator[tuple[Path, 
 
 
 def find_damage(folder: Path) -> str | None:
-    """What the install has lost. This looks at every file, which takes a fraction of a second."""
+    """Describe the first missing or changed file, if there is one. This takes a fraction of a second."""
     record = read_record(folder / RECORD, FORMAT) or EMPTY_RECORD
     listed = (read_record(folder / FILE_LIST, FORMAT) or {}).get("files", {})
     sizes = {os.path.join(folder, name): {size} for name, size in listed.items()}
@@ -67,8 +68,9 @@ def find_damage(folder: Path) -> str | None:
                 if len(row) == 3 and row[2].isdecimal() and not row[0].endswith(".pyc"):
                     # Two packages may both bring a file, and then either's size is right.
                     sizes.setdefault(os.path.join(listing.parents[1], row[0]), set()).add(int(row[2]))
-    if lost := sorted(set(record["packages"]) - packages if _is_venv(folder) else ()):
-        return f"the package {lost[0]} is gone"
+    lost = set(record["packages"]) - packages
+    if lost and _is_venv(folder):
+        return f"the package {min(lost)} is gone"
     for path, expected in sizes.items():
         if not os.path.exists(path):
             return f"{os.path.relpath(path, folder)} is gone"

@@ -93,7 +93,6 @@ class Support:
     isolate: bool = False  # the model's folder must hold the model's files and nothing else
     runs_code_unasked: bool = False  # it always runs a model's code, so untrusted code is removed
     notes: tuple[Change, ...] = ()  # further changes for the plan to list
-    needs_to_quantize: Needs | None = None
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,6 @@ class Backend(ABC, Generic[OwnSupport]):
     speed: ClassVar[int] = 0  # of engines with equally good plans, the highest is chosen
     api: ClassVar[Api] = Api()  # how its routes differ from OpenAI's
     variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of its environment variables, for `serve service`
-    runs_encoder_decoders: ClassVar[bool] = False
 
     def runs_on(self, job: Job) -> bool:
         """Whether it runs on the job's kind of device. A user's own build may add to `kinds`."""
@@ -195,7 +193,7 @@ class Backend(ABC, Generic[OwnSupport]):
 
     def install_for(self, job: Job, support: OwnSupport, setup: Setup) -> Install:
         """What to install for the chosen setup. Its `needs` replace `support.needs` from then on."""
-        return Install((setup.quantize and support.needs_to_quantize) or support.needs)
+        return Install(support.needs)
 
     def converter(self, job: Job, support: OwnSupport, setup: Setup) -> Converter | None:
         """What turns the model into the engine's own format. None: the engine reads it as it is."""

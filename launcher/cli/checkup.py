@@ -29,14 +29,14 @@ def engine_states(facts: Facts) -> Iterator[EngineState]:
         except StokerError as error:
             yield EngineState(name, "unusable", error.message)
             continue
-        if (needs := plan.support.needs) and plan.environment is None:
+        needs = plan.support.needs
+        found = plan.environment
+        if needs and not found:
             yield EngineState(name, "installable", f"{needs.summary}, about {size(needs.disk_bytes)}")
-        elif (
-            plan.environment and plan.environment.folder and (damage := find_damage(plan.environment.folder))
-        ):
+        elif found and found.folder and (damage := find_damage(found.folder)):
             yield EngineState(name, "damaged", damage)
         else:
-            where = f", {plan.environment.executable}" if plan.environment else ""
+            where = f", {found.executable}" if found else ""
             yield EngineState(name, "installed", f"on {plan.setup.device.kind}{where}")
 
 
@@ -65,16 +65,16 @@ def problems(facts: Facts, engines: Iterable[EngineState]) -> Iterator[Problem]:
 
 
 def _cuda_problems(machine: Machine) -> Iterator[Problem]:
-    driver, toolkit = machine.driver_cuda, machine.cuda_toolkit
+    driver = machine.driver_cuda
+    toolkit = machine.cuda_toolkit
     if driver < (13,) and machine.accelerators[0].capability >= (7, 5):
         message = f"The driver stops at CUDA {dotted(driver)}, so older releases of the engines are used."
         yield Problem("driver-too-old", message, machine.driver_update)
     if toolkit and not min(driver[0], 12) <= toolkit[0] <= driver[0]:
         message = f"CUDA toolkit {dotted(toolkit)} cannot build kernels for a CUDA {driver[0]} torch."
         package = "the WSL-Ubuntu package, which holds no driver" if machine.wsl else "NVIDIA's package"
-        yield Problem(
-            "toolkit-mismatch", message, f"Install toolkit {dotted(driver)} ({package}), and set CUDA_HOME."
-        )
+        fix = f"Install toolkit {dotted(driver)} ({package}), and set CUDA_HOME."
+        yield Problem("toolkit-mismatch", message, fix)
     if not machine.compiler or not machine.python_headers:
         lacking = "Python has no headers" if machine.compiler else "There is no C++ compiler"
         message = f"{lacking}, and the fast engines compile kernels."

@@ -131,7 +131,9 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     plan = speculation.with_draft(plan, draft_support) if draft_support else plan
     unprepared = [part for part in plan.parts if part.model_folder.name not in facts.prepared]
     plan = replace(plan, to_install=_missing(plan, unprepared))
-    _check_host(plan, unprepared)
+    for part in unprepared:
+        _check_conversion(part)
+    _check_disk(plan, unprepared)
     _check_installs(plan, facts)
     speed = estimate_speed(backend, job, support, fit.setup)
     warnings = (*capacity.warnings(job, fit.setup), *speculation.warnings(plan))
@@ -152,15 +154,13 @@ def _check_task(backend: Backend, job: Job) -> None:
     if model.task not in backend.tasks:
         message = f"{job.engine} does not support models that {model.task}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
-    if model.is_encoder_decoder and "seq2seq" not in backend.tasks and not backend.runs_encoder_decoders:
+    if model.is_encoder_decoder and "seq2seq" not in backend.tasks:
         message = f"{job.engine} does not support encoder-decoder models, such as {model.architecture}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
     given = [f"--{name.replace('_', '-')}" for name in ONLY_TO_GENERATE if getattr(job.settings, name)]
     if given and model.task != "generate":
-        message = (
-            f"{given[0]} is for models that generate, and the task of {model.origin.name} is {model.task}."
-        )
-        raise usage_error(message, f"Leave out {given[0]}.")
+        task = f"the task of {model.origin.name} is {model.task}"
+        raise usage_error(f"{given[0]} is for models that generate, and {task}.", f"Leave out {given[0]}.")
 
 
 def _support(backend: Backend, job: Job) -> Support:
@@ -203,10 +203,8 @@ def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
         message = f"{job.engine} does not support a cache of more than one context for this model."
         raise usage_error(message, "Leave out --cache-tokens.")
     if share * job.device.memory_total > job.device.memory_free:
-        message = (
-            f"The arguments after `--` ask for {share:.0%} of the {job.device.name}, "
-            f"and {job.device.memory_free / job.device.memory_total:.0%} is free."
-        )
+        free = f"{job.device.memory_free / job.device.memory_total:.0%} is free"
+        message = f"The arguments after `--` ask for {share:.0%} of the {job.device.name}, and {free}."
         job.predict_failure("out-of-memory", message, "Ask for less, or leave that to the plan.")
 
 
@@ -237,21 +235,20 @@ def _check_installs(plan: Plan, facts: Facts) -> None:
 
 
 def _check_conversion(plan: Plan) -> None:
-    job, machine, weights = plan.job, plan.job.machine, plan.model.weights
-    unpickling = weights.unmappable_bytes + GIB // 2 if weights.unmappable_bytes else 0
-    needed, free = max(unpickling, plan.recipe.memory_bytes), machine.memory_free
+    """Refuse a conversion that needs more main memory than is free."""
+    unmappable = plan.model.weights.unmappable_bytes
+    unpickling = unmappable + GIB // 2 if unmappable else 0
+    needed = max(unpickling, plan.recipe.memory_bytes)
+    free = plan.job.machine.memory_free
     if needed > free:
-        what = "this old pickle" if needed == unpickling else f"this model for {job.engine}"
+        what = "this old pickle" if needed == unpickling else f"this model for {plan.backend}"
         message = f"Converting {what} needs {size(needed)} of RAM, and {size(free)} is free."
-        job.predict_failure(
-            "host-out-of-memory", message, "Run `serve prepare --out DIR` on a larger machine."
-        )
+        fix = "Run `serve prepare --out DIR` on a larger machine."
+        plan.job.predict_failure("host-out-of-memory", message, fix)
 
 
-def _check_host(plan: Plan, unprepared: list[Plan]) -> None:
-    job, machine = plan.job, plan.job.machine
-    for part in unprepared:
-        _check_conversion(part)
+def _check_disk(plan: Plan, unprepared: list[Plan]) -> None:
+    machine = plan.job.machine
     ours = {
         "the engine": sum(needs.disk_bytes for needs in plan.to_install),
         "the prepared copy": sum(part.recipe.disk_bytes for part in unprepared),
@@ -264,6 +261,5 @@ def _check_host(plan: Plan, unprepared: list[Plan]) -> None:
     for parts, space in disks:
         if space is not None and sum(parts.values()) > space:
             listed = ", ".join(f"{size(amount)} for {part}" for part, amount in parts.items() if amount)
-            job.predict_failure(
-                "disk-full", f"{job.engine} needs disk space ({listed}), and {size(space)} is free."
-            )
+            message = f"{plan.backend} needs disk space ({listed}), and {size(space)} is free."
+            plan.job.predict_failure("disk-full", message)

@@ -24,8 +24,10 @@ def choose_dtypes(job: Job, support: Support, constraints: Constraints) -> tuple
     preferred, why_faster = _for_batches(job) or (PREFERENCE[job.model.weights.dtype], "")
     objections = {dtype: _objection(dtype, job, support, constraints) for dtype in preferred}
     usable = [dtype for dtype in preferred if not objections[dtype]]
-    if asked := job.settings.dtype:
-        if (objection := objections[asked]) and not job.settings.force:
+    asked = job.settings.dtype
+    if asked:
+        objection = objections[asked]
+        if objection and not job.settings.force:
             fix = f"Use --dtype {usable[0]}." if usable else "Choose another engine with --backend."
             raise UnusableDtype(objection[0], f"--dtype {asked} cannot be used: {objection[1]}.", fix)
         return (asked,), "--dtype asks for it"
@@ -38,8 +40,9 @@ def choose_dtypes(job: Job, support: Support, constraints: Constraints) -> tuple
 
 
 def _for_batches(job: Job) -> tuple[tuple[Dtype, ...], str] | None:
-    """Embedding and reranking are bound by arithmetic, where generating is bound by reading the weights."""
-    model, device = job.model, job.device
+    """Faster dtypes to embed or rerank, with the reason. Those tasks are compute-bound."""
+    model = job.model
+    device = job.device
     if not model.pooling or model.weights.quantization:
         return None
     stored = model.weights.dtype
@@ -55,7 +58,7 @@ def _for_batches(job: Job) -> tuple[tuple[Dtype, ...], str] | None:
 
 
 def _of_gguf(job: Job) -> Dtype:
-    """The file's own. If the device lacks that dtype, the engine converts as it computes."""
+    """A GGUF file's own dtype. If the device lacks it, the engine converts as it computes."""
     stored = PREFERENCE[job.model.weights.dtype][0]
     if job.settings.dtype not in (None, stored):
         message = f"{job.engine} does not support --dtype {job.settings.dtype} for a {stored} GGUF file."

@@ -110,7 +110,7 @@ class Plan:
     warnings: tuple[str, ...] = ()
     lesson: Lesson = field(default_factory=Lesson)  # as much of it as applies now
     draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
-    faster: "Plan | None" = None  # with an engine that is installed only during a long download
+    faster: "Plan | None" = None  # with an engine whose install waits for a download that is long enough
 
     @property
     def backend(self) -> str:
@@ -139,9 +139,11 @@ class Plan:
 
     @property
     def bits(self) -> int:
-        """For each weight, as it is served."""
+        """The bits of each weight, as it is served."""
+        if self.setup.quantize:
+            return int(self.setup.quantize[0])
         stored = self.model.weights.quantization
-        return int(self.setup.quantize[0]) if self.setup.quantize else stored.bits if stored else 16
+        return stored.bits if stored else 16
 
     @property
     def api(self) -> Api:
@@ -158,7 +160,7 @@ class Plan:
 
     @property
     def parts(self) -> tuple["Plan", ...]:
-        """One for each model that must be on the disk."""
+        """A plan for each model that must be on the disk: this one, and its draft's."""
         return (self, self.draft) if self.draft else (self,)
 
     @property
@@ -179,10 +181,6 @@ class Plan:
         """The engine is missing, and takes too long to install unasked."""
         return self.environment is None and self.install.least_download_seconds > 0
 
-    @property
-    def needs_source_build(self) -> bool:
-        return bool(self.install.options)
-
     def describe(self) -> str:
         setup = self.setup
         count = setup.shares * setup.copies
@@ -196,9 +194,9 @@ class Plan:
         if self.model.pooling:
             batch = setup.batch_tokens or setup.context
             return f"batches of up to {batch} tokens, from up to {setup.concurrency} requests"
-        requests = (
-            f"{setup.concurrency} requests at once share" if setup.concurrency > 1 else "one request has"
-        )
+        requests = "one request has"
+        if setup.concurrency > 1:
+            requests = f"{setup.concurrency} requests at once share"
         copies = f", in each of {setup.copies} copies" if setup.copies > 1 else ""
         speed = f"; {self.speed} tokens a second for one client" if self.speed else ""
         return f"{requests} a cache of {setup.cache_tokens} tokens{copies}{speed}"
@@ -216,12 +214,15 @@ class Plan:
 
     def preview(self) -> Launch:
         """The launch, with an example for the private port and folder that each start picks anew."""
-        home, needs = self.job.settings.home, self.support.needs
+        home = self.job.settings.home
+        needs = self.support.needs
         environment = self.environment or Environment(needs.future_executable(home) if needs else Path())
         return self.launch(Site(environment, self.model_folder, self.name, 49152, "", home / "run" / "ID"))
 
     def to_json(self) -> dict[str, Any]:
-        memory, setup, needs, pooling = self.memory, self.setup, self.support.needs, self.model.pooling
+        setup = self.setup
+        needs = self.support.needs
+        pooling = self.model.pooling
         return {
             "ok": True,
             "schema": SCHEMA,
@@ -259,13 +260,10 @@ class Plan:
             "fallbacks": list(self.fallbacks),
             "model": self.model.to_json(),
             "memory": {
-                "weights": memory.weights,
-                "kv_cache": memory.kv_cache,
-                "kv_cache_min": memory.kv_cache_min,
-                "overhead": memory.overhead,
-                "total": memory.total,
+                **asdict(self.memory),
+                "total": self.memory.total,
                 "available": self.available,
-                "host": 0 if setup.device.kind == "cpu" else memory.host,
+                "host": 0 if setup.device.kind == "cpu" else self.memory.host,
                 "shared_with_host": setup.device.integrated,
             },
             "conversion": asdict(self.conversion),

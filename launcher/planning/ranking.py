@@ -22,8 +22,9 @@ CLEARLY_FASTER = 2
 
 
 def ranked_plan(facts: Facts) -> Plan:
-    """Of several GGUF files: the best one that leaves a usable context, going no lower than four bits."""
-    plans, refusal = [], None
+    """The best plan. Of several GGUF files, take the best that leaves a usable context, down to 4 bits."""
+    plans = []
+    refusal = None
     for model in facts.models:
         try:
             plans.append(_plan_for(model, facts))
@@ -40,9 +41,8 @@ def ranked_plan(facts: Facts) -> Plan:
     plan = next((plan for plan in choices if plan.compromise < Compromise.SPILLED), choices[0])
     if plan.model is facts.models[0]:
         return plan
-    smaller = Change(
-        "file", facts.models[0].weights.files[0], plan.model.weights.files[0], "the best one that fits"
-    )
+    best_file = facts.models[0].weights.files[0]
+    smaller = Change("file", best_file, plan.model.weights.files[0], "the best one that fits")
     return replace(plan, changes=(smaller, *plan.changes))
 
 
@@ -50,32 +50,27 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
     _check_request(model, facts)
     # --force is for one engine: the one that was named, or else the one that came nearest.
     unforced = facts if facts.settings.backend else facts.with_flags(force=False)
-    plans, rejected = [], [*facts.constraints.failed_backends, *facts.broken_backends]
+    plans = []
+    rejected = [*facts.constraints.failed_backends, *facts.broken_backends]
     for backend in _allowed_backends(facts):
         try:
             plans.append(plan_with(backend, model, unforced))
         except StokerError as error:
-            rejection = Rejection(
-                backend.name, error.cause, error.message, error.fix, isinstance(error, OtherDevice)
-            )
-            rejected.append(
-                replace(rejection, shortfall=error.shortfall) if isinstance(error, DoesNotFit) else rejection
-            )
+            rejected.append(_rejection(backend, error))
     not_installed = [rejection for rejection in rejected if rejection.cause == "engine-not-installed"]
     on_request = list(_plans_if_named(not_installed, model, unforced))
-    if not plans:  # Minutes of building are better than a refusal.
-        forced = _plans_if_named(
-            _nearest_first(rejected, facts) if facts.settings.force else [], model, facts
-        )
-        plans = (on_request or list(forced))[:1]
+    if not plans:
+        plans = on_request[:1]  # A long install is better than a refusal.
+        if not plans and facts.settings.force:
+            plans = list(_plans_if_named(_nearest_first(rejected, facts), model, facts))[:1]
         if not plans:
             raise _refusal(rejected, facts)
         rejected = [rejection for rejection in rejected if rejection.backend != plans[0].backend]
-    best, *others = sorted(
-        plans, key=lambda plan: (plan.compromise, bool(plan.to_install), _slowness(plan, plans))
-    )
+    best, *others = sorted(plans, key=lambda p: (p.compromise, bool(p.to_install), _slowness(p, plans)))
     fastest = _fastest_installable(best, [*others, *on_request])
-    best = replace(best, faster=fastest if _may_install_meanwhile(fastest, best) else None)
+    is_pinned = best.job.settings.engine_args or best.job.settings.engine_python  # They are meant for `best`.
+    if fastest is not best and fastest.awaits_install_request and best.download_bytes and not is_pinned:
+        best = replace(best, faster=fastest)
     return replace(
         best,
         reason=_reason(best, others, facts.settings),
@@ -85,17 +80,23 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
     )
 
 
+def _rejection(backend: Backend, error: StokerError) -> Rejection:
+    rejection = Rejection(backend.name, error.cause, error.message, error.fix, isinstance(error, OtherDevice))
+    return replace(rejection, shortfall=error.shortfall) if isinstance(error, DoesNotFit) else rejection
+
+
 def _slowness(plan: Plan, plans: list[Plan]) -> tuple[bool, int]:
-    """The estimate is for one client, and rough. Unless it differs clearly, the rank under load decides."""
+    """A sort key. The speed estimate counts only if it differs clearly; otherwise `Backend.speed` does."""
     speeds = [other.speed.high for other in plans if other.speed and other.compromise == plan.compromise]
     is_clearly_slower = bool(plan.speed and plan.speed.high * CLEARLY_FASTER < max(speeds))
     return is_clearly_slower, -plan.engine.speed_for(plan.job)
 
 
 def _check_request(model: Model, facts: Facts) -> None:
-    settings, machine = facts.settings, facts.machine
-    usable_devices(machine, settings)
-    if (stored := model.weights.quantization) and stored.unreadable:
+    settings = facts.settings
+    usable_devices(facts.machine, settings)
+    stored = model.weights.quantization
+    if stored and stored.unreadable:
         kind = "in a way that Stoker does not know" if stored.method == "unknown" else f"for {stored.method}"
         message = f"{model.origin.name} is quantised {kind} ({stored.unreadable}). No engine here reads that."
         original = model.base_model or "the model that this one was made from"
@@ -106,11 +107,10 @@ def _check_request(model: Model, facts: Facts) -> None:
     if settings.context and settings.context > model.shape.context and not settings.force:
         message = f"--context is {settings.context}, and the model was made for {model.shape.context} tokens."
         raise StokerError("context-too-long", message, f"Use --context {model.shape.context}.")
-    if settings.strict and machine.unusable and not machine.accelerators:
-        problem = machine.unusable[0]
-        raise StokerError(
-            problem.cause, f"{problem.message} --strict forbids the CPU in its place.", problem.fix
-        )
+    if settings.strict and facts.machine.unusable and not facts.machine.accelerators:
+        problem = facts.machine.unusable[0]
+        message = f"{problem.message} --strict forbids the CPU in its place."
+        raise StokerError(problem.cause, message, problem.fix)
 
 
 def require_known_backend(name: str, facts: Facts) -> Backend:
@@ -132,12 +132,11 @@ def _allowed_backends(facts: Facts) -> list[Backend]:
 
 def _plans_if_named(rejected: list[Rejection], model: Model, facts: Facts) -> Iterator[Plan]:
     """The plans that these engines would have, if --backend named them."""
-    allowed = (
-        {} if facts.settings.backend else {backend.name: backend for backend in _allowed_backends(facts)}
-    )
-    for name in (rejection.backend for rejection in rejected if rejection.backend in allowed):
-        with suppress(StokerError):
-            yield plan_with(allowed[name], model, facts.with_flags(backend=name))
+    allowed = {backend.name: backend for backend in _allowed_backends(facts)}
+    for name in (rejection.backend for rejection in rejected):
+        if name in allowed and not facts.settings.backend:
+            with suppress(StokerError):
+                yield plan_with(allowed[name], model, facts.with_flags(backend=name))
 
 
 def _nearest_first(rejected: list[Rejection], facts: Facts) -> list[Rejection]:
@@ -170,15 +169,16 @@ def _reason(best: Plan, others: list[Plan], settings: Settings) -> str:
 
 def _idle_devices(plan: Plan) -> str | None:
     """A tip, if the same engine would gain from the other cards."""
-    job, used = plan.job, len(plan.setup.devices)
+    job = plan.job
+    used = len(plan.setup.devices)
     if job.settings.devices or job.settings.engine_args or used == len(job.devices):
         return None
     numbers = tuple(sorted(map(job.machine.accelerators.index, job.devices)))
     idle = f"{len(numbers)} cards are here, and the plan uses {used}"
-    settings = job.settings.with_flags(devices=numbers)
+    settings = job.settings.with_flags(devices=numbers, backend=plan.backend)
     facts = Facts((plan.model,), job.machine, settings, (), job.environments, draft=job.draft)
     with suppress(StokerError):
-        wider = plan_with(plan.engine, plan.model, facts.with_flags(backend=plan.backend)).setup
+        wider = plan_with(plan.engine, plan.model, facts).setup
         gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"
         if wider.copies > 1 or wider.cache_tokens > plan.setup.cache_tokens:
             return f"{idle}: --devices {','.join(map(str, numbers))} gives {gain}."
@@ -188,13 +188,6 @@ def _idle_devices(plan: Plan) -> str | None:
 def _fastest_installable(best: Plan, others: list[Plan]) -> Plan:
     installable = [other for other in others if other.compromise <= best.compromise and other.to_install]
     return min([best, *installable], key=lambda plan: _slowness(plan, [best, *others]))
-
-
-def _may_install_meanwhile(fastest: Plan, best: Plan) -> bool:
-    settings = best.job.settings
-    if fastest is best or settings.engine_args or settings.engine_python:  # Those are meant for `best`.
-        return False
-    return fastest.awaits_install_request and best.download_bytes > 0
 
 
 def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from launcher.backend import Backend, Job, Setup, Support
 from launcher.hardware.bandwidth import bandwidth
 
-BELOW, ABOVE = 0.7, 1.35  # the range, around the estimate
+BELOW = 0.7  # the ends of the range, as multiples of the estimate
+ABOVE = 1.35
 ALL_REDUCE_SECONDS = 50e-6  # for each layer under tensor parallelism
 
 
@@ -20,18 +21,19 @@ class Speed:
 
 
 def estimate_speed(backend: Backend, job: Job, support: Support, setup: Setup) -> Speed | None:
-    shape, weights = job.model.shape, job.model.weights
+    shape = job.model.shape
+    weights = job.model.weights
     rates = [bandwidth(job.machine, device) or 0 for device in setup.devices]
-    if job.model.pooling or not (pace := backend.pace(job, setup)) or not all(rates):
+    pace = backend.pace(job, setup)
+    if job.model.pooling or not pace or not all(rates):
         return None
     alone = Setup(setup.devices[:1], setup.dtype, setup.context, setup.quantize)
     whole = backend.memory(job, support, alone).weights
     stored_experts = whole * weights.expert_values / weights.parameters if shape.active_experts else 0
     experts = stored_experts * shape.active_experts / max(shape.experts, shape.active_experts, 1)
     others = max(whole - stored_experts - pace.unread_bytes, whole / 100)
-    on_cpu = (
-        others * setup.cpu_layers + experts * max(setup.cpu_layers, setup.cpu_expert_layers)
-    ) / shape.layers
+    cpu_expert_layers = max(setup.cpu_layers, setup.cpu_expert_layers)
+    on_cpu = (others * setup.cpu_layers + experts * cpu_expert_layers) / shape.layers
     # Devices that hold different layers take turns, so only tensor parallelism adds bandwidth.
     ways = setup.tensor_parallel if support.splits_heads else 1
     seconds = (others + experts - on_cpu) / (pace.bandwidth_share * min(rates) * ways)

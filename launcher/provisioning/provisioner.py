@@ -50,9 +50,9 @@ class Provisioner:
 
     def plan(self) -> Plan:
         plan = make_plan(self.facts)
-        last, self._announced = self._announced, plan
-        # Of several models, none speaks for the machine.
-        announce(plan, last, self.workspace.reporter, with_machine=not self.facts.share)
+        is_only_model = not self.facts.share
+        announce(plan, self._announced, self.workspace.reporter, with_machine=is_only_model)
+        self._announced = plan
         return plan
 
     @property
@@ -60,7 +60,7 @@ class Provisioner:
         return self._announced or self.plan()
 
     def plan_for_preparing(self) -> Plan:
-        """A model that is here already can be repaired on a machine that is too small to serve it."""
+        """A plan for `serve prepare`. A downloaded model gets one even if this machine is too small."""
         try:
             return self.plan()
         except StokerError as error:
@@ -111,9 +111,8 @@ class Provisioner:
         if not environment:
             if settings.no_install or settings.offline:
                 message = f"This needs {needs.summary}, and installing is forbidden."
-                raise StokerError(
-                    "engine-not-installed", message, "Run it once without --no-install and --offline."
-                )
+                fix = "Run it once without --no-install and --offline."
+                raise StokerError("engine-not-installed", message, fix)
             environment = needs.install(self.workspace)
             self.facts = replace(self.facts, environments=(*self.facts.environments, environment))
         if environment.folder:
@@ -122,13 +121,12 @@ class Provisioner:
         return environment
 
     def repair(self, error: StokerError) -> bool:
-        """After a failure: whether one of our own files was damaged, so that another try may work."""
+        """After a failure, repair our own files. True if one was damaged, so that another try may work."""
         if error.phase not in ("prepare", "start") or find_cause(error.cause).remedy in NO_SIGNS_OF_DAMAGE:
             return False
-        plan, is_repaired = self.latest_plan, self.repair_installs()
-        if is_repaired or error.cause not in SIGNS_OF_DAMAGE:
-            return is_repaired
-        return any(map(self._repair_part, plan.parts))
+        if self.repair_installs():
+            return True
+        return error.cause in SIGNS_OF_DAMAGE and any(map(self._repair_part, self.latest_plan.parts))
 
     def _repair_part(self, plan: Plan) -> bool:
         is_repaired = False
@@ -142,14 +140,15 @@ class Provisioner:
         return is_repaired
 
     def repair_installs(self) -> bool:
-        """Of those that were provided."""
+        """Install again any provided environment that is damaged. True if one was."""
         is_repaired = False
         for environment, needs in list(self._provided.values()):
-            if self._is_unchecked(environment.executable) and (
-                new := repairs.repair_install(environment, needs, self.workspace)
-            ):
+            if not self._is_unchecked(environment.executable):
+                continue
+            if new := repairs.repair_install(environment, needs, self.workspace):
                 others = (found for found in self.facts.environments if found is not environment)
-                self.facts, is_repaired = replace(self.facts, environments=(*others, new)), True
+                self.facts = replace(self.facts, environments=(*others, new))
+                is_repaired = True
         return is_repaired
 
     def forget_checks(self) -> None:
@@ -173,8 +172,9 @@ class Provisioner:
         return prepared
 
     def _hold(self, folder: Path) -> None:
-        """Once, however often the engine restarts."""
-        if (identity := (folder, folder.stat().st_ino)) not in self._held_folders:
+        """Mark the folder as in use, once, however often the engine restarts."""
+        identity = (folder, folder.stat().st_ino)
+        if identity not in self._held_folders:
             self._held_folders.add(identity)
             self.held.enter_context(in_use(folder))
 
@@ -188,8 +188,9 @@ class Provisioner:
             self.provide(needs, plan.job)
 
     def _install_faster(self, plan: Plan, fetching: Future[None]) -> None:
-        """If the download hides most of that. The next plan then finds it installed, and takes it."""
-        if not (faster := plan.faster):
+        """Install `plan.faster` if the download leaves time for that. The next plan then takes it."""
+        faster = plan.faster
+        if not faster:
             return
         reporter = self.workspace.reporter
         seconds = download_seconds_left(_origins(plan), fetching, self.workspace)
@@ -203,7 +204,7 @@ class Provisioner:
             reporter.warn(f"{error.message}\nGoing on with {plan.backend}.")
 
     def _download(self, plan: Plan, with_engine: bool) -> None:
-        """The small files come first: they may show that the weights are not worth fetching."""
+        """Download and install at the same time. Small files come first, since they can refuse a model."""
         parts = [part for part in plan.parts if not part.model.is_downloaded]
         weights = [
             (origin, download_small_files(part.model, origin, self.workspace, self.facts.settings.force))

@@ -255,6 +255,32 @@ def test_a_build_for_a_profile_is_found_on_a_machine_with_that_card(models, tmp_
     assert (found.executable, found.devices[0].id) == (baked, "CUDA0")
 
 
+def test_a_build_with_older_patches_serves_until_a_new_one_is_asked_for(models, tmp_path):
+    def found_in(folder):
+        (folder / "bin").mkdir(parents=True)
+        listing(folder / "bin")
+        record = '{"format": 1, "executable": "bin/llama-server", "accelerator": "cpu", "features": []}'
+        (folder / "stoker-environment.json").write_text(record)
+        found = tuple(LlamaCpp().discover(load_profile("cpu-16gb"), load_settings({"home": tmp_path})))
+        plans = (plan(models["small"], "cpu-16gb", found, {"from_source": asked}) for asked in (False, True))
+        return [made.environment and made.environment.folder for made in plans]
+
+    new = plan(models["small"], "cpu-16gb").support.needs.future_executable(tmp_path).parents[1]
+    old = new.with_name(f"llamacpp-cpu-0-{new.name.rpartition('-')[2]}")
+    assert found_in(old) == [old, None]
+    assert found_in(new) == [new, new]
+
+
+def test_an_unoptimised_server_is_used_but_does_not_count_as_installed(models, tmp_path):
+    slow = binary.LlamaServer(tmp_path / "llama-server", is_unoptimised=True)
+    made = plan(models["small"], "cpu-16gb", (slow,))
+    assert (made.environment, made.changes[-1].after) == (slow, "several times slower")
+    assert [LlamaCpp().is_stopgap(found) for found in (slow, replace(slow, is_unoptimised=False))] == [
+        True,
+        False,
+    ]
+
+
 def test_an_image_is_built_with_what_the_plan_needs(models):
     def build_command(model):
         return succeed("k8s", models[model], "--profile", "l4", "--backend", "llamacpp", "--image", "a/b")[

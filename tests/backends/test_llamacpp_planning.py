@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from launcher.backends.llamacpp import LlamaCpp
 from launcher.backends.llamacpp.binary import LlamaServer
-from launcher.backends.llamacpp.sizing import placement
+from launcher.backends.llamacpp.sizing import layer_split
 from support.commands import in_process
 from support.models import EIGHT_B, SEVENTY_B, write_gguf, write_model
 
@@ -104,7 +104,7 @@ def test_several_cards_get_whole_layers_and_the_fullest_is_planned_for(models):
     # The last card is the fullest: the output layer is larger than the others, and has no cache.
     assert (values(even, "--tensor-split"), even["memory"]["kv_cache"]) == (["27,27,27"], 26 * 32 * MIB)
     assert (values(uneven, "--tensor-split"), uneven["memory"]["kv_cache"]) == ([], 41 * 32 * MIB)
-    assert placement.balanced([1, 1, 1, 1, 4, 4, 4], 2) == [5, 7]
+    assert layer_split.balanced([1, 1, 1, 1, 4, 4, 4], 2) == [5, 7]
 
 
 @pytest.mark.parametrize("profile", ["cpu-16gb", "h100:2"])

@@ -8,8 +8,8 @@ from support.models import EIGHT_B, OPT_1_3B, SEVENTY_B, write_model
 
 from launcher import StokerError
 from launcher.config import Settings
+from launcher.facts import calibrations
 from launcher.facts.gather import gather_facts
-from launcher.planning import past_starts
 from launcher.planning.past_starts import Lesson
 from launcher.planning.planner import make_plan
 from launcher.server.remedies import Remedies
@@ -208,16 +208,16 @@ def test_running_out_of_memory_costs_cache_before_context(facts):
 def test_a_lesson_is_for_one_model_engine_and_machine(facts, tmp_path):
     known = facts(EIGHT_B, "h100")
     (model,), other = known.models, facts(EIGHT_B, "h200").machine
-    past_starts.remember(tmp_path, model, known.machine, "vllm", Lesson(unpredicted_bytes=8 * GIB))
-    lessons = past_starts.recall(tmp_path, [model], known.machine, ["vllm", "tgi"])
-    assert list(lessons) == [(model.origin.identity, "vllm")]
-    assert past_starts.recall(tmp_path, [model], other, ["vllm"]) == {}
-    corrected = make_plan(replace(known, lessons=lessons))
+    calibrations.remember(tmp_path, model, known.machine, "vllm", Lesson(unpredicted_bytes=8 * GIB))
+    assert calibrations.recall(tmp_path, model, known.machine, "tgi") is None
+    assert calibrations.recall(tmp_path, model, other, "vllm") is None
+    lesson = calibrations.recall(tmp_path, model, known.machine, "vllm")
+    corrected = make_plan(replace(known, lessons={(model.origin.identity, "vllm"): lesson}))
     assert make_plan(known).setup.cache_tokens - corrected.setup.cache_tokens == 65536
     (path,) = tmp_path.glob("measurements/*")
     for damaged in ("{", '{"format": 1, "most_memory": "x"}', '{"format": 2, "most_memory": 1}'):
         path.write_text(damaged)
-        assert past_starts.recall(tmp_path, [model], known.machine, ["vllm"]) == {}
+        assert calibrations.recall(tmp_path, model, known.machine, "vllm") is None
 
 
 def test_a_limit_ends_when_much_more_memory_is_free(facts):

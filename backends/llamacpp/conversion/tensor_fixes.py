@@ -1,6 +1,7 @@
 """Quirks of safetensors checkpoints that upstream's converter stops at."""
 
 import json
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from launcher.backend import MIB, Tensor, list_tensors
@@ -9,7 +10,7 @@ MASKS = (".attn.bias", ".attn.masked_bias")
 
 
 def drop_masks(folder: Path) -> None:
-    """Old GPT-2 checkpoints store their causal masks. Each file is a link: replace it, never edit it."""
+    """Remove the causal masks that old GPT-2 checkpoints store. The files are links, so replace them."""
     index = folder / "model.safetensors.index.json"
     for path in folder.glob("*.safetensors"):
         tensors = list_tensors(path)
@@ -17,10 +18,9 @@ def drop_masks(folder: Path) -> None:
             _rewrite(path, [tensor for tensor in tensors if not tensor.name.endswith(MASKS)])
     if index.exists():
         listed = json.loads(index.read_bytes())["weight_map"]
+        kept = {name: file for name, file in listed.items() if not name.endswith(MASKS)}
         index.unlink()
-        index.write_text(
-            json.dumps({"weight_map": {k: v for k, v in listed.items() if not k.endswith(MASKS)}})
-        )
+        index.write_text(json.dumps({"weight_map": kept}))
 
 
 def has_prediction_heads(folder: Path) -> bool:
@@ -29,10 +29,11 @@ def has_prediction_heads(folder: Path) -> bool:
 
 
 def _rewrite(path: Path, tensors: list[Tensor]) -> None:
-    header, end = {}, 0
-    for tensor in tensors:
-        start, end = end, end + tensor.stored_bytes
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    """Replace a safetensors file with one that has only these tensors."""
+    header = {}
+    offsets = pairwise(accumulate((tensor.stored_bytes for tensor in tensors), initial=0))
+    for tensor, span in zip(tensors, offsets, strict=True):
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "rb") as original:

@@ -70,9 +70,8 @@ class KvCache:
             return 0
         device = self.setup.device
         share = 16 if device.kind == "cpu" or device.integrated else 8  # There the weights need it more.
-        return min(
-            MOST_CHECKPOINTS * self._checkpoint_of_every_slot(), self.job.machine.memory_total // share
-        )
+        room = self.job.machine.memory_total // share
+        return min(MOST_CHECKPOINTS * self._checkpoint_of_every_slot(), room)
 
     @property
     def checkpoints(self) -> int | None:
@@ -111,7 +110,7 @@ class KvCache:
 
 
 def _layers_by_kind(model: Model, slides: bool) -> dict[LayerKind, list[int]]:
-    """A GGUF header is read as llama.cpp reads it. A config says only what the model could keep."""
+    """Group the layers by what llama.cpp caches for them, which may be more than config.json needs."""
     shape = model.shape
     is_gguf = model.weights.format == "gguf"
     if not is_gguf and shape.caches and model.text_type in EXPAND_THEIR_LATENTS:

@@ -11,7 +11,7 @@ from .. import pooling_models
 from ..conversion.converter import has_second_pass
 from ..conversion.convertible import has_projector
 from ..server_flags import prediction_layers
-from . import placement
+from . import layer_split
 from .kv_cache import KvCache
 
 PROCESS = 60 * MIB
@@ -116,9 +116,9 @@ def _place(cache: KvCache) -> list[Placed]:
     weights = _device_weights(cache.job.model, cache.setup)[first:]
     caches = [*cache.layer_bytes[first:], 0] if cache.flags.offloads_cache else [0] * len(weights)
     if cache.flags.split:
-        ends = placement.proportional(len(weights), cache.flags.split)
+        ends = layer_split.proportional(len(weights), cache.flags.split)
     else:
-        ends = placement.balanced(list(map(add, weights, caches)), len(cache.setup.devices))
+        ends = layer_split.balanced(list(map(add, weights, caches)), len(cache.setup.devices))
     return [Placed(b - a, sum(weights[a:b]), sum(caches[a:b])) for a, b in pairwise([0, *ends])]
 
 
@@ -152,7 +152,7 @@ def _compute_bytes(cache: KvCache, outputs: int) -> int:
 
 
 def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
-    """The converter works on one tensor at a time, in float32, and stacks each layer's experts into one."""
+    """The converter's peak. It holds one tensor at a time in float32, and stacks a layer's experts."""
     model = job.model
     weights = model.weights
     largest = max(weights.largest_values, weights.expert_values // (3 * model.shape.layers))
@@ -162,7 +162,7 @@ def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
 
 
 def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
-    """The layers with the output layer; and an input embedding of its own, which stays on the host."""
+    """The bytes of all layers with the output; and of an untied input embedding, kept on the host."""
     weights = model.weights
     table = _table(model)
     if weights.format == "gguf":
@@ -194,7 +194,7 @@ def _values_in_layers(model: Model) -> int:
 
 
 def _bits(model: Model, setup: Setup) -> tuple[float, float, float]:
-    """For each value of the layers, the input embedding and the output layer."""
+    """The bits for each value of the layers, the input embedding and the output layer."""
     if not setup.quantize:
         return (8.0 * setup.value_bytes,) * 3
     bits, embedding_bits, fallback = BITS[setup.quantize]

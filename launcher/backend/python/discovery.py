@@ -34,8 +34,7 @@ def from_record(python: Path, record: dict[str, Any], folder: Path | None = None
 
 def describe_python(python: Path) -> Environment | None:
     try:
-        return from_record(
-            python, json.loads(probe.run(*worker_command(python, "describe")).splitlines()[-1])
-        )
+        output = probe.run(*worker_command(python, "describe"))
+        return from_record(python, json.loads(output.splitlines()[-1]))
     except (probe.ProbeFailed, ValueError, LookupError, TypeError):
         return None

@@ -17,7 +17,8 @@ from launcher.report import Stage
 from launcher.units import Version, dotted
 from launcher.workspace import Workspace
 
-NO_SUCH_PACKAGE, INDEX_UNREACHABLE = 1, 2  # uv's exit codes, when it only resolves
+NO_SUCH_PACKAGE = 1  # uv's exit codes, when it only resolves
+INDEX_UNREACHABLE = 2
 FETCH_FAILED = b"Failed to fetch"  # uv's words for any network error
 
 
@@ -41,14 +42,17 @@ def make_venv(
 
 def download_source(pin: str, sha256: str, folder: Path, workspace: Workspace) -> Path:
     """Download a source package into the folder, without building it, and return the archive."""
-    wanted, lock, archive = folder / "wanted.txt", folder / "pylock.toml", folder / "source.tar.gz"
+    wanted = folder / "wanted.txt"
+    lock = folder / "pylock.toml"
+    archive = folder / "source.tar.gz"
     wanted.write_text(pin)
     with workspace.reporter.stage("download", f"Downloading the source of {pin}") as stage:
         resolve = ["pip", "compile", "--no-deps", "--python", sys.executable]
         _uv([*resolve, str(wanted), "--output-file", str(lock)], workspace, stage)
         source = read_toml(lock, "index's answer")["packages"][0].get("sdist") or {}
         url = source.get("url") or (folder / source.get("path", "")).resolve().as_uri()
-        stage.total, stage.detail = source.get("size"), ""
+        stage.total = source.get("size")
+        stage.detail = ""
         command = [*worker_command(sys.executable, "fetch_file"), str(archive)]
         found = run_task(command, workspace, stage, env={**_uv_environment(workspace), "SOURCE_URL": url})
     wanted.unlink()
@@ -74,7 +78,8 @@ def _find_torch(torch: TorchBuild, install: list[str], workspace: Workspace, sta
     default = [f"torch==={torch.version}"]  # With ==, a local build such as 2.13.0+cpu would match too.
     if torch.index is None:
         return default
-    if resolves(own := [f"torch=={torch.version}+{torch.index}"], NO_SUCH_PACKAGE):
+    own = [f"torch=={torch.version}+{torch.index}"]
+    if resolves(own, NO_SUCH_PACKAGE):
         return own
     official = [f"torch=={torch.version}", "--torch-backend", torch.index]
     if torch.index != "cpu" or resolves(official, NO_SUCH_PACKAGE, INDEX_UNREACHABLE):
@@ -85,8 +90,8 @@ def _find_torch(torch: TorchBuild, install: list[str], workspace: Workspace, sta
 
 def _uv(arguments: list[str], workspace: Workspace, stage: Stage) -> None:
     flags = ["--no-index"] if arguments[0] == "pip" and uses_no_index(pip_settings()) else []
-    # Away from the user's working directory, whose project may have uv settings of its own.
-    command, folder = [find_uv_bin(), *arguments, *flags], workspace.folder("engines")
+    command = [find_uv_bin(), *arguments, *flags]
+    folder = workspace.folder("engines")  # The user's working directory may have uv settings of its own.
     try:
         run_task(command, workspace, stage, env=_uv_environment(workspace), cwd=folder, show_output=True)
     except StokerError as error:

@@ -35,9 +35,9 @@ class PythonNeeds:
     python: Version
     check_on: DeviceKind | None  # the device that torch must compute on; None for a profile, or without torch
     extra_bytes: int = 300 * MIB  # on disk, besides torch
-    any_device: bool = False  # it does not matter which device the environment was built for
-    cuda_major: int | None = None  # what its torch must be built for
-    chosen: Environment | None = field(default=None, compare=False)  # by --engine-python
+    any_device: bool = False  # True: an environment that was built for any device will do
+    cuda_major: int | None = None  # the major version of CUDA that its torch must be built for
+    chosen: Environment | None = field(default=None, compare=False)  # the one that --engine-python names
 
     @classmethod
     def from_extras(
@@ -57,7 +57,8 @@ class PythonNeeds:
         if job.settings.engine_python:
             return cls(extras[0], (), accepts, None, python, None, chosen=_check_named(job, accepts))
         torch = None
-        if ranges := [str(pin.specifier) for pin in requirements(python) if pin.name == "torch"]:
+        ranges = [str(pin.specifier) for pin in requirements(python) if pin.name == "torch"]
+        if ranges:
             torch = choose_torch(job, SpecifierSet(",".join(ranges)))
         python = min(python, torch.newest_python) if torch else python
         pins = sorted({str(pin) for pin in requirements(python) if not (torch and pin.name == "torch")})
@@ -69,10 +70,9 @@ class PythonNeeds:
     def for_tool(
         cls, job: Job, extra: str, accepts: tuple[str, ...], distribution: str = "stoker"
     ) -> "PythonNeeds":
-        """For a converter: it runs on this machine's CPU, whatever the job's device and --engine-python."""
-        machine = replace(
-            job.machine, os="macos" if sys.platform == "darwin" else "linux", python=Machine.python
-        )
+        """The needs of a tool, such as a converter. It runs on this CPU, and ignores --engine-python."""
+        on_mac = sys.platform == "darwin"
+        machine = replace(job.machine, os="macos" if on_mac else "linux", python=Machine.python)
         settings = job.settings.with_flags(engine_python=None)
         job = replace(job, machine=machine, devices=(machine.host,), settings=settings)
         return replace(cls.from_extras(job, (extra,), accepts, distribution=distribution), any_device=True)
@@ -106,7 +106,8 @@ class PythonNeeds:
 
     def install(self, workspace: Workspace) -> Environment:
         python = self.future_executable(workspace.settings.home)
-        folder, title = python.parents[1], f"Installing {self.summary}, about {size(self.disk_bytes)}"
+        folder = python.parents[1]
+        title = f"Installing {self.summary}, about {size(self.disk_bytes)}"
 
         def fill() -> dict[str, Any]:
             with workspace.reporter.stage("install", title) as stage:
@@ -126,7 +127,7 @@ class PythonNeeds:
 
 
 def _check_named(job: Job, accepts: tuple[str, ...]) -> Environment:
-    """The user chose these versions, so only a missing package is refused."""
+    """Check the --engine-python environment. The user chose its versions, so any version will do."""
     named = job.named_environment
     assert named is not None
     names = [Requirement(wanted).name for wanted in accepts]

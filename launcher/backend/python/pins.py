@@ -18,7 +18,8 @@ def pins_of(extra: str, python: Version, distribution: str = "stoker") -> tuple[
         declared = []
     pins = []
     for requirement in declared:
-        marker, requirement.marker = requirement.marker, None
+        marker = requirement.marker
+        requirement.marker = None
         if marker and marker.evaluate({"extra": extra, "python_version": dotted(python)}):
             pins.append(str(requirement))
     if not pins:

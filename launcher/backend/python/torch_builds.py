@@ -23,9 +23,8 @@ class TorchBuild:
     disk_bytes: int = GIB
 
     def __str__(self) -> str:
-        return (
-            f"torch {self.version} ({f'CUDA {dotted(self.cuda)}' if self.cuda else self.index or self.kind})"
-        )
+        flavour = f"CUDA {dotted(self.cuda)}" if self.cuda else self.index or self.kind
+        return f"torch {self.version} ({flavour})"
 
 
 def _cuda(
@@ -65,7 +64,7 @@ NPU_BUILDS = {
 
 
 def choose_torch(job: Job, allowed: SpecifierSet) -> TorchBuild | None:
-    """None if `allowed` excludes the one build that we know for this device."""
+    """The build of torch for the job's device. None if `allowed` excludes the only one we know."""
     if job.device.kind == "cuda":
         return _for_cuda(job, allowed)
     if job.device.kind == "npu":
@@ -78,26 +77,26 @@ def choose_torch(job: Job, allowed: SpecifierSet) -> TorchBuild | None:
 
 
 def _for_cuda(job: Job, allowed: SpecifierSet) -> TorchBuild:
-    machine, device = job.machine, job.device
+    machine = job.machine
+    device = job.device
     builds = [build for build in CUDA_BUILDS if build.version in allowed]
     builds = [build for build in builds if build.capabilities[0] <= device.capability < build.capabilities[1]]
     if machine.arch == "aarch64":
-        builds = [
-            _on_arm(build) for build in builds if build.cuda >= (12, 8) and device.capability in ARM_CARDS
-        ]
+        is_known = device.capability in ARM_CARDS
+        builds = [_on_arm(build) for build in builds if is_known and build.cuda >= (12, 8)]
     if not builds:
         message = f"{job.engine} needs torch{allowed}, of which no known build runs on the {device.name}."
         raise StokerError("device-unsupported", message)
     for build in builds:
         if build.cuda[:1] <= machine.driver_cuda[:1]:
             return build
-    needed, present = builds[-1].cuda[0], dotted(machine.driver_cuda)
-    message = f"{job.engine} needs a driver for CUDA {needed}, and this one stops at {present}."
+    present = dotted(machine.driver_cuda)
+    message = f"{job.engine} needs a driver for CUDA {builds[-1].cuda[0]}, and this one stops at {present}."
     raise StokerError("driver-too-old", message, machine.driver_update)
 
 
 def _on_arm(build: TorchBuild) -> TorchBuild:
-    """Before CUDA 13, the default wheel for Arm is for the CPU alone."""
+    """The same build for Arm. Before CUDA 13, the default Arm wheel is for the CPU only."""
     return build if build.cuda >= (13,) else replace(build, index=f"cu{build.cuda[0]}{build.cuda[1]}")
 
 
@@ -112,9 +111,9 @@ def _for_rocm(job: Job) -> TorchBuild:
 def _for_npu(machine: Machine) -> TorchBuild:
     release = ".".join(re.split(r"[.-]", (machine.cann or "").lower())[:3])
     if release not in NPU_BUILDS:
-        found = (
-            f"No torch_npu is known to match CANN {machine.cann}" if machine.cann else "CANN is not installed"
-        )
+        found = "CANN is not installed"
+        if machine.cann:
+            found = f"No torch_npu is known to match CANN {machine.cann}"
         fix = f"Install CANN {', '.join(NPU_BUILDS).upper()}, or bring a torch_npu with --engine-python."
         raise StokerError("dependency-conflict", f"{found}.", fix)
     torch, plugin, python = NPU_BUILDS[release]

@@ -32,7 +32,7 @@ def install(
     from launcher.facts.sample_model import sample_facts
     from launcher.planning.candidate import job_for, plan_with
     from launcher.planning.ranking import require_known_backend
-    from launcher.planning.recipes.merge_tools import merge_needs
+    from launcher.planning.recipes.preparation_tools import merge_needs
     from launcher.provisioning.provisioner import Provisioner
 
     name = backend.lower()

@@ -26,33 +26,32 @@ DESKTOP_CARD = re.compile(r"GeForce|TITAN|Radeon|\bArc\b", re.I)
 
 
 def is_personal(machine: Machine, device: Device) -> bool:
-    """A desktop and its programs take their memory from the same pool, and at any time."""
+    """Whether the device probably shares its memory with a desktop and its programs."""
     return device.kind == "cpu" or device.integrated or machine.wsl or bool(LAPTOP_CHIP.search(device.name))
 
 
 def margin(machine: Machine, device: Device) -> int:
-    """What a cache of more than one request leaves free."""
+    """The memory to leave free when the KV cache grows beyond one request."""
+    if device.integrated:
+        return max(GIB, device.memory_total // 4)
     if is_personal(machine, device):
-        return max(
-            GIB, device.memory_total // 4 if device.integrated else min(device.memory_total // 4, 4 * GIB)
-        )
+        return max(GIB, min(device.memory_total // 4, 4 * GIB))
     return max(GIB, device.memory_total // (12 if DESKTOP_CARD.search(device.name) else 25))
 
 
 def default_concurrency(job: Job, support: Support) -> int:
+    most = support.most_concurrency or PERSONAL_CONCURRENCY
     if job.model.pooling:  # A request holds no memory of its own, however small the device is.
-        return support.most_concurrency or PERSONAL_CONCURRENCY
-    device = job.device
-    by_memory = max(
-        count for least, count in CONCURRENCY_BY_MEMORY.items() if device.memory_total >= least * GIB
-    )
-    for_machine = PERSONAL_CONCURRENCY if is_personal(job.machine, device) else by_memory
-    return min(for_machine, support.most_concurrency or PERSONAL_CONCURRENCY)
+        return most
+    if is_personal(job.machine, job.device):
+        return min(most, PERSONAL_CONCURRENCY)
+    gibibytes = job.device.memory_total / GIB
+    return min(most, max(count for least, count in CONCURRENCY_BY_MEMORY.items() if gibibytes >= least))
 
 
 def with_capacity(fitted: Setup, check: MemoryCheck) -> Setup:
-    """Nothing that was fitted gets worse."""
-    return (_with_batch if check.job.model.pooling else _with_cache)(fitted, check)
+    """The setup with as much concurrency, and cache or batch, as the spare memory allows."""
+    return _with_batch(fitted, check) if check.job.model.pooling else _with_cache(fitted, check)
 
 
 def _with_batch(fitted: Setup, check: MemoryCheck) -> Setup:
@@ -68,8 +67,8 @@ def _with_batch(fitted: Setup, check: MemoryCheck) -> Setup:
 
 
 def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
-    job, overrides = check.job, check.overrides
-    is_sized_by_engine = overrides.cache_bytes or overrides.memory_share
+    job = check.job
+    is_sized_by_engine = check.overrides.cache_bytes or check.overrides.memory_share
     each = min(fitted.context, CPU_REQUEST_TOKENS) if fitted.device.kind == "cpu" else fitted.context
     spare = 0 if is_sized_by_engine else max(margin(job.machine, device) for device in fitted.devices)
     for concurrency in _concurrencies(fitted, check):
@@ -87,7 +86,8 @@ def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
 
 
 def warnings(job: Job, setup: Setup) -> Iterator[str]:
-    asked, held = job.settings.asked_concurrency, setup.cache_tokens // setup.context
+    asked = job.settings.asked_concurrency
+    held = setup.cache_tokens // setup.context
     if asked and held < asked and not job.model.pooling:
         yield (
             f"The cache of {setup.cache_tokens} tokens holds {held} of the {asked} requests at full context. "

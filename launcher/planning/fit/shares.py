@@ -45,14 +45,14 @@ def needed_by(plan: Plan) -> Amounts:
 
 
 def least_memory(plan: Plan, context: int) -> Memory:
-    """Without the larger cache or batch, and the further requests, that spare memory paid for."""
-    setup, settings = plan.setup, plan.job.settings
+    """The plan's memory at this context, without the cache, batch and concurrency added from spare."""
+    settings = plan.job.settings
     least = replace(
-        setup,
+        plan.setup,
         context=context,
         cache_size=settings.cache_tokens or 0,
         batch_tokens=0,
-        concurrency=settings.asked_concurrency or min(setup.concurrency, PERSONAL_CONCURRENCY),
+        concurrency=settings.asked_concurrency or min(plan.setup.concurrency, PERSONAL_CONCURRENCY),
     )
     memory = plan.engine.memory(plan.job, plan.support, least)
     return replace(memory, overhead=memory.overhead + plan.lesson.unpredicted_bytes)

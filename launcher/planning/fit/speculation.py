@@ -15,7 +15,8 @@ LARGEST_USEFUL_DRAFT = 1 / 3  # of the model's parameters
 
 def as_asked(job: Job, support: Support, constraints: Constraints) -> tuple[Support, tuple[Change, ...]]:
     """Applies --draft and --no-speculation. The arguments after `--` win over both, as a listed change."""
-    least, why = support.speculations[-1], "the arguments after `--` decide it"
+    least = support.speculations[-1]
+    why = "the arguments after `--` decide it"
     if job.draft and "draft" not in least.methods:
         if least.by_arguments:
             return support, (Change("--draft", job.settings.draft, None, why),)
@@ -32,16 +33,14 @@ def as_asked(job: Job, support: Support, constraints: Constraints) -> tuple[Supp
 def with_speculation(fitted: Setup, check: MemoryCheck) -> Setup:
     """Add capacity, and the best optional speculation. That may take spare cache, but no concurrency."""
     plain = capacity.with_capacity(fitted, check)
+    margin = capacity.LEAST_MARGIN if check.fits(plain, capacity.LEAST_MARGIN) else 0
     for speculation in check.support.speculations[:-1]:
-        if check.fits(trial := replace(fitted, speculation=speculation), _kept_free(plain, check)):
+        trial = replace(fitted, speculation=speculation)
+        if check.fits(trial, margin):
             setup = capacity.with_capacity(trial, check)
             if setup.concurrency >= plain.concurrency:
                 return setup
     return plain
-
-
-def _kept_free(plain: Setup, check: MemoryCheck) -> int:
-    return capacity.LEAST_MARGIN if check.fits(plain, capacity.LEAST_MARGIN) else 0
 
 
 def with_draft(plan: Plan, support: Support) -> Plan:
@@ -55,7 +54,6 @@ def with_draft(plan: Plan, support: Support) -> Plan:
 
 
 def warnings(plan: Plan) -> Iterator[str]:
-    if not plan.draft:
-        return
-    if (share := plan.draft.model.weights.parameters / plan.model.weights.parameters) > LARGEST_USEFUL_DRAFT:
+    share = plan.draft.model.weights.parameters / plan.model.weights.parameters if plan.draft else 0
+    if share > LARGEST_USEFUL_DRAFT:
         yield f"The draft has {share:.0%} of the model's parameters, so it may cost more time than it saves."

@@ -29,7 +29,8 @@ class Edit:
 def dtype_edits(config: Mapping[str, Any], dtype: str, stored: str) -> Iterator[Edit]:
     why = f"the model runs in {dtype}"
     for path, value in _leaves(config):
-        key, is_quantizer = path[-1], "quantization_config" in path
+        key = path[-1]
+        is_quantizer = "quantization_config" in path
         if key == "bnb_4bit_compute_dtype" or (key in DTYPE_KEYS and not is_quantizer):
             if isinstance(value, str) and value.removeprefix("torch.") in DTYPE_VALUES and value != dtype:
                 yield Edit(path, value, dtype, why)

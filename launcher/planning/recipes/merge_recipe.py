@@ -12,12 +12,13 @@ FLOAT32_COPIES = 5  # of the tensor that is being merged; DoRA takes the most
 
 
 def merge_dtype(model: Model, setup: Setup) -> str:
-    """Rounding the sum to 16 bits loses part of a small update, so an engine in float32 gets all of it."""
+    """The dtype of merged tensors: float32 if the engine runs in it, since 16 bits lose small updates."""
     return "float32" if setup.dtype == "float32" and not setup.quantize else model.weights.dtype
 
 
 def merge_changes(model: Model, adapter: Adapter) -> Iterator[Change]:
-    base, merge = adapter.base, adapter.merge
+    base = adapter.base
+    merge = adapter.merge
     where = f"{base.name} at {base.revision[:12]}" if base.revision else str(base.folder)
     yield Change("adapter", adapter.method, f"merged into {where}", "so that every engine can serve it")
     if stored := adapter.base_weights.quantization:
@@ -37,11 +38,13 @@ def merge_changes(model: Model, adapter: Adapter) -> Iterator[Change]:
 
 
 def merge_cost(model: Model, adapter: Adapter, dtype: str) -> ConversionCost:
-    weights, merge = model.weights, adapter.merge
-    changed = (
-        [merge.sizes[name] for name, step in merge.steps.items() if step.changes_values] if merge else []
-    )
-    is_all_new = not merge or adapter.base_weights.quantization
-    widened = (weights.plain_values if is_all_new else sum(changed)) if dtype != weights.dtype else 0
+    weights = model.weights
+    changed = []
+    if adapter.merge:
+        changed = [adapter.merge.sizes[name] for name, s in adapter.merge.steps.items() if s.changes_values]
+    widened = 0
+    if dtype != weights.dtype:
+        is_all_new = not adapter.merge or adapter.base_weights.quantization
+        widened = weights.plain_values if is_all_new else sum(changed)
     in_hand = max(4 * FLOAT32_COPIES * max(changed, default=0), 4 * weights.largest_values)
     return ConversionCost(PROCESS + SHARD_BYTES + in_hand, weights.stored_bytes + 2 * widened)

@@ -1,20 +1,74 @@
-"""What must be installed to carry out recipes, besides an engine and its converter."""
+"""The Python environments that convert pickles and merge adapters."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import ClassVar
 
-from launcher.backend import Job, Needs
-from launcher.planning.recipes.merge_tools import merge_needs
-from launcher.planning.recipes.pickle_converter import brings_converter, conversion_needs
+from launcher.backend import (
+    MIB,
+    Environment,
+    Job,
+    Machine,
+    Needs,
+    PythonNeeds,
+    Version,
+    parse_version,
+    pins_of,
+)
 from launcher.planning.recipes.recipe import Recipe
+
+SAFE_TORCH = {"torch": (2, 6)}  # before it, `weights_only` could be made to run code (CVE-2025-32434)
+PEFT = {"peft": (0, 21)}
+
+
+class PickleTool(PythonNeeds):
+    """Any environment with the `oldest` packages will do. Failing that, one is installed for the CPU."""
+
+    purpose: ClassVar[str] = "convert the pickle"
+    oldest: ClassVar[Mapping[str, Version]] = {**SAFE_TORCH, "safetensors": (), "numpy": ()}
+
+    @property
+    def summary(self) -> str:
+        return f"{self.torch}, to {self.purpose}"
+
+    def pick(self, job: Job) -> Environment | None:
+        return next((found for found in job.environments if _has(found.packages, self.oldest)), None)
+
+
+class MergeTool(PickleTool):
+    purpose = "merge the adapter"
+    oldest: ClassVar[Mapping[str, Version]] = {**SAFE_TORCH, "transformers": (4, 57), "psutil": ()}
+
+    def pick(self, job: Job) -> Environment | None:
+        usable = (found for found in job.environments if _has(found.packages, self.oldest))
+        return min(usable, key=lambda found: not _has(found.packages, PEFT), default=None)
+
+
+def conversion_needs(job: Job) -> Needs:
+    return PickleTool.for_tool(job, "transformers", ())
+
+
+def merge_needs(job: Job) -> tuple[Needs, ...]:
+    """The Python to run; and, unless that has it, peft in a small folder of its own."""
+    python = MergeTool.for_tool(job, "transformers", ())
+    found = python.pick(job)
+    if found and _has(found.packages, PEFT):
+        return (python,)
+    pins = ("--no-deps", *pins_of("peft", Machine.python))
+    return python, PythonNeeds("peft", pins, (), None, Machine.python, None, 20 * MIB, any_device=True)
 
 
 def missing_tools(job: Job, recipes: Collection[Recipe], installing: Collection[Needs]) -> list[Needs]:
-    """An engine that is `installing` anyway may bring the torch that they run on."""
+    """The tools to install for these recipes, if the engines that are `installing` anyway are not enough."""
+    wanted: tuple[Needs, ...] = ()
     if any(recipe.merge_dtype for recipe in recipes):
-        python, *others = merge_needs(job)
+        wanted = merge_needs(job)
     elif any(recipe.unpickle for recipe in recipes):
-        python, others = conversion_needs(job), []
-    else:
-        return []
-    wanted = others if any(map(brings_converter, installing)) else [python, *others]
+        wanted = (conversion_needs(job),)
+    torches = [needs.torch for needs in installing if isinstance(needs, PythonNeeds) and needs.torch]
+    if any(_has({"torch": torch.version}, SAFE_TORCH) for torch in torches):
+        wanted = wanted[1:]
     return [needs for needs in wanted if not needs.pick(job)]
+
+
+def _has(packages: Mapping[str, str], oldest: Mapping[str, Version]) -> bool:
+    return all(name in packages and parse_version(packages[name]) >= oldest[name] for name in oldest)
