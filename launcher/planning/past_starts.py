@@ -1,19 +1,10 @@
-"""What earlier starts of one model showed about memory, kept for each engine and machine."""
+"""What earlier starts of one model on one engine showed about memory."""
 
-import resource
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-from launcher.files import digest, read_record, slug, write_json
 from launcher.hardware.machine import Device, Machine
-from launcher.models.model import Model
 
-FORMAT = 1
-FOLDER = "measurements"
 SAME_FREE_MEMORY = 1.25  # With more free than this, what ran out before may fit.
-LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
 
 
 @dataclass(frozen=True)
@@ -57,41 +48,3 @@ class Lesson:
             free_then=other.free_then,
             host_free_then=other.host_free_then,
         )
-
-
-def process_limits() -> tuple[int, ...]:
-    """What `ulimit` allows this process and its engines. Any of these can look like too little memory."""
-    return tuple(resource.getrlimit(kind)[0] for kind in LIMITS)
-
-
-def remember(home: Path, model: Model, machine: Machine, engine: str, lesson: Lesson) -> None:
-    path = _path(home, model, machine, engine)
-    record = {"format": FORMAT, "model": model.origin.name, "engine": engine, "machine": _chips(machine)}
-    with suppress(OSError):  # A full disk is no reason to stop a server.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, record | asdict(lesson))
-
-
-def recall(
-    home: Path, models: Iterable[Model], machine: Machine, engines: list[str]
-) -> dict[tuple[str, str], Lesson]:
-    """By the model's identity and the engine's name."""
-    lessons = {}
-    for model in models:
-        for engine in engines:
-            record = read_record(_path(home, model, machine, engine), FORMAT) or {}
-            values = {name: record.get(name) for name in Lesson.__dataclass_fields__ if name != "conditions"}
-            if numbers := {name: value for name, value in values.items() if type(value) is int and value > 0}:
-                conditions = str(record.get("conditions") or "")
-                lessons[model.origin.identity, engine] = Lesson(**numbers, conditions=conditions)
-    return lessons
-
-
-def _chips(machine: Machine) -> list[str]:
-    devices = (*machine.accelerators, machine.host)
-    return [*(f"{d.name}, {d.memory_total} bytes" for d in devices), *filter(None, [machine.driver])]
-
-
-def _path(home: Path, model: Model, machine: Machine, engine: str) -> Path:
-    key = digest(model.origin.identity, engine, _chips(machine))
-    return home / FOLDER / f"{slug(model.origin.name)}-{slug(engine)}-{key}.json"

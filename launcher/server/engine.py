@@ -260,7 +260,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         context=plan.setup.context,
         vocabulary=plan.model.shape.vocabulary,
         takes_images=plan.model.vision,
-        reasoning=None if _has_own_template(plan) else plan.model.reasoning,
+        reasoning=None if plan.engine.overrides(plan.job).has_own_template else plan.model.reasoning,
         parses_reasoning=launch.parses_reasoning,
         tokenizer=site.model / "tokenizer.json",
         task=plan.model.task,
@@ -268,7 +268,3 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         is_encoder_decoder=plan.model.is_encoder_decoder,
         weights=watch_weights(plan),
     )
-
-
-def _has_own_template(plan: Plan) -> bool:
-    return any(word.startswith("--chat-template") for word in plan.job.settings.engine_args)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
+from launcher.facts import calibrations
 from launcher.hardware.detect import detect_accelerators
-from launcher.planning import past_starts
 from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Plan
 from launcher.server.engine import Engine
@@ -37,7 +37,7 @@ def note_failure(error: StokerError, plan: Plan) -> None:
 
 
 def _remember(plan: Plan, lesson: Lesson) -> None:
-    past_starts.remember(plan.job.settings.home, plan.model, plan.job.machine, plan.backend, lesson)
+    calibrations.remember(plan.job.settings.home, plan.model, plan.job.machine, plan.backend, lesson)
 
 
 def _measure(engine: Engine, is_alone: bool) -> int:

@@ -13,6 +13,7 @@ from launcher.files import slug
 from launcher.hardware.toolkit import build_variables
 from launcher.planning.plan import Plan
 from launcher.process.kept import child_environment
+from launcher.stores.table import access_tokens
 from launcher.units import dotted
 from launcher.workspace import Workspace, exclusive_use, in_use
 
@@ -63,8 +64,6 @@ def engine_variables(plan: Plan, site: Site, builds: Path) -> dict[str, str]:
     machine, setup, home = plan.job.machine, plan.setup, plan.job.settings.home
     env = {name: str(home / "caches" / folder) for name, folder in CACHES.items()}
     env["OMP_NUM_THREADS"] = str(max(1, machine.cores // len(setup.devices)))
-    if "OMP_NUM_THREADS" not in os.environ:
-        env["STOKER_ADAPT_THREADS"] = "1"  # Our worker may use fewer while other programs are busy.
     env["TOKENIZERS_PARALLELISM"] = "false"
     env["USE_HUB_KERNELS"] = "0"  # On a GPU, transformers would fetch code from the Hub, and fail without it.
     env |= child_environment() | NO_TELEMETRY | build_variables(machine, setup.devices)
@@ -75,7 +74,9 @@ def engine_variables(plan: Plan, site: Site, builds: Path) -> dict[str, str]:
         env = {name: value for name, value in env.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     if not plan.job.settings.trust_remote_code or plan.job.settings.offline:
         # Everything is on disk by now. Only a model's own code may need more.
-        env = {name: value for name, value in env.items() if name != "HF_TOKEN"} | {"HF_HUB_OFFLINE": "1"}
+        secrets_of_stores = {name for token in access_tokens() for name in token.variables}
+        env = {name: value for name, value in env.items() if name not in secrets_of_stores}
+        env["HF_HUB_OFFLINE"] = "1"
     if variable := VISIBLE_DEVICES.get(setup.device.kind):
         selectors = [device.selector for device in setup.devices]
         env[variable] = ",".join(sorted(selectors, key=int) if setup.device.kind == "npu" else selectors)
