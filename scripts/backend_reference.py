@@ -28,14 +28,14 @@ def backend_reference():
         exported = {key: getattr(module, key) for key in getattr(module, "__all__", ()) if key not in seen}
         seen.update(exported)
         if exported:
-            blocks += [f"## `{name}`", *module_reference(exported)]
+            blocks += [f"## `{name}`", *module_reference(exported, type_aliases(module))]
     return "\n\n".join(blocks)
 
 
-def module_reference(exported):
+def module_reference(exported, aliases):
     classes = sorted((name for name, value in exported.items() if has_section(value)), key=class_order)
     functions = [name for name, value in exported.items() if inspect.isfunction(value)]
-    others = [name for name in exported if name not in (*classes, *functions, "require")]
+    others = [name for name in exported if name not in (*classes, *functions, *aliases, "require")]
     for name in classes:
         yield class_reference(exported[name])
     if "require" in exported:
@@ -45,8 +45,25 @@ def module_reference(exported):
     if functions:
         yield "### Functions"
         yield function_table(exported[name] for name in functions)
+    if aliases:
+        yield "### Types"
+        yield "\n".join(["```python", *aliases.values(), "```"])
     if others:
         yield textwrap.fill(f"Also exported: {', '.join(map(code, others))}.", 120)
+
+
+def type_aliases(module):
+    """The source of each alias, such as `Json = ...`, that the module imports from the backend package."""
+    aliases = {}
+    for statement in ast.parse(inspect.getsource(module)).body:
+        if not isinstance(statement, ast.ImportFrom) or not statement.module.startswith("launcher.backend."):
+            continue
+        source = inspect.getsource(importlib.import_module(statement.module))
+        for imported in statement.names:
+            line = re.search(rf"^{imported.name} = .*", source, re.M)
+            if line and not imported.name.isupper():
+                aliases[imported.name] = line[0]
+    return aliases
 
 
 def has_section(value):
@@ -61,9 +78,13 @@ def class_order(name):
     return len(FIRST_CLASSES), name
 
 
+def is_public(name):
+    return name in ("__init__", "__call__") or not name.startswith("_")
+
+
 def public_functions(module):
     for name, function in inspect.getmembers(module, inspect.isfunction):
-        if function.__module__ == module.__name__ and not name.startswith("_"):
+        if function.__module__ == module.__name__ and is_public(name):
             yield function
 
 
@@ -77,9 +98,9 @@ def class_reference(value):
     lines = inspect.getsource(value).splitlines()
     rows = []
     for member in node.body:
-        if isinstance(member, ast.AnnAssign) and not member.target.id.startswith("_"):
+        if isinstance(member, ast.AnnAssign) and is_public(member.target.id):
             rows.append(field_row(member, lines))
-        elif isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef) and not member.name.startswith("_"):
+        elif isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef) and is_public(member.name):
             rows.append(function_row(member))
     described = [row for row in rows if row[1]]
     plain = [signature.replace("\\|", "|") for signature, description in rows if not description]
