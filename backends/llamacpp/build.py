@@ -25,7 +25,7 @@ from launcher.backend import (
 )
 
 from . import binary, installs
-from .patch import QUICK_BUILD, patched_copy
+from .patch import PATCHES
 from .source import COMMIT, Source
 from .toolchain import Toolchain, choose_toolchain, knows_card
 
@@ -48,14 +48,14 @@ class SourceBuild:
 
     @classmethod
     def for_job(cls, job: Job) -> "SourceBuild":
-        """Raises if nothing is installed, and no toolchain suits."""
+        """The build for a job's device. Raises if nothing is installed and no toolchain suits."""
         is_installed = installs.pick(job, accepts_ready=False) is not None
         toolchain = Toolchain() if is_installed else choose_toolchain(job)
         return cls(job.machine, installs.api_for(job.device), toolchain)
 
     @property
     def summary(self) -> str:
-        """A plan for a profile says what that machine would build for itself."""
+        """The plan's line. For a profile it describes the build that that machine would make itself."""
         return self._describe(with_variants=False)
 
     @property
@@ -64,7 +64,9 @@ class SourceBuild:
 
     @property
     def disk_bytes(self) -> int:
-        return GIB * (1 if not self.toolchain.tools else 5 if self.toolchain.cuda else 3)
+        if not self.toolchain.tools:
+            return GIB
+        return 5 * GIB if self.toolchain.cuda else 3 * GIB
 
     def pick(self, job: Job) -> binary.LlamaServer | None:
         return installs.pick(job, accepts_ready=False)
@@ -81,8 +83,10 @@ class SourceBuild:
                 try:
                     self._build(source.executable.parent, folder, Path(tools), workspace)
                 except StokerError as error:
+                    if error.scope == "host":
+                        raise
                     # The usual advice for a failed compile is about torch's kernels.
-                    raise error if error.scope == "host" else error.with_cause("install-failed") from None
+                    raise error.with_cause("install-failed") from None
 
         return installs.install(folder, self.machine, self.api, workspace, fill)
 
@@ -107,32 +111,26 @@ class SourceBuild:
         on_one_core = MINUTES_ON_ONE_CORE[self.api] + (MINUTES_FOR_CPU_VARIANTS if with_variants else 0)
         return max(2, round(on_one_core / self._jobs))
 
-    def _build(self, tree: Path, folder: Path, tools: Path, workspace: Workspace) -> None:
-        work, machine, toolchain = folder / "work", self.machine, self.toolchain
+    def _build(self, upstream: Path, folder: Path, tools: Path, workspace: Workspace) -> None:
         libraries = folder / "libraries"
-        if toolchain.tools:
+        if self.toolchain.tools:
             with workspace.reporter.stage("install", "Fetching a compiler from conda-forge") as stage:
-                for prefix, specs in ((tools, toolchain.tools), (libraries, toolchain.libraries)):
-                    install_conda(prefix, specs, workspace, stage, machine.driver_cuda)
-        path = [str(work / "cmake/bin"), str(tools / "bin"), os.environ.get("PATH", os.defpath)]
-        settings = self._settings() | toolchain.cmake_settings(machine, tools, libraries)
-        configure = [
-            "cmake",
-            "-S",
-            str(patched_copy(tree, work / "tree")),
-            "-B",
-            str(work / "out"),
-            "-G",
-            "Ninja",
-        ]
-        configure += [f"-D{name}={value}" for name, value in settings.items()]
+                install_conda(tools, self.toolchain.tools, workspace, stage, self.machine.driver_cuda)
+                install_conda(libraries, self.toolchain.libraries, workspace, stage, self.machine.driver_cuda)
+        settings = self._settings() | self.toolchain.cmake_settings(self.machine, tools, libraries)
+        definitions = [f"-D{name}={value}" for name, value in settings.items()]
         jobs = min(self._jobs, os.cpu_count() or 1)  # A profile's cores are another machine's.
-        with workspace.reporter.stage(
-            "build", f"Installing {self._describe(self._has_cpu_variants)}"
-        ) as stage:
-            make_venv(work / "cmake", pins_of("llamacpp", Machine.python), workspace, stage)
+        work = folder / "work"
+        tree = shutil.copytree(upstream, work / "tree")
+        title = f"Installing {self._describe(self._has_cpu_variants)}"
+        with workspace.reporter.stage("build", title) as stage:
+            python = make_venv(work / "cmake", pins_of("llamacpp", Machine.python), workspace, stage)
+            path = [str(python.parent), str(tools / "bin"), os.environ.get("PATH", os.defpath)]
+            commands = [[str(python), "-I", "-m", "patch_ng", "-d", str(tree), str(file)] for file in PATCHES]
+            commands.append(["cmake", "-S", str(tree), "-B", str(work / "out"), "-G", "Ninja", *definitions])
+            commands.append(["ninja", "-C", str(work / "out"), f"-j{jobs}", *PROGRAMS])
             stage.detail = ""
-            for command in (configure, ["ninja", "-C", str(work / "out"), f"-j{jobs}", *PROGRAMS]):
+            for command in commands:
                 run_task(command, workspace, stage, env={"PATH": os.pathsep.join(path)})
         (folder / "bin").mkdir()
         built = work / "out/bin"
@@ -143,7 +141,6 @@ class SourceBuild:
     def _settings(self) -> dict[str, object]:
         machine = self.machine
         settings: dict[str, object] = {"CMAKE_BUILD_TYPE": "Release", **dict.fromkeys(OFF, "OFF")}
-        settings["CMAKE_PROJECT_llama.cpp_INCLUDE"] = QUICK_BUILD
         settings["GGML_NATIVE"] = "OFF" if installs.is_portable(machine, self.api) else "ON"
         if self._has_cpu_variants:
             settings |= dict.fromkeys(CPU_VARIANTS, "ON")
@@ -161,11 +158,11 @@ class SourceBuild:
 
 
 def _compiler_folder(install: Path) -> TemporaryDirectory[str]:
-    """conda's compilers do not quote their own path, so with a space in it they go to the system's folder."""
+    """A folder for conda's compilers, which break on a path with spaces: in `install`, or else in /tmp."""
     is_plain = re.fullmatch(r"[\w./+-]+", str(install))
     return TemporaryDirectory(prefix="stoker-compiler-", dir=install if is_plain else None)
 
 
 def _machine_code(capability: Version) -> str:
-    """Not PTX, which a driver older than the toolkit cannot compile."""
+    """CMake's name for machine code without PTX, which a driver older than the toolkit cannot compile."""
     return f"{capability[0]}{capability[1]}-real"

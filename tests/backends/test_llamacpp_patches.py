@@ -1,0 +1,44 @@
+"""Our patches to llama.cpp, and the builds that their hash names."""
+
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from launcher.backends.llamacpp import patch
+from support.commands import succeed
+
+
+def test_a_changed_patch_gives_another_revision(tmp_path):
+    module = shutil.copy(patch.__file__, tmp_path)
+    patches = shutil.copytree(patch.PATCHES[0].parent, tmp_path / "patches")
+    assert runpy.run_path(module)["REVISION"] == patch.REVISION
+    with open(patches / patch.PATCHES[-1].name, "a") as file:
+        file.write("+\n")
+    assert runpy.run_path(module)["REVISION"] != patch.REVISION
+
+
+@pytest.mark.slow
+def test_git_applies_them_to_the_pinned_source(llama_server, tmp_path):
+    (upstream,) = llama_server.parents[2].glob("llamacpp-source-*/tree")
+    tree = shutil.copytree(upstream, tmp_path / "tree", ignore=shutil.ignore_patterns(".git"))
+    for file in patch.PATCHES:
+        subprocess.run(["git", "apply", file], cwd=tree, check=True)
+    assert "stoker_share_prefixes();" in (tree / "tools/server/server-context.cpp").read_text()
+
+
+@pytest.mark.slow
+def test_an_earlier_revision_serves_until_a_build_from_source_is_asked_for(
+    serve, llama_server, smollm_gguf, home
+):
+    current = llama_server.parents[1]
+    assert patch.REVISION in current.name
+    earlier = shutil.copytree(current, home / "engines" / current.name.replace(patch.REVISION, "p1"))
+    env = {"STOKER_SHARED_HOME": str(home)}
+    server = serve(smollm_gguf, env=env)
+    assert "Paris" in server.answer()
+    assert Path(server.plan["command"][0]).is_relative_to(earlier)
+    again = succeed("plan", smollm_gguf, "--from-source", env=env)
+    assert Path(again["command"][0]).is_relative_to(home / "engines" / current.name)
+    assert again["install"] != []
