@@ -82,6 +82,7 @@ class Lmdeploy(Backend):
             cache_bits=8 if given.number("--quant-policy") in (4, 8) else None,
             dtype=as_dtype(given.text("--dtype")),
             tensor_parallel=given.number("--tp"),
+            has_own_template=given.has("--chat-template"),
         )
 
     def pace(self, job: Job, setup: Setup) -> Pace:
