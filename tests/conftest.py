@@ -1,9 +1,10 @@
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import commands, models
+from support import commands, models, selection
 from support.hub import FakeHub
 
 # With this set, each of thousands of processes would compile the same modules again.
@@ -13,16 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-REAL_THINGS = {
-    "engine_python",
-    "old_engine_python",
-    "llama_server",
-    "ready_server",
-    "smollm",
-    "distilgpt2",
-    "podman",
-    "cluster",
-}
+REAL_THINGS = {"engine_python", "llama_server", "smollm", "distilgpt2"}
 pytest_plugins = [
     "support.engines",
     "support.gpu_engines",
@@ -34,6 +26,7 @@ pytest_plugins = [
 
 def pytest_configure(config):
     """Each worker gets its own cores. Engines then size themselves to those, and do not spin against each other."""
+    config.addinivalue_line("markers", "only_with_all: support/selection.py keeps it out of the default run")
     if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), worker["workercount"]
         os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) % len(cores) :: count])
@@ -46,14 +39,23 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def file_of(item):
+    return item.path.relative_to(Path(__file__).parent).as_posix()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    """Marks the tests before -m selects among them, and sorts the files after pytest has grouped their cases."""
     for item in items:
-        if REAL_THINGS & set(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
+        if selection.runs_only_with_all(file_of(item), item.name, item.fixturenames):
+            item.add_marker("only_with_all")
+            item.add_marker("slow")
+        elif REAL_THINGS & set(item.fixturenames):
+            item.add_marker("slow")
+    yield
     if "hardware" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("hardware")]
-    # By name this long file comes last, and one worker would run it while the other has nothing to do.
-    items.sort(key=lambda item: item.path.name != "test_supervision.py")
+    items.sort(key=lambda item: selection.place_in_queue(file_of(item)))
 
 
 @pytest.fixture(scope="session", autouse=True)

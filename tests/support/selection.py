@@ -1,0 +1,100 @@
+"""Which tests only `scripts/test --all` runs, and which files start first.
+
+The default run keeps the scripted engine, and one server of transformers and of llama.cpp for each subject.
+"""
+
+# A test that names one of these fixtures needs a rig, or an install besides transformers and our build of llama.cpp.
+RIGS = {
+    "podman",
+    "cluster",
+    "prometheus",
+    "old_engine_python",
+    "ready_server",
+    "lmdeploy_python",
+    "mii_python",
+}
+
+# For each file, parts of the names of its tests. A name includes its parameters.
+EVERY_TEST = "test_"
+ONLY_WITH_ALL = {
+    # Installs, and contracts with the engines' real packages.
+    "backend/test_environments.py": [
+        "test_an_interrupted_install",
+        "test_the_package_serves",
+        "without_venv",
+    ],
+    "backend/test_outside_backend.py": ["test_it_installs_its_own_engine"],
+    "backends/test_contracts.py": [EVERY_TEST],
+    "backends/test_vllm_contracts.py": [EVERY_TEST],
+    "backends/test_hardware_check.py": ["test_it_measures_each", "test_a_wrong_answer", "test_the_kit"],
+    "models/test_local_models.py": ["the_real_ollama"],
+    "process/test_locks.py": ["test_killed_mid_build", "test_a_live_build"],
+    # Deployments.
+    "deploy/test_monitoring.py": [EVERY_TEST],
+    "deploy/test_rolling_restart.py": [EVERY_TEST],
+    "deploy/test_services.py": ["test_systemd_accepts", "test_compose_accepts"],
+    # The other engines. These two files run every test on transformers and llama.cpp too.
+    "backends/test_conformance.py": [
+        *("vllm", "lmdeploy", "mii", "tgi", "mindie", "house", "llamacpp_"),
+        "test_a_container",
+    ],
+    "gateway/test_agents.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
+    # Further starts and conversions of real models.
+    "backends/test_llamacpp.py": [
+        "distilgpt2",
+        "ready_server",
+        "test_a_disk_that_fills",
+        "without_its_prediction_heads",
+        "test_from_a_repository",
+        "test_a_split_gguf",
+    ],
+    "backends/test_llamacpp_fitting.py": [EVERY_TEST],
+    "backends/test_llamacpp_speculation.py": ["test_a_draft_is_downloaded", "own_heads"],
+    "backends/test_llamacpp_tasks.py": ["dense", "decoder", "test_a_converted_file"],
+    "backends/test_transformers_engine.py": [
+        "test_other_families",
+        "test_sliding_windows",
+        "own_number_of_threads",
+        "test_a_stream_that_is_not_read",
+        "test_a_broken_",
+        "test_quantising_at_load",
+        "test_16_bits",
+        "test_a_vision_model",
+    ],
+    "backends/test_transformers_tasks.py": [
+        "_token_",
+        "every_mode",
+        "encoder_decoder",
+        "test_the_plan_covers",
+    ],
+    "backends/test_transformers_worker.py": ["test_the_plan_covers"],
+    "planning/test_published.py": ["test_the_copy_is_served", "test_an_original_that_is_cached"],
+    "provisioning/test_conversion.py": [
+        "test_old_4bit_lists",
+        "in_the_old_layout",
+        "test_a_hub_without_ranges",
+    ],
+    "provisioning/test_merging.py": ["test_an_adapter_is_served", "test_both_are_downloaded"],
+    "server/test_retrieval.py": [EVERY_TEST],
+    "server/test_sanity.py": ["test_a_damaged_copy"],
+}
+
+# A worker takes a whole file at a time. With the long ones first, both workers end together.
+LONGEST_FILES = [
+    "backends/test_conformance.py",
+    "gateway/test_agents.py",
+    "backends/test_hardware_check.py",
+    "backends/test_transformers_engine.py",
+    "backends/test_llamacpp.py",
+    "server/test_supervision.py",
+]
+
+
+def runs_only_with_all(file, name, fixtures):
+    return bool(RIGS & set(fixtures)) or any(part in name for part in ONLY_WITH_ALL.get(file, ()))
+
+
+def place_in_queue(file):
+    if file in LONGEST_FILES:
+        return LONGEST_FILES.index(file)
+    return len(LONGEST_FILES)
