@@ -23,13 +23,18 @@ ON_VULKAN = {
     "llamacpp_spilled": ("test_start", "test_chat", "test_several_at_once", "test_shutdown"),
     "llamacpp_on_vulkan": ("test_start", "test_chat", "test_shutdown"),
 }
+# A crash is tested once for each kind of engine: one process, a tree of them, a container, a daemon behind a shell.
+# test_lmdeploy.py kills a real tree from below, and test_retrieval.py kills the transformers engine.
+CRASHED = ["llamacpp", "vllm", "tgi", "mindie"]
 CONTEXT = 1024
 
 
 def pytest_generate_tests(metafunc):
-    if "start" in metafunc.fixturenames:
-        more = [rig for rig, tests in ON_VULKAN.items() if metafunc.function.__name__ in tests]
-        metafunc.parametrize("start", [*ENGINES, *more], indirect=True, scope="module")
+    if "start" not in metafunc.fixturenames:
+        return
+    name = metafunc.function.__name__
+    rigs = [*ENGINES, *(rig for rig, tests in ON_VULKAN.items() if name in tests)]
+    metafunc.parametrize("start", CRASHED if name == "test_crash" else rigs, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")

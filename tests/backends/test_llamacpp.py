@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from support.bodies import malformed_requests
 from support.commands import Server, run, succeed
 from support.commands import request as http
-from support.engines import WITH_ENGINES, in_torch
+from support.engines import OUT, WITH_ENGINES, checkpoint, reference_answer
 from support.real_shapes import shape
 
 PROMPTS = [
@@ -41,14 +41,15 @@ def server(smollm_gguf):
 
 @pytest.mark.parametrize("model", ["smollm", "distilgpt2"])
 def test_a_converted_model_tokenises_and_answers_like_the_original(
-    serve, request, llama_server, engine_python, model
+    serve, request, as_gguf, engine_python, model
 ):
     folder = request.getfixturevalue(model)
-    server = serve(folder, "--dtype", "float16")
+    home = as_gguf(folder, "--dtype", "float16").parents[2]
+    server = serve(folder, "--dtype", "float16", env={"STOKER_HOME": str(home)})
     assert server.plan["backend"] == "llamacpp"
     engine = psutil.Process(server.ready["engine_pid"])
     port, key = engine.cmdline()[engine.cmdline().index("--port") + 1], engine.environ()["LLAMA_API_KEY"]
-    references = in_torch(engine_python, "greedy_until_a_tie", folder, PROMPTS, 4)
+    references = reference_answer(engine_python, "greedy_until_a_tie", folder, PROMPTS, 4)
     assert sum(reference["length"] for reference in references) >= 16, references
     for prompt, expected in zip(PROMPTS, references, strict=True):
         tokens = http(
@@ -82,14 +83,12 @@ def test_a_disk_that_fills_during_a_conversion_is_called_full(llama_server, smol
     assert (result.code, result.error["cause"], result.error["phase"]) == (3, "disk-full", "prepare")
 
 
-def test_a_checkpoint_without_its_prediction_heads_converts(
-    llama_server, engine_python, smollm, home, tmp_path
-):
+def test_a_checkpoint_without_its_prediction_heads_converts(llama_server, engine_python, smollm, home):
     config = shape(
         "qwen3_5_text", 4, 256, 4, 2, 256, 49152, 512, linear_num_key_heads=2, linear_num_value_heads=4
     )
-    in_torch(engine_python, "make_full_size", smollm, tmp_path / "qwen", config)
-    with Server(tmp_path / "qwen", "--backend", "llamacpp") as server:
+    qwen = checkpoint(engine_python, "make_full_size", smollm, OUT, config)
+    with Server(qwen, "--backend", "llamacpp") as server:
         assert server.complete("Hello", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
 
 
@@ -113,12 +112,12 @@ def test_a_truncated_gguf(smollm_gguf, tmp_path):
 
 
 def test_from_a_repository_only_the_chosen_file_is_downloaded(
-    serve, hub, llama_server, smollm, smollm_gguf, tmp_path
+    serve, hub, as_gguf, smollm, smollm_gguf, tmp_path
 ):
     repo = hub.repos["org/smol-GGUF"] = tmp_path / "repo"
     repo.mkdir()
     (repo / "smol-f16.gguf").symlink_to(smollm_gguf)
-    four_bit = Path(succeed("prepare", smollm, "--quantize", "4bit")["path"], "model.gguf")
+    four_bit = as_gguf(smollm, "--quantize", "4bit")
     (repo / "smol-Q4_K_M.gguf").symlink_to(four_bit)
     assert succeed("plan", "org/smol-GGUF", env=hub.env)["quantization"] is None
     (tmp_path / "small.toml").write_text('cores = 2\nmemory = "1 GiB"\nmemory_free = "290 MiB"')
@@ -192,8 +191,8 @@ def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf,
 
 
 @pytest.mark.parametrize("build", ["llama_server", "ready_server"])
-def test_streams_without_a_limit_go_on_after_the_cache_overflows(serve, agent_model, request, build):
-    gguf = Path(succeed("prepare", agent_model, "--backend", "llamacpp")["path"], "model.gguf")
+def test_streams_without_a_limit_go_on_after_the_cache_overflows(serve, as_gguf, agent_model, request, build):
+    gguf = as_gguf(agent_model, "--dtype", "float16")
     env = {"STOKER_SHARED_HOME": "", "PATH": f"{request.getfixturevalue(build).parent}:{os.environ['PATH']}"}
     server = serve(gguf, "--context", "1024", "--cache-tokens", "1024", "--verbose", "--log-prompts", env=env)
     asked = {"messages": [{"role": "user", "content": "Sing."}], "max_tokens": None, "ignore_eos": True}
@@ -259,13 +258,13 @@ def test_weights_that_were_cached_in_small_pages_are_mapped_in_huge_ones(serve, 
     assert "Paris" in server.answer()
 
 
-def test_a_choice_is_the_answer_though_the_prompt_has_opened_a_thought(serve, agent_model, tmp_path):
+def test_a_choice_is_the_answer_though_the_prompt_has_opened_a_thought(serve, as_gguf, agent_model, tmp_path):
     template = Path(__file__).parents[1].joinpath("support/agent_template.jinja").read_text()
     (tmp_path / "always.jinja").write_text(
         template.partition("{%- if enable_thinking")[0] + "{{ '<think>\\n' }}{% endif %}"
     )
     server = serve(
-        agent_model, "--backend", "llamacpp", "--", "--chat-template-file", tmp_path / "always.jinja"
+        as_gguf(agent_model, "--dtype", "float16"), "--", "--chat-template-file", tmp_path / "always.jinja"
     )
     asked = {"messages": [{"role": "user", "content": "Describe Rome."}], "max_tokens": 40}
     assert (server.answer(**asked), server.answer(**asked, guided_choice=["Rome"])) == (

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from launcher.backends.llamacpp.request_limit import CONVERTED_AS
 from support.commands import TIMEOUT, in_process
-from support.small_families import SMALL_FAMILIES, convert_families
+from support.small_families import SMALL_FAMILIES, gguf_names, small_families
 
 from launcher.units import MIB
 
@@ -16,15 +16,13 @@ KNOWN_TO_THE_READY_BUILD = [name for name in SMALL_FAMILIES if name != "qwen3.5"
 
 
 @pytest.fixture(scope="module")
-def converted(engine_python, llama_server, tmp_path_factory):
-    """The folder with each model and its GGUF file, and the converter's name for each class."""
-    folder = tmp_path_factory.mktemp("families")
-    return folder, convert_families(engine_python, llama_server, folder, SMALL_FAMILIES, CLASSES)
+def converted(engine_python, llama_server):
+    return small_families(engine_python, llama_server)
 
 
 def plans(converted, family, *arguments):
     flags = ("--profile", "cpu-16gb", "--backend", "llamacpp", "--context", "2048", *arguments)
-    made = [in_process("plan", converted[0] / name, *flags) for name in (family, f"{family}.gguf")]
+    made = [in_process("plan", converted / name, *flags) for name in (family, f"{family}.gguf")]
     assert [plan.get("error") for plan in made] == [None, None]
     return made
 
@@ -37,7 +35,7 @@ def predicted(made):
 @pytest.mark.parametrize("flags", ["-c 262144 -np 2 -ub 256", "-c 262144 -np 64 -ctk q8_0 -ctv q8_0"])
 def test_llama_fit_params_agrees(converted, ready_server, family, flags):
     """It has no --kv-unified, so here each slot has its own cells."""
-    model, program = converted[0] / f"{family}.gguf", ready_server.with_name("llama-fit-params")
+    model, program = converted / f"{family}.gguf", ready_server.with_name("llama-fit-params")
     command = [program, "--model", model, "--device", "none", "--fit-print", "on", *flags.split()]
     result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     found = re.search(r"^Host \d+ (\d+)", result.stdout, re.M)
@@ -71,5 +69,7 @@ def test_the_pinned_server_allocates_what_was_planned(converted, llama_server, s
     assert predicted(made) == [pytest.approx(sum(map(float, sizes)), rel=0.02)] * 2
 
 
-def test_the_key_that_limits_a_request_is_in_the_header_that_the_converter_writes(converted):
-    assert converted[1] == CLASSES
+def test_the_key_that_limits_a_request_is_in_the_header_that_the_converter_writes(
+    engine_python, llama_server
+):
+    assert gguf_names(engine_python, llama_server, CLASSES) == CLASSES

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import succeed
-from support.engines import WITH_ENGINES, in_torch, snapshot
+from support.engines import OUT, WITH_ENGINES, checkpoint, snapshot
 from support.images import about, plain_png
 from support.real_shapes import shape
 from support.vulkan import as_the_users_own, software_gpu
@@ -32,25 +32,17 @@ def test_five_bit_weights_and_an_eight_bit_cache(serve, smollm):
 
 
 @pytest.mark.parametrize("bits", ["6bit", "4bit"])
-def test_the_size_of_a_k_quant_is_predicted(engine_python, smollm, home, tmp_path, bits):
-    in_torch(
-        engine_python,
-        "make_full_size",
-        smollm,
-        tmp_path / "m",
-        shape("llama", 8, 512, 8, 2, 2048, 49152, 512),
-    )
-    predicted = succeed("plan", tmp_path / "m", "--quantize", bits)["memory"]["weights"]
-    written = (
-        Path(succeed("prepare", tmp_path / "m", "--quantize", bits)["path"], "model.gguf").stat().st_size
-    )
+def test_the_size_of_a_k_quant_is_predicted(engine_python, smollm, home, bits):
+    config = shape("llama", 8, 512, 8, 2, 2048, 49152, 512)
+    model = checkpoint(engine_python, "make_full_size", smollm, OUT, config)
+    predicted = succeed("plan", model, "--quantize", bits)["memory"]["weights"]
+    written = Path(succeed("prepare", model, "--quantize", bits)["path"], "model.gguf").stat().st_size
     assert predicted == pytest.approx(written, rel=0.04)
 
 
 @pytest.mark.parametrize("method", ["fp8", "gptq", "compressed-tensors"])
-def test_a_quantised_checkpoint_is_requantised(serve, engine_python, smollm, tmp_path, method):
-    in_torch(engine_python, "make_quantized", smollm, tmp_path / "model", method)
-    server = serve(tmp_path / "model")
+def test_a_quantised_checkpoint_is_requantised(serve, engine_python, smollm, method):
+    server = serve(checkpoint(engine_python, "make_quantized", smollm, OUT, method))
     change = next(change for change in server.plan["changes"] if change["what"] == "quantization")
     assert (server.plan["backend"], change["from"], change["to"]) == ("llamacpp", method, "8bit")
     assert "Paris" in server.answer()
@@ -58,8 +50,8 @@ def test_a_quantised_checkpoint_is_requantised(serve, engine_python, smollm, tmp
 
 def test_experts_go_to_the_cpu_before_whole_layers(serve, vulkan_server, engine_python, smollm, tmp_path):
     config = shape("mixtral", 4, 256, 4, 2, 512, 49152, 512, num_local_experts=8, num_experts_per_tok=2)
-    in_torch(engine_python, "make_full_size", smollm, tmp_path / "mixture", config)
-    flags = (tmp_path / "mixture", "--backend", "llamacpp", "--quantize", "none")
+    mixture = checkpoint(engine_python, "make_full_size", smollm, OUT, config)
+    flags = (mixture, "--backend", "llamacpp", "--quantize", "none")
     flags += ("--context", "32")  # The software device is slow, and random weights would fill more.
     whole = succeed("plan", *flags, *software_gpu(tmp_path))["memory"]["total"]
     machine = software_gpu(tmp_path, f"{(whole >> 20) - 9} MiB")

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 from support.commands import Server, eventually, in_process, request
 from support.engines import WITH_ENGINES
-from support.small_families import convert_families
+from support.small_families import small_families
 
 from launcher.server.site import free_port
 
@@ -19,9 +19,9 @@ RULES = " ".join(f"Rule {number}: room {7 * number} is closed." for number in ra
 
 
 @pytest.fixture(scope="module")
-def server(llama_server, smollm):
-    flags = ("--dtype", "float32", "--context", "512", "--cache-tokens", "1024", "--concurrency", "4")
-    with Server(smollm, "--backend", "llamacpp", *flags, env=WITH_ENGINES) as running:
+def server(smollm_float32_gguf):
+    flags = ("--context", "512", "--cache-tokens", "1024", "--concurrency", "4")
+    with Server(smollm_float32_gguf, *flags, env=WITH_ENGINES) as running:
         yield running
 
 
@@ -72,10 +72,8 @@ def test_a_stream_reports_its_cached_tokens(server):
 
 
 @pytest.fixture(scope="module")
-def families(engine_python, llama_server, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("families")
-    convert_families(engine_python, llama_server, folder, FAMILIES)
-    return folder
+def families(engine_python, llama_server):
+    return small_families(engine_python, llama_server)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import Server, run, succeed
-from support.engines import WITH_ENGINES, in_torch
+from support.engines import OUT, WITH_ENGINES, checkpoint
 from support.real_shapes import shape
 
 pytestmark = pytest.mark.slow
@@ -39,8 +39,8 @@ def assert_same_answers(ours, plain):
 
 
 @pytest.fixture(scope="module")
-def float32(llama_server, smollm):
-    return succeed("prepare", smollm, "--backend", "llamacpp", "--dtype", "float32", env=WITH_ENGINES)["path"]
+def float32(smollm_float32_gguf):
+    return smollm_float32_gguf.parent
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +73,11 @@ def test_a_draft_that_the_engine_would_drop_fails_the_start(float32, tmp_path):
     assert (result.error["cause"], result.error["phase"]) == ("draft-mismatch", "start")
 
 
-def test_a_models_own_heads_guess(llama_server, engine_python, smollm, home, tmp_path):
+def test_a_models_own_heads_guess(llama_server, engine_python, smollm, home):
     linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "dtype": "float32"}
     config = shape("qwen3_5_text", 4, 256, 4, 2, 256, 49152, 512, **linear)
-    in_torch(engine_python, "make_with_prediction_head", smollm, tmp_path / "qwen", config)
-    ours = replies(tmp_path / "qwen", "--backend", "llamacpp", prompts=[PROSE])
+    qwen = checkpoint(engine_python, "make_with_prediction_head", smollm, OUT, config)
+    ours = replies(qwen, "--backend", "llamacpp", prompts=[PROSE])
     (converted,) = home.glob("prepared/*/model.gguf")
     assert_same_answers(ours, replies(converted, "--no-speculation", prompts=[PROSE]))
     assert (ours["methods"], 0 < ours["accepted"][0] < ours["guessed"][0]) == (["mtp"], True), ours

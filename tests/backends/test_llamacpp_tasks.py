@@ -12,7 +12,7 @@ import pytest
 from support.commands import Server
 from support.engines import WITH_ENGINES
 from support.ollama import write_stored_model
-from support.sentence_transformers_reference import cosine, reference
+from support.sentence_transformers_reference import cosine, reference, tiny_embedder
 
 from launcher.backend import GgufTask
 
@@ -24,24 +24,24 @@ QUERY = "How many people live in Berlin?"
 
 
 @pytest.fixture(scope="module")
-def models(minilm, ms_marco, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    return {"mean": minilm, "dense": folder / "dense", "decoder": folder / "decoder", "reranker": ms_marco}
+def models(minilm, ms_marco, sentence_transformers_python):
+    return {
+        "mean": minilm,
+        "dense": tiny_embedder(sentence_transformers_python, "first_token_with_dense"),
+        "decoder": tiny_embedder(sentence_transformers_python, "last_token_decoder"),
+        "reranker": ms_marco,
+    }
 
 
 @pytest.fixture(scope="module")
 def expected(models, sentence_transformers_python):
-    more = {
-        "dense": {"make": "first_token_with_dense"},
-        "decoder": {"make": "last_token_decoder"},
-        "reranker": {"query": QUERY},
-    }
-    cases = {name: {"model": model, "texts": TEXTS, **more.get(name, {})} for name, model in models.items()}
+    cases = {name: {"model": model, "texts": TEXTS} for name, model in models.items()}
+    cases["reranker"]["query"] = QUERY
     return reference(sentence_transformers_python, **cases)
 
 
 @pytest.fixture(scope="module")
-def start(models, expected, llama_server):
+def start(models, llama_server):
     with ExitStack() as stack:
         yield cache(
             lambda name: stack.enter_context(Server(models[name], "--backend", "llamacpp", env=WITH_ENGINES))

@@ -13,11 +13,11 @@ pytestmark = [
 ]
 
 
-def test_threads_that_share_a_core_become_one_and_answer_the_same(llama_server, smollm, tmp_path):
+def test_threads_that_share_a_core_become_one_and_answer_the_same(smollm_float32_gguf, tmp_path):
     def answer(threads, **options):
         log = tmp_path / f"{threads}.log"
-        flags = ("--dtype", "float32", "--", "--threads", threads, "--log-file", log, "--verbosity", 4)
-        with Server(smollm, "--backend", "llamacpp", *flags, env=WITH_ENGINES, **options) as server:
+        flags = ("--", "--threads", threads, "--log-file", log, "--verbosity", 4)
+        with Server(smollm_float32_gguf, *flags, env=WITH_ENGINES, **options) as server:
             question = [{"role": "user", "content": "Name three rivers."}]
             reply = server.chat(messages=question, max_tokens=12).json["choices"][0]["message"]["content"]
         return reply, log.read_text()

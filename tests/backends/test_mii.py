@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.commands import in_process
 from support.engine_rigs import on_a_pretended_card, profile
-from support.engines import WITH_ENGINES, in_torch
+from support.engines import OUT, WITH_ENGINES, checkpoint, reference_answer
 from support.models import OPT_1_3B, SEVEN_B, write_model
 
 PROMPTS = [
@@ -19,9 +19,9 @@ PROMPTS = [
 def test_a_pickled_opt_gives_the_text_that_transformers_does(
     serve, mii_python, old_engine_python, opt, tmp_path
 ):
-    in_torch(old_engine_python, "like_metas_opt", opt, model := tmp_path / "opt")
-    expected = in_torch(old_engine_python, "greedy_until_a_tie", model, PROMPTS, 12)
-    scores = in_torch(old_engine_python, "prompt_logprobs", model, PROMPTS)
+    model = checkpoint(old_engine_python, "like_metas_opt", opt, OUT)
+    expected = reference_answer(old_engine_python, "greedy_until_a_tie", model, PROMPTS, 12)
+    scores = reference_answer(old_engine_python, "prompt_logprobs", model, PROMPTS)
     card = on_a_pretended_card(mii_python, tmp_path)
     server = serve(
         model, "--backend", "mii", "--dtype", "float16", "--concurrency", 4, *card, env=WITH_ENGINES

@@ -5,6 +5,8 @@ import math
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 
 import openai
 import psutil
@@ -13,7 +15,7 @@ from hypothesis import given, settings
 from support.bodies import malformed_requests
 from support.commands import QUESTION, Server, eventually, run
 from support.commands import request as http
-from support.engines import WITH_ENGINES, in_torch, snapshot
+from support.engines import OUT, WITH_ENGINES, checkpoint, reference_answer, snapshot
 from support.images import about, plain_png
 
 ON_TRANSFORMERS = ("--backend", "transformers")
@@ -50,7 +52,8 @@ def generated(server, prompts, lengths, together):
 
 def assert_like_generate(server, python, folder, prompts=PROMPTS, lengths=LENGTHS):
     expected = [
-        (answer["tokens"], answer["text"]) for answer in in_torch(python, "greedy", folder, prompts, lengths)
+        (answer["tokens"], answer["text"])
+        for answer in reference_answer(python, "greedy", folder, prompts, lengths)
     ]
     assert generated(server, prompts[:3], lengths[:3], together=False) == expected[:3]
     assert generated(server, prompts, lengths, together=True) == expected
@@ -84,12 +87,12 @@ def test_other_families_and_transformers_4_equal_generate(serve, request, engine
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "one request at a time"),
     ],
 )
-def test_sliding_windows_and_hybrid_caches(serve, engine_python, smollm, tmp_path, kind, sizes, mode):
-    in_torch(engine_python, "make_random", smollm, tmp_path / kind, kind, sizes)
-    server = serve(tmp_path / kind, *ON_TRANSFORMERS, "-v", env=WITH_ENGINES)
+def test_sliding_windows_and_hybrid_caches(serve, engine_python, smollm, kind, sizes, mode):
+    model = checkpoint(engine_python, "make_random", smollm, OUT, kind, sizes)
+    server = serve(model, *ON_TRANSFORMERS, "-v", env=WITH_ENGINES)
     assert mode in server.log
     expected = [
-        answer["tokens"] for answer in in_torch(engine_python, "greedy", tmp_path / kind, PROMPTS, LENGTHS)
+        answer["tokens"] for answer in reference_answer(engine_python, "greedy", model, PROMPTS, LENGTHS)
     ]
     assert [tokens for tokens, _ in generated(server, PROMPTS, LENGTHS, together=True)] == expected
 
@@ -100,18 +103,28 @@ def test_the_users_own_number_of_threads_is_kept(serve, engine_python, distilgpt
     assert (env["OMP_NUM_THREADS"], "STOKER_ADAPT_THREADS" in env) == ("3", False)
 
 
+@pytest.fixture(scope="module")
+def with_cache_of(engine_python, distilgpt2):
+    """The server whose cache holds this many tokens. Its context is 64."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(tokens):
+            sizes = ("--context", "64", "--cache-tokens", tokens)
+            return stack.enter_context(Server(distilgpt2, *ON_TRANSFORMERS, *sizes, env=WITH_ENGINES))
+
+        yield start
+
+
 def test_a_cache_too_small_for_all_makes_requests_wait_and_changes_no_answer(
-    serve, engine_python, distilgpt2
+    with_cache_of, engine_python, distilgpt2
 ):
-    server = serve(distilgpt2, *ON_TRANSFORMERS, "--context", "48", "--cache-tokens", "48", env=WITH_ENGINES)
-    assert_like_generate(server, engine_python, distilgpt2, PROMPTS[:4], [30, 28, 26, 24])
+    assert_like_generate(with_cache_of(64), engine_python, distilgpt2, PROMPTS[:4], [40, 38, 36, 34])
 
 
-@pytest.mark.parametrize(("cache", "together"), [(128, True), (64, False)])
-def test_two_nearly_full_contexts_run_at_once_if_the_cache_holds_both(
-    serve, engine_python, distilgpt2, cache, together
-):
-    server = serve(distilgpt2, *ON_TRANSFORMERS, "--context", "64", "--cache-tokens", cache, env=WITH_ENGINES)
+@pytest.mark.parametrize(("tokens", "together"), [(128, True), (64, False)])
+def test_two_nearly_full_contexts_run_at_once_if_the_cache_holds_both(with_cache_of, tokens, together):
+    server = with_cache_of(tokens)
     body = {"prompt": [[5] * 44, [6] * 44], "temperature": 0, "ignore_eos": True, "logprobs": 0}
     events = server.request("/v1/completions", {**body, "max_tokens": 20, "stream": True}).events[:-1]
     assert [event["choices"][0]["index"] for event in events] == (
@@ -152,7 +165,7 @@ def test_a_later_turn_reports_its_cached_tokens_and_equals_generate(server, engi
     *events, last, _ = server.request("/v1/completions", streamed).events
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, last)]
     assert cached == [0, first["usage"]["total_tokens"] - 1]
-    (expected,) = in_torch(engine_python, "greedy", smollm, [body["prompt"]], [5])
+    (expected,) = reference_answer(engine_python, "greedy", smollm, [body["prompt"]], [5])
     assert "".join(event["choices"][0]["text"] for event in events) == expected["text"]
     _, again = (server.chat().json["usage"] for _ in range(2))
     assert again["prompt_tokens_details"]["cached_tokens"] == again["prompt_tokens"] - 1
@@ -246,7 +259,7 @@ def test_a_prompt_is_scored_as_by_the_model_itself(server, engine_python, smollm
     reply = server.request(
         "/v1/completions", {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
     )
-    expected = in_torch(engine_python, "prompt_logprobs", smollm, prompts)
+    expected = reference_answer(engine_python, "prompt_logprobs", smollm, prompts)
     for choice, prompt, scores in zip(reply.json["choices"], prompts, expected, strict=True):
         first, *others = choice["logprobs"]["token_logprobs"]
         assert (choice["text"], first, others) == (prompt, None, pytest.approx(scores, abs=1e-3))
@@ -307,9 +320,9 @@ def test_the_private_port_needs_the_key_which_is_in_no_command_line(server):
 
 
 @pytest.mark.parametrize(("how", "cause"), [("nan", "dtype-overflow"), ("missing", "weights-missing")])
-def test_a_broken_checkpoint_is_never_ready(home, engine_python, smollm, tmp_path, how, cause):
-    in_torch(engine_python, "damage", smollm, tmp_path / how, how)
-    result = run(tmp_path / how, *ON_TRANSFORMERS, "--port", "0", "--json", env=WITH_ENGINES)
+def test_a_broken_checkpoint_is_never_ready(home, engine_python, smollm, how, cause):
+    model = checkpoint(engine_python, "damage", smollm, OUT, how)
+    result = run(model, *ON_TRANSFORMERS, "--port", "0", "--json", env=WITH_ENGINES)
     assert (result.code, result.error["cause"], "Ready" in result.err) == (4, cause, False)
 
 

@@ -7,9 +7,9 @@ import pytest
 from launcher.backends.transformers import PROCESS
 from launcher.backends.transformers.memory import TEXT_AND_REPLIES
 from support.commands import Server, in_process
-from support.engines import WITH_ENGINES, in_torch
+from support.engines import WITH_ENGINES, in_torch, reference_answer
 from support.models import write_model
-from support.sentence_transformers_reference import cosine, reference, with_modules
+from support.sentence_transformers_reference import cosine, reference, tiny_embedder, with_modules
 
 pytestmark = pytest.mark.slow
 
@@ -43,20 +43,16 @@ def assert_same_vectors(found, expected):
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory, minilm):
-    return {"minilm": minilm, **{name: tmp_path_factory.mktemp(name) for name in TINY}}
+def folders(sentence_transformers_python, minilm):
+    return {"minilm": minilm, **{name: tiny_embedder(sentence_transformers_python, name) for name in TINY}}
 
 
 @pytest.fixture(scope="module")
 def expected(sentence_transformers_python, folders, ms_marco):
     texts = [*TEXTS, TOO_LONG]
-    cases = {name: {"model": folders[name], "texts": texts, "make": name} for name in TINY}
-    return reference(
-        sentence_transformers_python,
-        minilm={"model": folders["minilm"], "texts": texts},
-        scores={"model": ms_marco, "query": QUERY, "texts": texts},
-        **cases,
-    )
+    cases = {name: {"model": folder, "texts": texts} for name, folder in folders.items()}
+    cases["scores"] = {"model": ms_marco, "query": QUERY, "texts": texts}
+    return reference(sentence_transformers_python, **cases)
 
 
 @pytest.mark.parametrize("name", ["minilm", *TINY])
@@ -87,7 +83,7 @@ def test_scores_are_those_of_the_cross_encoder(ms_marco, expected):
 def test_an_encoder_decoder_writes_what_transformers_does(engine_python):
     folder = with_modules("google/flan-t5-small")
     prompts = ["translate English to German: How old are you?", f"Summarize: {TEXTS[4]}"]
-    texts = in_torch(engine_python, "greedy_from_encoder", folder, prompts, 16)
+    texts = reference_answer(engine_python, "greedy_from_encoder", folder, prompts, 16)
     with Server(folder, env=WITH_ENGINES) as server:
         assert [server.complete(prompt, max_tokens=16)["text"] for prompt in prompts] == texts
         messages = [{"role": "user", "content": prompts[0]}]

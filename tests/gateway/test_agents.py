@@ -6,7 +6,6 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 import agents
@@ -21,7 +20,7 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
-from support.commands import TIMEOUT, Server, succeed
+from support.commands import TIMEOUT, Server
 from support.engine_rigs import on_a_pretended_card
 from support.engines import WITH_ENGINES
 
@@ -59,7 +58,7 @@ def get_weather(city: str) -> str:
 @pytest.fixture(
     scope="module", params=["transformers", "llamacpp", "llamacpp_from_conda", "vllm", "lmdeploy", "mii"]
 )
-def server(request, agent_model, llama_server, tmp_path_factory):
+def server(request, agent_model, as_gguf, tmp_path_factory):
     backend, env, own = request.param.partition("_")[0], WITH_ENGINES, ()
     arguments = (
         "--backend",
@@ -72,8 +71,11 @@ def server(request, agent_model, llama_server, tmp_path_factory):
     if backend in ("lmdeploy", "mii"):
         python = request.getfixturevalue(f"{backend}_python")
         own = (*on_a_pretended_card(python, tmp_path_factory.mktemp(backend)), "--concurrency", 8)
+    if backend == "llamacpp":
+        gguf = as_gguf(agent_model, "--dtype", "float16")
+        env = {**env, "STOKER_HOME": str(gguf.parents[2])}
     if request.param == "llamacpp_from_conda":
-        agent_model = Path(succeed("prepare", agent_model, *arguments, env=env)["path"], "model.gguf")
+        agent_model = gguf
         folder = request.getfixturevalue("ready_server").parent
         env = {"STOKER_SHARED_HOME": "", "PATH": f"{folder}:{os.environ['PATH']}"}
     with Server(agent_model, *arguments, *own, env=env) as running:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.commands import SERVE, descendant, eventually, is_alive, run, succeed
-from support.engines import WITH_ENGINES, in_torch
+from support.engines import OUT, WITH_ENGINES, checkpoint, in_torch
 from support.models import fingerprint, write_model
 
 from launcher import workers
@@ -103,9 +103,8 @@ def test_the_3090_case(serve, old_engine_python, distilgpt2, tmp_path):
     assert server.answer(max_tokens=6) == asked
 
 
-def test_smollm_in_the_old_layout_knows_the_capital(serve, engine_python, smollm, tmp_path):
-    in_torch(engine_python, "make_legacy_llama", smollm, tmp_path / "legacy")
-    assert "Paris" in serve(tmp_path / "legacy").answer()
+def test_smollm_in_the_old_layout_knows_the_capital(serve, engine_python, smollm):
+    assert "Paris" in serve(checkpoint(engine_python, "make_legacy_llama", smollm, OUT)).answer()
 
 
 def test_an_opt_pickle_gives_the_originals_logits(engine_python, opt):

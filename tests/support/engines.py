@@ -16,11 +16,13 @@ from launcher.backend.python.pip_settings import pip_settings, uv_variables
 from launcher.errors import StokerError
 from launcher.files import digest, write_atomically
 from launcher.workers import messages
+from support.cache import code_of, made_once
 from support.commands import CACHE, TIMEOUT, succeed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOME = CACHE / "home"
 WITH_ENGINES = {"STOKER_SHARED_HOME": str(HOME)}
+OUT = "the folder to fill"  # an argument for `checkpoint`
 VLLM_CPU = Path(__file__).with_name("vllm_cpu")
 
 
@@ -54,6 +56,29 @@ def in_torch(python, function, *arguments, tools="torch_tools.py"):
     result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=env)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def reference_answer(python, function, *arguments, tools="torch_tools.py"):
+    """Like `in_torch`, but kept between runs. For a function that writes no files and runs none of our code."""
+
+    def fill(folder):
+        answer = in_torch(python, function, *arguments, tools=tools)
+        (folder / "answer.json").write_text(json.dumps(answer))
+
+    code = code_of(python, Path(__file__).with_name(tools))
+    folder = made_once(function, [str(python), arguments], code, fill)
+    return json.loads((folder / "answer.json").read_text())
+
+
+def checkpoint(python, function, *arguments, tools="torch_tools.py"):
+    """The model that a function of `tools` writes to its argument OUT, kept between runs. It is read-only."""
+
+    def fill(folder):
+        filled = [folder / "model" if argument is OUT else argument for argument in arguments]
+        in_torch(python, function, *filled, tools=tools)
+
+    code = code_of(python, Path(__file__).with_name(tools))
+    return made_once(function, [str(python), arguments], code, fill) / "model"
 
 
 def uv(*arguments, **options):
@@ -133,11 +158,9 @@ def distilgpt2():
 
 
 @pytest.fixture(scope="session")
-def opt(old_engine_python, distilgpt2, tmp_path_factory):
+def opt(old_engine_python, distilgpt2):
     """An OPT that writes English, with only a pytorch_model.bin."""
-    folder = tmp_path_factory.mktemp("models") / "opt"
-    in_torch(old_engine_python, "make_opt", distilgpt2, folder)
-    return folder
+    return checkpoint(old_engine_python, "make_opt", distilgpt2, OUT)
 
 
 @pytest.fixture(scope="session")
@@ -154,11 +177,28 @@ def agent_model(engine_python, smollm):
 
 
 @pytest.fixture(scope="session")
-def smollm_gguf(llama_server, smollm):
-    return Path(
-        succeed("prepare", smollm, "--backend", "llamacpp", "--dtype", "float16", env=WITH_ENGINES)["path"],
-        "model.gguf",
-    )
+def as_gguf(llama_server, tmp_path_factory):
+    """Converts a model with the product. Each is converted once in a run, whichever workers ask for it."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+
+    def convert(model, *flags):
+        env = {**WITH_ENGINES, "STOKER_HOME": str(folder / "conversions")}
+        return Path(succeed("prepare", model, "--backend", "llamacpp", *flags, env=env)["path"], "model.gguf")
+
+    return convert
+
+
+@pytest.fixture(scope="session")
+def smollm_gguf(as_gguf, smollm):
+    return as_gguf(smollm, "--dtype", "float16")
+
+
+@pytest.fixture(scope="session")
+def smollm_float32_gguf(as_gguf, smollm):
+    """For tests that compare two ways to compute one answer. At 16 bits their rounding differs."""
+    return as_gguf(smollm, "--dtype", "float32")
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 import launcher
-from support.commands import CACHE, STAND_INS
+from support.commands import STAND_INS
 from support.contracts import real_engine
-from support.engines import cached_environment, in_torch, layered_environment, site_packages
+from support.engines import OUT, cached_environment, checkpoint, layered_environment, site_packages
 from support.models import OPT_1_3B, write_model
 
 KERNELS = STAND_INS / "without_a_gpu"
@@ -44,8 +43,4 @@ def mii_python(engine_python, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm_for_mii(engine_python, smollm):
     """The same model with a key head for each query head. MII has no kernel for three that share one."""
-    folder = CACHE / "models" / f"smollm-for-mii-{smollm.name}"
-    with FileLock(CACHE / "smollm-for-mii.lock"):
-        if not (folder / "config.json").exists():
-            in_torch(engine_python, "repeat_key_heads", smollm, folder)
-    return folder
+    return checkpoint(engine_python, "repeat_key_heads", smollm, OUT)

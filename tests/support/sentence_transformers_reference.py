@@ -7,7 +7,7 @@ import pytest
 from filelock import FileLock
 
 from support.commands import CACHE
-from support.engines import cached_environment, in_torch, site_packages
+from support.engines import OUT, cached_environment, checkpoint, reference_answer, site_packages
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -41,9 +41,13 @@ def reference(python, **cases):
 
     {"model": folder, "texts": [...]} gives vectors; its other keys, such as prompt_name, go to `encode`.
     {"model": folder, "query": "...", "texts": [...]} gives a CrossEncoder's scores.
-    With "make": a function of sentence_transformers_tools.py, a tiny model is first saved in the folder.
     """
-    return in_torch(python, "answer", cases, tools=TOOLS)
+    return reference_answer(python, "answer", cases, tools=TOOLS)
+
+
+def tiny_embedder(python, function):
+    """The model that this function of sentence_transformers_tools.py saves."""
+    return checkpoint(python, "make", function, OUT, tools=TOOLS)
 
 
 def cosine(one, other):

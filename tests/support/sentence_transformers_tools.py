@@ -19,14 +19,16 @@ def answer(cases):
     return {name: _answer(**case) for name, case in cases.items()}
 
 
-def _answer(model, texts, query=None, make=None, **options):
-    if make:
-        torch.manual_seed(0)
-        globals()[make](model)
+def _answer(model, texts, query=None, **options):
     loading = {"device": "cpu", "model_kwargs": {"dtype": torch.float32}}
     if query is not None:
         return CrossEncoder(model, **loading).predict([(query, text) for text in texts], **options).tolist()
     return SentenceTransformer(model, **loading).encode(texts, **options).tolist()
+
+
+def make(function, folder):
+    torch.manual_seed(0)
+    globals()[function](folder)
 
 
 def time_on_request(folder):

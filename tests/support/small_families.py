@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+from support.cache import code_of, made_once
 from support.commands import TIMEOUT
 from support.real_shapes import shape
 
@@ -65,11 +66,25 @@ SMALL_FAMILIES = {
 }  # fmt: skip
 
 
-def convert_families(python, llama_server, folder, families, classes=()):
-    """Writes FAMILY and FAMILY.gguf into the folder. Returns the converter's name for each class."""
+def small_families(python, llama_server):
+    """A read-only folder with FAMILY and FAMILY.gguf for each family."""
+    return _run_converter("families", python, llama_server, SMALL_FAMILIES, [])
+
+
+def gguf_names(python, llama_server, classes):
+    """The name that upstream's converter gives to each of these classes of transformers."""
+    folder = _run_converter("gguf-names", python, llama_server, {}, list(classes))
+    return json.loads((folder / "names.json").read_text())
+
+
+def _run_converter(name, python, llama_server, configs, classes):
     (tree,) = llama_server.parents[2].glob("llamacpp-source-*/tree")
-    configs = json.dumps({family: SMALL_FAMILIES[family] for family in families})
-    command = [python, Path(__file__).with_name("convert_families.py"), tree, folder, configs, *classes]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return json.loads(result.stdout.splitlines()[-1])
+    script = Path(__file__).with_name("convert_families.py")
+
+    def fill(folder):
+        command = [python, script, tree, folder, json.dumps(configs), *classes]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+        assert result.returncode == 0, result.stderr[-3000:]
+        (folder / "names.json").write_text(result.stdout.splitlines()[-1])
+
+    return made_once(name, [], [code_of(python, script), tree, configs, classes], fill)
