@@ -26,14 +26,15 @@ from launcher.backend import (
     write_atomically,
 )
 
-from . import binary, command, drafting, installs, policy, pooling_models, request_limit
+from . import command, drafting, pooling_models, request_limit
 from .api import API, api_for
-from .build import SourceBuild
 from .conversion import convertible
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
+from .install import binary, inventory, policy, upstream
+from .install.ready_build import ReadyBuild
+from .install.source_build import SourceBuild
 from .server_flags import read_overrides, require_slots
 from .sizing import layer_split, memory
-from .source import find_source
 
 HEAD_SIZES_FOR_8_BIT_CACHE = (64, 128, 256)  # Its flash attention has kernels for these.
 # Each slot has its own window or state, and one thread samples for all, so more seldom pays.
@@ -41,10 +42,9 @@ MOST_CONCURRENCY = {"cuda": 32, "rocm": 16, "mps": 16, "vulkan": 16}
 STACKED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))  # the NVIDIA cards with HBM
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LlamaCppSupport(Support):
-    needs: policy.Build
-    source_build: SourceBuild | None  # the build for offloading; None if this machine cannot make it
+    needs: ReadyBuild | SourceBuild
 
 
 class LlamaCpp(Backend[LlamaCppSupport]):
@@ -64,8 +64,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return -1 if job.model.pooling and job.device.kind == "cpu" else self.speed
 
     def overrides(self, job: Job) -> Overrides:
-        build, _ = policy.choose_builds(job)
-        return read_overrides(job, request_limit.can_limit(job, policy.server_of(build, job)))
+        return read_overrides(job, request_limit.can_limit(job, policy.choose_build(job).server(job)))
 
     def support(self, job: Job) -> LlamaCppSupport:
         shape = job.model.shape
@@ -73,10 +72,10 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         if converts:
             convertible.require_convertible(job)
         require_slots(job)
-        build, source_build = policy.choose_builds(job)
+        build = policy.choose_build(job)
         if job.device.kind != "cpu":
-            installs.require_device(build.pick(job), job.device, job.machine)
-        server = policy.server_of(build, job)
+            inventory.require_device(build.pick(job), job.device, job.machine)
+        server = build.server(job)
         is_recent = server.has_flag(drafting.SINCE)
         quantizes: tuple[str, ...] = ()
         if converts:
@@ -88,7 +87,6 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         slots = job.settings.asked_concurrency or most_concurrency or job.settings.concurrency
         return LlamaCppSupport(
             needs=build,
-            source_build=source_build,
             quantizes=quantizes,
             quantizes_cache=has_kernels and not shape.has_latent_attention,
             splits_heads=False,
@@ -103,9 +101,10 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return convertible.requantizations(job, support.quantizes)
 
     def offloads(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Sequence[Setup]:
-        if support.source_build is None or setup.device.kind in ("cpu", "mps"):
+        build = policy.for_offloading(support.needs)
+        if build is None or setup.device.kind in ("cpu", "mps"):
             return ()
-        return layer_split.offloads(job, setup, policy.server_of(support.source_build, job))
+        return layer_split.offloads(job, setup, build.server(job))
 
     def memory(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Memory:
         return memory.serving_memory(job, setup)
@@ -123,7 +122,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return Pace(0.85 if is_tuned else 0.6, seconds_per_token=1.9e-3)
 
     def install_for(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Install:
-        return policy.install_for(job, setup, support.needs, support.source_build)
+        return policy.install_for(job, setup, support.needs)
 
     def converter(self, job: Job, support: LlamaCppSupport, setup: Setup) -> GgufConverter | None:
         if job.model.weights.format == "gguf":
@@ -134,20 +133,19 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         if template := command.chat_template(job.model):
             write_atomically(site.scratch / command.TEMPLATE_FILE, template)
         if sys.platform == "linux" and setup.device.kind == "cpu" and not command.is_quantized(job, setup):
-            # Only for speed, so a failure is ignored.
-            worker = Path(__file__).parent / "workers" / "huge_pages.py"
+            worker = worker_command(sys.executable, Path(__file__).parent / "workers" / "huge_pages.py")
             command_output(
-                *worker_command(sys.executable, worker), *command.gguf_files(job.model, site.model)
-            )
+                *worker, *command.gguf_files(job.model, site.model)
+            )  # For speed only; it may fail.
 
     def launch(self, job: Job, support: LlamaCppSupport, setup: Setup, site: Site) -> Launch:
         if isinstance(site.environment, binary.LlamaServer):
             return command.launch(job, setup, site, site.environment)
-        return command.launch(job, setup, site, policy.server_of(support.needs, job))
+        return command.launch(job, setup, site, support.needs.server(job))
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
-        ours = installs.find_installs(machine, settings)
-        return (*ours, *find_source(settings), *binary.find_on_path(machine))
+        ours = inventory.find_installs(machine, settings)
+        return (*ours, *upstream.find_source(settings), *binary.find_on_path(machine))
 
     def is_stopgap(self, environment: Environment) -> bool:
         return isinstance(environment, binary.LlamaServer) and environment.is_unoptimised

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from launcher.backend import MIB, Job, Launch, Model, Setup, Site, options, template_for
 
-from . import binary, drafting, pooling_models, request_limit
+from . import drafting, pooling_models, request_limit
 from .conversion.converter import CONVERTED, PROJECTOR
 from .conversion.convertible import has_projector
+from .install import binary
 from .server_flags import prediction_layers
 from .sizing import memory
 from .sizing.kv_cache import KvCache

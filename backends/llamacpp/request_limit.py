@@ -2,7 +2,7 @@
 
 from launcher.backend import Job, Model, Setup
 
-from .binary import LlamaServer
+from .install.binary import LlamaServer
 
 PER_SLOT = "--kv-unified-per-slot"
 # Builds that have this flag hold a request to the header's context length, which we can override.

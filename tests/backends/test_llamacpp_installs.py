@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 from launcher.backends import common
-from launcher.backends.llamacpp import LlamaCpp, binary
+from launcher.backends.llamacpp import LlamaCpp
+from launcher.backends.llamacpp.install import binary
 from support.commands import run, succeed
 from support.models import EIGHT_B, SEVENTY_B, write_model
 from support.vulkan import WITH_LAVAPIPE, software_gpu

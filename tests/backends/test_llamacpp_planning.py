@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 from launcher.backends.llamacpp import LlamaCpp
-from launcher.backends.llamacpp.binary import LlamaServer
+from launcher.backends.llamacpp.install.binary import LlamaServer
 from launcher.backends.llamacpp.sizing import layer_split
 from support.commands import in_process
 from support.models import EIGHT_B, SEVENTY_B, write_gguf, write_model

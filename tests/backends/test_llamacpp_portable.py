@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from launcher.backends.llamacpp import installs
-from launcher.backends.llamacpp.build import SourceBuild
-from launcher.backends.llamacpp.toolchain import Toolchain
+from launcher.backends.llamacpp.install import inventory
+from launcher.backends.llamacpp.install.source_build import SourceBuild
+from launcher.backends.llamacpp.install.toolchain import Toolchain
 from support.commands import Server, eventually, request, succeed
 from support.engines import WITH_ENGINES
 
@@ -45,7 +45,7 @@ def install(machine, home):
 
 
 def found(machine, home):
-    return [server.executable for server in installs.find_installs(machine, load_settings({"home": home}))]
+    return [server.executable for server in inventory.find_installs(machine, load_settings({"home": home}))]
 
 
 @pytest.mark.parametrize(("profile", "api"), [("cpu-16gb", "cpu"), ("l4", "cuda"), ("arc-b580", "vulkan")])
@@ -87,7 +87,7 @@ def portable(tmp_path_factory):
     )
     folder = Path(made["path"]).parents[1]
     moved = tmp_path_factory.mktemp("moved") / "engines" / folder.name
-    return shutil.copytree(folder, moved, symlinks=True) / installs.EXECUTABLE
+    return shutil.copytree(folder, moved, symlinks=True) / inventory.EXECUTABLE
 
 
 @pytest.mark.slow

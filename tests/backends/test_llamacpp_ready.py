@@ -6,7 +6,7 @@ import json
 import tarfile
 
 import pytest
-from launcher.backends.llamacpp.build import SourceBuild
+from launcher.backends.llamacpp.install.source_build import SourceBuild
 from support.models import write_model
 
 from launcher.config import load_settings

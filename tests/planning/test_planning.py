@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from launcher.backends.llamacpp.binary import LlamaServer
+from launcher.backends.llamacpp.install.binary import LlamaServer
 from support.commands import succeed
 from support.models import EIGHT_B, OPT_1_3B, SEVEN_B, SEVENTY_B, write_model
 

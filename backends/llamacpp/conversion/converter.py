@@ -20,8 +20,8 @@ from launcher.backend import (
 )
 
 from ... import common
-from .. import binary
-from ..source import Source
+from ..install import binary
+from ..install.upstream import SourceDownload
 from .convertible import has_projector
 from .tensor_fixes import drop_masks, has_prediction_heads
 
@@ -47,7 +47,7 @@ class GgufConverter:
         extra = "transformers4" if has_old_keys or common.has_old_code(self.job.model) else "transformers"
         library = "transformers>=4.57,<5" if has_old_keys else "transformers>=4.57"
         accepts = ("torch>=2.6", library, "sentencepiece", "protobuf", "requests")
-        return PythonNeeds.for_tool(self.job, extra, accepts), Source()
+        return PythonNeeds.for_tool(self.job, extra, accepts), SourceDownload()
 
     @property
     def target(self) -> str:

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from launcher.backend import Job, Setup
 
-from ..binary import LlamaServer
+from ..install.binary import LlamaServer
 from ..server_flags import UserFlags, offloaded_expert_layers, offloaded_layers
 
 

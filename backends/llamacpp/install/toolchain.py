@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.backend import Job, Machine, StokerError, Version, dotted, find_nvcc
 
-from .installs import api_for
+from .inventory import api_for
 
 FETCHABLE_CUDA = ((12, 4), (12, 6), (12, 8), (12, 9), (13, 0))
 # From each capability on: the first toolkit that knows the card.

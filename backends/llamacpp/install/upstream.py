@@ -31,7 +31,7 @@ class SourceTree(Environment):
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceDownload:
     summary: str = f"llama.cpp's source ({COMMIT})"
     disk_bytes: int = 200 * MIB
 
@@ -55,9 +55,8 @@ class Source:
 
 
 def find_source(settings: Settings) -> Iterator[SourceTree]:
-    return (
-        SourceTree(folder / CONVERTER, folder=folder) for folder, _ in finished_installs(settings, FOLDER)
-    )
+    for folder, _ in finished_installs(settings, FOLDER):
+        yield SourceTree(folder / CONVERTER, folder=folder)
 
 
 def _unpack(archive: Path, tree: Path) -> None:

@@ -1,24 +1,14 @@
 """conda-forge's builds: installed in a minute, but older than our source, and slow on the CPU."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from launcher.backend import (
-    GIB,
-    DeviceKind,
-    Environment,
-    Job,
-    Machine,
-    StokerError,
-    Version,
-    Workspace,
-    install_conda,
-)
+from launcher.backend import GIB, Environment, Job, StokerError, Version, Workspace, install_conda
 
-from .. import common
-from . import installs
-from .binary import LlamaServer
-from .build import SourceBuild
+from ... import common
+from . import inventory
+from .source_build import SourceBuild
 
 NEWEST_RELEASE = 9222  # that the tests serve with; flags and replies change between releases
 OLDEST_RELEASE = {"vulkan": 9222, "mps": 7880}
@@ -35,18 +25,17 @@ OLDEST_DRIVER = (12, 4)  # that can unpack its kernels
 
 
 @dataclass(frozen=True)
-class ReadyBuild:
-    machine: Machine
-    api: DeviceKind
+class ReadyBuild(inventory.Build):
     oldest_release: int
     fallback: SourceBuild | None  # None if this machine cannot build
-    disk_bytes: int = 2 * GIB
+    disk_bytes = 2 * GIB
+    is_ready = True
 
     @classmethod
     def for_job(cls, job: Job, fallback: SourceBuild | None) -> "ReadyBuild | None":
         """None if no package suits the job."""
         machine = job.machine
-        api = installs.api_for(job.device)
+        api = inventory.api_for(job.device)
         oldest_release = OLDEST_RELEASE.get(api)
         if api == "cuda" and machine.driver_cuda >= OLDEST_DRIVER:
             oldest_release = OLDEST_RELEASE_FOR_CUDA.get(job.device.capability)
@@ -60,17 +49,14 @@ class ReadyBuild:
 
     @property
     def summary(self) -> str:
-        return f"conda-forge's llama.cpp for {installs.API_NAMES[self.api]} (a minute or two)"
+        return f"conda-forge's llama.cpp for {inventory.API_NAMES[self.api]} (a minute or two)"
 
-    def pick(self, job: Job) -> LlamaServer | None:
-        return installs.pick(job, accepts_ready=True)
-
-    def future_executable(self, home: Path) -> Path:
-        return installs.folder_for(home, self.machine, self.api, is_ready=True) / installs.EXECUTABLE
+    def folder_name(self) -> str:
+        return f"llamacpp-{self.api}-ready-{inventory.portable_key(self.machine)}"
 
     def install(self, workspace: Workspace) -> Environment:
         try:
-            return self._install_package(workspace)
+            return self._install(workspace, partial(self._fetch, workspace))
         except StokerError as error:
             # Our build would use the same Vulkan driver. For CUDA it gets a toolkit that suits the driver.
             lacks_driver = error.cause == "device-not-visible" and self.api != "cuda"
@@ -79,8 +65,7 @@ class ReadyBuild:
             workspace.reporter.warn(f"{error.message}\nBuilding it from source instead.")
         return self.fallback.install(workspace)
 
-    def _install_package(self, workspace: Workspace) -> Environment:
-        folder = self.future_executable(workspace.settings.home).parents[1]
+    def _fetch(self, workspace: Workspace, folder: Path) -> None:
         specs = [f"llama.cpp >={self.oldest_release},<={NEWEST_RELEASE}"]
         driver_cuda: Version = ()  # Without one, no build that needs CUDA is taken.
         if self.api == "cuda":
@@ -88,9 +73,5 @@ class ReadyBuild:
             specs.append("cuda-driver-dev")
             if self.machine.arch == "aarch64":
                 specs.append("arm-variant * sbsa")  # The other variant is for Jetsons.
-
-        def fill() -> None:
-            with workspace.reporter.stage("install", f"Installing {self.summary}") as stage:
-                install_conda(folder, specs, workspace, stage, driver_cuda, MARKS[self.api])
-
-        return installs.install(folder, self.machine, self.api, workspace, fill)
+        with workspace.reporter.stage("install", f"Installing {self.summary}") as stage:
+            install_conda(folder, specs, workspace, stage, driver_cuda, MARKS[self.api])

@@ -3,9 +3,11 @@
 import platform
 import re
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from launcher.backend import (
     Device,
@@ -21,10 +23,10 @@ from launcher.backend import (
     install_once,
 )
 
+from ..patch import REVISION
 from . import binary
-from .binary import LlamaServer
-from .patch import REVISION
-from .source import COMMIT
+from .binary import LlamaServer, PlannedServer
+from .upstream import COMMIT
 
 EXECUTABLE = "bin/llama-server"
 FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then
@@ -33,32 +35,62 @@ WITHOUT_VULKAN = re.compile(r"gfx9(08|0a|[45].)")  # AMD's Instinct cards, which
 DRIVER_FIXES = {"vulkan": "Install the card's Vulkan driver: `sudo apt install mesa-vulkan-drivers`."}
 
 
+@dataclass(frozen=True)
+class Build(ABC):
+    """What the two kinds of build share as `Needs`."""
+
+    machine: Machine
+    api: DeviceKind
+    is_ready: ClassVar[bool]
+
+    @abstractmethod
+    def folder_name(self) -> str: ...
+
+    def pick(self, job: Job) -> LlamaServer | None:
+        return pick(job, accepts_ready=self.is_ready)
+
+    def server(self, job: Job) -> LlamaServer:
+        """The installed server; or else what is known of the one that this build will install."""
+        return self.pick(job) or PlannedServer(Path(), accelerator=self.api, is_ready=self.is_ready)
+
+    def future_executable(self, home: Path) -> Path:
+        return home / "engines" / self.folder_name() / EXECUTABLE
+
+    def _install(self, workspace: Workspace, fill: Callable[[Path], None]) -> LlamaServer:
+        """Install a server, and check that it runs. `fill` puts the programs into a folder."""
+        is_same_system = (self.machine.os == "macos") == (sys.platform == "darwin")
+        if self.api != "cpu" and not (is_same_system and self.machine.arch == platform.machine()):
+            target = f"{self.machine.name}, which is {self.machine.os} on {self.machine.arch}"
+            message = f"llamacpp cannot be installed here for {target}."
+            raise StokerError("install-failed", message, "Run this on a machine of that kind.")
+        folder = self.future_executable(workspace.settings.home).parents[1]
+
+        def record() -> dict[str, Any]:
+            fill(folder)
+            if stub := next(folder.glob("**/lib/stubs/libcuda.so"), None):
+                (folder / binary.DRIVER_STUB).parent.mkdir()
+                (folder / binary.DRIVER_STUB).symlink_to(stub)
+            flags = binary.list_flags(folder / EXECUTABLE, FIRST_RUN_SECONDS)
+            if not flags:
+                fix = "Put a llama-server of your own on PATH."
+                raise StokerError("install-failed", "The new llama-server does not run.", fix)
+            # "features" is format 1's name for the flags.
+            return {"executable": EXECUTABLE, "accelerator": self.api, "features": sorted(flags)}
+
+        server = _from_record(folder, install_once(folder, workspace, record))
+        if self.api != "cpu":
+            require_device(server, self.machine.accelerators[0], self.machine)
+        return server
+
+
 def api_for(device: Device) -> DeviceKind:
     """The GPU API to install for. AMD cards get Vulkan, which needs no ROCm and runs on every Radeon."""
     return "vulkan" if device.kind == "rocm" else device.kind
 
 
-def is_portable(machine: Machine, api: DeviceKind) -> bool:
-    """Whether a build must run on other CPUs than this one, as a build for a profile must."""
-    return machine.is_profile and (api != "cpu" or sys.platform == "linux")
-
-
-def has_cpu_variants(machine: Machine, api: DeviceKind) -> bool:
-    """Whether a build has a library for each CPU generation. llama.cpp loads the best as it starts."""
-    return is_portable(machine, api) and sys.platform == "linux"
-
-
-def folder_for(home: Path, machine: Machine, api: DeviceKind, is_ready: bool) -> Path:
-    if is_ready:
-        return home / "engines" / f"llamacpp-{api}-ready-{_portable_key(machine)}"
-    portable_key = _any_cpu_key() if api == "cpu" else _portable_key(machine)
-    key = portable_key if is_portable(machine, api) else _native_key(machine)
-    return home / "engines" / f"llamacpp-{api}-{REVISION}-{key}"
-
-
 def find_installs(machine: Machine, settings: Settings) -> list[LlamaServer]:
-    for_cards = [_portable_key(machine)] if machine.accelerators else []
-    keys = [_native_key(machine), *for_cards, _any_cpu_key()]
+    for_cards = [portable_key(machine)] if machine.accelerators else []
+    keys = [native_key(machine), *for_cards, any_cpu_key()]
     found = [install for key in keys for install in finished_installs(settings, f"llamacpp-*-{key}")]
     found.sort(key=lambda install: REVISION not in install[0].name)  # Builds with today's patches are first.
     return [_from_record(folder, record) for folder, record in found]
@@ -81,35 +113,6 @@ def pick(job: Job, accepts_ready: bool) -> LlamaServer | None:
     return min(usable, key=lambda found: (found.is_ready, (found.folder is None) == on_cpu), default=None)
 
 
-def install(
-    folder: Path, machine: Machine, api: DeviceKind, workspace: Workspace, fill: Callable[[], None]
-) -> LlamaServer:
-    """Install a server, and check that it runs. `fill` puts the programs into the folder."""
-    is_same_system = (machine.os == "macos") == (sys.platform == "darwin")
-    if api != "cpu" and not (is_same_system and machine.arch == platform.machine()):
-        message = (
-            f"llamacpp cannot be installed here for {machine.name}, which is {machine.os} on {machine.arch}."
-        )
-        raise StokerError("install-failed", message, "Run this on a machine of that kind.")
-
-    def record() -> dict[str, Any]:
-        fill()
-        if stub := next(folder.glob("**/lib/stubs/libcuda.so"), None):
-            (folder / binary.DRIVER_STUB).parent.mkdir()
-            (folder / binary.DRIVER_STUB).symlink_to(stub)
-        flags = binary.list_flags(folder / EXECUTABLE, FIRST_RUN_SECONDS)
-        if not flags:
-            fix = "Put a llama-server of your own on PATH."
-            raise StokerError("install-failed", "The new llama-server does not run.", fix)
-        # "features" is format 1's name for the flags.
-        return {"executable": EXECUTABLE, "accelerator": api, "features": sorted(flags)}
-
-    server = _from_record(folder, install_once(folder, workspace, record))
-    if api != "cpu":
-        require_device(server, machine.accelerators[0], machine)
-    return server
-
-
 def require_device(server: LlamaServer | None, device: Device, machine: Machine) -> None:
     """Refuse a device that the server has no driver for. The install is kept, since a build takes long."""
     api = api_for(device)
@@ -121,9 +124,8 @@ def require_device(server: LlamaServer | None, device: Device, machine: Machine)
         message = f"llamacpp needs a Vulkan driver for the {device.name}, such as mesa-vulkan-drivers."
         raise StokerError("device-not-visible", message, DRIVER_FIXES[api])
     if server and not server.listed_for(device) and not machine.is_profile:
-        message = (
-            f"llamacpp is installed for {API_NAMES[api]}, but {server.executable} lists no {device.name}."
-        )
+        problem = f"{server.executable} lists no {device.name}"
+        message = f"llamacpp is installed for {API_NAMES[api]}, but {problem}."
         raise StokerError("device-not-visible", message, DRIVER_FIXES.get(api))
 
 
@@ -140,17 +142,17 @@ def _from_record(folder: Path, record: dict[str, Any]) -> LlamaServer:
     )
 
 
-def _native_key(machine: Machine) -> str:
+def native_key(machine: Machine) -> str:
     """The key of a build for this very CPU. It would crash on an older one that shares STOKER_HOME."""
     return digest((COMMIT, machine.arch, machine.cpu, *sorted(machine.cpu_flags), *_capabilities(machine)))
 
 
-def _portable_key(machine: Machine) -> str:
+def portable_key(machine: Machine) -> str:
     """The key of a build for any machine with these cards, such as the one in an image."""
     return digest(COMMIT, machine.arch, _capabilities(machine))
 
 
-def _any_cpu_key() -> str:
+def any_cpu_key() -> str:
     """The key of a build for any CPU of this machine's architecture, whatever a profile says."""
     return digest(COMMIT, sys.platform, platform.machine())
 

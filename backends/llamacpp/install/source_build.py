@@ -3,13 +3,13 @@
 import os
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from launcher.backend import (
     GIB,
-    DeviceKind,
     Environment,
     Job,
     Machine,
@@ -24,10 +24,10 @@ from launcher.backend import (
     run_task,
 )
 
-from . import binary, installs
-from .patch import PATCHES
-from .source import COMMIT, Source
+from ..patch import PATCHES, REVISION
+from . import binary, inventory
 from .toolchain import Toolchain, choose_toolchain, knows_card
+from .upstream import COMMIT, SourceDownload
 
 PROGRAMS = ("llama-server", binary.QUANTIZER)
 MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "vulkan": 2 * GIB, "cuda": 2 * GIB}
@@ -41,17 +41,16 @@ CPU_VARIANTS = ("BUILD_SHARED_LIBS", "GGML_BACKEND_DL", "GGML_CPU_ALL_VARIANTS")
 
 
 @dataclass(frozen=True)
-class SourceBuild:
-    machine: Machine
-    api: DeviceKind
+class SourceBuild(inventory.Build):
     toolchain: Toolchain
+    is_ready = False
 
     @classmethod
     def for_job(cls, job: Job) -> "SourceBuild":
         """The build for a job's device. Raises if nothing is installed and no toolchain suits."""
-        is_installed = installs.pick(job, accepts_ready=False) is not None
+        is_installed = inventory.pick(job, accepts_ready=False) is not None
         toolchain = Toolchain() if is_installed else choose_toolchain(job)
-        return cls(job.machine, installs.api_for(job.device), toolchain)
+        return cls(job.machine, inventory.api_for(job.device), toolchain)
 
     @property
     def summary(self) -> str:
@@ -68,17 +67,15 @@ class SourceBuild:
             return GIB
         return 5 * GIB if self.toolchain.cuda else 3 * GIB
 
-    def pick(self, job: Job) -> binary.LlamaServer | None:
-        return installs.pick(job, accepts_ready=False)
-
-    def future_executable(self, home: Path) -> Path:
-        return installs.folder_for(home, self.machine, self.api, is_ready=False) / installs.EXECUTABLE
+    def folder_name(self) -> str:
+        key = inventory.native_key(self.machine)
+        if self._is_portable:
+            key = inventory.any_cpu_key() if self.api == "cpu" else inventory.portable_key(self.machine)
+        return f"llamacpp-{self.api}-{REVISION}-{key}"
 
     def install(self, workspace: Workspace) -> Environment:
-        folder = self.future_executable(workspace.settings.home).parents[1]
-
-        def fill() -> None:
-            source = Source().install(workspace)
+        def fill(folder: Path) -> None:
+            source = SourceDownload().install(workspace)
             with in_use(source.executable.parents[1]), _compiler_folder(folder) as tools:
                 try:
                     self._build(source.executable.parent, folder, Path(tools), workspace)
@@ -88,11 +85,17 @@ class SourceBuild:
                     # The usual advice for a failed compile is about torch's kernels.
                     raise error.with_cause("install-failed") from None
 
-        return installs.install(folder, self.machine, self.api, workspace, fill)
+        return self._install(workspace, fill)
+
+    @property
+    def _is_portable(self) -> bool:
+        """Whether it must run on other CPUs than this one, as a build for a profile must."""
+        return self.machine.is_profile and (self.api != "cpu" or sys.platform == "linux")
 
     @property
     def _has_cpu_variants(self) -> bool:
-        return installs.has_cpu_variants(self.machine, self.api)
+        """Whether it has a library for each CPU generation. llama.cpp loads the best as it starts."""
+        return self._is_portable and sys.platform == "linux"
 
     @property
     def _jobs(self) -> int:
@@ -100,7 +103,7 @@ class SourceBuild:
         return max(1, min(cores, self.machine.memory_free // MEMORY_PER_JOB[self.api]))
 
     def _describe(self, with_variants: bool) -> str:
-        target = f"{installs.API_NAMES[self.api]} {dotted(self.toolchain.cuda)}".strip()
+        target = f"{inventory.API_NAMES[self.api]} {dotted(self.toolchain.cuda)}".strip()
         if with_variants:
             target = "any CPU" if self.api == "cpu" else f"{target} and any CPU"
         compiler = " with conda-forge's compiler" if self.toolchain.tools else ""
@@ -139,9 +142,8 @@ class SourceBuild:
         shutil.rmtree(work)
 
     def _settings(self) -> dict[str, object]:
-        machine = self.machine
         settings: dict[str, object] = {"CMAKE_BUILD_TYPE": "Release", **dict.fromkeys(OFF, "OFF")}
-        settings["GGML_NATIVE"] = "OFF" if installs.is_portable(machine, self.api) else "ON"
+        settings["GGML_NATIVE"] = "OFF" if self._is_portable else "ON"
         if self._has_cpu_variants:
             settings |= dict.fromkeys(CPU_VARIANTS, "ON")
             # The libraries lie beside the programs, wherever the install is moved.
@@ -151,7 +153,7 @@ class SourceBuild:
         if self.api == "vulkan":
             settings["GGML_VULKAN"] = "ON"
         if self.api == "cuda":
-            capabilities = sorted({card.capability for card in machine.accelerators})
+            capabilities = sorted({card.capability for card in self.machine.accelerators})
             cards = [card for card in capabilities if knows_card(self.toolchain.cuda, card)]
             settings |= {"GGML_CUDA": "ON", "CMAKE_CUDA_ARCHITECTURES": ";".join(map(_machine_code, cards))}
         return settings
