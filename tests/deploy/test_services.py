@@ -185,6 +185,15 @@ def test_settings_stay_where_they_are_and_secrets_stay_out(tiny, monkeypatch):
     assert all(word in made["notes"][0] for word in ("https_proxy", *values(made["text"], "EnvironmentFile")))
 
 
+def test_the_variables_of_engines_and_stores_are_carried(tiny, monkeypatch):
+    carried = {"VLLM_USE_V1": "1", "GGML_VK_VISIBLE_DEVICES": "0", "OLLAMA_MODELS": "/models", "HF_XET": "0"}
+    for name, value in {**carried, "EDITOR": "vi"}.items():
+        monkeypatch.setenv(name, value)
+    _, variables = command_and_variables(in_process("service", tiny, *CPU)["text"])
+    assert carried.items() <= variables.items()
+    assert "EDITOR" not in variables
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
