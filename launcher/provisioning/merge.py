@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.backend import Environment, Needs, with_ascend_variables
 from launcher.files import write_json
 from launcher.planning.plan import Plan
-from launcher.planning.recipes.merge_tools import merge_needs
+from launcher.planning.recipes.preparation_tools import merge_needs
 from launcher.process.kept import worker_command
 from launcher.process.task import run_task
 from launcher.units import MIB

@@ -17,7 +17,7 @@ from launcher.models.model import Model
 from launcher.models.origin import Origin
 from launcher.planning.plan import Plan
 from launcher.planning.recipes.config_edits import Edit, apply_edits
-from launcher.planning.recipes.pickle_converter import conversion_needs
+from launcher.planning.recipes.preparation_tools import conversion_needs
 from launcher.process.kept import worker_command
 from launcher.process.task import run_task
 from launcher.provisioning import publishing

@@ -137,12 +137,18 @@ def test_a_file_that_never_arrives_whole_reaches_no_engine(hub, model, home):
 
 @slow
 def test_a_verified_file_is_hashed_again_only_if_it_changed_or_a_start_fails(hub, model, serve, home):
+    def log_of_one_start():
+        server = serve("org/tiny")
+        log = server.log
+        server.stop()  # A running server would see the damage, and repair it first.
+        return log
+
     succeed("prepare", "org/tiny")
-    assert "Checking" not in serve("org/tiny").log
+    assert "Checking" not in log_of_one_start()
     overwrite(cached(hub), 2**20, bytes(100))
     offline = run("org/tiny", "--port", "0", "--offline", "--json").error
     assert (offline["cause"], "without --offline" in offline["fix"]) == ("weights-corrupt", True)
-    assert "does not match the Hub's hash" in serve("org/tiny").log
+    assert "does not match the Hub's hash" in log_of_one_start()
     assert not (home / "met-damage").exists()
     overwrite(cached(hub), 2**20, bytes(100), keep_time=True)
     assert serve("org/tiny").ready["sanity"] == "ok"
