@@ -5,7 +5,7 @@ import subprocess
 from collections import namedtuple
 
 from harness import commands, engines
-from launcher.backends.llamacpp.install import upstream
+from launcher.backends.llamacpp.install import source_tree
 
 from launcher.server.site import free_port
 
@@ -20,9 +20,9 @@ NOT_FOR_SPEED = "LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_APP LLAMA_US
 
 def upstream_llama_server():
     """The same source as ours, without our additions and all at -O3. It is built once."""
-    folder = commands.CACHE / f"upstream-{upstream.COMMIT}"
+    folder = commands.CACHE / f"upstream-{source_tree.COMMIT}"
     if not (folder / "bin/llama-server").exists():
-        tree = engines.HOME / "engines" / upstream.FOLDER / "tree"
+        tree = engines.HOME / "engines" / source_tree.FOLDER / "tree"
         off = [f"-D{name}=OFF" for name in (*NOT_FOR_SPEED.split(), "BUILD_SHARED_LIBS")]
         subprocess.run(["cmake", "-S", tree, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *off], check=True)
         subprocess.run(["cmake", "--build", folder, "-t", "llama-server", f"-j{os.cpu_count()}"], check=True)

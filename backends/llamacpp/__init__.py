@@ -30,7 +30,7 @@ from . import command, drafting, pooling_models, request_limit
 from .api import API, api_for
 from .conversion import convertible
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
-from .install import binary, inventory, policy, upstream
+from .install import binary, inventory, policy, source_tree
 from .install.ready_build import ReadyBuild
 from .install.source_build import SourceBuild
 from .server_flags import read_overrides, require_slots
@@ -145,7 +145,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
 
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         ours = inventory.find_installs(machine, settings)
-        return (*ours, *upstream.find_source(settings), *binary.find_on_path(machine))
+        return (*ours, *source_tree.find_source(settings), *binary.find_on_path(machine))
 
     def is_stopgap(self, environment: Environment) -> bool:
         return isinstance(environment, binary.LlamaServer) and environment.is_unoptimised

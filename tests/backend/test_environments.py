@@ -101,6 +101,8 @@ def test_the_package_serves_from_outside_the_checkout(engine_python, smollm, hom
         next(tmp_path.glob("*.whl"), f"git+file://{source}"),
     )
     shutil.rmtree(source)
+    patches = list((tmp_path / "env").rglob("llamacpp/**/*.patch"))  # Without them it would build unpatched.
+    assert len(patches) == len(list(ROOT.glob("backends/**/*.patch"))) > 0
     program = tmp_path / "env/bin/stoker"
     assert b"vllm" in subprocess.check_output([program, "plan", smollm, "--profile", "h100"], cwd=tmp_path)
     with Server(smollm, "--engine-python", engine_python, program=[program], cwd=tmp_path) as server:

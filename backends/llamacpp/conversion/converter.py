@@ -21,7 +21,7 @@ from launcher.backend import (
 
 from ... import common
 from ..install import binary
-from ..install.upstream import SourceDownload
+from ..install.source_tree import SourceDownload
 from .convertible import has_projector
 from .tensor_fixes import drop_masks, has_prediction_heads
 

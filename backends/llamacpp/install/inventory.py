@@ -26,7 +26,7 @@ from launcher.backend import (
 from ..patch import REVISION
 from . import binary
 from .binary import LlamaServer, PlannedServer
-from .upstream import COMMIT
+from .source_tree import COMMIT
 
 EXECUTABLE = "bin/llama-server"
 FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then

@@ -26,8 +26,8 @@ from launcher.backend import (
 
 from ..patch import PATCHES, REVISION
 from . import binary, inventory
+from .source_tree import COMMIT, SourceDownload
 from .toolchain import Toolchain, choose_toolchain, knows_card
-from .upstream import COMMIT, SourceDownload
 
 PROGRAMS = ("llama-server", binary.QUANTIZER)
 MEMORY_PER_JOB = {"cpu": GIB, "mps": GIB, "vulkan": 2 * GIB, "cuda": 2 * GIB}
