@@ -16,11 +16,11 @@ from launcher.backend.api import (
     Event,
     Events,
     HttpError,
-    RawText,
     Request,
     RunningEngine,
     Stage,
     Usage,
+    expand,
     parsed,
 )
 
@@ -113,7 +113,7 @@ class _SentReply:
     has_begun: bool = False
 
     def add(self, event: Event) -> None:
-        for each in event.events if isinstance(event, RawText) else [event]:
+        for each in expand(event):
             if isinstance(each, Delta) and (each.text or each.reasoning or each.calls):
                 self.has_begun = True
                 self.texts.append(each.text)

@@ -24,16 +24,15 @@ class OpenAiReply:
         self._calling: set[int] = set()
 
     async def chunks(self, events: Events) -> AsyncGenerator[Json | bytes, None]:
-        """The stream. `RawText` passes as bytes while the engine's chunks need no change."""
-        passes_bytes = False
+        """The stream. `RawText` passes as bytes, unless earlier chunks had another model name."""
+        is_rewriting = self._is_for_tgi_client
         async with aclosing(events):
             async for event in events:
-                if isinstance(event, RawText) and passes_bytes:
+                if isinstance(event, RawText) and self._identity is not None and not is_rewriting:
                     yield event.data
                     continue
                 for each in expand(event):
-                    has_our_name = each.envelope.get("model", self._model) == self._model
-                    passes_bytes = has_our_name and not self._is_for_tgi_client
+                    is_rewriting |= each.envelope.get("model", self._model) != self._model
                     if isinstance(each, Delta):
                         yield {**self._envelope(each), "choices": [self._choice(each)]}
                     elif self._request.wants_usage:
@@ -71,10 +70,10 @@ class OpenAiReply:
         choice.update(index=delta.index, logprobs=delta.logprobs, finish_reason=delta.finish_reason)
         if delta.stop_text:
             choice["stop_reason"] = delta.stop_text
-        if not self._request.is_chat:
-            choice["text"] = delta.text
-        else:
+        if self._request.is_chat:
             choice["delta" if self._request.streams else "message"] = self._message(delta)
+        else:
+            choice["text"] = delta.text
         return choice
 
     def _message(self, delta: Delta) -> Json:

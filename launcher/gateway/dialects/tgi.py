@@ -172,13 +172,13 @@ async def _rest_of_context(request: Request, pipeline: Pipeline) -> int:
     upstream = pipeline.upstream
     if not upstream.context:
         return NEW_TOKENS_IN_UNKNOWN_CONTEXT
-    # A decoder of its own holds only its start token.
+    # An encoder-decoder's prompt takes no room in the decoder, which holds only a start token.
     used = 1 if upstream.is_encoder_decoder else await pipeline.count_prompt(request)
     return max(1, upstream.context - used)  # The engine refuses a prompt that leaves no room.
 
 
 async def _generate(generation: _Generation, exchange: Exchange) -> AsyncGenerator[Token, None]:
-    """Each token as it comes. The generation is complete by the time that its last token is given."""
+    """Yield each token as it comes. The last is held back until `generation` has its usage and reason."""
     request = exchange.request(_as_completion(generation, exchange.pipeline.upstream), "prompt")
     if "max_new_tokens" not in generation.parameters:
         request = request.changed(max_tokens=await _rest_of_context(request, exchange.pipeline))

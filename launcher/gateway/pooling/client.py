@@ -78,9 +78,9 @@ class PoolingClient:
         documents = [self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
         if self._api is None:
             return await self._scores(query, documents, _truncation(limit), request_id)
-        layout = (
-            self._api.pair_layout(await self._tokenizer.file()) if self._tokenizer.has_pooling_file else None
-        )
+        layout = None
+        if self._tokenizer.has_pooling_file:
+            layout = self._api.pair_layout(await self._tokenizer.file())
         if layout:
             pairs = await self._join_pairs(layout, query, documents, limit)
             found = await self._vectors_in_batches(pairs, self._api.raw, request_id)
