@@ -5,7 +5,7 @@ from functools import partial
 
 from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.facts.read_model import ReadOptions, read_model
+from launcher.facts.read_model import for_another_model, inspect_model
 from launcher.models.formats.gguf_header import read_header
 from launcher.models.model import Model
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
@@ -19,8 +19,7 @@ FILLER = re.compile(r"\[PAD\d+\]")  # a GGUF file's name for a row without a tok
 
 def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
     try:
-        options = ReadOptions(settings.home, settings.offline, settings.force)
-        choices = read_model(parse_reference(text, settings.draft_revision), options)
+        choices = inspect_model(text, for_another_model(settings, settings.draft_revision))
     except StokerError as error:
         error.message = f"--draft: {error.message}"
         error.fix = error.fix.replace("--revision", "--draft-revision")

@@ -31,7 +31,7 @@ def _on_each(machines: list[Machine], first: Facts) -> list[Facts]:
     helped = [not facts.replaces and published.could_help(facts) for facts in every]
     copies = first.published
     if any(helped) and not helped[0]:  # Otherwise gather_facts has asked.
-        copies = find_quantizations(first.models[0], settings.home)
+        copies = find_quantizations(first.models[0], settings)
     return [
         replace(facts, published=copies) if is_helped else facts
         for facts, is_helped in zip(every, helped, strict=True)

@@ -14,7 +14,7 @@ from launcher.facts import replacements
 from launcher.facts.calibrations import with_lessons
 from launcher.facts.draft import inspect_draft
 from launcher.facts.published_copies import find_quantizations
-from launcher.facts.read_model import ReadOptions, inspect_model, read_model
+from launcher.facts.read_model import inspect_model
 from launcher.hardware.detect import detect
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
@@ -52,7 +52,7 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     facts = with_lessons(facts) if is_here else facts
     if replaces or not published.could_help(facts):
         return facts
-    facts = replace(facts, published=find_quantizations(models[0], settings.home))
+    facts = replace(facts, published=find_quantizations(models[0], settings))
     return with_lessons(facts) if is_here else facts
 
 
@@ -116,8 +116,7 @@ def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
         known = replacements.recall(settings.home, asked.address)
         if not known:
             raise
-        options = replace(ReadOptions.from_settings(settings), offline=True)
-        return read_model(parse_reference(known[0]), options), asked.name
+        return inspect_model(known[0], settings.with_flags(offline=True)), asked.name
 
 
 def prepared_copies(settings: Settings) -> frozenset[str]:

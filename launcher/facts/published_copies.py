@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
+from launcher.config import Settings
 from launcher.facts import replacements
-from launcher.facts.read_model import ReadOptions, read_model
+from launcher.facts.read_model import for_another_model, inspect_model
 from launcher.models.model import Model
 from launcher.models.origin import Snapshot, owner_of
 from launcher.process.probe import in_background
-from launcher.stores.table import parse_reference, store_of
+from launcher.stores.table import store_of
 
 SEARCH_SECONDS = 2
 SECONDS_IN_ALL = 6
@@ -22,7 +22,7 @@ MOST_READ = 3  # of the owner's, and again of everyone else's
 T = TypeVar("T")
 
 
-def find_quantizations(original: Model, home: Path) -> tuple[tuple[Model, ...], ...]:
+def find_quantizations(original: Model, settings: Settings) -> tuple[tuple[Model, ...], ...]:
     """The models of each copy: first the one that was served before, then the most downloaded.
 
     They are only offered, so whatever fails or is slow is left out.
@@ -31,11 +31,12 @@ def find_quantizations(original: Model, home: Path) -> tuple[tuple[Model, ...], 
     assert snapshot is not None
     started = time.monotonic()
     searches = [in_background(partial(_search, snapshot, by_owner)) for by_owner in (True, False)]
-    addresses = replacements.recall(home, snapshot.address)
+    addresses = replacements.recall(settings.home, snapshot.address)
     for found in _finished(searches, started + SEARCH_SECONDS):
         addresses += found
     reads = [
-        in_background(partial(_read_copy, address, original, home)) for address in dict.fromkeys(addresses)
+        in_background(partial(_read_copy, address, original, settings))
+        for address in dict.fromkeys(addresses)
     ]
     return tuple(filter(None, _finished(reads, started + SECONDS_IN_ALL)))
 
@@ -48,8 +49,8 @@ def _search(snapshot: Snapshot, by_owner: bool) -> list[str]:
     return [store.scheme + name for name in names if (owner_of(name) == owner) == by_owner][:MOST_READ]
 
 
-def _read_copy(address: str, original: Model, home: Path) -> tuple[Model, ...]:
-    models = read_model(parse_reference(address), ReadOptions(home))
+def _read_copy(address: str, original: Model, settings: Settings) -> tuple[Model, ...]:
+    models = inspect_model(address, for_another_model(settings).with_flags(force=False))
     return tuple(model for model in models if _is_copy(model, original))
 
 

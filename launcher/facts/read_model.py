@@ -1,14 +1,13 @@
-"""Reads the Model that a MODEL argument names, and refuses one that is damaged."""
+"""Reads the Model that a MODEL argument names, with an adapter's base, and refuses one that is damaged."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-from launcher.config import Settings, Task
+from launcher.config import Settings
 from launcher.errors import StokerError, usage_error
-from launcher.facts.base_reference import about_the_base, find_base
 from launcher.facts.template_file import read_template_file
 from launcher.models import file_selection
 from launcher.models.adapters.adapter import read_merged
@@ -19,81 +18,58 @@ from launcher.models.formats.transformers_files import read_pretrained
 from launcher.models.model import ChatTemplate, Model
 from launcher.models.model_files import ModelFiles
 from launcher.stores.model_store import Reference
-from launcher.stores.table import parse_reference
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """The settings that decide how a model is read. Those after `force` are for the model that is served."""
-
-    home: Path
-    offline: bool = False
-    force: bool = False
-    task: Task | None = None
-    base: str | None = None
-    base_revision: str | None = None
-    template: ChatTemplate | None = None
-
-    @classmethod
-    def from_settings(cls, settings: Settings) -> "ReadOptions":
-        return cls(
-            settings.home,
-            settings.offline,
-            settings.force,
-            settings.task,
-            settings.base,
-            settings.base_revision,
-            read_template_file(settings),
-        )
+from launcher.stores.table import DEFAULT_STORE, parse_reference, remote_stores
 
 
 def inspect_model(text: str, settings: Settings) -> list[Model]:
-    """Read the model that the user named."""
-    return read_model(parse_reference(text, settings.revision), ReadOptions.from_settings(settings))
+    """Read the model that `text` names; or, from a collection of GGUF files, each of them, best first."""
+    reference = parse_reference(text, settings.revision)
+    template = read_template_file(settings)
 
+    def read_model_or_adapter(source: ModelFiles) -> list[Model] | AdapterFiles:
+        with _reading_configs(source):
+            if reference.variant or (gguf_names(source) and not file_selection.has_other_weights(source)):
+                models = read_gguf_models(source, reference.variant, settings.task)
+            elif is_adapter(source):
+                return read_adapter_files(source)
+            else:
+                models = [read_pretrained(source, settings.task)]
+        if settings.base or settings.base_revision:
+            flag = "--base" if settings.base else "--base-revision"
+            raise usage_error(f"{flag} is for adapters, and {source.name} is a whole model.", "Leave it out.")
+        return _checked(models, source, template, settings.force)
 
-def read_model(reference: Reference, options: ReadOptions) -> list[Model]:
-    """The model; or, from a collection of GGUF files, each of them, best first."""
-    reader = partial(_read_model_or_adapter, reference.variant, options)
-    found = reference.store.read(reference, reader, options.home, options.offline)
+    def read_with_base(adapter: AdapterFiles, base: ModelFiles) -> list[Model]:
+        with _reading_configs(adapter.source):
+            model, files = read_merged(adapter, base, settings.task)
+        return _checked([model], files, template, settings.force)
+
+    found = reference.store.read(reference, read_model_or_adapter, settings.home, settings.offline)
     if isinstance(found, list):
         return found
     try:
-        base = find_base(found, options.base, options.base_revision, options.home)
-        return base.store.read(base, partial(_read_with_base, found, options), options.home, options.offline)
+        base = _find_base(found, settings)
+        return base.store.read(base, partial(read_with_base, found), settings.home, settings.offline)
     except StokerError as error:
-        raise about_the_base(error, found, options.base) from None
+        raise _about_the_base(error, found, settings.base) from None
 
 
-def _read_model_or_adapter(
-    variant: str | None, options: ReadOptions, source: ModelFiles
-) -> list[Model] | AdapterFiles:
-    with _reading_configs(source):
-        if variant or (gguf_names(source) and not file_selection.has_other_weights(source)):
-            models = read_gguf_models(source, variant, options.task)
-        elif is_adapter(source):
-            return read_adapter_files(source)
-        else:
-            models = [read_pretrained(source, options.task)]
-    if options.base or options.base_revision:
-        flag = "--base" if options.base else "--base-revision"
-        raise usage_error(f"{flag} is for adapters, and {source.name} is a whole model.", "Leave it out.")
-    return _checked(models, source, options)
+def for_another_model(settings: Settings, revision: str | None = None) -> Settings:
+    """The settings without those that describe the served model, to read a draft or another one with."""
+    return settings.with_flags(
+        revision=revision, task=None, base=None, base_revision=None, chat_template=None
+    )
 
 
-def _read_with_base(adapter: AdapterFiles, options: ReadOptions, base: ModelFiles) -> list[Model]:
-    with _reading_configs(adapter.source):
-        model, files = read_merged(adapter, base, options.task)
-    return _checked([model], files, options)
-
-
-def _checked(models: list[Model], source: ModelFiles, options: ReadOptions) -> list[Model]:
+def _checked(
+    models: list[Model], source: ModelFiles, template: ChatTemplate | None, force: bool
+) -> list[Model]:
     """Apply the user's chat template, and refuse files that contradict each other."""
-    if options.template and models[0].task != "generate":
+    if template and models[0].task != "generate":
         message = f"--chat-template is for models that generate, and {source.name} does not."
         raise usage_error(message, "Leave it out.")
-    models = [model.with_template(options.template) for model in models]
-    if not options.force:
+    models = [model.with_template(template) for model in models]
+    if not force:
         require_consistent(models[0], source)
     return models
 
@@ -105,3 +81,46 @@ def _reading_configs(source: ModelFiles) -> Iterator[None]:
     except (TypeError, AttributeError, ValueError, RecursionError) as error:
         what = f"its config has a value of the wrong kind ({error})"
         raise source.damaged(what, "config-invalid") from error
+
+
+def _find_base(adapter: AdapterFiles, settings: Settings) -> Reference:
+    """An adapter's base model: the one that --base names, or else the one in its config."""
+    revision = settings.base_revision
+    if settings.base:
+        named = parse_reference(settings.base, revision)
+        if named.variant:
+            message = f"--base {settings.base} is a GGUF file, which peft cannot merge into."
+            raise StokerError("base-mismatch", message, "Give the model with safetensors or PyTorch weights.")
+        return named
+    name = adapter.source.name
+    stated = str(adapter.config.get("base_model_name_or_path") or "").strip()
+    if not stated:
+        message = f"{name} is an adapter, and does not say which model it was trained on."
+        raise StokerError("model-not-found", message, "Name that with --base MODEL.")
+    if os.path.isdir(os.path.expanduser(stated)):
+        return parse_reference(stated, revision)
+    if ":" not in stated and DEFAULT_STORE.resolve(stated, None):  # With a colon, it is a path on Windows.
+        return parse_reference(stated, revision or str(adapter.config.get("revision") or "") or None)
+    suggestion = "MODEL"
+    for store in remote_stores():
+        if cached := store.cache(settings.home).model_in(stated):
+            suggestion = store.scheme + cached
+    message = f"{name} was trained on {stated}, which is not on this machine."
+    raise StokerError(
+        "model-not-found", message, f"Give --base {suggestion}, the Hub id or folder of that model."
+    )
+
+
+def _about_the_base(error: StokerError, adapter: AdapterFiles, base: str | None) -> StokerError:
+    """Reword an error that was met while the base was read, so that it says so."""
+    name = adapter.source.name
+    error.details["base"] = base or adapter.config.get("base_model_name_or_path")
+    if error.cause == "base-mismatch" or error.message.startswith((f"{name} ", f"{name}:")):
+        return error
+    message = error.message.replace("--revision", "--base-revision")
+    error.message = f"The base of the adapter {name}: {message}"
+    fix = error.fix.replace("--revision", "--base-revision")
+    error.fix = re.sub(r"`serve prepare \S+`", lambda _: f"`serve prepare {adapter.source.reference}`", fix)
+    if error.cause in ("model-not-found", "model-gated", "hub-unreachable"):
+        error.fix += " Or give --base a copy of that model."
+    return error

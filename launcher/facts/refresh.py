@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from launcher.config import Settings
-from launcher.facts.read_model import ReadOptions, read_model
+from launcher.facts.read_model import for_another_model, inspect_model
 from launcher.models.model import Model
 from launcher.planning.plan import Facts
-from launcher.stores.table import parse_reference
 
 
 def after_download(facts: Facts, model: Model, was_repaired: bool = False) -> Facts:
@@ -14,7 +13,7 @@ def after_download(facts: Facts, model: Model, was_repaired: bool = False) -> Fa
     is_draft = model is facts.draft
     origins = [replace(each, missing=(), damaged=(), download_bytes=0) for each in model.origins]
     if model.weights.estimated or (was_repaired and model.weights.format != "gguf"):
-        model = _read_from_disk(model, facts.settings, is_draft)
+        model = _read_from_disk(model, for_another_model(facts.settings) if is_draft else facts.settings)
     model = model.with_origins(*origins)
     if is_draft:
         return replace(facts, draft=model)
@@ -23,13 +22,9 @@ def after_download(facts: Facts, model: Model, was_repaired: bool = False) -> Fa
     return replace(facts, published=((model,),))  # The original stays, in case no engine starts this copy.
 
 
-def _read_from_disk(model: Model, settings: Settings, is_draft: bool) -> Model:
+def _read_from_disk(model: Model, settings: Settings) -> Model:
     """Read the very revisions that were downloaded."""
-    options = (
-        ReadOptions(settings.home, force=settings.force) if is_draft else ReadOptions.from_settings(settings)
-    )
-    if model.adapter:
-        options = replace(options, base_revision=model.adapter.base.revision)
     origin = model.origin
-    text = origin.snapshot.address if origin.snapshot else origin.reference
-    return read_model(parse_reference(text, origin.revision), replace(options, offline=True))[0]
+    base_revision = model.adapter and model.adapter.base.revision
+    pinned = settings.with_flags(offline=True, revision=origin.revision, base_revision=base_revision)
+    return inspect_model(origin.snapshot.address if origin.snapshot else origin.reference, pinned)[0]

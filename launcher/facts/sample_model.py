@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.config import Settings
-from launcher.facts.gather import find_installed, find_machine, load_backends
+from launcher.facts.gather import find_installed, find_machine, load_backends, prepared_copies
 from launcher.models.model import Model, Weights
 from launcher.models.origin import Origin
 from launcher.models.shape import read_shape
@@ -27,7 +27,8 @@ def sample_facts(settings: Settings) -> Facts:
     backends, broken = load_backends()
     model = replace(model, needs_code=settings.trust_remote_code)
     installed = find_installed(backends, machine, settings)
-    return Facts((model,), machine, settings, backends, installed, broken_backends=broken)
+    prepared = prepared_copies(settings)
+    return Facts((model,), machine, settings, backends, installed, broken_backends=broken, prepared=prepared)
 
 
 def sample_plan(name: str, facts: Facts) -> Plan:

@@ -50,11 +50,18 @@ class ConfigValues:
         keys = SPELLINGS.get(meaning, (meaning,))
         for table, key in product((self.stated, self._defaults), keys):
             value = table.get(key)
-            numbers: list[Any] = value if isinstance(value, list) else [value]
-            if value is None or not numbers:
+            numbers = as_list(value)
+            if not numbers:
                 continue
             if not all(isinstance(number, int | float) and abs(number) < 2**40 for number in numbers):
                 message = f"config.json has {value!r} for {key}, where a number belongs."
                 raise StokerError("config-invalid", message)
             return max(0, int(max(numbers)))
         return 0
+
+
+def as_list(value: Any) -> list[Any]:
+    """The values of a key that may hold a list, a single value, or nothing."""
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.errors import StokerError
-from launcher.models.config_values import ConfigValues
+from launcher.models.config_values import ConfigValues, as_list
 from launcher.models.model import Model
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.templates.rendering import LEFT_OUT, why_not_rendered
@@ -76,8 +76,7 @@ def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, n
 
 
 def _end_ids(*configs: Mapping[str, Any]) -> set[int]:
-    stated = [config.get("eos_token_id") for config in configs]
-    ids = [id for value in stated for id in (value if isinstance(value, list) else [value])]
+    ids = [id for config in configs for id in as_list(config.get("eos_token_id"))]
     return {id for id in ids if isinstance(id, int) and id >= 0}
 
 

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Any
 
+FAMILIES = json.loads(Path(__file__).with_name("architectures.json").read_bytes())
 # Their activations pass 65504, so float16 gives NaN or empty text.
 OVERFLOW_IN_FLOAT16 = frozenset(
     {"gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "shieldgemma2", "glm4", "plamo2"}
@@ -37,10 +36,4 @@ class Family:
 
 
 def family(model_type: str) -> Family:
-    return Family(**_table().get(model_type, {}))
-
-
-@cache
-def _table() -> dict[str, Any]:
-    table: dict[str, Any] = json.loads(Path(__file__).with_name("architectures.json").read_bytes())
-    return table
+    return Family(**FAMILIES.get(model_type, {}))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.config import Task
+from launcher.models.config_values import as_list
 from launcher.models.origin import Origin
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
@@ -99,7 +100,7 @@ class Quantization:
     def group_size(self) -> int:
         """The quantisation group size: how many values share a scale. 1 if each row has its own."""
         stated = [scheme.get(key) for scheme in (self.options, *self.schemes) for key in GROUP_KEYS]
-        sizes = [size for value in stated for size in (value if isinstance(value, list) else [value])]
+        sizes = [size for value in stated for size in as_list(value)]
         return max([1, *(size for size in sizes if type(size) is int)])
 
 
@@ -158,11 +159,7 @@ class Adapter:
     merge: Merge | None  # None until the download, if the store sends no parts of files
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "method": self.method,
-            "base": self.base.location,
-            "base_revision": self.base.revision,
-        }
+        return {"method": self.method, "base": self.base.location, "base_revision": self.base.revision}
 
 
 @dataclass(frozen=True)

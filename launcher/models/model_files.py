@@ -40,6 +40,7 @@ class ModelFiles:
         self.name = name
         self.folder = folder
         self.sizes = sizes
+        self.fix_for_damage = f"Get a whole copy of the file into {folder}."
 
     @classmethod
     def from_folder(cls, reference: str, folder: Path) -> "ModelFiles":
@@ -119,8 +120,7 @@ class ModelFiles:
         return document
 
     def damaged(self, what: str, cause: str = "weights-corrupt") -> StokerError:
-        fix = f"Get a whole copy of the file into {self.folder}."
-        return StokerError(cause, f"{self.name}: {what}.", fix)
+        return StokerError(cause, f"{self.name}: {what}.", self.fix_for_damage)
 
     def origin(self, files: Mapping[str, str]) -> Origin:
         identity = identity_of(self.folder, files.values())

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import StokerError, suggest
@@ -26,13 +26,6 @@ MANIFEST_LIMIT = MIB
 MODELFILE_WORDS = {"template": "TEMPLATE", "system": "SYSTEM", "params": "PARAMETER", "messages": "MESSAGE"}
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    name: str  # as `ollama list` shows it
-    blobs: Path
-    layers: Mapping[str, str]  # the first file of each type: model, projector, template and so on
-
-
 class OllamaStore(ModelStore):
     name = "ollama"
     scheme = "ollama://"
@@ -41,23 +34,36 @@ class OllamaStore(ModelStore):
     def resolve(self, text: str, revision: str | None) -> Reference | None:
         if not text.lower().startswith(self.scheme):
             return None
-        stored = _find_model(text[len(self.scheme) :])
-        return Reference(self, text, stored.name, variant=stored.layers["model"])
+        files = _find_model(text, text[len(self.scheme) :])
+        return Reference(self, text, files.name, variant=files.layers["model"])
 
     def read(self, reference: Reference, reader: Callable[[ModelFiles], T], home: Path, offline: bool) -> T:
-        return reader(OllamaFiles(reference.text, _find_model(reference.name)))
+        return reader(_find_model(reference.text, reference.name))
 
     def list_models(self, home: Path) -> list[Reference]:
         return [Reference(self, self.scheme + name, name) for name in _list_manifests()]
 
 
 class OllamaFiles(ModelFiles):
-    def __init__(self, reference: str, stored: StoredModel) -> None:
-        self._stored = stored
-        names = filter(None, map(stored.layers.get, ("model", "projector")))
-        super().__init__(reference, stored.name, stored.blobs, {})
+    """The GGUF files that one manifest lists. `name` is as `ollama list` shows it."""
+
+    def __init__(self, reference: str, name: str, manifest: Path) -> None:
+        super().__init__(reference, name, manifest.parents[4] / "blobs", {})
+        self.fix_for_damage = f"Run `ollama rm {name}`, then pull or create it again."
         try:
-            self.sizes = {name: (stored.blobs / name).stat().st_size for name in names}
+            self.layers = _read_layers(manifest)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self.damaged(f"{manifest} is not a valid manifest", "config-invalid") from error
+        if "model" not in self.layers:
+            message = f"{name} has no GGUF file in Ollama's store: it runs in Ollama's cloud, or on MLX."
+            raise StokerError("weights-missing", message, "Serve this model from the Hub.")
+        if "adapter" in self.layers:
+            message = f"{name} is a model with an ADAPTER, which Stoker does not apply."
+            fix = "Merge the adapter into its base, and serve the result."
+            raise StokerError("weights-missing", message, fix)
+        blobs = (self.layers["model"], *self.projector_names())
+        try:
+            self.sizes = {blob: (self.folder / blob).stat().st_size for blob in blobs}
         except FileNotFoundError as error:
             raise self.damaged(f"{error.filename} is gone") from error
 
@@ -65,16 +71,12 @@ class OllamaFiles(ModelFiles):
         return self.name
 
     def projector_names(self) -> list[str]:
-        return list(filter(None, [self._stored.layers.get("projector")]))
-
-    def damaged(self, what: str, cause: str = "weights-corrupt") -> StokerError:
-        return _damaged(self.name, what, cause)
+        return list(filter(None, [self.layers.get("projector")]))
 
     def origin(self, files: Mapping[str, str]) -> Origin:
-        unused = ", ".join(word for layer, word in MODELFILE_WORDS.items() if layer in self._stored.layers)
-        return replace(
-            super().origin(files), unused_settings={"Ollama's Modelfile": unused} if unused else {}
-        )
+        unused = ", ".join(word for layer, word in MODELFILE_WORDS.items() if layer in self.layers)
+        settings = {"Ollama's Modelfile": unused} if unused else {}
+        return replace(super().origin(files), unused_settings=settings)
 
 
 def _list_manifests() -> dict[str, Path]:
@@ -87,13 +89,13 @@ def _list_manifests() -> dict[str, Path]:
     return found
 
 
-def _find_model(asked: str) -> StoredModel:
+def _find_model(reference: str, asked: str) -> OllamaFiles:
     manifests = _list_manifests()
     short = DEFAULT_PLACE.sub("", asked.strip())
     wanted = short if ":" in short.rpartition("/")[2] else f"{short}:latest"
     for name, path in manifests.items():
         if name.lower() == wanted.lower():
-            return _read_manifest(name, path)
+            return OllamaFiles(reference, name, path)
     if not manifests:
         message = f"Ollama has no models in {', '.join(map(str, _stores()))}."
         fix = f"Run `ollama pull {wanted}`, or set OLLAMA_MODELS to a store that you may read."
@@ -111,27 +113,13 @@ def _stores() -> list[Path]:
     return [store for store in stores if os.path.isdir(store / "manifests")] or stores[:1]
 
 
-def _read_manifest(name: str, path: Path) -> StoredModel:
+def _read_layers(manifest: Path) -> dict[str, str]:
+    """The first blob of each type: model, projector, template and so on."""
+    with manifest.open("rb") as file:
+        listed = json.loads(file.read(MANIFEST_LIMIT))["layers"] or ()
     layers: dict[str, str] = {}
-    try:
-        with path.open("rb") as file:
-            listed = json.loads(file.read(MANIFEST_LIMIT))["layers"] or ()
-        for layer in listed:
-            if not re.fullmatch(r"sha256:[0-9a-f]{64}", layer["digest"]):
-                raise ValueError(layer["digest"])
-            layers.setdefault(layer["mediaType"].removeprefix(LAYER_TYPE), layer["digest"].replace(":", "-"))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(name, f"{path} is not a valid manifest", "config-invalid") from error
-    if "model" not in layers:
-        message = f"{name} has no GGUF file in Ollama's store: it runs in Ollama's cloud, or on MLX."
-        raise StokerError("weights-missing", message, "Serve this model from the Hub.")
-    if "adapter" in layers:
-        message = f"{name} is a model with an ADAPTER, which Stoker does not apply."
-        fix = "Merge the adapter into its base, and serve the result."
-        raise StokerError("weights-missing", message, fix)
-    return StoredModel(name, path.parents[4] / "blobs", layers)
-
-
-def _damaged(name: str, what: str, cause: str) -> StokerError:
-    fix = f"Run `ollama rm {name}`, then pull or create it again."
-    return StokerError(cause, f"{name}: {what}.", fix)
+    for layer in listed:
+        if not re.fullmatch(r"sha256:[0-9a-f]{64}", layer["digest"]):
+            raise ValueError(layer["digest"])
+        layers.setdefault(layer["mediaType"].removeprefix(LAYER_TYPE), layer["digest"].replace(":", "-"))
+    return layers

@@ -27,6 +27,7 @@ class RemoteFiles(ModelFiles):
     ) -> None:
         sizes = {name: file.size for name, file in snapshot.files.items()}
         super().__init__(reference, snapshot.name, cache.folder(snapshot), sizes)
+        self.fix_for_damage = "Try another --revision, or another copy of the model."
         self._snapshot = snapshot
         self._cache = cache
         self._connect = connect
@@ -41,10 +42,6 @@ class RemoteFiles(ModelFiles):
         if cached and name not in self._distrusted:
             return open(cached, "rb")
         return io.BufferedReader(_RangedFile(self._connect(), self._snapshot, name), READ_AHEAD)
-
-    def damaged(self, what: str, cause: str = "weights-corrupt") -> StokerError:
-        fix = "Try another --revision, or another copy of the model."
-        return StokerError(cause, f"{self.name}: {what}.", fix)
 
     def distrust_cache(self, error: StokerError) -> bool:
         """Read from the store the cached files that may have caused the error. False if there are none."""
@@ -99,20 +96,16 @@ class _RangedFile(io.RawIOBase):
         return self._position
 
     def readall(self) -> bytes:
-        return self._take(self._length)
+        return self.read(self._length) or b""
 
     def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _take(self, amount: int) -> bytes:
-        span = range(self._position, min(self._position + amount, self._length))
+        span = range(self._position, min(self._position + len(buffer), self._length))
         if not span:
-            return b""
+            return 0
         data = self._client.with_retries(partial(self._fetch, span))
+        buffer[: len(data)] = data
         self._position += len(data)
-        return data
+        return len(data)
 
     def _fetch(self, span: range) -> bytes:
         data = bytearray()

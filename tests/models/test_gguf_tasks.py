@@ -6,6 +6,7 @@ from launcher.errors import StokerError
 from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_shape import read_gguf_shape
 from launcher.models.formats.gguf_task import GgufTask, read_gguf_task
+from launcher.models.formats.tensors import Tensor
 from launcher.models.pooling import Dense, Pooling
 
 NOT_CAUSAL = {"attention.causal": False}
@@ -14,7 +15,7 @@ NOT_CAUSAL = {"attention.causal": False}
 def header(kind, keys=(), has_classifier=False):
     keys = {"embedding_length": 64, "block_count": 2, "attention.head_count": 2, **dict(keys)}
     metadata = {"general.architecture": kind, **{f"{kind}.{key}": value for key, value in keys.items()}}
-    return Header(metadata, 1000, has_classifier=has_classifier)
+    return Header(metadata, [Tensor("cls.weight" if has_classifier else "output.weight", "0", (1000,), 4000)])
 
 
 def embeds(mode, is_assumed=False):
@@ -70,5 +71,5 @@ def test_our_own_conversion_keeps_what_a_header_has_no_place_for():
 
 
 def test_an_encoder_keeps_no_cache():
-    shape = read_gguf_shape(header("bert").metadata)
+    shape = read_gguf_shape(header("bert"))
     assert (shape.caches, shape.states, shape.kv_bytes_per_token) == ((), (), 0)

@@ -17,9 +17,11 @@ HEAD = ("Model", "Size", "Fits")
 @with_settings("backend", "context", "concurrency", "devices", "strict", "profile")
 def list_models(session: Session) -> None:
     """List the models in the Hub cache and in Ollama's store, and whether each fits this machine."""
-    from launcher.facts.local_models import facts_of_local_models
+    from launcher.facts.local_models import list_local_models
+    from launcher.facts.sample_model import sample_facts
 
-    described = [_describe(reference, facts) for reference, facts in facts_of_local_models(session.settings)]
+    here = sample_facts(session.settings.with_flags(draft=None, draft_revision=None))
+    described = [_describe(reference, here) for reference in list_local_models(session.settings.home)]
 
     def for_people() -> None:
         if described:
@@ -30,14 +32,14 @@ def list_models(session: Session) -> None:
     session.answer({"models": [document for _, document in described]}, for_people)
 
 
-def _describe(reference: "Reference", facts: "Facts | StokerError") -> tuple[tuple[str, ...], dict[str, Any]]:
+def _describe(reference: "Reference", here: "Facts") -> tuple[tuple[str, ...], dict[str, Any]]:
     """Plan one model, and return its row of the table and its JSON."""
+    from launcher.facts.local_models import facts_of_local_model
     from launcher.planning.lessons import best_plan
 
     model = plan = None
     try:
-        if isinstance(facts, StokerError):
-            raise facts
+        facts = facts_of_local_model(reference, here)
         model = facts.models[0]
         plan = best_plan(facts)
         model = plan.model

@@ -14,7 +14,7 @@ from launcher.files import digest
 from launcher.models import file_selection
 from launcher.models.adapters.adapter_files import CONFIG, MERGE_IT, AdapterFiles, is_adapter
 from launcher.models.adapters.overlay import Overlay, template_in_config
-from launcher.models.adapters.tensor_pairs import Mismatch, match_tensors
+from launcher.models.adapters.tensor_pairs import Mismatch, TensorMatcher
 from launcher.models.formats.transformers_files import base_model_in_card, read_pretrained
 from launcher.models.formats.weight_counts import read_index
 from launcher.models.model import Adapter, ChatTemplate, Model, Weights
@@ -99,7 +99,7 @@ def _match(adapter: AdapterFiles, base: ModelFiles, model: Model) -> Merge | Non
         return None
     tensors = [tensor for index in filter(None, indexes) for tensor in index.tensors]
     try:
-        return match_tensors(adapter.config, adapter.tensors, tensors, model)
+        return TensorMatcher(adapter.config, tensors, model).match(adapter.tensors)
     except Mismatch as why:
         stated = adapter.config.get("base_model_name_or_path")
         trained_on = f", which it calls {stated}" if stated and stated != base.reference else ""

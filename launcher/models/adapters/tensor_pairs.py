@@ -31,13 +31,7 @@ class Mismatch(Exception):
     """The adapter does not fit the base. The argument says how."""
 
 
-def match_tensors(
-    config: Mapping[str, Any], adapter: list[Tensor], base: list[Tensor], model: Model
-) -> Merge:
-    return _Matcher(config, base, model).match(adapter)
-
-
-class _Matcher:
+class TensorMatcher:
     def __init__(self, config: Mapping[str, Any], base: list[Tensor], model: Model) -> None:
         self._config = config
         self._model = model

@@ -47,14 +47,13 @@ def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None 
     sample = next((names for names in choices if all(map(source.is_on_disk, names))), choices[0])
     header = read_header(source, *sample)
     metadata = header.metadata
-    kind = str(metadata.get("general.architecture"))
-    if f"{kind}.vision.block_count" in metadata:
+    if header.get("vision.block_count") is not None:
         message = f"{source.name} has its image encoder in the same file, which only Ollama's engine reads."
         raise StokerError("architecture-unsupported", message, "Serve this model from the Hub.")
     try:
         purpose = read_gguf_task(source.name, header, task)
-        config = read_gguf_config(metadata)
-        shape = read_gguf_shape(metadata)
+        config = read_gguf_config(header)
+        shape = read_gguf_shape(header)
     except ValueError as error:
         raise source.damaged(f"its GGUF header cannot be used: {error}", "config-invalid") from error
     shape = replace(shape, context=min(shape.context, purpose.context or shape.context))
@@ -74,8 +73,8 @@ def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None 
             origin,
             config,
             config,
-            kind,
-            kind,
+            header.kind,
+            header.kind,
             shape,
             _weights(source, names, sample, header, projector),
             vision=bool(projector),
@@ -100,6 +99,8 @@ def _weights(
     bits = int(digit[0]) if digit else 8 * stored // header.parameters
     # Some repositories have files with prediction heads and files without, under other names.
     is_like_sample = not _are_several_models([names[0], sample[0]])
+    embedding = sum(tensor.stored_bytes for tensor in header.tensors if tensor.name == "token_embd.weight")
+    prediction_layers = sum(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in header.tensors)
     return Weights(
         "gguf",
         tuple(names),
@@ -109,12 +110,12 @@ def _weights(
         plain_values=0,
         packed_bytes=stored,
         quantization=None if label in PLAIN else Quantization(label, bits),
-        expert_values=header.expert_values,
-        has_output_layer=header.has_output_layer,
-        embedding_bytes=header.embedding_bytes * stored // _total_size(source, sample),
+        expert_values=sum(tensor.values for tensor in header.tensors if "_exps." in tensor.name),
+        has_output_layer=any(tensor.name == "output.weight" for tensor in header.tensors),
+        embedding_bytes=embedding * stored // _total_size(source, sample),
         projector=projector,
         projector_bytes=source.sizes[projector] if projector else 0,
-        prediction_layers=header.prediction_layers if is_like_sample else 0,
+        prediction_layers=prediction_layers if is_like_sample else 0,
     )
 
 

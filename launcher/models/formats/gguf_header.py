@@ -3,8 +3,10 @@
 import math
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, BinaryIO
 
+from launcher.models.config_values import as_list
 from launcher.models.formats.tensors import Tensor
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.units import MIB, size
@@ -19,13 +21,38 @@ BLOCKS |= {12: (256, 144), 13: (256, 176), 14: (256, 210)}  # the K-quants
 
 @dataclass(frozen=True)
 class Header:
+    """Its methods read the keys under the architecture's name. A senseless count raises ValueError."""
+
     metadata: dict[str, Any]
-    parameters: int
-    expert_values: int = 0
-    embedding_bytes: int = 0
-    has_output_layer: bool = False
-    prediction_layers: int = 0
-    has_classifier: bool = False
+    tensors: list[Tensor]
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(tensor.values for tensor in self.tensors)
+
+    @property
+    def kind(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def get(self, name: str) -> Any:
+        return self.metadata.get(f"{self.kind}.{name}")
+
+    def number(self, name: str, default: int = 0) -> int:
+        """Read a count. Of a list with one value for each layer, the largest."""
+        return max((self._checked(name, value) for value in as_list(self.get(name))), default=default)
+
+    def at(self, name: str, layer: int, default: int = 0) -> int:
+        listed = self.get(name)
+        if not isinstance(listed, list):
+            return self.number(name, default)
+        if layer >= len(listed):
+            raise ValueError(f"{self.kind}.{name} has {len(listed)} values, which is not one for each layer")
+        return self._checked(name, listed[layer])
+
+    def _checked(self, name: str, value: object) -> int:
+        if not isinstance(value, int) or not 0 <= value < 2**32:
+            raise ValueError(f"{self.kind}.{name} has {value!r:.40}, where a count belongs")
+        return int(value)
 
 
 class _HeaderReader:
@@ -37,7 +64,7 @@ class _HeaderReader:
 
     def advance(self, amount: int) -> int:
         start = self.position
-        self.position = self.position + amount
+        self.position += amount
         if self.position > len(self._data):
             if self.position > HEADER_LIMIT:
                 raise ValueError(f"its header is over the limit of {size(HEADER_LIMIT)}")
@@ -59,9 +86,8 @@ class _HeaderReader:
         shape = tuple(self.scalar("Q") for _ in range(self.scalar("I")))
         kind = self.scalar("I")
         block_values, block_bytes = BLOCKS.get(kind, (8, 1))
-        return Tensor(
-            name, str(kind), shape, math.prod(shape) // block_values * block_bytes, self.scalar("Q")
-        )
+        stored_bytes = math.prod(shape) // block_values * block_bytes
+        return Tensor(name, str(kind), shape, stored_bytes, self.scalar("Q"))
 
     def value(self, kind: int) -> Any:
         if kind != ARRAY:
@@ -82,19 +108,10 @@ class _HeaderReader:
 def read_header(source: ModelFiles, *parts: str, with_vocabulary: bool = False) -> Header:
     """Read the header of one file, or of all the parts of a split model together."""
     parsed = [_read_part(source, name, with_vocabulary) for name in parts]
-    tensors = [tensor for _, listed in parsed for tensor in listed]
-    return Header(
-        metadata=parsed[0][0],
-        parameters=sum(tensor.values for tensor in tensors),
-        expert_values=sum(tensor.values for tensor in tensors if "_exps." in tensor.name),
-        embedding_bytes=sum(tensor.stored_bytes for tensor in tensors if tensor.name == "token_embd.weight"),
-        has_output_layer=any(tensor.name == "output.weight" for tensor in tensors),
-        prediction_layers=sum(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in tensors),
-        has_classifier=any(tensor.name.startswith("cls.") for tensor in tensors),
-    )
+    return Header(parsed[0].metadata, [tensor for part in parsed for tensor in part.tensors])
 
 
-def _read_part(source: ModelFiles, name: str, with_vocabulary: bool) -> tuple[dict[str, Any], list[Tensor]]:
+def _read_part(source: ModelFiles, name: str, with_vocabulary: bool) -> Header:
     source.refuse_lfs_pointer(name)
     try:
         with source.open(name) as file:
@@ -111,4 +128,4 @@ def _read_part(source: ModelFiles, name: str, with_vocabulary: bool) -> tuple[di
     actual = source.actual_size(name)
     if actual < least:
         raise source.damaged(f"{name} is truncated: it has {actual:,} bytes, and its header says {least:,}")
-    return metadata, tensors
+    return Header(metadata, tensors)

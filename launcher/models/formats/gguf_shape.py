@@ -1,8 +1,6 @@
 """Reads a model's dimensions and each layer's cache from a GGUF header."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_task import ENCODERS, GgufTask
 from launcher.models.model import LayerCache, RecurrentState, Shape
 from launcher.models.shape import CONTEXT_WHEN_UNSTATED, MOST_LAYERS
@@ -30,139 +28,107 @@ AS_CONFIG = {
 }
 
 
-class _Keys:
-    """The header's keys under the architecture's name. A value that makes no sense raises ValueError."""
-
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self.kind = str(metadata.get("general.architecture"))
-        self._metadata = metadata
-
-    def get(self, name: str) -> Any:
-        return self._metadata.get(f"{self.kind}.{name}")
-
-    def number(self, name: str, default: int = 0) -> int:
-        """Read a count. Of a list with one value for each layer, the largest."""
-        return max(self._numbers(name), default=default)
-
-    def at(self, name: str, layer: int, default: int = 0) -> int:
-        if not isinstance(listed := self.get(name), list):
-            return self.number(name, default)
-        if layer >= len(listed):
-            raise ValueError(f"{self.kind}.{name} has {len(listed)} values, which is not one for each layer")
-        return self._checked(name, listed[layer])
-
-    def _numbers(self, name: str) -> list[int]:
-        if (value := self.get(name)) is None:
-            return []
-        return [self._checked(name, number) for number in (value if isinstance(value, list) else [value])]
-
-    def _checked(self, name: str, value: object) -> int:
-        if not isinstance(value, int) or not 0 <= value < 2**32:
-            raise ValueError(f"{self.kind}.{name} has {value!r:.40}, where a count belongs")
-        return int(value)
-
-
-def read_gguf_config(metadata: Mapping[str, Any]) -> dict[str, int]:
-    keys = _Keys(metadata)
-    config = {key: number for name, key in AS_CONFIG.items() if (number := keys.number(name))}
-    has_types = keys.kind == "bert" and metadata.get("tokenizer.ggml.token_type_count") == 2
-    if has_types and GgufTask.KEY not in metadata:
+def read_gguf_config(header: Header) -> dict[str, int]:
+    config = {key: number for name, key in AS_CONFIG.items() if (number := header.number(name))}
+    has_types = header.kind == "bert" and header.metadata.get("tokenizer.ggml.token_type_count") == 2
+    if has_types and GgufTask.KEY not in header.metadata:
         config["loses_token_types"] = True
     return config
 
 
-def read_gguf_shape(metadata: Mapping[str, Any]) -> Shape:
-    keys = _Keys(metadata)
+def read_gguf_shape(header: Header) -> Shape:
     # The last blocks may predict further tokens. They run only to speculate, with a cache of their own.
-    layers = keys.number("block_count") - keys.number("nextn_predict_layers")
-    hidden, heads = keys.number("embedding_length"), keys.number("attention.head_count")
+    layers = header.number("block_count") - header.number("nextn_predict_layers")
+    hidden, heads = header.number("embedding_length"), header.number("attention.head_count")
     if not 0 < layers <= MOST_LAYERS or not hidden:
         raise ValueError("it does not give a usable number of layers and hidden size")
-    head_size = keys.number("attention.key_length") or (hidden // heads if heads else 0)
-    own = GEMMA_3N_CACHES if keys.kind == "gemma3n" else layers - keys.number("attention.shared_kv_layers")
-    caches = tuple(_cache(keys, n, head_size) for n in range(min(own, layers)) if _attends(keys, n))
-    sizes = _state_sizes(keys, hidden, heads, head_size)
-    states = tuple(RecurrentState(n, *sizes) for n in range(layers) if _is_recurrent(keys, n))
+    head_size = header.number("attention.key_length") or (hidden // heads if heads else 0)
+    own = (
+        GEMMA_3N_CACHES if header.kind == "gemma3n" else layers - header.number("attention.shared_kv_layers")
+    )
+    caches = tuple(_cache(header, n, head_size) for n in range(min(own, layers)) if _attends(header, n))
+    sizes = _state_sizes(header, hidden, heads, head_size)
+    states = tuple(RecurrentState(n, *sizes) for n in range(layers) if _is_recurrent(header, n))
     values = sum(cache.values for cache in caches)
-    expanded = keys.number("attention.key_length_mla") + keys.number("attention.value_length_mla")
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    scaling = keys.get("rope.scaling.type")
+    expanded = header.number("attention.key_length_mla") + header.number("attention.value_length_mla")
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    scaling = header.get("rope.scaling.type")
     vocabulary = len(tokens) if isinstance(tokens, list) else tokens  # A long list is kept as its length.
     return Shape(
         layers,
         hidden,
         heads,
-        keys.number("attention.head_count_kv", heads),
+        header.number("attention.head_count_kv", heads),
         head_size,
-        intermediate=keys.number("feed_forward_length") or 4 * hidden,
-        vocabulary=max(0, vocabulary) if isinstance(vocabulary, int) else keys.number("vocab_size"),
-        context=keys.number("context_length") or CONTEXT_WHEN_UNSTATED,
+        intermediate=header.number("feed_forward_length") or 4 * hidden,
+        vocabulary=max(0, vocabulary) if isinstance(vocabulary, int) else header.number("vocab_size"),
+        context=header.number("context_length") or CONTEXT_WHEN_UNSTATED,
         kv_bytes_per_token=2 * values,
         expanded_kv_bytes_per_token=2 * (len(caches) * heads * expanded or values),
         hybrid=bool(states),
-        experts=keys.number("expert_count"),
+        experts=header.number("expert_count"),
         rope_scaling=None if scaling in (None, "none") else str(scaling),
         caches=caches,
         states=states,
-        active_experts=keys.number("expert_used_count"),
-        expert_intermediate=keys.number("expert_feed_forward_length"),
+        active_experts=header.number("expert_used_count"),
+        expert_intermediate=header.number("expert_feed_forward_length"),
     )
 
 
-def _kv_heads(keys: _Keys, layer: int) -> int:
-    return keys.at("attention.head_count_kv", layer, keys.at("attention.head_count", layer))
+def _kv_heads(header: Header, layer: int) -> int:
+    return header.at("attention.head_count_kv", layer, header.at("attention.head_count", layer))
 
 
-def _attends(keys: _Keys, layer: int) -> bool:
-    if keys.kind in RECURRENT_ONLY or keys.kind in ENCODERS or not _kv_heads(keys, layer):
+def _attends(header: Header, layer: int) -> bool:
+    if header.kind in RECURRENT_ONLY or header.kind in ENCODERS or not _kv_heads(header, layer):
         return False
-    if keys.get("attention.recurrent_layers") is not None:
-        return not keys.at("attention.recurrent_layers", layer)
-    interval = keys.number("full_attention_interval") or ATTENTION_INTERVALS.get(keys.kind, 1)
+    if header.get("attention.recurrent_layers") is not None:
+        return not header.at("attention.recurrent_layers", layer)
+    interval = header.number("full_attention_interval") or ATTENTION_INTERVALS.get(header.kind, 1)
     return (layer + 1) % interval == 0
 
 
-def _is_recurrent(keys: _Keys, layer: int) -> bool:
-    if keys.kind in RECURRENT_BESIDE_ATTENTION:
+def _is_recurrent(header: Header, layer: int) -> bool:
+    if header.kind in RECURRENT_BESIDE_ATTENTION:
         return True
-    is_feed_forward = keys.kind.startswith("nemotron_h") and keys.at("feed_forward_length", layer)
+    is_feed_forward = header.kind.startswith("nemotron_h") and header.at("feed_forward_length", layer)
     # Deci's layers without attention keep nothing, and nor does an encoder.
-    return not (_attends(keys, layer) or is_feed_forward or keys.kind in ("deci", *ENCODERS))
+    return not (_attends(header, layer) or is_feed_forward or header.kind in ("deci", *ENCODERS))
 
 
-def _cache(keys: _Keys, layer: int, head_size: int) -> LayerCache:
-    window = _window(keys, layer)
+def _cache(header: Header, layer: int, head_size: int) -> LayerCache:
+    window = _window(header, layer)
     key_size = head_size
-    value_size = keys.number("attention.value_length") or head_size
+    value_size = header.number("attention.value_length") or head_size
     if window:
-        key_size = keys.number("attention.key_length_swa") or key_size
-        value_size = keys.number("attention.value_length_swa") or value_size
+        key_size = header.number("attention.key_length_swa") or key_size
+        value_size = header.number("attention.value_length_swa") or value_size
     # Without this key, as in older files, latent attention is cached expanded.
-    if keys.number("attention.key_length_mla"):
+    if header.number("attention.key_length_mla"):
         return LayerCache(layer, "latent", 1, key_size, window)
-    heads, values = _kv_heads(keys, layer), key_size + value_size
+    heads, values = _kv_heads(header, layer), key_size + value_size
     if not window:
         return LayerCache(layer, "full", heads, values)
-    return LayerCache(layer, "chunked" if keys.kind == "llama4" else "sliding", heads, values, window)
+    return LayerCache(layer, "chunked" if header.kind == "llama4" else "sliding", heads, values, window)
 
 
-def _window(keys: _Keys, layer: int) -> int:
+def _window(header: Header, layer: int) -> int:
     """A layer's attention window in tokens; 0 if it reads every token."""
     pattern = "attention.sliding_window_pattern"
-    window = keys.number("attention.sliding_window", WINDOWS_WHEN_UNSTATED.get(keys.kind, 0))
-    if isinstance(keys.get(pattern), list):
-        slides = bool(keys.at(pattern, layer))
-    elif keys.kind in FULL_LAYER_PERIODS:
-        period = keys.number(pattern, FULL_LAYER_PERIODS[keys.kind])
-        slides = not period or (layer if keys.kind in FULL_LAYER_FIRST else layer + 1) % period != 0
+    window = header.number("attention.sliding_window", WINDOWS_WHEN_UNSTATED.get(header.kind, 0))
+    if isinstance(header.get(pattern), list):
+        slides = bool(header.at(pattern, layer))
+    elif header.kind in FULL_LAYER_PERIODS:
+        period = header.number(pattern, FULL_LAYER_PERIODS[header.kind])
+        slides = not period or (layer if header.kind in FULL_LAYER_FIRST else layer + 1) % period != 0
     else:
-        slides = keys.kind == "lfm2"
-    return FIXED_WINDOWS.get(keys.kind, window) if slides and window else 0
+        slides = header.kind == "lfm2"
+    return FIXED_WINDOWS.get(header.kind, window) if slides and window else 0
 
 
-def _state_sizes(keys: _Keys, hidden: int, heads: int, head_size: int) -> tuple[int, int, int]:
+def _state_sizes(header: Header, hidden: int, heads: int, head_size: int) -> tuple[int, int, int]:
     """The sizes of a recurrent state: its heads, its convolution's values, and its own values."""
-    number = keys.number
+    number = header.number
     if size := number("wkv.head_size"):  # RWKV
         return hidden // size, number("token_shift_count", 2) * hidden, hidden * size
     if length := number("shortconv.l_cache"):

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -40,46 +39,41 @@ class GgufTask:
 
 def read_gguf_task(name: str, header: Header, asked: Task | None) -> GgufTask:
     """The task that is asked for, or else the model's own. A senseless header raises ValueError."""
-    kind = header.metadata.get("general.architecture")
     own = _own_task(header)
     if own is None:
-        message = f"{name} is a {kind} model, which does not generate text, embed it or rerank."
+        message = f"{name} is a {header.kind} model, which does not generate text, embed it or rerank."
         raise StokerError("architecture-unsupported", message, "Choose a chat, embedding or reranking model.")
     if asked in (None, own.task):
         return own
-    is_decoder = kind not in ENCODERS and _key(header, "attention.causal") is not False
+    is_decoder = header.kind not in ENCODERS and header.get("attention.causal") is not False
     if is_decoder and asked == "generate":
         return GgufTask(asked)
     if asked == "embed" and own.task == "generate":
         return GgufTask(asked, _embedding(header, None))
     assert asked is not None
     fix = f"Leave out --task, and it will {own.task}; or choose a model such as {EXAMPLES[asked]}."
-    raise usage_error(f"--task is {asked}, and {name} is a {kind} model that {LACKS[asked]}.", fix)
+    raise usage_error(f"--task is {asked}, and {name} is a {header.kind} model that {LACKS[asked]}.", fix)
 
 
 def _own_task(header: Header) -> GgufTask | None:
     if isinstance(kept := header.metadata.get(GgufTask.KEY), str):
         return TypeAdapter(GgufTask).validate_json(kept)
-    kind = header.metadata.get("general.architecture")
-    pooling_type = _key(header, "pooling_type")
-    if kind in NOT_SERVED or not header.parameters:
+    pooling_type = header.get("pooling_type")
+    if header.kind in NOT_SERVED or not header.parameters:
         return None
-    if pooling_type == RANK or (kind in ENCODERS and pooling_type not in MODES and header.has_classifier):
-        if kind in GIVE_PROBABILITIES:
+    has_classifier = any(tensor.name.startswith("cls.") for tensor in header.tensors)
+    if pooling_type == RANK or (header.kind in ENCODERS and pooling_type not in MODES and has_classifier):
+        if header.kind in GIVE_PROBABILITIES:
             return GgufTask("rerank", Pooling((), dimensions=1, activation="Identity"))
-        has_one_score = len(_key(header, "classifier.output_labels") or ()) <= 1
+        has_one_score = len(header.get("classifier.output_labels") or ()) <= 1
         return GgufTask("rerank", Pooling((), dimensions=1)) if has_one_score else None
-    if pooling_type in MODES or kind in ENCODERS:
+    if pooling_type in MODES or header.kind in ENCODERS:
         return GgufTask("embed", _embedding(header, MODES.get(pooling_type)))
-    return None if _key(header, "attention.causal") is False else GgufTask("generate")
+    return None if header.get("attention.causal") is False else GgufTask("generate")
 
 
 def _embedding(header: Header, mode: str | None) -> Pooling:
     """An embedder's pooling. The format has no key for normalising; its readers do it by convention."""
-    usual = "mean" if header.metadata.get("general.architecture") in ENCODERS else "lasttoken"
-    dimensions = _key(header, "embedding_length_out") or _key(header, "embedding_length")
+    usual = "mean" if header.kind in ENCODERS else "lasttoken"
+    dimensions = header.get("embedding_length_out") or header.get("embedding_length")
     return Pooling((mode or usual,), normalize=True, dimensions=int(dimensions or 0), is_assumed=mode is None)
-
-
-def _key(header: Header, name: str) -> Any:
-    return header.metadata.get(f"{header.metadata.get('general.architecture')}.{name}")
