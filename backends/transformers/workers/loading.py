@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,10 +39,6 @@ def load_model(options: argparse.Namespace) -> Any:
     if options.device == "cpu":
         speed_up_on_cpu(model, dtype)
     return model.eval()
-
-
-def load_processor(folder: Path) -> Any:
-    return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
 def _model_class(options: argparse.Namespace, config: dict[str, Any]) -> Any:
