@@ -37,7 +37,7 @@ def merge_adapter(
     }
     job_file = out.with_name("merge.json")
     write_json(job_file, job)
-    command = (*worker_command(python.executable, "merging.main"), str(job_file))
+    command = (*worker_command(python.executable, "merging.merge_adapter"), str(job_file))
     if python.accelerator == "npu":  # transformers imports torch_npu wherever it is installed.
         command = with_ascend_variables(command)
     title = f"Merging {origin.name} into {adapter.base.name}"

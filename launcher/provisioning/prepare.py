@@ -178,7 +178,7 @@ def _unpickle(
     draft.mkdir(exist_ok=True)
     python = provide(conversion_needs(plan.job)).executable
     command = [
-        *worker_command(python, "conversion.main"),
+        *worker_command(python, "conversion.convert_pickles"),
         *options(out=draft, dequantize=plan.recipe.dequantize),
         *map(str, _weight_files(model)),
     ]

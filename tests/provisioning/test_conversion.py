@@ -61,7 +61,7 @@ def test_what_is_not_a_tensor_stops_the_plan_and_the_converter_alike(
     direct = [
         engine_python,
         workers.FOLDER,
-        "conversion.main",
+        "conversion.convert_pickles",
         "--out",
         tmp_path,
         forms / form / "pytorch_model.bin",
@@ -138,7 +138,7 @@ def test_kill_9_leaves_no_half_copy_and_the_next_run_clears_up(engine_python, op
 
 def test_a_killed_conversion_is_not_called_damage(engine_python, opt, home, spawn):
     process = spawn(SERVE, "prepare", opt, "--json", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    eventually(lambda: descendant(process, "conversion.main")).kill()
+    eventually(lambda: descendant(process, "conversion.convert_pickles")).kill()
     error = json.loads(process.communicate()[0])["error"]
     assert (error["cause"], error["phase"], "memory" in error["fix"], copies(home)) == (
         "killed",

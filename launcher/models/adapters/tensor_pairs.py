@@ -10,7 +10,7 @@ from typing import Any
 from launcher.models.formats.tensors import Tensor
 from launcher.models.formats.weight_counts import OUTPUT_LAYER
 from launcher.models.model import Model
-from launcher.workers.merging.steps import Layer, Merge, Step
+from launcher.workers.merging.steps import AdaptedModule, Merge, Step
 
 # What peft and torch put into a name, around that of the module.
 WRAPPING = re.compile(
@@ -103,19 +103,19 @@ class TensorMatcher:
             raise Mismatch(f"the base has no {name}")
         return found
 
-    def _layer(self, name: str, path: str, tensors: Mapping[str, Tensor]) -> Layer:
+    def _layer(self, name: str, path: str, tensors: Mapping[str, Tensor]) -> AdaptedModule:
         model = self._model
         names = {key: tensor.name for key, tensor in tensors.items()}
         tokens = self._tokens(path) if TOKENS in tensors else ()
         if name == self._embedding or "lora_embedding_A" in tensors:
-            return Layer(path, "embedding", names, tokens)
+            return AdaptedModule(path, "embedding", names, tokens)
         if model.native:
             transposes = model.text_type in TRANSPOSING_TYPES
         else:
             transposes = bool(self._config.get("fan_in_fan_out"))
         if transposes and TRANSPOSED.search(name):
-            return Layer(path, "transposed", names, tokens)
-        return Layer(path, "linear", names, tokens)
+            return AdaptedModule(path, "transposed", names, tokens)
+        return AdaptedModule(path, "linear", names, tokens)
 
     def _tokens(self, path: str) -> tuple[int, ...]:
         stated = self._config.get("trainable_token_indices") or self._config.get("token_indices")

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..conversion.main import load_pickle
+from ..conversion.convert_pickles import load_pickle
 from ..conversion.shards import ShardWriter
 from ..messages import refuse, send
 from .peft_module import merge_layer, read_config
-from .steps import Layer, Step
+from .steps import AdaptedModule, Step
 from .tensor_reader import TensorReader
 
 FIX = "Check that it loads with peft's PeftModel.from_pretrained, and save it again."
@@ -39,7 +39,7 @@ def merge(
 
 
 def _parse(step: dict[str, Any]) -> Step:
-    return Step(**{**step, "layer": step["layer"] and Layer(**step["layer"])})
+    return Step(**{**step, "layer": step["layer"] and AdaptedModule(**step["layer"])})
 
 
 def _tensors(

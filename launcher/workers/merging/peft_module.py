@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .steps import Layer
+from .steps import AdaptedModule
 
 # These choose modules, and name others that a model of one module does not have.
 CHOICE_OF_MODULES = """
@@ -29,7 +29,7 @@ def read_config(stated: Mapping[str, Any]) -> tuple[Any, list[str]]:
     return kind(**{key: stated[key] for key in known & stated.keys() - {*CHOICE_OF_MODULES}}), unknown
 
 
-def merge_layer(config: Any, layer: Layer, adapter: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
+def merge_layer(config: Any, layer: AdaptedModule, adapter: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
     """The merged weight and bias. The given ones may be changed in place."""
     module = _module(layer, weight, bias)
     model = module
@@ -55,7 +55,7 @@ def merge_layer(config: Any, layer: Layer, adapter: Any, weight: Any, bias: Any)
     return module.weight.data, None if bias is None else module.bias.data
 
 
-def _module(layer: Layer, weight: Any, bias: Any) -> Any:
+def _module(layer: AdaptedModule, weight: Any, bias: Any) -> Any:
     rows, columns, *kernel = weight.shape
     with torch.device("meta"):
         if layer.kind == "embedding":

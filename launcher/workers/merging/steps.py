@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Layer:
+class AdaptedModule:
     """The adapter's part of one module."""
 
     path: str  # as in training, which rank_pattern and alpha_pattern refer to
@@ -20,7 +20,7 @@ class Step:
     source: str  # the tensor to start from
     is_saved: bool = False  # that is the adapter's, not the base's
     rows: int | None = None  # for another vocabulary
-    layer: Layer | None = None
+    layer: AdaptedModule | None = None
 
     @property
     def changes_values(self) -> bool:
