@@ -59,7 +59,12 @@ class Workspace:
         path.parent.mkdir(parents=True, exist_ok=True)
         owner_note = path.with_name(path.name + ".owner")
         with _opened(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as lock:
-            if not _wait_for_lock(lock, fcntl.LOCK_EX):
+            try:
+                is_ours = _wait_for_lock(lock, fcntl.LOCK_EX)
+            except OSError as error:
+                fix = "Mount it with locks, or set STOKER_HOME and HF_HOME to folders on another file system."
+                raise StokerError("io-error", f"Cannot lock {path}: {error.strerror}.", fix) from error
+            if not is_ours:
                 limit = self.settings.lock_timeout
                 seen = progress()
                 deadline = time.monotonic() + limit
@@ -103,7 +108,8 @@ def _remove_old_logs(folder: Path) -> None:
 def in_use(path: Path) -> Iterator[None]:
     """Mark a file or folder as in use, with a shared lock. Works on a read-only file system too."""
     with _opened(path) as descriptor:
-        _wait_for_lock(descriptor, fcntl.LOCK_SH)  # `exclusive_use` holds it only for an instant.
+        with suppress(OSError):  # On a file system without locks, nothing ever counts as unused.
+            _wait_for_lock(descriptor, fcntl.LOCK_SH)  # `exclusive_use` holds it only for an instant.
         yield
 
 
@@ -136,8 +142,6 @@ def _wait_for_lock(descriptor: int, mode: int) -> bool:
             return True
         except BlockingIOError:
             time.sleep(0.01)
-        except OSError:
-            return True  # Some network file systems have no locks at all.
     return False
 
 

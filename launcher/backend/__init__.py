@@ -4,11 +4,12 @@ A package adds an engine by naming a Backend subclass in the `stoker.backends` e
 """
 
 from launcher.backend import require
-from launcher.backend.api import Api, TokenRoutes
+from launcher.backend.api import EXTENSIONS, Api, PoolingApi, TokenRoutes
 from launcher.backend.arguments import EngineArguments, Overrides
 from launcher.backend.conda import install_conda
 from launcher.backend.installs import finished_installs, install_once
 from launcher.backend.job import (
+    BYTES_PER_QUANTIZED_VALUE,
     Change,
     ConversionCost,
     Environment,
@@ -23,7 +24,7 @@ from launcher.backend.protocol import Backend, Converter, Install, Launch, Needs
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
-from launcher.config import Dtype, Settings, as_dtype
+from launcher.config import Dtype, Settings, Task, as_dtype
 from launcher.errors import StokerError
 from launcher.files import decode, digest, slug, write_atomically
 from launcher.flags import options
@@ -34,7 +35,7 @@ from launcher.models.chat_templates import template_for
 from launcher.models.formats.gguf_task import GgufTask
 from launcher.models.formats.tensors import Tensor, list_tensors
 from launcher.models.model import LayerCache, Model, RecurrentState
-from launcher.models.pooling import Pooling
+from launcher.models.pooling import Dense, Pooling
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
 from launcher.process.task import run_task
@@ -42,6 +43,8 @@ from launcher.units import GIB, MIB, Version, dotted, parse_version, size
 from launcher.workspace import Workspace, in_use
 
 __all__ = [
+    "BYTES_PER_QUANTIZED_VALUE",
+    "EXTENSIONS",
     "GIB",
     "MIB",
     "Api",
@@ -49,6 +52,7 @@ __all__ = [
     "Change",
     "ConversionCost",
     "Converter",
+    "Dense",
     "Device",
     "DeviceKind",
     "Dtype",
@@ -67,6 +71,7 @@ __all__ = [
     "Overrides",
     "Pace",
     "Pooling",
+    "PoolingApi",
     "PythonNeeds",
     "RecurrentState",
     "Settings",
@@ -75,6 +80,7 @@ __all__ = [
     "Speculation",
     "StokerError",
     "Support",
+    "Task",
     "Tensor",
     "TokenRoutes",
     "Version",

@@ -222,7 +222,7 @@ def _check_installs(plan: Plan, facts: Facts) -> None:
     settings = plan.job.settings
     if not plan.to_install:
         return
-    install = f"Run `serve install {' '.join((plan.backend, *plan.install.options))}` first"
+    install = f"Run `serve install {' '.join((plan.backend, *plan.install_options))}` first"
     if settings.no_install or settings.offline:
         flag = "--no-install" if settings.no_install else "--offline"
         message = f"{plan.backend} must first install {plan.to_install[0].summary}, and {flag} forbids that."

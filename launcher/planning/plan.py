@@ -22,6 +22,7 @@ from launcher.backend import (
     Support,
 )
 from launcher.config import Settings, Task
+from launcher.flags import options
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
 from launcher.planning.past_starts import Lesson
@@ -180,6 +181,15 @@ class Plan:
     def awaits_install_request(self) -> bool:
         """The engine is missing, and takes too long to install unasked."""
         return self.environment is None and self.install.least_download_seconds > 0
+
+    @property
+    def install_options(self) -> tuple[str, ...]:
+        """The flags with which `serve install` installs all that this plan needs."""
+        quantizes_on_load = self.quantization in ("4bit", "8bit") and "4bit" in self.support.quantizes
+        general = options(
+            quantize="4bit" if quantizes_on_load else None, trust_remote_code=self.model.needs_code
+        )
+        return general + self.install.options
 
     def describe(self) -> str:
         setup = self.setup

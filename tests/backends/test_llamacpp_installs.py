@@ -166,7 +166,7 @@ def test_a_ready_build_that_does_not_start_gives_way_to_the_source(models, cause
     assert (first.install.options, second.install.options) == ((), ("--from-source",))
     assert (first.setup.speculation.methods, second.setup.speculation.methods) == ((), ("ngram",))
     assert second.describe() == first.describe()
-    assert "serve install llamacpp --from-source" in str(
+    assert "serve install llamacpp --quantize 4bit --from-source" in str(
         run("plan", models["70B"], "--profile", "rtx-3090", "--no-install", "--json").error["fix"]
     )
 

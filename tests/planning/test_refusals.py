@@ -134,3 +134,9 @@ def test_engines_for_other_devices_share_a_line(models):
         "llamacpp is not installed, and takes minutes to build.",
         "For other kinds of device: mindie, vllm, lmdeploy, tgi, mii.",
     ]
+
+
+def test_a_refusal_to_install_names_the_install_that_quantises(tmp_path):
+    model = write_model(tmp_path / "model", **SEVEN_B)
+    flags = ("--profile", "t4", "--backend", "transformers", "--quantize", "4bit", "--no-install")
+    assert "`serve install transformers --quantize 4bit`" in in_process("plan", model, *flags)["error"]["fix"]

@@ -53,10 +53,12 @@ def test_many_may_use_a_folder_and_nothing_is_written_to_it(tmp_path):
         assert unused
 
 
-def test_without_locks_work_goes_on_and_nothing_counts_as_unused(workspace, tmp_path, monkeypatch):
+def test_without_locks_nothing_is_built_and_nothing_counts_as_unused(workspace, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(module.fcntl, "flock", refuse)
-    with workspace.lock(tmp_path / "lock", "building"), in_use(tmp_path), exclusive_use(tmp_path) as unused:
+    with pytest.raises(StokerError, match="Cannot lock"), workspace.lock(tmp_path / "lock", "building"):
+        pass
+    with in_use(tmp_path), exclusive_use(tmp_path) as unused:
         assert not unused

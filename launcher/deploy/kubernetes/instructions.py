@@ -8,7 +8,6 @@ from launcher.deploy.kubernetes.autoscaler import load_seconds
 from launcher.deploy.kubernetes.node_labels import labels_of
 from launcher.deploy.kubernetes.pod import API_KEY, sidecar_of, store_secrets
 from launcher.deploy.kubernetes.target import Target
-from launcher.flags import options
 from launcher.planning.plan import Plan
 from launcher.units import size
 
@@ -72,16 +71,10 @@ def _build_arguments(target: Target) -> dict[str, str | None]:
 def _installs(plans: Sequence[Plan]) -> tuple[str, str]:
     """The engines to install, and their shared options. If the options differ, each engine lists its own."""
     # An install with more options may hold the one with fewer, which then costs nothing.
-    wanted = sorted({(p.backend, _install_options(p)) for p in plans}, key=lambda one: (-len(one[1]), one))
+    wanted = sorted({(p.backend, p.install_options) for p in plans}, key=lambda one: (-len(one[1]), one))
     if len({flags for _, flags in wanted}) == 1:
         return " ".join(engine for engine, _ in wanted), " ".join(wanted[0][1])
     return " ".join(",".join((engine, *flags)) for engine, flags in wanted), ""
-
-
-def _install_options(plan: Plan) -> tuple[str, ...]:
-    quantizes_on_load = plan.quantization in ("4bit", "8bit") and "4bit" in plan.support.quantizes
-    general = options(quantize="4bit" if quantizes_on_load else None, trust_remote_code=plan.model.needs_code)
-    return general + plan.install.options
 
 
 def setup_commands(target: Target) -> Iterator[str]:
