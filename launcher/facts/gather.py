@@ -1,4 +1,4 @@
-"""Gathers the facts that planning starts from."""
+"""Gathers the facts that planning starts from, and brings them up to date later."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +9,11 @@ from launcher.backend import Backend, Environment
 from launcher.backend.python.discovery import find_environments
 from launcher.config import Settings
 from launcher.config.model_list import ListedModel
-from launcher.errors import StokerError
-from launcher.facts import replacements
+from launcher.errors import StokerError, during
 from launcher.facts.calibrations import with_lessons
 from launcher.facts.draft import inspect_draft
-from launcher.facts.published_copies import find_quantizations
-from launcher.facts.read_model import inspect_model
+from launcher.facts.published_copies import find_quantizations, recall_replacement
+from launcher.facts.read_model import for_another_model, inspect_model
 from launcher.hardware.detect import detect
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import load_profile
@@ -24,6 +23,7 @@ from launcher.planning import published
 from launcher.planning.fit import shares
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
+from launcher.stores.model_store import Reference
 from launcher.stores.table import DEFAULT_STORE, parse_reference
 
 ENTRY_POINT_GROUP = "stoker.backends"
@@ -81,6 +81,18 @@ def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
     return [again[index].result() if index in again else facts for index, facts in enumerate(first)]
 
 
+@during("plan")
+def facts_of_local_model(listed: Reference, here: Facts) -> Facts:
+    """The facts for a model that is already on the machine that `here` describes. It needs no network."""
+    models = inspect_model(
+        listed.text, for_another_model(here.settings, listed.revision).with_flags(offline=True)
+    )
+    facts = replace(here, models=tuple(models)).with_flags(revision=listed.revision)
+    if facts.machine.is_profile:  # As in `serve plan`, it stands for a fresh machine.
+        return replace(facts, environments=())
+    return with_lessons(facts)
+
+
 def as_they_are_now(facts: Facts) -> Facts:
     """Read again what may have changed before a restart: free memory, and the files of a local model."""
     settings = facts.settings
@@ -90,6 +102,28 @@ def as_they_are_now(facts: Facts) -> Facts:
     if settings.draft and facts.draft and _has_changed(facts.draft):
         facts = replace(facts, draft=inspect_draft(settings.draft, facts.models[0], settings))
     return with_lessons(facts)
+
+
+def after_download(facts: Facts, model: Model, was_repaired: bool = False) -> Facts:
+    """Mark a model as downloaded, and read it again if its files may show more than the plan saw."""
+    is_draft = model is facts.draft
+    origins = [replace(each, missing=(), damaged=(), download_bytes=0) for each in model.origins]
+    if model.weights.estimated or (was_repaired and model.weights.format != "gguf"):
+        model = _read_from_disk(model, for_another_model(facts.settings) if is_draft else facts.settings)
+    model = model.with_origins(*origins)
+    if is_draft:
+        return replace(facts, draft=model)
+    if model.origin.location == facts.models[0].origin.location:
+        return replace(facts, models=(model,))
+    return replace(facts, published=((model,),))  # The original stays, in case no engine starts this copy.
+
+
+def _read_from_disk(model: Model, settings: Settings) -> Model:
+    """Read the very revisions that were downloaded."""
+    origin = model.origin
+    base_revision = model.adapter and model.adapter.base.revision
+    pinned = settings.with_flags(offline=True, revision=origin.revision, base_revision=base_revision)
+    return inspect_model(origin.snapshot.address if origin.snapshot else origin.reference, pinned)[0]
 
 
 def _has_changed(model: Model) -> bool:
@@ -113,10 +147,10 @@ def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
         if error.cause != "hub-unreachable" or not published.may_replace(settings):
             raise
         asked = parse_reference(model)
-        known = replacements.recall(settings.home, asked.address)
+        known = recall_replacement(settings.home, asked.address)
         if not known:
             raise
-        return inspect_model(known[0], settings.with_flags(offline=True)), asked.name
+        return inspect_model(known, settings.with_flags(offline=True)), asked.name
 
 
 def prepared_copies(settings: Settings) -> frozenset[str]:

@@ -1,20 +1,22 @@
-"""Finds the quantised copies of a model that its owner, or others, have published in its store."""
+"""Finds the quantised copies of a model that are published in its store, and remembers the one served."""
 
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from launcher.config import Settings
-from launcher.facts import replacements
 from launcher.facts.read_model import for_another_model, inspect_model
+from launcher.files import digest, read_record, slug, write_json
 from launcher.models.model import Model
-from launcher.models.origin import Snapshot, owner_of
+from launcher.models.origin import Origin, Snapshot, owner_of
 from launcher.process.probe import in_background
 from launcher.stores.table import store_of
 
+FORMAT = 1  # of the records of replacements
 SEARCH_SECONDS = 2
 SECONDS_IN_ALL = 6
 MOST_READ = 3  # of the owner's, and again of everyone else's
@@ -31,14 +33,30 @@ def find_quantizations(original: Model, settings: Settings) -> tuple[tuple[Model
     assert snapshot is not None
     started = time.monotonic()
     searches = [in_background(partial(_search, snapshot, by_owner)) for by_owner in (True, False)]
-    addresses = replacements.recall(settings.home, snapshot.address)
+    addresses = [recall_replacement(settings.home, snapshot.address)]
     for found in _finished(searches, started + SEARCH_SECONDS):
         addresses += found
-    reads = [
-        in_background(partial(_read_copy, address, original, settings))
-        for address in dict.fromkeys(addresses)
-    ]
+    distinct = dict.fromkeys(filter(None, addresses))
+    reads = [in_background(partial(_read_copy, address, original, settings)) for address in distinct]
     return tuple(filter(None, _finished(reads, started + SECONDS_IN_ALL)))
+
+
+def record_replacement(home: Path, asked: Origin, served: Origin) -> None:
+    """Remember what is served, if it is not what was asked for, so that later starts need no search."""
+    if served.location != asked.location:
+        path = _record_path(home, asked.location)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"format": FORMAT, "model": asked.location, "replacement": served.location})
+
+
+def recall_replacement(home: Path, original: str) -> str | None:
+    """The address of the copy that was served for the model at the address `original`."""
+    found = (read_record(_record_path(home, original), FORMAT) or {}).get("replacement")
+    return found if isinstance(found, str) else None
+
+
+def _record_path(home: Path, original: str) -> Path:
+    return home / "replacements" / f"{slug(original)}-{digest(original)}.json"
 
 
 def _search(snapshot: Snapshot, by_owner: bool) -> list[str]:

@@ -1,11 +1,11 @@
 """Hashing large files, several at once."""
 
+import hashlib
 import threading
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
 from launcher.units import MIB
 
@@ -16,12 +16,6 @@ Poll = Callable[[], None]  # called between chunks; it raises to stop the work
 
 def keep_going() -> None:
     pass
-
-
-class Hash(Protocol):
-    def update(self, data: bytes, /) -> None: ...
-
-    def hexdigest(self) -> str: ...
 
 
 class Crc32:
@@ -36,7 +30,7 @@ class Crc32:
         return f"{self._value:08x}"
 
 
-def hash_files(hashes: Mapping[Path, Hash], poll: Poll = keep_going) -> dict[Path, str]:
+def hash_files(hashes: Mapping[Path, "Crc32 | hashlib._Hash"], poll: Poll = keep_going) -> dict[Path, str]:
     interrupted = threading.Event()
 
     def hash_file(path: Path) -> str:

@@ -52,11 +52,6 @@ def _folders(home: Path) -> Iterator[tuple[str, str, Path]]:
             yield UNFINISHED, name.replace("/", "--"), cache.unfinished_folder(name)
 
 
-def remove_packages(home: Path) -> None:
-    with suppress(FileNotFoundError):
-        remove(home / "packages")
-
-
 def remove(folder: Path) -> bool:
     """Remove a folder, unless it is in use. Returns whether it was removed."""
     with exclusive_use(folder) as unused:

@@ -1,8 +1,11 @@
 """Downloads the files that a plan needs, from any remote store. transfer.py moves the bytes."""
 
+import time
 from collections.abc import Collection
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.errors import during
 from launcher.models.contradictions import require_matching_tokenizer
@@ -16,6 +19,8 @@ from launcher.stores.download_cache import PartialFile
 from launcher.stores.table import store_of
 from launcher.units import size
 from launcher.workspace import Workspace, in_use
+
+WATCH_SECONDS = 3  # to measure the speed of a download
 
 
 @during("download")
@@ -66,6 +71,32 @@ def record_revision(origin: Origin, workspace: Workspace) -> None:
     """Point the branch at the downloaded revision. Call it last, so that a branch leads to a whole model."""
     if origin.snapshot:
         store_of(origin.snapshot).cache(workspace.settings.home).record_branch(origin.snapshot)
+
+
+def download_seconds_left(origins: Collection[Origin], fetching: Future[None], workspace: Workspace) -> float:
+    """The time left, at the speed of the next few seconds in which bytes arrive. 0 if it ends before that."""
+    before = _bytes_left(origins, workspace.settings.home)
+    since = None
+    while not wait([fetching], 0.25).done:
+        workspace.raise_if_cancelled()
+        left = _bytes_left(origins, workspace.settings.home)
+        now = time.monotonic()
+        if since is None:  # Connecting, or a pause that the store asks for, says nothing about the line.
+            if left < before:
+                since = now
+            before = left
+        elif now - since >= WATCH_SECONDS and left < before:
+            return left * (now - since) / (before - left)
+    return 0
+
+
+def _bytes_left(origins: Collection[Origin], home: Path) -> int:
+    left = 0
+    for origin in origins:
+        if origin.snapshot:
+            cache = store_of(origin.snapshot).cache(home)
+            left += sum(cache.bytes_left(origin.snapshot, name) for name in origin.missing)
+    return left
 
 
 def _transfer(snapshot: Snapshot, names: list[str], title: str, workspace: Workspace) -> None:

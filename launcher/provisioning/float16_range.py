@@ -4,7 +4,7 @@ from array import array
 from pathlib import Path
 
 from launcher.models.formats.tensors import list_tensors
-from launcher.provisioning.checksums import Poll, keep_going
+from launcher.provisioning.checksums import Poll
 from launcher.report import Stage
 from launcher.units import MIB
 
@@ -21,7 +21,7 @@ class ExceedsFloat16(Exception):
     """A tensor has values that float16 cannot hold. The argument is its name."""
 
 
-def check_float16_range(folder: Path, stage: Stage, poll: Poll = keep_going) -> None:
+def check_float16_range(folder: Path, stage: Stage, poll: Poll) -> None:
     for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors"):
         with open(path, "rb") as file:
             for tensor in list_tensors(path):

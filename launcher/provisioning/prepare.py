@@ -57,6 +57,13 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
     return Prepared(folder, tuple(found))
 
 
+def served_files(plan: Plan) -> dict[str, Path]:
+    """The files that the engine is given, by the names that it looks for."""
+    if plan.recipe.needs_copy:
+        return publishing.files_in(plan.model_folder)
+    return {name: plan.model_folder / actual for name, actual in plan.model.origin.files.items()}
+
+
 def _require_present(origin: Origin) -> None:
     """Refuse if a file has gone. A restart may come weeks after the model was read."""
     if gone := [name for name in origin.files.values() if not (origin.folder / name).exists()]:
@@ -80,10 +87,7 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
     if plan.model.given_template and plan.model.weights.format == "gguf":
         fix = "Leave it out here, and give it when you serve the copy."
         raise usage_error("--out copies a GGUF file as it is, so it cannot hold --chat-template.", fix)
-    if plan.recipe.needs_copy:
-        files = publishing.files_in(prepared.path)
-    else:
-        files = {name: prepared.path / actual for name, actual in plan.model.origin.files.items()}
+    files = served_files(plan)
     if plan.model.weights.format == "gguf":  # Its subfolders only sort a collection's types.
         files = {Path(name).name: path for name, path in files.items()}
     for origin in plan.model.origins:

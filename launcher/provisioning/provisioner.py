@@ -1,6 +1,7 @@
 """Gets everything that a plan needs onto the disk: the engine, the model, and its prepared copy."""
 
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -10,16 +11,20 @@ from pathlib import Path
 from launcher.backend import Change, Environment, Job, Needs
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError, during
-from launcher.facts import replacements
-from launcher.facts.refresh import after_download
+from launcher.facts.gather import after_download
+from launcher.facts.published_copies import record_replacement
 from launcher.models.origin import Origin
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.published import MEMORY_CAUSES
 from launcher.process.probe import in_background
 from launcher.provisioning import repairs
-from launcher.provisioning.download import download, download_small_files, record_revision
-from launcher.provisioning.download_time import download_seconds_left
+from launcher.provisioning.download import (
+    download,
+    download_seconds_left,
+    download_small_files,
+    record_revision,
+)
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.plan_messages import announce
 from launcher.provisioning.prepare import Prepared, prepare
@@ -77,7 +82,7 @@ class Provisioner:
 
     def prepare(self, plan: Plan, with_engine: bool = False) -> tuple[Plan, Prepared]:
         """Download and prepare the model. The plan may change, if the files show more than their headers."""
-        replacements.record(self.workspace.settings.home, self.facts.models[0].origin, plan.model.origin)
+        record_replacement(self.workspace.settings.home, self.facts.models[0].origin, plan.model.origin)
         while True:
             if not all(part.model.is_downloaded for part in plan.parts):
                 self._download(plan, with_engine)
@@ -87,7 +92,7 @@ class Provisioner:
                 record_revision(origin, self.workspace)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
-            if any(map(self._verify, plan.parts)):
+            if any(self._verify(part, part.model.origins) for part in plan.parts):
                 plan = self.plan()
                 continue
             try:
@@ -129,12 +134,9 @@ class Provisioner:
         return error.cause in SIGNS_OF_DAMAGE and any(map(self._repair_part, self.latest_plan.parts))
 
     def _repair_part(self, plan: Plan) -> bool:
-        is_repaired = False
-        for origin in plan.model.origins:
-            if not origin.missing and self._is_unchecked(origin.identity):
-                is_repaired |= repairs.verify_download(origin, self.workspace, every_file=True)
-        if is_repaired:
-            self.facts = after_download(self.facts, plan.model, was_repaired=True)
+        downloaded = [origin for origin in plan.model.origins if not origin.missing]
+        unchecked = [origin for origin in downloaded if self._is_unchecked(origin.identity)]
+        is_repaired = self._verify(plan, unchecked, every_file=True)
         if plan.recipe.needs_copy and self._is_unchecked(plan.model_folder):
             is_repaired |= repairs.discard_damaged_copy(plan.model_folder, self.workspace)
         return is_repaired
@@ -154,11 +156,11 @@ class Provisioner:
     def forget_checks(self) -> None:
         self._checked.clear()
 
-    def _verify(self, plan: Plan) -> bool:
+    def _verify(self, plan: Plan, origins: Iterable[Origin], every_file: bool = False) -> bool:
         """Whether a file was damaged, and has been fetched again."""
         has_changed = False
-        for origin in plan.model.origins:
-            has_changed |= repairs.verify_download(origin, self.workspace)
+        for origin in origins:
+            has_changed |= repairs.verify_download(origin, self.workspace, every_file)
         if has_changed:
             self.facts = after_download(self.facts, plan.model, was_repaired=True)
         return has_changed

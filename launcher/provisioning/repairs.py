@@ -16,7 +16,7 @@ from launcher.workspace import Workspace
 
 
 @during("download")
-def verify_download(origin: Origin, workspace: Workspace, every_file: bool = False) -> bool:
+def verify_download(origin: Origin, workspace: Workspace, every_file: bool) -> bool:
     """Hash a download's files, and fetch the damaged ones again. False if there were none."""
     snapshot = origin.snapshot
     if not snapshot:
@@ -36,10 +36,8 @@ def verify_download(origin: Origin, workspace: Workspace, every_file: bool = Fal
         publishing.discard(copy)
     for name in damaged:
         if not snapshot.files[name].is_large:  # It may be an edit.
-            kept = (
-                workspace.folder("replaced", store.cache(settings.home).model_folder(snapshot.name).name)
-                / name
-            )
+            in_cache = store.cache(settings.home).model_folder(snapshot.name)
+            kept = settings.home / "replaced" / in_cache.name / name
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.write_bytes((origin.folder / name).read_bytes())
             workspace.reporter.warn(f"The changed {name} is kept as {kept}.")
@@ -82,7 +80,8 @@ def repair_install(environment: Environment, needs: Needs, workspace: Workspace)
         new = needs.install(workspace)
         if new.folder and find_damage(new.folder):
             # Its files are hard links, so the cache shared the change.
-            cleanup.remove_packages(settings.home)
+            with suppress(FileNotFoundError):
+                cleanup.remove(settings.home / "packages")
             shutil.rmtree(new.folder)
             new = needs.install(workspace)
     return new

@@ -1,14 +1,15 @@
 """Watches for weights that are overwritten while they are served: the engine would write nonsense."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from launcher.errors import StokerError
 from launcher.planning.plan import Plan
 from launcher.process.watched_files import WatchedFiles
-from launcher.provisioning import publishing
+from launcher.provisioning.prepare import served_files
 from launcher.workspace import Workspace
 
 CAUSE = "weights-changed"
@@ -20,7 +21,7 @@ Stamps = dict[Path, int]  # when each file last changed
 
 
 def watch_weights(plan: Plan) -> WatchedFiles:
-    return WatchedFiles(_all_weight_files(plan))
+    return WatchedFiles(_weight_files(plan))
 
 
 def overwritten(path: Path) -> StokerError:
@@ -61,29 +62,19 @@ def _await_end_of_writing(
 
 def _stamps(plan: Plan) -> Stamps:
     stamps = {}
-    for path in _all_weight_files(plan):
-        try:
+    for path in _weight_files(plan):
+        with suppress(OSError):  # The next start says that it has gone.
             stamps[path] = path.stat().st_ctime_ns
-        except OSError:
-            continue  # The next start says that it has gone.
     return stamps
 
 
-def _all_weight_files(plan: Plan) -> list[Path]:
-    """The weight files of the model and of its draft."""
-    return [path for part in plan.parts for path in _weight_files(part)]
-
-
-def _weight_files(plan: Plan) -> list[Path]:
-    """The files that the engine maps into memory. It reads configs and tokenizers only once."""
-    weights = plan.model.weights
-    originals = plan.model.origin_by_file
-    names = {*weights.files, weights.projector}
-    if not plan.recipe.needs_copy:
-        origin = plan.model.origin
-        return [origin.folder / actual for name, actual in origin.files.items() if name in names]
-    return [
-        path
-        for name, path in publishing.files_in(plan.model_folder).items()
-        if name in names or not (name in originals or name.endswith((".json", ".jinja")))
-    ]
+def _weight_files(plan: Plan) -> Iterator[Path]:
+    """The files of the model and its draft that the engine maps into memory. It reads others once."""
+    for part in plan.parts:
+        model = part.model
+        weights = {*model.weights.files, model.weights.projector}
+        originals = model.origin_by_file
+        for name, path in served_files(part).items():
+            is_converted = name not in originals and not name.endswith((".json", ".jinja"))
+            if name in weights or is_converted:
+                yield path

@@ -1,6 +1,7 @@
 """The table of stores, and how a MODEL argument finds its store."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.config import FORMS
@@ -43,6 +44,11 @@ def folder_on_disk(model: str, home: Path) -> Path:
     if os.path.isdir(model):
         return Path(model)
     return DEFAULT_STORE.cache(home).branch_folder(model, DEFAULT_STORE.default_branch)
+
+
+def list_local_models(home: Path) -> Iterator[Reference]:
+    for store in sorted(STORES, key=lambda store: store.name):
+        yield from store.list_models(home)
 
 
 def remote_stores() -> list[RemoteStore]:

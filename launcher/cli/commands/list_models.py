@@ -17,8 +17,8 @@ HEAD = ("Model", "Size", "Fits")
 @with_settings("backend", "context", "concurrency", "devices", "strict", "profile")
 def list_models(session: Session) -> None:
     """List the models in the Hub cache and in Ollama's store, and whether each fits this machine."""
-    from launcher.facts.local_models import list_local_models
     from launcher.facts.sample_model import sample_facts
+    from launcher.stores.table import list_local_models
 
     here = sample_facts(session.settings.with_flags(draft=None, draft_revision=None))
     described = [_describe(reference, here) for reference in list_local_models(session.settings.home)]
@@ -34,7 +34,7 @@ def list_models(session: Session) -> None:
 
 def _describe(reference: "Reference", here: "Facts") -> tuple[tuple[str, ...], dict[str, Any]]:
     """Plan one model, and return its row of the table and its JSON."""
-    from launcher.facts.local_models import facts_of_local_model
+    from launcher.facts.gather import facts_of_local_model
     from launcher.planning.lessons import best_plan
 
     model = plan = None
