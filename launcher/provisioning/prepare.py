@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from launcher.files import decode, digest
 from launcher.flags import options
 from launcher.models.file_selection import SAFETENSORS_INDEX
 from launcher.models.model import Model
-from launcher.models.origin import Origin
 from launcher.planning.plan import Plan
 from launcher.planning.recipes.config_edits import Edit, apply_edits
 from launcher.planning.recipes.preparation_tools import conversion_needs
@@ -29,32 +27,28 @@ from launcher.workspace import Workspace
 Provide = Callable[[Needs], Environment]
 
 
-@dataclass(frozen=True)
-class Prepared:
-    path: Path
-    found_changes: tuple[Change, ...] = ()  # the ones that only the conversion could tell
-
-
 @during("prepare")
-def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> Prepared:
+def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> None:
+    """Make sure that `plan.model_folder` holds the model."""
     folder = plan.model_folder
     if not plan.recipe.needs_copy:
-        _require_present(plan.model.origin)
-        return Prepared(folder)
-    if not (manifest := publishing.read_manifest(folder)):
-        for origin in plan.model.origins:
-            _require_present(origin)
+        return _require_present(plan.model)
+    if not publishing.read_manifest(folder):
+        _require_present(plan.model)
         with workspace.lock(workspace.folder("locks") / folder.name, f"preparing {plan.model.origin.name}"):
-            if not (manifest := publishing.read_manifest(folder)):
+            if not publishing.read_manifest(folder):
                 if (folder / publishing.MANIFEST).exists():
                     workspace.reporter.warn(f"The prepared copy {folder} is not whole. Making it again.")
                 fill = partial(_fill, plan, workspace, provide)
-                manifest = publishing.publish(folder, fill, workspace.raise_if_cancelled)
+                publishing.publish(folder, fill, workspace.raise_if_cancelled)
     publishing.remove_abandoned_drafts(folder.parent)
-    found = (
-        Change(each["what"], each["from"], each["to"], each["why"]) for each in manifest["found_changes"]
-    )
-    return Prepared(folder, tuple(found))
+
+
+def found_changes(plan: Plan) -> tuple[Change, ...]:
+    """The changes in the prepared copy that only its conversion could tell."""
+    manifest = plan.recipe.needs_copy and publishing.read_manifest(plan.model_folder)
+    found = manifest["found_changes"] if manifest else ()
+    return tuple(Change(each["what"], each["from"], each["to"], each["why"]) for each in found)
 
 
 def served_files(plan: Plan) -> dict[str, Path]:
@@ -64,13 +58,16 @@ def served_files(plan: Plan) -> dict[str, Path]:
     return {name: plan.model_folder / actual for name, actual in plan.model.origin.files.items()}
 
 
-def _require_present(origin: Origin) -> None:
+def _require_present(model: Model) -> None:
     """Refuse if a file has gone. A restart may come weeks after the model was read."""
-    if gone := [name for name in origin.files.values() if not (origin.folder / name).exists()]:
+    for origin in model.origins:
+        gone = [name for name in origin.files.values() if not (origin.folder / name).exists()]
+        if not gone:
+            continue
         what = origin.folder / gone[0] if origin.folder.exists() else origin.folder
-        fix = (
-            "Run the command again, to download it." if origin.snapshot else "Put it back, or mount it again."
-        )
+        fix = "Put it back, or mount it again."
+        if origin.snapshot:
+            fix = "Run the command again, to download it."
         raise StokerError("model-not-found", f"The model has gone: {what} is no longer there.", fix)
 
 
@@ -82,7 +79,7 @@ def check_destination(out: Path, source: Path) -> None:
 
 
 @during("prepare")
-def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> Prepared:
+def export(plan: Plan, out: Path, workspace: Workspace) -> Path:
     """Write a copy without links to `out`."""
     if plan.model.given_template and plan.model.weights.format == "gguf":
         fix = "Leave it out here, and give it when you serve the copy."
@@ -92,7 +89,7 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
         files = {Path(name).name: path for name, path in files.items()}
     for origin in plan.model.origins:
         check_destination(out, origin.folder)
-    described = _describe(plan, prepared.found_changes)
+    described = _describe(plan, found_changes(plan))
 
     def copy(draft: Path) -> dict[str, Any]:
         total = sum(path.stat().st_size for path in files.values())
@@ -116,7 +113,7 @@ def export(plan: Plan, prepared: Prepared, out: Path, workspace: Workspace) -> P
                 publishing.require_unchanged(out, workspace.raise_if_cancelled)
         if (publishing.read_manifest(out) or {}).get("key") != described["key"]:
             publishing.publish(out, copy, workspace.raise_if_cancelled)
-    return replace(prepared, path=out)
+    return out
 
 
 def _describe(plan: Plan, found: tuple[Change, ...]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from launcher.provisioning.download import (
 )
 from launcher.provisioning.float16_range import ExceedsFloat16
 from launcher.provisioning.plan_messages import announce
-from launcher.provisioning.prepare import Prepared, prepare
+from launcher.provisioning.prepare import found_changes, prepare
 from launcher.units import GIB
 from launcher.workspace import Workspace, in_use
 
@@ -80,7 +80,7 @@ class Provisioner:
         self.facts = replace(self.facts, machine=larger)
         return self.plan()
 
-    def prepare(self, plan: Plan, with_engine: bool = False) -> tuple[Plan, Prepared]:
+    def prepare(self, plan: Plan, with_engine: bool = False) -> Plan:
         """Download and prepare the model. The plan may change, if the files show more than their headers."""
         record_replacement(self.workspace.settings.home, self.facts.models[0].origin, plan.model.origin)
         while True:
@@ -96,14 +96,16 @@ class Provisioner:
                 plan = self.plan()
                 continue
             try:
-                prepared, *_ = map(self._prepare_part, plan.parts)
+                for part in plan.parts:
+                    self._prepare_part(part)
             except ExceedsFloat16 as found:
                 self.facts = self.facts.constrained(exceeds_float16=str(found))
                 plan = self.plan()
                 continue
-            for change in prepared.found_changes:
+            changes = found_changes(plan)
+            for change in changes:
                 self.workspace.reporter.fact("Change", str(change))
-            return replace(plan, changes=(*plan.changes, *prepared.found_changes)), prepared
+            return replace(plan, changes=(*plan.changes, *changes))
 
     def install_engine(self, plan: Plan) -> Environment:
         return self.provide(plan.support.needs, plan.job) if plan.support.needs else Environment(Path())
@@ -165,13 +167,12 @@ class Provisioner:
             self.facts = after_download(self.facts, plan.model, was_repaired=True)
         return has_changed
 
-    def _prepare_part(self, plan: Plan) -> Prepared:
+    def _prepare_part(self, plan: Plan) -> None:
         if plan.recipe.needs_copy:
             repairs.discard_damaged_copy(plan.model_folder, self.workspace, only_if_written=True)
-        prepared = prepare(plan, self.workspace, partial(self.provide, job=plan.job))
-        self.facts = replace(self.facts, prepared=self.facts.prepared | {prepared.path.name})
-        self._hold(prepared.path)
-        return prepared
+        prepare(plan, self.workspace, partial(self.provide, job=plan.job))
+        self.facts = replace(self.facts, prepared=self.facts.prepared | {plan.model_folder.name})
+        self._hold(plan.model_folder)
 
     def _hold(self, folder: Path) -> None:
         """Mark the folder as in use, once, however often the engine restarts."""

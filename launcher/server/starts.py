@@ -85,11 +85,11 @@ class Starter:
         provisioner = self.provisioner
         while True:
             try:
-                plan, prepared = provisioner.prepare(plan, with_engine=True)
+                plan = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self.loading(plan):
                     starting = running_engine(
-                        plan, environment, prepared.path, provisioner.workspace, self.on_log
+                        plan, environment, plan.model_folder, provisioner.workspace, self.on_log
                     )
                     engine = self.running.enter_context(starting)
             except StokerError as error:

@@ -61,13 +61,13 @@ def _prepare(facts: "Facts", out: Path | None, workspace: Workspace) -> dict[str
         plan = provisioner.plan_for_preparing()
         while True:
             try:
-                plan, prepared = provisioner.prepare(plan)
+                plan = provisioner.prepare(plan)
                 break
             except StokerError as error:
                 if not provisioner.repair(error):
                     raise
                 plan = provisioner.plan()
-        path = (export(plan, prepared, out, workspace) if out else prepared).path
+        path = export(plan, out, workspace) if out else plan.model_folder
     draft = plan.draft and str(plan.draft.model_folder)
     if draft:
         workspace.reporter.fact("Draft", draft)
