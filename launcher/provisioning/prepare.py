@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.backend import Change, Environment, Needs
 from launcher.errors import StokerError, changed_output, during, usage_error
-from launcher.files import decode, digest
+from launcher.files import decode, digest, write_atomically, write_json
 from launcher.flags import options
 from launcher.models.file_selection import SAFETENSORS_INDEX
 from launcher.models.model import Model
@@ -32,7 +32,8 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> None:
     """Make sure that `plan.model_folder` holds the model."""
     folder = plan.model_folder
     if not plan.recipe.needs_copy:
-        return _require_present(plan.model)
+        _require_present(plan.model)
+        return
     if not publishing.read_manifest(folder):
         _require_present(plan.model)
         with workspace.lock(workspace.folder("locks") / folder.name, f"preparing {plan.model.origin.name}"):
@@ -206,8 +207,7 @@ def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
     recipe = plan.recipe
     without_code = (Edit(("auto_map",), None, None, ""),) if recipe.drop_code else ()
     if plan.model.adapter:
-        (draft / "config.json").unlink()
-        (draft / "config.json").write_text(json.dumps(plan.model.config, indent=2) + "\n")
+        write_json(draft / "config.json", plan.model.config)
     _rewrite(draft / "config.json", (*edits, *without_code))
     template = recipe.template
     chat_edits = []
@@ -216,13 +216,11 @@ def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
         chat_edits.append(Edit(("chat_stop",), None, list(template.stops), ""))
     _rewrite(draft / "tokenizer_config.json", (*chat_edits, *without_code))
     if template and plan.model.given_template:  # These two files win over tokenizer_config.json.
-        for name in ("chat_template.json", "chat_template.jinja"):
-            (draft / name).unlink(missing_ok=True)
-        (draft / "chat_template.jinja").write_text(template.jinja, encoding="utf-8")
+        (draft / "chat_template.json").unlink(missing_ok=True)
+        write_atomically(draft / "chat_template.jinja", template.jinja)
 
 
 def _rewrite(path: Path, edits: tuple[Edit, ...]) -> None:
     if edits:
         document = apply_edits(json.loads(path.read_bytes()) if path.exists() else {}, edits)
-        path.unlink(missing_ok=True)  # It is a link, and writing through it would change the original.
-        path.write_text(json.dumps(document, indent=2) + "\n")
+        write_json(path, document)  # It replaces a link: writing through that would change the original.

@@ -46,12 +46,12 @@ T = TypeVar("T")
 
 @contextmanager
 def running_engine(
-    plan: Plan, environment: Environment, model: Path, workspace: Workspace, on_log: Callable[[str], None]
+    plan: Plan, environment: Environment, workspace: Workspace, on_log: Callable[[str], None]
 ) -> Iterator["Engine"]:
     """Yields once the engine has generated. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
     with ExitStack() as running:
-        site = running.enter_context(open_site(plan, environment, model, workspace))
+        site = running.enter_context(open_site(plan, environment, workspace))
         builder = None
         if "torch" in environment.packages:
             builds.mkdir(parents=True, exist_ok=True)

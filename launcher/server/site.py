@@ -33,7 +33,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def open_site(plan: Plan, environment: Environment, model: Path, workspace: Workspace) -> Iterator[Site]:
+def open_site(plan: Plan, environment: Environment, workspace: Workspace) -> Iterator[Site]:
     runs = workspace.folder("run")
     for old in runs.glob("engine-*"):
         with suppress(OSError), exclusive_use(old) as abandoned:
@@ -43,7 +43,7 @@ def open_site(plan: Plan, environment: Environment, model: Path, workspace: Work
     scratch.mkdir(mode=0o700)
     try:
         with in_use(scratch):
-            yield Site(environment, model, plan.name, free_port(), secrets.token_hex(24), scratch)
+            yield Site(environment, plan.model_folder, plan.name, free_port(), secrets.token_hex(24), scratch)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

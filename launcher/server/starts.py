@@ -88,9 +88,7 @@ class Starter:
                 plan = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self.loading(plan):
-                    starting = running_engine(
-                        plan, environment, plan.model_folder, provisioner.workspace, self.on_log
-                    )
+                    starting = running_engine(plan, environment, provisioner.workspace, self.on_log)
                     engine = self.running.enter_context(starting)
             except StokerError as error:
                 measurements.note_failure(error, provisioner.latest_plan)

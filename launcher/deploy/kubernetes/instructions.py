@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from launcher.backend import PythonNeeds
 from launcher.deploy.kubernetes.autoscaler import load_seconds
-from launcher.deploy.kubernetes.node_labels import labels_of
+from launcher.deploy.kubernetes.placement import labels_of
 from launcher.deploy.kubernetes.pod import API_KEY, sidecar_of, store_secrets
 from launcher.deploy.kubernetes.target import Target
 from launcher.planning.plan import Plan

@@ -1,9 +1,83 @@
-"""Where pods are scheduled, and how many may be evicted at once."""
+"""Where pods are scheduled, by the labels that say which card a node has, and how many may be evicted."""
 
-from launcher.deploy.kubernetes.node_labels import labels_of
+import re
+from dataclasses import dataclass
+
 from launcher.deploy.kubernetes.target import Json, Target
+from launcher.hardware.machine import Device
 
+NVIDIA_PRODUCT = "nvidia.com/gpu.product"  # from NVIDIA's feature discovery
+AMD_PRODUCT = "amd.com/gpu.product-name"  # from AMD's node labeller
+GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"  # on AWS and Azure it implies the card
 SPREAD_OVER = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+
+
+@dataclass(frozen=True)
+class Card:
+    """A card's values for each label, with spaces between. Variants with no less memory count too."""
+
+    products: str = ""
+    on_gke: str = ""
+    on_aws: str = ""
+    on_azure: str = ""
+
+
+def _sizes(
+    family: str, sizes: str = "xlarge 2xlarge 4xlarge 8xlarge 12xlarge 16xlarge 24xlarge 48xlarge"
+) -> str:
+    return " ".join(f"{family}.{size}" for size in sizes.split())
+
+
+CARDS = {
+    "NVIDIA B200": Card(on_gke="nvidia-b200", on_aws="p6-b200.48xlarge"),
+    "NVIDIA H200": Card(
+        "NVIDIA-H200-NVL", "nvidia-h200-141gb", "p5e.48xlarge p5en.48xlarge", "Standard_ND96isr_H200_v5"
+    ),
+    "NVIDIA H100 80GB HBM3": Card(
+        "NVIDIA-H100-PCIe NVIDIA-H100-NVL",
+        "nvidia-h100-80gb nvidia-h100-mega-80gb",
+        "p5.4xlarge p5.48xlarge",
+        "Standard_ND96isr_H100_v5 Standard_NC40ads_H100_v5 Standard_NC80adis_H100_v5",
+    ),
+    "NVIDIA A100-SXM4-80GB": Card(
+        "NVIDIA-A100-80GB-PCIe",
+        "nvidia-a100-80gb",
+        "p4de.24xlarge",
+        " ".join(f"Standard_{size}_A100_v4" for size in ("ND96amsr", "NC24ads", "NC48ads", "NC96ads")),
+    ),
+    "NVIDIA L40S": Card(on_aws=_sizes("g6e")),
+    "NVIDIA L4": Card(on_gke="nvidia-l4", on_aws=_sizes("g6")),
+    "NVIDIA A10": Card(
+        "NVIDIA-A10G", on_aws=_sizes("g5"), on_azure="Standard_NV36ads_A10_v5 Standard_NV72ads_A10_v5"
+    ),
+    "Tesla T4": Card(
+        on_gke="nvidia-tesla-t4",
+        on_aws=_sizes("g4dn", "xlarge 2xlarge 4xlarge 8xlarge 12xlarge 16xlarge metal"),
+        on_azure=" ".join(f"Standard_NC{cores}as_T4_v3" for cores in (4, 8, 16, 64)),
+    ),
+    "Tesla V100-SXM2-16GB": Card(
+        "Tesla-V100-PCIE-16GB Tesla-V100-SXM2-32GB",
+        "nvidia-tesla-v100",
+        _sizes("p3", "2xlarge 8xlarge 16xlarge"),
+    ),
+    "AMD Instinct MI300X": Card("AMD_Instinct_MI300X_OAM", on_azure="Standard_ND96isr_MI300X_v5"),
+}
+
+
+def labels_of(device: Device) -> dict[str, list[str]]:
+    """The labels of a node with this card, and their values. Empty for a partition, or another maker."""
+    if device.kind not in ("cuda", "rocm") or device.partition:
+        return {}
+    card = CARDS.get(device.name, Card())
+    product, space = (NVIDIA_PRODUCT, "-") if device.kind == "cuda" else (AMD_PRODUCT, "_")
+    own = space.join(re.sub(r"[^\w. -]", "", device.name, flags=re.A).split())[:63].strip("-._")
+    found = {
+        product: f"{own} {card.products}",
+        GKE_ACCELERATOR: card.on_gke,
+        INSTANCE_TYPE: f"{card.on_aws} {card.on_azure}",
+    }
+    return {label: values.split() for label, values in found.items() if values.strip()}
 
 
 def placement(target: Target) -> Json:
