@@ -28,6 +28,7 @@ ONLY_WITH_ALL = {
     "backends/test_vllm_contracts.py": [EVERY_TEST],
     "backends/test_hardware_check.py": ["test_it_measures_each", "test_a_wrong_answer", "test_the_kit"],
     "models/test_local_models.py": ["the_real_ollama"],
+    "provisioning/test_merging.py": [EVERY_TEST],
     "process/test_locks.py": ["test_killed_mid_build", "test_a_live_build"],
     # Deployments.
     "deploy/test_monitoring.py": [EVERY_TEST],
@@ -47,6 +48,8 @@ ONLY_WITH_ALL = {
         "without_its_prediction_heads",
         "test_from_a_repository",
         "test_a_split_gguf",
+        "test_streams_without_a_limit",
+        "[prose",
     ],
     "backends/test_llamacpp_fitting.py": [EVERY_TEST],
     "backends/test_llamacpp_speculation.py": ["test_a_draft_is_downloaded", "own_heads"],
@@ -74,9 +77,17 @@ ONLY_WITH_ALL = {
         "in_the_old_layout",
         "test_a_hub_without_ranges",
     ],
-    "provisioning/test_merging.py": ["test_an_adapter_is_served", "test_both_are_downloaded"],
     "server/test_retrieval.py": [EVERY_TEST],
     "server/test_sanity.py": ["test_a_damaged_copy"],
+    "gateway/test_clients.py": ["[transformers"],
+    # Hundreds of megabytes, long waits for a slow Hub, and faults at random moments.
+    "provisioning/test_download.py": [
+        "test_killed_five_times",
+        "test_a_mirror_without_ranges",
+        "test_a_busy_hub",
+        "test_a_half_cached_model",
+    ],
+    "server/test_supervision.py": ["test_random_faults"],
 }
 
 # A worker takes a whole file at a time. With the long ones first, both workers end together.
