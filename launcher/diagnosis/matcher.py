@@ -2,8 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import BinaryIO
 
@@ -41,22 +40,26 @@ def diagnose(stream: BinaryIO, echoed: str = "") -> Finding | None:
     rules, ready, harmless, finder = _compiled_rules()
     current = _Matches()
     earlier = _Matches()
-    log = _Log(stream)
-    for line in finder.search(log):
-        kind = kind_of(line.text)
-        is_harmless = not harmless.isdisjoint(line.phrases)
-        if kind is LineKind.QUOTED or is_harmless or any(map(is_echo, line.phrases)):
-            continue
-        if ready.isdisjoint(line.phrases):
-            current.add(line, kind)
-            continue
-        # The engine came up, so what went before was harmless, unless it was the crash of an earlier run.
-        for crash in current.raised.values():
-            earlier.add(crash, LineKind.EXCEPTION)
-        current = _Matches()
-    for line in finder.search([[log.last_line]]):
+    length = 0
+    last_line = b""  # that is not blank
+    for batch in read_lines(stream):
+        for line in finder.search(batch, length):
+            kind = kind_of(line.text)
+            is_harmless = not harmless.isdisjoint(line.phrases)
+            if kind is LineKind.QUOTED or is_harmless or any(map(is_echo, line.phrases)):
+                continue
+            if ready.isdisjoint(line.phrases):
+                current.add(line, kind)
+                continue
+            # The engine came up, so what went before was harmless, unless an earlier run crashed.
+            for crash in current.raised.values():
+                earlier.add(crash, LineKind.EXCEPTION)
+            current = _Matches()
+        length += len(batch)
+        last_line = next(filter(bytes.strip, reversed(batch)), last_line)
+    for line in finder.search([last_line], length):
         if kind_of(line.text) is not LineKind.QUOTED and not any(map(is_echo, line.phrases)):
-            current.last = dict.fromkeys(line.phrases, replace(line, number=log.length))
+            current.last = dict.fromkeys(line.phrases, line)
     return current.best_finding(rules, Strength.WARNING) or earlier.best_finding(rules, Strength.CLEAR)
 
 
@@ -72,21 +75,6 @@ def _compiled_rules() -> tuple[list[Rule], set[Phrase], set[Phrase], Finder]:
     harmless = {Phrase.parse(wording) for _, wording in wordings(HARMLESS)}
     phrases = ready.union(harmless, *((rule.phrase, *rule.also, *rule.unless) for rule in rules))
     return rules, ready, harmless, Finder(phrases)
-
-
-@dataclass
-class _Log:
-    """A log's batches of lines. Once read, it knows its last line that is not blank."""
-
-    stream: BinaryIO
-    last_line: bytes = b""
-    length: int = 0
-
-    def __iter__(self) -> Iterator[list[bytes]]:
-        for lines in read_lines(self.stream):
-            self.last_line = next(filter(bytes.strip, reversed(lines)), self.last_line)
-            self.length += len(lines)
-            yield lines
 
 
 @dataclass
@@ -117,14 +105,14 @@ class _Matches:
         matches.sort(key=lambda match: _precedence(*match))
         strongest, _ = matches[0]
         cause = strongest.cause
+        matches = [(rule, line) for rule, line in matches if rule.cause is cause]
         quotes: dict[int, str] = {}
         for rule, line in matches:
-            if rule.cause is cause:
-                quotes.setdefault(line.number, _quote(line, rule.phrase))
-                for phrase in rule.also:
-                    quotes.setdefault(self.mentioned[phrase].number, _quote(self.mentioned[phrase], phrase))
+            quotes.setdefault(line.number, _quote(line, rule.phrase))
+            for phrase in rule.also:
+                quotes.setdefault(self.mentioned[phrase].number, _quote(self.mentioned[phrase], phrase))
         best = sorted(list(quotes)[:_EVIDENCE_LINES])
-        confirmed = any(rule.is_confirmed for rule, _ in matches if rule.cause is cause)
+        confirmed = any(rule.is_confirmed for rule, _ in matches)
         evidence = tuple(dict.fromkeys(quotes[number] for number in best))
         wording = "; ".join(map(str, (strongest.phrase, *strongest.also)))
         return Finding(cause, evidence, confirmed, wording)

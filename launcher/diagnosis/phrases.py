@@ -91,20 +91,17 @@ class Finder:
         letters = {phrase: _letters_only("".join(phrase.runs).encode()) for phrase in phrases}
         self._needs = {phrase: frozenset(_vocabulary(text)) for phrase, text in letters.items()}
 
-    def search(self, batches: Iterable[list[bytes]]) -> Iterator[MatchedLine]:
-        """Yield the lines that hold a phrase, in order."""
-        first = 0
-        for lines in batches:
-            letter_lines = _letters_only(b"\n".join(lines)).split(b"\n")
-            if candidates := self._candidates(set(letter_lines)):
-                repeats: Counter[bytes] = Counter()
-                for index, letters in enumerate(letter_lines):
-                    if letters in candidates and repeats[letters] < _REPEATS:
-                        repeats[letters] += 1
-                        line = _read(first + index, lines[index], candidates[letters])
-                        if line.phrases:
-                            yield line
-            first += len(lines)
+    def search(self, lines: list[bytes], first: int) -> Iterator[MatchedLine]:
+        """Yield the lines that hold a phrase, in order. They are numbered from `first`."""
+        letter_lines = _letters_only(b"\n".join(lines)).split(b"\n")
+        if candidates := self._candidates(set(letter_lines)):
+            repeats: Counter[bytes] = Counter()
+            for index, letters in enumerate(letter_lines):
+                if letters in candidates and repeats[letters] < _REPEATS:
+                    repeats[letters] += 1
+                    line = _read(first + index, lines[index], candidates[letters])
+                    if line.phrases:
+                        yield line
 
     def _candidates(self, letter_lines: set[bytes]) -> dict[bytes, list[Phrase]]:
         """For each line, reduced to its letters, the phrases that may match it."""

@@ -6,12 +6,13 @@ import shutil
 import sys
 import sysconfig
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
 from concurrent.futures import TimeoutError as NoAnswer
+from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal
 
 from launcher.files import free_space, nearest_existing
 from launcher.hardware import amd, ascend, host, intel, nvidia
@@ -20,31 +21,21 @@ from launcher.hardware.toolkit import toolkit_version
 from launcher.process import probe
 from launcher.units import GIB, MIB
 
-T = TypeVar("T")
-
 
 def detect(home: Path, hub_cache: Path, root: Path = Path("/")) -> Machine:
     """Describe this machine, whose /proc, /sys and /dev are under `root`."""
     deadline = time.monotonic() + probe.TIMEOUT
-
-    def answer(future: "Future[T]", otherwise: T) -> T:
-        try:
-            return future.result(max(0, deadline - time.monotonic()))
-        except NoAnswer:
-            return otherwise
-
-    toolkit = probe.in_background(toolkit_version)
-    runtime = probe.in_background(_container_runtime)
-    disks = probe.in_background(partial(_disks, home, hub_cache))
+    # By field of Machine. One whose probe does not answer keeps its default.
+    slow_probes: dict[str, Callable[[], Any]] = {
+        "cuda_toolkit": toolkit_version,
+        "container_runtime": _container_runtime,
+        "disk_free": partial(free_space, home),
+        "download_disk_free": partial(_free_on_other_disk, home, hub_cache),
+    }
+    futures = {field: probe.in_background(find) for field, find in slow_probes.items()}
     machine = detect_accelerators(_detect_host(root), root)
-    disk_free, download_disk_free = answer(disks, (None, None))
-    return replace(
-        machine,
-        cuda_toolkit=answer(toolkit, ()),
-        container_runtime=answer(runtime, None),
-        disk_free=disk_free,
-        download_disk_free=download_disk_free,
-    )
+    wait(futures.values(), deadline - time.monotonic())
+    return replace(machine, **{field: future.result() for field, future in futures.items() if future.done()})
 
 
 def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
@@ -53,11 +44,11 @@ def detect_accelerators(machine: Machine, root: Path = Path("/")) -> Machine:
     vendors = {"NVIDIA": nvidia.detect, "Ascend": ascend.detect, "AMD": amd.detect}
     vendors |= {"Intel": intel.detect, "Apple": _apple}
     futures = {name: probe.in_background(partial(find, machine, root)) for name, find in vendors.items()}
-    deadline = time.monotonic() + probe.TIMEOUT
+    wait(futures.values(), probe.TIMEOUT)
     findings = []
     for vendor, future in futures.items():
         try:
-            findings.append(future.result(max(0, deadline - time.monotonic())))
+            findings.append(future.result(0))
         except Exception as error:  # Whatever a driver does, the CPU is still there.
             message = f"The {vendor} driver said {error}."
             if isinstance(error, NoAnswer):
@@ -124,6 +115,6 @@ def _container_runtime() -> Literal["docker", "podman"] | None:
     return "podman" if shutil.which("podman") else None
 
 
-def _disks(home: Path, hub_cache: Path) -> tuple[int | None, int | None]:
+def _free_on_other_disk(home: Path, hub_cache: Path) -> int | None:
     same_disk = nearest_existing(home).stat().st_dev == nearest_existing(hub_cache).stat().st_dev
-    return free_space(home), None if same_disk else free_space(hub_cache)
+    return None if same_disk else free_space(hub_cache)

@@ -7,7 +7,7 @@ import torch
 
 from launcher.workers.openai_api.sequence import Sequence
 
-from .serial import ForcedChoice, choose_for
+from .serial import choose_for, forced_choice
 
 # We choose each token, so transformers must not search, penalise or cut the reply on top of that.
 OUR_CHOICE = {
@@ -39,7 +39,6 @@ class EncoderDecoderRunner:
     def answer(self, sequence: Sequence) -> None:
         choose = choose_for(sequence)
         device = self._model.device
-        choice = ForcedChoice(lambda logits: choose(logits.clamp(min=LOWEST_LOGIT)))
         self._model.generation_config.eos_token_id = self._eos if sequence.stops_at_eos else None
         prompt = torch.tensor([sequence.prompt.tokens], device=device)
         sequence.begin_at(0)
@@ -49,7 +48,7 @@ class EncoderDecoderRunner:
             decoder_input_ids=torch.tensor([self._start], device=device),
             max_new_tokens=max(1, sequence.max_tokens),
             use_cache=True,
-            **choice.options,
+            **forced_choice(lambda logits: choose(logits.clamp(min=LOWEST_LOGIT))),
         )
         if not sequence.ended:
             sequence.finish("stop")

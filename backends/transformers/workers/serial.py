@@ -37,25 +37,21 @@ def choose_for(sequence: Sequence) -> Choose:
     return choose
 
 
-class ForcedChoice:
-    """Makes transformers' `generate`, which is given `options`, take the tokens that we choose."""
+def forced_choice(choose: Choose) -> dict[str, Any]:
+    """Options that make transformers' `generate` take the tokens that we choose."""
+    is_last = False
 
-    def __init__(self, choose: Choose) -> None:
-        self._choose = choose
-        self._is_last = False
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"do_sample": False, "logits_processor": [self._force], "stopping_criteria": [self._stops]}
-
-    def _force(self, _: Any, logits: Any) -> Any:
-        token, self._is_last = self._choose(logits[0])
+    def force(_: Any, logits: Any) -> Any:
+        nonlocal is_last
+        token, is_last = choose(logits[0])
         chosen = torch.full_like(logits, -torch.inf)
         chosen[0, token] = 0
         return chosen
 
-    def _stops(self, tokens: Any, *_: Any, **__: Any) -> Any:
-        return torch.tensor([self._is_last], device=tokens.device)
+    def stops(tokens: Any, *_: Any, **__: Any) -> Any:
+        return torch.tensor([is_last], device=tokens.device)
+
+    return {"do_sample": False, "logits_processor": [force], "stopping_criteria": [stops]}
 
 
 class SerialRunner:
@@ -113,15 +109,10 @@ class SerialRunner:
         self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
     ) -> None:
         """Prefill the tokens that `past` lacks, then decode. `past` is updated with all of them."""
-        if self._is_native:
-            self._generate(tokens, past, choose, steps, images)
-        else:
+        if not self._is_native:
             self._decode(list(tokens), past, choose)
-
-    def _generate(
-        self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
-    ) -> None:
-        """Decode with `generate`, which knows each family's cache and positions, and with our sampler."""
+            return
+        # `generate` knows each family's cache and positions.
         row = self._tensor(tokens)
         inputs = {"attention_mask": torch.ones_like(row)}
         inputs |= {name: self._moved(value) for name, value in images.items()}
@@ -129,7 +120,7 @@ class SerialRunner:
             input_ids=row,
             max_new_tokens=steps,
             return_dict_in_generate=True,
-            **ForcedChoice(choose).options,
+            **forced_choice(choose),
             **inputs,
             **past.cache,
         )
