@@ -85,6 +85,15 @@ def require_exact_pooling(job: Job, own_difference: str | None) -> None:
         raise StokerError("architecture-unsupported", message, "Use --backend transformers.")
 
 
+def require_like_vocabulary(job: Job, slack: int, rule: str) -> Model:
+    """Return the draft. Refuse one whose vocabulary's size differs from the model's by more than `slack`."""
+    draft = job.for_draft().model
+    if abs(draft.shape.vocabulary - job.model.shape.vocabulary) > slack:
+        sizes = f"{draft.shape.vocabulary} tokens and the model {job.model.shape.vocabulary}"
+        raise StokerError("draft-mismatch", f"The draft {draft.origin.name} has {sizes}; {rule}.")
+    return draft
+
+
 def pace_with_graphs(job: Job, setup: Setup) -> Pace:
     """The pace of an engine that uses CUDA graphs, fitted to vLLM on an A100."""
     if setup.device.kind == "cpu":

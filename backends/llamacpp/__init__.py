@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.backend import (
-    Api,
     Backend,
     Change,
     Environment,
@@ -20,6 +19,7 @@ from launcher.backend import (
     Settings,
     Setup,
     Site,
+    StokerError,
     Support,
     command_output,
     worker_command,
@@ -30,7 +30,7 @@ from . import command, drafting, pooling_models, request_limit
 from .api import API, api_for
 from .conversion import convertible
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
-from .install import binary, inventory, policy, source_tree
+from .install import binary, inventory, source_tree
 from .install.ready_build import ReadyBuild
 from .install.source_build import SourceBuild
 from .server_flags import read_overrides, require_slots
@@ -40,6 +40,7 @@ HEAD_SIZES_FOR_8_BIT_CACHE = (64, 128, 256)  # Its flash attention has kernels f
 # Each slot has its own window or state, and one thread samples for all, so more seldom pays.
 MOST_CONCURRENCY = {"cuda": 32, "rocm": 16, "mps": 16, "vulkan": 16}
 STACKED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))  # the NVIDIA cards with HBM
+LEAST_HIDDEN_SHARE = 2 / 3  # of a build's time, which a download must cover
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,15 @@ class LlamaCpp(Backend[LlamaCppSupport]):
     tasks = ("generate", "embed", "rerank")
     speed = 10
     api = API
+    api_for = staticmethod(api_for)
     variable_prefixes = ("GGML_", "LLAMA_")
-
-    def api_for(self, job: Job) -> Api:
-        return api_for(job)
 
     def speed_for(self, job: Job) -> int:
         """On a CPU, torch multiplies a batch faster."""
         return -1 if job.model.pooling and job.device.kind == "cpu" else self.speed
 
     def overrides(self, job: Job) -> Overrides:
-        return read_overrides(job, request_limit.can_limit(job, policy.choose_build(job).server(job)))
+        return read_overrides(job, request_limit.can_limit(job, _choose_build(job).server(job)))
 
     def support(self, job: Job) -> LlamaCppSupport:
         shape = job.model.shape
@@ -72,7 +71,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         if converts:
             convertible.require_convertible(job)
         require_slots(job)
-        build = policy.choose_build(job)
+        build = _choose_build(job)
         if job.device.kind != "cpu":
             inventory.require_device(build.pick(job), job.device, job.machine)
         server = build.server(job)
@@ -101,7 +100,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return convertible.requantizations(job, support.quantizes)
 
     def offloads(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Sequence[Setup]:
-        build = policy.for_offloading(support.needs)
+        build = _for_offloading(support.needs)
         if build is None or setup.device.kind in ("cpu", "mps"):
             return ()
         return layer_split.offloads(job, setup, build.server(job))
@@ -122,7 +121,17 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return Pace(0.85 if is_tuned else 0.6, seconds_per_token=1.9e-3)
 
     def install_for(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Install:
-        return policy.install_for(job, setup, support.needs)
+        build = support.needs
+        if setup.spills:
+            build = _for_offloading(build) or build
+        if isinstance(build, ReadyBuild):
+            return Install(build)
+        if setup.device.kind != "cpu":
+            return Install(build, options=("--from-source",))
+        if job.model.weights.format == "gguf":
+            return Install(build)
+        # Another engine runs safetensors on a CPU at once, so the user is not made to wait for a build.
+        return Install(build, least_download_seconds=60 * build.minutes() * LEAST_HIDDEN_SHARE)
 
     def converter(self, job: Job, support: LlamaCppSupport, setup: Setup) -> GgufConverter | None:
         if job.model.weights.format == "gguf":
@@ -134,9 +143,8 @@ class LlamaCpp(Backend[LlamaCppSupport]):
             write_atomically(site.scratch / command.TEMPLATE_FILE, template)
         if sys.platform == "linux" and setup.device.kind == "cpu" and not command.is_quantized(job, setup):
             worker = worker_command(sys.executable, Path(__file__).parent / "workers" / "huge_pages.py")
-            command_output(
-                *worker, *command.gguf_files(job.model, site.model)
-            )  # For speed only; it may fail.
+            files = command.gguf_files(job.model, site.model)
+            command_output(*worker, *files)  # For speed only; it may fail.
 
     def launch(self, job: Job, support: LlamaCppSupport, setup: Setup, site: Site) -> Launch:
         if isinstance(site.environment, binary.LlamaServer):
@@ -165,3 +173,20 @@ def _notes(job: Job, server: binary.LlamaServer) -> Iterator[Change]:
         why = f"{server.executable} lacks this CPU's vector instructions; run `serve install llamacpp`"
         where = "several times slower" if job.device.kind == "cpu" else "slower for what is on the CPU"
         yield Change("speed", "native", where, why)
+
+
+def _choose_build(job: Job) -> ReadyBuild | SourceBuild:
+    try:
+        source_build = SourceBuild.for_job(job)
+    except StokerError:
+        if ready := ReadyBuild.for_job(job, fallback=None):
+            return ready
+        raise
+    if job.draft:  # A ready build may be too old for speculative decoding.
+        return source_build
+    return ReadyBuild.for_job(job, fallback=source_build) or source_build
+
+
+def _for_offloading(build: ReadyBuild | SourceBuild) -> SourceBuild | None:
+    """A ready build is too slow on the CPU. None if this machine cannot make another."""
+    return build.fallback if isinstance(build, ReadyBuild) else build

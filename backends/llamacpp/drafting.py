@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launcher.backend import Job, Setup, Speculation, StokerError
 
+from .. import common
 from .server_flags import RUN_THEIR_HEADS, UserFlags
 
 # Builds from before this flag report a log-probability of 0 for every token that they guessed.
@@ -87,13 +88,6 @@ def _as_given(job: Job, flags: UserFlags) -> Speculation:
 
 def _draft_quantize(job: Job) -> str | None:
     """The draft's precision: eight bits halve its time. Refuses a draft that the server would refuse."""
-    draft = job.for_draft()
-    ours = job.model.shape.vocabulary
-    theirs = draft.model.shape.vocabulary
-    if abs(ours - theirs) > VOCABULARY_SLACK:
-        message = (
-            f"The draft {draft.model.origin.name} has {theirs} tokens and the model {ours}; "
-            f"llamacpp allows a difference of {VOCABULARY_SLACK}."
-        )
-        raise StokerError("draft-mismatch", message)
-    return None if draft.model.weights.format == "gguf" else "8bit"
+    rule = f"llamacpp allows a difference of {VOCABULARY_SLACK}"
+    draft = common.require_like_vocabulary(job, VOCABULARY_SLACK, rule)
+    return None if draft.weights.format == "gguf" else "8bit"

@@ -11,13 +11,8 @@ from .server_flags import STEP_TOKENS, UserFlags
 # Each token is compared with all the others of its batch, whatever their text, so larger ones are slower.
 BATCH_TOKENS = 2048
 SLOTS = 32
-BERTS = (
-    "bert",
-    "camembert",
-    "distilbert",
-    "roberta",
-    "xlm-roberta",
-)  # Their GGUF head can hold dense layers.
+# Their GGUF head can hold dense layers.
+BERTS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
 RERANKERS = ("bert", "modernbert", "roberta", "xlm-roberta")
 
 

@@ -146,7 +146,7 @@ class Tgi(Backend[TgiSupport]):
         return container.pulled_images(runtime, image) if runtime and machine.accelerators else ()
 
     def before_start(self, job: Job, support: TgiSupport, setup: Setup, site: Site) -> None:
-        container.remove_abandoned(job.machine.container_runtime or "docker", site)
+        container.remove_abandoned(support.needs.runtime, site)
 
     def _arguments(self, job: Job, support: TgiSupport, setup: Setup, model: str) -> tuple[str, ...]:
         """The flags, under names that every tag accepts. It gets no API key, because it would log that."""

@@ -89,8 +89,10 @@ def run_command(
     flags = options(rm=True, pull="never", stop_timeout=1, name=name_of(site), label=_owner(site))
     flags += options(log_driver="none")  # The runtime would store all output, which may quote prompts.
     flags += options(publish=f"127.0.0.1:{site.port}:80", shm_size="1g") + _device_flags(runtime, devices)
-    for source, target in _mounts(site.model):
-        flags += options(mount=_read_only(source, target))
+    flags += options(mount=_read_only(site.model, Path(MODEL)))
+    # Each file that the prepared copy links to is mounted at its own path, so that the links resolve.
+    for target in sorted({path.readlink() for path in site.model.glob("*") if path.is_symlink()}):
+        flags += options(mount=_read_only(target, target))
     for name, value in variables.items():
         flags += options(env=f"{name}={value}")
     return (runtime, "run", *flags, "--", image)
@@ -116,13 +118,6 @@ def _device_flags(runtime: str, devices: tuple[Device, ...]) -> tuple[str, ...]:
     if runtime == "docker":
         return ("--gpus", f'"device={selectors}"')  # The quotes are docker's own: the value is CSV.
     return tuple(word for device in devices for word in ("--device", f"nvidia.com/gpu={device.selector}"))
-
-
-def _mounts(model: Path) -> Iterator[tuple[Path, Path]]:
-    """The prepared copy, and each file that it links to at its own path, so that the links resolve."""
-    yield model, Path(MODEL)
-    for target in sorted({path.readlink() for path in model.glob("*") if path.is_symlink()}):
-        yield target, target
 
 
 def _read_only(source: Path, target: Path) -> str:

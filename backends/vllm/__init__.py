@@ -1,38 +1,29 @@
 """vLLM, in the newest release that the driver, the Python and the model allow."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launcher.backend import (
+    GIB,
     Backend,
     Dtype,
     Job,
     Launch,
     Layout,
     Memory,
-    Overrides,
-    Pace,
     Setup,
     Site,
     StokerError,
     Support,
+    Version,
     options,
     parse_version,
     require,
 )
 
 from .. import common, harmony
-from . import (
-    cpu,
-    flag_hints,
-    kernels,
-    parallel,
-    parsers,
-    pooler_config,
-    releases,
-    sizing,
-    speculative_config,
-)
+from . import flag_hints, kernels, parallel, parsers, pooler_config, releases, sizing, speculative_config
 from .api import API
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
@@ -51,9 +42,16 @@ class Vllm(Backend[VllmSupport]):
     speed = 50
     api = API
     variable_prefixes = ("VLLM_",)
+    overrides = staticmethod(sizing.read_overrides)
+    pace = staticmethod(common.pace_with_graphs)
+    explain_flag = staticmethod(flag_hints.explain)
 
     def runs_on(self, job: Job) -> bool:
-        return cpu.is_named(job) if job.device.kind == "cpu" else super().runs_on(job)
+        """On a CPU, only if --engine-python names a build for it, with a version such as 0.32.0+cpu."""
+        if job.device.kind != "cpu":
+            return super().runs_on(job)
+        named = job.named_environment
+        return named is not None and "cpu" in named.packages.get("vllm", "")
 
     def support(self, job: Job) -> VllmSupport:
         require.capability(job, (7, 5))
@@ -81,14 +79,8 @@ class Vllm(Backend[VllmSupport]):
             speculations=speculative_config.choices(job, release, needs),
         )
 
-    def overrides(self, job: Job) -> Overrides:
-        return sizing.read_overrides(job)
-
     def layouts(self, job: Job, support: VllmSupport) -> Sequence[Layout]:
         return parallel.layouts(job, tensor_parallel=super().layouts(job, support))
-
-    def pace(self, job: Job, setup: Setup) -> Pace:
-        return common.pace_with_graphs(job, setup)
 
     def memory(self, job: Job, support: VllmSupport, setup: Setup) -> Memory:
         return sizing.serving_memory(job, setup, support.release, support.dequantize)
@@ -125,7 +117,7 @@ class Vllm(Backend[VllmSupport]):
         arguments += parallel.node_options(job, setup)
         env = {"VLLM_API_KEY": site.key, **_variables(job, support.release, setup)}
         if job.device.kind == "cpu":
-            env |= cpu.variables(job, installed, memory)
+            env |= _cpu_variables(job, installed, memory)
         program = (str(site.environment.executable), "-m", "vllm.entrypoints.cli.main")
         return Launch(
             (*program, "serve", str(site.model), *arguments, *job.settings.engine_args),
@@ -137,9 +129,6 @@ class Vllm(Backend[VllmSupport]):
 
     def before_start(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> None:
         harmony.supply_vocabulary(job, site)
-
-    def explain_flag(self, flag: str, number: int | None) -> StokerError | None:
-        return flag_hints.explain(flag, number)
 
 
 def _dtypes(job: Job, needs_float32: bool) -> tuple[Dtype, ...]:
@@ -157,12 +146,31 @@ def _variables(job: Job, release: releases.Release, setup: Setup) -> dict[str, s
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
         "FLASHINFER_WORKSPACE_BASE": str(caches),
-        **kernels.variables(release),
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # kernels.py says why FlashInfer is avoided.
+        "VLLM_DISABLED_KERNELS": "FlashInferFP8ScaledMMLinearKernel",
         **harmony.variables(job),
     }
+    if release is releases.FOR_CUDA_12:
+        env |= {"VLLM_USE_FLASHINFER_MOE_FP8": "0", "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16": "0"}
     if setup.nodes == 1:  # Gloo would listen on the address of the host's name, even for one device.
         env["VLLM_HOST_IP"] = "127.0.0.1"
         env["GLOO_SOCKET_IFNAME"] = "lo0" if job.machine.os == "macos" else "lo"
     if job.machine.wsl and release is releases.NEWEST:  # Without it, it dies of "UVA is not available".
         env["VLLM_WSL2_ENABLE_PIN_MEMORY"] = "1"
+    return env
+
+
+def _cpu_variables(job: Job, version: Version, memory: Memory) -> dict[str, str]:
+    env = {
+        # Unbound threads follow OMP_NUM_THREADS, and so the cgroup's quota.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # A separate worker is there only to bind threads, and would import everything once more.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    # Even when eager, the first request for logprobs would wait for a C++ build.
+    if not job.arguments.has("--no-enforce-eager"):
+        env["TORCH_COMPILE_DISABLE"] = "1"
+    # Older builds ignore --kv-cache-memory-bytes, and would take half of the machine's memory.
+    if version < (0, 32):
+        env["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(memory.kv_cache / GIB) or 1)
     return env

@@ -44,11 +44,11 @@ WITHOUT_OURS = """
 MOST_LISTED_DEVICES = 8
 
 
-def explain(given: str, number: int | None) -> StokerError | None:
-    flag = SHORT.get(given, given.replace("_", "-"))
+def explain(flag: str, number: int | None) -> StokerError | None:
+    message = f"{flag} is a flag of vLLM, not of serve."
+    flag = SHORT.get(flag, flag.replace("_", "-"))
     if flag not in (*OURS, *WITHOUT_OURS):
         return None
     devices = ",".join(map(str, range(number))) if number and number <= MOST_LISTED_DEVICES else "0,1,..."
     fix = OURS.get(flag, f"To pass it on, {PASS_ON}: serve MODEL --backend vllm -- {flag} ...")
-    message = f"{given} is a flag of vLLM, not of serve."
     return StokerError("usage", message, fix.format(number=number or "N", devices=devices))

@@ -7,7 +7,7 @@ as new as the wheel's compiler on cards after Ada. Triton's need neither.
 from launcher.backend import Change, Job, Model, Setup, dotted
 
 from .. import common
-from .releases import FOR_CUDA_12, NEWEST, Release
+from .releases import NEWEST, Release
 
 TRITON = "TRITON_ATTN"
 WITH_ALIBI = ("baichuan", "bloom", "jais", "mpt")
@@ -29,13 +29,6 @@ def kernel_options(job: Job, release: Release, setup: Setup) -> tuple[str, ...]:
         gdn_prefill_backend="triton" if job.model.shape.hybrid else None,
         moe_backend=_experts(job, release),
     )
-
-
-def variables(release: Release) -> dict[str, str]:
-    env = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_DISABLED_KERNELS": "FlashInferFP8ScaledMMLinearKernel"}
-    if release is FOR_CUDA_12:
-        env |= {"VLLM_USE_FLASHINFER_MOE_FP8": "0", "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16": "0"}
-    return env
 
 
 def quantizes_cache(job: Job) -> bool:

@@ -43,11 +43,13 @@ def read_overrides(job: Job) -> Overrides:
         cache_bits = 8 if "8" in cache_type else 16
     quantizes = (given.text("--quantization", "-q") or "").startswith("fp8")
     blocks = given.number("--num-gpu-blocks-override")
+    cache_tokens = None
+    if blocks:
+        cache_tokens = blocks * (given.number("--block-size") or releases.choose(job)[0].block_tokens)
     return Overrides(
         context=given.number("--max-model-len"),
         concurrency=given.number("--max-num-seqs"),
-        cache_tokens=blocks
-        and blocks * (given.number("--block-size") or releases.choose(job)[0].block_tokens),
+        cache_tokens=cache_tokens,
         cache_bytes=cache,
         memory_share=None if cache or blocks else given.share("--gpu-memory-utilization"),
         cache_bits=cache_bits,

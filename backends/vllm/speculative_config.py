@@ -82,11 +82,7 @@ def _given_config(job: Job) -> dict[str, Any]:
 
 def _require_usable_draft(job: Job, release: Release) -> None:
     model = job.model
-    draft = job.for_draft().model
-    if model.shape.vocabulary != draft.shape.vocabulary:
-        sizes = f"{draft.shape.vocabulary} tokens and the model {model.shape.vocabulary}"
-        message = f"The draft {draft.origin.name} has {sizes}; vllm needs them equal."
-        raise StokerError("draft-mismatch", message)
+    draft = common.require_like_vocabulary(job, slack=0, rule="vllm needs them equal")
     # All of the draft's layers must share one table of blocks.
     is_plain = not draft.shape.hybrid and len({cache.window for cache in draft.shape.caches}) == 1
     objections = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.config import Dtype
 from launcher.errors import usage_error
-from launcher.flags import options
+from launcher.flags import flag_of, options
 
 # A small letter is decimal, and a capital one binary.
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -40,11 +40,11 @@ class EngineArguments:
     words: tuple[str, ...]
 
     def has(self, *flags: str) -> bool:
-        return any(_flag_of(word) in flags for word in self.words)
+        return any(_flag_in(word) in flags for word in self.words)
 
     def text(self, *flags: str) -> str | None:
         for word, following in reversed(list(zip(self.words, (*self.words[1:], ""), strict=False))):
-            if _flag_of(word) in flags:
+            if _flag_in(word) in flags:
                 return word.partition("=")[2] if "=" in word else following
         return None
 
@@ -71,10 +71,9 @@ class EngineArguments:
 
     def other_options(self, aliases: Mapping[str, tuple[str, ...]], /, **values: object) -> tuple[str, ...]:
         """Like `options`, without the flags that the user gave, under their own name or an alias."""
-        flags = {name: f"--{name.replace('_', '-')}" for name in values}
-        ours = [name for name, flag in flags.items() if not self.has(flag, *aliases.get(flag, ()))]
+        ours = [name for name in values if not self.has(flag_of(name), *aliases.get(flag_of(name), ()))]
         return options(**{name: values[name] for name in ours})
 
 
-def _flag_of(word: str) -> str:
+def _flag_in(word: str) -> str:
     return word.partition("=")[0].replace("_", "-")

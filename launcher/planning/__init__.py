@@ -1,1 +1,1 @@
-"""From facts to a Plan. Only gather.py reads the machine and the model; the rest is pure."""
+"""From facts to a Plan. All of it is pure: facts/ reads the machine and the model."""

@@ -3,19 +3,11 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from launcher.backend import (
-    Backend,
-    Change,
-    Job,
-    Needs,
-    Overrides,
-    Speculation,
-    Support,
-    require,
-)
+from launcher.backend import Backend, Change, Job, Needs, Overrides, Speculation, Support, require
 from launcher.config import Settings
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
+from launcher.flags import flag_of
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
 from launcher.planning.dtype import UnusableDtype
@@ -118,25 +110,31 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     lesson = lesson_for(job, facts)
     check = MemoryCheck(backend, job, support, overrides, lesson)
     draft_support = _draft_support(backend, job, support)
-    fit = Fitter(check, layouts, facts.constraints).fit()
-    install = backend.install_for(job, support, fit.setup)
+    fitter = Fitter(check, layouts, facts.constraints)
+    fitted, compromise = fitter.fit()
+    setup = speculation.with_speculation(fitted, check)
+    memory = check.memory(setup)
+    if memory.kv_cache_min is None:
+        one_request = check.memory(replace(setup, concurrency=1, cache_size=0))
+        memory = replace(memory, kv_cache_min=one_request.kv_cache)
+    install = backend.install_for(job, support, setup)
     support = replace(support, needs=install.needs)
-    recipe = write_recipe(backend, job, support, fit.setup)
+    recipe = write_recipe(backend, job, support, setup)
     environment = support.needs.pick(job) if support.needs else None
-    changes = (*overridden, *unheeded, *fit.changes, *recipe.changes, *support.notes)
-    compromise = max(fit.compromise, Compromise.DEQUANTIZED) if support.dequantize else fit.compromise
-    plan = Plan(
-        backend, job, support, fit.setup, fit.memory, recipe, install, environment, (), changes, compromise
-    )
-    plan = speculation.with_draft(plan, draft_support) if draft_support else plan
+    changes = (*overridden, *unheeded, *fitter.changes(fitted), *recipe.changes, *support.notes)
+    if support.dequantize:
+        compromise = max(compromise, Compromise.DEQUANTIZED)
+    plan = Plan(backend, job, support, setup, memory, recipe, install, environment, (), changes, compromise)
+    if draft_support:
+        plan = speculation.with_draft(plan, draft_support)
     unprepared = [part for part in plan.parts if part.model_folder.name not in facts.prepared]
     plan = replace(plan, to_install=_missing(plan, unprepared))
     for part in unprepared:
         _check_conversion(part)
     _check_disk(plan, unprepared)
     _check_installs(plan, facts)
-    speed = estimate_speed(backend, job, support, fit.setup)
-    warnings = (*capacity.warnings(job, fit.setup), *speculation.warnings(plan))
+    speed = estimate_speed(backend, job, support, setup)
+    warnings = (*capacity.warnings(job, setup), *plan.warnings)
     return replace(plan, speed=speed, warnings=warnings, lesson=lesson)
 
 
@@ -157,7 +155,7 @@ def _check_task(backend: Backend, job: Job) -> None:
     if model.is_encoder_decoder and "seq2seq" not in backend.tasks:
         message = f"{job.engine} does not support encoder-decoder models, such as {model.architecture}."
         raise StokerError("architecture-unsupported", message, "Choose another --backend.")
-    given = [f"--{name.replace('_', '-')}" for name in ONLY_TO_GENERATE if getattr(job.settings, name)]
+    given = [flag_of(name) for name in ONLY_TO_GENERATE if getattr(job.settings, name)]
     if given and model.task != "generate":
         task = f"the task of {model.origin.name} is {model.task}"
         raise usage_error(f"{given[0]} is for models that generate, and {task}.", f"Leave out {given[0]}.")

@@ -10,7 +10,7 @@ from launcher.config import Settings
 from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
-from launcher.planning.fit.capacity import PERSONAL_CONCURRENCY
+from launcher.planning.fit.capacity import usual_concurrency
 from launcher.planning.fit.memory_check import DoesNotFit
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT
@@ -196,7 +196,7 @@ def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
     if best.faster:
         length = f"{best.faster.install.least_download_seconds:.0f} s"
         yield f"If the download takes {length} or more, `serve` installs {fastest.backend} meanwhile."
-    usual = min(PERSONAL_CONCURRENCY, best.support.most_concurrency or PERSONAL_CONCURRENCY)
+    usual = usual_concurrency(best.support)
     if best.setup.concurrency < usual and not best.job.settings.asked_concurrency:
         yield f"--concurrency {usual} would serve more requests at once, at a cost in context or bits."
     if idle := _idle_devices(best):

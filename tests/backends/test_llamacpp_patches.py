@@ -6,24 +6,25 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from launcher.backends.llamacpp import patch
+from launcher.backends.llamacpp.install import source_tree
 from support.commands import succeed
 
 
 def test_a_changed_patch_gives_another_revision(tmp_path):
-    module = shutil.copy(patch.__file__, tmp_path)
-    patches = shutil.copytree(patch.PATCHES[0].parent, tmp_path / "patches")
-    assert runpy.run_path(module)["REVISION"] == patch.REVISION
-    with open(patches / patch.PATCHES[-1].name, "a") as file:
+    (tmp_path / "install").mkdir()
+    module = shutil.copy(source_tree.__file__, tmp_path / "install")
+    patches = shutil.copytree(source_tree.PATCHES[0].parent, tmp_path / "patches")
+    assert runpy.run_path(module)["REVISION"] == source_tree.REVISION
+    with open(patches / source_tree.PATCHES[-1].name, "a") as file:
         file.write("+\n")
-    assert runpy.run_path(module)["REVISION"] != patch.REVISION
+    assert runpy.run_path(module)["REVISION"] != source_tree.REVISION
 
 
 @pytest.mark.slow
 def test_git_applies_them_to_the_pinned_source(llama_server, tmp_path):
     (upstream,) = llama_server.parents[2].glob("llamacpp-source-*/tree")
     tree = shutil.copytree(upstream, tmp_path / "tree", ignore=shutil.ignore_patterns(".git"))
-    for file in patch.PATCHES:
+    for file in source_tree.PATCHES:
         subprocess.run(["git", "apply", file], cwd=tree, check=True)
     assert "stoker_share_prefixes();" in (tree / "tools/server/server-context.cpp").read_text()
 
@@ -33,8 +34,8 @@ def test_an_earlier_revision_serves_until_a_build_from_source_is_asked_for(
     serve, llama_server, smollm_gguf, home
 ):
     current = llama_server.parents[1]
-    assert patch.REVISION in current.name
-    earlier = shutil.copytree(current, home / "engines" / current.name.replace(patch.REVISION, "p1"))
+    assert source_tree.REVISION in current.name
+    earlier = shutil.copytree(current, home / "engines" / current.name.replace(source_tree.REVISION, "p1"))
     env = {"STOKER_SHARED_HOME": str(home)}
     server = serve(smollm_gguf, env=env)
     assert "Paris" in server.answer()

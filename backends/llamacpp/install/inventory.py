@@ -23,10 +23,9 @@ from launcher.backend import (
     install_once,
 )
 
-from ..patch import REVISION
 from . import binary
 from .binary import LlamaServer, PlannedServer
-from .source_tree import COMMIT
+from .source_tree import COMMIT, REVISION
 
 EXECUTABLE = "bin/llama-server"
 FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then
@@ -46,8 +45,22 @@ class Build(ABC):
     @abstractmethod
     def folder_name(self) -> str: ...
 
-    def pick(self, job: Job) -> LlamaServer | None:
-        return pick(job, accepts_ready=self.is_ready)
+    @classmethod
+    def pick(cls, job: Job) -> LlamaServer | None:
+        """The best installed server: on a GPU the user's own; on the CPU ours, which is tuned for it."""
+        on_cpu = job.device.kind == "cpu"
+        accepts_slow = not on_cpu or job.model.weights.format == "gguf" or job.settings.backend is not None
+        usable = [
+            found
+            for found in job.environments
+            if isinstance(found, LlamaServer)
+            and found.runs_on(job.device)
+            and (on_cpu or found.folder is not None or found.listed_for(job.device))
+            and (cls.is_ready or not found.is_ready)
+            and not (job.settings.from_source and found.folder and REVISION not in found.folder.name)
+            and (accepts_slow or not found.is_unoptimised)
+        ]
+        return min(usable, key=lambda found: (found.is_ready, (found.folder is None) == on_cpu), default=None)
 
     def server(self, job: Job) -> LlamaServer:
         """The installed server; or else what is known of the one that this build will install."""
@@ -94,23 +107,6 @@ def find_installs(machine: Machine, settings: Settings) -> list[LlamaServer]:
     found = [install for key in keys for install in finished_installs(settings, f"llamacpp-*-{key}")]
     found.sort(key=lambda install: REVISION not in install[0].name)  # Builds with today's patches are first.
     return [_from_record(folder, record) for folder, record in found]
-
-
-def pick(job: Job, accepts_ready: bool) -> LlamaServer | None:
-    """The best installed server. On a GPU that is the user's own; on the CPU ours, which is tuned for it."""
-    on_cpu = job.device.kind == "cpu"
-    accepts_slow = not on_cpu or job.model.weights.format == "gguf" or job.settings.backend is not None
-    usable = [
-        found
-        for found in job.environments
-        if isinstance(found, LlamaServer)
-        and found.runs_on(job.device)
-        and (on_cpu or found.folder is not None or found.listed_for(job.device))
-        and (accepts_ready or not found.is_ready)
-        and not (job.settings.from_source and found.folder and REVISION not in found.folder.name)
-        and (accepts_slow or not found.is_unoptimised)
-    ]
-    return min(usable, key=lambda found: (found.is_ready, (found.folder is None) == on_cpu), default=None)
 
 
 def require_device(server: LlamaServer | None, device: Device, machine: Machine) -> None:

@@ -24,9 +24,8 @@ from launcher.backend import (
     run_task,
 )
 
-from ..patch import PATCHES, REVISION
 from . import binary, inventory
-from .source_tree import COMMIT, SourceDownload
+from .source_tree import COMMIT, PATCHES, REVISION, SourceDownload
 from .toolchain import Toolchain, choose_toolchain, knows_card
 
 PROGRAMS = ("llama-server", binary.QUANTIZER)
@@ -48,8 +47,7 @@ class SourceBuild(inventory.Build):
     @classmethod
     def for_job(cls, job: Job) -> "SourceBuild":
         """The build for a job's device. Raises if nothing is installed and no toolchain suits."""
-        is_installed = inventory.pick(job, accepts_ready=False) is not None
-        toolchain = Toolchain() if is_installed else choose_toolchain(job)
+        toolchain = Toolchain() if cls.pick(job) else choose_toolchain(job)
         return cls(job.machine, inventory.api_for(job.device), toolchain)
 
     @property
@@ -57,9 +55,9 @@ class SourceBuild(inventory.Build):
         """The plan's line. For a profile it describes the build that that machine would make itself."""
         return self._describe(with_variants=False)
 
-    @property
-    def minutes(self) -> int:
-        return self._minutes(with_variants=False)
+    def minutes(self, with_variants: bool = False) -> int:
+        on_one_core = MINUTES_ON_ONE_CORE[self.api] + (MINUTES_FOR_CPU_VARIANTS if with_variants else 0)
+        return max(2, round(on_one_core / self._jobs))
 
     @property
     def disk_bytes(self) -> int:
@@ -107,12 +105,8 @@ class SourceBuild(inventory.Build):
         if with_variants:
             target = "any CPU" if self.api == "cpu" else f"{target} and any CPU"
         compiler = " with conda-forge's compiler" if self.toolchain.tools else ""
-        minutes = self._minutes(with_variants)
+        minutes = self.minutes(with_variants)
         return f"llama.cpp {COMMIT}, built for {target}{compiler} (some {minutes} minutes)"
-
-    def _minutes(self, with_variants: bool) -> int:
-        on_one_core = MINUTES_ON_ONE_CORE[self.api] + (MINUTES_FOR_CPU_VARIANTS if with_variants else 0)
-        return max(2, round(on_one_core / self._jobs))
 
     def _build(self, upstream: Path, folder: Path, tools: Path, workspace: Workspace) -> None:
         libraries = folder / "libraries"

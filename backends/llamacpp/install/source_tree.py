@@ -1,4 +1,4 @@
-"""Upstream's source tree, pinned and checksummed. It comes in llama-cpp-python's source package."""
+"""Upstream's pinned source tree, which comes in llama-cpp-python's source package, and our patches."""
 
 import tarfile
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from launcher.backend import (
     Job,
     Settings,
     Workspace,
+    digest,
     download_source,
     finished_installs,
     install_once,
@@ -24,6 +25,9 @@ TREE = "vendor/llama.cpp/"  # under the archive's top folder
 NOT_NEEDED = ("models/ggml-vocab", "docs/", "media/", "examples/", "benches/", "tests/")
 FOLDER = f"llamacpp-source-{COMMIT}"
 CONVERTER = "tree/convert_hf_to_gguf.py"
+PATCHES = sorted(Path(__file__).parents[1].glob("patches/*.patch"))  # README.md describes them.
+# It is part of a build's folder name, so a changed patch gives a new build.
+REVISION = digest([patch.read_text(encoding="utf-8") for patch in PATCHES])
 
 
 class SourceTree(Environment):

@@ -14,7 +14,7 @@ from launcher.backend.job import Environment, Job
 from launcher.backend.python.discovery import from_record
 from launcher.backend.python.installer import make_venv
 from launcher.backend.python.pins import pins_of
-from launcher.backend.python.torch_builds import TorchBuild, choose_torch
+from launcher.backend.python.torch_builds import TORCH_BYTES, TorchBuild, choose_torch
 from launcher.files import digest
 from launcher.hardware.ascend import with_ascend_variables
 from launcher.hardware.machine import DeviceKind, Machine
@@ -88,7 +88,7 @@ class PythonNeeds:
 
     @property
     def disk_bytes(self) -> int:
-        return self.extra_bytes + (self.torch.disk_bytes if self.torch else 0)
+        return self.extra_bytes + (TORCH_BYTES[self.torch.kind] if self.torch else 0)
 
     def future_executable(self, home: Path) -> Path:
         build = self.torch and (self.torch.version, self.torch.kind, self.torch.index)

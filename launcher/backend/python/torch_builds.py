@@ -17,34 +17,28 @@ class TorchBuild:
     kind: DeviceKind = "cpu"
     index: str | None = None  # the name of PyTorch's own index; None takes the default wheel
     cuda: Version = ()
-    capabilities: tuple[Version, Version] = ((), ())  # the oldest card, and the first that is too new
+    oldest_card: Version = (5, 0)  # compute capabilities
+    too_new_card: Version = (99,)
     companions: tuple[str, ...] = ()
     newest_python: Version = (3, 14)
-    disk_bytes: int = GIB
 
     def __str__(self) -> str:
         flavour = f"CUDA {dotted(self.cuda)}" if self.cuda else self.index or self.kind
         return f"torch {self.version} ({flavour})"
 
 
-def _cuda(
-    version: str, cuda: Version, oldest: Version, too_new: Version, index: str | None = None
-) -> TorchBuild:
-    newest_python = (3, 13) if version == "2.7.1" else (3, 14)
-    return TorchBuild(version, "cuda", index, cuda, (oldest, too_new), (), newest_python, 6 * GIB)
-
-
 # Best first. A driver runs any CUDA of its own major version.
 CUDA_BUILDS = (
-    _cuda("2.13.0", (13, 0), (7, 5), (99,)),
-    _cuda("2.14.0", (13, 0), (7, 5), (99,)),
-    _cuda("2.10.0", (12, 8), (7, 0), (99,)),
-    _cuda("2.7.1", (12, 6), (5, 0), (10,)),
-    _cuda("2.7.1", (11, 8), (5, 0), (10,), index="cu118"),
+    TorchBuild("2.13.0", "cuda", cuda=(13, 0), oldest_card=(7, 5)),
+    TorchBuild("2.14.0", "cuda", cuda=(13, 0), oldest_card=(7, 5)),
+    TorchBuild("2.10.0", "cuda", cuda=(12, 8), oldest_card=(7, 0)),
+    TorchBuild("2.7.1", "cuda", cuda=(12, 6), too_new_card=(10,), newest_python=(3, 13)),
+    TorchBuild("2.7.1", "cuda", "cu118", cuda=(11, 8), too_new_card=(10,), newest_python=(3, 13)),
 )
+TORCH_BYTES = {"cuda": 6 * GIB, "rocm": 14 * GIB, "npu": 2 * GIB, "cpu": GIB, "mps": GIB}  # on disk
 CPU_BUILD = TorchBuild("2.13.0", index="cpu")
 MACOS_BUILD = TorchBuild("2.13.0", "mps")
-ROCM_BUILD = TorchBuild("2.13.0", "rocm", "rocm7.1", disk_bytes=14 * GIB)
+ROCM_BUILD = TorchBuild("2.13.0", "rocm", "rocm7.1")
 ROCM_CHIPS = """
     gfx900 gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1150 gfx1151 gfx1200 gfx1201
 """.split()
@@ -80,7 +74,7 @@ def _for_cuda(job: Job, allowed: SpecifierSet) -> TorchBuild:
     machine = job.machine
     device = job.device
     builds = [build for build in CUDA_BUILDS if build.version in allowed]
-    builds = [build for build in builds if build.capabilities[0] <= device.capability < build.capabilities[1]]
+    builds = [build for build in builds if build.oldest_card <= device.capability < build.too_new_card]
     if machine.arch == "aarch64":
         is_known = device.capability in ARM_CARDS
         builds = [_on_arm(build) for build in builds if is_known and build.cuda >= (12, 8)]
@@ -119,5 +113,5 @@ def _for_npu(machine: Machine) -> TorchBuild:
     torch, plugin, python = NPU_BUILDS[release]
     # torch_npu imports these without declaring them, and CANN's own tools need NumPy 1.
     companions = (f"torch-npu=={plugin}", "numpy<2", "attrs", "decorator", "pyyaml", "scipy", "setuptools<81")
-    build = TorchBuild(torch, "npu", companions=companions, newest_python=python, disk_bytes=2 * GIB)
+    build = TorchBuild(torch, "npu", companions=companions, newest_python=python)
     return replace(build, index="cpu") if machine.arch == "x86_64" else build

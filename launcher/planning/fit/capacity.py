@@ -39,12 +39,17 @@ def margin(machine: Machine, device: Device) -> int:
     return max(GIB, device.memory_total // (12 if DESKTOP_CARD.search(device.name) else 25))
 
 
+def usual_concurrency(support: Support) -> int:
+    """The default on a personal machine, and the least on any other."""
+    return min(support.most_concurrency or PERSONAL_CONCURRENCY, PERSONAL_CONCURRENCY)
+
+
 def default_concurrency(job: Job, support: Support) -> int:
     most = support.most_concurrency or PERSONAL_CONCURRENCY
     if job.model.pooling:  # A request holds no memory of its own, however small the device is.
         return most
     if is_personal(job.machine, job.device):
-        return min(most, PERSONAL_CONCURRENCY)
+        return usual_concurrency(support)
     gibibytes = job.device.memory_total / GIB
     return min(most, max(count for least, count in CONCURRENCY_BY_MEMORY.items() if gibibytes >= least))
 

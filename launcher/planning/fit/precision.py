@@ -1,7 +1,7 @@
 """The precisions that a job may run in, best first, and the order of all compromises."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from launcher.backend import Job, Support
@@ -39,8 +39,8 @@ WEIGHT_STEPS = {
 class Precision:
     compromise: Compromise
     dtype: Dtype
-    quantize: str | None
-    cache_bits: int
+    quantize: str | None = None
+    cache_bits: int = 16
 
 
 def precisions(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> list[Precision]:
@@ -51,36 +51,35 @@ def precisions(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> list[Precision]
         raise StokerError("quantization-unsupported", message, "Leave out --cache-bits.")
     may_shrink = asked is None and check.support.quantizes_cache and not check.job.settings.strict
     steps = []
-    for compromise, dtype, quantize in _of_weights(check, dtypes):
-        steps.append(Precision(compromise, dtype, quantize, asked or 16))
-        if may_shrink and (quantize or dtype == dtypes[-1]):
-            steps.append(Precision(max(compromise, Compromise.EIGHT_BIT_CACHE), dtype, quantize, 8))
+    for step in _of_weights(check, dtypes):
+        steps.append(replace(step, cache_bits=asked or 16))
+        if may_shrink and (step.quantize or step.dtype == dtypes[-1]):
+            compromise = max(step.compromise, Compromise.EIGHT_BIT_CACHE)
+            steps.append(replace(step, compromise=compromise, cache_bits=8))
     return steps
 
 
-def _of_weights(
-    check: MemoryCheck, dtypes: tuple[Dtype, ...]
-) -> Iterator[tuple[Compromise, Dtype, str | None]]:
+def _of_weights(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> Iterator[Precision]:
     job = check.job
     settings = job.settings
     stored = job.model.weights.quantization
     if stored and (requantized := check.backend.requantizations(job, check.support)):
-        yield from ((Compromise.REQUANTIZED, dtypes[-1], bits) for bits in requantized)
+        yield from (Precision(Compromise.REQUANTIZED, dtypes[-1], bits) for bits in requantized)
         return
     offered = [bits for bits in WEIGHT_STEPS if bits in check.support.quantizes]
     if settings.quantize in WEIGHT_STEPS:
         if objection := _objection(job, check.support, offered):
             raise StokerError("quantization-unsupported", objection, "Leave out --quantize.")
         if not stored:
-            yield Compromise.NONE, dtypes[-1], settings.quantize
+            yield Precision(Compromise.NONE, dtypes[-1], settings.quantize)
             return
-    yield Compromise.NONE, dtypes[0], None
+    yield Precision(Compromise.NONE, dtypes[0])
     if settings.strict:
         return
     if len(dtypes) > 1:
-        yield Compromise.HALF_PRECISION, dtypes[1], None
+        yield Precision(Compromise.HALF_PRECISION, dtypes[1])
     if not stored and settings.quantize is None and settings.dtype is None:
-        yield from ((WEIGHT_STEPS[bits], dtypes[-1], bits) for bits in offered)
+        yield from (Precision(WEIGHT_STEPS[bits], dtypes[-1], bits) for bits in offered)
 
 
 def _objection(job: Job, support: Support, offered: list[str]) -> str | None:

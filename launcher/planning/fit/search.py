@@ -2,21 +2,20 @@
 
 In order: more devices; a context as short as is usable; lower precision, as in precision.py; a shorter
 context still; the backend's offloads to the CPU. candidate.py adds the last step, the CPU.
-What is left of the memory then goes to capacity.py and speculation.py.
+It then gives what is left of the memory to capacity.py and speculation.py.
 """
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from launcher.backend import Change, Layout, Memory, Setup
+from launcher.backend import Change, Layout, Setup
 from launcher.planning.dtype import choose_dtypes
 from launcher.planning.fit import capacity
 from launcher.planning.fit.layouts import choose_layouts
 from launcher.planning.fit.memory_check import MemoryCheck, does_not_fit, why_too_large
 from launcher.planning.fit.precision import Compromise, Precision, precisions
-from launcher.planning.fit.speculation import with_speculation
 from launcher.planning.plan import Constraints
 from launcher.units import MIB
 
@@ -26,14 +25,6 @@ SHORTEST_CONTEXT = 2048
 CONTEXT_STEP = 256
 CONTEXTS_IN_A_COPY = 4  # With room for fewer, the devices do better to share one copy.
 NEGLIGIBLE = 128 * MIB
-
-
-@dataclass(frozen=True)
-class Fit:
-    setup: Setup
-    memory: Memory
-    compromise: int
-    changes: tuple[Change, ...]
 
 
 class Fitter:
@@ -51,41 +42,39 @@ class Fitter:
         self._shortest = fixed or min(SHORTEST_CONTEXT, self._longest)
         self._concurrency = job.settings.asked_concurrency or self._least_concurrency()
 
-    def fit(self) -> Fit:
+    def fit(self) -> tuple[Setup, Compromise]:
+        """The best setup that fits, and what it gives up."""
         steps = precisions(self._check, self._dtypes)
         for layout in self._data_parallel:
             setup = self._setup(layout, steps[0])
             roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * setup.context)
             if self._check.fits(replace(setup, cache_size=roomy)):
-                return self._result(setup, steps[0].compromise)
+                return setup, steps[0].compromise
         for step in steps:
             setups = [self._setup(layout, step) for layout in self._layouts]
             for setup in setups:
                 if self._check.fits(setup):
-                    return self._result(setup, step.compromise)
+                    return setup, step.compromise
             if shortened := self._shorten(setups, self._usable):
-                return self._result(shortened, max(step.compromise, Compromise.SHORTER_CONTEXT))
+                return shortened, max(step.compromise, Compromise.SHORTER_CONTEXT)
         # Now at the lowest precision, which leaves the most room.
         if shortened := self._shorten(setups, self._shortest):
-            return self._result(shortened, max(step.compromise, Compromise.SHORT_CONTEXT))
+            return shortened, max(step.compromise, Compromise.SHORT_CONTEXT)
         smallest = replace(setups[-1], context=self._shortest)
         offloaded = self._offload(replace(smallest, context=self._usable)) or self._offload(smallest)
         if offloaded:
             compromise = Compromise.SPILLED if offloaded.cpu_layers else Compromise.EXPERTS_ON_THE_CPU
-            return self._result(offloaded, compromise)
+            return offloaded, compromise
         if self._job.settings.force:
-            return self._result(smallest, Compromise.SPILLED)
+            return smallest, Compromise.SPILLED
         raise does_not_fit(self._check, smallest)
 
     def _least_concurrency(self) -> int:
         """The concurrency to fit with: 1 where each further request takes a window or state of its own."""
-        usual = min(
-            capacity.PERSONAL_CONCURRENCY, capacity.default_concurrency(self._job, self._check.support)
-        )
+        usual = capacity.usual_concurrency(self._check.support)
         one = Setup(self._job.devices[:1], self._dtypes[0], self._longest, concurrency=1)
-        added = (
-            self._check.memory(replace(one, concurrency=usual)).kv_cache - self._check.memory(one).kv_cache
-        )
+        several = replace(one, concurrency=usual)
+        added = self._check.memory(several).kv_cache - self._check.memory(one).kv_cache
         has_own_state = self._job.model.shape.states or any(c.window for c in self._job.model.shape.caches)
         return 1 if has_own_state and added > NEGLIGIBLE else usual
 
@@ -127,20 +116,12 @@ class Fitter:
         first = bisect_left(offloads, True, key=self._check.fits_device)
         return next(filter(self._check.fits, offloads[first : first + 1]), None)
 
-    def _result(self, fitted: Setup, compromise: int) -> Fit:
-        setup = with_speculation(fitted, self._check)
-        memory = self._check.memory(setup)
-        if memory.kv_cache_min is None:
-            one_request = self._check.memory(replace(setup, concurrency=1, cache_size=0)).kv_cache
-            memory = replace(memory, kv_cache_min=one_request)
-        return Fit(setup, memory, compromise, tuple(self._changes(fitted)))
-
-    def _changes(self, setup: Setup) -> Iterator[Change]:
+    def changes(self, setup: Setup) -> Iterator[Change]:
         """How the setup differs from the model as published, each with its reason."""
         too_large = partial(why_too_large, self._check)
         model = self._job.model
         settings = self._job.settings
-        first = self._setup(self._layouts[0], Precision(Compromise.NONE, self._dtypes[0], None, 16))
+        first = self._setup(self._layouts[0], Precision(Compromise.NONE, self._dtypes[0]))
         usable = replace(setup, context=self._usable, cpu_layers=0, cpu_expert_layers=0)
         at_16_bits = f"at 16 bits and {self._usable} tokens"
         if setup.dtype != model.weights.dtype:

@@ -1,6 +1,5 @@
 """Chooses among an engine's methods of speculative decoding, and plans the draft model."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from launcher.backend import Change, Job, Setup, Speculation, Support
@@ -50,10 +49,8 @@ def with_draft(plan: Plan, support: Support) -> Plan:
     recipe = write_recipe(plan.engine, job, support, setup)
     draft = replace(plan, job=job, support=support, setup=setup, recipe=recipe, changes=())
     changes = (replace(change, what=f"draft's {change.what}") for change in recipe.changes)
-    return replace(plan, draft=draft, changes=(*plan.changes, *changes))
-
-
-def warnings(plan: Plan) -> Iterator[str]:
-    share = plan.draft.model.weights.parameters / plan.model.weights.parameters if plan.draft else 0
+    share = job.model.weights.parameters / plan.model.weights.parameters
     if share > LARGEST_USEFUL_DRAFT:
-        yield f"The draft has {share:.0%} of the model's parameters, so it may cost more time than it saves."
+        large = f"The draft has {share:.0%} of the model's parameters"
+        plan = replace(plan, warnings=(f"{large}, so it may cost more time than it saves.",))
+    return replace(plan, draft=draft, changes=(*plan.changes, *changes))

@@ -3,18 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import ClassVar
 
-from launcher.backend import (
-    MIB,
-    Environment,
-    Job,
-    Machine,
-    Needs,
-    PythonNeeds,
-    Version,
-    parse_version,
-    pins_of,
-)
+from launcher.backend import MIB, Environment, Job, Machine, Needs, PythonNeeds, Version, pins_of
 from launcher.planning.recipes.recipe import Recipe
+from launcher.units import parse_version
 
 SAFE_TORCH = {"torch": (2, 6)}  # before it, `weights_only` could be made to run code (CVE-2025-32434)
 PEFT = {"peft": (0, 21)}
@@ -25,22 +16,21 @@ class PickleTool(PythonNeeds):
 
     purpose: ClassVar[str] = "convert the pickle"
     oldest: ClassVar[Mapping[str, Version]] = {**SAFE_TORCH, "safetensors": (), "numpy": ()}
+    preferred: ClassVar[Mapping[str, Version]] = {}  # an environment that has these too comes first
 
     @property
     def summary(self) -> str:
         return f"{self.torch}, to {self.purpose}"
 
     def pick(self, job: Job) -> Environment | None:
-        return next((found for found in job.environments if _has(found.packages, self.oldest)), None)
+        usable = (found for found in job.environments if _has(found.packages, self.oldest))
+        return min(usable, key=lambda found: not _has(found.packages, self.preferred), default=None)
 
 
 class MergeTool(PickleTool):
     purpose = "merge the adapter"
     oldest: ClassVar[Mapping[str, Version]] = {**SAFE_TORCH, "transformers": (4, 57), "psutil": ()}
-
-    def pick(self, job: Job) -> Environment | None:
-        usable = (found for found in job.environments if _has(found.packages, self.oldest))
-        return min(usable, key=lambda found: not _has(found.packages, PEFT), default=None)
+    preferred = PEFT
 
 
 def conversion_needs(job: Job) -> Needs:

@@ -8,10 +8,13 @@ from pathlib import Path
 from launcher.backend import Backend, Change, ConversionCost, Converter, Job, Setup, Support
 from launcher.files import digest, slug
 from launcher.models.chat_templates import template_for
-from launcher.models.model import ChatTemplate, Model
+from launcher.models.model import Adapter, ChatTemplate, Model
 from launcher.planning.recipes.config_edits import Edit, dtype_edits, flash_attention_edits
-from launcher.planning.recipes.merge_recipe import merge_changes, merge_cost, merge_dtype
+from launcher.units import MIB, size
+from launcher.workers.conversion import SHARD_BYTES
 
+MERGE_PROCESS = 600 * MIB  # Python, torch, transformers and peft
+FLOAT32_COPIES = 5  # of the tensor that is being merged; DoRA takes the most
 LOADER_SUFFIX = re.compile(r"(?i)_?(4bit|int4)(?=ForCausalLM$)")
 
 
@@ -83,9 +86,10 @@ def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> 
         costs.append(ConversionCost(disk=2 * weights.parameters if support.dequantize else unpickled))
     dtype = None
     if model.adapter:
-        dtype = merge_dtype(model, setup)
-        costs.append(merge_cost(model, model.adapter, dtype))
-        changes += merge_changes(model, model.adapter)
+        # Merge in float32 if the engine runs in it, since 16 bits lose small updates.
+        dtype = "float32" if setup.dtype == "float32" and not setup.quantize else weights.dtype
+        costs.append(_merge_cost(model, model.adapter, dtype))
+        changes += _merge_changes(model, model.adapter)
     changes += _weight_changes(model, support, converter)
     changes += [edit.change for edit in edits]
     changes += file_changes
@@ -170,3 +174,37 @@ def _loader_edits(model: Model) -> Iterator[Edit]:
             yield Edit(("auto_map", key), name, LOADER_SUFFIX.sub("", name), why)
     if LOADER_SUFFIX.search(model.architecture):
         yield Edit(("architectures",), [model.architecture], [LOADER_SUFFIX.sub("", model.architecture)], why)
+
+
+def _merge_changes(model: Model, adapter: Adapter) -> Iterator[Change]:
+    base = adapter.base
+    merge = adapter.merge
+    where = f"{base.name} at {base.revision[:12]}" if base.revision else str(base.folder)
+    yield Change("adapter", adapter.method, f"merged into {where}", "so that every engine can serve it")
+    if stored := adapter.base_weights.quantization:
+        why = (
+            f"the adapter is merged into its dequantised values, {size(model.weights.stored_bytes)}; "
+            "--base takes the 16-bit original instead"
+        )
+        yield Change("base's quantization", stored.label, model.weights.dtype, why)
+    if own := sorted(model.origin_by_file.keys() - set(adapter.base_files)):
+        yield Change("files", "the base's", "the adapter's", ", ".join(own))
+    if merge and merge.vocabulary:
+        why = "the adapter's embedding has this size"
+        yield Change("vocab_size", adapter.base_vocabulary, merge.vocabulary, why)
+    if merge and merge.unties:
+        why = "the adapter makes the output layer differ from the embedding"
+        yield Change("tie_word_embeddings", True, False, why)
+
+
+def _merge_cost(model: Model, adapter: Adapter, dtype: str) -> ConversionCost:
+    weights = model.weights
+    changed = []
+    if adapter.merge:
+        changed = [adapter.merge.sizes[name] for name, s in adapter.merge.steps.items() if s.changes_values]
+    widened = 0
+    if dtype != weights.dtype:
+        is_all_new = not adapter.merge or adapter.base_weights.quantization
+        widened = weights.plain_values if is_all_new else sum(changed)
+    in_hand = max(4 * FLOAT32_COPIES * max(changed, default=0), 4 * weights.largest_values)
+    return ConversionCost(MERGE_PROCESS + SHARD_BYTES + in_hand, weights.stored_bytes + 2 * widened)
