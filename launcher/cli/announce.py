@@ -39,7 +39,9 @@ class Announcer:
             f"{runner.proxy.name}: {runner.proxy.state.value}" for runner in self.manager.runners
         )
         self.notifier.summary = f"{self.url} ({states})"
-        if not self.session.invocation.has_answered and all(runner.ready for runner in self.manager.runners):
+        if not self.session.invocation.has_answered and all(
+            runner.last_start for runner in self.manager.runners
+        ):
             self._say_ready()
             self.notifier.ready()
 
@@ -65,7 +67,7 @@ class Announcer:
 
 
 def _as_served(runner: ModelRunner) -> ServedModel:
-    ready = runner.ready
+    ready = runner.last_start
     backend = ready.plan.backend if ready and ready.plan else runner.workspace.settings.backend
     pid = ready.engine_pid if ready and runner.proxy.state is ModelState.READY else None
     log = runner.logs[-1] if runner.logs else None
@@ -75,7 +77,7 @@ def _as_served(runner: ModelRunner) -> ServedModel:
 
 
 def _to_json(runner: ModelRunner) -> dict[str, Any]:
-    ready = runner.ready
+    ready = runner.last_start
     assert ready is not None
     plan = ready.plan and ready.plan.to_json()
     return {"name": runner.proxy.name, "engine_pid": ready.engine_pid, "sanity": ready.sanity, "plan": plan}

@@ -66,7 +66,7 @@ class PlainReporter(Reporter):
     def __init__(self, verbose: bool = False) -> None:
         super().__init__()
         self.log: LogWriter | None = None  # gets a copy of every line
-        self._verbose = verbose
+        self.verbose = verbose
         self._ended: dict[int, threading.Event] = {}
 
     def fact(self, label: str, text: str) -> None:
@@ -76,7 +76,7 @@ class PlainReporter(Reporter):
         self.say("Warning", text)
 
     def engine_output(self, line: str) -> None:
-        if self._verbose:
+        if self.verbose:
             self.say("|", line)
 
     def error(self, error: StokerError) -> None:

@@ -59,7 +59,8 @@ def _absolute(path: Path) -> Path:
 
 AnyCase = BeforeValidator(_lower_case)
 CommaSeparated = BeforeValidator(_split_at_commas)
-NameOrPath = Annotated[str, BeforeValidator(_path_as_text)]
+MayBePath = BeforeValidator(_path_as_text)
+OtherModel = Annotated[str, Field(min_length=1), MayBePath]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 PLANNING, SERVING, DEADLINE, ONE_MODEL, GENERATION = Tag
@@ -72,7 +73,7 @@ class _Record(BaseModel):
 class ModelSettings(_Record):
     """Which model to serve, and how. Each of the [[models]] may have its own."""
 
-    model: NameOrPath | None = _setting(None, "The model, if the command names none.")
+    model: Annotated[str | None, MayBePath] = _setting(None, "The model, if the command names none.")
     backend: Annotated[str | None, AnyCase] = _setting(None, "Use this engine, or refuse.", PLANNING)
     dtype: Annotated[Dtype | None, AnyCase] = _setting(None, "bfloat16, float16 or float32.", PLANNING)
     context: int | None = _setting(
@@ -104,21 +105,13 @@ class ModelSettings(_Record):
     task: Annotated[Task | None, AnyCase] = _setting(
         None, "generate, embed or rerank. Default: as the model's files say.", PLANNING
     )
-    base: NameOrPath | None = _setting(
-        None,
-        "The model to merge an adapter into. Default: the one it names.",
-        PLANNING,
-        ONE_MODEL,
-        min_length=1,
+    base: OtherModel | None = _setting(
+        None, "The model to merge an adapter into. Default: the one it names.", PLANNING, ONE_MODEL
     )
     base_revision: str | None = _setting(None, "The base's branch, tag or commit.", PLANNING, ONE_MODEL)
     chat_template: AbsolutePath | None = _setting(None, "Use this Jinja chat template.", PLANNING, GENERATION)
-    draft: NameOrPath | None = _setting(
-        None,
-        "A draft model for speculative decoding, with the same tokenizer.",
-        PLANNING,
-        GENERATION,
-        min_length=1,
+    draft: OtherModel | None = _setting(
+        None, "A draft model for speculative decoding, with the same tokenizer.", PLANNING, GENERATION
     )
     draft_revision: str | None = _setting(None, "The draft's branch, tag or commit.", PLANNING, GENERATION)
     no_speculation: bool = _setting(False, "Turn off speculative decoding.", PLANNING)
@@ -174,7 +167,7 @@ class ServerSettings(_Record):
         (), "Several models: a `[[models]]` table for each, with its `model` and its own settings."
     )
     nodes: int = _setting(1, "Spread the model over this many machines.", PLANNING, ge=1, le=64)
-    profile: NameOrPath | None = _setting(
+    profile: Annotated[str | None, MayBePath] = _setting(
         None, "Plan for NAME[:COUNT] or a profile file, not this machine. `plan` also takes all.", PLANNING
     )
     host: str = _setting("127.0.0.1", "Address to listen on.", SERVING, min_length=1)

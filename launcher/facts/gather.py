@@ -93,7 +93,7 @@ def facts_of_local_model(listed: Reference, here: Facts) -> Facts:
     return with_lessons(facts)
 
 
-def as_they_are_now(facts: Facts) -> Facts:
+def refresh_facts(facts: Facts) -> Facts:
     """Read again what may have changed before a restart: free memory, and the files of a local model."""
     settings = facts.settings
     facts = replace(facts, machine=shares.limited(find_machine(settings), facts.share))

@@ -86,7 +86,7 @@ def _alternatives_that_plan(facts: Facts) -> list[tuple[Settings, str]]:
 
 
 def _other_settings(facts: Facts) -> Iterator[Settings]:
-    """A flag can be added or left out. What the user's variables and settings file say stays in force."""
+    """Yield the user's settings with one flag added or left out, and last without any limiting flag."""
     asked = facts.settings
     trusting = asked.with_flags(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
     yield trusting

@@ -53,7 +53,7 @@ class Provisioner:
     _held_folders: set[tuple[Path, int]] = field(default_factory=set)
     _checked: set[object] = field(default_factory=set)  # for damage, which is done once
 
-    def plan(self) -> Plan:
+    def plan_and_announce(self) -> Plan:
         plan = make_plan(self.facts)
         is_only_model = not self.facts.share
         announce(plan, self._announced, self.workspace.reporter, with_machine=is_only_model)
@@ -62,12 +62,12 @@ class Provisioner:
 
     @property
     def latest_plan(self) -> Plan:
-        return self._announced or self.plan()
+        return self._announced or self.plan_and_announce()
 
     def plan_for_preparing(self) -> Plan:
         """A plan for `serve prepare`. A downloaded model gets one even if this machine is too small."""
         try:
-            return self.plan()
+            return self.plan_and_announce()
         except StokerError as error:
             if error.cause not in MEMORY_CAUSES or not self.facts.models[-1].is_downloaded:
                 raise
@@ -78,7 +78,7 @@ class Provisioner:
         )
         larger = replace(machine, memory_total=UNLIMITED, memory_free=UNLIMITED, accelerators=cards)
         self.facts = replace(self.facts, machine=larger)
-        return self.plan()
+        return self.plan_and_announce()
 
     def prepare(self, plan: Plan, with_engine: bool = False) -> Plan:
         """Download and prepare the model. The plan may change, if the files show more than their headers."""
@@ -86,21 +86,21 @@ class Provisioner:
         while True:
             if not all(part.model.is_downloaded for part in plan.parts):
                 self._download(plan, with_engine)
-                plan = self.plan()
+                plan = self.plan_and_announce()
                 continue
             for origin in _origins(plan):
                 record_revision(origin, self.workspace)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
             if any(self._verify(part, part.model.origins) for part in plan.parts):
-                plan = self.plan()
+                plan = self.plan_and_announce()
                 continue
             try:
                 for part in plan.parts:
                     self._prepare_part(part)
             except ExceedsFloat16 as found:
                 self.facts = self.facts.constrained(exceeds_float16=str(found))
-                plan = self.plan()
+                plan = self.plan_and_announce()
                 continue
             changes = found_changes(plan)
             for change in changes:
@@ -137,9 +137,9 @@ class Provisioner:
 
     def _repair_part(self, plan: Plan) -> bool:
         downloaded = [origin for origin in plan.model.origins if not origin.missing]
-        unchecked = [origin for origin in downloaded if self._is_unchecked(origin.identity)]
+        unchecked = [origin for origin in downloaded if self._mark_checked(origin.identity)]
         is_repaired = self._verify(plan, unchecked, every_file=True)
-        if plan.recipe.needs_copy and self._is_unchecked(plan.model_folder):
+        if plan.recipe.needs_copy and self._mark_checked(plan.model_folder):
             is_repaired |= repairs.discard_damaged_copy(plan.model_folder, self.workspace)
         return is_repaired
 
@@ -147,7 +147,7 @@ class Provisioner:
         """Install again any provided environment that is damaged. True if one was."""
         is_repaired = False
         for environment, needs in list(self._provided.values()):
-            if not self._is_unchecked(environment.executable):
+            if not self._mark_checked(environment.executable):
                 continue
             if new := repairs.repair_install(environment, needs, self.workspace):
                 others = (found for found in self.facts.environments if found is not environment)
@@ -156,6 +156,7 @@ class Provisioner:
         return is_repaired
 
     def forget_checks(self) -> None:
+        """Let files be checked for damage again, after a start that succeeded."""
         self._checked.clear()
 
     def _verify(self, plan: Plan, origins: Iterable[Origin], every_file: bool = False) -> bool:
@@ -181,7 +182,8 @@ class Provisioner:
             self._held_folders.add(identity)
             self.held.enter_context(in_use(folder))
 
-    def _is_unchecked(self, subject: object) -> bool:
+    def _mark_checked(self, subject: object) -> bool:
+        """Returns True the first time."""
         is_new = subject not in self._checked
         self._checked.add(subject)
         return is_new

@@ -55,7 +55,9 @@ class Attachment(ModelRunner):
         settings = self.workspace.settings
         while True:
             apis = {} if settings.backend else self.proxy.apis
-            upstream, doubt = _await_ready(self._expected, apis, self.workspace, was_ready=bool(self.ready))
+            upstream, doubt = _await_ready(
+                self._expected, apis, self.workspace, was_ready=bool(self.last_start)
+            )
             if doubt and settings.strict:
                 raise doubt
             described = {"backend": upstream.backend, "context": upstream.context, "task": upstream.task}

@@ -47,7 +47,7 @@ T = TypeVar("T")
 @contextmanager
 def running_engine(
     plan: Plan, environment: Environment, workspace: Workspace, on_log: Callable[[str], None]
-) -> Iterator["Engine"]:
+) -> Iterator["EngineProcess"]:
     """Yields once the engine has generated. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
     with ExitStack() as running:
@@ -60,7 +60,7 @@ def running_engine(
             with workspace.lock(builds / "repairing", "clearing dead build locks"):
                 repair(builds, workspace.reporter, builder.is_disowned)
         with workspace.reporter.stage("start", f"Starting {plan.backend}") as stage:
-            engine = Engine(plan, site, builds, builder, workspace)
+            engine = EngineProcess(plan, site, builds, builder, workspace)
             running.enter_context(engine.process)
             on_log(str(engine.process.log))
             engine.await_ready(stage)
@@ -68,7 +68,7 @@ def running_engine(
         yield engine
 
 
-class Engine:
+class EngineProcess:
     def __init__(
         self, plan: Plan, site: Site, builds: Path, builder: Builder | None, workspace: Workspace
     ) -> None:

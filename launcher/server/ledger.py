@@ -21,6 +21,7 @@ class MemoryLedger:
     def __init__(self) -> None:
         self._capacity: Amounts = Counter()  # the most that was ever seen free
         self._plans: dict[EngineProxy, Plan] = {}  # of the models that are loaded or loading
+        self._waiting: set[EngineProxy] = set()  # for memory
         self._turn = threading.Lock()
 
     def note_machine(self, machine: Machine) -> None:
@@ -28,9 +29,14 @@ class MemoryLedger:
 
     def reserve(self, model: EngineProxy, plan: Plan, workspace: Workspace) -> None:
         """Enter the plan's memory, and wait for the idle models that must leave for it."""
+        self.note_machine(plan.job.machine)
         self._plans[model] = plan
-        while self._shortfall() and self._evictions():
-            workspace.pause(0.1)
+        self._waiting.add(model)
+        try:
+            while self._shortfall() and self._evictions():
+                workspace.pause(0.1)
+        finally:
+            self._waiting.discard(model)
 
     def release(self, model: EngineProxy) -> None:
         self._plans.pop(model, None)
@@ -55,6 +61,9 @@ class MemoryLedger:
             self._turn.release()
 
     def _shortfall(self) -> Amounts:
+        """The memory that is missing. It is no reason to unload a model while none waits for it."""
+        if not self._waiting:
+            return Counter()
         return sum(map(taken_by, self._plans.copy().values()), Counter[str]()) - self._capacity
 
     def _evictions(self) -> set[str]:

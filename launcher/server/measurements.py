@@ -8,14 +8,14 @@ from launcher.facts import calibrations
 from launcher.hardware.detect import detect_accelerators
 from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Plan
-from launcher.server.engine import Engine
+from launcher.server.engine import EngineProcess
 from launcher.server.remedies import after_running_out
 from launcher.units import GIB, size
 
 MOST_EXCESS = 4 * GIB  # More is likely another program's, which started meanwhile.
 
 
-def note_start(engine: Engine, is_alone: bool) -> str:
+def note_start(engine: EngineProcess, is_alone: bool) -> str:
     """Record the memory that a start took, and return a line that tells the user."""
     plan = engine.plan
     measured = _measure(engine, is_alone)
@@ -40,7 +40,7 @@ def _remember(plan: Plan, lesson: Lesson) -> None:
     calibrations.remember(plan.job.settings.home, plan.model, plan.job.machine, plan.backend, lesson)
 
 
-def _measure(engine: Engine, is_alone: bool) -> int:
+def _measure(engine: EngineProcess, is_alone: bool) -> int:
     plan = engine.plan
     if plan.setup.device.kind in ("cpu", "mps"):
         return engine.resident_bytes()

@@ -1,4 +1,4 @@
-"""Keeps one model ready behind the gateway, on a thread of its own."""
+"""What every served model has, whether Stoker starts its engine or attaches to one."""
 
 import threading
 import time
@@ -59,14 +59,17 @@ class Ready:
 
 
 class ModelRunner(ABC):
-    """Other threads may read its public attributes. The model's state is `proxy.state`."""
+    """Keeps one model ready, on a thread that starts here and waits for `wanted`.
+
+    Other threads may read its public attributes. The model's state is `proxy.state`.
+    """
 
     def __init__(self, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
         self.proxy = proxy
         self.server = server
         self.gateway = server.gateway
         self.workspace = workspace
-        self.ready: Ready | None = None  # of the latest start that succeeded
+        self.last_start: Ready | None = None  # the latest that succeeded
         self.logs: tuple[str, ...] = ()  # of its latest engines, oldest first
         self.wanted = threading.Event()  # set when the model is to be loaded
         self.ended: Future[None] = in_background(self._run_when_wanted)  # by `stop`, or by a final error
@@ -92,9 +95,9 @@ class ModelRunner(ABC):
         self.gateway.open(self.proxy, upstream, plan, ready.sanity)
         if ready.doubt:
             self.workspace.reporter.warn(f"DOUBTFUL: {with_evidence(ready.doubt)}\n{DOUBT_ADVICE}")
-        if self.ready:
+        if self.last_start:
             self.workspace.reporter.fact("Ready", "again (sanity: doubtful)" if ready.doubt else "again")
-        self.ready = ready
+        self.last_start = ready
         self.server.on_change()
 
     def _close(self, failure: str) -> None:

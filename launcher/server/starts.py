@@ -2,50 +2,56 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.errors import StokerError, during
-from launcher.facts.gather import as_they_are_now
+from launcher.facts.gather import refresh_facts
 from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
-from launcher.server.engine import Engine, running_engine
+from launcher.server.engine import EngineProcess, running_engine
 from launcher.server.remedies import Remedies, after_doubt
 
 
 @dataclass
 class Starter:
-    """Starts engines for one model. Each runs until `running` closes."""
+    """Starts engines for one model, one at a time. Each runs until `stop_engine`."""
 
     provisioner: Provisioner
-    running: ExitStack
     loading: Callable[[Plan], AbstractContextManager[None]]  # gets the plan its memory, and its turn
     on_log: Callable[[str], None]  # hears where each engine logs, before it is known to work
+    _running: ExitStack = field(default_factory=ExitStack)
 
-    def first_start(self) -> Engine:
+    def stop_engine(self) -> None:
+        self._running.close()
+
+    def first_start(self) -> EngineProcess:
+        """Start the model, with remedies and other engines if that fails."""
         engine = self._with_fallback()
         if engine.doubt:
             engine = self._resolve_doubt(engine, engine.doubt)
         return self._accept(engine)
 
-    def restart(self) -> Engine:
-        self.provisioner.facts = as_they_are_now(self.provisioner.facts)
-        return self._accept(self._start(self.provisioner.plan()))
+    def restart(self) -> EngineProcess:
+        """Plan again for the memory that is free now, and start once, without remedies."""
+        self.stop_engine()
+        self.provisioner.facts = refresh_facts(self.provisioner.facts)
+        return self._accept(self._start(self.provisioner.plan_and_announce()))
 
     def warn(self, error: StokerError, intention: str) -> None:
         self.provisioner.workspace.reporter.warn(f"{with_evidence(error)}\n{intention}")
 
-    def _accept(self, engine: Engine) -> Engine:
+    def _accept(self, engine: EngineProcess) -> EngineProcess:
         if engine.doubt and self.provisioner.facts.settings.strict:
-            self.running.close()
+            self.stop_engine()
             raise engine.doubt
         self.provisioner.forget_checks()
         return engine
 
-    def _with_fallback(self) -> Engine:
+    def _with_fallback(self) -> EngineProcess:
         remedies = Remedies()
         while True:
-            plan = self.provisioner.plan()
+            plan = self.provisioner.plan_and_announce()
             try:
                 return self._start(plan)
             except StokerError as error:
@@ -55,7 +61,7 @@ class Starter:
                 self.provisioner.facts, intention = next_step
                 self.warn(error, intention)
 
-    def _resolve_doubt(self, first: Engine, failure: StokerError) -> Engine:
+    def _resolve_doubt(self, first: EngineProcess, failure: StokerError) -> EngineProcess:
         """Try other plans after a failed sanity check. If none passes, go back to the first."""
         facts = self.provisioner.facts
         remedies = list(after_doubt(failure, first.plan, facts))
@@ -63,10 +69,9 @@ class Starter:
             return first
         for changed, intention in remedies:
             self.warn(failure, intention)
-            self.running.close()
             self.provisioner.facts = changed
             try:
-                engine = self._start(self.provisioner.plan())
+                engine = self._start(self.provisioner.plan_and_announce())
             except StokerError as error:
                 failure = error
                 continue
@@ -76,31 +81,29 @@ class Starter:
         if facts.settings.strict:
             return first
         self.warn(failure, f"Going back to {first.plan.describe()}.")
-        self.running.close()
         self.provisioner.facts = facts
         return self._with_fallback()
 
-    def _start(self, plan: Plan) -> Engine:
+    def _start(self, plan: Plan) -> EngineProcess:
         """Provision the plan and start its engine. Retries after repairing a damaged file of ours."""
         provisioner = self.provisioner
         while True:
+            self.stop_engine()  # The one before may be doubtful, and still run.
             try:
                 plan = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self.loading(plan):
                     starting = running_engine(plan, environment, provisioner.workspace, self.on_log)
-                    engine = self.running.enter_context(starting)
+                    engine = self._running.enter_context(starting)
             except StokerError as error:
                 measurements.note_failure(error, provisioner.latest_plan)
                 if not provisioner.repair(error):
                     raise
             else:
-                with ExitStack() as doubtful:
-                    doubtful.callback(self.running.close)
-                    if not (engine.doubt and provisioner.repair(engine.doubt)):
-                        doubtful.pop_all()
-                        return engine
-            plan = provisioner.plan()
+                # A damaged file can also fail the sanity check.
+                if not engine.doubt or not provisioner.repair(engine.doubt):
+                    return engine
+            plan = provisioner.plan_and_announce()
 
 
 def with_evidence(error: StokerError) -> str:

@@ -11,7 +11,7 @@ from launcher.gateway.proxy import EngineProxy
 from launcher.planning.plan import Facts, Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements, weights
-from launcher.server.engine import Engine
+from launcher.server.engine import EngineProcess
 from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.starts import Starter
 from launcher.workspace import Workspace
@@ -28,6 +28,7 @@ class Supervisor(ModelRunner):
         self._model = model
         self._facts: Facts | None = None
         self._failures = 0  # in a row
+        self._folders_in_use = ExitStack()  # which `serve cache --clean` must leave alone
 
     def use_facts(self, facts: Facts) -> None:
         """Plan from these, such as a share of the machine. Otherwise the first start gathers its own."""
@@ -36,26 +37,30 @@ class Supervisor(ModelRunner):
         self.proxy.task = facts.models[0].task
 
     def run(self) -> None:
-        ledger = self.server.ledger
         facts = self._facts or gather_facts(self._model, self.workspace.settings, to_run=True)
         self.use_facts(facts)
-        ledger.note_machine(facts.machine)
-        with ExitStack() as held, ExitStack() as running:
-            held.callback(ledger.release, self.proxy)
-            loading = partial(ledger.loading, self.proxy, workspace=self.workspace)
-            self._starter = Starter(
-                Provisioner(facts, self.workspace, held), running, loading, self._note_log
-            )
+        self._starter = Starter(
+            Provisioner(facts, self.workspace, self._folders_in_use),
+            partial(self.server.ledger.loading, self.proxy, workspace=self.workspace),
+            self._note_log,
+        )
+        try:
             engine = self._starter.first_start()
             self.workspace.reporter.fact("Memory", measurements.note_start(engine, is_alone=not facts.share))
             with during("serve"):
                 while True:
                     error = self._serve(engine)
-                    running.close()
-                    ledger.release(self.proxy)
+                    self._stop_engine()
                     engine = self._start_again(engine.plan, error)
+        finally:
+            with self._folders_in_use:
+                self._stop_engine()
 
-    def _serve(self, engine: Engine) -> StokerError | None:
+    def _stop_engine(self) -> None:
+        self._starter.stop_engine()
+        self.server.ledger.release(self.proxy)
+
+    def _serve(self, engine: EngineProcess) -> StokerError | None:
         """Serve until the engine fails, and return why; or until the model is unloaded."""
         self._open(
             Ready(engine.plan, engine.process.pid, engine.doubt), engine.upstream, engine.plan.to_json()
@@ -85,7 +90,7 @@ class Supervisor(ModelRunner):
         self.workspace.reporter.fact("Unloaded", f"{why}; the next request loads it")
         return True
 
-    def _start_again(self, last: Plan, error: StokerError | None) -> Engine:
+    def _start_again(self, last: Plan, error: StokerError | None) -> EngineProcess:
         try:
             if error is None:
                 return self._reload(last)
@@ -103,7 +108,7 @@ class Supervisor(ModelRunner):
             except StokerError as again:
                 error = again
 
-    def _reload(self, last: Plan) -> Engine:
+    def _reload(self, last: Plan) -> EngineProcess:
         self.server.on_change()
         self._wait_until_wanted()
         self._become(ModelState.STARTING)
@@ -112,6 +117,7 @@ class Supervisor(ModelRunner):
 
     def _back_off(self, error: StokerError) -> None:
         """Wait before the next restart. Raises if no model of the server is left."""
+        self._stop_engine()
         if self._failures < len(BACK_OFF) and error.cause != "model-not-found":
             pause = BACK_OFF[self._failures]
         else:

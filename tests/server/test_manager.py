@@ -45,8 +45,8 @@ class Rig:
     def add(self, model, name, **flags):
         runner = self.manager.add(str(model), Workspace(load_settings({"name": name, **flags}), Reporter()))
         self.manager.ensure_ready(runner)
-        eventually(lambda: runner.ready or runner.ended.done())
-        assert runner.ready, runner.ended.exception()
+        eventually(lambda: runner.last_start or runner.ended.done())
+        assert runner.last_start, runner.ended.exception()
         return runner
 
     def ask(self, name):
@@ -67,9 +67,9 @@ def rig(home, monkeypatch):
 
 def kill_engine(runner):
     """Returns once the engine has been replaced, or the model has failed."""
-    before = runner.ready
+    before = runner.last_start
     os.kill(before.engine_pid, signal.SIGKILL)
-    eventually(lambda: runner.ready is not before or runner.proxy.state is ModelState.FAILED)
+    eventually(lambda: runner.last_start is not before or runner.proxy.state is ModelState.FAILED)
 
 
 @slow
@@ -77,7 +77,7 @@ def test_models_come_and_go_while_the_server_runs(rig, tiny):
     _, second, _ = (rig.add(tiny, name) for name in ("first", "second", "third"))
     assert [rig.ask(name) for name in ("first", "second", "third")] == [200] * 3
     rig.manager.remove(second)
-    assert not psutil.pid_exists(second.ready.engine_pid)
+    assert not psutil.pid_exists(second.last_start.engine_pid)
     assert [rig.ask(name) for name in ("first", "second", "third")] == [200, 404, 200]
 
 
@@ -88,9 +88,18 @@ def test_two_models_that_do_not_fit_together_take_turns(rig, tmp_path):
         rig.add(model, name, profile="rtx-3090", idle_unload=3600) for name in ("first", "second")
     )
     assert [first.proxy.state, second.proxy.state] == [ModelState.UNLOADED, ModelState.READY]
-    assert not psutil.pid_exists(first.ready.engine_pid)
+    assert not psutil.pid_exists(first.last_start.engine_pid)
     assert rig.ask("first") == 200
     assert [first.proxy.state, second.proxy.state] == [ModelState.READY, ModelState.UNLOADED]
+
+
+@slow
+def test_a_model_that_is_forced_beyond_the_memory_stays_loaded(rig, tmp_path):
+    model = write_model(tmp_path / "large", **SEVEN_B)
+    runner = rig.add(model, "only", profile="rtx-4060-laptop", force=True, strict=True, idle_unload=3600)
+    assert runner.last_start.plan.memory.total > runner.last_start.plan.available
+    with pytest.raises(AssertionError):
+        eventually(lambda: runner.proxy.state is not ModelState.READY, timeout=1.5)
 
 
 @slow

@@ -12,7 +12,9 @@ from launcher.causes import ExitCode
 from launcher.cli.options import Session, with_settings
 from launcher.cli.output import CONTROL_CODES, show
 from launcher.errors import StokerError, during
+from launcher.units import MIB
 
+LONGEST_EVENT = 16 * MIB
 FIXES = {400: "/clear starts a new conversation.", 401: "Set STOKER_API_KEY, or give --api-key-file."}
 
 
@@ -103,6 +105,7 @@ async def _stream(url: str, body: dict[str, Any], session: Session) -> AsyncIter
             json={**body, "stream": True},
             headers=headers,
             timeout=timeout,
+            read_bufsize=LONGEST_EVENT,
         ) as response:
             if response.status != 200:
                 text = await response.text("utf-8", errors="replace")
@@ -117,5 +120,5 @@ async def _stream(url: str, body: dict[str, Any], session: Session) -> AsyncIter
                     raise StokerError("engine-failed", message, "Try again.", ExitCode.ENGINE_FAILED)
                 for choice in event["choices"]:
                     yield choice["delta"]
-    except (aiohttp.ClientError, OSError, ValueError) as error:
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
         raise StokerError("server-not-found", f"Cannot talk to {url}: {error}.") from error

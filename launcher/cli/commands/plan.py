@@ -36,10 +36,10 @@ def plan(
         plan_for_every_profile(session, listed)
         return
     made = plan_together(gather_each(listed, to_run=False), session.settings)
-    session.answer(made.to_json(), lambda: _show(made))
+    session.answer(made.to_json(), lambda: _show(made, session.reporter.verbose))
 
 
-def _show(made: "JointPlan") -> None:
+def _show(made: "JointPlan", verbose: bool) -> None:
     machine, is_one = made.machine, len(made.plans) == 1
     show(
         labelled(
@@ -51,7 +51,7 @@ def _show(made: "JointPlan") -> None:
     for each in made.plans:
         if not is_one:
             show()
-        _show_plan(each, "free" if is_one else "in its share")
+        _show_plan(each, "free" if is_one else "in its share", verbose)
     if not is_one:
         lines = (
             f"{size(taken)} of {size(d.memory_free)} free {_place(d, machine)}" for d, taken in made.memory()
@@ -66,14 +66,14 @@ def _place(device: "Device", machine: "Machine") -> str:
     return f"on the {device.name}{number}"
 
 
-def _show_plan(plan: "Plan", available: str) -> None:
+def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
     download, conversion = plan.download_bytes, plan.conversion
     sections = {
         "Warning": list(plan.warnings),
         "Model": [plan.model.describe()],
         "Engine": [f"{plan.describe()} ({plan.reason})"],
         "Capacity": [plan.describe_capacity()],
-        "Drafting": [plan.describe_speculation()] if plan.task == "generate" else [],
+        "Drafting": [plan.describe_speculation()] if plan.setup.speculation.methods or verbose else [],
         "Memory": _memory_lines(plan, available),
         "Changes": list(map(str, plan.changes)),
         "Lacks": [", ".join(plan.lacks)] if plan.lacks else [],

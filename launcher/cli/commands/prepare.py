@@ -66,7 +66,7 @@ def _prepare(facts: "Facts", out: Path | None, workspace: Workspace) -> dict[str
             except StokerError as error:
                 if not provisioner.repair(error):
                     raise
-                plan = provisioner.plan()
+                plan = provisioner.plan_and_announce()
         path = export(plan, out, workspace) if out else plan.model_folder
     draft = plan.draft and str(plan.draft.model_folder)
     if draft:
