@@ -68,7 +68,7 @@ class Announcer:
 
 def _as_served(runner: ModelRunner) -> ServedModel:
     ready = runner.last_start
-    backend = ready.plan.backend if ready and ready.plan else runner.workspace.settings.backend
+    backend = ready.plan.backend_name if ready and ready.plan else runner.workspace.settings.backend
     pid = ready.engine_pid if ready and runner.proxy.state is ModelState.READY else None
     log = runner.logs[-1] if runner.logs else None
     return ServedModel(

@@ -22,12 +22,12 @@ NARROWEST, WIDEST = 80, 100
 ASIDES = re.compile(r"^No engine can run this model here\. | \(.*?\)")
 LOSSES = {  # the largest that a plan makes
     Compromise.NONE: "",
-    Compromise.SHORTER_CONTEXT: "context",
-    Compromise.SHORT_CONTEXT: "context",
+    Compromise.REDUCED_CONTEXT: "context",
+    Compromise.BARELY_USABLE_CONTEXT: "context",
     Compromise.DEQUANTIZED: "memory",
     Compromise.EIGHT_BIT_CACHE: "cache bits",
     Compromise.EXPERTS_ON_THE_CPU: "part CPU",
-    Compromise.SPILLED: "part CPU",
+    Compromise.LAYERS_ON_THE_CPU: "part CPU",
 }
 
 
@@ -85,7 +85,7 @@ def _cells(result: Plan | StokerError) -> tuple[str, ...]:
         return (f"refused: {ASIDES.sub('', result.message)}",)
     setup, speed = result.setup, result.speed
     return (
-        result.backend,
+        result.backend_name,
         result.quantization or setup.dtype,
         str(setup.context),
         str(setup.concurrency * setup.copies),
@@ -106,6 +106,6 @@ def _loss(plan: Plan) -> str:
         return "all CPU"
     compromise = Compromise(plan.compromise % Compromise.ON_THE_CPU)
     is_smaller_copy = any(change.what in ("model", "file") for change in plan.changes)
-    if is_smaller_copy and compromise < Compromise.SHORT_CONTEXT:
+    if is_smaller_copy and compromise < Compromise.BARELY_USABLE_CONTEXT:
         return "precision"
     return LOSSES.get(compromise, "precision")

@@ -9,7 +9,7 @@ from pathlib import Path
 from launcher.files import digest, read_record, slug, write_json
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
-from launcher.planning.past_starts import Lesson
+from launcher.planning.calibration import Calibration
 from launcher.planning.plan import Facts
 
 FORMAT = 1
@@ -18,34 +18,34 @@ FOLDER = "measurements"
 LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
 
 
-def with_lessons(facts: Facts) -> Facts:
-    """Add the stored lessons, unless --force is given, and the limits that they depend on."""
+def with_calibrations(facts: Facts) -> Facts:
+    """Add the stored calibrations, unless --force is given, and the limits that they depend on."""
     facts = replace(facts, process_limits=tuple(resource.getrlimit(kind)[0] for kind in LIMITS))
     if facts.settings.force:
         return facts
-    lessons = {}
+    calibrations = {}
     for model, backend in product(chain(facts.models, *facts.published), facts.backends):
-        lesson = recall(facts.settings.home, model, facts.machine, backend.name)
-        if lesson:
-            lessons[model.origin.identity, backend.name] = lesson
-    return replace(facts, lessons=lessons)
+        calibration = recall(facts.settings.home, model, facts.machine, backend.name)
+        if calibration:
+            calibrations[model.origin.identity, backend.name] = calibration
+    return replace(facts, calibrations=calibrations)
 
 
-def remember(home: Path, model: Model, machine: Machine, engine: str, lesson: Lesson) -> None:
+def remember(home: Path, model: Model, machine: Machine, engine: str, calibration: Calibration) -> None:
     path = _path(home, model, machine, engine)
     record = {"format": FORMAT, "model": model.origin.name, "engine": engine, "machine": _chips(machine)}
     with suppress(OSError):  # A full disk is no reason to stop a server.
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, record | asdict(lesson))
+        write_json(path, record | asdict(calibration))
 
 
-def recall(home: Path, model: Model, machine: Machine, engine: str) -> Lesson | None:
+def recall(home: Path, model: Model, machine: Machine, engine: str) -> Calibration | None:
     record = read_record(_path(home, model, machine, engine), FORMAT) or {}
-    values = {name: record.get(name) for name in Lesson.__dataclass_fields__ if name != "conditions"}
+    values = {name: record.get(name) for name in Calibration.__dataclass_fields__ if name != "conditions"}
     numbers = {name: value for name, value in values.items() if type(value) is int and value > 0}
     if not numbers:
         return None
-    return Lesson(**numbers, conditions=str(record.get("conditions") or ""))
+    return Calibration(**numbers, conditions=str(record.get("conditions") or ""))
 
 
 def _chips(machine: Machine) -> list[str]:

@@ -10,7 +10,7 @@ from launcher.backend.python.discovery import find_environments
 from launcher.config import Settings
 from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError, during
-from launcher.facts.calibrations import with_lessons
+from launcher.facts.calibrations import with_calibrations
 from launcher.facts.draft import inspect_draft
 from launcher.facts.published_copies import find_quantizations, recall_replacement
 from launcher.facts.read_model import for_another_model, inspect_model
@@ -49,11 +49,11 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
         replaces=replaces,
         draft=draft,
     )
-    facts = with_lessons(facts) if is_here else facts
+    facts = with_calibrations(facts) if is_here else facts
     if replaces or not published.could_help(facts):
         return facts
     facts = replace(facts, published=find_quantizations(models[0], settings))
-    return with_lessons(facts) if is_here else facts
+    return with_calibrations(facts) if is_here else facts
 
 
 def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
@@ -90,7 +90,7 @@ def facts_of_local_model(listed: Reference, here: Facts) -> Facts:
     facts = replace(here, models=tuple(models)).with_flags(revision=listed.revision)
     if facts.machine.is_profile:  # As in `serve plan`, it stands for a fresh machine.
         return replace(facts, environments=())
-    return with_lessons(facts)
+    return with_calibrations(facts)
 
 
 def refresh_facts(facts: Facts) -> Facts:
@@ -101,7 +101,7 @@ def refresh_facts(facts: Facts) -> Facts:
         facts = replace(facts, models=tuple(inspect_model(facts.models[0].origin.reference, settings)))
     if settings.draft and facts.draft and _has_changed(facts.draft):
         facts = replace(facts, draft=inspect_draft(settings.draft, facts.models[0], settings))
-    return with_lessons(facts)
+    return with_calibrations(facts)
 
 
 def after_download(facts: Facts, model: Model, was_repaired: bool = False) -> Facts:

@@ -10,6 +10,7 @@ from launcher.files import digest
 from launcher.flags import flag_of
 from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
+from launcher.planning.calibration import Calibration
 from launcher.planning.dtype import UnusableDtype
 from launcher.planning.fit import capacity, speculation
 from launcher.planning.fit.layouts import offered_layouts
@@ -17,7 +18,6 @@ from launcher.planning.fit.memory_check import DoesNotFit, MemoryCheck
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, Fitter
 from launcher.planning.overrides import with_overrides
-from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.recipes.preparation_tools import missing_tools
 from launcher.planning.recipes.recipe import write_recipe
@@ -107,8 +107,8 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
     layouts = offered_layouts(backend, job, support)
     _check_sizes(job, support, overrides)
-    lesson = lesson_for(job, facts)
-    check = MemoryCheck(backend, job, support, overrides, lesson)
+    calibration = calibration_for(job, facts)
+    check = MemoryCheck(backend, job, support, overrides, calibration)
     draft_support = _draft_support(backend, job, support)
     fitter = Fitter(check, layouts, facts.constraints)
     fitted, compromise = fitter.fit()
@@ -135,15 +135,15 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     _check_installs(plan, facts)
     speed = estimate_speed(backend, job, support, setup)
     warnings = (*capacity.warnings(job, setup), *plan.warnings)
-    return replace(plan, speed=speed, warnings=warnings, lesson=lesson)
+    return replace(plan, speed=speed, warnings=warnings, calibration=calibration)
 
 
-def lesson_for(job: Job, facts: Facts) -> Lesson:
+def calibration_for(job: Job, facts: Facts) -> Calibration:
     """What earlier starts showed, if they had the same limits, arguments and free memory."""
     key = (job.model.origin.identity, job.engine)
     conditions = digest(facts.process_limits, job.settings.engine_args, job.settings.engine_python)
-    remembered = facts.lessons.get(key, Lesson()).under(conditions).on(job.device, job.machine)
-    of_this_run = facts.constraints.memory_limits.get(key, Lesson()).on(job.device, job.machine)
+    remembered = facts.calibrations.get(key, Calibration()).under(conditions).on(job.device, job.machine)
+    of_this_run = facts.constraints.memory_limits.get(key, Calibration()).on(job.device, job.machine)
     return remembered.limited_by(of_this_run)
 
 
@@ -220,15 +220,17 @@ def _check_installs(plan: Plan, facts: Facts) -> None:
     settings = plan.job.settings
     if not plan.to_install:
         return
-    install = f"Run `serve install {' '.join((plan.backend, *plan.install_options))}` first"
+    install = f"Run `serve install {' '.join((plan.backend_name, *plan.install_options))}` first"
     if settings.no_install or settings.offline:
         flag = "--no-install" if settings.no_install else "--offline"
-        message = f"{plan.backend} must first install {plan.to_install[0].summary}, and {flag} forbids that."
+        message = (
+            f"{plan.backend_name} must first install {plan.to_install[0].summary}, and {flag} forbids that."
+        )
         raise StokerError("engine-not-installed", message, f"{install}, or run this once without {flag}.")
     if facts.constraints.forbids_installs:
-        raise StokerError("engine-not-installed", f"{plan.backend} is not installed.", f"{install}.")
+        raise StokerError("engine-not-installed", f"{plan.backend_name} is not installed.", f"{install}.")
     if plan.awaits_install_request and not settings.backend:
-        message = f"{plan.backend} is not installed, and takes minutes to build."
+        message = f"{plan.backend_name} is not installed, and takes minutes to build."
         raise StokerError("engine-not-installed", message, f"{install}.")
 
 
@@ -239,7 +241,7 @@ def _check_conversion(plan: Plan) -> None:
     needed = max(unpickling, plan.recipe.memory_bytes)
     free = plan.job.machine.memory_free
     if needed > free:
-        what = "this old pickle" if needed == unpickling else f"this model for {plan.backend}"
+        what = "this old pickle" if needed == unpickling else f"this model for {plan.backend_name}"
         message = f"Converting {what} needs {size(needed)} of RAM, and {size(free)} is free."
         fix = "Run `serve prepare --out DIR` on a larger machine."
         plan.job.predict_failure("host-out-of-memory", message, fix)
@@ -259,5 +261,5 @@ def _check_disk(plan: Plan, unprepared: list[Plan]) -> None:
     for parts, space in disks:
         if space is not None and sum(parts.values()) > space:
             listed = ", ".join(f"{size(amount)} for {part}" for part, amount in parts.items() if amount)
-            message = f"{plan.backend} needs disk space ({listed}), and {size(space)} is free."
+            message = f"{plan.backend_name} needs disk space ({listed}), and {size(space)} is free."
             plan.job.predict_failure("disk-full", message)

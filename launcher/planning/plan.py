@@ -25,7 +25,7 @@ from launcher.config import Settings, Task
 from launcher.flags import options
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
-from launcher.planning.past_starts import Lesson
+from launcher.planning.calibration import Calibration
 from launcher.planning.recipes.recipe import Recipe
 from launcher.planning.speed import Speed
 
@@ -56,8 +56,8 @@ class Constraints:
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
     forbids_speculation: bool = False
     forbids_installs: bool = False
-    # By model identity and backend. Unlike the lessons of earlier runs, these may cost precision.
-    memory_limits: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)
+    # By model identity and backend. Unlike the calibrations of earlier runs, these may cost precision.
+    memory_limits: Mapping[tuple[str, str], Calibration] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,12 @@ class Facts:
     prepared: frozenset[str] = frozenset()  # the names of the prepared copies that exist
     published: tuple[tuple[Model, ...], ...] = ()  # quantisations of the model on the Hub, by repository
     replaces: str | None = None  # the model that was asked for, if `models` are a quantisation of it
-    lessons: Mapping[tuple[str, str], Lesson] = field(default_factory=dict)  # by model identity and backend
+    calibrations: Mapping[tuple[str, str], Calibration] = field(
+        default_factory=dict
+    )  # by model identity and backend
     draft: Model | None = None  # the one that --draft names
     share: Mapping[str, int] = field(default_factory=dict)  # among several models: see shares.py
-    process_limits: tuple[int, ...] = ()  # a condition of the lessons
+    process_limits: tuple[int, ...] = ()  # a condition of the calibrations
 
     @property
     def name(self) -> str:
@@ -92,7 +94,7 @@ class Facts:
 
 @dataclass(frozen=True)
 class Plan:
-    engine: Backend
+    backend: Backend
     job: Job
     support: Support
     setup: Setup
@@ -109,13 +111,13 @@ class Plan:
     rejected: tuple[Rejection, ...] = ()
     speed: Speed | None = None  # tokens a second for one client; None if the device or engine is unknown
     warnings: tuple[str, ...] = ()
-    lesson: Lesson = field(default_factory=Lesson)  # as much of it as applies now
+    calibration: Calibration = field(default_factory=Calibration)  # as much of it as applies now
     draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
     faster: "Plan | None" = None  # with an engine whose install waits for a download that is long enough
 
     @property
-    def backend(self) -> str:
-        return self.engine.name
+    def backend_name(self) -> str:
+        return self.backend.name
 
     @property
     def model(self) -> Model:
@@ -148,7 +150,7 @@ class Plan:
 
     @property
     def api(self) -> Api:
-        return self.engine.api_for(self.job)
+        return self.backend.api_for(self.job)
 
     @property
     def lacks(self) -> list[str]:
@@ -197,7 +199,7 @@ class Plan:
         place = setup.device.kind if count == 1 else f"{count} x {setup.device.kind}"
         place += f" in {setup.stages} pipeline stages" if setup.stages > 1 else ""
         precision = f"{self.quantization} weights" if self.quantization else setup.dtype
-        return f"{self.backend} on {place}, {precision}, {setup.context} tokens"
+        return f"{self.backend_name} on {place}, {precision}, {setup.context} tokens"
 
     def describe_capacity(self) -> str:
         setup = self.setup
@@ -220,7 +222,7 @@ class Plan:
 
     def launch(self, site: Site) -> Launch:
         site = replace(site, draft=self.draft.model_folder) if self.draft else site
-        return self.engine.launch(self.job, self.support, self.setup, site)
+        return self.backend.launch(self.job, self.support, self.setup, site)
 
     def preview(self) -> Launch:
         """The launch, with an example for the private port and folder that each start picks anew."""
@@ -238,7 +240,7 @@ class Plan:
             "schema": SCHEMA,
             "name": self.name,
             "task": self.task,
-            "backend": self.backend,
+            "backend": self.backend_name,
             "reason": self.reason,
             "device": setup.device.kind,
             "devices": len(setup.devices),

@@ -9,9 +9,9 @@ from launcher.errors import StokerError
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.planning import published
+from launcher.planning.calibrated import best_plan
 from launcher.planning.commands import command_line
 from launcher.planning.fit.precision import Compromise
-from launcher.planning.lessons import best_plan
 from launcher.planning.plan import Facts, Plan
 
 MOST_COMMANDS = 3
@@ -35,7 +35,7 @@ def _add_commands(error: StokerError, facts: Facts, finds_larger: bool) -> None:
     working = working[: MOST_COMMANDS - len(offers)]
     error.commands = [command_line(model, settings) for settings, _ in working] + [line for _, line in offers]
     others = sorted(
-        {*(engine for _, engine in working), *(plan.backend for plan, _ in offers)} - {asked.backend}
+        {*(engine for _, engine in working), *(plan.backend_name for plan, _ in offers)} - {asked.backend}
     )
     if asked.engine_args and asked.backend and others:
         error.fix += f" Check that {' or '.join(others)} takes the arguments after `--`."
@@ -81,7 +81,7 @@ def _alternatives_that_plan(facts: Facts) -> list[tuple[Settings, str]]:
         is_enough = len(working) == MOST_COMMANDS or (working and settings is everything)
         if not is_enough and settings.flags() != facts.settings.flags():
             with suppress(StokerError):
-                working.append((settings, best_plan(_facts_for_settings(settings, facts)).backend))
+                working.append((settings, best_plan(_facts_for_settings(settings, facts)).backend_name))
     return working
 
 

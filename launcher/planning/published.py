@@ -9,9 +9,9 @@ from launcher.backend import Change
 from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.models.origin import owner_of
+from launcher.planning.calibrated import best_plan
 from launcher.planning.commands import command_line
 from launcher.planning.fit.precision import WEIGHT_STEPS, Compromise
-from launcher.planning.lessons import best_plan
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.ranking import FEWEST_GOOD_BITS
 from launcher.units import size
@@ -43,7 +43,7 @@ def plan_with_published(facts: Facts) -> Plan:
         raise
     if not plan.setup.quantize:
         return plan
-    no_worse = max(plan.compromise, Compromise.SHORTER_CONTEXT)
+    no_worse = max(plan.compromise, Compromise.REDUCED_CONTEXT)
     if taken := _owners_plan(facts, no_worse):
         return taken
     tips = [
@@ -92,5 +92,5 @@ def _plans(facts: Facts) -> Iterator[Plan]:
 
 
 def _loss(plan: Plan) -> tuple[int, bool, int]:
-    of_weights = WEIGHT_STEPS.get(f"{plan.bits}bit", Compromise.SHORT_CONTEXT)
-    return max(plan.compromise, of_weights), bool(plan.to_install), -plan.engine.speed_for(plan.job)
+    of_weights = WEIGHT_STEPS.get(f"{plan.bits}bit", Compromise.BARELY_USABLE_CONTEXT)
+    return max(plan.compromise, of_weights), bool(plan.to_install), -plan.backend.speed_for(plan.job)

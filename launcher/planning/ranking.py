@@ -30,7 +30,7 @@ def ranked_plan(facts: Facts) -> Plan:
             plans.append(_plan_for(model, facts))
         except StokerError as error:
             refusal = error
-        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.SHORT_CONTEXT):
+        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.BARELY_USABLE_CONTEXT):
             break
     if not plans:
         assert refusal is not None
@@ -38,7 +38,7 @@ def ranked_plan(facts: Facts) -> Plan:
     # The files get smaller, and so leave more room: the last that is good enough is the best.
     good = [plan for plan in plans if plan.bits >= FEWEST_GOOD_BITS]
     choices = [*reversed(good), *plans]
-    plan = next((plan for plan in choices if plan.compromise < Compromise.SPILLED), choices[0])
+    plan = next((plan for plan in choices if plan.compromise < Compromise.LAYERS_ON_THE_CPU), choices[0])
     if plan.model is facts.models[0]:
         return plan
     best_file = facts.models[0].weights.files[0]
@@ -65,7 +65,7 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
             plans = list(_plans_if_named(_nearest_first(rejected, facts), model, facts))[:1]
         if not plans:
             raise _refusal(rejected, facts)
-        rejected = [rejection for rejection in rejected if rejection.backend != plans[0].backend]
+        rejected = [rejection for rejection in rejected if rejection.backend != plans[0].backend_name]
     best, *others = sorted(plans, key=lambda p: (p.compromise, bool(p.to_install), _slowness(p, plans)))
     fastest = _fastest_installable(best, [*others, *on_request])
     is_pinned = best.job.settings.engine_args or best.job.settings.engine_python  # They are meant for `best`.
@@ -75,7 +75,7 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
         best,
         reason=_reason(best, others, facts.settings),
         advice=tuple(_advice(best, fastest, facts)),
-        fallbacks=() if facts.settings.strict else tuple(plan.backend for plan in others),
+        fallbacks=() if facts.settings.strict else tuple(plan.backend_name for plan in others),
         rejected=tuple(rejected),
     )
 
@@ -89,7 +89,7 @@ def _slowness(plan: Plan, plans: list[Plan]) -> tuple[bool, int]:
     """A sort key. The speed estimate counts only if it differs clearly; otherwise `Backend.speed` does."""
     speeds = [other.speed.high for other in plans if other.speed and other.compromise == plan.compromise]
     is_clearly_slower = bool(plan.speed and plan.speed.high * CLEARLY_FASTER < max(speeds))
-    return is_clearly_slower, -plan.engine.speed_for(plan.job)
+    return is_clearly_slower, -plan.backend.speed_for(plan.job)
 
 
 def _check_request(model: Model, facts: Facts) -> None:
@@ -175,10 +175,10 @@ def _idle_devices(plan: Plan) -> str | None:
         return None
     numbers = tuple(sorted(map(job.machine.accelerators.index, job.devices)))
     idle = f"{len(numbers)} cards are here, and the plan uses {used}"
-    settings = job.settings.with_flags(devices=numbers, backend=plan.backend)
+    settings = job.settings.with_flags(devices=numbers, backend=plan.backend_name)
     facts = Facts((plan.model,), job.machine, settings, (), job.environments, draft=job.draft)
     with suppress(StokerError):
-        wider = plan_with(plan.engine, plan.model, facts).setup
+        wider = plan_with(plan.backend, plan.model, facts).setup
         gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"
         if wider.copies > 1 or wider.cache_tokens > plan.setup.cache_tokens:
             return f"{idle}: --devices {','.join(map(str, numbers))} gives {gain}."
@@ -191,20 +191,20 @@ def _fastest_installable(best: Plan, others: list[Plan]) -> Plan:
 
 
 def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
-    if fastest.backend != best.backend:
-        yield f"{fastest.backend} would be faster: serve install {fastest.backend}"
+    if fastest.backend_name != best.backend_name:
+        yield f"{fastest.backend_name} would be faster: serve install {fastest.backend_name}"
     if best.faster:
         length = f"{best.faster.install.least_download_seconds:.0f} s"
-        yield f"If the download takes {length} or more, `serve` installs {fastest.backend} meanwhile."
+        yield f"If the download takes {length} or more, `serve` installs {fastest.backend_name} meanwhile."
     usual = usual_concurrency(best.support)
     if best.setup.concurrency < usual and not best.job.settings.asked_concurrency:
         yield f"--concurrency {usual} would serve more requests at once, at a cost in context or bits."
     if idle := _idle_devices(best):
         yield idle
-    if best.lesson.most_memory:
-        forget = "`serve cache --clean lessons` forgets that"
+    if best.calibration.most_memory:
+        forget = "`serve cache --clean calibrations` forgets that"
         yield f"An earlier start needed more memory than planned, so this one takes less. {forget}."
-    elif excess := best.lesson.unpredicted_bytes:
+    elif excess := best.calibration.unpredicted_bytes:
         yield f"The last start took {size(excess)} more than estimated, so this plan allows for that."
     longest = best.model.shape.context
     if longest > best.setup.context == LONGEST_DEFAULT_CONTEXT and not facts.settings.context:

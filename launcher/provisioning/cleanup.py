@@ -18,7 +18,7 @@ KINDS = {
     "engines/*": "engine",
     "builds/*/": "kernels",
     "packages": "downloads",
-    calibrations.FOLDER: "lessons",
+    calibrations.FOLDER: "calibrations",
 }
 UNFINISHED = "partial"
 

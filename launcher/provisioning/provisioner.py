@@ -202,11 +202,11 @@ class Provisioner:
         if seconds < faster.install.least_download_seconds:
             return
         why = f"the download takes another {seconds:.0f} s or so, which leaves time to install it"
-        reporter.fact("Change", str(Change("engine", plan.backend, faster.backend, why)))
+        reporter.fact("Change", str(Change("engine", plan.backend_name, faster.backend_name, why)))
         try:
             self._install_all(faster)
         except StokerError as error:
-            reporter.warn(f"{error.message}\nGoing on with {plan.backend}.")
+            reporter.warn(f"{error.message}\nGoing on with {plan.backend_name}.")
 
     def _download(self, plan: Plan, with_engine: bool) -> None:
         """Download and install at the same time. Small files come first, since they can refuse a model."""

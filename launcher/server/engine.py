@@ -59,7 +59,7 @@ def running_engine(
             builder = running.enter_context(Builder(builds))
             with workspace.lock(builds / "repairing", "clearing dead build locks"):
                 repair(builds, workspace.reporter, builder.is_disowned)
-        with workspace.reporter.stage("start", f"Starting {plan.backend}") as stage:
+        with workspace.reporter.stage("start", f"Starting {plan.backend_name}") as stage:
             engine = EngineProcess(plan, site, builds, builder, workspace)
             running.enter_context(engine.process)
             on_log(str(engine.process.log))
@@ -83,17 +83,17 @@ class EngineProcess:
         self._watchdog = Watchdog(self._outside)
         self._fatal: tuple[str, str] | None = None  # a line of its output, and its cause
         self._outside_root: psutil.Process | None = None
-        backend_code = package_root(Path(inspect.getfile(type(plan.engine))))
+        backend_code = package_root(Path(inspect.getfile(type(plan.backend))))
         self._code = (site.environment.executable.parent.parent, workers.FOLDER.parent, backend_code)
         self._traffic: Traffic | None = None  # once it has clients
         self.upstream = _upstream(plan, site, launch)
 
         env = self._stacks.enabled_in({**engine_variables(plan, site, builds), **launch.env})
-        plan.engine.before_start(plan.job, plan.support, plan.setup, site)
+        plan.backend.before_start(plan.job, plan.support, plan.setup, site)
         self.process = KeptProcess(
             launch.command,
             env,
-            log=workspace.new_log(f"{plan.backend}-{plan.name}"),
+            log=workspace.new_log(f"{plan.backend_name}-{plan.name}"),
             on_line=self._on_line,
             cwd=site.scratch,
             stop_signal=launch.stop_signal,
@@ -112,11 +112,11 @@ class EngineProcess:
             doubts = self._await(probe.in_background(check), stage, "first answer")
         except sanity.NotSane as failure:
             self._require_alive(wait=0.5)
-            what = f"{self.plan.backend} started, but its first answer was not sane"
+            what = f"{self.plan.backend_name} started, but its first answer was not sane"
             raise explain_failure(what, self.process, failure.cause, [str(failure)]) from None
         if doubts:
             self._require_alive(wait=0)
-            message = f"{self.plan.name} runs on {self.plan.backend}, but it may write nonsense."
+            message = f"{self.plan.name} runs on {self.plan.backend_name}, but it may write nonsense."
             self.doubt = sanity.doubtful(message, doubts, log=str(self.process.log))
 
     def protect_prompts(self) -> None:
@@ -149,7 +149,7 @@ class EngineProcess:
                 if self._builder:
                     self._builder.disown_others(self.process.members)
             if not self._settings.is_follower and liveness.is_broken(is_healthy):
-                what = f"{self.plan.backend} runs, but answers only errors"
+                what = f"{self.plan.backend_name} runs, but answers only errors"
                 raise self._explain(what, "engine-failed")
             if traffic.answers != answers:
                 answers = traffic.answers
@@ -191,7 +191,7 @@ class EngineProcess:
                     )
             if self._fatal:
                 line, cause = self._fatal
-                what = f"{self.plan.backend} did not start as planned"
+                what = f"{self.plan.backend_name} did not start as planned"
                 raise explain_failure(what, self.process, cause, [line], diagnose=False)
             if work.done():
                 return work.result()
@@ -210,7 +210,7 @@ class EngineProcess:
 
     def _require_alive(self, wait: float) -> None:
         if (code := self.process.wait(wait)) is not None:
-            error = self._explain(f"{self.plan.backend} {describe_exit(code)}", "engine-failed")
+            error = self._explain(f"{self.plan.backend_name} {describe_exit(code)}", "engine-failed")
             if error.cause == "engine-failed" and fatal_signal(code) == signal.SIGKILL:
                 error.fix = "If nobody killed it, memory ran out (see `dmesg`): try a shorter --context."
             raise error
@@ -220,7 +220,7 @@ class EngineProcess:
             raise self._stuck(f"made no progress for {self._settings.stall_timeout:g} s", "stalled")
 
     def _stuck(self, how: str, cause: str) -> StokerError:
-        return self._explain(f"{self.plan.backend} {how}", cause, self._stacks.where(self.process))
+        return self._explain(f"{self.plan.backend_name} {how}", cause, self._stacks.where(self.process))
 
     def _explain(self, what: str, cause: str, evidence: Sequence[str] = ()) -> StokerError:
         if self._traffic is None:
@@ -254,13 +254,13 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         key=site.key,
         health=launch.health,
         model_name=launch.model_name or site.name,
-        backend=plan.backend,
+        backend=plan.backend_name,
         api=plan.api,
         chat_stops=template.stops if template else plan.model.chat_stops,
         context=plan.setup.context,
         vocabulary=plan.model.shape.vocabulary,
         takes_images=plan.model.vision,
-        reasoning=None if plan.engine.overrides(plan.job).has_own_template else plan.model.reasoning,
+        reasoning=None if plan.backend.overrides(plan.job).has_own_template else plan.model.reasoning,
         parses_reasoning=launch.parses_reasoning,
         tokenizer=site.model / "tokenizer.json",
         task=plan.model.task,

@@ -6,7 +6,7 @@ from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
 from launcher.facts import calibrations
 from launcher.hardware.detect import detect_accelerators
-from launcher.planning.past_starts import Lesson
+from launcher.planning.calibration import Calibration
 from launcher.planning.plan import Plan
 from launcher.server.engine import EngineProcess
 from launcher.server.remedies import after_running_out
@@ -22,12 +22,12 @@ def note_start(engine: EngineProcess, is_alone: bool) -> str:
     predicted = f"{size(plan.memory.total)} predicted under full load"
     if measured <= 0:
         return f"{predicted}, not measurable here"
-    estimate = plan.memory.total - plan.lesson.unpredicted_bytes
+    estimate = plan.memory.total - plan.calibration.unpredicted_bytes
     excess = measured - estimate
     if plan.setup.device.kind == "mps":  # The measurement includes the host's part.
         excess -= plan.memory.host
     excess = max(0, min(excess, MOST_EXCESS))  # An idle engine is below its peak, so less teaches nothing.
-    _remember(plan, replace(plan.lesson, unpredicted_bytes=excess, measured=measured, estimate=estimate))
+    _remember(plan, replace(plan.calibration, unpredicted_bytes=excess, measured=measured, estimate=estimate))
     return f"{predicted}, {size(measured)} measured now"
 
 
@@ -36,8 +36,10 @@ def note_failure(error: StokerError, plan: Plan) -> None:
         _remember(plan, after_running_out(plan, error.cause))
 
 
-def _remember(plan: Plan, lesson: Lesson) -> None:
-    calibrations.remember(plan.job.settings.home, plan.model, plan.job.machine, plan.backend, lesson)
+def _remember(plan: Plan, calibration: Calibration) -> None:
+    calibrations.remember(
+        plan.job.settings.home, plan.model, plan.job.machine, plan.backend_name, calibration
+    )
 
 
 def _measure(engine: EngineProcess, is_alone: bool) -> int:

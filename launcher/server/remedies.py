@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from launcher.causes import Remedy, find_cause
 from launcher.errors import StokerError
+from launcher.planning.calibration import Calibration
 from launcher.planning.fit.search import SHORTEST_CONTEXT
 from launcher.planning.fit.shares import least_memory
-from launcher.planning.past_starts import Lesson
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.planning.published import plan_with_published
 from launcher.units import GIB
@@ -39,18 +39,18 @@ class Remedies:
         following = _plan(changed)
         if not following or following.awaits_install_request:
             return None
-        return Retry(changed, f"Trying {following.backend} instead.")
+        return Retry(changed, f"Trying {following.backend_name} instead.")
 
     def _on_the_same_engine(self, error: StokerError, plan: Plan, facts: Facts) -> Retry | None:
         remedy = find_cause(error.cause).remedy
         most_tries = TRIES_WITH_LESS_MEMORY if error.cause == "out-of-memory" else 1
-        if remedy and self._tries[plan.backend, error.cause] < most_tries:
-            self._tries[plan.backend, error.cause] += 1
+        if remedy and self._tries[plan.backend_name, error.cause] < most_tries:
+            self._tries[plan.backend_name, error.cause] += 1
             if remedy is Remedy.RETRY:  # Each start clears dead locks, and picks a new private port.
                 return Retry(facts, "Trying again.")
             changed = _apply(remedy, error.cause, plan, facts)
             retry = _plan(changed)
-            if retry and retry.backend == plan.backend and retry.setup != plan.setup:
+            if retry and retry.backend_name == plan.backend_name and retry.setup != plan.setup:
                 return Retry(changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}.")
         if error.scope != "engine":
             return None
@@ -66,14 +66,17 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[Retry]
     facts = facts.constrained(forbids_installs=True)
     changed = _apply(Remedy.SAFER_DTYPE, doubt.cause, plan, facts)
     safer = _plan(changed)
-    is_alike = safer and (safer.backend, safer.setup.device.kind) == (plan.backend, plan.setup.device.kind)
+    is_alike = safer and (safer.backend_name, safer.setup.device.kind) == (
+        plan.backend_name,
+        plan.setup.device.kind,
+    )
     if safer and is_alike and safer.setup.dtype != plan.setup.dtype and not safer.quantization:
         yield Retry(changed, f"Trying again as {safer.describe()}.")
     if not facts.settings.backend and not facts.settings.strict:
         changed = _without_engine(doubt, plan, facts)
         following = _plan(changed)
         if following and following.model.is_downloaded:
-            yield Retry(changed, f"Trying {following.backend} instead.")
+            yield Retry(changed, f"Trying {following.backend_name} instead.")
 
 
 def _with_another_install(plan: Plan, facts: Facts) -> Retry | None:
@@ -83,7 +86,7 @@ def _with_another_install(plan: Plan, facts: Facts) -> Retry | None:
     failed = (*facts.constraints.failed_installs, plan.support.needs)
     changed = facts.constrained(failed_installs=failed)
     retry = _plan(changed)
-    if not retry or retry.backend != plan.backend or retry.environment:
+    if not retry or retry.backend_name != plan.backend_name or retry.environment:
         return None
     needs = retry.support.needs
     return Retry(changed, f"Trying again with {needs.summary}.") if needs and needs not in failed else None
@@ -95,45 +98,47 @@ def _uses_heads_unasked(plan: Plan) -> bool:
 
 
 def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:
-    failed = Rejection(plan.backend, error.cause, error.message, error.fix)
+    failed = Rejection(plan.backend_name, error.cause, error.message, error.fix)
     return facts.constrained(failed_backends=(*facts.constraints.failed_backends, failed))
 
 
-def after_running_out(plan: Plan, cause: str) -> Lesson:
-    """The lesson of a start that had too little memory."""
+def after_running_out(plan: Plan, cause: str) -> Calibration:
+    """The calibration of a start that had too little memory."""
     is_beside_a_device = cause == "host-out-of-memory" and plan.setup.device.kind != "cpu"
     host_free = plan.job.machine.memory_free if is_beside_a_device else 0
     return replace(_with_less_memory(plan), host_free_then=host_free)
 
 
-def _with_less_memory(plan: Plan) -> Lesson:
+def _with_less_memory(plan: Plan) -> Calibration:
     """Part of the shared cache goes first; then half of the context; or else a tenth of everything."""
     setup, settings, total = plan.setup, plan.job.settings, plan.memory.total
     spare = 0 if settings.cache_tokens else total - least_memory(plan, setup.context).total
     if spare > total // 10:
         return _limited(plan, most_memory=total - max(spare // 4, min(spare, LEAST_CUT)))
     if setup.context > SHORTEST_CONTEXT and not (settings.context or settings.cache_tokens):
-        lesson = _with_half_the_context(plan)
-        return replace(lesson, most_memory=min(least_memory(plan, lesson.longest_context).total, total))
+        calibration = _with_half_the_context(plan)
+        return replace(
+            calibration, most_memory=min(least_memory(plan, calibration.longest_context).total, total)
+        )
     return _limited(plan, most_memory=total * 9 // 10)
 
 
-def _with_half_the_context(plan: Plan) -> Lesson:
+def _with_half_the_context(plan: Plan) -> Calibration:
     return _limited(plan, longest_context=max(plan.setup.context // 2, SHORTEST_CONTEXT))
 
 
-def _limited(plan: Plan, most_memory: int = 0, longest_context: int = 0) -> Lesson:
-    limits = Lesson(
+def _limited(plan: Plan, most_memory: int = 0, longest_context: int = 0) -> Calibration:
+    limits = Calibration(
         most_memory=most_memory, longest_context=longest_context, free_then=plan.job.device.memory_free
     )
-    return plan.lesson.limited_by(limits)
+    return plan.calibration.limited_by(limits)
 
 
 def _apply(remedy: Remedy, cause: str, plan: Plan, facts: Facts) -> Facts:
     if remedy is Remedy.SAFER_DTYPE:
         return _without_dtype(cause, plan, facts)
     limit = after_running_out(plan, cause) if remedy is Remedy.LESS_MEMORY else _with_half_the_context(plan)
-    key = (plan.model.origin.identity, plan.backend)
+    key = (plan.model.origin.identity, plan.backend_name)
     return facts.constrained(memory_limits={**facts.constraints.memory_limits, key: limit})
 
 
@@ -144,7 +149,7 @@ def _without_dtype(cause: str, plan: Plan, facts: Facts) -> Facts:
             return facts
         dtypes.add("float16")
     why = f"the start in {plan.setup.dtype} failed with {cause}"
-    failed = {(plan.backend, dtype): why for dtype in dtypes}
+    failed = {(plan.backend_name, dtype): why for dtype in dtypes}
     return facts.constrained(failed_dtypes={**facts.constraints.failed_dtypes, **failed})
 
 

@@ -51,11 +51,13 @@ def open_site(plan: Plan, environment: Environment, workspace: Workspace) -> Ite
 def build_folder(plan: Plan, environment: Environment) -> Path:
     """For JIT builds. torch's own folder ignores its version, so two torches misread each other's locks."""
     packages = environment.packages
-    engine = next((version for name, version in sorted(packages.items()) if name.endswith(plan.backend)), "")
+    engine = next(
+        (version for name, version in sorted(packages.items()) if name.endswith(plan.backend_name)), ""
+    )
     targets = sorted(
         {dotted(device.capability) or device.gfx or device.kind for device in plan.setup.devices}
     )
-    parts = [plan.backend + engine, f"py{packages.get('python')}", f"torch{packages.get('torch')}"]
+    parts = [plan.backend_name + engine, f"py{packages.get('python')}", f"torch{packages.get('torch')}"]
     parts += [f"cu{dotted(environment.cuda)}"] if environment.cuda else []
     return plan.job.settings.home / "builds" / "-".join(map(slug, [*parts, *targets]))
 

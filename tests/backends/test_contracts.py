@@ -108,7 +108,7 @@ def test_gpt_osss_vocabulary_comes_from_its_own_tokenizer(engine_python, home, t
     plan = make_plan(
         gather_facts(str(model), Settings(backend="vllm", profile="h100", home=home), to_run=False)
     )
-    plan.engine.before_start(plan.job, plan.support, plan.setup, Site(None, model, "m", 0, "", tmp_path))
+    plan.backend.before_start(plan.job, plan.support, plan.setup, Site(None, model, "m", 0, "", tmp_path))
     cache = plan.preview().env["TIKTOKEN_RS_CACHE_DIR"]
     assert ask(as_installed("lmdeploy", engine_python), ["harmony_encodes", cache]) == [tokens]
 

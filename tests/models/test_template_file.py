@@ -49,7 +49,7 @@ def test_a_gguf_file_stays_as_it_is_and_its_engine_is_handed_the_template(home, 
     settings = load_settings({"chat_template": file, "profile": "a10"})
     plan = make_plan(gather_facts(str(model), settings, to_run=False))
     site = Site(Environment(Path("llama-server")), tmp_path, "model", 1, "", tmp_path)
-    plan.engine.before_start(plan.job, plan.support, plan.setup, site)
+    plan.backend.before_start(plan.job, plan.support, plan.setup, site)
     assert (
         Path(EngineArguments(plan.launch(site).command).text("--chat-template-file")).read_text() == TEMPLATE
     )

@@ -10,7 +10,7 @@ from launcher import StokerError
 from launcher.config import Settings
 from launcher.facts import calibrations
 from launcher.facts.gather import gather_facts
-from launcher.planning.past_starts import Lesson
+from launcher.planning.calibration import Calibration
 from launcher.planning.planner import make_plan
 from launcher.server.remedies import Remedies
 from launcher.units import GIB
@@ -55,7 +55,7 @@ def flag(plan, name):
 
 def test_a_data_centre_card_is_filled(plan):
     made = plan(EIGHT_B, "h100")
-    assert (made.backend, made.setup.concurrency, made.setup.context) == ("vllm", 256, 32768)
+    assert (made.backend_name, made.setup.concurrency, made.setup.context) == ("vllm", 256, 32768)
     assert made.setup.cache_tokens > 400_000
     assert 2 * GIB < made.available - made.memory.total < 4 * GIB
     assert flag(made, "--max-num-seqs") == "256"
@@ -200,19 +200,19 @@ def test_running_out_of_memory_costs_cache_before_context(facts):
     first = make_plan(known)
     known, said = Remedies().after(StokerError("out-of-memory", "Failed.", phase="start"), first, known)
     second = make_plan(known)
-    assert (second.backend, second.setup.context) == ("vllm", 32768)
+    assert (second.backend_name, second.setup.context) == ("vllm", 32768)
     assert 0.7 < second.setup.cache_tokens / first.setup.cache_tokens < 0.8
     assert f"a cache of {second.setup.cache_tokens}" in said
 
 
-def test_a_lesson_is_for_one_model_engine_and_machine(facts, tmp_path):
+def test_a_calibration_is_for_one_model_engine_and_machine(facts, tmp_path):
     known = facts(EIGHT_B, "h100")
     (model,), other = known.models, facts(EIGHT_B, "h200").machine
-    calibrations.remember(tmp_path, model, known.machine, "vllm", Lesson(unpredicted_bytes=8 * GIB))
+    calibrations.remember(tmp_path, model, known.machine, "vllm", Calibration(unpredicted_bytes=8 * GIB))
     assert calibrations.recall(tmp_path, model, known.machine, "tgi") is None
     assert calibrations.recall(tmp_path, model, other, "vllm") is None
-    lesson = calibrations.recall(tmp_path, model, known.machine, "vllm")
-    corrected = make_plan(replace(known, lessons={(model.origin.identity, "vllm"): lesson}))
+    calibration = calibrations.recall(tmp_path, model, known.machine, "vllm")
+    corrected = make_plan(replace(known, calibrations={(model.origin.identity, "vllm"): calibration}))
     assert make_plan(known).setup.cache_tokens - corrected.setup.cache_tokens == 65536
     (path,) = tmp_path.glob("measurements/*")
     for damaged in ("{", '{"format": 1, "most_memory": "x"}', '{"format": 2, "most_memory": 1}'):
@@ -223,8 +223,10 @@ def test_a_lesson_is_for_one_model_engine_and_machine(facts, tmp_path):
 def test_a_limit_ends_when_much_more_memory_is_free(facts):
     machine = facts(EIGHT_B, "h100").machine
     device = machine.accelerators[0]
-    assert Lesson(most_memory=GIB, free_then=device.memory_free).on(device, machine).most_memory == GIB
-    assert Lesson(most_memory=GIB, free_then=device.memory_free // 2).on(device, machine).most_memory == 0
+    assert Calibration(most_memory=GIB, free_then=device.memory_free).on(device, machine).most_memory == GIB
+    assert (
+        Calibration(most_memory=GIB, free_then=device.memory_free // 2).on(device, machine).most_memory == 0
+    )
 
 
 def test_the_speed_follows_bandwidth_and_bits(plan):
@@ -237,7 +239,7 @@ def test_the_speed_follows_bandwidth_and_bits(plan):
 
 def test_a_clearly_faster_plan_of_equal_quality_beats_the_engines_rank(plan):
     made, ranked_higher = (plan(EIGHT_B, "h100", quantize="4bit", backend=name) for name in (None, "tgi"))
-    assert (made.backend, made.compromise) == ("llamacpp", ranked_higher.compromise)
+    assert (made.backend_name, made.compromise) == ("llamacpp", ranked_higher.compromise)
 
 
 def test_a_preset_scheme_of_compressed_tensors_is_refused_by_lmdeploy(plan):

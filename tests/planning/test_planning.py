@@ -96,8 +96,8 @@ def test_force_overrides_a_prediction(plan, refusal):
     assert refusal(SEVENTY_B, "t4").cause == "out-of-memory"
     forced = plan(SEVENTY_B, "t4", force=True, backend="vllm")
     assert forced.memory.total > forced.available
-    assert plan(SEVENTY_B, "t4", force=True).backend == "transformers"
-    assert plan(SEVEN_B, "v100", force=True).backend != "vllm"  # which --force would wave through
+    assert plan(SEVENTY_B, "t4", force=True).backend_name == "transformers"
+    assert plan(SEVEN_B, "v100", force=True).backend_name != "vllm"  # which --force would wave through
 
 
 @pytest.mark.parametrize(
@@ -145,20 +145,23 @@ def test_the_build_of_torch_follows_the_machine(plan, profile, torch):
 def test_an_installed_engine_is_used_and_a_faster_one_is_mentioned(plan):
     installed = Environment(Path("python"), {"torch": "2.10.0", "transformers": "4.57.6"}, "cuda", (12, 8))
     made = plan(SEVEN_B, "rtx-3090", environments=(installed,))
-    assert (made.backend, made.to_install, made.advice[0]) == (
+    assert (made.backend_name, made.to_install, made.advice[0]) == (
         "transformers",
         (),
         "vllm would be faster: serve install vllm",
     )
-    assert plan(SEVEN_B, "rtx-3090", environments=(replace(installed, accelerator="cpu"),)).backend == "vllm"
+    assert (
+        plan(SEVEN_B, "rtx-3090", environments=(replace(installed, accelerator="cpu"),)).backend_name
+        == "vllm"
+    )
 
 
 def test_a_cpu_build_of_llama_cpp_wins_on_a_cpu_and_never_over_a_gpu(plan):
     installed = (LlamaServer(Path("llama-server")),)
     assert plan({}, "cpu-16gb").advice == ("llamacpp would be faster: serve install llamacpp",)
-    assert plan({}, "cpu-16gb", environments=installed).backend == "llamacpp"
+    assert plan({}, "cpu-16gb", environments=installed).backend_name == "llamacpp"
     assert plan({}, "v100", environments=installed).setup.device.kind == "cuda"
-    assert plan({**OPT_1_3B}, "cpu-16gb", environments=installed).backend == "transformers"
+    assert plan({**OPT_1_3B}, "cpu-16gb", environments=installed).backend_name == "transformers"
 
 
 def test_the_laptop_rejects_mii_for_its_toolkit(plan):
@@ -177,14 +180,14 @@ def test_the_older_vllm_is_not_given_a_mig_instance(plan):
     instance = replace(load_profile("a100-80gb").accelerators[0], selector="MIG-1", partition=True)
     old, new = ({"accelerators": (instance,), "driver_cuda": cuda} for cuda in ((12, 8), (13, 0)))
     assert causes(plan(SEVEN_B, "a100-80gb", old))["vllm"] == "device-unsupported"
-    assert plan(SEVEN_B, "a100-80gb", new).backend == "vllm"
+    assert plan(SEVEN_B, "a100-80gb", new).backend_name == "vllm"
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])
 @pytest.mark.parametrize("machine", [{}, {"driver_cuda": (12, 4), "container_runtime": None}])
 def test_quantised_checkpoints_find_an_engine_with_their_kernels(plan, method, machine):
     made = plan({**SEVEN_B, "quantization_config": {"quant_method": method, "bits": 4}}, "rtx-3090", machine)
-    assert (made.backend, made.quantization, made.recipe.needs_copy) == ("vllm", method, False)
+    assert (made.backend_name, made.quantization, made.recipe.needs_copy) == ("vllm", method, False)
     assert made.support.needs.torch.cuda[0] == (12 if machine else 13)
     assert causes(made)["transformers"] == "quantization-unsupported"
 
@@ -201,15 +204,15 @@ def test_a_misspelt_engine_suggests_the_right_one(refusal):
 
 def test_ascend(plan, refusal):
     old = plan(SEVEN_B, "ascend-910prob:8")
-    assert (old.backend, old.setup.device.kind, old.setup.dtype, causes(old)["mindie"]) == (
+    assert (old.backend_name, old.setup.device.kind, old.setup.dtype, causes(old)["mindie"]) == (
         "transformers",
         "npu",
         "float16",
         "device-unsupported",
     )
-    assert plan(SEVEN_B, "ascend-910prob:8", backend="mindie", force=True).backend == "mindie"
+    assert plan(SEVEN_B, "ascend-910prob:8", backend="mindie", force=True).backend_name == "mindie"
     assert not any("faster" in tip for tip in old.advice)
-    assert plan(SEVEN_B, "ascend-910b:8").backend == "mindie"
+    assert plan(SEVEN_B, "ascend-910b:8").backend_name == "mindie"
     assert "No torch_npu" in refusal(SEVEN_B, "ascend-910prob", {"cann": "7.0.0"}, strict=True).message
 
 
@@ -316,7 +319,7 @@ def test_an_accepted_plan_fits_suits_the_device_and_keeps_every_explicit_choice(
     assert all(plan.memory.total <= device.memory_free for device in setup.devices)
     assert setup.dtype != "bfloat16" or all(map(facts.machine.has_bfloat16, setup.devices))
     assert setup.dtype != "float16" or not model.overflows_float16
-    assert asked.backend in (None, plan.backend)
+    assert asked.backend in (None, plan.backend_name)
     assert asked.dtype in (None, setup.dtype)
     assert asked.context in (None, setup.context)
     assert asked.context or min(2048, model.shape.context) <= setup.context <= min(32768, model.shape.context)

@@ -143,5 +143,5 @@ def test_a_start_that_fails_with_the_heads_is_tried_without_them(models):
     first = make_plan(facts)
     changed, _ = Remedies().after(StokerError("engine-failed", "Failed.", phase="start"), first, facts)
     second = make_plan(changed)
-    tried = [(made.backend, made.setup.speculation.methods) for made in (first, second)]
+    tried = [(made.backend_name, made.setup.speculation.methods) for made in (first, second)]
     assert tried == [("vllm", ("mtp",)), ("vllm", ())]

@@ -75,6 +75,6 @@ def test_settings_of_a_cache_are_refused(home, tmp_path, options):
 def test_only_transformers_runs_an_encoder_decoder(home, tmp_path):
     made = plan(write_model(tmp_path, architectures=["T5ForConditionalGeneration"], **T5), "h100", None)
     reasons = {each.backend: each.why for each in made.rejected if not each.for_other_devices}
-    assert (made.backend, made.fallbacks) == ("transformers", ())
+    assert (made.backend_name, made.fallbacks) == ("transformers", ())
     assert {"vllm", "llamacpp"} <= reasons.keys()
     assert all("does not support encoder-decoder models" in why for why in reasons.values())

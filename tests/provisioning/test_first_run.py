@@ -58,5 +58,5 @@ def test_on_a_cpu_the_plan_holds_llamacpp_ready_for_a_download(tmp_path, downloa
     (model,) = facts.models
     model = replace(model, origin=replace(model.origin, download_bytes=download_bytes))
     plan = make_plan(replace(facts, models=(model,)))
-    assert (plan.backend, plan.faster and plan.faster.backend) == ("transformers", expected)
+    assert (plan.backend_name, plan.faster and plan.faster.backend_name) == ("transformers", expected)
     assert any("installs llamacpp meanwhile" in tip for tip in plan.advice) == bool(expected)

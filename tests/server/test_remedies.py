@@ -21,7 +21,7 @@ def attempts(tmp_path_factory):
         remedies, tried = Remedies(), []
         while len(tried) < 20:
             plan = make_plan(facts)
-            tried.append((plan.backend, plan.setup.dtype, plan.setup.context))
+            tried.append((plan.backend_name, plan.setup.dtype, plan.setup.context))
             if not (step := remedies.after(StokerError(cause, "Failed.", phase=phase), plan, facts)):
                 break
             facts = step[0]

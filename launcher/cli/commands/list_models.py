@@ -35,7 +35,7 @@ def list_models(session: Session) -> None:
 def _describe(reference: "Reference", here: "Facts") -> tuple[tuple[str, ...], dict[str, Any]]:
     """Plan one model, and return its row of the table and its JSON."""
     from launcher.facts.gather import facts_of_local_model
-    from launcher.planning.lessons import best_plan
+    from launcher.planning.calibrated import best_plan
 
     model = plan = None
     try:

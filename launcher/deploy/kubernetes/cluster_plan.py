@@ -29,9 +29,9 @@ def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
     if named := next((plan for plan in apart if plan.job.settings.backend), None):
         cannot = "be unloaded" if is_one else "share a pod with other models"
         fix = "Leave out --idle-unload" if is_one else f"Deploy {named.name} alone"
-        message = f"{named.backend} runs in a container of its own, so it cannot {cannot}."
+        message = f"{named.backend_name} runs in a container of its own, so it cannot {cannot}."
         raise usage_error(message, f"{fix}, or choose another --backend.")
-    others = tuple(backend for backend in every[0].backends if backend.name != apart[0].backend)
+    others = tuple(backend for backend in every[0].backends if backend.name != apart[0].backend_name)
     return plan_for_cluster([replace(facts, backends=others) for facts in every], settings)
 
 

@@ -16,7 +16,7 @@ def caveats(target: Target) -> Iterator[str]:
     yield from _about_the_files(target)
     plan, device = target.plan, target.plan.setup.device
     if sidecar_of(plan):
-        yield f"{plan.backend}'s image runs only as root, so the namespace needs the `baseline` level."
+        yield f"{plan.backend_name}'s image runs only as root, so the namespace needs the `baseline` level."
     if device.kind != "cpu" and not target.node_selector and not labels_of(device):
         yield f"No label is known for the {device.name}: keep the pod on such nodes with --node-selector."
     if device.kind == "npu":
@@ -71,7 +71,7 @@ def _build_arguments(target: Target) -> dict[str, str | None]:
 def _installs(plans: Sequence[Plan]) -> tuple[str, str]:
     """The engines to install, and their shared options. If the options differ, each engine lists its own."""
     # An install with more options may hold the one with fewer, which then costs nothing.
-    wanted = sorted({(p.backend, p.install_options) for p in plans}, key=lambda one: (-len(one[1]), one))
+    wanted = sorted({(p.backend_name, p.install_options) for p in plans}, key=lambda one: (-len(one[1]), one))
     if len({flags for _, flags in wanted}) == 1:
         return " ".join(engine for engine, _ in wanted), " ".join(wanted[0][1])
     return " ".join(",".join((engine, *flags)) for engine, flags in wanted), ""

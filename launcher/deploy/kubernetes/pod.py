@@ -71,7 +71,7 @@ def pod_template(target: Target) -> Json:
 
 
 def sidecar_of(plan: Plan, model: str = "") -> Launch | None:
-    return plan.engine.sidecar(plan.job, plan.support, plan.setup, model, SIDECAR_PORT)
+    return plan.backend.sidecar(plan.job, plan.support, plan.setup, model, SIDECAR_PORT)
 
 
 def device_resource(plan: Plan) -> str | None:
@@ -186,7 +186,7 @@ def _sidecar(target: Target, launch: Launch, mounts: list[Json]) -> Json:
     drain_seconds = ENDPOINT_REMOVAL + math.ceil(target.settings.drain_timeout)
     variables = {**launch.env, "HOME": "/tmp", "HF_HOME": "/tmp/hub", "USER": "stoker"}
     return {
-        "name": target.plan.backend,
+        "name": target.plan.backend_name,
         "image": launch.command[0],
         "args": _literal(launch.command[1:]),
         "env": [{"name": name, "value": value} for name, value in variables.items()],

@@ -56,7 +56,7 @@ def serve_arguments(target: Target) -> list[str]:
 def attach_arguments(target: Target, port: int) -> list[str]:
     plan = target.plan
     flags = options(
-        backend=plan.backend,
+        backend=plan.backend_name,
         name=plan.name,
         concurrency=plan.setup.concurrency,
         context=plan.setup.context,
@@ -110,7 +110,7 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
         "draft": plan.draft and model_reference(plan.draft),
         "draft_revision": plan.draft and plan.draft.model.origin.revision,
         "no_speculation": settings.no_speculation,
-        "backend": plan.backend,
+        "backend": plan.backend_name,
         "dtype": setup.dtype,
         "context": setup.context,
         "quantize": setup.quantize or "none",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from launcher.backend import Backend, Job, Memory, Overrides, Setup, Support
 from launcher.errors import StokerError
-from launcher.planning.past_starts import Lesson
+from launcher.planning.calibration import Calibration
 from launcher.units import size
 
 
@@ -19,11 +19,11 @@ class MemoryCheck:
     job: Job
     support: Support
     overrides: Overrides
-    lesson: Lesson
+    calibration: Calibration
 
     def memory(self, setup: Setup) -> Memory:
         memory = self.backend.memory(self.job, self.support, setup)
-        return replace(memory, overhead=memory.overhead + self.lesson.unpredicted_bytes)
+        return replace(memory, overhead=memory.overhead + self.calibration.unpredicted_bytes)
 
     def fits(self, setup: Setup, margin: int = 0) -> bool:
         """The margin stays free on each device, and in main memory if the device shares that."""
@@ -35,7 +35,7 @@ class MemoryCheck:
         return self._device_holds(setup, self.memory(setup), margin=0)
 
     def _device_holds(self, setup: Setup, memory: Memory, margin: int) -> bool:
-        room = min(self.free(setup) - margin, self.lesson.most_memory or math.inf)
+        room = min(self.free(setup) - margin, self.calibration.most_memory or math.inf)
         return memory.total <= room and memory.kv_cache <= (self.overrides.cache_bytes or math.inf)
 
     def free(self, setup: Setup) -> int:
@@ -59,7 +59,7 @@ def why_too_large(check: MemoryCheck, setup: Setup, how: str) -> str:
     for needed, free in pools:
         if needed > free:
             return f"{how} it needs {size(needed)}, and {size(free)} is free"
-    if check.lesson.most_memory:
+    if check.calibration.most_memory:
         return "an earlier start needed more memory than planned"
     return "the arguments after `--` limit its memory"
 
@@ -85,7 +85,7 @@ def does_not_fit(check: MemoryCheck, smallest: Setup) -> DoesNotFit:
         free = check.job.machine.memory_free
         detail = f"of main memory to load, and {size(free)} is free"
     else:
-        free = check.lesson.most_memory
+        free = check.calibration.most_memory
         detail = "by its estimate, and an earlier start like this one ran out of memory"
         fix += " --force tries it again."
     error = DoesNotFit(cause, f"{check.job.engine} needs {size(needed)} {detail}.", fix)

@@ -12,7 +12,7 @@ from launcher.planning.fit.memory_check import MemoryCheck
 
 class Compromise(IntEnum):
     NONE = 0
-    SHORTER_CONTEXT = 1
+    REDUCED_CONTEXT = 1
     DEQUANTIZED = 2  # 4-bit weights that take the memory of 16
     HALF_PRECISION = 3
     EIGHT_BIT_CACHE = 4
@@ -20,10 +20,10 @@ class Compromise(IntEnum):
     SIX_BITS = 6
     FIVE_BITS = 7
     FOUR_BITS = 8
-    SHORT_CONTEXT = 9  # less than a usable one
+    BARELY_USABLE_CONTEXT = 9
     REQUANTIZED = 10
     EXPERTS_ON_THE_CPU = 11
-    SPILLED = 12
+    LAYERS_ON_THE_CPU = 12
     ON_THE_CPU = 20  # added to the others
 
 

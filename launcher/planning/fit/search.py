@@ -36,7 +36,7 @@ class Fitter:
         self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
         # With the cache's size given, a shorter context would save nothing.
         fixed = job.settings.context or min(job.settings.cache_tokens or 0, self._default_context)
-        learned = check.lesson.longest_context or self._default_context
+        learned = check.calibration.longest_context or self._default_context
         self._longest = fixed or min(self._default_context, learned)
         self._usable = fixed or min(USABLE_CONTEXT, self._longest)
         self._shortest = fixed or min(SHORTEST_CONTEXT, self._longest)
@@ -56,17 +56,19 @@ class Fitter:
                 if self._check.fits(setup):
                     return setup, step.compromise
             if shortened := self._shorten(setups, self._usable):
-                return shortened, max(step.compromise, Compromise.SHORTER_CONTEXT)
+                return shortened, max(step.compromise, Compromise.REDUCED_CONTEXT)
         # Now at the lowest precision, which leaves the most room.
         if shortened := self._shorten(setups, self._shortest):
-            return shortened, max(step.compromise, Compromise.SHORT_CONTEXT)
+            return shortened, max(step.compromise, Compromise.BARELY_USABLE_CONTEXT)
         smallest = replace(setups[-1], context=self._shortest)
         offloaded = self._offload(replace(smallest, context=self._usable)) or self._offload(smallest)
         if offloaded:
-            compromise = Compromise.SPILLED if offloaded.cpu_layers else Compromise.EXPERTS_ON_THE_CPU
+            compromise = (
+                Compromise.LAYERS_ON_THE_CPU if offloaded.cpu_layers else Compromise.EXPERTS_ON_THE_CPU
+            )
             return offloaded, compromise
         if self._job.settings.force:
-            return smallest, Compromise.SPILLED
+            return smallest, Compromise.LAYERS_ON_THE_CPU
         raise does_not_fit(self._check, smallest)
 
     def _least_concurrency(self) -> int:

@@ -54,8 +54,8 @@ def least_memory(plan: Plan, context: int) -> Memory:
         batch_tokens=0,
         concurrency=settings.asked_concurrency or min(plan.setup.concurrency, PERSONAL_CONCURRENCY),
     )
-    memory = plan.engine.memory(plan.job, plan.support, least)
-    return replace(memory, overhead=memory.overhead + plan.lesson.unpredicted_bytes)
+    memory = plan.backend.memory(plan.job, plan.support, least)
+    return replace(memory, overhead=memory.overhead + plan.calibration.unpredicted_bytes)
 
 
 def _amounts(plan: Plan, memory: Memory) -> Amounts:

@@ -46,7 +46,7 @@ def with_draft(plan: Plan, support: Support) -> Plan:
     job = plan.job.for_draft()
     setup = plan.setup.for_draft()
     support = replace(support, needs=plan.support.needs)
-    recipe = write_recipe(plan.engine, job, support, setup)
+    recipe = write_recipe(plan.backend, job, support, setup)
     draft = replace(plan, job=job, support=support, setup=setup, recipe=recipe, changes=())
     changes = (replace(change, what=f"draft's {change.what}") for change in recipe.changes)
     share = job.model.weights.parameters / plan.model.weights.parameters

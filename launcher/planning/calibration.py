@@ -8,8 +8,8 @@ SAME_FREE_MEMORY = 1.25  # With more free than this, what ran out before may fit
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """Bytes on each device. Zero where nothing is known."""
+class Calibration:
+    """Corrections to the memory estimate, in bytes on each device. Zero where nothing is known."""
 
     measured: int = 0  # by the last start that succeeded
     estimate: int = 0  # for that start
@@ -24,21 +24,21 @@ class Lesson:
     def changes_plans(self) -> bool:
         return bool(self.unpredicted_bytes or self.most_memory or self.longest_context)
 
-    def under(self, conditions: str) -> "Lesson":
-        """Nothing, if it was learned under other conditions."""
-        known = self if self.conditions in ("", conditions) else Lesson()
+    def under(self, conditions: str) -> "Calibration":
+        """This calibration, or an empty one if it was made under other conditions."""
+        known = self if self.conditions in ("", conditions) else Calibration()
         return replace(known, conditions=conditions)
 
-    def on(self, device: Device, machine: Machine) -> "Lesson":
-        """Without its limits, if much more is free now."""
+    def on(self, device: Device, machine: Machine) -> "Calibration":
+        """This calibration, without its limits if much more memory is free now."""
         has_more = device.memory_free > self.free_then * SAME_FREE_MEMORY
         host_has_more = 0 < self.host_free_then * SAME_FREE_MEMORY < machine.memory_free
         if has_more or host_has_more:
             return replace(self, most_memory=0, longest_context=0)
         return self
 
-    def limited_by(self, other: "Lesson") -> "Lesson":
-        """With the stricter of each limit."""
+    def limited_by(self, other: "Calibration") -> "Calibration":
+        """This calibration, with the stricter one of each limit."""
         if not (other.most_memory or other.longest_context):
             return self
         return replace(

@@ -24,7 +24,7 @@ def facts_for(model, home, profile, **options):
 
 
 @pytest.mark.parametrize("backend", ["vllm", "llamacpp", None])
-def test_a_lesson_costs_context_and_never_bits(home, tmp_path, backend):
+def test_a_calibration_costs_context_and_never_bits(home, tmp_path, backend):
     model = write_model(tmp_path / "model", **EIGHT_B)
     facts = facts_for(model, home, "rtx-3090", backend=backend or "vllm")
     while (plan := make_plan(facts)).bits == 16:  # Within one run, that is the last remedy.
@@ -50,7 +50,7 @@ def test_one_high_measurement_costs_context_only_until_the_next(home, tmp_path, 
     assert first > second
 
 
-def test_a_lesson_never_chooses_a_smaller_file(home, tmp_path):
+def test_a_calibration_never_chooses_a_smaller_file(home, tmp_path):
     (folder := tmp_path / "files").mkdir()
     write_gguf(folder / "m-Q8_0.gguf", 8)
     write_gguf(folder / "m-Q4_K_M.gguf", 4.5)
@@ -63,7 +63,7 @@ def test_a_lesson_never_chooses_a_smaller_file(home, tmp_path):
     assert plan.memory.total < first.memory.total
 
 
-def test_a_lesson_holds_only_for_the_same_arguments_and_no_more_free_memory(home, tmp_path):
+def test_a_calibration_holds_only_for_the_same_arguments_and_no_more_free_memory(home, tmp_path):
     model = write_model(tmp_path / "model", **EIGHT_B)
     facts = facts_for(model, home, "h100", backend="vllm")
     whole = make_plan(facts).setup.cache_tokens
@@ -84,7 +84,7 @@ def test_a_lesson_holds_only_for_the_same_arguments_and_no_more_free_memory(home
 
 
 @pytest.mark.slow
-def test_a_lesson_under_a_ulimit_holds_only_under_it_and_the_cache_can_forget_it(serve, home, tiny):
+def test_a_calibration_under_a_ulimit_holds_only_under_it_and_the_cache_can_forget_it(serve, home, tiny):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (819200 * 1024,) * 2)
 
@@ -93,5 +93,5 @@ def test_a_lesson_under_a_ulimit_holds_only_under_it_and_the_cache_can_forget_it
 
     serve(tiny, env=scripted(f"{NO_MEMORY};healthy"), preexec_fn=limit).stop()
     assert (context(preexec_fn=limit), context()) == (4096, 8192)
-    assert [entry["removed"] for entry in succeed("cache", "lessons", "--clean")["entries"]] == [True]
+    assert [entry["removed"] for entry in succeed("cache", "calibrations", "--clean")["entries"]] == [True]
     assert context(preexec_fn=limit) == 8192
