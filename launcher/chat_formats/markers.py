@@ -15,12 +15,16 @@ class MarkerSearch:
     def after(self) -> str:
         return self.held.removeprefix(self.found)
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, is_last: bool = False) -> str:
+        """The text that can be passed on now. With `is_last`, only a whole marker holds any back."""
         self.held += text
         if self.found:
             return ""
         starts = [(start, marker) for marker in self._markers if (start := self.held.find(marker)) >= 0]
-        end, self.found = min(starts) if starts else (self._possible_start(), "")
+        if starts:
+            end, self.found = min(starts)
+        else:
+            end = len(self.held) if is_last else self._possible_start()
         passed, self.held = self.held[:end], self.held[end:]
         return passed
 

@@ -61,8 +61,6 @@ class ReasoningParser:
             self._start = None
         if not self._is_thinking:
             return "", text
-        reasoning = self._search.add(text)
-        if self._search.found:
-            self._is_thinking = False
-            return reasoning, self._search.after
-        return reasoning + (self._search.held if is_last else ""), ""
+        reasoning = self._search.add(text, is_last)
+        self._is_thinking = not self._search.found
+        return reasoning, "" if self._is_thinking else self._search.after

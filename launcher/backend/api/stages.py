@@ -44,9 +44,6 @@ class TrimStopText(BackendStage):
         searches: dict[int, MarkerSearch] = defaultdict(lambda: MarkerSearch(stops))
 
         def trim(delta: Delta) -> None:
-            search = searches[delta.index]
-            delta.text = search.add(delta.text)
-            if delta.finish_reason and not search.found:
-                delta.text += search.held
+            delta.text = searches[delta.index].add(delta.text, is_last=bool(delta.finish_reason))
 
         return edit_deltas(parsed(self.inner(request)), trim)

@@ -72,13 +72,10 @@ class StopStrings:
 
 def _cut(delta: Delta, search: MarkerSearch, keeps_stop: bool) -> None:
     """Hold back text that may begin a stop string, and end the reply at a whole one."""
-    delta.text = search.add(delta.text)
+    delta.text = search.add(delta.text, is_last=bool(delta.finish_reason or delta.calls))
     if search.found:
         delta.finish_reason = "stop"
         delta.stop_text = search.found
         delta.calls = []
         if keeps_stop:
             delta.text += search.found
-    elif delta.finish_reason or delta.calls:
-        delta.text += search.held
-        search.held = ""

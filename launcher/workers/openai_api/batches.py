@@ -85,7 +85,7 @@ class BatchQueue:
             return batch
 
     def _drop_ended(self) -> bool:
-        """Whether any are left."""
+        """Drop the submissions that need no more work, and say whether any are left."""
         self._submissions = deque(s for s in self._submissions if s.waiting and not s.ended.is_set())
         return bool(self._submissions)
 

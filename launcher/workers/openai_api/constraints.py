@@ -61,7 +61,7 @@ class ConstraintCompiler:
         return []
 
     def _index_tokens(self) -> None:
-        """On first use, since it takes a second and tens of megabytes."""
+        """Index the vocabulary for llguidance on first use: that takes a second and tens of megabytes."""
         if not self._tokenizer.is_fast:
             raise ApiError("Output cannot be constrained: this model's tokenizer is Python code.")
         with self._lock:
@@ -87,7 +87,7 @@ def _schema(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _import_llguidance() -> Any:
-    """The launcher's own copy. It runs on any Python, so no engine's environment has to have one."""
+    """Import the launcher's own copy. It runs on any Python, so no engine's environment needs one."""
     sys.path.insert(0, os.environ[FOLDER_VARIABLE])
     try:
         return importlib.import_module("llguidance")

@@ -1,26 +1,29 @@
 """Turns a request into sequences for the engine, within the context."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from queue import Empty
 
 from .constraints import ConstraintCompiler
-from .parameters import ApiError, Body, Parameters, Sampling, read_parameters, require_known
+from .parameters import (
+    DISCONNECT_POLL,
+    ApiError,
+    Body,
+    Json,
+    Parameters,
+    Sampling,
+    read_sampling,
+    require_known,
+)
 from .prompts import Prompt, PromptBuilder, too_long
-from .replies import Replies
+from .replies import Chunks, Deltas, Replies
 from .sequence import Events, Sequence, WaitingQueue
 
 FEWEST_COUNTED_TOKENS = 2**16  # Clients count a text in order to cut it to the context.
 DECODER_START_TOKENS = 2  # at most: one that starts every reply, and one that names its language
 
-
-@dataclass(frozen=True)
-class GenerationJob:
-    parameters: Parameters
-    sequences: list[Sequence]
-    events: Events
-    replies: Replies
+Route = Callable[[Body], Json | Chunks]
 
 
 class TokenService:
@@ -29,18 +32,20 @@ class TokenService:
     context: int
     prompt_builder: PromptBuilder
 
-    def routes(self) -> dict[str, Callable[[Any], Any]]:
+    def routes(self) -> dict[str, Route]:
         return {"/tokenize": self.tokenize, "/detokenize": self.detokenize}
 
-    def tokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        builder, most = self.prompt_builder, max(FEWEST_COUNTED_TOKENS, 2 * self.context)
-        if "messages" in fields:
-            return {"tokens": builder.chat(Body(fields), most).tokens}
-        return {"tokens": builder.encode(fields["prompt"], fields.get("add_special_tokens", True), most)}
+    def tokenize(self, body: Body) -> Json:
+        builder = self.prompt_builder
+        most = max(FEWEST_COUNTED_TOKENS, 2 * self.context)
+        if "messages" in body.unread:
+            return {"tokens": builder.chat(body, most).tokens}
+        return {"tokens": builder.encode(body.take("prompt"), body.take("add_special_tokens", True), most)}
 
-    def detokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        require_known(fields["tokens"], self.prompt_builder.vocabulary, "tokens")
-        return {"prompt": self.prompt_builder.decode(fields["tokens"], keep_special=True)}
+    def detokenize(self, body: Body) -> Json:
+        tokens = body.take("tokens")
+        require_known(tokens, self.prompt_builder.vocabulary, "tokens")
+        return {"prompt": self.prompt_builder.decode(tokens, keep_special=True)}
 
 
 @dataclass(frozen=True)
@@ -53,20 +58,23 @@ class GenerationService(TokenService):
     defaults: Sampling = field(default_factory=Sampling)
     queue: WaitingQueue = field(default_factory=WaitingQueue)
 
-    def routes(self) -> dict[str, Callable[[Any], Any]]:
-        return {**super().routes(), "/v1/chat/completions": self.start, "/v1/completions": self.start}
+    def routes(self) -> dict[str, Route]:
+        return {**super().routes(), "/v1/chat/completions": self.generate, "/v1/completions": self.generate}
 
-    def start(self, fields: Mapping[str, Any]) -> GenerationJob:
-        body, builder, is_chat = Body(fields), self.prompt_builder, "messages" in fields
-        parameters = read_parameters(body, self.defaults, builder.vocabulary, is_chat)
+    def generate(self, body: Body) -> Json | Chunks:
+        builder = self.prompt_builder
+        is_chat = "messages" in body.unread
+        continues_message = bool(body.unread.get("continue_final_message"))
+        sampling = read_sampling(body, self.defaults, builder.vocabulary, is_chat)
+        parameters = Parameters(sampling, **body.take_fields_of(Parameters))
         prompts = [builder.chat(body, self.context)] if is_chat else builder.completion(body, self.context)
         body.refuse_unread_fields()
         if builder.has_encoder:
-            _refuse_continuing(fields, parameters)
-        matcher, events = self.constraints.matcher(parameters, prompts[0]), Events()
-        continues_text = not builder.has_encoder and (
-            not is_chat or bool(fields.get("continue_final_message"))
-        )
+            _refuse_continuing(
+                prompts[0].echo is not None and sampling.logprobs is not None, continues_message
+            )
+        matcher = self.constraints.matcher(parameters, prompts[0])
+        events = Events()
         sequences = [
             Sequence(
                 index,
@@ -75,15 +83,34 @@ class GenerationService(TokenService):
                 max_tokens=self._reply_limit(prompt, parameters.max_tokens),
                 eos=self.eos,
                 prompt_builder=builder,
-                continues_text=continues_text,
+                continues_text=not builder.has_encoder and (not is_chat or continues_message),
                 matcher=matcher and matcher.deep_copy(),
                 events=events,
             )
-            for index, (prompt, _) in enumerate(product(prompts, range(parameters.choices)))
+            for index, (prompt, _) in enumerate(product(prompts, range(parameters.n)))
         ]
+        replies = Replies(self.name, is_chat, parameters, sequences, builder)
+        deltas = self._run(sequences, events, body)
+        return replies.chunks(deltas) if parameters.stream else replies.whole(deltas)
+
+    def _run(self, sequences: list[Sequence], events: Events, body: Body) -> Deltas:
+        """Queue the sequences, and yield what the engine adds to them. Closing this abandons them."""
         self.queue.submit(sequences)
-        replies = Replies(self.name, is_chat, parameters.sampling.logprobs is not None, self._token_text)
-        return GenerationJob(parameters, sequences, events, replies)
+        unfinished = len(sequences)
+        try:
+            while unfinished:
+                try:
+                    event = events.get(timeout=DISCONNECT_POLL)
+                except Empty:
+                    body.require_client()
+                    continue
+                if isinstance(event, ApiError):
+                    raise event
+                unfinished -= event.finish_reason is not None
+                yield event
+        finally:
+            for sequence in sequences:
+                sequence.ended = True
 
     def _reply_limit(self, prompt: Prompt, wanted: int | None) -> int:
         """How many tokens the reply may have. One that reaches the context ends there, with "length"."""
@@ -98,13 +125,10 @@ class GenerationService(TokenService):
             raise too_long(length, self.context)
         return min(self.context if wanted is None else wanted, self.context - length)
 
-    def _token_text(self, token: int) -> str:
-        return self.prompt_builder.decode([token], keep_special=True)
 
-
-def _refuse_continuing(fields: Mapping[str, Any], parameters: Parameters) -> None:
+def _refuse_continuing(scores_prompt: bool, continues_message: bool) -> None:
     why = "An encoder-decoder model replies to its prompt, and does not continue it, so it cannot"
-    if fields.get("echo") and parameters.sampling.logprobs is not None:
+    if scores_prompt:
         raise ApiError(f"{why} give the prompt's logprobs.", "echo", "unsupported_parameter")
-    if fields.get("continue_final_message"):
+    if continues_message:
         raise ApiError(f"{why} go on with a message.", "continue_final_message", "unsupported_parameter")

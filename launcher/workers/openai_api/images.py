@@ -16,11 +16,8 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 FETCH_TIMEOUT = 15
 
 
-def load_image(url: str, may_fetch: bool) -> Any:
-    if not url.startswith("data:") and not may_fetch:
-        raise ApiError(
-            "Send the image as a data: URL. The operator has not set --allow-image-urls.", "messages"
-        )
+def load_image(url: str) -> Any:
+    """The gateway lets other URLs than data: ones through only with --allow-image-urls."""
     from PIL import Image
 
     try:

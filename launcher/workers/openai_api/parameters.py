@@ -1,9 +1,12 @@
 """Reads a request's body, which the gateway has validated. What cannot be honoured is an error."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+Json = dict[str, Any]
+
+DISCONNECT_POLL = 0.1  # seconds between two calls of `Body.require_client`
 # Bookkeeping that has no bearing on the reply.
 IGNORED_FIELDS = frozenset(
     """model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention store
@@ -12,8 +15,6 @@ IGNORED_FIELDS = frozenset(
 # The gateway has put these into other fields too.
 IGNORED_FIELDS |= {"reasoning_effort", "guided_json", "guided_choice", "guided_regex", "guided_grammar"}
 IGNORED_FIELDS |= {"json_schema", "grammar"}
-# Fields that we do not support, with the values at which they change nothing.
-NEUTRAL: dict[str, tuple[Any, ...]] = {"modalities": (["text"],)}
 
 
 class ApiError(Exception):
@@ -42,55 +43,51 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Parameters:
+    """All but `sampling` are a request's fields of the same names."""
+
     sampling: Sampling
-    max_tokens: int | None
-    choices: int
-    stop: tuple[str, ...]
-    ignore_eos: bool
-    stream: bool
-    stream_usage: bool
-    response_format: Mapping[str, Any]
-    structured_outputs: Mapping[str, Any]
+    max_tokens: int | None = None
+    n: int = 1
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: Json = field(default_factory=dict)
+    response_format: Json = field(default_factory=dict)
+    structured_outputs: Json = field(default_factory=dict)
 
 
 class Body:
-    """Removes each field as it is read, so that unread ones can be refused."""
+    """A request's JSON. Each field is removed as it is read, so that unread ones can be refused."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._fields = {name: value for name, value in given.items() if name not in IGNORED_FIELDS}
+    def __init__(self, given: Json, require_client: Callable[[], None]) -> None:
+        self.unread = {name: value for name, value in given.items() if name not in IGNORED_FIELDS}
+        self.require_client = require_client  # raises ConnectionError once the client has gone
 
     def take(self, name: str, default: Any = None) -> Any:
-        return self._fields.pop(name, default)
+        return self.unread.pop(name, default)
+
+    def take_fields_of(self, record: Any) -> Json:
+        """The request's values for the fields of `Sampling` or `Parameters`."""
+        names = {each.name for each in fields(record)} - {"sampling"}
+        return {name: self.take(name) for name in names & self.unread.keys()}
 
     def refuse_unread_fields(self) -> None:
-        for name, value in self._fields.items():
-            if value not in NEUTRAL.get(name, ()):
+        for name, value in self.unread.items():
+            if (name, value) != ("modalities", ["text"]):  # That changes nothing.
                 raise ApiError(f"This engine does not support {name}.", name, "unsupported_parameter")
 
 
-def read_parameters(body: Body, defaults: Sampling, vocabulary: int, is_chat: bool) -> Parameters:
-    asked = {each.name: body.take(each.name, getattr(defaults, each.name)) for each in fields(Sampling)}
-    sampling = Sampling(**asked)
+def read_sampling(body: Body, defaults: Sampling, vocabulary: int, is_chat: bool) -> Sampling:
+    sampling = replace(defaults, **body.take_fields_of(Sampling))
     try:
         biases = {int(token): float(bias) for token, bias in sampling.logit_bias.items()}
     except (ValueError, AttributeError):
         raise ApiError("logit_bias must map token ids to numbers.", "logit_bias") from None
     require_known(list(biases), vocabulary, "logit_bias")
-    sampling = replace(sampling, top_k=max(0, sampling.top_k), logit_bias=biases)
     if is_chat:
         alternatives = body.take("top_logprobs", 0)
         sampling = replace(sampling, logprobs=alternatives if sampling.logprobs else None)
-    return Parameters(
-        sampling,
-        max_tokens=body.take("max_tokens"),
-        choices=body.take("n", 1),
-        stop=tuple(body.take("stop", ())),
-        ignore_eos=body.take("ignore_eos", False),
-        stream=body.take("stream", False),
-        stream_usage=bool(body.take("stream_options", {}).get("include_usage")),
-        response_format=body.take("response_format", {}),
-        structured_outputs=body.take("structured_outputs", {}),
-    )
+    return replace(sampling, top_k=max(0, sampling.top_k), logit_bias=biases)
 
 
 def require_known(tokens: list[int], vocabulary: int, name: str) -> None:

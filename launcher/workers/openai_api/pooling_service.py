@@ -4,88 +4,75 @@ import argparse
 import base64
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 from .batches import BatchQueue, Input, Submission
-from .generation_service import TokenService
-from .parameters import ApiError, Body, require_known
+from .generation_service import Route, TokenService
+from .parameters import DISCONNECT_POLL, ApiError, Body, Json
 from .prompts import PromptBuilder
 
 CHARACTERS_AT_ONCE = 2**17  # The tokenizer takes about 100 bytes for each, until its tokens are copied out.
 
 
-@dataclass(frozen=True)
-class PoolingJob:
-    submission: Submission
-    reply: Callable[[], dict[str, Any]]  # once the submission has ended without an error
-
-
 class PoolingService(TokenService):
     def __init__(self, options: argparse.Namespace, prompt_builder: PromptBuilder, queue: BatchQueue) -> None:
-        self.name, self.context, self.prompt_builder = options.name, options.context, prompt_builder
-        self._task, self._includes_prompt = options.task, options.pooling["includes_prompt"]
+        self.context = options.context
+        self.prompt_builder = prompt_builder
+        self._includes_prompt = options.pooling["includes_prompt"]
         self._queue = queue
         self._tokenizer = prompt_builder.tokenizer
         self._tokenizer.truncation_side = "right"
         self._tokenizing = threading.Lock()  # Each call sets the truncation of the one tokenizer.
 
-    def routes(self) -> dict[str, Callable[[Any], Any]]:
-        own = {"/v1/embeddings": self.embed} if self._task == "embed" else {"/v1/rerank": self.rerank}
-        return {**super().routes(), **own}
+    def routes(self) -> dict[str, Route]:
+        """The gateway asks only for the model's own task."""
+        return {**super().routes(), "/v1/embeddings": self.embed, "/v1/rerank": self.rerank}
 
-    def embed(self, fields: Mapping[str, Any]) -> PoolingJob:
-        body = Body(fields)
-        given, most = body.take("input"), body.take("truncate_prompt_tokens")
-        as_base64, prompt = body.take("encoding_format") == "base64", body.take("prompt_text")
-        body.refuse_unread_fields()
-        given = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-        texts = self._encode([each for each in given if isinstance(each, str)], None, most)
-        inputs = [
-            self._checked(next(texts) if isinstance(each, str) else self._of_ids(each, most), "input", index)
-            for index, each in enumerate(given)
-        ]
+    def embed(self, body: Body) -> Json:
+        """The gateway sends a list of texts or a list of token lists, and reads the vectors in base64."""
+        given = body.take("input")
+        if isinstance(given[0], str):
+            encoded = self._encode(given, None, body.take("truncate_prompt_tokens"))
+        else:
+            encoded = (Input(array("i", tokens)) for tokens in given)
+        inputs = [self._checked(each, "input", index) for index, each in enumerate(encoded)]
+        prompt = body.take("prompt_text")
         if prompt and not self._includes_prompt:
             unpooled = self._prompt_length(prompt)
             for input in inputs:
                 input.unpooled = min(unpooled, input.length - 1)
+        usage = self._compute(inputs, body)
+        vectors = (base64.b64encode(each.result).decode() for each in inputs)
+        return {"data": [{"index": n, "embedding": each} for n, each in enumerate(vectors)], "usage": usage}
 
-        def reply() -> dict[str, Any]:
-            vectors = (base64.b64encode(i.result).decode() if as_base64 else _values(i) for i in inputs)
-            data = [{"object": "embedding", "index": n, "embedding": each} for n, each in enumerate(vectors)]
-            return {"object": "list", "model": self.name, "data": data, "usage": _usage(inputs)}
-
-        return self._submit(inputs, "input", reply)
-
-    def rerank(self, fields: Mapping[str, Any]) -> PoolingJob:
-        body = Body(fields)
-        query, documents, most = map(body.take, ("query", "documents", "truncate_prompt_tokens"))
-        body.refuse_unread_fields()
-        pairs = self._encode(documents, query, most)
+    def rerank(self, body: Body) -> Json:
+        pairs = self._encode(body.take("documents"), body.take("query"), body.take("truncate_prompt_tokens"))
         inputs = [self._checked(pair, "documents", index) for index, pair in enumerate(pairs)]
+        usage = self._compute(inputs, body)
+        scores = (array("f", each.result)[0] for each in inputs)
+        results = [{"index": n, "relevance_score": score} for n, score in enumerate(scores)]
+        return {"results": results, "usage": usage}
 
-        def reply() -> dict[str, Any]:
-            results = [{"index": n, "relevance_score": _values(each)[0]} for n, each in enumerate(inputs)]
-            return {"model": self.name, "results": results, "usage": _usage(inputs)}
-
-        return self._submit(inputs, "documents", reply)
-
-    def tokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        if "messages" in fields:
-            raise ApiError("This model does not chat. Give a prompt.", "messages")
+    def tokenize(self, body: Body) -> Json:
         with self._tokenizing:
-            return super().tokenize(fields)
+            return super().tokenize(body)
 
-    def detokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def detokenize(self, body: Body) -> Json:
         with self._tokenizing:
-            return super().detokenize(fields)
+            return super().detokenize(body)
 
-    def _submit(self, inputs: list[Input], param: str, reply: Callable[[], dict[str, Any]]) -> PoolingJob:
-        if not inputs:
-            raise ApiError(f"{param} is empty.", param)
-        self._queue.submit(submission := Submission(inputs))
-        return PoolingJob(submission, reply)
+    def _compute(self, inputs: list[Input], body: Body) -> Json:
+        """Wait until the engine has filled in each input's result. Returns OpenAI's `usage`."""
+        submission = Submission(inputs)
+        self._queue.submit(submission)
+        try:
+            while not submission.ended.wait(DISCONNECT_POLL):
+                body.require_client()
+        finally:
+            submission.ended.set()
+        if submission.error:
+            raise submission.error
+        return {"prompt_tokens": sum(input.length for input in inputs)}
 
     def _encode(self, texts: list[str], query: str | None, most: int | None) -> Iterator[Input]:
         """With a query, each text is the second of a pair."""
@@ -100,10 +87,6 @@ class PoolingService(TokenService):
             segments = encoded.get("token_type_ids")
             for row, tokens in enumerate(encoded["input_ids"]):
                 yield Input(array("i", tokens), array("i", segments[row]) if segments else None)
-
-    def _of_ids(self, tokens: list[int], most: int | None) -> Input:
-        require_known(tokens, self.prompt_builder.vocabulary, "input")
-        return Input(array("i", tokens[:most]))
 
     def _checked(self, input: Input, param: str, index: int) -> Input:
         if not input.length:
@@ -120,7 +103,7 @@ class PoolingService(TokenService):
         return input
 
     def _prompt_length(self, prompt: str) -> int:
-        """With the special tokens before it, and without the one that ends a text."""
+        """Count a prompt's tokens, with the special ones before it, and without the one that ends a text."""
         tokens = next(self._encode([prompt], None, None)).tokens
         return len(tokens) - bool(tokens and tokens[-1] in self._tokenizer.all_special_ids)
 
@@ -135,12 +118,3 @@ def _groups(texts: list[str], added: int) -> Iterator[list[str]]:
             group, characters = [], 0
     if group:
         yield group
-
-
-def _values(input: Input) -> list[float]:
-    return array("f", input.result).tolist()
-
-
-def _usage(inputs: list[Input]) -> dict[str, int]:
-    tokens = sum(input.length for input in inputs)
-    return {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -38,18 +38,12 @@ class Prompt:
 
 class PromptBuilder:
     def __init__(
-        self,
-        tokenizer: Any,
-        vocabulary: int,
-        processor: Any = None,
-        may_fetch: bool = False,
-        has_encoder: bool = False,
+        self, tokenizer: Any, vocabulary: int, processor: Any = None, has_encoder: bool = False
     ) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.has_encoder = has_encoder  # the prompt goes to an encoder, and the decoder starts anew
         self._processor = processor
-        self._may_fetch = may_fetch
         self._templated = processor if getattr(processor, "chat_template", None) else tokenizer
         self._tool_format = tool_format_of(str(self._templated.chat_template))
         self._markers = markers_of(str(self._templated.chat_template))
@@ -109,7 +103,7 @@ class PromptBuilder:
             return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def _lacks_special_tokens(self, chat: str) -> bool:
-        """A decoder's template writes them. An encoder needs those that are put around any text."""
+        """Whether the tokenizer must add special tokens: only for an encoder, if the template wrote none."""
         first, last = self.tokenizer.bos_token, self.tokenizer.eos_token
         return self.has_encoder and not ((first and chat.startswith(first)) or (last and chat.endswith(last)))
 
@@ -124,7 +118,7 @@ class PromptBuilder:
         with self._large_input:
             images, counted = [], 0
             for url in urls:
-                images.append(load_image(url, self._may_fetch))
+                images.append(load_image(url))
                 if len(urls) > 1:  # One at a time first: a small file can become a thousand tokens.
                     alone = [{"role": "user", "content": [{"type": "image"}]}]
                     shown = self._templated.apply_chat_template(alone, tokenize=False)

@@ -2,50 +2,55 @@
 
 import time
 import uuid
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Generator
+from contextlib import closing
 
 from launcher.chat_formats.tool_parser import join_calls
 
+from .parameters import Json, Parameters
+from .prompts import PromptBuilder
 from .sequence import SampledToken, Sequence, SequenceDelta
 
-Json = dict[str, Any]
+Deltas = Generator[SequenceDelta, None, None]
+Chunks = Generator[Json, None, None]
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class Replies:
     def __init__(
-        self, model: str, is_chat: bool, with_logprobs: bool, token_text: Callable[[int], str]
+        self,
+        model: str,
+        is_chat: bool,
+        parameters: Parameters,
+        sequences: list[Sequence],
+        builder: PromptBuilder,
     ) -> None:
-        self._head = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head["object"] = "text_completion"
+        if is_chat:
+            self._head["id"] = f"chat{self._head['id']}"
+            self._head["object"] = "chat.completion.chunk" if parameters.stream else "chat.completion"
         self._is_chat = is_chat
-        self._with_logprobs = with_logprobs
-        self._token_text = token_text
+        self._parameters = parameters
+        self._sequences = sequences
+        self._builder = builder
         self._offsets: dict[int, int] = {}
         self._begun: set[int] = set()
 
-    def whole(self, deltas: list[SequenceDelta], usage: Json) -> Json:
+    def whole(self, deltas: Deltas) -> Json:
         choices = [self._choice(delta, "message") for delta in sorted(deltas, key=lambda delta: delta.index)]
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": usage}
+        return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, delta: SequenceDelta) -> Json:
-        return self._chunk([self._choice(delta, "delta")])
-
-    def usage_chunk(self, usage: Json) -> Json:
-        return {**self._chunk([]), "usage": usage}
-
-    def _chunk(self, choices: list[Json]) -> Json:
-        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices}
+    def chunks(self, deltas: Deltas) -> Chunks:
+        with closing(deltas):
+            for delta in deltas:
+                yield {**self._head, "choices": [self._choice(delta, "delta")]}
+        if self._parameters.stream_options.get("include_usage"):
+            yield {**self._head, "choices": [], "usage": self._usage()}
 
     def _choice(self, delta: SequenceDelta, key: str) -> Json:
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
-        if self._with_logprobs:
+        if self._parameters.sampling.logprobs is not None:
             choice["logprobs"] = self._chat_logprobs(delta) if self._is_chat else self._text_logprobs(delta)
         if not self._is_chat:
             return {**choice, "text": delta.text}
@@ -92,14 +97,17 @@ class Replies:
             best.setdefault(self._token_text(token), max(logprob, LOWEST_LOGPROB))
         return best
 
+    def _token_text(self, token: int) -> str:
+        return self._builder.decode([token], keep_special=True)
 
-def usage(sequences: list[Sequence], choices: int) -> Json:
-    prompt = sum(len(sequence.prompt.tokens) for sequence in sequences[::choices])
-    completion = sum(sequence.generated for sequence in sequences)
-    cached = sum(sequence.cached_tokens or 0 for sequence in sequences[::choices])
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
+    def _usage(self) -> Json:
+        one_for_each_prompt = self._sequences[:: self._parameters.n]
+        prompt = sum(len(sequence.prompt.tokens) for sequence in one_for_each_prompt)
+        completion = sum(sequence.generated for sequence in self._sequences)
+        cached = sum(sequence.cached_tokens or 0 for sequence in one_for_each_prompt)
+        counts = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}

@@ -141,8 +141,7 @@ class Sequence:
         return None
 
     def finish(self, reason: str) -> None:
-        rest = self._stop.add(self._text.rest())
-        self._write(rest if self._stop.found else rest + self._stop.held, is_last=True)
+        self._write(self._stop.add(self._text.rest(), is_last=True), is_last=True)
         if self._calls:
             self._add_calls(*self._calls.finish())
         has_called = self._calls and self._calls.calls and reason == "stop"
@@ -178,7 +177,7 @@ class WaitingQueue:
             self._changed.notify()
 
     def take(self, wait: bool) -> Sequence | None:
-        """The first one whose client is reading."""
+        """Remove and return the first sequence whose client is reading."""
         with self._changed:
             while True:
                 sequence = next((each for each in self._waiting if each.ended or not each.is_unread), None)
