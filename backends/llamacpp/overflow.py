@@ -9,20 +9,8 @@ import re
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from launcher.backend.api import (
-    PREFILL,
-    BackendStage,
-    Delta,
-    Event,
-    Events,
-    HttpError,
-    Request,
-    RunningEngine,
-    Stage,
-    Usage,
-    expand,
-    parsed,
-)
+from launcher.backend import api
+from launcher.backend.api import PREFILL, Delta, Event, Events, HttpError, Request, Usage, expand, parsed
 
 from .admission import Claim, KvAdmission
 
@@ -33,10 +21,10 @@ OVERFLOW = re.compile("Context size has been exceeded|is not inside the current 
 UNRESUMABLE = frozenset({"logprobs", "n_probs", "echo", *PREFILL})
 
 
-class RecoverFromOverflow(BackendStage):
+class RecoverFromOverflow(api.BackendStage):
     """Each request that it is given has one prompt and one reply."""
 
-    def __init__(self, inner: Stage, engine: RunningEngine) -> None:
+    def __init__(self, inner: api.Stage, engine: api.RunningEngine) -> None:
         super().__init__(inner, engine)
         self._cache_tokens = engine.cache_tokens or engine.context or 0
         self._context = engine.context or self._cache_tokens
@@ -123,9 +111,6 @@ class _SentReply:
         """The request for the rest of this reply."""
         text = "".join(self.texts)
         if request.is_chat:
-            begun = {"role": "assistant", "content": text}
-            if any(self.thoughts):
-                begun["reasoning_content"] = "".join(self.thoughts)
-            return request.changed(messages=[*request.fields["messages"], begun], **PREFILL)
+            return request.continuing(text, "".join(self.thoughts))
         prompt = request.prompts[0]  # The engine takes a list of token ids and text as one prompt.
         return request.changed(prompt=prompt + text if isinstance(prompt, str) else [*prompt, text])

@@ -14,11 +14,12 @@ from launcher.backend.api import HttpError
 from launcher.gateway import dialects
 from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStore
+from launcher.gateway.engine_client import REQUEST_ID
 from launcher.gateway.http.access import OPEN_ROUTES, Access
 from launcher.gateway.http.connections import Connections
 from launcher.gateway.http.dialect import ClientGone
 from launcher.gateway.metrics import NO_MODEL
-from launcher.gateway.routing import REQUEST_ID, ROUTED_TO, ROUTER, Router
+from launcher.gateway.routing import ROUTED_TO, ROUTER, Router
 from launcher.report import Reporter
 
 ACCESS = web.AppKey("access", Access)
@@ -76,7 +77,7 @@ async def metrics(request: web.Request) -> web.Response:
 @web.middleware
 async def _track_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     offered = request.headers.get("X-Request-Id", "")
-    request[REQUEST_ID] = offered if USABLE_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+    REQUEST_ID.set(offered if USABLE_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex)
     started = time.monotonic()
     status = CLIENT_CLOSED
     try:
@@ -92,7 +93,7 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
             # An only model's series have no label, so its requests and the unrouted ones are one series.
             model = request[ROUTED_TO].name if ROUTED_TO in request and len(router.proxies) > 1 else NO_MODEL
             router.metrics.requests.labels(model, route, status).inc()
-            request.app[REPORTER].request(request[REQUEST_ID], route, status, time.monotonic() - started)
+            request.app[REPORTER].request(REQUEST_ID.get(), route, status, time.monotonic() - started)
 
 
 async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -113,7 +114,7 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update({"X-Request-Id": request.get(REQUEST_ID, ""), "Server": "stoker"})
+    response.headers.update({"X-Request-Id": REQUEST_ID.get(), "Server": "stoker"})
     response.headers.update(request.app[ACCESS].cors_headers(request))
     # A load balancer moves only new connections, so the client's next request can go to another replica.
     if request.app[ROUTER].is_draining or response.status == 503:

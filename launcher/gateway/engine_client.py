@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,9 +14,10 @@ from launcher.backend.api.http_error import HttpError, parse_reply
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
 
-SHORTEST_ENGINE_KEEP_ALIVE = 5  # seconds; reusing an older connection races with the engine's close
+KEEP_ALIVE_SECONDS = 4  # Some engines close a connection after 5, and reusing it would race with that.
 SEND_ATTEMPTS = 3
 GET_TIMEOUT = 2
+REQUEST_ID = ContextVar("request_id", default="")  # of the client's request that is being answered
 
 T = TypeVar("T")
 
@@ -26,9 +28,7 @@ class EngineClient:
         self.upstream = upstream
         self.traffic = traffic
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=most_connections, keepalive_timeout=SHORTEST_ENGINE_KEEP_ALIVE - 1
-            ),
+            connector=aiohttp.TCPConnector(limit=most_connections, keepalive_timeout=KEEP_ALIVE_SECONDS),
             headers=upstream.headers,
             timeout=aiohttp.ClientTimeout(),  # The watchdog decides when an engine is stuck.
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -46,8 +46,8 @@ class EngineClient:
             await asyncio.wait(waiting, timeout=1)
         await self._session.close()
 
-    async def ask(self, route: str, body: dict[str, Any], request_id: str) -> dict[str, Any]:
-        return parse_reply(await self.post(route, body, request_id))
+    async def ask(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        return parse_reply(await self.post(route, body, REQUEST_ID.get()))
 
     async def post(self, route: str, body: dict[str, Any], request_id: str) -> bytes:
         async with await self._send(route, body, request_id) as reply:

@@ -13,7 +13,7 @@ from launcher.backend.api.request import CHAT
 from launcher.config import Task
 from launcher.gateway.checks.features import adapt
 from launcher.gateway.checks.normalize import read_request
-from launcher.gateway.engine_client import EngineClient
+from launcher.gateway.engine_client import REQUEST_ID, EngineClient
 from launcher.gateway.metrics import ModelMetrics
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.pipeline import Pipeline
@@ -33,12 +33,11 @@ class Exchange:
     body: dict[str, Any]
     pipeline: Pipeline
     proxy: "EngineProxy"
-    request_id: str
 
     def request(self, fields: Mapping[str, Any], required: str = "messages") -> Request:
         """Validate OpenAI's fields, and make of them a request that the engine can honour."""
         upstream = self.pipeline.upstream
-        request = read_request(fields, required, upstream, self.proxy.may_fetch, self.request_id)
+        request = read_request(fields, required, upstream, self.proxy.may_fetch, REQUEST_ID.get())
         return adapt(request, upstream, self.proxy.apis)
 
     def generate_with_usage(self, request: Request) -> Events:

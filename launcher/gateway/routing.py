@@ -2,12 +2,11 @@
 
 import operator
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from aiohttp import web
 
 from launcher.backend.api import HttpError
-from launcher.backend.api.request import RequestProgress
 from launcher.config import Task
 from launcher.gateway.http.body import read_body
 from launcher.gateway.limits import LARGEST_BODY, largest_body
@@ -86,7 +85,6 @@ class Router:
 
 
 ROUTER = web.AppKey("router", Router)
-REQUEST_ID = web.RequestKey("request_id", str)
 ROUTED_TO = web.RequestKey("routed_to", EngineProxy)
 
 
@@ -105,14 +103,9 @@ async def exchange_for(request: web.Request, task: Task | None = "generate") -> 
             if body is None:
                 body = await read_body(request, largest_body(upstream), hold)
             pipeline = await proxy.pipeline()
-            exchange = Exchange(body, pipeline, proxy, request[REQUEST_ID])
-            if task in ("embed", "rerank"):
-                progress = RequestProgress()
-                with pipeline.tracking(progress):
-                    pipeline.load.send(progress)
-                    yield exchange
-            else:  # Generations are tracked where they are sent: one request may make several.
-                yield exchange
+            # Generations are tracked where they are sent: one request may make several.
+            with pipeline.tracking_pooling() if task in ("embed", "rerank") else nullcontext():
+                yield Exchange(body, pipeline, proxy)
 
 
 def _is_same_in_any_case(ours: str, asked: str) -> bool:

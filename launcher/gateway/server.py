@@ -139,13 +139,11 @@ class Gateway:
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     try:
-        family, *_, address = min(
-            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0]
-        )
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
-        raise usage_error(
-            f"--host {host} is not an address: {error}.", "Use 127.0.0.1 or 0.0.0.0."
-        ) from error
+        message = f"--host {host} is not an address: {error}."
+        raise usage_error(message, "Use 127.0.0.1 or 0.0.0.0.") from error
+    family, *_, address = min(found, key=lambda each: each[0])  # IPv4 first
     return family, address
 
 
@@ -158,12 +156,10 @@ def _listen(family: socket.AddressFamily, address: Any) -> socket.socket:
             fix = f"Stop that program, or use --port {port + 1} (or --port 0, for any free one)."
             raise StokerError("port-in-use", f"Port {port} is in use{_by_whom(port)}.", fix) from error
         if error.errno == errno.EACCES:
-            raise StokerError(
-                "permission-denied", f"Only root may open port {port}.", "Use --port 8000."
-            ) from error
-        raise usage_error(
-            f"{host} is not an address of this machine.", "Use --host 127.0.0.1 or 0.0.0.0."
-        ) from error
+            message = f"Only root may open port {port}."
+            raise StokerError("permission-denied", message, "Use --port 8000.") from error
+        message = f"{host} is not an address of this machine."
+        raise usage_error(message, "Use --host 127.0.0.1 or 0.0.0.0.") from error
 
 
 def _by_whom(port: int) -> str:

@@ -7,7 +7,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
-from launcher.backend.api import PREFILL, Api, HttpError, Request
+from launcher.backend.api import Api, HttpError, Request
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.engine_client import EngineClient
 
@@ -79,17 +79,15 @@ class Tokenizer:
         if not request.is_chat:
             prompt = request.prompts[0]
             return len(await self.encode(prompt) if isinstance(prompt, str) else prompt)
-        return await self._routes.count_chat(
-            self._ask, self._prompt_fields(request), bool(request.media_parts)
-        )
+        return await self._routes.count_chat(self._ask, self._prompt_fields(request), request.media_parts > 0)
 
     async def can_continue(self, request: Request) -> bool:
         """Whether a reply to this chat can be prefilled. Some engines would begin a new turn instead."""
         if self._continues is None:
-            messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two"}]
+            sample = Request({"messages": [{"role": "user", "content": "Count."}]}).continuing("One, two")
             prompt = ""
             with suppress(HttpError):
-                prompt = await self.render(Request({"messages": messages, **PREFILL}))
+                prompt = await self.render(sample)
             self._continues = prompt.endswith("One, two")
         return self._continues and request.fields["messages"][-1]["role"] != "assistant"
 
@@ -98,7 +96,7 @@ class Tokenizer:
         return {name: value for name, value in body.items() if name in IN_THE_PROMPT}
 
     async def _ask(self, route: str, body: dict[str, Any], key: str) -> Any:
-        reply = await self._client.ask(route, body, "")
+        reply = await self._client.ask(route, body)
         if key not in reply:
             raise HttpError(502, f"The engine's reply to {route} has no {key}.", "engine_failed")
         return reply[key]
@@ -112,10 +110,9 @@ class Tokenizer:
     def _read_file(self) -> Any:
         from tokenizers import Tokenizer as FileTokenizer
 
+        path = self._upstream.pooling_tokenizer or self._upstream.tokenizer
         try:
-            tokenizer = FileTokenizer.from_file(
-                str(self._upstream.pooling_tokenizer or self._upstream.tokenizer)
-            )
+            tokenizer = FileTokenizer.from_file(str(path))
         except Exception:  # The library raises nothing narrower.
             what = "tokenizing without a readable tokenizer.json of the model"
             raise unsupported(what, self._upstream, self._able) from None

@@ -1,7 +1,6 @@
 """What the gateway tells the supervisor about one model's requests."""
 
 import time
-from collections import deque
 from dataclasses import dataclass, field
 
 from launcher.units import MIB
@@ -21,8 +20,7 @@ class Traffic:
     _failures: int = 0  # replies with a 5xx, since the last that succeeded
     _refusals: int = 0  # with a 4xx, likewise
     _error_time: float = 0
-    _recent: deque[bytes] = field(default_factory=deque)
-    _recent_bytes: int = 0
+    _recent: bytearray = field(default_factory=bytearray)
 
     @property
     def is_suspect(self) -> bool:
@@ -32,13 +30,11 @@ class Traffic:
     @property
     def recent_requests(self) -> str:
         """The JSON that the engine was last sent. Its output may quote that."""
-        return b"\n".join(self._recent.copy()).decode(errors="replace")
+        return bytes(self._recent).decode(errors="replace")
 
     def note_request(self, body: bytes) -> None:
-        self._recent.append(body[-RECENT_BYTES:])
-        self._recent_bytes += len(self._recent[-1])
-        while self._recent_bytes > RECENT_BYTES:
-            self._recent_bytes -= len(self._recent.popleft())
+        self._recent += b"\n" + body[-RECENT_BYTES:]
+        del self._recent[:-RECENT_BYTES]
 
     def note_progress(self) -> None:
         self.progress_time = time.monotonic()

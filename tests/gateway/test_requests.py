@@ -15,7 +15,7 @@ from launcher.backend import Api
 from launcher.backend.api import HttpError
 from launcher.backend.api.events import read_events
 from launcher.gateway.checks.features import adapt
-from launcher.gateway.checks.image_size import count_pixels
+from launcher.gateway.checks.media import count_pixels
 from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.dialects import anthropic_request, responses_request
 from launcher.gateway.dialects.response_store import ResponseStore

@@ -106,3 +106,10 @@ class Request:
 
     def changed(self, **fields: Any) -> "Request":
         return replace(self, fields={**self.fields, **fields})
+
+    def continuing(self, text: str, reasoning: str = "") -> "Request":
+        """The request for the rest of a chat's reply that begins with this text and reasoning."""
+        begun = {"role": "assistant", "content": text}
+        if reasoning:
+            begun["reasoning_content"] = reasoning
+        return self.changed(messages=[*self.fields["messages"], begun], **PREFILL)

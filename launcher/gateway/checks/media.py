@@ -1,10 +1,13 @@
 """Looks through a request for what is costly or dangerous to read: long text, URLs and large images."""
 
 import base64
+import io
+import struct
+import sys
+import warnings
 from typing import Any
 
 from launcher.backend.api import HttpError
-from launcher.gateway.checks.image_size import count_pixels
 from launcher.gateway.limits import MOST_IMAGES, MOST_PIXELS_IN_ALL, most_characters
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.images import FORMATS, MOST_PIXELS
@@ -15,6 +18,8 @@ INLINE_KEYS = ("data", "file_data", "image_embeds", "audio_embeds")
 FIELDS_WITH_MEDIA = ("messages", "prompt", "input", "content", "image_url", "image_data")
 NOT_MEDIA = ("tool_calls", "tools", "annotations", "metadata", "provider_specific_fields")  # no engine's keys
 CHARACTERS_FOR_EACH_VALUE = 4  # so that many empty values count too
+PNG_START = b"\x89PNG\r\n\x1a\n"
+MOST_READS = 4096  # of an image's header. A camera's file takes about a hundred.
 
 
 def check_content(body: dict[str, Any], upstream: Upstream, may_fetch: bool) -> int:
@@ -80,10 +85,41 @@ class _Scan:
         except ValueError:
             pixels = None
         if pixels is None and is_image:
-            raise HttpError(
-                400, f"An image must be one of {', '.join(FORMATS)}, in base64.", param="messages"
-            )
+            message = f"An image must be one of {', '.join(FORMATS)}, in base64."
+            raise HttpError(400, message, param="messages")
         self._pixels += pixels or 0
         if (pixels or 0) > MOST_PIXELS or self._pixels > MOST_PIXELS_IN_ALL:
             limits = f"{MOST_PIXELS:,} pixels, and {MOST_PIXELS_IN_ALL:,} in all"
             raise HttpError(400, f"An image may have {limits}. Send smaller ones.", param="messages")
+
+
+def count_pixels(data: bytes) -> int | None:
+    """Read an image's size from its header, at a cost that the file cannot raise. None: it is no image."""
+    if data.startswith(PNG_START) and data[12:16] == b"IHDR" and len(data) >= 24:
+        width, height = struct.unpack(">II", data[16:24])  # Pillow would inflate every chunk of metadata.
+        return int(width * height)
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            image = Image.open(_FewReads(data), formats=[name for name in FORMATS if name != "PNG"])
+    except (Image.DecompressionBombError, _EndlessHeader):
+        return sys.maxsize
+    except (OSError, ValueError):
+        return None
+    return int(image.width * image.height)
+
+
+class _EndlessHeader(Exception):
+    pass
+
+
+class _FewReads(io.BytesIO):
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        if self._reads > MOST_READS:
+            raise _EndlessHeader
+        return super().read(size)

@@ -11,17 +11,12 @@ from aiohttp import web
 from launcher.backend.api import HttpError, Json, Usage
 from launcher.gateway.dialects.anthropic_request import as_chat
 from launcher.gateway.dialects.blocks import BlockKind, BlockReply
+from launcher.gateway.dialects.openai import ERROR_TYPES as OPENAI_ERROR_TYPES
 from launcher.gateway.http.dialect import Dialect, named_sse_event
 from launcher.gateway.routing import exchange_for
 
 PATH = "/v1/messages"
-ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
+ERROR_TYPES = {**OPENAI_ERROR_TYPES, 404: "not_found_error", 413: "request_too_large"}
 STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 # For each kind of block: the type of its deltas, and their field.
 DELTAS = {

@@ -12,6 +12,7 @@ from launcher.gateway.dialects.parsing import (
     function_tool,
     image_part,
     listed,
+    object_at,
     other_fields,
     text_part,
     tool_call,
@@ -32,15 +33,16 @@ def as_chat(body: Json) -> Json:
     messages = with_one_system_message([message for turn in turns for message in _messages(turn)])
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         fields |= PREFILL
-    if tools := list(map(_tool, client_tools(body.get("tools", []), "custom"))):
+    if tools := list(map(_tool, client_tools(body, "custom"))):
         fields["tools"] = tools
+    output_config = object_at(body, "output_config")
     return {
         **fields,
         **_tool_choice(body.get("tool_choice")),
         "messages": messages,
         "stop": body.get("stop_sequences"),
-        "response_format": _format(body),
-        "reasoning_effort": _effort(body),
+        "response_format": _format(output_config.get("format") or body.get("output_format")),
+        "reasoning_effort": _effort(body, output_config.get("effort")),
     }
 
 
@@ -63,9 +65,8 @@ def _messages(turn: Any) -> Iterator[Json]:
             if parts:
                 yield {"role": role, "content": as_content(parts)}
         case _:
-            raise HttpError(
-                400, "Each message needs content, and the role user or assistant.", param="messages"
-            )
+            problem = "Each message needs content, and the role user or assistant."
+            raise HttpError(400, problem, param="messages")
 
 
 def _result_parts(block: Json) -> list[Json]:
@@ -94,10 +95,9 @@ def _assistant(blocks: list[Any]) -> Json:
 
 def _part(block: Any) -> Json:
     match block:
-        case {"type": "text", "text": str(text)} | {
-            "type": "document",
-            "source": {"type": "text", "data": str(text)},
-        }:
+        case {"type": "text", "text": str(text)}:
+            return text_part(text)
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text_part(text)
         case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
             return image_part(f"data:{kind};base64,{data}")
@@ -124,37 +124,28 @@ def _tool_choice(choice: Any) -> Json:
             chosen = {"type": "function", "function": {"name": name}}
         case _:
             raise unreadable(choice, "tool_choice")
-    return {
-        "tool_choice": chosen,
-        "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
-    }
+    if choice.get("disable_parallel_tool_use"):
+        return {"tool_choice": chosen, "parallel_tool_calls": False}
+    return {"tool_choice": chosen, "parallel_tool_calls": None}
 
 
-def _format(body: Json) -> Json | None:
-    match _output_config(body).get("format") or body.get("output_format"):
+def _format(given: Any) -> Json | None:
+    match given:
         case None:
             return None
         case {"type": "json_schema", "schema": dict(schema)}:
             return schema_format(schema)
-        case other:
-            raise unreadable(other, "output_config")
+    raise unreadable(given, "output_config")
 
 
-def _effort(body: Json) -> Any:
+def _effort(body: Json, asked: Any) -> Any:
     match body.get("thinking"):
         case None:
-            return _output_config(body).get("effort") or body.get("reasoning_effort")
+            return asked or body.get("reasoning_effort")
         case {"type": "disabled"}:
             return "none"
         case {"type": "enabled", "budget_tokens": int(budget)}:
             return next((effort for effort, most in BUDGETS.items() if budget <= most), "high")
         case {"type": "enabled" | "adaptive"}:
-            return _output_config(body).get("effort") or "medium"
-        case other:
-            raise unreadable(other, "thinking")
-
-
-def _output_config(body: Json) -> Json:
-    if not isinstance(config := body.get("output_config", {}), dict):
-        raise unreadable(config, "output_config")
-    return config
+            return asked or "medium"
+    raise unreadable(body["thinking"], "thinking")

@@ -13,8 +13,7 @@ from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.client import Outputs
-from launcher.gateway.pooling.fields import EMBED_FIELDS, read_limit
-from launcher.gateway.pooling.input_types import choose_prompt
+from launcher.gateway.pooling.fields import EMBED_FIELDS, choose_prompt, read_limit
 from launcher.gateway.pooling.vectors import Vector
 from launcher.gateway.proxy import Exchange
 from launcher.gateway.routing import exchange_for
@@ -51,7 +50,7 @@ async def _vectors(exchange: Exchange) -> Outputs[Vector]:
     inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if isinstance(inputs[0], str):
         prompt = choose_prompt(pooler.pooling, body.get("prompt_name"), body.get("input_type"))
-        return await pooler.embed(inputs, prompt, limit, exchange.request_id)
+        return await pooler.embed(inputs, prompt, limit)
     if named := next((name for name in ("prompt_name", "input_type") if name in body), None):
         raise HttpError(400, f"Token ids are embedded as they are, so {named} needs text.", param=named)
     if upstream.vocabulary and max(map(max, inputs)) >= upstream.vocabulary:
@@ -60,7 +59,7 @@ async def _vectors(exchange: Exchange) -> Outputs[Vector]:
             "LangChain sends text with check_embedding_ctx_length=False."
         )
         raise HttpError(400, message, param="input")
-    return await pooler.embed_ids(inputs, limit, exchange.request_id)
+    return await pooler.embed_ids(inputs, limit)
 
 
 def _require_dimensions(body: Mapping[str, Any], most: int) -> None:
@@ -89,7 +88,7 @@ async def _pass_through(exchange: Exchange) -> web.Response:
     check_content(exchange.body, upstream, proxy.may_fetch)
     body = {**exchange.body, "model": upstream.model_name}
     try:
-        reply = await exchange.pipeline.client.ask(EMBEDDINGS, body, exchange.request_id)
+        reply = await exchange.pipeline.client.ask(EMBEDDINGS, body)
     except HttpError as error:
         if error.code == NOT_IMPLEMENTED and upstream.task == "generate":
             raise proxy.wrong_task("generate", "embed") from None

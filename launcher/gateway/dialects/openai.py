@@ -57,9 +57,5 @@ def _model(proxy: EngineProxy) -> dict[str, Any]:
     described = {"id": proxy.name, "object": "model", "created": proxy.created, "owned_by": "stoker"}
     created = datetime.fromtimestamp(proxy.created, timezone.utc).isoformat()
     for_anthropic = {"type": "model", "display_name": proxy.name, "created_at": created}
-    ours = {
-        "task": proxy.task,
-        "stage": proxy.stage,
-        "max_model_len": proxy.upstream and proxy.upstream.context,
-    }
-    return {**described, **for_anthropic, **ours}
+    context = proxy.upstream and proxy.upstream.context
+    return {**described, **for_anthropic, "task": proxy.task, "stage": proxy.stage, "max_model_len": context}

@@ -19,6 +19,13 @@ def listed(value: Any, name: str) -> list[Any]:
     return value
 
 
+def object_at(body: Json, name: str) -> Json:
+    value = body.get(name, {})
+    if not isinstance(value, dict):
+        raise HttpError(400, f"{name} must be an object.", param=name)
+    return value
+
+
 def unreadable(value: Any, name: str) -> HttpError:
     kind = value.get("type") if isinstance(value, dict) else None
     what = f"of the type {kind[:40]}" if isinstance(kind, str) else "of this shape"
@@ -39,13 +46,10 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def client_tools(tools: Any, kind: str) -> list[Any]:
-    """Without those of other types, such as a web search, which only a hosted model has."""
-    return [
-        tool
-        for tool in listed(tools, "tools")
-        if not isinstance(tool, dict) or tool.get("type") in (None, kind)
-    ]
+def client_tools(body: Json, kind: str) -> list[Any]:
+    """The request's tools, without those of other types, such as a web search: only a hosted model has it."""
+    tools = listed(body.get("tools", []), "tools")
+    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type") in (None, kind)]
 
 
 def function_tool(name: str, given: Json, parameters: Any) -> Json:

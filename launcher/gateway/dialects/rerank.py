@@ -1,12 +1,11 @@
 """Reranking, in the shape that the clients of Cohere, Jina and vLLM share."""
 
-from typing import Any
-
 from aiohttp import web
 
-from launcher.backend.api import Usage
+from launcher.backend.api import Json, Usage
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.checks.schema import validate
+from launcher.gateway.engine_client import REQUEST_ID
 from launcher.gateway.pooling.fields import RERANK_FIELDS, read_limit
 from launcher.gateway.routing import exchange_for
 from launcher.gateway.upstream import RERANK
@@ -30,19 +29,12 @@ async def rerank(request: web.Request) -> web.Response:
         most = body.get("max_tokens_per_doc")
         if most and most < limit.tokens:
             read = [await pooler.cut(text, most) for text in documents]
-        scores = await pooler.rerank(body["query"], read, limit, exchange.request_id)
+        scores = await pooler.rerank(body["query"], read, limit)
         exchange.proxy.metrics.count_usage(Usage(scores.tokens))
-
-        def result(at: int) -> dict[str, Any]:
-            document = {"document": {"text": documents[at]}} if body.get("return_documents", True) else {}
-            return {"index": at, "relevance_score": scores.values[at], **document}
-
-        best = sorted(range(len(documents)), key=lambda at: -scores.values[at])[: body.get("top_n") or None]
-        return web.json_response(
-            {
-                "id": f"rerank-{exchange.request_id}",
-                "model": exchange.proxy.name,
-                "results": list(map(result, best)),
-                "usage": scores.usage,
-            }
-        )
+    best = sorted(range(len(documents)), key=lambda at: -scores.values[at])[: body.get("top_n") or None]
+    results: list[Json] = [{"index": at, "relevance_score": scores.values[at]} for at in best]
+    if body.get("return_documents", True):
+        for result in results:
+            result["document"] = {"text": documents[result["index"]]}
+    reply = {"id": f"rerank-{REQUEST_ID.get()}", "model": exchange.proxy.name}
+    return web.json_response({**reply, "results": results, "usage": scores.usage})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.backend.api import HttpError, Json
+from launcher.backend.api import Json
 from launcher.gateway.checks.normalize import schema_format
 from launcher.gateway.dialects.parsing import (
     as_content,
@@ -10,6 +10,7 @@ from launcher.gateway.dialects.parsing import (
     function_tool,
     image_part,
     listed,
+    object_at,
     other_fields,
     text_part,
     tool_call,
@@ -24,6 +25,7 @@ TRANSLATED = (
 IGNORED = """model store metadata include truncation max_tool_calls stream_options client_metadata
     prompt_cache_options context_management n""".split()
 REFUSED = ("background", "conversation", "prompt")
+INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
 
 def as_chat(body: Json, items: list[Any]) -> Json:
@@ -32,17 +34,15 @@ def as_chat(body: Json, items: list[Any]) -> Json:
     messages = [{"role": "system", "content": body.get("instructions", "")}]
     for item in items:
         _add_item(messages, item)
-    if body.get("top_logprobs") or "message.output_text.logprobs" in listed(
-        body.get("include", []), "include"
-    ):
+    if body.get("top_logprobs") or INCLUDE_LOGPROBS in listed(body.get("include", []), "include"):
         fields["logprobs"] = True
     return {
         **fields,
         **_tools(body),
         "messages": with_one_system_message(messages),
         "max_tokens": body.get("max_output_tokens", body.get("max_tokens")),
-        "response_format": _format(_object(body, "text").get("format")),
-        "reasoning_effort": _object(body, "reasoning").get("effort"),
+        "response_format": _format(object_at(body, "text").get("format")),
+        "reasoning_effort": object_at(body, "reasoning").get("effort"),
     }
 
 
@@ -66,9 +66,8 @@ def _add_item(messages: list[Json], item: Any) -> None:
                 messages.append({"role": "assistant", "content": ""})
             _assistant(messages)["content"] = as_content(_parts(content))
         case {"role": "user" | "system" | "developer" as role, "content": content}:
-            messages.append(
-                {"role": "user" if role == "user" else "system", "content": as_content(_parts(content))}
-            )
+            role = role.replace("developer", "system")
+            messages.append({"role": role, "content": as_content(_parts(content))})
         case _:
             raise unreadable(item, "input")
 
@@ -94,7 +93,8 @@ def _part(part: Any) -> Json:
 
 
 def _tools(body: Json) -> Json:
-    tools, choice = list(map(_tool, client_tools(body.get("tools", []), "function"))), body.get("tool_choice")
+    tools = list(map(_tool, client_tools(body, "function")))
+    choice = body.get("tool_choice")
     match choice:
         case {"type": "function", "name": str(name)}:
             choice = {"type": "function", "function": {"name": name}}
@@ -103,10 +103,9 @@ def _tools(body: Json) -> Json:
             tools, choice = [tool for tool in tools if tool["function"]["name"] in names], mode
         case dict():
             raise unreadable(choice, "tool_choice")
-    return {
-        "tools": tools or None,
-        "tool_choice": choice if tools or choice not in ("auto", "none") else None,
-    }
+    if not tools and choice in ("auto", "none"):
+        return {}
+    return {"tools": tools or None, "tool_choice": choice}
 
 
 def _tool(tool: Any) -> Json:
@@ -125,9 +124,3 @@ def _format(given: Any) -> Json | None:
         case {"type": "json_schema", "schema": dict(schema)}:
             return schema_format(schema, given.get("name") or "reply")
     raise unreadable(given, "text")
-
-
-def _object(body: Json, name: str) -> Json:
-    if not isinstance(value := body.get(name, {}), dict):
-        raise HttpError(400, f"{name} must be an object.", param=name)
-    return value

@@ -28,18 +28,15 @@ class Access:
     def check(self, request: web.Request) -> None:
         # A page can point its own name at 127.0.0.1, and then the browser sends that name as Host.
         if self.loopback_host and not self._is_own_host(request.headers.get("Host", "localhost")):
-            raise HttpError(
-                403, "This server listens on loopback, and answers only to a loopback Host.", "forbidden"
-            )
+            message = "This server listens on loopback, and answers only to a loopback Host."
+            raise HttpError(403, message, "forbidden")
         if (origin := request.headers.get("Origin")) and not self._allows(origin):
-            raise HttpError(
-                403, "Web pages may not use this server. List theirs with --allow-origin.", "forbidden"
-            )
+            message = "Web pages may not use this server. List theirs with --allow-origin."
+            raise HttpError(403, message, "forbidden")
         is_open = request.path in OPEN_ROUTES or request.method == "OPTIONS"
         if self.key and not is_open and not self._has_key(request):
-            raise HttpError(
-                401, "Send the key as `Authorization: Bearer KEY` or `x-api-key: KEY`.", "invalid_api_key"
-            )
+            message = "Send the key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise HttpError(401, message, "invalid_api_key")
 
     def cors_headers(self, request: web.Request) -> dict[str, str]:
         origin = request.headers.get("Origin")

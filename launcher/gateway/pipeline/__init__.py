@@ -1,6 +1,7 @@
 """The stages that a request passes through on its way to one start of an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -48,12 +49,19 @@ class Pipeline:
             stage = backend_stage(stage, engine)
         stage = CleanUpChat(stage, upstream)
         self._without_token_metrics = Track(stage, client, self.load, None)
-        self.tracking = self._without_token_metrics.tracking  # for requests to embed and to rerank
         stage = Track(stage, client, self.load, metrics)
         stage = TwoPasses(stage, upstream.api, tokenizer)
         stage = TimeFirstToken(stage, metrics)
         stage = StopStrings(stage, upstream, tokenizer, self.count_prompt, metrics)
         self.generate = FanOut(stage, at_once, self._needs_one_by_one)
+
+    @contextmanager
+    def tracking_pooling(self) -> Iterator[None]:
+        """Count a request to embed or to rerank, as `Track` counts a generation."""
+        progress = RequestProgress()
+        with self._without_token_metrics.tracking(progress):
+            self.load.send(progress)
+            yield
 
     async def count_prompt(self, request: Request) -> int:
         """Count a prompt's tokens. An engine that cannot tokenize is asked to generate one token."""
@@ -66,7 +74,7 @@ class Pipeline:
     async def probe(self) -> None:
         """Ask the engine for as little as shows that it works. Raises HttpError if it does not."""
         if self.upstream.task != "generate":
-            with self.tracking(RequestProgress()):
+            with self.tracking_pooling():
                 await self._probe_pooling()
             return
         try:
@@ -76,7 +84,7 @@ class Pipeline:
             await self._generate_one_token(Request({"messages": messages, "temperature": 0}))
 
     async def _probe_pooling(self) -> None:
-        limit = Limit.of(self.upstream, None)
+        limit = Limit.of(self.upstream)
         if self.upstream.task == "embed":
             await self.pooler.embed([PROBE_TEXT], "", limit)
         else:

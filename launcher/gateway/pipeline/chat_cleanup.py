@@ -63,14 +63,11 @@ class _ChatReply:
         self._check_calls(delta)
         delta.reasoning = self._trim_thought(delta.reasoning)
         delta.text = self._trim_text(delta.text, is_last)
-        if delta.finish_reason == "stop" and self._calls:
-            delta.finish_reason = "tool_calls"
-        elif (
-            delta.finish_reason == "stop"
-            and self._request.forces_tool
-            and not self._request.fields.get("stop")
-        ):
-            raise self._ignored_choice()
+        if delta.finish_reason == "stop":
+            if self._calls:
+                delta.finish_reason = "tool_calls"
+            elif self._request.forces_tool and not self._request.fields.get("stop"):
+                raise self._ignored_choice()
 
     def _trim_thought(self, thought: str) -> str:
         thought = self._after_thought + thought if self._has_thought else thought.lstrip()

@@ -8,7 +8,7 @@ constrained answer, or the call that the client demands.
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
-from launcher.backend.api import PREFILL, Api, Delta, Event, Events, HttpError, Request, Stage, parsed
+from launcher.backend.api import Api, Delta, Event, Events, HttpError, Request, Stage, parsed
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.gateway.tokens import Tokenizer
 
@@ -63,11 +63,7 @@ class TwoPasses:
         opener = await self._call_opener(request) if can_begin_call else None
         if opener is None:
             return request
-        begun = {"role": "assistant", "content": opener}
-        if thought:
-            begun["reasoning_content"] = thought
-        messages = [*request.fields["messages"], begun]
-        return _unconstrained(request).changed(messages=messages, tool_choice="required", **PREFILL)
+        return _unconstrained(request).changed(tool_choice="required").continuing(opener, thought)
 
     async def _call_opener(self, request: Request) -> str | None:
         """The text with which this model begins a call, as a rendered conversation shows it."""

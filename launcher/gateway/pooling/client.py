@@ -6,12 +6,12 @@ wherever they take them, and otherwise texts that are known to fit.
 
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from launcher.backend.api import BATCH_INPUTS, Batcher, HttpError, TokenLayout
+from launcher.backend.api import BATCH_INPUTS, Batcher, HttpError, Json, TokenLayout
 from launcher.gateway.engine_client import EngineClient, encode
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.lengths import Limit
@@ -48,45 +48,41 @@ class PoolingClient:
         self._layout: TokenLayout | None = None
         self._special_in_pair: int | None = None
 
-    async def embed(
-        self, texts: Sequence[str], prompt: str, limit: Limit, request_id: str = ""
-    ) -> Outputs[Vector]:
+    async def embed(self, texts: Sequence[str], prompt: str, limit: Limit) -> Outputs[Vector]:
         texts = [self._clean(prompt + text, limit, f"input {at}") for at, text in enumerate(texts)]
         if self._api is None:
             fields = _truncation(limit) | ({"prompt_text": self._cased(prompt)} if prompt else {})
-            return await self._vectors(texts, fields, request_id)
+            return await self._vectors(texts, fields)
         inputs = []
         layout = self._layout = self._layout or await self._find_layout()
         async for at, ids in self._each_encoded(texts):
             inputs.append(layout.join(ids[: limit.keep(len(ids), layout.special, f"input {at}")]))
-        return await self.embed_ids(inputs, limit, request_id)
+        return await self.embed_ids(inputs, limit)
 
-    async def embed_ids(self, inputs: Sequence[Ids], limit: Limit, request_id: str = "") -> Outputs[Vector]:
+    async def embed_ids(self, inputs: Sequence[Ids], limit: Limit) -> Outputs[Vector]:
         inputs = [ids[: limit.keep(len(ids), 0, f"input {at}")] for at, ids in enumerate(inputs)]
         if self._api is None:
-            return await self._vectors(inputs, {}, request_id)
+            return await self._vectors(inputs, {})
         fields = self._api.normalized if self.pooling.normalize else self._api.raw
-        found = await self._vectors_in_batches(inputs, fields, request_id)
+        found = await self._vectors_in_batches(inputs, fields)
         if self.pooling.is_truncated:
             found.values = [vector[: self.pooling.dimensions] for vector in found.values]
         return found
 
-    async def rerank(
-        self, query: str, documents: Sequence[str], limit: Limit, request_id: str = ""
-    ) -> Outputs[float]:
+    async def rerank(self, query: str, documents: Sequence[str], limit: Limit) -> Outputs[float]:
         query = self._clean(query, limit, "the query")
         documents = [self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
         if self._api is None:
-            return await self._scores(query, documents, _truncation(limit), request_id)
+            return await self._scores(query, documents, _truncation(limit))
         layout = None
         if self._tokenizer.has_pooling_file:
             layout = self._api.pair_layout(await self._tokenizer.file())
         if layout:
             pairs = await self._join_pairs(layout, query, documents, limit)
-            found = await self._vectors_in_batches(pairs, self._api.raw, request_id)
+            found = await self._vectors_in_batches(pairs, self._api.raw)
             scores = Outputs([vector[0] for vector in found.values], found.tokens)
         else:
-            scores = await self._score_texts(query, documents, limit, self._api.raw, request_id)
+            scores = await self._score_texts(query, documents, limit, self._api.raw)
         if self.pooling.activation == "Sigmoid":
             scores.values = list(map(_sigmoid, scores.values))
         return scores
@@ -130,12 +126,12 @@ class PoolingClient:
         return pairs
 
     async def _score_texts(
-        self, query: str, documents: Sequence[str], limit: Limit, fields: Mapping[str, Any], request_id: str
+        self, query: str, documents: Sequence[str], limit: Limit, fields: Json
     ) -> Outputs[float]:
         tokenizer = self._tokenizer
         if self._special_in_pair is None:  # The engine may lay a pair out with a template.
             own = await tokenizer.encode(SAMPLE, add_special_tokens=False)
-            sample = await self._scores(SAMPLE, [SAMPLE], fields, "")
+            sample = await self._scores(SAMPLE, [SAMPLE], fields)
             self._special_in_pair = max(0, sample.tokens - 2 * len(own))
         # A long query keeps more of its tokens beside a short document.
         by_query = defaultdict[int, list[int]](list)
@@ -152,41 +148,30 @@ class PoolingClient:
             start = await tokenizer.cut(query, kept) if kept < length else query
             async with aclosing(self._batcher.batches([lengths[at] for at in group])) as batches:
                 async for batch in batches:
-                    found = await self._scores(start, [texts[at] for at in group[batch]], fields, request_id)
+                    found = await self._scores(start, [texts[at] for at in group[batch]], fields)
                     scores.tokens += found.tokens
                     for at, score in zip(group[batch], found.values, strict=True):
                         scores.values[at] = score
         return scores
 
-    async def _vectors_in_batches(
-        self, inputs: Sequence[Ids], fields: Mapping[str, Any], request_id: str
-    ) -> Outputs[Vector]:
+    async def _vectors_in_batches(self, inputs: Sequence[Ids], fields: Json) -> Outputs[Vector]:
         whole = Outputs[Vector]()
         async with aclosing(self._batcher.batches(list(map(len, inputs)))) as batches:
             async for batch in batches:
-                found = await self._vectors(inputs[batch], fields, request_id)
+                found = await self._vectors(inputs[batch], fields)
                 whole.values += found.values
                 whole.tokens += found.tokens
         return whole
 
-    async def _vectors(
-        self, inputs: Sequence[str] | Sequence[Ids], fields: Mapping[str, Any], request_id: str
-    ) -> Outputs[Vector]:
-        body = {**fields, "input": inputs, "encoding_format": "base64"}
-        reply = await self._client.ask(EMBEDDINGS, body, request_id)
-        with _reading():
-            encoded = _in_order(reply["data"], "embedding", len(inputs))
-            found = Outputs(list(map(vectors.decode, encoded)), _tokens(reply))
+    async def _vectors(self, inputs: Sequence[str] | Sequence[Ids], fields: Json) -> Outputs[Vector]:
+        reply = await self._client.ask(EMBEDDINGS, {**fields, "input": inputs, "encoding_format": "base64"})
+        found = _read(reply, "data", lambda entry: vectors.decode(entry["embedding"]), len(inputs))
         _require_finite(sum(map(sum, found.values)))
         return found
 
-    async def _scores(
-        self, query: str, documents: Sequence[str], fields: Mapping[str, Any], request_id: str
-    ) -> Outputs[float]:
-        reply = await self._client.ask(RERANK, {**fields, "query": query, "documents": documents}, request_id)
-        with _reading():
-            scores = _in_order(reply["results"], "relevance_score", len(documents))
-            found = Outputs([math.nan if score is None else float(score) for score in scores], _tokens(reply))
+    async def _scores(self, query: str, documents: Sequence[str], fields: Json) -> Outputs[float]:
+        reply = await self._client.ask(RERANK, {**fields, "query": query, "documents": documents})
+        found = _read(reply, "results", _score, len(documents))
         _require_finite(sum(found.values))
         return found
 
@@ -195,7 +180,7 @@ def _pair(at: int) -> str:
     return f"the query with document {at}"
 
 
-def _truncation(limit: Limit) -> dict[str, Any]:
+def _truncation(limit: Limit) -> Json:
     return {"truncate_prompt_tokens": limit.tokens} if limit.truncates else {}
 
 
@@ -203,26 +188,22 @@ def _sigmoid(score: float) -> float:
     return 1 / (1 + math.exp(-score)) if score >= 0 else math.exp(score) / (1 + math.exp(score))
 
 
-def _in_order(entries: list[dict[str, Any]], key: str, count: int) -> list[Any]:
-    by_index = {entry["index"]: entry[key] for entry in entries}
-    return [by_index[at] for at in range(count)]
+def _read(reply: Json, key: str, read_entry: Callable[[Json], T], count: int) -> Outputs[T]:
+    """The entries under `key`, in the order of the inputs, and the reply's count of tokens."""
+    try:
+        by_index = {entry["index"]: entry for entry in reply[key]}
+        usage = reply.get("usage") or {}
+        tokens = int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0)
+        return Outputs([read_entry(by_index[at]) for at in range(count)], tokens)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise HttpError(502, f"The engine's reply is incomplete: {error!r}", "engine_failed") from error
 
 
-def _tokens(reply: Mapping[str, Any]) -> int:
-    usage = reply.get("usage") or {}
-    return int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0)
+def _score(entry: Json) -> float:
+    return math.nan if entry["relevance_score"] is None else float(entry["relevance_score"])
 
 
 def _require_finite(total: float) -> None:
     if not math.isfinite(total):
-        raise HttpError(
-            500, "The model's output is NaN or infinite. Serve it with --dtype float32.", NOT_FINITE
-        )
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise HttpError(502, f"The engine's reply is incomplete: {error!r}", "engine_failed") from error
+        message = "The model's output is NaN or infinite. Serve it with --dtype float32."
+        raise HttpError(500, message, NOT_FINITE)

@@ -11,10 +11,19 @@ from launcher.gateway.checks.schema import Count, Tokens
 from launcher.gateway.limits import MOST_INPUTS
 from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.upstream import Upstream
+from launcher.models.pooling import Pooling
 
 T = TypeVar("T")
 Inputs = Annotated[list[T], Field(fail_fast=True, min_length=1, max_length=MOST_INPUTS)]
 Positive = Annotated[Count, Field(ge=1)]
+FOR_QUERIES, FOR_DOCUMENTS = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
+# What a text is for, in the words of Cohere, Voyage and NVIDIA, and the names of the prompts that suit it.
+INPUT_TYPES = {
+    **dict.fromkeys(FOR_QUERIES, FOR_QUERIES),
+    **dict.fromkeys(FOR_DOCUMENTS, FOR_DOCUMENTS),
+    "classification": ("Classification",),
+    "clustering": ("Clustering",),
+}
 
 
 class SharedFields(TypedDict, total=False):
@@ -62,3 +71,20 @@ def read_limit(body: Mapping[str, Any], upstream: Upstream) -> Limit:
     # Cohere's API truncates whatever is still too long after max_tokens_per_doc.
     truncates = switches[0] if switches else "max_tokens_per_doc" in body
     return Limit.of(upstream, tokens or (-1 if truncates else None))
+
+
+def choose_prompt(pooling: Pooling, name: str | None = None, input_type: str | None = None) -> str:
+    """The prompt that goes in front of a text. A model may have none for an input type; that is no error."""
+    prompts = pooling.prompts
+    if name is not None and input_type is not None:
+        raise HttpError(400, "Send prompt_name or input_type, not both.", param="input_type")
+    if name is not None and name not in prompts:
+        message = f"The model has no prompt called {name[:80]!r}; it has {', '.join(prompts) or 'none'}."
+        raise HttpError(400, message, param="prompt_name")
+    if input_type is not None and input_type not in (known := {**INPUT_TYPES, **prompts}):
+        raise HttpError(400, f"input_type is one of {', '.join(known)}.", param="input_type")
+    names = (input_type, *INPUT_TYPES.get(input_type, ())) if input_type else ()
+    suitable = [each for each in names if each in prompts]
+    # sentence-transformers saves empty prompts for query and document beside the model's own.
+    filled = [each for each in suitable if prompts[each]]
+    return prompts.get(next(iter(filled + suitable), name or pooling.default_prompt or ""), "")

@@ -24,7 +24,7 @@ class Limit:
         return cls(context if truncate_to < 0 else min(truncate_to, context), truncates=True)
 
     def clip(self, text: str, upstream: Upstream, place: str) -> str:
-        """Spares the tokenizer the text that cannot fit."""
+        """Cut off or refuse text that cannot fit, before it is tokenized."""
         if self.truncates:
             return text[: max(FEWEST_CHARACTERS_KEPT, CHARACTERS_FOR_EACH_TOKEN * self.tokens)]
         if len(text) > most_characters(upstream):
@@ -32,11 +32,11 @@ class Limit:
         return text
 
     def keep(self, length: int, special: int, place: str) -> int:
-        """Of one text's own tokens."""
+        """How many of one text's own tokens are kept."""
         return self.keep_pair(length, 0, special, place)[0]
 
     def keep_pair(self, first: int, second: int, special: int, place: str) -> tuple[int, int]:
-        """The longer text loses tokens first, as in the tokenizers library."""
+        """How many tokens of each text are kept. The longer loses them first, as in `tokenizers`."""
         room = self.tokens - special
         if first + second <= room:
             return first, second

@@ -3,12 +3,9 @@
 import math
 from array import array
 from base64 import b64decode, b64encode
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    Vector = array[float]
-else:
-    Vector = array  # It takes a type argument only from Python 3.12.
+Vector: TypeAlias = "array[float]"  # quoted, since it takes a type argument only from Python 3.12
 
 
 def decode(embedding: str | list[float]) -> Vector:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from launcher.backend.api import HttpError
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.pooling.client import PoolingClient
-from launcher.gateway.pooling.input_types import choose_prompt
+from launcher.gateway.pooling.fields import choose_prompt
 from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.pooling.vectors import cosine
 from launcher.gateway.tokens import Tokenizer

@@ -80,9 +80,11 @@ class NotSane(Exception):
         self.cause = cause
 
 
-class _Refused(Exception):
+class _Refused(NotSane):
+    """The engine answered with an error. A caller catches this where the error may be no fault."""
+
     def __init__(self, status: int, reply: str) -> None:
-        super().__init__(f"HTTP {status}: {reply[:400]}")
+        super().__init__("engine-failed", f"HTTP {status}: {reply[:400]}")
         self.is_failure = status >= 500 and status != NOT_IMPLEMENTED
 
 
@@ -108,14 +110,16 @@ def doubtful(message: str, doubts: list[str], **details: str) -> StokerError:
 
 def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
     chat_refusal = _greet(upstream, timeout, needs_chat)
-    doubts, choices, replies = list[str](), [], []
+    doubts: list[str] = []
+    choices = []
+    replies = []
     for trial in TRIALS:
         try:
             choices.append(choice := _complete(upstream, trial, timeout))
             doubt = judge(trial, choice)
         except _Refused as refusal:
             if refusal.is_failure:
-                raise NotSane("engine-failed", str(refusal)) from None
+                raise
             doubt = f"it could not be asked to {trial.task}: {refusal}"
         if doubt and not doubts:
             with suppress(_Refused):
@@ -123,7 +127,7 @@ def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[s
                 doubt = None if re.search(trial.answer, replies[-1], re.I) else doubt
         doubts += [doubt] if doubt else []
     if chat_refusal and not choices:
-        raise NotSane("engine-failed", str(chat_refusal))
+        raise chat_refusal
     if doubts and not chat_refusal and (later_refusal := _greet(upstream, timeout, needs_chat)):
         raise NotSane("engine-failed", f"it stopped answering during the trials: {later_refusal}")
     # Without log-probabilities, NaN shows only as one and the same token, whatever the prompt.
@@ -138,10 +142,7 @@ def _find_doubts_in_rewriting(upstream: Upstream, timeout: float, needs_chat: bo
     _greet(upstream, timeout, needs_chat)
     doubts = []
     for trial in REWRITING_TRIALS:
-        try:
-            choice = _complete(upstream, trial, timeout)
-        except _Refused as refusal:
-            raise NotSane("engine-failed", str(refusal)) from None
+        choice = _complete(upstream, trial, timeout)
         _steps(choice)  # which refuses NaN
         if re.search(trial.answer, text := choice.get("text") or ""):
             return []
@@ -162,41 +163,36 @@ def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | N
 
 
 def judge(trial: TextTrial, choice: Mapping[str, Any]) -> str | None:
-    """A right token that came second will do, so a weak model is not judged by one close call."""
+    """What is wrong with a completion, if anything. A likely right token will do, even if it came second."""
     text = choice.get("text") or ""
     wrong = f"asked to {trial.task}, it wrote {text!r} for {trial.expected!r}"
     if probabilities := list(_probabilities(_steps(choice), _letters(trial.expected))):
         least = min(probabilities)
         return None if least >= LEAST_PROBABILITY else f"{wrong}, to which it gave {least:.1%}"
-    written, expected = _letters(text), _letters(trial.expected)
-    return None if written and (written.startswith(expected) or expected.startswith(written)) else wrong
+    return None if _letters(text) and _fits(text, _letters(trial.expected)) else wrong
 
 
 def _probabilities(steps: list[Step], expected: str) -> Iterator[float]:
-    """Of going on rightly, at each step up to the first wrong one. White space is passed over."""
+    """The probability of a right token at each step, up to the first wrong one. White space is skipped."""
     for token, logprob, alternatives in steps:
         if not expected:
             return
         if not _letters(token):
             continue
         # Tokens that differ only in their space may share one entry, so the written one is taken as given.
-        fitting = (
-            value for other, value in {**alternatives, token: logprob}.items() if _fits(other, expected)
-        )
-        yield sum(map(math.exp, fitting))
+        logprobs = {**alternatives, token: logprob}
+        yield sum(math.exp(value) for other, value in logprobs.items() if _fits(other, expected))
         if not _fits(token, expected):
             return
         expected = expected[len(_letters(token)) :]
 
 
 def _fits(token: str, expected: str) -> bool:
-    """Some tokenizers write the space before a digit as a token of its own."""
+    """Whether a token goes on as expected. Some tokenizers give the space before a digit its own token."""
     letters = _letters(token)
-    return (
-        (expected.startswith(letters) or letters.startswith(expected))
-        if letters
-        else token in (" ", "Ġ", "▁")
-    )
+    if not letters:
+        return token in (" ", "Ġ", "▁")
+    return expected.startswith(letters) or letters.startswith(expected)
 
 
 def _letters(text: str) -> str:
@@ -220,11 +216,9 @@ def _chat(upstream: Upstream, text: str, tokens: int, timeout: float) -> str:
 def _complete(upstream: Upstream, trial: TextTrial, timeout: float) -> dict[str, Any]:
     body = {"prompt": trial.prompt, "max_tokens": trial.tokens}
     if "logprobs" not in upstream.api.lacks:
-        try:
+        with suppress(_Refused):  # An attached engine has not said what it lacks.
             choice = _generate(upstream, {**body, "logprobs": ALTERNATIVES}, timeout)
             return {**choice, "logprobs": completion_logprobs(choice.get("logprobs") or {})}
-        except _Refused:
-            pass  # An attached engine has not said what it lacks.
     return _generate(upstream, body, timeout)
 
 
