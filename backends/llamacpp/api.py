@@ -10,7 +10,7 @@ from launcher.backend import GgufTask, Job, api
 from launcher.backend.api import Ask, Delta, Events, HttpError, Json, Request, TokenLayout
 
 from .admission import Claim, KvAdmission
-from .overflow import DEFAULT_SLOTS, RecoverFromOverflow
+from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
 
 # It answers these mistakes of the client with the status 500.
@@ -157,7 +157,7 @@ API = LlamaCppApi(
     forces_calls=False,
     gives_several_replies=False,  # Each is admitted, and recovers from an overflow, on its own.
     rewrite=_rewrite,
-    stages=(AnswerUnderGrammar, RecoverFromOverflow),
+    stages=(AnswerUnderGrammar, AdmitAndRetry),
     token_routes=LlamaCppTokenRoutes(),
     pooling=LlamaCppPoolingApi(raw={"embd_normalize": -1}, normalized={"embd_normalize": 2}),
     owner="llamacpp",

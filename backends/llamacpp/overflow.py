@@ -21,8 +21,8 @@ OVERFLOW = re.compile("Context size has been exceeded|is not inside the current 
 UNRESUMABLE = frozenset({"logprobs", "n_probs", "echo", *PREFILL})
 
 
-class RecoverFromOverflow(api.BackendStage):
-    """Each request that it is given has one prompt and one reply."""
+class AdmitAndRetry(api.BackendStage):
+    """Wait for room in the KV cache, and retry if it overflows. Each request here asks for one reply."""
 
     def __init__(self, inner: api.Stage, engine: api.RunningEngine) -> None:
         super().__init__(inner, engine)

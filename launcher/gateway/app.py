@@ -59,11 +59,13 @@ async def ready(request: web.Request) -> web.Response:
     if not proxies:
         return web.json_response({"ok": False, "stage": "no model"}, status=503)
     is_decisive = "any" in request.query  # The first model with this readiness decides.
-    deciding = next((proxy for proxy in proxies if proxy.is_ready == is_decisive), proxies[0])
-    document: dict[str, Any] = {"ok": deciding.is_ready, "stage": deciding.stage}
+    deciding = next((proxy for proxy in proxies if proxy.accepts_requests == is_decisive), proxies[0])
+    document: dict[str, Any] = {"ok": deciding.accepts_requests, "stage": deciding.stage}
     if len(proxies) > 1:
-        document["models"] = {proxy.name: {"ok": proxy.is_ready, "stage": proxy.stage} for proxy in proxies}
-    return web.json_response(document, status=200 if deciding.is_ready else 503)
+        document["models"] = {
+            proxy.name: {"ok": proxy.accepts_requests, "stage": proxy.stage} for proxy in proxies
+        }
+    return web.json_response(document, status=200 if deciding.accepts_requests else 503)
 
 
 @routes.get("/metrics")

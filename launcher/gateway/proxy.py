@@ -28,20 +28,20 @@ WAITING_FOR_EACH_RUNNING = 4
 
 @dataclass(frozen=True)
 class Exchange:
-    """One client's request, while it has a place in the queue."""
+    """One client's request, while it counts as in flight."""
 
     body: dict[str, Any]
     pipeline: Pipeline
     proxy: "EngineProxy"
 
-    def request(self, fields: Mapping[str, Any], required: str = "messages") -> Request:
+    def parse_request(self, fields: Mapping[str, Any], required: str = "messages") -> Request:
         """Validate OpenAI's fields, and make of them a request that the engine can honour."""
         upstream = self.pipeline.upstream
         request = read_request(fields, required, upstream, self.proxy.may_fetch, REQUEST_ID.get())
         return adapt(request, upstream, self.proxy.apis)
 
     def generate_with_usage(self, request: Request) -> Events:
-        """For a dialect whose replies always have token counts."""
+        """Generate with a `Usage` event even in a stream: some engines send it only if the request asks."""
         if request.streams:
             request = request.changed(stream_options={"include_usage": True})
         return self.pipeline.generate(request)
@@ -84,7 +84,7 @@ class EngineProxy:
         return self.is_loaded or self._awaits_reload
 
     @property
-    def is_ready(self) -> bool:
+    def accepts_requests(self) -> bool:
         return self._can_answer and not self.is_draining
 
     @property
@@ -109,9 +109,9 @@ class EngineProxy:
             return "unloaded"
         return "plan" if self.state is ModelState.STARTING else "restart"
 
-    def require_ready(self, even_in_a_drain: bool = False) -> Upstream:
+    def require_accepting(self, even_in_a_drain: bool = False) -> Upstream:
         """Returns what is known of the engine, and does not load it."""
-        if not (self._can_answer if even_in_a_drain else self.is_ready) or not self.upstream:
+        if not (self._can_answer if even_in_a_drain else self.accepts_requests) or not self.upstream:
             raise self._not_ready()
         return self.upstream
 
@@ -133,7 +133,8 @@ class EngineProxy:
         return HttpError(400, message, "wrong_task", "model")
 
     @contextmanager
-    def place_in_queue(self) -> Iterator[None]:
+    def count_in_flight(self) -> Iterator[None]:
+        """Count a request until it ends, or raise 429 if there are too many. This never waits."""
         if self.traffic.in_flight >= self.concurrency + self.queue_limit:
             raise HttpError(429, f"The queue of {self.queue_limit} requests is full.", "overloaded")
         started = time.monotonic()
@@ -146,7 +147,9 @@ class EngineProxy:
             self.metrics.duration.observe(self._last_used - started)
 
     async def update_gauges(self, metrics: ModelMetrics) -> None:
-        metrics.describe_state(self.is_ready, self.is_loaded, self.traffic.in_flight, self.reporter.durations)
+        metrics.describe_state(
+            self.accepts_requests, self.is_loaded, self.traffic.in_flight, self.reporter.durations
+        )
         if self._pipeline is None:
             metrics.describe_load(0, self.traffic.in_flight, 0)
             return

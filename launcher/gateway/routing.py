@@ -56,7 +56,10 @@ class Router:
 
     @contextmanager
     def room_for_a_body(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that is told the body's size so far, and refuses if large ones fill the memory."""
+        """Limit the memory of request bodies.
+
+        Yields a callback that takes the bytes read so far, and raises 429 over the limit.
+        """
         held = 0
 
         def hold(size: int) -> None:
@@ -90,16 +93,16 @@ ROUTED_TO = web.RequestKey("routed_to", EngineProxy)
 
 @asynccontextmanager
 async def exchange_for(request: web.Request, task: Task | None = "generate") -> AsyncIterator[Exchange]:
-    """Read a request, find its model, and hold a place in its queue. With no task, any model will do."""
+    """Read a request, find its model, and count it as in flight. With no task, any model will do."""
     router = request.app[ROUTER]
     with router.room_for_a_body() as hold:
         # With one model, a request is refused before its body costs anything.
         body = await router.read_unrouted(request, hold) if len(router.proxies) > 1 else None
         request[ROUTED_TO] = proxy = router.find(body.get("model") if body else None, task)
-        upstream = proxy.require_ready(even_in_a_drain=request.protocol in router.connected_before_drain)
+        upstream = proxy.require_accepting(even_in_a_drain=request.protocol in router.connected_before_drain)
         if task:
             proxy.require_task(task)
-        with proxy.place_in_queue():
+        with proxy.count_in_flight():
             if body is None:
                 body = await read_body(request, largest_body(upstream), hold)
             pipeline = await proxy.pipeline()

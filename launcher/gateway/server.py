@@ -75,10 +75,13 @@ class Gateway:
         self.close(proxy, f"{proxy.name} was removed from the server.")
 
     def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
-        metrics = self._router.metrics.of(proxy.name)
-        metrics.describe_start(plan, sanity)
-        connections = most_connections() // max(1, len(self._router.proxies)) or 1
-        self._run(proxy.open(upstream, plan, connections, metrics))
+        async def on_our_thread() -> None:  # Metrics are registered on first use, without a lock.
+            metrics = self._router.metrics.of(proxy.name)
+            metrics.describe_start(plan, sanity)
+            connections = most_connections() // max(1, len(self._router.proxies)) or 1
+            await proxy.open(upstream, plan, connections, metrics)
+
+        self._run(on_our_thread())
 
     def close(self, proxy: EngineProxy, failure: str) -> None:
         self._run(proxy.close(failure))

@@ -12,12 +12,14 @@ from launcher.backends.llamacpp import api as llamacpp
 from launcher.backends.vllm import api as vllm
 from support.commands import QUESTION, request
 
-from launcher.backend.api import Api, BackendStage, edit_deltas, parsed
+from launcher.backend.api import Api, BackendStage, RawText, edit_deltas
 from launcher.config import Settings
+from launcher.gateway.metrics import Metrics
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.gateway.upstream import Upstream
 from launcher.report import Reporter
+from launcher.server.sanity.generation import NotSane, find_doubts
 from launcher.workspace import Workspace
 
 CHAT = "/v1/chat/completions"
@@ -118,7 +120,7 @@ def rig():
 def test_a_backends_own_stage_changes_the_request_and_the_reply(rig, stream):
     class Shout(BackendStage):
         def __call__(self, request):
-            return edit_deltas(parsed(self.inner(request.changed(context=self.engine.context))), self.shout)
+            return edit_deltas(self.inner(request.changed(context=self.engine.context)), self.shout)
 
         def shout(self, delta):
             delta.text = delta.text.upper()
@@ -207,3 +209,60 @@ def test_a_server_without_models_says_so(rig):
     assert [rig.post(**fields).json["error"]["code"] for fields in ({}, {"model": "m"})] == [
         "model_not_found"
     ] * 2
+
+
+def test_an_edit_reaches_chunks_that_were_left_as_bytes():
+    async def engine():
+        yield RawText(b'data: {"choices": [{"text": "a"}]}\n\n')
+
+    async def edited():
+        return [
+            delta.text async for delta in edit_deltas(engine(), lambda delta: setattr(delta, "text", "b"))
+        ]
+
+    assert asyncio.run(edited()) == ["b"]
+
+
+def piece(index, arguments, name=None):
+    return {"tool_calls": [{"index": index, "function": {"name": name, "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [piece(0, '{"a":', "f"), piece(1, '{"b":', "g"), piece(0, "1}"), *texts("Hi"), piece(1, "2}")],
+        [piece(0, "", "f"), *texts("H"), piece(0, '{"a":1}'), *texts("i"), piece(1, '{"b":2}', "g")],
+        [piece(0, '{"a":1}', "f"), piece(1, '{"b":2}', "g"), piece(0, " "), *texts("Hi")],
+    ],
+)
+def test_interleaved_calls_keep_their_own_arguments(rig, deltas):
+    rig.add(Api(), deltas)
+    output = request(rig.gateway.url + "/v1/responses", {"input": "Go", "stream": True}).events[-1][
+        "response"
+    ]["output"]
+    calls = [(item["name"], item["arguments"]) for item in output if item["type"] == "function_call"]
+    assert calls == [("f", '{"a":1}'), ("g", '{"b":2}')]
+    assert [item["content"][0]["text"] for item in output if item["type"] == "message"] == ["Hi"]
+
+
+def test_metrics_are_registered_only_on_the_gateways_thread(rig, monkeypatch):
+    threads, family = set(), Metrics.family
+
+    def recorded(*arguments, **options):
+        threads.add(threading.current_thread().name)
+        return family(*arguments, **options)
+
+    monkeypatch.setattr(Metrics, "family", recorded)
+    rig.add(Api())
+    assert threads == {"gateway"}
+
+
+def test_a_reply_that_is_not_http_does_not_reveal_the_engines_key(rig, monkeypatch):
+    monkeypatch.setattr(Engine, "send", lambda self, *_: self.wfile.write(b"not http\r\n\r\n"))
+    rig.engine.replies.append(texts("a"))
+    upstream = Upstream(
+        f"http://127.0.0.1:{rig.engine.server_port}", "sesame", "/", "theirs", "engine", Api()
+    )
+    with pytest.raises(NotSane, match="ClientResponseError") as failure:
+        find_doubts(upstream, 10, needs_chat=False)
+    assert "sesame" not in str(failure.value)

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.backend.api.http_error import HttpError, parse_reply
 from launcher.backend.api.request import Json
 
-FAILED_REASONS = ("error", "abort")
+FAILED_REASONS = ("error", "abort")  # finish reasons by which an engine reports a failure
 
 
 @dataclass(slots=True)
@@ -86,9 +86,9 @@ async def parsed(events: Events) -> AsyncGenerator[Delta | Usage, None]:
 
 
 async def edit_deltas(events: Events, edit: Callable[[Delta], None]) -> Events:
-    """The same events, after `edit` has changed each `Delta` in place."""
-    async with aclosing(events):
-        async for event in events:
+    """The same events, parsed, after `edit` has changed each `Delta` in place."""
+    async with aclosing(parsed(events)) as source:
+        async for event in source:
             if isinstance(event, Delta):
                 edit(event)
             yield event

@@ -34,7 +34,7 @@ class Request:
     fields: Mapping[str, Any]  # OpenAI's, validated, each in one spelling; unknown ones are kept
     id: str = ""
     media_parts: int = 0  # images and other media in the prompt
-    names_stop: bool = False  # the reply must say which stop string ended it
+    needs_stop_text: bool = False  # the reply must say which stop string ended it
     progress: RequestProgress = field(default_factory=RequestProgress)  # a stage may set its `prompt_tokens`
 
     @property

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from launcher.backend.api.events import Delta, Events, edit_deltas, parsed
+from launcher.backend.api.events import Delta, Events, edit_deltas
 from launcher.backend.api.request import Request
 from launcher.chat_formats.markers import MarkerSearch
 
@@ -46,4 +46,4 @@ class TrimStopText(BackendStage):
         def trim(delta: Delta) -> None:
             delta.text = searches[delta.index].add(delta.text, is_last=bool(delta.finish_reason))
 
-        return edit_deltas(parsed(self.inner(request)), trim)
+        return edit_deltas(self.inner(request), trim)

@@ -40,11 +40,11 @@ DIALECT = Dialect(routes, format_error, named_sse_event)
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
     async with exchange_for(request) as exchange:
-        asked = exchange.request(as_chat(exchange.body))
+        asked = exchange.parse_request(as_chat(exchange.body))
         streams = asked.streams
         if asked.fields.get("continue_final_message"):  # Some engines repeat the prefill unless they stream.
             asked = asked.changed(stream=True)
-        events = exchange.generate_with_usage(replace(asked, names_stop=True))
+        events = exchange.generate_with_usage(replace(asked, needs_stop_text=True))
         reply = AnthropicReply(exchange.proxy.name)
         if streams:
             return await DIALECT.stream(request, reply.stream(events))
@@ -54,7 +54,7 @@ async def create(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{PATH}/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     async with exchange_for(request) as exchange:
-        count = await exchange.pipeline.count_prompt(exchange.request(as_chat(exchange.body)))
+        count = await exchange.pipeline.count_prompt(exchange.parse_request(as_chat(exchange.body)))
     return web.json_response({"input_tokens": count})
 
 

@@ -5,11 +5,22 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from itertools import chain
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from launcher.backend.api import Delta, Events, Json, Usage, parsed
 
 BlockKind = Literal["reasoning", "text", "call"]
+
+
+class _Piece(NamedTuple):
+    """What one delta adds to one block."""
+
+    kind: BlockKind
+    block: int | str  # a call's index, or else the kind
+    text: str
+    logprobs: Json | None = None
+    call_id: str = ""
+    name: str = ""
 
 
 class BlockReply(ABC):
@@ -17,9 +28,10 @@ class BlockReply(ABC):
 
     def __init__(self, document: Json) -> None:
         self.document = document
-        self._calls: set[int] = set()
-        self._open_kind: BlockKind | None = None
-        self._pieces: list[str] = []  # of the open block
+        self._calls: set[int | str] = set()  # that have begun
+        self._open: _Piece | None = None  # the first of the open block
+        self._texts: list[str] = []  # of the open block
+        self._held: dict[int | str, list[_Piece]] = {}  # by block
 
     @abstractmethod
     def begin(self) -> Iterator[Json]: ...
@@ -52,7 +64,8 @@ class BlockReply(ABC):
                 if event.reasoning or event.text or event.calls:
                     for document in chain(beginning, self._add(event)):
                         yield document
-        for document in beginning:
+        held = chain.from_iterable(self._held.values())
+        for document in chain(beginning, *map(self._write, held)):
             yield document
         for document in [*self._close(reason == "length"), *self.end(reason, usage, stop_text)]:
             yield document  # `document` is complete before a client learns that the last block has ended.
@@ -63,32 +76,48 @@ class BlockReply(ABC):
         return self.document
 
     def _add(self, delta: Delta) -> Iterator[Json]:
-        if delta.reasoning:
-            yield from self._write("reasoning", delta.reasoning)
-        if delta.text:
-            yield from self._write("text", delta.text, delta.logprobs)
-        for call in delta.calls:
-            function = call.get("function") or {}
-            if call["index"] not in self._calls:
-                self._calls.add(call["index"])
-                yield from self._open("call", call["id"], function.get("name") or "")
-            if arguments := function.get("arguments"):
-                yield from self._write(
-                    "call", arguments if isinstance(arguments, str) else json.dumps(arguments)
-                )
+        """Blocks cannot interleave, so what interrupts a call's arguments is held until the reply ends."""
+        for piece in _pieces(delta):
+            is_other_block = self._open and piece.block != self._open.block
+            if is_other_block and (self._held or self._awaits_arguments()):
+                self._held.setdefault(piece.block, []).append(piece)
+            else:
+                yield from self._write(piece)
 
-    def _write(self, kind: BlockKind, text: str, logprobs: Json | None = None) -> Iterator[Json]:
-        if kind not in (self._open_kind, "call"):
-            yield from self._open(kind)
-        self._pieces.append(text)
-        yield self.extend_block(kind, text, logprobs)
+    def _awaits_arguments(self) -> bool:
+        if self._open and self._open.kind == "call":
+            try:
+                json.loads("".join(self._texts))
+            except (ValueError, RecursionError):
+                return True
+        return False
 
-    def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> Iterator[Json]:
-        yield from self._close()
-        self._open_kind = kind
-        self._pieces = []
-        yield from self.open_block(kind, call_id, name)
+    def _write(self, piece: _Piece) -> Iterator[Json]:
+        if self._open is None or piece.block != self._open.block:
+            if piece.block in self._calls:
+                return  # Its arguments were already whole.
+            if piece.kind == "call":
+                self._calls.add(piece.block)
+            yield from self._close()
+            self._open = piece
+            self._texts = []
+            yield from self.open_block(piece.kind, piece.call_id, piece.name)
+        if piece.text:
+            self._texts.append(piece.text)
+            yield self.extend_block(piece.kind, piece.text, piece.logprobs)
 
     def _close(self, is_cut_short: bool = False) -> Iterator[Json]:
-        if self._open_kind:
-            yield from self.close_block(self._open_kind, "".join(self._pieces), is_cut_short)
+        if self._open:
+            yield from self.close_block(self._open.kind, "".join(self._texts), is_cut_short)
+
+
+def _pieces(delta: Delta) -> Iterator[_Piece]:
+    if delta.reasoning:
+        yield _Piece("reasoning", "reasoning", delta.reasoning)
+    if delta.text:
+        yield _Piece("text", "text", delta.text, delta.logprobs)
+    for call in delta.calls:
+        function = call.get("function") or {}
+        arguments = function.get("arguments") or ""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        yield _Piece("call", call["index"], text, None, call.get("id") or "", function.get("name") or "")

@@ -29,15 +29,15 @@ DIALECT = Dialect(routes, format_error)
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
     proxies = request.app[ROUTER].proxies
-    if proxies and not any(proxy.is_ready for proxy in proxies):
-        proxies[0].require_ready()  # Clients wait for a server on this route.
+    if proxies and not any(proxy.accepts_requests for proxy in proxies):
+        proxies[0].require_accepting()  # Clients wait for a server on this route.
     return web.json_response({"object": "list", "data": list(map(_model, proxies)), "has_more": False})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def show_model(request: web.Request) -> web.Response:
     proxy = request.app[ROUTER].find(request.match_info["name"])
-    proxy.require_ready()
+    proxy.require_accepting()
     return web.json_response(_model(proxy))
 
 
@@ -45,7 +45,7 @@ async def show_model(request: web.Request) -> web.Response:
 @routes.post(COMPLETIONS)
 async def generate(request: web.Request) -> web.StreamResponse:
     async with exchange_for(request) as exchange:
-        asked = exchange.request(exchange.body, "messages" if request.path == CHAT else "prompt")
+        asked = exchange.parse_request(exchange.body, "messages" if request.path == CHAT else "prompt")
         reply = OpenAiReply(asked, exchange.proxy.name, exchange.pipeline.upstream.backend)
         events = exchange.pipeline.generate(asked)
         if asked.streams:

@@ -61,7 +61,7 @@ def _read(exchange: Exchange, store: ResponseStore) -> tuple[list[Any], Request]
     entries = [{"role": "user", "content": given}] if isinstance(given, str) else listed(given, "input")
     outputs: dict[str, list[Json]] = {}
     items = [_resolved(entry, store, outputs) for entry in entries]
-    return items, exchange.request(as_chat(body, [*store.history(previous), *items]))
+    return items, exchange.parse_request(as_chat(body, [*store.history(previous), *items]))
 
 
 def _resolved(item: Any, store: ResponseStore, outputs: dict[str, list[Json]]) -> Any:

@@ -17,7 +17,7 @@ async def tokenize(request: web.Request) -> web.Response:
         pipeline = exchange.pipeline
         if "messages" in body:
             exchange.proxy.require_task("generate")
-            tokens = await pipeline.tokenizer.encode_chat(exchange.request(body))
+            tokens = await pipeline.tokenizer.encode_chat(exchange.parse_request(body))
         else:
             # Each spelling has its own engine's default.
             text = body.get("prompt", body.get("content"))

@@ -18,7 +18,7 @@ from launcher.gateway.upstream import Upstream
 def answer_stops(request: Request, upstream: Upstream) -> list[str]:
     """The stop strings that the gateway looks for. Those that end the template's turn stay the engine's."""
     may_think = upstream.reasoning is not None and upstream.reasoning.markers is not None
-    if not request.is_chat or not (may_think or request.names_stop):
+    if not request.is_chat or not (may_think or request.needs_stop_text):
         return []
     return [stop for stop in request.fields.get("stop", ()) if stop not in upstream.chat_stops]
 

@@ -99,8 +99,8 @@ def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[st
     except HttpError as error:
         is_nan = error.code == NOT_FINITE or NOT_A_NUMBER.search(error.message)
         raise NotSane("dtype-overflow" if is_nan else "engine-failed", error.message[:400]) from error
-    except BAD_REPLY as error:
-        raise NotSane("engine-failed", f"no valid reply: {error!r}") from error
+    except BAD_REPLY as error:  # Its repr may hold the request's headers, with the engine's key.
+        raise NotSane("engine-failed", f"no valid reply: {type(error).__name__}: {error}") from error
 
 
 def doubtful(message: str, doubts: list[str], **details: str) -> StokerError:
