@@ -16,8 +16,12 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 FETCH_TIMEOUT = 15
 
 
-def load_image(url: str) -> Any:
-    """The gateway lets other URLs than data: ones through only with --allow-image-urls."""
+def load_image(url: str, may_fetch: bool) -> Any:
+    """Read an image. The gateway checks URLs too, but only this code knows which ones it would open."""
+    if not url.startswith("data:") and not may_fetch:
+        raise ApiError(
+            "Send the image as a data: URL. The operator has not set --allow-image-urls.", "messages"
+        )
     from PIL import Image
 
     try:

@@ -38,12 +38,18 @@ class Prompt:
 
 class PromptBuilder:
     def __init__(
-        self, tokenizer: Any, vocabulary: int, processor: Any = None, has_encoder: bool = False
+        self,
+        tokenizer: Any,
+        vocabulary: int,
+        processor: Any = None,
+        may_fetch: bool = False,
+        has_encoder: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.has_encoder = has_encoder  # the prompt goes to an encoder, and the decoder starts anew
         self._processor = processor
+        self._may_fetch = may_fetch
         self._templated = processor if getattr(processor, "chat_template", None) else tokenizer
         self._tool_format = tool_format_of(str(self._templated.chat_template))
         self._markers = markers_of(str(self._templated.chat_template))
@@ -118,7 +124,7 @@ class PromptBuilder:
         with self._large_input:
             images, counted = [], 0
             for url in urls:
-                images.append(load_image(url))
+                images.append(load_image(url, self._may_fetch))
                 if len(urls) > 1:  # One at a time first: a small file can become a thousand tokens.
                     alone = [{"role": "user", "content": [{"type": "image"}]}]
                     shown = self._templated.apply_chat_template(alone, tokenize=False)

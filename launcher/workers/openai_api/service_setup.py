@@ -43,7 +43,8 @@ def make_service(
     processor: Any = None,
     has_encoder: bool = False,
 ) -> GenerationService:
-    prompt_builder = PromptBuilder(tokenizer, vocabulary, processor, has_encoder)
+    may_fetch = bool(processor and options.allow_image_urls)
+    prompt_builder = PromptBuilder(tokenizer, vocabulary, processor, may_fetch, has_encoder)
     eos = _end_tokens(options.model, tokenizer)
     defaults = _sampling_defaults(options.model)
     constraints = ConstraintCompiler(tokenizer, vocabulary, eos)
