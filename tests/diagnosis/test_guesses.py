@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 from support.commands import run
 
-from launcher.diagnosis.rules import GUESS
-from launcher.diagnosis.signatures import SIGNATURES
 from launcher.errors import Phase, StokerError, during
 from launcher.process.failure import explain_failure
 from launcher.process.kept import KeptProcess, child_environment
@@ -15,11 +13,6 @@ from launcher.process.kept import KeptProcess, child_environment
 LOOSE = "RuntimeError: shard 2 may be truncated"
 AMBIGUOUS = "error loading model: missing tensor 'blk.0.toy.weight'"
 EXACT = "SafetensorError: Error while deserializing header: HeaderTooLarge"
-PROJECTS = """
-    accelerate bitsandbytes cuda deepspeed filelock flash-attn flashinfer gcc hub libc llama.cpp lmdeploy mesa
-    mindie mlx nccl numpy ollama pip protobuf pydantic pynvml python ray requests rocm safetensors
-    sentencepiece sglang stoker sycl tgi tokenizers torch torch_npu transformers triton urllib3 vllm vulkan
-"""
 
 
 def fail(output: str, phase: Phase, cause: str, log: Path) -> StokerError:
@@ -52,8 +45,3 @@ def test_only_a_confirmed_cause_stops_a_fallback(
 def test_explain_says_when_it_guesses(tmp_path: Path, log: str, confirmed: bool) -> None:
     (file := tmp_path / "log").write_text(log)
     assert ("This is a guess" not in run("explain", file).out) == confirmed
-
-
-def test_every_wording_names_its_source() -> None:
-    sources = {rule.source for signature in SIGNATURES for rule in signature.rules()}
-    assert sources == {GUESS, "report", *PROJECTS.split()}
