@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 from launcher.backends import common
-from launcher.backends.vllm import parsers, pooler_config
+from launcher.backends.vllm import parsers
+from launcher.backends.vllm.api import API
 from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
 from support.cache_shapes import CACHE_SHAPES
 from support.contracts import ask, real_engine
@@ -146,7 +147,7 @@ def test_it_knows_our_architectures_and_parsers(release, verdicts):
 def test_it_pools_as_the_model_says(release, verdicts):
     assert common.architectures(f"{release.architectures}-pooling") <= set(verdicts["known"]["architectures"])
     for (mode, made), found in verdicts["pooled"]:
-        assert {*pooler_config.API.raw, *pooler_config.API.normalized} <= set(found.pop("fields"))
+        assert {*API.pooling.raw, *API.pooling.normalized} <= set(found.pop("fields"))
         assert found == {"runner": "pooling", "pooling": mode, "context": made.setup.context}
 
 
