@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from launcher.gateway.load import Load
 from launcher.gateway.metrics import ModelMetrics
 
 DONE = b"[DONE]"
+FIRST_CHUNKS = 4  # are always parsed
 # Anything but more text. Inside a JSON string a quote is escaped, so generated text cannot match.
 NOT_ONLY_TEXT = re.compile(
     rb'"(?:usage": ?\{|error": ?["{]|(?:finish_reason|role|reasoning(?:_content)?)": ?"|tool_calls": ?[\[{])'
@@ -48,10 +50,11 @@ class SendToEngine:
                 self.load.note_tokens(request.progress, tokens)
                 if last_read:
                     self.metrics.between_tokens.observe((now - last_read) / tokens * choices)
-                if last_read and may_skip_parsing and DONE not in data and not NOT_ONLY_TEXT.search(data):
-                    yield RawText(data)
-                else:
-                    for payload in payloads(data):
+                for part, is_only_text in _split(data, is_first=last_read is None):
+                    if is_only_text and may_skip_parsing:
+                        yield RawText(part)
+                        continue
+                    for payload in payloads(part):
                         if payload == DONE:
                             has_finished = True
                             continue
@@ -69,3 +72,19 @@ class SendToEngine:
             reasons = self.client.upstream.api.finish_reasons
             event.finish_reason = reasons.get(event.finish_reason, event.finish_reason)
         return event
+
+
+def _split(data: bytes, is_first: bool) -> Iterator[tuple[bytes, bool]]:
+    """Divide the chunks of one read into runs, and say of each whether it holds only more text."""
+    if is_first:  # Later stages learn the reply's form from these.
+        *first, data = data.split(b"\n\n", FIRST_CHUNKS)
+        yield b"\n\n".join(first), False
+    found = NOT_ONLY_TEXT.search(data)
+    end = found.start() if found else len(data)
+    if (done := data.find(DONE, 0, end)) >= 0:
+        end = done
+    boundary = data.rfind(b"\n\n", 0, end)
+    if boundary >= 0:
+        yield data[: boundary + 2], True
+        data = data[boundary + 2 :]
+    yield data, False

@@ -157,6 +157,9 @@ class Handler(BaseHTTPRequestHandler):
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
         )
         chunk = json.dumps({"model": name, "choices": [choice(word, None, "delta")]})
+        while count > 1000 and "pause" not in body:  # One write for each would be slower than the gateway.
+            self.wfile.write(f"{len(chunk) + 8:x}\r\ndata: {chunk}\n\n\r\n".encode() * 100)
+            count -= 100
         for _ in range(count):
             self.event(chunk)
             if isinstance(body.get("pause"), float):
