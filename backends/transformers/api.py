@@ -1,12 +1,14 @@
 """How the routes of our own worker differ from OpenAI's. MII runs behind the same routes."""
 
 from launcher.backend import Api, TokenRoutes
+from launcher.backend.api import ALL_SAMPLING
 
 WORKER_API = Api(
     extensions=frozenset(
         """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
         continue_final_message ignore_eos""".split()
     ),
+    sampling=ALL_SAMPLING,
     joins_tools_and_schema=True,
     token_routes=TokenRoutes(),
 )

@@ -31,11 +31,13 @@ from launcher.flags import options
 from launcher.hardware.ascend import ascend_folders, with_ascend_variables
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.hardware.toolkit import find_nvcc
+from launcher.models.answer_rules import AnswerRules
 from launcher.models.chat_templates import template_for
 from launcher.models.formats.gguf_task import GgufTask
 from launcher.models.formats.tensors import Tensor, list_tensors
 from launcher.models.model import LayerCache, Model, RecurrentState
 from launcher.models.pooling import Dense, Pooling
+from launcher.models.templates.prompt import PromptTemplate, TemplateRefusal
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
 from launcher.process.task import run_task
@@ -47,6 +49,7 @@ __all__ = [
     "EXTENSIONS",
     "GIB",
     "MIB",
+    "AnswerRules",
     "Api",
     "Backend",
     "Change",
@@ -72,6 +75,7 @@ __all__ = [
     "Pace",
     "Pooling",
     "PoolingApi",
+    "PromptTemplate",
     "PythonNeeds",
     "RecurrentState",
     "Settings",
@@ -81,6 +85,7 @@ __all__ = [
     "StokerError",
     "Support",
     "Task",
+    "TemplateRefusal",
     "Tensor",
     "TokenRoutes",
     "Version",

@@ -16,6 +16,7 @@ from launcher.backend.parallelism import Layout, tensor_parallel_objection
 from launcher.config import Dtype, Settings, Task
 from launcher.errors import StokerError
 from launcher.hardware.machine import DeviceKind, Machine
+from launcher.models.answer_rules import AnswerRules
 from launcher.units import GIB
 from launcher.workspace import Workspace
 
@@ -106,6 +107,7 @@ class Site:
     key: str  # the gateway sends it as a bearer token; keep it out of the command
     scratch: Path  # a private, writable folder, and the working directory
     draft: Path | None = None  # the folder of `Job.draft`, if the setup uses it
+    rules: AnswerRules = field(default_factory=AnswerRules)  # what the model's files say; empty in a preview
 
 
 @dataclass(frozen=True)

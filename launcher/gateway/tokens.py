@@ -1,13 +1,15 @@
-"""Tokenizes as the engine does: on its own routes, or else with the model's tokenizer.json."""
+"""Tokenizes with the model's tokenizer.json, or else on the engine's own routes."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request
+from launcher.files import decode
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.engine_client import EngineClient
 
@@ -24,6 +26,7 @@ class Tokenizer:
         self._upstream = client.upstream
         self.has_pooling_file = self._upstream.pooling_tokenizer is not None
         self._routes = None if self.has_pooling_file else copy(self._upstream.api.token_routes)
+        self._text_routes = None if self._upstream.rules.tokenizer else self._routes
         self._able = [name for name, api in apis.items() if api.token_routes]
         self._continues: bool | None = None
         self._file: Any = None
@@ -34,8 +37,8 @@ class Tokenizer:
         return ids
 
     async def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
-        if self._routes:
-            return [await self._routes.encode(self._ask, text, add_special_tokens) for text in texts]
+        if self._text_routes:
+            return [await self._text_routes.encode(self._ask, text, add_special_tokens) for text in texts]
         encode = partial((await self.file()).encode_batch_fast, add_special_tokens=add_special_tokens)
         return await asyncio.to_thread(lambda: [each.ids for each in encode(texts)])
 
@@ -59,8 +62,8 @@ class Tokenizer:
         vocabulary = self._upstream.vocabulary
         if vocabulary and max(tokens, default=0) >= vocabulary:
             raise HttpError(400, f"tokens must be ids below {vocabulary}.", param="tokens")
-        if self._routes:
-            return await self._routes.decode(self._ask, tokens)
+        if self._text_routes:
+            return await self._text_routes.decode(self._ask, tokens)
         return str(await asyncio.to_thread((await self.file()).decode, tokens, skip_special_tokens=False))
 
     async def encode_chat(self, request: Request) -> list[int]:
@@ -112,10 +115,13 @@ class Tokenizer:
 
         path = self._upstream.pooling_tokenizer or self._upstream.tokenizer
         try:
-            tokenizer = FileTokenizer.from_file(str(path))
+            tokenizer = FileTokenizer.from_str(decode(Path(str(path)).read_bytes()))
         except Exception:  # The library raises nothing narrower.
             what = "tokenizing without a readable tokenizer.json of the model"
             raise unsupported(what, self._upstream, self._able) from None
+        markers = self._upstream.rules.markers  # Some are declared only in tokenizer_config.json.
+        undeclared = [text for text in markers if tokenizer.token_to_id(text) is None]
+        tokenizer.add_special_tokens(sorted(undeclared, key=markers.__getitem__))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launcher.backend.api import Api, Json, Request
 from launcher.config import Task
+from launcher.models.answer_rules import AnswerRules
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning
 from launcher.process.watched_files import WatchedFiles
@@ -26,6 +27,7 @@ class Upstream:
     takes_images: bool = True
     reasoning: Reasoning | None = None
     parses_reasoning: bool = False
+    rules: AnswerRules = field(default_factory=AnswerRules)
     tokenizer: Path | None = None  # the model's tokenizer.json
     task: Task = "generate"
     pooling: Pooling | None = None

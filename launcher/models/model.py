@@ -179,6 +179,7 @@ class Model:
     overflows_float16: bool = False
     base_model: str | None = None  # of an unreadable quantisation: the original, as its model card says
     default_template: str | None = None  # `chat_template` joins all of them, if the model has several
+    tool_template: str | None = None  # the one of several that is for requests with tools
     task: Task = "generate"
     pooling: Pooling | None = None  # unless the task is to generate
     given_template: ChatTemplate | None = None  # in place of the one in its files
@@ -214,7 +215,9 @@ class Model:
         if template is None:
             return self
         jinja = template.jinja
-        return replace(self, given_template=template, chat_template=jinja, default_template=jinja)
+        return replace(
+            self, given_template=template, chat_template=jinja, default_template=jinja, tool_template=None
+        )
 
     @property
     def is_encoder_decoder(self) -> bool:

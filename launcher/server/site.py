@@ -6,11 +6,13 @@ import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.backend import Environment, Site
 from launcher.files import slug
 from launcher.hardware.toolkit import build_variables
+from launcher.models.answer_rules import AnswerRules, read_answer_rules
 from launcher.planning.plan import Plan
 from launcher.process.kept import child_environment
 from launcher.stores.table import access_tokens
@@ -43,9 +45,19 @@ def open_site(plan: Plan, environment: Environment, workspace: Workspace) -> Ite
     scratch.mkdir(mode=0o700)
     try:
         with in_use(scratch):
-            yield Site(environment, plan.model_folder, plan.name, free_port(), secrets.token_hex(24), scratch)
+            key = secrets.token_hex(24)
+            yield Site(
+                environment, plan.model_folder, plan.name, free_port(), key, scratch, rules=_rules(plan)
+            )
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _rules(plan: Plan) -> AnswerRules:
+    rules = read_answer_rules(plan.model)
+    if plan.backend.overrides(plan.job).has_own_template:
+        return replace(rules, template=None)
+    return rules
 
 
 def build_folder(plan: Plan, environment: Environment) -> Path:

@@ -1,6 +1,6 @@
 """How a backend describes its engine's HTTP routes, and adds stages to the gateway's request pipeline."""
 
-from launcher.backend.api.description import EXTENSIONS, Api, EngineLoad
+from launcher.backend.api.description import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad
 from launcher.backend.api.events import Delta, Event, Events, RawText, Usage, edit_deltas, expand, parsed
 from launcher.backend.api.http_error import HttpError
 from launcher.backend.api.pooling_api import BATCH_INPUTS, Batcher, PoolingApi, TokenLayout
@@ -9,6 +9,7 @@ from launcher.backend.api.stages import BackendStage, RunningEngine, Stage, Trim
 from launcher.backend.api.token_routes import Ask, TokenRoutes
 
 __all__ = [
+    "ALL_SAMPLING",
     "BATCH_INPUTS",
     "EXTENSIONS",
     "PREFILL",

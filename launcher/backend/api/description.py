@@ -9,6 +9,7 @@ from launcher.backend.api.pooling_api import PoolingApi
 from launcher.backend.api.request import Json, Request
 from launcher.backend.api.stages import BackendStage
 from launcher.backend.api.token_routes import TokenRoutes
+from launcher.models.answer_rules import NEUTRAL_SAMPLING
 
 # Ways to shape a reply that only some engines have. The others would ignore them, and answer with a 200.
 EXTENSIONS = frozenset(
@@ -17,6 +18,7 @@ EXTENSIONS = frozenset(
     allowed_token_ids stop_token_ids include_stop_str_in_output truncate_prompt_tokens use_beam_search
     best_of suffix functions""".split()
 )
+ALL_SAMPLING = frozenset(NEUTRAL_SAMPLING)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Api:
     extra_routes: frozenset[str] = frozenset()  # /v1/embeddings, if it has that for a model that generates
     lacks: frozenset[str] = frozenset()  # request fields that it cannot honour
     extensions: frozenset[str] | None = None  # those of `EXTENSIONS` that it honours; None: all are passed on
+    # The sampling fields in which it is sent the model's defaults, where a request leaves them out.
+    sampling: frozenset[str] = frozenset({"temperature", "top_p"})
     finish_reasons: Mapping[str, str] = field(default_factory=dict)  # from its words to OpenAI's
     reads_token_ids: bool = True  # False: a prompt must be text
     reads_named_tool: bool = True  # False: it is offered only the named tool, and required to call it

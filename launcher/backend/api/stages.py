@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from launcher.backend.api.events import Delta, Events, edit_deltas
 from launcher.backend.api.request import Request
 from launcher.chat_formats.markers import MarkerSearch
+from launcher.models.answer_rules import AnswerRules
 
 Stage = Callable[[Request], Events]
 
@@ -20,6 +21,8 @@ class RunningEngine:
     concurrency: int | None
     count_tokens: Callable[[Request], Awaitable[int | None]]  # of a request's first prompt
     can_continue: Callable[[Request], Awaitable[bool]]  # whether a reply to this chat can be prefilled
+    encode: Callable[[str, bool], Awaitable[list[int]]]  # a text's tokens, with or without special ones added
+    rules: AnswerRules
 
 
 class BackendStage:

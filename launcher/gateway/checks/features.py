@@ -28,6 +28,8 @@ def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Requ
         if feature in missing:
             raise unsupported(feature, upstream, _engines_with(feature, apis), param)
     upstream.api.check(request)
+    for name in upstream.api.sampling & upstream.rules.sampling.keys():
+        fields.setdefault(name, upstream.rules.sampling[name])
     effort = fields.pop(EFFORT, None)
     if effort and request.is_chat:
         fields |= _thinking_fields(effort, fields, upstream, apis)

@@ -40,7 +40,13 @@ class Pipeline:
         slots = self.slots or upstream.api.default_concurrency()
         at_once = max(1, slots // 2) if slots else MOST_REPLIES
         engine = RunningEngine(
-            upstream.context, plan.get("cache_tokens") or None, slots, tokenizer.count, tokenizer.can_continue
+            upstream.context,
+            plan.get("cache_tokens") or None,
+            slots,
+            tokenizer.count,
+            tokenizer.can_continue,
+            tokenizer.encode,
+            upstream.rules,
         )
 
         # From the engine outwards: each stage wraps the one before.

@@ -80,6 +80,7 @@ def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None 
             vision=bool(projector),
             chat_template=template,
             default_template=default if isinstance(default, str) and "{" in default else None,
+            tool_template=metadata.get("tokenizer.chat_template.tool_use"),
             task=purpose.task,
             pooling=purpose.pooling,
         )

@@ -56,11 +56,11 @@ class Header:
 
 
 class _HeaderReader:
-    def __init__(self, file: BinaryIO, keeps_strings: bool) -> None:
+    def __init__(self, file: BinaryIO, keeps_arrays: bool) -> None:
         self._file = file
         self._data = bytearray()
         self.position = 0
-        self._keeps_strings = keeps_strings
+        self._keeps_arrays = keeps_arrays
 
     def advance(self, amount: int) -> int:
         start = self.position
@@ -94,7 +94,10 @@ class _HeaderReader:
             return self.string() if kind == STRING else self.scalar(SCALARS[kind])
         kind = self.scalar("I")
         length = self.scalar("Q")
-        if length <= LONGEST_ARRAY_KEPT or (kind == STRING and self._keeps_strings):
+        if self._keeps_arrays and kind in SCALARS:
+            start = self.advance(length * struct.calcsize(SCALARS[kind]))
+            return list(struct.unpack_from(f"<{length}{SCALARS[kind]}", self._data, start))
+        if length <= LONGEST_ARRAY_KEPT or self._keeps_arrays:
             return [self.value(kind) for _ in range(length)]
         if kind != STRING:
             self.advance(length * struct.calcsize(SCALARS[kind]))

@@ -71,6 +71,7 @@ def read_pretrained(source: ModelFiles, asked_task: Task | None) -> Model:
         vision=has_vision and not pooling and not config.get("is_encoder_decoder"),
         chat_template="\n".join(templates.values()) or None,
         default_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         chat_stops=tuple(map(str, tokenizer.get("chat_stop") or ())),
         overflows_float16=bool({model_type, str(text.get("model_type"))} & OVERFLOW_IN_FLOAT16),
         base_model=base_model_in_card(source) if is_unreadable else None,

@@ -19,7 +19,7 @@ LEFT_OUT = "it leaves the message out"
 QUESTION = "What is a stoker?"
 CONTENTS = (QUESTION, [{"type": "text", "text": QUESTION}])  # A vision model's may take only the second.
 SPECIAL_TOKENS = {f"{kind}_token": f"<{kind}>" for kind in "bos eos unk sep pad cls mask".split()}
-GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # marks text for training
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")  # marks text for training
 
 
 def why_not_rendered(template: str) -> str | None:
@@ -42,7 +42,7 @@ def variables_read(template: str) -> set[str]:
     from jinja2 import TemplateError, meta
 
     try:
-        return meta.find_undeclared_variables(_environment().parse(GENERATION_TAG.sub("", template)))
+        return meta.find_undeclared_variables(_environment().parse(_without_generation_tags(template)))
     except TemplateError:
         return set()
 
@@ -63,23 +63,43 @@ def _try_contents(template: str) -> str | None:
 
 def _render(template: str, content: Any, variables: Mapping[str, Any]) -> str:
     messages = [{"role": "user", "content": content}]
-    return _compile(template).render(
-        messages=messages, add_generation_prompt=True, tools=None, documents=None, **variables
+    return compile_template(template).render(
+        SPECIAL_TOKENS, messages=messages, add_generation_prompt=True, tools=None, documents=None, **variables
     )
 
 
-@lru_cache(maxsize=2)
-def _compile(template: str) -> "Template":
-    return _environment().from_string(GENERATION_TAG.sub("", template))
+@lru_cache(maxsize=32)
+def compile_template(template: str) -> "Template":
+    return _environment().from_string(_without_generation_tags(template))
+
+
+def _without_generation_tags(template: str) -> str:
+    """Put a block that does nothing in their place, so that the white space around them is treated alike."""
+    return GENERATION_TAG.sub(lambda tag: tag[1] + ("endwith" if tag[2] else "with") + tag[3], template)
 
 
 def _environment() -> "Environment":
     from jinja2.sandbox import ImmutableSandboxedEnvironment  # A base model's plan is spared this import.
 
-    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
-    environment.filters["tojson"] = lambda value, *_, **__: json.dumps(value)
-    environment.globals |= {"raise_exception": _raise, "strftime_now": time.strftime, **SPECIAL_TOKENS}
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _raise, "strftime_now": time.strftime}
     return environment
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter would escape HTML, and sort the keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _raise(message: Any) -> NoReturn:

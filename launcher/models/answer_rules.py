@@ -1,0 +1,172 @@
+"""What a model's files decide about its answers. It is read here once, and each engine is told."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from launcher.errors import StokerError
+from launcher.files import decode
+from launcher.models.chat_templates import template_for
+from launcher.models.formats.gguf_header import read_header
+from launcher.models.infill import Infill, find_infill
+from launcher.models.model import Model
+from launcher.models.model_files import ModelFiles
+from launcher.models.templates.prompt import PromptTemplate
+from launcher.models.templates.turn_end import unlisted_turn_end
+from launcher.models.vocabulary import declared_tokens
+
+# What holds where the model says nothing: its own distribution, unchanged.
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (1e-6, 1),
+    "top_k": (0, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
+GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+GGUF_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
+GGUF_MARKER_TYPES = (3, 4)  # control tokens, and those that were added
+
+
+@dataclass(frozen=True)
+class AnswerRules:
+    """Empty for an attached engine, whose files we do not see, and for a model that does not generate."""
+
+    template: PromptTemplate | None = None  # None also if the user has given the engine one of its own
+    end_tokens: Mapping[int, str] = field(default_factory=dict)  # the text is "" for an ordinary token
+    sampling: Mapping[str, float] = field(default_factory=dict)  # for what a request leaves out
+    infill: Infill | None = None
+    markers: Mapping[str, int] = field(default_factory=dict)  # the special and added tokens, with their ids
+    tokenizer: Path | None = None  # the model's tokenizer.json
+
+
+@dataclass(frozen=True)
+class _Stated:
+    """What the files of either format say."""
+
+    markers: Mapping[int, str]
+    special_tokens: Mapping[str, str]
+    end_ids: Iterable[object]
+    sampling: Mapping[str, object]
+    tokenizer: Path | None = None
+
+
+class _AddedToken(TypedDict):
+    id: int
+    content: str
+
+
+class _TokenizerFile(TypedDict, total=False):
+    added_tokens: list[_AddedToken]
+
+
+def read_answer_rules(model: Model) -> AnswerRules:
+    """Read the rules of a model whose files are on the disk."""
+    if model.task != "generate":
+        return AnswerRules()
+    stated = _read_gguf(model) if model.weights.format == "gguf" else _read_pretrained(model)
+    ids = {text: id for id, text in stated.markers.items()}
+    template = _template(model, stated.special_tokens)
+    given = (*stated.end_ids, ids.get(stated.special_tokens.get("eos_token", "")))
+    known = [id for id in given if type(id) is int and 0 <= id < (model.shape.vocabulary or 2**31)]
+    end_tokens = {id: stated.markers.get(id, "") for id in known}
+    if template and (turn_end := unlisted_turn_end(template, ids, end_tokens.values())):
+        end_tokens[ids[turn_end]] = turn_end
+    return AnswerRules(
+        template, end_tokens, _sampling(stated.sampling), find_infill(ids), ids, stated.tokenizer
+    )
+
+
+def _template(model: Model, special_tokens: Mapping[str, str]) -> PromptTemplate | None:
+    if supplied := template_for(model):
+        return PromptTemplate(supplied.jinja, special_tokens)
+    if model.default_template is None:
+        return None
+    return PromptTemplate(model.default_template, special_tokens, model.tool_template, model.vision)
+
+
+def _sampling(stated: Mapping[str, object]) -> dict[str, float]:
+    sampling = dict(NEUTRAL_SAMPLING)
+    for name, (least, most) in SAMPLING_RANGES.items():
+        value = stated.get(name)
+        if isinstance(value, int | float) and least <= value <= most:
+            sampling[name] = int(value) if name == "top_k" else round(float(value), 6)  # GGUF has float32.
+    if stated.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+    return sampling
+
+
+def _read_gguf(model: Model) -> _Stated:
+    source = ModelFiles(model.origin.reference, model.origin.name, model.origin.folder, {})
+    metadata = read_header(source, model.weights.files[0], with_vocabulary=True).metadata
+    texts = dict(enumerate(_as_list(metadata.get("tokenizer.ggml.tokens"))))
+    types = _as_list(metadata.get("tokenizer.ggml.token_type"))
+    markers = {id: texts[id] for id, kind in enumerate(types) if kind in GGUF_MARKER_TYPES and id in texts}
+    special_tokens = {}
+    for name, key in GGUF_TOKEN_KEYS.items():
+        id = metadata.get(f"tokenizer.ggml.{key}_token_id")
+        if isinstance(id, int) and id in texts:
+            special_tokens[f"{name}_token"] = texts[id]
+    end_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    end_ids += _as_list(metadata.get("tokenizer.ggml.eos_token_ids"))  # as Ollama writes them
+    sampling = {
+        name: metadata.get(f"general.sampling.{GGUF_SAMPLING_KEYS.get(name, name)}")
+        for name in SAMPLING_RANGES
+    }
+    return _Stated(markers, special_tokens, end_ids, sampling)
+
+
+def _read_pretrained(model: Model) -> _Stated:
+    paths = {name: origin.folder / origin.files[name] for name, origin in model.origin_by_file.items()}
+
+    def read(name: str) -> dict[str, Any]:
+        if name not in paths:
+            return {}
+        origin = model.origin_by_file[name]
+        source = ModelFiles(origin.reference, origin.name, origin.folder, {origin.files[name]: 0})
+        return source.read_json(origin.files[name])
+
+    settings = read("tokenizer_config.json")
+    generation = read("generation_config.json")
+    markers = {id: text for text, id in read("added_tokens.json").items()} | declared_tokens(settings)
+    tokenizer = paths.get("tokenizer.json")
+    if tokenizer:
+        markers |= _added_tokens(tokenizer)
+    if "added_tokens_decoder" not in settings:  # Only then does transformers read the older file.
+        settings |= read("special_tokens_map.json")
+    end_ids = [
+        id
+        for table in (generation, model.text_config, model.config)
+        for id in _as_list(table.get("eos_token_id"))
+    ]
+    return _Stated(markers, _special_tokens(settings), end_ids, generation, tokenizer)
+
+
+def _added_tokens(path: Path) -> dict[int, str]:
+    """Read them without making Python objects of the whole vocabulary."""
+    try:
+        document = TypeAdapter(_TokenizerFile).validate_json(decode(path.read_bytes()))
+    except (ValidationError, UnicodeError) as error:
+        raise StokerError("tokenizer-broken", f"{path} is not a tokenizer's JSON.") from error
+    return {token["id"]: token["content"] for token in document.get("added_tokens", ())}
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The variables such as bos_token that a template may read."""
+    extra = settings.get("extra_special_tokens")
+    named = {**settings, **extra} if isinstance(extra, dict) else settings
+    tokens = {}
+    for name, value in named.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
