@@ -1,6 +1,7 @@
 """Facts and estimates that several of the built-in backends share."""
 
 import importlib.util
+import json
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,11 @@ def worker_variables(site: Site) -> dict[str, str]:
     found = importlib.util.find_spec("llguidance")
     folder = Path(found.origin).parents[1] if found and found.origin else ""
     return {"STOKER_ENGINE_KEY": site.key, "STOKER_LLGUIDANCE": str(folder)}
+
+
+def end_tokens(site: Site) -> str | None:
+    """The ids of the model's end tokens, as a JSON list."""
+    return json.dumps(list(site.rules.end_tokens)) if site.rules.end_tokens else None
 
 
 def suits_reasoning_parsers(model: Model, site: Site) -> bool:

@@ -122,12 +122,14 @@ class Lmdeploy(Backend):
             tool_call_parser=parsers.for_tools(job.model),
             reasoning_parser=reasoning_parser,
             trust_remote_code=settings.trust_remote_code,
+            generation_config="lmdeploy",  # No defaults of its own: the gateway sends the model's.
             disable_fastapi_docs=True,
         )
         program = (*worker_command(site.environment.executable, SERVER), "serve", "api_server")
         command = (*program, str(site.model), *arguments, *settings.engine_args)
         # On several GPUs it would ask Ray for 30% of the host's memory, more than a pod's /dev/shm.
         env = {"STOKER_ENGINE_KEY": site.key, "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(GIB)}
+        env["STOKER_END_TOKENS"] = common.end_tokens(site) or "[]"
         env |= harmony.variables(job)
         parses_reasoning = bool(reasoning_parser) or job.arguments.has("--reasoning-parser")
         return Launch(command, env, stop_seconds=10, parses_reasoning=parses_reasoning)

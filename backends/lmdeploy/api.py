@@ -5,18 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from launcher.backend import Job, Model
-from launcher.backend.api import Api, Json, TrimStopText
+from launcher.backend.api import ALL_SAMPLING, Api, Json, TrimStopText
 
 from . import parsers
 
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # Its request has no room for other fields, so the worker's travel as this variable of the template.
 FOR_THE_WORKER = "stoker"
-
-
-def _with_own_top_k(body: Json) -> Json:
-    """It spells "no limit" as 0. Left out, the field would get the model's default."""
-    return {**body, "top_k": 0} if body.get("top_k") == -1 else body
 
 
 def _for_the_published_server(body: Json) -> Json:
@@ -27,7 +22,7 @@ def _for_the_published_server(body: Json) -> Json:
         # Its grammar holds from the first token, and its parser would take the reply for a thought.
         off = {"enable_thinking": False, "thinking": False}
         body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **off}
-    return _with_own_top_k(body)
+    return body
 
 
 AS_PUBLISHED = Api(
@@ -48,10 +43,12 @@ AS_PUBLISHED = Api(
 
 def with_our_worker(job: Job) -> Api:
     extensions = {*(AS_PUBLISHED.extensions or ()), "include_stop_str_in_output"}
-    api = replace(AS_PUBLISHED, stages=(TrimStopText,), extensions=frozenset(extensions))
+    has_own_defaults = job.arguments.has("--generation-config")
+    sampling = frozenset() if has_own_defaults else ALL_SAMPLING
+    api = replace(AS_PUBLISHED, stages=(TrimStopText,), extensions=frozenset(extensions), sampling=sampling)
     if job.model.text_type == "gpt_oss":  # It has a parser of its own for everything, which stays as it is.
         return api
-    extensions.add("guided_grammar")
+    extensions |= {"guided_grammar", "stop_token_ids", "add_special_tokens"}
     if parsers.uses_models_template(job):
         extensions.add("continue_final_message")
     tool_parser = job.arguments.text("--tool-call-parser") or parsers.for_tools(job.model)
@@ -59,29 +56,44 @@ def with_our_worker(job: Job) -> Api:
         api,
         lacks=api.lacks if tool_parser else api.lacks | {"tools"},
         extensions=frozenset(extensions),
+        reads_token_ids=True,
         forces_calls=tool_parser not in parsers.WITHOUT_GRAMMAR,
         rewrite=partial(_for_our_worker, job.model),
     )
 
 
+def _completion_for_our_worker(body: Json) -> Json:
+    """Wraps the one prompt in what `workers/lmdeploy_tokens.py` reads."""
+    prompt = body["prompt"]
+    if isinstance(prompt, list) and not isinstance(prompt[0], int):
+        (prompt,) = prompt
+    wrapped = {
+        "prompt": prompt,
+        "add_special_tokens": body.pop("add_special_tokens", True),
+        "stop_token_ids": body.pop("stop_token_ids", []),
+    }
+    return {**body, "prompt": [wrapped]}
+
+
 def _for_our_worker(model: Model, body: Json) -> Json:
     """Adds what `workers/lmdeploy_chat.py` reads."""
     if "messages" not in body:
-        return _with_own_top_k(body)
+        return _completion_for_our_worker(body)
     variables, reasoning = body.get("chat_template_kwargs", {}), model.reasoning
     continues = bool(body.get("continue_final_message"))
     switches = [variables[name] for name in reasoning.switches if name in variables]
     is_switched_on = bool(switches[0]) if switches else not reasoning.is_off_by_default
     is_thinking = not continues and reasoning.is_opened(variables, body["messages"])
     chat = {
-        "tools": body.get("tools"),
+        "tools": None if body.get("tool_choice") == "none" else body.get("tools"),
+        "stop_token_ids": body.pop("stop_token_ids", []),
         "continue_final_message": continues,
         "add_generation_prompt": body.get("add_generation_prompt", not continues),
         "is_thinking": is_thinking,
         "may_think": is_thinking or (is_switched_on and not continues),
         "answer": _answer_format(body.pop("response_format", None), body.pop("structured_outputs", {})),
     }
-    return _with_own_top_k({**body, "chat_template_kwargs": {**variables, FOR_THE_WORKER: chat}})
+    return {**body, "chat_template_kwargs": {**variables, FOR_THE_WORKER: chat}}
 
 
 def _answer_format(response_format: Json | None, asked: Json) -> Json | None:

@@ -88,6 +88,7 @@ class Mii(Backend):
             concurrency=setup.concurrency,
             cache_tokens=setup.cache_tokens,
             blocks=_blocks(job, setup),
+            end_tokens=common.end_tokens(site),
             trust_remote_code=settings.trust_remote_code,
         )
         command = (*worker_command(site.environment.executable, SERVER), str(site.model), *arguments)

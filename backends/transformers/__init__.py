@@ -136,6 +136,7 @@ class Transformers(Backend):
             images=model.vision and model.native,
             allow_image_urls=settings.allow_image_urls,
             model_code=model.needs_code and not model.native,
+            end_tokens=common.end_tokens(site),
             trust_remote_code=settings.trust_remote_code,
         )
         program = worker_command(site.environment.executable, SERVER)

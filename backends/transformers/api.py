@@ -6,7 +6,7 @@ from launcher.backend.api import ALL_SAMPLING
 WORKER_API = Api(
     extensions=frozenset(
         """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
-        continue_final_message ignore_eos""".split()
+        continue_final_message ignore_eos stop_token_ids add_special_tokens""".split()
     ),
     sampling=ALL_SAMPLING,
     joins_tools_and_schema=True,

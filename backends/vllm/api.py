@@ -27,7 +27,7 @@ class VllmApi(Api):
 
 
 API = VllmApi(
-    extensions=EXTENSIONS - {"best_of", "functions"},
+    extensions=EXTENSIONS - {"best_of", "functions", "suffix"},
     token_routes=TokenRoutes(),
     pooling=PoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),
     owner="vllm",

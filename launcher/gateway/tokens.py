@@ -12,6 +12,7 @@ from launcher.backend.api import Api, HttpError, Request
 from launcher.files import decode
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.engine_client import EngineClient
+from launcher.models.templates.prompt import TemplateRefusal
 
 # The fields of a chat that a template may read.
 IN_THE_PROMPT = frozenset(
@@ -31,6 +32,12 @@ class Tokenizer:
         self._continues: bool | None = None
         self._file: Any = None
         self._loading = asyncio.Lock()
+
+    @property
+    def can_encode(self) -> bool:
+        """False for an attached engine that has no routes for it, and whose model is not on this disk."""
+        path = self._upstream.tokenizer
+        return bool(self._routes or self.has_pooling_file or (path and path.is_file()))
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         (ids,) = await self.encode_batch([text], add_special_tokens)
@@ -67,9 +74,18 @@ class Tokenizer:
         return str(await asyncio.to_thread((await self.file()).decode, tokens, skip_special_tokens=False))
 
     async def encode_chat(self, request: Request) -> list[int]:
-        if not self._routes:
-            raise unsupported("the token ids of messages", self._upstream, self._able, "messages")
-        return await self._routes.encode_chat(self._ask, self._prompt_fields(request))
+        if self._routes:
+            return await self._routes.encode_chat(self._ask, self._prompt_fields(request))
+        template = self._upstream.rules.template
+        if template is None or request.media_parts:
+            raise unsupported("the token ids of these messages", self._upstream, self._able, "messages")
+        try:
+            text = await asyncio.to_thread(template.render, request.fields)
+        except TemplateRefusal as refusal:
+            raise HttpError(
+                400, f"The model's chat template refused the messages: {refusal}", param="messages"
+            ) from None
+        return await self.encode(text, add_special_tokens=False)
 
     async def render(self, request: Request) -> str:
         """A chat's prompt as text, or "" if the engine does not show its prompts."""

@@ -28,8 +28,11 @@ SAMPLING_RANGES = {
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
 }
+# With these a model waits for the result of a tool.
+CALL_ENDS = ("<|call|>", "<|calls|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
 GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 GGUF_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
+GGUF_TOKEN_KEYS |= {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
 GGUF_MARKER_TYPES = (3, 4)  # control tokens, and those that were added
 
 
@@ -77,8 +80,16 @@ def read_answer_rules(model: Model) -> AnswerRules:
     end_tokens = {id: stated.markers.get(id, "") for id in known}
     if template and (turn_end := unlisted_turn_end(template, ids, end_tokens.values())):
         end_tokens[ids[turn_end]] = turn_end
+    end_tokens |= {
+        ids[text]: text for text in CALL_ENDS if text in ids and text in (model.chat_template or "")
+    }
     return AnswerRules(
-        template, end_tokens, _sampling(stated.sampling), find_infill(ids), ids, stated.tokenizer
+        template,
+        end_tokens,
+        _sampling(stated.sampling),
+        find_infill(ids, stated.special_tokens),
+        ids,
+        stated.tokenizer,
     )
 
 
@@ -111,7 +122,7 @@ def _read_gguf(model: Model) -> _Stated:
     for name, key in GGUF_TOKEN_KEYS.items():
         id = metadata.get(f"tokenizer.ggml.{key}_token_id")
         if isinstance(id, int) and id in texts:
-            special_tokens[f"{name}_token"] = texts[id]
+            special_tokens[f"{name}_token"] = markers[id] = texts[id]
     end_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     end_ids += _as_list(metadata.get("tokenizer.ggml.eos_token_ids"))  # as Ollama writes them
     sampling = {

@@ -1,6 +1,6 @@
 """Fill-in-the-middle: the tokens that lay out the text before and after a gap."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 # In the order in which a prompt has them: before the prefix, before the suffix, and before the middle.
@@ -52,16 +52,17 @@ class Infill:
         return f"{start}{listed}{self.file_separator}current\n"
 
 
-def find_infill(tokens: Mapping[str, int]) -> Infill | None:
-    """How a model with these special tokens fills a gap, or None if it cannot."""
-    for spelling in (*SPELLINGS, *SUFFIX_FIRST):
-        if all(token in tokens for token in spelling if token):
-            repository = next((token for token in REPOSITORY if token in tokens), None)
-            separator = next((token for token in FILE_SEPARATOR if token in tokens), None)
-            ends = tuple(
-                token
-                for token in (*spelling, repository, separator, *OTHER_ENDS)
-                if token and token in tokens
-            )
+def find_infill(markers: Container[str], special_tokens: Mapping[str, str]) -> Infill | None:
+    """How a model with these tokens fills a gap, or None if it cannot."""
+    spellings = [*SPELLINGS, *SUFFIX_FIRST]
+    if {"prefix_token", "suffix_token", "middle_token"} <= special_tokens.keys():
+        spellings.append(
+            (special_tokens["prefix_token"], special_tokens["suffix_token"], special_tokens["middle_token"])
+        )
+    for spelling in spellings:
+        if all(token in markers for token in spelling if token):
+            repository = next((token for token in REPOSITORY if token in markers), None)
+            separator = next((token for token in FILE_SEPARATOR if token in markers), None)
+            ends = tuple(token for token in (*spelling, *FILE_SEPARATOR, *OTHER_ENDS) if token in markers)
             return Infill(*spelling, spelling in SUFFIX_FIRST, repository, separator, ends)
     return None

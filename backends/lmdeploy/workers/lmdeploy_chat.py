@@ -20,11 +20,16 @@ LLAMA_CALL = '{"name": "'
 @dataclass(frozen=True)
 class Chat:
     tools: list[Json] | None  # as the client wrote them
+    stop_token_ids: list[int]
     continue_final_message: bool
     add_generation_prompt: bool
     is_thinking: bool  # the prompt has opened a thought
     may_think: bool
     answer: Json | None  # the format that the answer must have, as a structural tag
+
+
+class ChatText(str):
+    """A prompt that the template has laid out, and so has all its special tokens."""
 
 
 def mend_template() -> None:
@@ -40,7 +45,7 @@ def mend_template() -> None:
         given["tools"] = chat.tools
         given["continue_final_message"] = chat.continue_final_message
         given["add_generation_prompt"] = chat.add_generation_prompt
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **given)
+        return ChatText(self.tokenizer.apply_chat_template(messages, tokenize=False, **given))
 
     template.messages2prompt = messages2prompt
 

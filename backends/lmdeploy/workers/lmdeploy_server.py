@@ -4,6 +4,7 @@ It needs a key even on loopback: its /update_weights route unpickles whatever it
 """
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -14,14 +15,17 @@ from typing import Any
 
 from launcher.chat_formats.markers import MarkerSearch
 
-from . import lmdeploy_chat
+from . import lmdeploy_chat, lmdeploy_tokens
 
 
 def main(arguments: list[str]) -> None:
     sys.argv = ["lmdeploy", *arguments, "--api-keys", os.environ.pop("STOKER_ENGINE_KEY")]
     engine = importlib.import_module("lmdeploy.serve.core.async_engine").AsyncEngine
     refuse_empty_prompts(engine)
+    lmdeploy_tokens.mend_end_tokens(engine, json.loads(os.environ["STOKER_END_TOKENS"]))
     honour_stop_strings(engine)
+    lmdeploy_tokens.mend_tokenizer()
+    lmdeploy_tokens.mend_prompts(engine)
     keep_the_lock_manager()
     lmdeploy_chat.mend_template()
     lmdeploy_chat.mend_parser()

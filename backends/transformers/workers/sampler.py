@@ -40,6 +40,10 @@ def _with_logprobs(token: int, logits: Any, sampling: Sampling) -> SampledToken:
 
 def _penalised(logits: Any, sequence: Sequence) -> Any:
     sampling, device = sequence.sampling, logits.device
+    if biases := {token: bias for token, bias in sampling.logit_bias.items() if token < len(logits)}:
+        tokens = torch.tensor(list(biases), device=device)
+        amounts = torch.tensor(list(biases.values()), device=device)
+        logits = logits.index_add(0, tokens, amounts)
     if sampling.repetition_penalty != 1 and (tokens_so_far := sequence.decoder_tokens):
         seen = torch.tensor(tokens_so_far, device=device).clamp(max=len(logits) - 1)
         old, penalty = logits[seen], sampling.repetition_penalty
@@ -49,10 +53,6 @@ def _penalised(logits: Any, sequence: Sequence) -> Any:
         counts = written.bincount(minlength=len(logits)).to(device)
         logits = logits - counts * sampling.frequency_penalty
         logits -= counts.clamp(max=1) * sampling.presence_penalty
-    if biases := {token: bias for token, bias in sampling.logit_bias.items() if token < len(logits)}:
-        tokens = torch.tensor(list(biases), device=device)
-        amounts = torch.tensor(list(biases.values()), device=device)
-        logits = logits.index_add(0, tokens, amounts)
     return logits
 
 

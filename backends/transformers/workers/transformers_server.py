@@ -46,6 +46,7 @@ def common_parser(program: str) -> argparse.ArgumentParser:
     for number in ("--port", "--context", "--concurrency"):
         parser.add_argument(number, type=int, required=True)
     parser.add_argument("--cache-tokens", type=int, default=0)
+    parser.add_argument("--end-tokens", type=json.loads, default=[])
     parser.add_argument("--trust-remote-code", action="store_true")
     return parser
 

@@ -16,7 +16,7 @@ EXTENSIONS = frozenset(
     """guided_choice guided_regex guided_grammar guided_options constrained_completions
     chat_template_kwargs continue_final_message prompt_logprobs ignore_eos min_tokens bad_words
     allowed_token_ids stop_token_ids include_stop_str_in_output truncate_prompt_tokens use_beam_search
-    best_of suffix functions""".split()
+    best_of suffix functions add_special_tokens cache_salt""".split()
 )
 ALL_SAMPLING = frozenset(NEUTRAL_SAMPLING)
 
@@ -35,7 +35,7 @@ class Api:
 
     extra_routes: frozenset[str] = frozenset()  # /v1/embeddings, if it has that for a model that generates
     lacks: frozenset[str] = frozenset()  # request fields that it cannot honour
-    extensions: frozenset[str] | None = None  # those of `EXTENSIONS` that it honours; None: all are passed on
+    extensions: frozenset[str] | None = None  # beyond OpenAI's fields; None: any field is passed on to it
     # The sampling fields in which it is sent the model's defaults, where a request leaves them out.
     sampling: frozenset[str] = frozenset({"temperature", "top_p"})
     finish_reasons: Mapping[str, str] = field(default_factory=dict)  # from its words to OpenAI's

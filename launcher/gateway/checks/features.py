@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request
 from launcher.gateway.checks.normalize import CONSTRAINT_SPELLINGS
+from launcher.gateway.checks.suffix import filling_the_gap
 from launcher.gateway.upstream import Upstream
 from launcher.models.templates.reasoning import EFFORT, UNKNOWN_REASONING, USUAL_EFFORTS
 
@@ -15,13 +16,15 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "tool_choice": ("none", "auto"),
     "repetition_penalty": (1,),
-    "top_k": (-1,),
+    "add_special_tokens": (True,),
 }
-ZERO_ASKS = ("logprobs", "prompt_logprobs")
+ZERO_ASKS = ("logprobs", "prompt_logprobs", "add_special_tokens")
 
 
 def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Request:
-    """The request without neutral fields that the engine lacks. Unknown fields pass through."""
+    """The request without neutral fields that the engine lacks, and with the model's defaults."""
+    if request.fields.get("suffix") and not upstream.api.is_known_to_have("suffix"):
+        request = filling_the_gap(request, upstream)
     missing = upstream.api.missing
     fields = {name: value for name, value in request.fields.items() if name not in missing}
     for feature, param in _features(request):
@@ -52,6 +55,8 @@ def _engines_with(feature: str, apis: Mapping[str, Api]) -> list[str]:
 def _features(request: Request) -> Iterator[tuple[str, str]]:
     """What the request asks for, as `Api.missing` names it, and the field that asks."""
     for name, value in request.fields.items():
+        if name == "add_generation_prompt":  # Only false is left.
+            yield "continue_final_message", name
         if name == "tools" and not request.offers_tools:
             continue
         if (value or name in ZERO_ASKS) and value not in NEUTRAL.get(name, ()):

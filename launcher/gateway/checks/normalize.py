@@ -1,18 +1,28 @@
 """Makes a `Request` of OpenAI's fields: validates them, and gives each one spelling."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from launcher.backend.api import HttpError, Request
 from launcher.gateway import limits
+from launcher.gateway.checks.known_fields import without_hints
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
+from launcher.gateway.checks.seeds import RANDOM, engine_seed
 from launcher.gateway.upstream import Upstream
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; each engine has another
+LARGEST_BIAS = 100
+TOKEN_ID = re.compile(r"[0-9]{1,10}")
 # Other names that clients use: for OpenAI's fields, and for keys of `structured_outputs`.
-FIELD_SPELLINGS = {"n_predict": "max_tokens", "n_cmpl": "n"}
+FIELD_SPELLINGS = {
+    "n_predict": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "n_cmpl": "n",
+    "repeat_penalty": "repetition_penalty",
+}
 CONSTRAINT_SPELLINGS = {
     "guided_json": "json",
     "json_schema": "json",
@@ -42,9 +52,12 @@ def read_request(
     _gather_constraints(fields)
     media_parts = check_content(fields, upstream, may_fetch)
     validate(fields)
+    fields = without_hints(fields, upstream.api)
     _unify(fields)
     request = Request(fields, request_id, media_parts)
     _require_consistency(request)
+    if upstream.vocabulary:
+        _require_known_tokens(request, upstream.vocabulary)
     return request
 
 
@@ -63,6 +76,16 @@ def _unify(fields: dict[str, Any]) -> None:
         fields["messages"] = list(map(_unify_message, fields["messages"]))
     else:
         fields.setdefault("max_tokens", DEFAULT_COMPLETION_TOKENS)
+    if (seed := fields.pop("seed", RANDOM)) != RANDOM:
+        fields["seed"] = engine_seed(seed)
+    if fields.get("top_k") == -1:
+        fields["top_k"] = 0
+    if "logit_bias" in fields:
+        fields["logit_bias"] = _unify_biases(fields["logit_bias"])
+    if fields.get("continue_final_message"):
+        fields.setdefault("add_generation_prompt", False)
+    elif fields.get("add_generation_prompt"):
+        del fields["add_generation_prompt"]
     stop = fields.pop("stop", [])
     if stops := list(filter(None, [stop] if isinstance(stop, str) else stop)):
         fields["stop"] = stops
@@ -71,6 +94,31 @@ def _unify(fields: dict[str, Any]) -> None:
     if fields.get("response_format", {}).get("type") == "text":
         del fields["response_format"]
     _unify_constraints(fields)
+
+
+def _unify_biases(given: dict[str, Any] | list[list[Any]]) -> dict[str, float]:
+    """Clients of llama.cpp also send pairs, and false to forbid a token."""
+    biases = {}
+    for entry in given.items() if isinstance(given, dict) else given:
+        match entry:
+            case [str() | int() as token, bool() | int() | float() as bias] if TOKEN_ID.fullmatch(str(token)):
+                biases[str(token)] = (
+                    -LARGEST_BIAS if bias is False else max(-LARGEST_BIAS, min(bias, LARGEST_BIAS))
+                )
+            case _:
+                raise HttpError(400, "logit_bias must map token ids to numbers.", param="logit_bias")
+    return biases
+
+
+def _require_known_tokens(request: Request, vocabulary: int) -> None:
+    """Engines answer an unknown id with a 500, or pass over it."""
+    fields = request.fields
+    ids = {name: fields.get(name, ()) for name in ("logit_bias", "stop_token_ids")}
+    if not request.is_chat:
+        ids["prompt"] = [max(prompt) for prompt in request.prompts if not isinstance(prompt, str)]
+    for name, given in ids.items():
+        if max(map(int, given), default=0) >= vocabulary:
+            raise HttpError(400, f"{name} must hold token ids below {vocabulary}.", param=name)
 
 
 def _unify_constraints(fields: dict[str, Any]) -> None:
@@ -119,6 +167,13 @@ def _require_consistency(request: Request) -> None:
         raise HttpError(400, "max_tokens must be at least 1, except with echo.", param="max_tokens")
     if fields.get("top_logprobs") and "logprobs" not in fields:
         raise HttpError(400, "top_logprobs needs logprobs: true.", param="top_logprobs")
+    if request.is_chat and fields.get("logprobs", True) is not True:
+        raise HttpError(
+            400, "In a chat logprobs is true or false, and top_logprobs a number.", param="logprobs"
+        )
+    if fields.get("continue_final_message") and fields["add_generation_prompt"]:
+        message = "continue_final_message and add_generation_prompt cannot both be true."
+        raise HttpError(400, message, param="continue_final_message")
     if request.choices > limits.MOST_REPLIES:
         message = f"A request may ask for {limits.MOST_REPLIES} replies: its prompts times n."
         raise HttpError(400, message, param="prompt")

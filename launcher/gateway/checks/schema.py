@@ -1,6 +1,6 @@
 """The shape of a valid request, in OpenAI's terms. Engines answer some mistakes with a 500, or not at all.
 
-Fields that are not listed pass unchecked.
+known_fields.py decides about the fields that are not listed.
 """
 
 from typing import Annotated, Any, Literal, TypeVar
@@ -91,6 +91,10 @@ class Fields(TypedDict, total=False):
     top_logprobs: Alternatives
     prompt_logprobs: Alternatives
     n_probs: Alternatives
+    suffix: str
+    min_tokens: Count
+    include_stop_str_in_output: bool
+    cache_salt: str
     echo: bool
     ignore_eos: bool
     add_special_tokens: bool

@@ -1,6 +1,6 @@
 """The APIs that clients speak. Each parses its requests, renders its replies and formats its errors."""
 
-from launcher.gateway.dialects import anthropic, embeddings, openai, rerank, responses, tgi, tokenize
+from launcher.gateway.dialects import anthropic, embeddings, infill, openai, rerank, responses, tgi, tokenize
 from launcher.gateway.http.dialect import Dialect
 
 DIALECTS = (
@@ -9,6 +9,7 @@ DIALECTS = (
     responses.DIALECT,
     anthropic.DIALECT,
     tgi.DIALECT,
+    infill.DIALECT,
 )
 
 

@@ -103,6 +103,11 @@ class Pipeline:
     def _needs_one_by_one(self, request: Request) -> bool:
         """Whether the engine, or a stage that this request needs, handles only one reply."""
         api = self.upstream.api
-        if not api.gives_several_replies:
+        # Engines derive further seeds each in its own way, and some refuse `n` for greedy replies.
+        if (
+            not api.gives_several_replies
+            or "seed" in request.fields
+            or request.fields.get("temperature") == 0
+        ):
             return True
         return needs_two_passes(request, api) or bool(answer_stops(request, self.upstream))

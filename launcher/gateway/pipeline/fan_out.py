@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from launcher.backend.api import Delta, Events, Json, Request, Stage, Usage, parsed
+from launcher.gateway.checks.seeds import engine_seed
 
 
 @dataclass
@@ -64,8 +65,8 @@ def _parts(request: Request) -> Iterator[Request]:
     for index, (prompt, repeat) in enumerate(product(prompts, range(request.fields.get("n", 1)))):
         fields = {**request.fields, **prompt}
         fields.pop("n", None)
-        if fields.get("seed", -1) != -1:
-            fields["seed"] ^= repeat
+        if "seed" in fields:
+            fields["seed"] = engine_seed(fields["seed"], repeat)
         if request.streams:
             fields["stream_options"] = {"include_usage": True}
         yield Request(fields, f"{request.id}-{index}", request.media_parts)

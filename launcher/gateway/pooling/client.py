@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 from launcher.backend.api import BATCH_INPUTS, Batcher, HttpError, Json, TokenLayout
 from launcher.gateway.engine_client import EngineClient, encode
+from launcher.gateway.limits import most_characters
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.lengths import Limit
 from launcher.gateway.pooling.vectors import Vector
@@ -49,7 +50,7 @@ class PoolingClient:
         self._special_in_pair: int | None = None
 
     async def embed(self, texts: Sequence[str], prompt: str, limit: Limit) -> Outputs[Vector]:
-        texts = [self._clean(prompt + text, limit, f"input {at}") for at, text in enumerate(texts)]
+        texts = [await self._clean(prompt + text, limit, f"input {at}") for at, text in enumerate(texts)]
         if self._api is None:
             fields = _truncation(limit) | ({"prompt_text": self._cased(prompt)} if prompt else {})
             return await self._vectors(texts, fields)
@@ -70,8 +71,8 @@ class PoolingClient:
         return found
 
     async def rerank(self, query: str, documents: Sequence[str], limit: Limit) -> Outputs[float]:
-        query = self._clean(query, limit, "the query")
-        documents = [self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
+        query = await self._clean(query, limit, "the query")
+        documents = [await self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
         if self._api is None:
             return await self._scores(query, documents, _truncation(limit))
         layout = None
@@ -90,13 +91,12 @@ class PoolingClient:
     async def cut(self, text: str, tokens: int) -> str:
         if len(text.encode(errors="replace")) < tokens:  # Each token has a byte, but for a first space.
             return text
-        return await self._tokenizer.cut(self._clean(text, Limit(tokens, True), ""), tokens)
+        return await self._tokenizer.cut(await self._clean(text, Limit(tokens, True), ""), tokens)
 
-    def _clean(self, text: str, limit: Limit, place: str) -> str:
-        text = self._cased(limit.clip(text, self._upstream, place))
+    async def _clean(self, text: str, limit: Limit, place: str) -> str:
         if not text.isascii():
             encode({"text": text})  # Refuses half of a surrogate pair, as the tokenizer would with a crash.
-        return text
+        return self._cased(await limit.clip(text, most_characters(self._upstream), self._tokenizer, place))
 
     def _cased(self, text: str) -> str:
         return text.lower() if self.pooling.lower_case else text

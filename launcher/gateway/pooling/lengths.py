@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from launcher.backend.api import HttpError
-from launcher.gateway.limits import CHARACTERS_FOR_EACH_TOKEN, UNKNOWN_CONTEXT, most_characters
+from launcher.gateway.limits import CHARACTERS_FOR_EACH_TOKEN, UNKNOWN_CONTEXT
+from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.upstream import Upstream
 
 HOW_TO_TRUNCATE = 'Send less, or add "truncate": true to keep its start.'
 FEWEST_CHARACTERS_KEPT = 16384
+TOKENS_LOST_AT_A_CUT = 32  # at most: a word that is cut in two has other tokens
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,31 @@ class Limit:
             return cls(context)
         return cls(context if truncate_to < 0 else min(truncate_to, context), truncates=True)
 
-    def clip(self, text: str, upstream: Upstream, place: str) -> str:
-        """Cut off or refuse text that cannot fit, before it is tokenized."""
-        if self.truncates:
-            return text[: max(FEWEST_CHARACTERS_KEPT, CHARACTERS_FOR_EACH_TOKEN * self.tokens)]
-        if len(text) > most_characters(upstream):
+    async def clip(self, text: str, most_characters: int, tokenizer: Tokenizer, place: str) -> str:
+        """Cut off or refuse text that cannot fit, before all of it is tokenized."""
+        step = max(FEWEST_CHARACTERS_KEPT, CHARACTERS_FOR_EACH_TOKEN * self.tokens)
+        if self.truncates and len(text) > step and tokenizer.can_encode:
+            text = await self._start_with_enough_tokens(text, step, most_characters, tokenizer)
+        if len(text) > most_characters + step * self.truncates:
             raise self._too_long(place, f"{len(text)} characters")
         return text
+
+    async def _start_with_enough_tokens(
+        self, text: str, step: int, most_characters: int, tokenizer: Tokenizer
+    ) -> str:
+        """Count piece by piece, since a long run of spaces may be one token or none."""
+        kept = ""
+        counted = 0
+        for start in range(0, len(text), step):
+            piece = text[start : start + step]
+            tokens = len(await tokenizer.encode(piece, add_special_tokens=False))
+            kept += piece[0] if piece.isspace() and tokens <= 1 else piece
+            counted += max(0, tokens - TOKENS_LOST_AT_A_CUT)
+            if counted >= self.tokens:
+                return kept
+            if len(kept) > most_characters:
+                return text
+        return kept
 
     def keep(self, length: int, special: int, place: str) -> int:
         """How many of one text's own tokens are kept."""
@@ -50,4 +70,5 @@ class Limit:
 
     def _too_long(self, place: str, amount: str) -> HttpError:
         message = f"This model's maximum context length is {self.tokens} tokens, and {place} has {amount}."
-        return HttpError(400, f"{message} {HOW_TO_TRUNCATE}", "context_length_exceeded")
+        fix = "Send less." if self.truncates else HOW_TO_TRUNCATE
+        return HttpError(400, f"{message} {fix}", "context_length_exceeded")

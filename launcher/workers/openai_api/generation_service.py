@@ -12,7 +12,6 @@ from .parameters import (
     Body,
     Json,
     Parameters,
-    Sampling,
     read_sampling,
     require_known,
 )
@@ -55,7 +54,6 @@ class GenerationService(TokenService):
     prompt_builder: PromptBuilder
     constraints: ConstraintCompiler
     eos: Collection[int]
-    defaults: Sampling = field(default_factory=Sampling)
     queue: WaitingQueue = field(default_factory=WaitingQueue)
 
     def routes(self) -> dict[str, Route]:
@@ -65,7 +63,7 @@ class GenerationService(TokenService):
         builder = self.prompt_builder
         is_chat = "messages" in body.unread
         continues_message = bool(body.unread.get("continue_final_message"))
-        sampling = read_sampling(body, self.defaults, builder.vocabulary, is_chat)
+        sampling = read_sampling(body, builder.vocabulary, is_chat)
         parameters = Parameters(sampling, **body.take_fields_of(Parameters))
         prompts = [builder.chat(body, self.context)] if is_chat else builder.completion(body, self.context)
         body.refuse_unread_fields()

@@ -7,14 +7,9 @@ from typing import Any
 Json = dict[str, Any]
 
 DISCONNECT_POLL = 0.1  # seconds between two calls of `Body.require_client`
-# Bookkeeping that has no bearing on the reply.
-IGNORED_FIELDS = frozenset(
-    """model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention store
-    """.split()
-)
 # The gateway has put these into other fields too.
-IGNORED_FIELDS |= {"reasoning_effort", "guided_json", "guided_choice", "guided_regex", "guided_grammar"}
-IGNORED_FIELDS |= {"json_schema", "grammar"}
+IGNORED_FIELDS = {"reasoning_effort", "guided_json", "guided_choice", "guided_regex", "guided_grammar"}
+IGNORED_FIELDS |= {"json_schema", "grammar", "model"}
 
 
 class ApiError(Exception):
@@ -49,6 +44,7 @@ class Parameters:
     max_tokens: int | None = None
     n: int = 1
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     stream: bool = False
     stream_options: Json = field(default_factory=dict)
@@ -72,22 +68,18 @@ class Body:
         return {name: self.take(name) for name in names & self.unread.keys()}
 
     def refuse_unread_fields(self) -> None:
-        for name, value in self.unread.items():
-            if (name, value) != ("modalities", ["text"]):  # That changes nothing.
-                raise ApiError(f"This engine does not support {name}.", name, "unsupported_parameter")
+        for name in self.unread:
+            raise ApiError(f"This engine does not support {name}.", name, "unsupported_parameter")
 
 
-def read_sampling(body: Body, defaults: Sampling, vocabulary: int, is_chat: bool) -> Sampling:
-    sampling = replace(defaults, **body.take_fields_of(Sampling))
-    try:
-        biases = {int(token): float(bias) for token, bias in sampling.logit_bias.items()}
-    except (ValueError, AttributeError):
-        raise ApiError("logit_bias must map token ids to numbers.", "logit_bias") from None
+def read_sampling(body: Body, vocabulary: int, is_chat: bool) -> Sampling:
+    sampling = Sampling(**body.take_fields_of(Sampling))
+    biases = {int(token): float(bias) for token, bias in sampling.logit_bias.items()}
     require_known(list(biases), vocabulary, "logit_bias")
     if is_chat:
         alternatives = body.take("top_logprobs", 0)
         sampling = replace(sampling, logprobs=alternatives if sampling.logprobs else None)
-    return replace(sampling, top_k=max(0, sampling.top_k), logit_bias=biases)
+    return replace(sampling, logit_bias=biases)
 
 
 def require_known(tokens: list[int], vocabulary: int, name: str) -> None:

@@ -1,6 +1,7 @@
 """From a request's messages or prompt to tokens, with a transformers tokenizer or processor."""
 
 import json
+import re
 import threading
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from launcher.chat_formats.reasoning_parser import Markers, markers_of
 from launcher.chat_formats.tool_formats import ToolFormat, tool_format_of
 
+from .detokenizer import INCOMPLETE
 from .images import load_image
 from .parameters import ApiError, Body, require_known
 
@@ -15,6 +17,13 @@ TEMPLATE_ARGUMENTS = frozenset(
     "tokenize chat_template conversation tools add_generation_prompt continue_final_message self".split()
 )
 PIECE_CHARACTERS = 2**16
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's
+# Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.
+PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+BYTE_OF_LETTER = {chr(byte): byte for byte in PRINTABLE}
+BYTE_OF_LETTER |= {
+    chr(letter): byte for letter, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)), 256)
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,20 @@ class PromptBuilder:
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         options = {"skip_special_tokens": not keep_special, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode(tokens, **options))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token adds to a text, even if that is a first space or only part of a character."""
+        text = self.decode([token], keep_special=True)
+        piece = self.tokenizer.convert_ids_to_tokens(token)
+        if not isinstance(piece, str):
+            return piece or b""
+        if INCOMPLETE in text and BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(piece[3:5])
+        if INCOMPLETE in text and set(piece) <= BYTE_OF_LETTER.keys():
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
+        if piece.startswith("▁") and len(text) < len(piece):
+            return b" " + text.encode()
+        return text.encode()
 
     def completion(self, body: Body, most_tokens: int) -> list[Prompt]:
         given, echo = body.take("prompt"), body.take("echo")

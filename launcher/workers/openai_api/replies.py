@@ -65,9 +65,12 @@ class Replies:
 
     def _chat_logprobs(self, delta: SequenceDelta) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            text = self._token_text(token)
-            whole = None if "\ufffd" in text else list(text.encode())
-            return {"token": text, "logprob": max(logprob or 0.0, LOWEST_LOGPROB), "bytes": whole}
+            spelt = list(self._builder.token_bytes(token))
+            return {
+                "token": self._token_text(token),
+                "logprob": max(logprob or 0.0, LOWEST_LOGPROB),
+                "bytes": spelt,
+            }
 
         def with_alternatives(sampled: SampledToken) -> Json:
             alternatives = [entry(*other) for other in sampled.alternatives]
@@ -98,7 +101,7 @@ class Replies:
         return best
 
     def _token_text(self, token: int) -> str:
-        return self._builder.decode([token], keep_special=True)
+        return self._builder.token_bytes(token).decode(errors="replace")
 
     def _usage(self) -> Json:
         one_for_each_prompt = self._sequences[:: self._parameters.n]

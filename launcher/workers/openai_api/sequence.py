@@ -66,7 +66,7 @@ class Sequence:
         self.failed = False
         self.cached_tokens: int | None = None  # those of the prompt that the cache held, once it has begun
         self.stops_at_eos = bool(matcher) or not parameters.ignore_eos
-        self._eos = eos if self.stops_at_eos else ()
+        self._eos = {*(eos if self.stops_at_eos else ()), *parameters.stop_token_ids}
         self._decoder_start = len(prompt.tokens) if prompt_builder.has_encoder else 0
         self._stream = parameters.stream
         self._events = events

@@ -1,14 +1,13 @@
-"""What a model's folder says about text: its tokenizer, its end tokens and its sampling defaults."""
+"""Loads a model's tokenizer, and makes the service that generates with it."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 from .constraints import ConstraintCompiler
 from .generation_service import GenerationService
-from .parameters import Sampling
 from .prompts import PromptBuilder
+from .tokenizer_file import follow_file
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -43,25 +42,11 @@ def make_service(
     processor: Any = None,
     has_encoder: bool = False,
 ) -> GenerationService:
+    follow_file(tokenizer, options.model)
+    if processor:
+        follow_file(processor.tokenizer, options.model)
     may_fetch = bool(processor and options.allow_image_urls)
     prompt_builder = PromptBuilder(tokenizer, vocabulary, processor, may_fetch, has_encoder)
-    eos = _end_tokens(options.model, tokenizer)
-    defaults = _sampling_defaults(options.model)
+    eos = {token for token in (*options.end_tokens, tokenizer.eos_token_id) if token is not None}
     constraints = ConstraintCompiler(tokenizer, vocabulary, eos)
-    return GenerationService(options.name, options.context, prompt_builder, constraints, eos, defaults)
-
-
-def _end_tokens(folder: Path, tokenizer: Any) -> set[int]:
-    stated = (_read(folder / "config.json") | _read(folder / "generation_config.json")).get("eos_token_id")
-    listed = stated if isinstance(stated, list) else [stated]
-    return {token for token in (*listed, tokenizer.eos_token_id) if isinstance(token, int)}
-
-
-def _sampling_defaults(folder: Path) -> Sampling:
-    config = _read(folder / "generation_config.json")
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    return Sampling(**{name: config[name] for name in names if config.get(name) is not None})
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    return GenerationService(options.name, options.context, prompt_builder, constraints, eos)
