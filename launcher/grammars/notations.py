@@ -1,0 +1,128 @@
+"""Writes a grammar as GBNF, for llama.cpp and xgrammar, or as Lark, for llguidance."""
+
+import json
+import math
+
+from launcher.grammars import expressions as ex
+from launcher.grammars.characters import Ranges, complement
+from launcher.grammars.expressions import Expression
+
+BLOCK = 1000  # llama.cpp takes a count over 2000 for no limit at all.
+
+
+class _Notation:
+    """Gives each rule a name when it is first used, and writes it afterwards."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[Expression, str], str] = {}
+        self._named: list[tuple[Expression, str]] = []
+
+    def _name(self, expression: Expression, prefix: str) -> str:
+        if (expression, prefix) not in self._names:
+            self._names[expression, prefix] = f"{prefix}{len(self._names)}"
+            self._named.append((expression, prefix))
+        return self._names[expression, prefix]
+
+
+class Gbnf(_Notation):
+    def write(self, start: Expression) -> str:
+        """The rules, of which the first is `root`."""
+        lines = [f"root ::= {self._body(start)}"]
+        for expression, prefix in self._named:  # The list grows meanwhile.
+            lines.append(f"{self._name(expression, prefix)} ::= {self._body(expression)}")
+        return "\n".join(lines) + "\n"
+
+    def _body(self, expression: Expression) -> str:
+        match expression:
+            case ex.Rule(inner) | ex.Lexeme(_, inner):
+                return self._item(inner) if isinstance(inner, ex.Rule) else self._body(inner)
+            case ex.Choice(items):
+                return " | ".join(sorted(map(self._item, items)))
+            case ex.Repeat(item, least, most) if max(least, 0 if most == math.inf else most) > BLOCK:
+                return self._body(_in_blocks(item, least, most))
+            case ex.Repeat(ex.Chars() as item, least, most):
+                return self._item(item) + _quantifier(least, most)
+            case ex.Repeat(item, least, most):
+                return self._name(item, "r") + _quantifier(least, most)
+        return self._item(expression)
+
+    def _item(self, expression: Expression) -> str:
+        match expression:
+            case ex.Chars(((first, last),)) if first == last:
+                return f'"{_gbnf_character(first)}"'
+            case ex.Chars(ranges):
+                return _gbnf_class(ranges)
+            case ex.Literal(text):
+                return '"' + "".join(_gbnf_character(ord(character)) for character in text) + '"'
+            case ex.Sequence(items):
+                return " ".join(map(self._item, items)) or '""'
+        return self._name(expression, "r")
+
+
+def _in_blocks(item: Expression, least: int, most: float) -> Expression:
+    block = ex.repeat(item, BLOCK, BLOCK)
+    if least:
+        blocks, rest = divmod(least, BLOCK)
+        fixed = ex.sequence(ex.repeat(block, blocks, blocks), ex.repeat(item, rest, rest))
+        return ex.sequence(fixed, ex.repeat(item, 0, most - least))
+    blocks, rest = divmod(int(most), BLOCK)
+    shorter = ex.sequence(ex.repeat(block, 0, blocks - 1), ex.repeat(item, 0, BLOCK - 1))
+    return ex.choice([shorter, ex.sequence(ex.repeat(block, blocks, blocks), ex.repeat(item, 0, rest))])
+
+
+def _gbnf_class(ranges: Ranges) -> str:
+    """A class that reaches the last character is written by what it lacks, which xgrammar runs faster."""
+    lacking = complement(ranges)
+    is_inverted = bool(lacking) and lacking[-1][1] < 0x80
+    spans = (
+        _gbnf_character(first) + f"-{_gbnf_character(last)}" * (last > first)
+        for first, last in (lacking if is_inverted else ranges)
+    )
+    return f"[{'^' * is_inverted}{''.join(spans)}]"
+
+
+def _gbnf_character(code: int) -> str:
+    r"""xgrammar's \x takes all the hexadecimal digits that follow, so \u is used."""
+    if 0x20 <= code < 0x7F and chr(code) not in '"\\[]^-':
+        return chr(code)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+class Lark(_Notation):
+    """One object writes the parts of one grammar, and then gives all their rules."""
+
+    def item(self, expression: Expression, prefix: str = "r") -> str:
+        """The prefix is r in a rule, and T in a terminal, which is a regular expression."""
+        match expression:
+            case ex.Chars(ranges):
+                spans = "".join(f"\\x{{{first:x}}}-\\x{{{last:x}}}" for first, last in ranges)
+                return f"/[{spans}]/"
+            case ex.Literal(text):
+                return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+            case ex.Sequence(items):
+                return " ".join(self.item(item, prefix) for item in items) or '""'
+            case ex.Lexeme(regular):
+                return self._name(regular, "T")
+        return self._name(expression, prefix)
+
+    def rules(self) -> list[str]:
+        return [f"{self._name(*named)}: {self._body(*named)}" for named in self._named]  # The list grows.
+
+    def _body(self, expression: Expression, prefix: str) -> str:
+        match expression:
+            case ex.Rule(inner):
+                return self.item(inner) if isinstance(inner, ex.Rule) else self._body(inner, prefix)
+            case ex.Choice(items):
+                return " | ".join(self.item(item, prefix) for item in items) or "/[^\\s\\S]/"
+            case ex.Both(items):
+                return " & ".join(self._name(item, prefix) for item in items)
+            case ex.Not(item):
+                return f"/(?s:.*)/ & ~{self._name(item, prefix)}"
+            case ex.Repeat(item, least, most):
+                return f"({self.item(item, prefix)}){_quantifier(least, most)}"
+        return self.item(expression, prefix)
+
+
+def _quantifier(least: int, most: float) -> str:
+    bounds = f"{{{least},{'' if most == math.inf else int(most)}}}"
+    return {"{0,}": "*", "{1,}": "+", "{0,1}": "?"}.get(bounds, bounds)
