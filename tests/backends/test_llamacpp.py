@@ -191,29 +191,6 @@ def test_requests_that_together_outgrow_the_cache_take_turns(serve, smollm_gguf,
 
 
 @pytest.mark.parametrize("build", ["llama_server", "ready_server"])
-def test_streams_without_a_limit_go_on_after_the_cache_overflows(serve, as_gguf, agent_model, request, build):
-    gguf = as_gguf(agent_model, "--dtype", "float16")
-    env = {"STOKER_SHARED_HOME": "", "PATH": f"{request.getfixturevalue(build).parent}:{os.environ['PATH']}"}
-    server = serve(gguf, "--context", "1024", "--cache-tokens", "1024", "--verbose", "--log-prompts", env=env)
-    asked = {"messages": [{"role": "user", "content": "Sing."}], "max_tokens": None, "ignore_eos": True}
-    asked |= {"logit_bias": {server.request("/tokenize", {"prompt": " la"}).json["tokens"][0]: 3}}
-
-    def sing(stream):
-        reply = server.chat(**asked, stream=stream, stream_options={"include_usage": True})
-        if not stream:
-            return reply.json["choices"][0]["message"]["content"], reply.json["usage"]["completion_tokens"]
-        *chunks, last, _ = reply.events
-        assert len({chunk["id"] for chunk in chunks}) == 1
-        text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
-        return text, last["usage"]["completion_tokens"]
-
-    alone = sing(stream=True)
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(sing, [True, True, True, False])) == [alone] * 4
-    assert "Context size has been exceeded" in server.log
-
-
-@pytest.mark.parametrize("build", ["llama_server", "ready_server"])
 def test_a_larger_cache_is_shared_and_each_request_keeps_to_the_context(serve, smollm_gguf, request, build):
     program = request.getfixturevalue(build)
     env = {"STOKER_SHARED_HOME": "", "PATH": f"{program.parent}:{os.environ['PATH']}"}

@@ -159,8 +159,7 @@ def test_a_reply_goes_on_after_an_overflow(rig, stream):
 
 def test_a_call_that_was_streamed_before_an_overflow_is_not_sent_again(rig):
     rig.add(llamacpp.API, [CALL, OVERFLOW], [CALL])
-    called, last = rig.post(stream=True, tools=TOOLS).events
-    assert (joined([called["choices"][0]["delta"]]), "error" in last) == (CALL, True)
+    assert rig.chat(stream=True, tools=TOOLS) == (CALL, 1)
 
 
 def test_llamacpp_refuses_tools_that_its_template_would_drop(rig):

@@ -48,10 +48,10 @@ ONLY_WITH_ALL = {
         "without_its_prediction_heads",
         "test_from_a_repository",
         "test_a_split_gguf",
-        "test_streams_without_a_limit",
         "[prose",
     ],
     "backends/test_llamacpp_fitting.py": [EVERY_TEST],
+    "backends/test_llamacpp_preemption.py": ["ready_server"],
     "backends/test_llamacpp_speculation.py": ["test_a_draft_is_downloaded", "own_heads"],
     "backends/test_llamacpp_tasks.py": ["dense", "decoder", "test_a_converted_file"],
     "backends/test_transformers_engine.py": [

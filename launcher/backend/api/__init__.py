@@ -1,7 +1,17 @@
 """How a backend describes its engine's HTTP routes, and adds stages to the gateway's request pipeline."""
 
 from launcher.backend.api.description import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad
-from launcher.backend.api.events import Delta, Event, Events, RawText, Usage, edit_deltas, expand, parsed
+from launcher.backend.api.events import (
+    Delta,
+    Event,
+    Events,
+    RawText,
+    Usage,
+    edit_deltas,
+    expand,
+    join_deltas,
+    parsed,
+)
 from launcher.backend.api.http_error import HttpError
 from launcher.backend.api.pooling_api import BATCH_INPUTS, Batcher, PoolingApi, TokenLayout
 from launcher.backend.api.request import PREFILL, Json, Request
@@ -34,5 +44,6 @@ __all__ = [
     "Usage",
     "edit_deltas",
     "expand",
+    "join_deltas",
     "parsed",
 ]

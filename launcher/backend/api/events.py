@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from launcher.backend.api.http_error import HttpError, parse_reply
 from launcher.backend.api.request import Json
+from launcher.chat_formats.tool_parser import join_calls
 
 FAILED_REASONS = ("error", "abort")  # finish reasons by which an engine reports a failure
 
@@ -92,6 +93,21 @@ async def edit_deltas(events: Events, edit: Callable[[Delta], None]) -> Events:
             if isinstance(event, Delta):
                 edit(event)
             yield event
+
+
+def join_deltas(deltas: list[Delta]) -> Delta:
+    """One delta for a whole reply. A completion's log-probabilities must come in one already."""
+    if len(deltas) == 1:
+        return deltas[0]
+    entries = [entry for delta in deltas for entry in (delta.logprobs or {}).get("content") or ()]
+    calls = join_calls([call for delta in deltas for call in delta.calls])
+    return replace(
+        next((delta for delta in deltas if delta.finish_reason), deltas[-1]),
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=[{**call, "index": index} for index, call in enumerate(calls)],
+        logprobs={"content": entries} if entries else None,
+    )
 
 
 def payloads(data: bytes) -> Iterator[bytes]:

@@ -2,9 +2,8 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 
-from launcher.backend.api import Delta, Events, Json, RawText, Request, Usage, expand, parsed
+from launcher.backend.api import Delta, Events, Json, RawText, Request, Usage, expand, join_deltas, parsed
 from launcher.backend.api.http_error import cut_short
 from launcher.chat_formats.tool_parser import join_calls
 
@@ -54,7 +53,7 @@ class OpenAiReply:
         document = self._envelope(next(iter(replies.values()))[0])
         if self._request.is_chat:
             document["object"] = "chat.completion"
-        choices = [self._choice(_joined(replies[index])) for index in sorted(replies)]
+        choices = [self._choice(join_deltas(replies[index])) for index in sorted(replies)]
         return {**document, "choices": choices, "usage": usage}
 
     def _envelope(self, event: Delta | Usage) -> Json:
@@ -94,17 +93,3 @@ class OpenAiReply:
         if delta.text or message.get("content") or not streams:
             message["content"] = delta.text or (None if delta.index in self._calling else "")
         return message
-
-
-def _joined(deltas: list[Delta]) -> Delta:
-    """One delta for a whole reply. Only a chat ever comes in several."""
-    if len(deltas) == 1:
-        return deltas[0]
-    entries = [entry for delta in deltas for entry in (delta.logprobs or {}).get("content") or ()]
-    return replace(
-        next((delta for delta in deltas if delta.finish_reason), deltas[-1]),
-        text="".join(delta.text for delta in deltas),
-        reasoning="".join(delta.reasoning for delta in deltas),
-        calls=[call for delta in deltas for call in delta.calls],
-        logprobs={"content": entries} if entries else None,
-    )
