@@ -31,6 +31,9 @@ class Chat:
 class ChatText(str):
     """A prompt that the template has laid out, and so has all its special tokens."""
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self[:],)  # The engine's other processes cannot import this class.
+
 
 def mend_template() -> None:
     """Patch lmdeploy to give the template whole tools, and to continue a last message only on request."""

@@ -6,17 +6,16 @@ from typing import Any
 from launcher.backend.api import EXTENSIONS, Api, HttpError, Json
 from launcher.gateway.checks.schema import Fields
 
-# They cannot change a reply's text.
+# Bookkeeping, and wishes that only a hosted model or a proxy could grant.
 HINTS = frozenset(
     """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
     prompt_cache_options prediction request_id priority cache_prompt cache_control id_slot keep_alive
     timings_per_token return_progress usage provider extra_headers extra_query litellm_metadata
-    promptCacheKey""".split()
+    promptCacheKey verbosity textVerbosity reasoningSummary""".split()
 )
 # Samplers and switches of single engines. Some clients always send them, with these values that do nothing.
 DOING_NOTHING: Mapping[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
-    "verbosity": ("medium",),
     "typical_p": (1,),
     "typical": (1,),
     "tfs": (1,),
@@ -48,7 +47,7 @@ ONLY_IN_A_CHAT = frozenset(
 )
 ONLY_IN_A_COMPLETION = frozenset({"echo", "suffix", "add_special_tokens"})
 KNOWN = (
-    (Fields.__annotations__.keys() - {"tokens", "n_probs"})
+    (Fields.__annotations__.keys() - {"tokens", "n_probs", "store"})
     | EXTENSIONS
     | {"model", "guided_json", "json_schema", "grammar"}
 )

@@ -91,6 +91,7 @@ class Fields(TypedDict, total=False):
     top_logprobs: Alternatives
     prompt_logprobs: Alternatives
     n_probs: Alternatives
+    store: bool
     suffix: str
     min_tokens: Count
     include_stop_str_in_output: bool
