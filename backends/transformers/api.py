@@ -10,5 +10,6 @@ WORKER_API = Api(
     ),
     sampling=ALL_SAMPLING,
     joins_tools_and_schema=True,
+    strict_tools="all",
     token_routes=TokenRoutes(),
 )

@@ -87,7 +87,9 @@ class Automata:
                 sets.add(node.ranges)
             elif isinstance(node, ex.Literal):
                 sets.update(((ord(each), ord(each)),) for each in node.text)
-        borders = {code for ranges in (*sets, UNICODE) for first, last in ranges for code in (first, last + 1)}
+        borders = {
+            code for ranges in (*sets, UNICODE) for first, last in ranges for code in (first, last + 1)
+        }
         self._budget.spend(len(borders) * len(sets) // 8, "pattern")
         classes: dict[tuple[bool, ...], list[tuple[int, int]]] = defaultdict(list)
         for first, end in pairwise(sorted(borders)):

@@ -69,7 +69,7 @@ class Case:
 
     @property
     def expected_types(self) -> set[str]:
-        """The types to write. A schema with `properties` and no `type` allows a string, but means an object."""
+        """The types to write. `properties` without `type` allows a string, but means an object."""
         types = self.types - {"integer"} if "number" in self.types else self.types
         if self.states("type"):
             return types

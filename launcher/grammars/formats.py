@@ -19,7 +19,9 @@ _SHORT_IPV6 = [
 ] + [f"::({_GROUP}(:{_GROUP}){{0,6}})?", f"({_GROUP}:){{7}}:"]
 _IN_PATH = f"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{_HEX})"
 _FRAGMENT = f"(#{_IN_PATH}*)?"
-_AFTER_SCHEME = f"(//([a-zA-Z0-9._-]+(:[0-9]{{1,5}})?([/?]{_IN_PATH}*)?|/{_IN_PATH}*)|[a-zA-Z0-9+]{_IN_PATH}*)"
+_AFTER_SCHEME = (
+    f"(//([a-zA-Z0-9._-]+(:[0-9]{{1,5}})?([/?]{_IN_PATH}*)?|/{_IN_PATH}*)|[a-zA-Z0-9+]{_IN_PATH}*)"
+)
 _URI = f"[a-zA-Z][a-zA-Z0-9+.-]{{0,31}}:{_AFTER_SCHEME}{_FRAGMENT}"
 _URI_REFERENCE = f"{_URI}|/?([a-zA-Z0-9._~-]+([/?]{_IN_PATH}*)?)?{_FRAGMENT}"
 _POINTER = "(/([^/~]|~[01])*)*"

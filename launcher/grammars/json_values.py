@@ -181,18 +181,22 @@ class JsonValues:
         members = [self._member(ex.literal(key), case.of_key(key)) for key in keys]
         other = self._other_member(case, names)
         if other is not ex.NOTHING and least > len(keys) + 1:
-            raise Unenforceable("minProperties needs several keys that are not named, which could be the same")
+            raise Unenforceable(
+                "minProperties needs several keys that are not named, which could be the same"
+            )
         stride = 1 + len(keys) // LONGEST_CHAIN
         name = object()
 
         def from_key(position: int, written: int) -> Expression:
             if most >= len(keys) + MOST_REPEATS:
                 written = min(written, max(least, 1))
-            return self._rules.rule((name, position, written), "properties", partial(write, position, written))
+            return self._rules.rule(
+                (name, position, written), "properties", partial(write, position, written)
+            )
 
         def write(start: int, written: int) -> Expression:
             comma = self._comma if written else ex.EMPTY
-            ways = []
+            ways: list[Expression] = []
             for position in count(start):
                 if position == len(keys):
                     return ex.choice([*ways, self._last_members(other, written, least, most)])
@@ -244,4 +248,6 @@ def _contained(case: Case) -> tuple[list[Schema], int]:
     parts = [part for part in case.parts if "contains" in part]
     if any("maxContains" in part for part in parts):
         raise Unenforceable("maxContains is not supported")
-    return [part["contains"] for part in parts], max((part.get("minContains", 1) for part in parts), default=0)
+    return [part["contains"] for part in parts], max(
+        (part.get("minContains", 1) for part in parts), default=0
+    )

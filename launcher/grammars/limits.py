@@ -12,6 +12,10 @@ class Budget:
     def __init__(self, steps: int = MOST_STEPS) -> None:
         self.left = steps
 
+    @classmethod
+    def for_matching(cls, text: str) -> "Budget":
+        return cls(MOST_STEPS + 20 * len(text))
+
     def spend(self, steps: int, keyword: str) -> None:
         self.left -= steps
         if self.left < 0:

@@ -14,7 +14,9 @@ from launcher.grammars.schemas import BOUNDS
 WHOLE_DIGITS = 19  # as in a 64-bit integer; a bound may ask for more
 DECIMALS = 16
 DIGIT = ex.one_of("0123456789")
-WHOLE = ex.choice([ex.one_of("0"), ex.sequence(ex.one_of("123456789"), ex.repeat(DIGIT, 0, WHOLE_DIGITS - 1))])
+WHOLE = ex.choice(
+    [ex.one_of("0"), ex.sequence(ex.one_of("123456789"), ex.repeat(DIGIT, 0, WHOLE_DIGITS - 1))]
+)
 INTEGER = ex.sequence(ex.optional(ex.one_of("-")), WHOLE)
 NUMBER = ex.sequence(
     INTEGER,

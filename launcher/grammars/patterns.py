@@ -11,7 +11,15 @@ from functools import lru_cache
 
 from launcher.grammars import expressions as ex
 from launcher.grammars.automata import descendants
-from launcher.grammars.characters import Ranges, complement, in_category, in_python, intersection, listed, union
+from launcher.grammars.characters import (
+    Ranges,
+    complement,
+    in_category,
+    in_python,
+    intersection,
+    listed,
+    union,
+)
 from launcher.grammars.expressions import Expression
 from launcher.grammars.limits import MOST_REPEATS, Budget, Unenforceable
 
@@ -93,7 +101,9 @@ class _Resolver:
         raise Unenforceable("it repeats an anchor or a lookahead")
 
     def _in_turn(self, items: tuple[Expression, ...], rest: Expression, is_at_start: bool) -> Expression:
-        consuming = (at for at, item in enumerate(items) if item is not START and type(item) is not _Lookahead)
+        consuming = (
+            at for at, item in enumerate(items) if item is not START and type(item) is not _Lookahead
+        )
         first = next(consuming, len(items))
         for position, item in reversed(list(enumerate(items))):
             self._budget.spend(len(getattr(rest, "items", ())) // 16, "its length")

@@ -56,7 +56,9 @@ def _plain_schema(given: Mapping[str, Any], budget: Budget) -> PlainSchema:
     writer = _Writer(root, budget)
     schema = writer.value([root])
     if "anyOf" in schema and "properties" in root:  # Formats with an element for each argument need them.
-        own = {keyword: root[keyword] for keyword in ("type", "properties", "required") if keyword in root}
+        own: Keywords = {
+            keyword: root[keyword] for keyword in ("type", "properties", "required") if keyword in root
+        }
         return PlainSchema(writer.value([own]), False)
     return PlainSchema({**schema, **ANY_OBJECT} if "anyOf" not in schema else schema, writer.is_exact)
 
@@ -87,7 +89,9 @@ class _Writer:
         self.is_exact &= all(part.keys() <= ALWAYS_HELD for part in case.parts)
         if case.values is not None:
             names = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
-            listed = {name: [each for each in case.values if type(each) is kind] for kind, name in names.items()}
+            listed = {
+                name: [each for each in case.values if type(each) is kind] for kind, name in names.items()
+            }
             return [{"type": name, "enum": values} for name, values in listed.items() if values]
         return [{"type": kind, **self._limits(case, kind)} for kind in TYPES if kind in case.expected_types]
 
@@ -108,11 +112,8 @@ class _Writer:
         fixed = max(map(len, case.every("prefixItems")), default=0)
         if not fixed:
             return {"items": self.value(case.of_item(0)), **_counts(case, "Items")}
-        if case.counts("Items")[0] == fixed and not self._cases.of_all(case.of_item(fixed)):
-            fixed_length = True
-        else:
-            fixed_length = case.counts("Items") == (fixed, fixed)
-        if not fixed_length:
+        least, most = case.counts("Items")
+        if least != fixed or (most > fixed and self._cases.of_all(case.of_item(fixed))):
             return {"items": {}, **_counts(case, "Items")}
         items = [self.value(case.of_item(position)) for position in range(fixed)]
         return {"prefixItems": items, "minItems": fixed, "maxItems": fixed}
@@ -134,7 +135,9 @@ class _Writer:
 def _counts(case: Case, noun: str) -> Keywords:
     least, most = case.counts(noun)
     counts = {f"min{noun}": least, f"max{noun}": most}
-    return {keyword: count for keyword, count in counts.items() if 0 < count <= LARGEST_COUNT and least <= most}
+    return {
+        keyword: count for keyword, count in counts.items() if 0 < count <= LARGEST_COUNT and least <= most
+    }
 
 
 def _bounds(case: Case, is_integer: bool) -> Keywords:
@@ -158,7 +161,11 @@ def _portable_pattern(text: ex.Expression) -> str | None:
     for node in nodes:
         if isinstance(node, ex.Chars) and (node.ranges[-1][1] > 0x7F or intersection(node.ranges, ESCAPED)):
             return None
-        if isinstance(node, ex.Repeat) and max(node.least, node.most) > LARGEST_COUNT and node.most < math.inf:
+        if (
+            isinstance(node, ex.Repeat)
+            and max(node.least, node.most) > LARGEST_COUNT
+            and node.most < math.inf
+        ):
             return None
 
     def written(node: ex.Expression) -> str:

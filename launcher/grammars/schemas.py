@@ -27,12 +27,9 @@ UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItem
 NEVER_HELD = ("$dynamicRef", "$recursiveRef")
 
 
-def read_schema(given: Any, is_lenient: bool = False) -> Keywords:
+def read_schema(given: Any, budget: Budget, is_lenient: bool = False) -> Keywords:
     """If it is lenient, a keyword that is invalid or cannot be held is left out, and not refused."""
-    try:
-        return _Reader(given, is_lenient).read()
-    except RecursionError:
-        raise Unenforceable("it is nested too deeply") from None
+    return _Reader(given, budget, is_lenient).read()
 
 
 def target_of(schema: Keywords, root: Keywords) -> Schema:
@@ -69,10 +66,10 @@ SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 class _Reader:
-    def __init__(self, document: Any, is_lenient: bool) -> None:
+    def __init__(self, document: Any, budget: Budget, is_lenient: bool) -> None:
         self._document = document
         self._is_lenient = is_lenient
-        self._budget = Budget()
+        self._budget = budget
         self._named: dict[str, Any] = {}  # by $id, or by # and $anchor
         self._numbers: dict[int, int] = {}  # of the targets of references, by their identity
         self._targets: list[tuple[Any, Any, str]] = []  # each with its resource and its place
@@ -206,8 +203,18 @@ def _in_newest_draft(given: Keywords) -> Keywords:
 def _only(value: Any) -> Keywords:
     """The schema that allows this one value."""
     if isinstance(value, list):
-        return {"type": "array", "prefixItems": list(map(_only, value)), "items": False, "minItems": len(value)}
+        return {
+            "type": "array",
+            "prefixItems": list(map(_only, value)),
+            "items": False,
+            "minItems": len(value),
+        }
     if isinstance(value, dict):
         members = {name: _only(each) for name, each in value.items()}
-        return {"type": "object", "properties": members, "required": list(value), "additionalProperties": False}
+        return {
+            "type": "object",
+            "properties": members,
+            "required": list(value),
+            "additionalProperties": False,
+        }
     return {"enum": [value]}

@@ -56,14 +56,13 @@ class Texts:
             most = math.inf
         if text is ex.ANY_TEXT or least > most:
             return ex.repeat(ex.ANY_CHARACTER, least, most)
-        is_plain = _is_plain(text)
-        if is_plain and least <= _length(text, min):
+        if is_plain(text) and least <= _length(text, min):
             if _length(text, max) <= most:
                 return text
             least = 0
         if most < math.inf:
             room = MOST_STATES // len(self._automata.transitions(text))
-            if most > room and is_plain and not least and (shorter := _shortened(text, int(most))):
+            if most > room and is_plain(text) and not least and (shorter := _shortened(text, int(most))):
                 return shorter
             most = min(most, max(room, 2 * least, 64))
         return ex.both([text, ex.repeat(ex.ANY_CHARACTER, least, most)])
@@ -71,7 +70,7 @@ class Texts:
     def _lexeme(self, text: Expression, is_quoted: bool) -> Expression:
         quote = QUOTE if is_quoted else ex.EMPTY
         regular = ex.sequence(quote, self._spelt(text) if is_quoted else text, quote)
-        if _is_plain(text):
+        if is_plain(text):
             return ex.Lexeme(regular, regular)
         first = self._state(self._automata.transitions(text), text, is_quoted)
         return ex.Lexeme(regular, ex.sequence(quote, first))
@@ -119,7 +118,7 @@ def _spell_characters(ranges: Ranges, may_escape_all: bool) -> Expression:
     return ex.choice([plain, ex.sequence(ex.one_of("\\"), ex.choice(escapes))])
 
 
-def _is_plain(text: Expression) -> bool:
+def is_plain(text: Expression) -> bool:
     """Whether GBNF can say it as it is. A repeat of what may be empty would be a left recursion."""
     return not any(
         isinstance(node, ex.Both | ex.Not) or (isinstance(node, ex.Repeat) and node.item.is_nullable)

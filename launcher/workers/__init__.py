@@ -1,7 +1,8 @@
 """Workers that several engines need, and code that all workers share.
 
 A worker is a module with `main(arguments)`, run by a Python that need not have Stoker installed. It may
-import the standard library, its engine, its own package, `launcher.workers` and `launcher.chat_formats`.
+import the standard library, its engine, its own package, `launcher.workers`, `launcher.chat_formats` and
+`launcher.grammars`.
 """
 
 from pathlib import Path

@@ -65,7 +65,9 @@ class RandomSchemas:
     def string(self, depth):
         if self.maybe(0.2):
             return {"type": "string", "format": self.random.choice(FORMATS)}
-        lengths = self.some(minLength=self.random.randint(1, 3)) | self.some(0.8, maxLength=self.random.randint(5, 9))
+        lengths = self.some(minLength=self.random.randint(1, 3)) | self.some(
+            0.8, maxLength=self.random.randint(5, 9)
+        )
         return {"type": "string", **lengths, **self.some(0.6, pattern=self.random.choice(PATTERNS))}
 
     def listed(self, depth):
@@ -94,7 +96,9 @@ class RandomSchemas:
             return {**schema, "maxProperties": 3}
         schema["properties"] = {name: self.schema(depth - 1) for name in names}
         if self.maybe(0.15):
-            keys = self.random.choice([{"propertyNames": {"maxLength": 5}}, {"patternProperties": {r"^n\d$": {"type": "null"}}}])
+            keys = self.random.choice(
+                [{"propertyNames": {"maxLength": 5}}, {"patternProperties": {r"^n\d$": {"type": "null"}}}]
+            )
             return {**schema, "additionalProperties": self.number(0), "maxProperties": 4, **keys}
         return schema | self.some(additionalProperties=False) | self.some(0.15, minProperties=1)
 
@@ -109,16 +113,31 @@ class RandomSchemas:
                 return {"allOf": [self.object(depth), {"properties": {"z": self.number(0)}}]}
             case "tagged":
                 tags = [{"kind": {"const": tag}, "value": self.schema(depth - 1)} for tag in "ab"]
-                return {"oneOf": [{"properties": each, "required": list(each), "type": "object"} for each in tags]}
+                return {
+                    "oneOf": [{"properties": each, "required": list(each), "type": "object"} for each in tags]
+                }
             case "either":
                 keyword = self.random.choice(["anyOf", "oneOf"])
                 properties = {"a": self.number(0), "b": self.string(0)}
-                return {"type": "object", "properties": properties, keyword: [{"required": [name]} for name in "ab"]}
+                return {
+                    "type": "object",
+                    "properties": properties,
+                    keyword: [{"required": [name]} for name in "ab"],
+                }
             case "not":
                 return {**self.several_types(0), "not": self.schema(0)}
         properties = {"on": {"type": "boolean"}, "n": {"type": "integer"}}
-        condition = {"if": {"properties": {"on": {"const": True}}}, "then": {"properties": {"n": self.limits()}}}
-        return {"type": "object", "properties": properties, "required": ["on"], **condition, "dependentRequired": {"on": ["n"]}}
+        condition = {
+            "if": {"properties": {"on": {"const": True}}},
+            "then": {"properties": {"n": self.limits()}},
+        }
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": ["on"],
+            **condition,
+            "dependentRequired": {"on": ["n"]},
+        }
 
     def reference(self, depth):
         name = f"d{len(self.definitions)}"
@@ -146,4 +165,7 @@ def fault(schema, text):
         value = json.loads(text)
     except ValueError as error:
         return str(error)
-    return next((error.message for error in Judge(schema, format_checker=Judge.FORMAT_CHECKER).iter_errors(value)), None)
+    return next(
+        (error.message for error in Judge(schema, format_checker=Judge.FORMAT_CHECKER).iter_errors(value)),
+        None,
+    )

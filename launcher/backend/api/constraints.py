@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import replace
 
 from launcher.backend.api.events import Events
 from launcher.backend.api.request import Json, Request
@@ -22,8 +21,7 @@ class SendGbnf(BackendStage):
     """Turns a schema, a choice or a regex into `structured_outputs.grammar`."""
 
     def __call__(self, request: Request) -> Events:
-        has_constraint = request.fields.keys() & {"response_format", "structured_outputs"}
-        return self._constrained(request) if has_constraint else self.inner(request)
+        return self._constrained(request) if request.has_constraint else self.inner(request)
 
     async def _constrained(self, request: Request) -> Events:
         if request.forces_tool:
@@ -67,7 +65,7 @@ def with_gbnf(request: Request, lead: Lead = NO_LEAD) -> Request:
     if answer is None:
         return request
     grammar = Gbnf().write(ex.sequence(lead, answer))
-    return replace(request.without_constraint().changed(structured_outputs={"grammar": grammar}))
+    return request.without_constraint().changed(structured_outputs={"grammar": grammar})
 
 
 def thought(markers: Markers, is_open: bool) -> Lead:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from launcher.backend.api.http_error import HttpError
 from launcher.backend.api.pooling_api import PoolingApi
@@ -43,6 +44,8 @@ class Api:
     reads_named_tool: bool = True  # False: it is offered only the named tool, and required to call it
     forces_calls: bool = True  # False: the model first replies freely, and is forced only if it does not call
     joins_tools_and_schema: bool = False  # True: a reply under a schema can still be a tool call
+    # The strict tools whose calls it holds: all, or those with a plain schema. The gateway corrects others.
+    strict_tools: Literal["none", "plain", "all"] = "none"
     gives_several_replies: bool = True  # False: `n` and a list of prompts are sent as one request each
     rewrite: Callable[[Json], Json] | None = None  # changes a request's JSON just before it is sent
     stages: tuple[type[BackendStage], ...] = ()  # its own pipeline stages; the last is nearest to the engine

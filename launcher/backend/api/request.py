@@ -12,6 +12,11 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 # The fields that make the model continue the last message, instead of answering it.
 PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
+# The fields that constrain an answer, in all their spellings.
+CONSTRAINTS = frozenset(
+    """response_format structured_outputs json_schema grammar guided_json guided_choice guided_regex
+    guided_grammar""".split()
+)
 
 
 @dataclass(eq=False)
@@ -93,8 +98,21 @@ class Request:
         return choice["function"]["name"] if isinstance(choice, dict) else None
 
     @property
+    def has_constraint(self) -> bool:
+        """Whether the answer must keep a schema, a choice, a regex or a grammar."""
+        return "response_format" in self.fields or "structured_outputs" in self.fields
+
+    @property
     def is_constrained(self) -> bool:
-        return self.forces_tool or bool(self.fields.keys() & {"response_format", "structured_outputs"})
+        return self.forces_tool or self.has_constraint
+
+    @property
+    def strict_functions(self) -> list[Json]:
+        """Those that the model may call, and whose calls must keep their schemas."""
+        if not self.offers_tools:
+            return []
+        tools = self.only_named_tool.get("tools", self.fields["tools"])
+        return [tool["function"] for tool in tools if tool["function"].get("strict")]
 
     @property
     def only_named_tool(self) -> Json:
@@ -106,6 +124,11 @@ class Request:
 
     def changed(self, **fields: Any) -> "Request":
         return replace(self, fields={**self.fields, **fields})
+
+    def without_constraint(self) -> "Request":
+        return replace(
+            self, fields={name: self.fields[name] for name in self.fields if name not in CONSTRAINTS}
+        )
 
     def continuing(self, text: str, reasoning: str = "") -> "Request":
         """The request for the rest of a chat's reply that begins with this text and reasoning."""

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 from launcher.backend.api import HttpError, Json, Request
 from launcher.grammars.automata import Automata
-from launcher.grammars.compiler import answer_schema, answer_text, arguments_schema, compile_schema, compile_text
+from launcher.grammars.compiler import (
+    answer_schema,
+    answer_text,
+    arguments_schema,
+    compile_schema,
+    compile_text,
+)
 from launcher.grammars.expressions import Expression
 from launcher.grammars.limits import Budget, Unenforceable
 from launcher.grammars.plain_schemas import STEPS_FOR_ALL_TOOLS

@@ -28,6 +28,7 @@ class Function(TypedDict, total=False):
     name: Required[Annotated[str, Field(min_length=1)]]
     description: str | None
     parameters: Object | None
+    strict: bool | None
     arguments: str | Object | None
 
 

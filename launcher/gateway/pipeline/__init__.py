@@ -12,9 +12,11 @@ from launcher.gateway.limits import MOST_REPLIES
 from launcher.gateway.load import Load
 from launcher.gateway.metrics import ModelMetrics
 from launcher.gateway.pipeline.chat_cleanup import CleanUpChat
+from launcher.gateway.pipeline.check_reply import CheckReply
 from launcher.gateway.pipeline.fan_out import FanOut
 from launcher.gateway.pipeline.send import SendToEngine
 from launcher.gateway.pipeline.stop_strings import StopStrings, answer_stops
+from launcher.gateway.pipeline.strict_calls import StrictCalls
 from launcher.gateway.pipeline.tracking import TimeFirstToken, Track
 from launcher.gateway.pipeline.two_passes import TwoPasses, needs_two_passes
 from launcher.gateway.pooling.client import PoolingClient
@@ -57,9 +59,11 @@ class Pipeline:
         self._without_token_metrics = Track(stage, client, self.load, None)
         stage = Track(stage, client, self.load, metrics)
         stage = TwoPasses(stage, upstream.api, tokenizer)
+        stage = StrictCalls(stage, upstream)
         stage = TimeFirstToken(stage, metrics)
         stage = StopStrings(stage, upstream, tokenizer, self.count_prompt, metrics)
-        self.generate = FanOut(stage, at_once, self._needs_one_by_one)
+        stage = FanOut(stage, at_once, self._needs_one_by_one)
+        self.generate = CheckReply(stage, upstream, tokenizer)
 
     @contextmanager
     def tracking_pooling(self) -> Iterator[None]:
@@ -109,5 +113,7 @@ class Pipeline:
             or "seed" in request.fields
             or request.fields.get("temperature") == 0
         ):
+            return True
+        if request.strict_functions:
             return True
         return needs_two_passes(request, api) or bool(answer_stops(request, self.upstream))

@@ -32,7 +32,11 @@ class CheckReply:
     tokenizer: Tokenizer
 
     def __call__(self, request: Request) -> Events:
-        return self._checked(request) if request.has_constraint or request.strict_functions else self.inner(request)
+        return (
+            self._checked(request)
+            if request.has_constraint or request.strict_functions
+            else self.inner(request)
+        )
 
     async def _checked(self, request: Request) -> Events:
         """A stream's text passes at once. Only its end waits for the check."""

@@ -49,7 +49,9 @@ class StrictCalls:
                     yield _with_generated(event, corrections.generated)
                     continue
                 for piece in event.calls:
-                    if piece["index"] not in passed and (waiting or piece["function"].get("name") in doubtful):
+                    if piece["index"] not in passed and (
+                        waiting or piece["function"].get("name") in doubtful
+                    ):
                         waiting.setdefault(piece["index"], []).append(piece)
                     else:
                         passed.add(piece["index"])
@@ -66,7 +68,7 @@ class StrictCalls:
         """The names of the tools whose calls the engine's grammar may let break their schemas."""
         held = self.upstream.api.strict_tools
         template = self.upstream.rules.template
-        tool_format = tool_format_of(template and (template.jinja_for_tools or template.jinja))
+        tool_format = tool_format_of(template.jinja_for_tools or template.jinja) if template else None
         is_json = tool_format is not None and not tool_format.is_xml
         if held == "all" and (is_json or template is None):
             return set()

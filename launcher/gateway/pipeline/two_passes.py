@@ -6,14 +6,13 @@ constrained answer, or the call that the client demands.
 """
 
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from launcher.backend.api import Api, Delta, Event, Events, HttpError, Request, Stage, parsed
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.gateway.tokens import Tokenizer
 
 LONGEST_PREAMBLE = 64  # chunks of a stream's text that may still lead to a call
-CONSTRAINTS = ("response_format", "structured_outputs", "json_schema", "grammar")
 
 
 def needs_two_passes(request: Request, api: Api) -> bool:
@@ -83,6 +82,4 @@ class TwoPasses:
 
 
 def _unconstrained(request: Request) -> Request:
-    fields = request.fields
-    free = {name: fields[name] for name in fields if name not in CONSTRAINTS and "guided_" not in name}
-    return replace(request, fields={**free, **request.only_named_tool, "tool_choice": "auto"})
+    return request.without_constraint().changed(**request.only_named_tool, tool_choice="auto")
