@@ -1,6 +1,6 @@
 """How MindIE's routes differ from OpenAI's."""
 
-from launcher.backend.api import Api, Json, Request
+from launcher.backend.api import ALL_SAMPLING, Api, BackendStage, Events, Json, Request
 
 
 class MindIeApi(Api):
@@ -9,12 +9,26 @@ class MindIeApi(Api):
         body = super().request_body(request, model)
         if not request.wants_usage:
             body.pop("stream_options", None)
+        if body.get("top_k") == 0:  # It has no value for "no limit".
+            del body["top_k"]
         return body
 
 
+class StopAtEndTokens(BackendStage):
+    """It knows only the end tokens of the model's config."""
+
+    def __call__(self, request: Request) -> Events:
+        if request.fields.get("ignore_eos") or not self.engine.rules.end_tokens:
+            return self.inner(request)
+        ids = [*request.fields.get("stop_token_ids", ()), *self.engine.rules.end_tokens]
+        return self.inner(request.changed(stop_token_ids=ids))
+
+
 API = MindIeApi(
-    lacks=frozenset({"response_format", "logit_bias", "echo", "logprobs", "top_logprobs"}),
+    lacks=frozenset({"response_format", "logit_bias", "echo", "min_p", "logprobs", "top_logprobs"}),
     finish_reasons={"eos_token": "stop", "stop_sequence": "stop"},
     extensions=frozenset({"chat_template_kwargs", "ignore_eos", "stop_token_ids"}),
+    sampling=ALL_SAMPLING - {"min_p"},
+    stages=(StopAtEndTokens,),
     reads_named_tool=False,
 )

@@ -1,6 +1,16 @@
 """How TGI's routes differ from OpenAI's."""
 
-from launcher.backend.api import Api, BackendStage, Delta, Events, Json, Request, TrimStopText, edit_deltas
+from launcher.backend.api import (
+    Api,
+    BackendStage,
+    Delta,
+    Events,
+    HttpError,
+    Json,
+    Request,
+    TrimStopText,
+    edit_deltas,
+)
 
 MISREAD = {"presence_penalty"}  # It takes that, plus 2, for a repetition penalty.
 
@@ -28,8 +38,15 @@ class DropEndToken(BackendStage):
             delta.text = ""
 
 
-API = Api(
-    lacks=frozenset({"n", "logit_bias", "echo", "top_k", "logprobs", "top_logprobs"} | MISREAD),
+class TgiApi(Api):
+    def check(self, request: Request) -> None:
+        if request.is_chat and request.fields.get("repetition_penalty", 1) != 1:
+            message = "tgi takes repetition_penalty only in a completion."
+            raise HttpError(400, message, "unsupported_parameter", "repetition_penalty")
+
+
+API = TgiApi(
+    lacks=frozenset({"n", "logit_bias", "echo", "top_k", "min_p", "logprobs", "top_logprobs"} | MISREAD),
     finish_reasons={"stop_sequence": "stop", "eos_token": "stop"},
     reads_token_ids=False,
     extensions=frozenset({"guided_regex"}),

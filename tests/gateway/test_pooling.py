@@ -158,6 +158,13 @@ def test_another_engine_gets_token_ids_that_fit(engine):
     assert engine.received[0]["raw"] is True
 
 
+@pytest.mark.parametrize("spaces", [20_000, 2_000_000])
+def test_truncation_keeps_the_words_after_a_long_run_of_spaces(engine, spaces):
+    with gateway(engine.upstream("embed", TOKEN_API, Pooling())) as post:
+        post("/v1/embeddings", input="a" + " " * spaces + "b c " * 100_000, truncate=True)
+    assert engine.received[0]["input"] == [[1, 3, 4, 5, 4, 5, 4, 2]]
+
+
 def test_a_pair_is_truncated_as_the_tokenizers_library_does(tokenizer):
     library = Tokenizer.from_file(str(tokenizer))
     for tokens in (8, 9):

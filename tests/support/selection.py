@@ -39,6 +39,7 @@ ONLY_WITH_ALL = {
         *("vllm", "lmdeploy", "mii", "tgi", "mindie", "house", "llamacpp_"),
         "test_a_container",
     ],
+    "differential/test_same_requests.py": ["[vllm", "[lmdeploy", "[mii"],
     "gateway/test_agents.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
     # Further starts and conversions of real models.
     "backends/test_llamacpp.py": [

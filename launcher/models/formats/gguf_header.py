@@ -13,6 +13,7 @@ from launcher.units import MIB, size
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
+VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
 LONGEST_ARRAY_KEPT = 1024  # of longer ones, such as the vocabulary, only the length is kept
 # By tensor type: the values in a block, and its bytes. Enough of them to tell a truncated file.
 BLOCKS = {0: (1, 4), 1: (1, 2), 30: (1, 2), 2: (32, 18), 6: (32, 22), 8: (32, 34)}
@@ -56,11 +57,10 @@ class Header:
 
 
 class _HeaderReader:
-    def __init__(self, file: BinaryIO, keeps_arrays: bool) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._data = bytearray()
         self.position = 0
-        self._keeps_arrays = keeps_arrays
 
     def advance(self, amount: int) -> int:
         start = self.position
@@ -89,15 +89,16 @@ class _HeaderReader:
         stored_bytes = math.prod(shape) // block_values * block_bytes
         return Tensor(name, str(kind), shape, stored_bytes, self.scalar("Q"))
 
-    def value(self, kind: int) -> Any:
+    def value(self, kind: int, is_needed: bool = False) -> Any:
+        """The next value. Of a long array that is not needed, only the length."""
         if kind != ARRAY:
             return self.string() if kind == STRING else self.scalar(SCALARS[kind])
         kind = self.scalar("I")
         length = self.scalar("Q")
-        if self._keeps_arrays and kind in SCALARS:
+        if is_needed and kind in SCALARS:
             start = self.advance(length * struct.calcsize(SCALARS[kind]))
             return list(struct.unpack_from(f"<{length}{SCALARS[kind]}", self._data, start))
-        if length <= LONGEST_ARRAY_KEPT or self._keeps_arrays:
+        if length <= LONGEST_ARRAY_KEPT or is_needed:
             return [self.value(kind) for _ in range(length)]
         if kind != STRING:
             self.advance(length * struct.calcsize(SCALARS[kind]))
@@ -118,12 +119,15 @@ def _read_part(source: ModelFiles, name: str, with_vocabulary: bool) -> Header:
     source.refuse_lfs_pointer(name)
     try:
         with source.open(name) as file:
-            reader = _HeaderReader(file, with_vocabulary)
+            reader = _HeaderReader(file)
             if reader.scalar("4s") != b"GGUF" or reader.scalar("I") not in (2, 3):
                 raise ValueError("it does not start with GGUF, version 2 or 3")
             tensor_count = reader.scalar("Q")
             key_count = reader.scalar("Q")
-            metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(key_count)}
+            metadata = {}
+            for _ in range(key_count):
+                key = reader.string()
+                metadata[key] = reader.value(reader.scalar("I"), with_vocabulary and key in VOCABULARY_KEYS)
             tensors = [reader.tensor() for _ in range(tensor_count)]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise source.damaged(f"{name} is not a valid GGUF file: {error}") from error
