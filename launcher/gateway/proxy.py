@@ -34,11 +34,11 @@ class Exchange:
     pipeline: Pipeline
     proxy: "EngineProxy"
 
-    def parse_request(self, fields: Mapping[str, Any], required: str = "messages") -> Request:
-        """Validate OpenAI's fields, and make of them a request that the engine can honour."""
+    async def parse_request(self, fields: Mapping[str, Any], required: str = "messages") -> Request:
+        """Validate OpenAI's fields, and make of them a request that the engine and the template take."""
         upstream = self.pipeline.upstream
         request = read_request(fields, required, upstream, self.proxy.may_fetch, REQUEST_ID.get())
-        return adapt(request, upstream, self.proxy.apis)
+        return await self.pipeline.fitter.fit(adapt(request, upstream, self.proxy.apis))
 
     def generate_with_usage(self, request: Request) -> Events:
         """Generate with a `Usage` event even in a stream: some engines send it only if the request asks."""

@@ -18,6 +18,7 @@ from launcher.gateway.checks.features import adapt
 from launcher.gateway.checks.media import count_pixels
 from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.dialects import anthropic_request, responses_request
+from launcher.gateway.dialects.client_tools import ClientTools
 from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.pipeline.chat_cleanup import CleanUpChat
 from launcher.gateway.upstream import Upstream
@@ -92,9 +93,9 @@ def test_a_header_without_an_end_is_not_read_through():
 
 def test_tools_of_a_hosted_model_are_left_out_unless_one_is_demanded():
     search = {"type": "web_search"}
-    assert responses_request.as_chat({"tools": [search]}, QUESTION)["tools"] is None
+    assert "tools" not in responses_request.as_chat({"tools": [search]}, QUESTION, ClientTools())
     with pytest.raises(HttpError, match="web_search"):
-        responses_request.as_chat({"tools": [search], "tool_choice": search}, QUESTION)
+        responses_request.as_chat({"tools": [search], "tool_choice": search}, QUESTION, ClientTools())
 
 
 def test_a_refusal_names_the_place():
@@ -115,10 +116,7 @@ def test_a_refusal_names_the_place():
         anthropic_request.as_chat(
             {"messages": user({"type": "image", "source": {"type": "url", "url": URL}})}
         ),
-        responses_request.as_chat({}, user({"image_url": URL})),
-        responses_request.as_chat(
-            {}, [{"type": "function_call_output", "call_id": "1", "output": [{"image_url": URL}]}]
-        ),
+        responses_request.as_chat({}, user({"image_url": URL}), ClientTools()),
     ],
 )
 def test_no_engine_is_asked_to_fetch_on_a_clients_word(fields):

@@ -9,8 +9,9 @@ from pydantic_core import from_json
 CLIENTS_FAULT = re.compile(r'"validation"|invalid_request|BadRequest|"code": 4\d\d|INPUT_LENGTH_ERROR')
 TOO_LONG = re.compile(
     r"maximum context length|exceeds the available context|INPUT_LENGTH_ERROR"
-    r"|too large to process|larger than the max context"
+    r"|too large to process|larger than the max context|`inputs` must have less than"
 )
+CONTEXT_FULL = "context_length_exceeded"
 NOT_IMPLEMENTED = "not_implemented"
 # From an engine's status to the client's. Any other becomes 502.
 STATUSES = {400: 400, 413: 400, 422: 400, 501: 400, 404: 404, 429: 429, 500: 500, 503: 503}
@@ -42,7 +43,7 @@ class HttpError(Exception):
             code = code or NOT_IMPLEMENTED
         status = STATUSES.get(status, 502)
         if status == 400 and TOO_LONG.search(message):
-            code = "context_length_exceeded"
+            code = CONTEXT_FULL
         return cls(status, message, code, texts.get("param"))
 
     @classmethod
@@ -50,6 +51,21 @@ class HttpError(Exception):
         """Read an error that came with the status 200, as it does in a stream."""
         body = json.dumps(document)
         return cls.from_engine(400 if CLIENTS_FAULT.search(body) else 500, body.encode())
+
+
+def too_long(reason: str, param: str | None = None) -> HttpError:
+    """A refusal that makes an agent compact its history. Some match its first words, and some its code."""
+    return HttpError(400, f"prompt is too long: {reason}", CONTEXT_FULL, param)
+
+
+def context_full(tokens: int, context: int, is_estimate: bool = False) -> HttpError:
+    """Claude Code reads the numbers of the first sentence, and LiteLLM matches OpenAI's words after it."""
+    needed = max(tokens, context + 1)  # The reply needs a token too.
+    amount = f"about {needed}" if is_estimate else needed
+    return too_long(
+        f"{amount} tokens > {context} maximum. This model's maximum context length is {context} tokens: "
+        "reduce the length of the messages, or start the server with a larger --context."
+    )
 
 
 def cut_short() -> HttpError:

@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 from launcher.backend.api import HttpError
+from launcher.backend.api.http_error import context_full, too_long
 from launcher.gateway.limits import MOST_IMAGES, MOST_PIXELS_IN_ALL, most_characters
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.images import FORMATS, MOST_PIXELS
@@ -18,6 +19,7 @@ INLINE_KEYS = ("data", "file_data", "image_embeds", "audio_embeds")
 FIELDS_WITH_MEDIA = ("messages", "prompt", "input", "content", "image_url", "image_data")
 NOT_MEDIA = ("tool_calls", "tools", "annotations", "metadata", "provider_specific_fields")  # no engine's keys
 CHARACTERS_FOR_EACH_VALUE = 4  # so that many empty values count too
+USUAL_TOKEN_LENGTH = 4  # characters
 PNG_START = b"\x89PNG\r\n\x1a\n"
 MOST_READS = 4096  # of an image's header. A camera's file takes about a hundred.
 
@@ -61,14 +63,14 @@ class _Scan:
     def _count(self, characters: int) -> None:
         self.characters += characters
         if self.characters > self._most:
-            holds = f", and the context holds {self._context} tokens" if self._context else ""
-            message = f"The request has over {self._most} characters of text{holds}."
-            raise HttpError(400, message, "context_length_exceeded")
+            if self._context:
+                raise context_full(self.characters // USUAL_TOKEN_LENGTH, self._context, is_estimate=True)
+            raise too_long(f"the request has over {self._most} characters of text.")
 
     def _check_media(self, key: str, value: str) -> None:
         self.parts += 1
         if self.parts > MOST_IMAGES:
-            raise HttpError(400, f"A request may hold {MOST_IMAGES} images.", param="messages")
+            raise too_long(f"a request may hold {MOST_IMAGES} images.", "messages")
         if value.startswith("data:"):
             kind, _, data = value.partition(",")
             self._check_pixels(data, is_image=kind.startswith("data:image/"))
@@ -88,9 +90,12 @@ class _Scan:
             message = f"An image must be one of {', '.join(FORMATS)}, in base64."
             raise HttpError(400, message, param="messages")
         self._pixels += pixels or 0
-        if (pixels or 0) > MOST_PIXELS or self._pixels > MOST_PIXELS_IN_ALL:
-            limits = f"{MOST_PIXELS:,} pixels, and {MOST_PIXELS_IN_ALL:,} in all"
-            raise HttpError(400, f"An image may have {limits}. Send smaller ones.", param="messages")
+        if (pixels or 0) > MOST_PIXELS:
+            raise HttpError(
+                400, f"An image may have {MOST_PIXELS:,} pixels. Send smaller ones.", param="messages"
+            )
+        if self._pixels > MOST_PIXELS_IN_ALL:
+            raise too_long(f"its images may have {MOST_PIXELS_IN_ALL:,} pixels in all.", "messages")
 
 
 def count_pixels(data: bytes) -> int | None:

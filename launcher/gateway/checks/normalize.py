@@ -8,6 +8,7 @@ from typing import Any
 from launcher.backend.api import HttpError, Request
 from launcher.gateway import limits
 from launcher.gateway.checks.known_fields import without_hints
+from launcher.gateway.checks.history import repair_history
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
 from launcher.gateway.checks.seeds import RANDOM, engine_seed
@@ -50,6 +51,8 @@ def read_request(
         if value != -1:
             fields[ours] = value
     _gather_constraints(fields)
+    if "messages" in fields:
+        fields["messages"] = repair_history(fields, upstream, may_fetch)
     media_parts = check_content(fields, upstream, may_fetch)
     validate(fields)
     fields = without_hints(fields, upstream.api)

@@ -36,6 +36,10 @@ class Tool(TypedDict):
     function: Function
 
 
+class Call(Tool, total=False):
+    id: str
+
+
 class Part(TypedDict, total=False):
     type: Required[str]
     text: str
@@ -46,7 +50,8 @@ class Message(TypedDict, total=False):
     content: str | Listed[Part] | None
     reasoning: str | None
     reasoning_content: str | None
-    tool_calls: Listed[Tool] | None
+    tool_calls: Listed[Call] | None
+    tool_call_id: str | None
 
 
 class JsonSchema(TypedDict, total=False):

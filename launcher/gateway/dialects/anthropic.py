@@ -40,12 +40,12 @@ DIALECT = Dialect(routes, format_error, named_sse_event)
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
     async with exchange_for(request) as exchange:
-        asked = exchange.parse_request(as_chat(exchange.body))
+        asked = await exchange.parse_request(as_chat(exchange.body))
         streams = asked.streams
         if asked.fields.get("continue_final_message"):  # Some engines repeat the prefill unless they stream.
             asked = asked.changed(stream=True)
         events = exchange.generate_with_usage(replace(asked, needs_stop_text=True))
-        reply = AnthropicReply(exchange.proxy.name)
+        reply = AnthropicReply(exchange.proxy.name, exchange.pipeline.upstream.context)
         if streams:
             return await DIALECT.stream(request, reply.stream(events))
         return web.json_response(await reply.whole(events))
@@ -54,12 +54,13 @@ async def create(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{PATH}/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     async with exchange_for(request) as exchange:
-        count = await exchange.pipeline.count_prompt(exchange.parse_request(as_chat(exchange.body)))
+        count = await exchange.pipeline.count_prompt(await exchange.parse_request(as_chat(exchange.body)))
     return web.json_response({"input_tokens": count})
 
 
 class AnthropicReply(BlockReply):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, context: int | None) -> None:
+        self._context = context
         self._blocks: list[Json] = []
         document = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -85,9 +86,9 @@ class AnthropicReply(BlockReply):
         self._blocks.append(empty[kind])
         yield self._about_block("start", content_block=empty[kind])
 
-    def extend_block(self, kind: BlockKind, text: str, logprobs: Json | None) -> Json:
+    def extend_block(self, kind: BlockKind, text: str, logprobs: Json | None) -> Iterator[Json]:
         delta_type, field = DELTAS[kind]
-        return self._about_block("delta", delta={"type": delta_type, field: text})
+        yield self._about_block("delta", delta={"type": delta_type, field: text})
 
     def close_block(self, kind: BlockKind, text: str, is_cut_short: bool) -> Iterator[Json]:
         block = self._blocks[-1]
@@ -103,6 +104,8 @@ class AnthropicReply(BlockReply):
 
     def end(self, reason: str, usage: Usage, stop_text: str | None) -> Iterator[Json]:
         stop_reason = "stop_sequence" if stop_text else STOP_REASONS.get(reason, "end_turn")
+        if reason == "length" and self._context and usage.prompt + usage.generated >= self._context:
+            stop_reason = "model_context_window_exceeded"
         ending = {"stop_reason": stop_reason, "stop_sequence": stop_text}
         counts = {
             "input_tokens": usage.prompt - usage.cached,

@@ -40,7 +40,7 @@ class BlockReply(ABC):
     def open_block(self, kind: BlockKind, call_id: str, name: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def extend_block(self, kind: BlockKind, text: str, logprobs: Json | None) -> Json: ...
+    def extend_block(self, kind: BlockKind, text: str, logprobs: Json | None) -> Iterator[Json]: ...
 
     @abstractmethod
     def close_block(self, kind: BlockKind, text: str, is_cut_short: bool) -> Iterator[Json]: ...
@@ -104,7 +104,7 @@ class BlockReply(ABC):
             yield from self.open_block(piece.kind, piece.call_id, piece.name)
         if piece.text:
             self._texts.append(piece.text)
-            yield self.extend_block(piece.kind, piece.text, piece.logprobs)
+            yield from self.extend_block(piece.kind, piece.text, piece.logprobs)
 
     def _close(self, is_cut_short: bool = False) -> Iterator[Json]:
         if self._open:

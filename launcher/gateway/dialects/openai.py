@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from launcher.backend.api import HttpError, Json
 from launcher.backend.api.request import CHAT, COMPLETIONS
 from launcher.gateway.dialects.openai_reply import OpenAiReply
+from launcher.gateway.dialects.openai_tools import with_custom_calls, with_functions_only
 from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import ROUTER, exchange_for
@@ -45,9 +46,10 @@ async def show_model(request: web.Request) -> web.Response:
 @routes.post(COMPLETIONS)
 async def generate(request: web.Request) -> web.StreamResponse:
     async with exchange_for(request) as exchange:
-        asked = exchange.parse_request(exchange.body, "messages" if request.path == CHAT else "prompt")
+        fields, custom_tools = with_functions_only(exchange.body)
+        asked = await exchange.parse_request(fields, "messages" if request.path == CHAT else "prompt")
         reply = OpenAiReply(asked, exchange.proxy.name, exchange.pipeline.upstream.backend)
-        events = exchange.pipeline.generate(asked)
+        events = with_custom_calls(exchange.pipeline.generate(asked), custom_tools)
         if asked.streams:
             return await DIALECT.stream(request, reply.chunks(events))
         return web.json_response(body=to_json(await reply.whole(events), ensure_ascii=True))

@@ -84,7 +84,7 @@ class OpenAiReply:
             message["role"] = "assistant"
         if delta.calls:
             self._calling.add(delta.index)
-            message["tool_calls"] = delta.calls if streams else join_calls(delta.calls)
+            message["tool_calls"] = delta.calls if streams else _whole_calls(delta.calls)
         elif message.get("tool_calls") or (self._is_for_tgi_client and streams):
             message["tool_calls"] = None
         for name in REASONING_FIELDS:
@@ -93,3 +93,14 @@ class OpenAiReply:
         if delta.text or message.get("content") or not streams:
             message["content"] = delta.text or (None if delta.index in self._calling else "")
         return message
+
+
+def _whole_calls(pieces: list[Json]) -> list[Json]:
+    calls = join_calls(pieces)
+    for call in calls:
+        if "custom" in call:
+            call["type"] = "custom"
+            del call["function"]
+    return calls
+
+

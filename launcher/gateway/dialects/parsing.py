@@ -1,28 +1,35 @@
 """What the dialects share as they turn their requests into OpenAI's chat."""
 
+import json
+from collections.abc import Collection
 from typing import Any
 
 from launcher.backend.api import HttpError, Json
+from launcher.gateway.checks.history import too_many_messages
+from launcher.gateway.checks.rewrites import join_leading_system, later_system_as_user
 from launcher.gateway.limits import MOST_MESSAGES
 
+# What means nothing to a model: ids, signatures, and encrypted or binary data.
+OPAQUE_KEYS = frozenset(
+    """id call_id tool_use_id status caller cache_control signature fingerprint encrypted_content
+    encrypted_index encrypted_stdout data file_data image_url audio_url""".split()
+)
 
-def other_fields(body: Json, handled: list[str], refused: tuple[str, ...]) -> Json:
+
+def other_fields(body: Json, handled: Collection[str], refused: tuple[str, ...]) -> Json:
     """Fields of no dialect pass through, as they do on OpenAI's routes."""
     if asked := [name for name in refused if body.get(name)]:
         raise HttpError(400, f"{asked[0]} is not supported.", "unsupported_parameter", asked[0])
-    return {name: value for name, value in body.items() if name not in (*handled, *refused)}
+    if body.get("n", 1) != 1:
+        raise HttpError(400, "This route gives one reply. Use n in a chat.", "unsupported_parameter", "n")
+    return {name: value for name, value in body.items() if name not in handled and name not in refused}
 
 
 def listed(value: Any, name: str) -> list[Any]:
-    if not isinstance(value, list) or len(value) > MOST_MESSAGES:
-        raise HttpError(400, f"{name} must be a list of at most {MOST_MESSAGES} entries.", param=name)
-    return value
-
-
-def object_at(body: Json, name: str) -> Json:
-    value = body.get(name, {})
-    if not isinstance(value, dict):
-        raise HttpError(400, f"{name} must be an object.", param=name)
+    if not isinstance(value, list):
+        raise HttpError(400, f"{name} must be a list.", param=name)
+    if len(value) > MOST_MESSAGES:
+        raise too_many_messages(name)
     return value
 
 
@@ -46,34 +53,38 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def client_tools(body: Json, kind: str) -> list[Any]:
-    """The request's tools, without those of other types, such as a web search: only a hosted model has it."""
-    tools = listed(body.get("tools", []), "tools")
-    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type") in (None, kind)]
+def file_part(name: Any, data: Any = None) -> Json:
+    """A file, with its `data:` URL unless it is stored elsewhere."""
+    return {"type": "file", "file": {"filename": name, "file_data": data}}
 
 
-def function_tool(name: str, given: Json, parameters: Any) -> Json:
-    optional = {key: given[key] for key in ("description", "strict") if given.get(key)}
-    schema = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, **optional, "parameters": schema}}
+def described(entry: Json) -> str:
+    """An entry of the history that a chat has no form for, such as a hosted search, as a line of text."""
+    details = _readable({key: value for key, value in entry.items() if key != "type"})
+    return f"[{entry['type']}: {json.dumps(details, ensure_ascii=False)}]"
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "text" and "data" in value:  # the source of a plain document
+        return value["data"]
+    return {
+        key: _readable(each) for key, each in value.items() if key not in OPAQUE_KEYS and each is not None
+    }
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool_result(call_id: str, parts: list[Json]) -> tuple[Json, list[Json]]:
-    """A tool's message holds only text, so its images are left for a message of the user's."""
-    text = as_content([part for part in parts if part["type"] == "text"])
-    message = {"role": "tool", "tool_call_id": call_id, "content": text}
-    return message, [part for part in parts if part["type"] != "text"]
+def tool_result(call_id: str, parts: list[Json]) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": as_content(parts)}
 
 
 def with_one_system_message(messages: list[Json]) -> list[Json]:
-    """Many templates allow only one, at the start. Later ones become the user's."""
-    leading = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    texts = [message["content"] for message in messages[:leading]]
-    if not all(isinstance(text, str) for text in texts):
-        raise HttpError(400, "A system message must be text.")
-    system = [{"role": "system", "content": "\n\n".join(filter(None, texts))}] if any(texts) else []
-    return system + [{**it, "role": "user"} if it["role"] == "system" else it for it in messages[leading:]]
+    """Later ones become the user's. Some templates would move them to the start, and spoil the cache."""
+    spoken = [message for message in messages if message["role"] != "system" or message["content"]]
+    return later_system_as_user(join_leading_system(spoken))

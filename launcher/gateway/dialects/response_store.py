@@ -45,6 +45,10 @@ class ResponseStore:
     def response(self, response_id: str) -> Json:
         return dict(json.loads(self._turn(response_id).response))
 
+    def output(self, response_id: str) -> list[Json]:
+        """A response's items; none if it is not stored."""
+        return self.response(response_id)["output"] if response_id in self._turns else []
+
     def history(self, response_id: str | None) -> list[Any]:
         """The items of this turn, after those of all before it."""
         turns = []

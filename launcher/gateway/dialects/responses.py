@@ -5,16 +5,22 @@ from typing import Any
 from aiohttp import web
 
 from launcher.backend.api import HttpError, Json, Request
+from launcher.backend.api.http_error import CONTEXT_FULL
+from launcher.gateway.checks.history import too_many_messages
+from launcher.gateway.checks.schema import validate
+from launcher.gateway.dialects.client_tools import ClientTools
 from launcher.gateway.dialects.openai import format_error
-from launcher.gateway.dialects.parsing import listed, unreadable
+from launcher.gateway.dialects.parsing import unreadable
 from launcher.gateway.dialects.response_store import ResponseStore
-from launcher.gateway.dialects.responses_reply import ResponsesReply, response_of
-from launcher.gateway.dialects.responses_request import as_chat
+from launcher.gateway.dialects.responses_reply import ITEM_ID, ResponsesReply
+from launcher.gateway.dialects.responses_request import FIELDS, as_chat
 from launcher.gateway.http.dialect import Dialect, named_sse_event
+from launcher.gateway.limits import MOST_MESSAGES
 from launcher.gateway.proxy import Exchange
 from launcher.gateway.routing import exchange_for
 
 PATH = "/v1/responses"
+FORGOTTEN = {"role": "assistant", "content": "[This part of the conversation is no longer stored.]"}
 STORE = web.AppKey("responses", ResponseStore)
 
 routes = web.RouteTableDef()
@@ -25,18 +31,28 @@ DIALECT = Dialect(routes, format_error, named_sse_event)
 async def create(request: web.Request) -> web.StreamResponse:
     store = request.app[STORE]
     async with exchange_for(request) as exchange:
-        items, asked = _read(exchange, store)
-        reply = ResponsesReply(exchange.proxy.name, exchange.body, lambda done: store.add(done, items))
-        events = exchange.generate_with_usage(asked)
-        if asked.streams:
-            return await DIALECT.stream(request, reply.stream(events), reply.fail)
-        return web.json_response(await reply.whole(events))
+        body = exchange.body
+        items = _items(body, store)
+        tools = ClientTools()
+        reply = ResponsesReply(exchange.proxy.name, body, tools, lambda done: store.add(done, items))
+        try:
+            asked = await _request(exchange, store, items, tools)
+            events = exchange.generate_with_usage(asked)
+            if asked.streams:
+                return await DIALECT.stream(request, reply.stream(events), reply.fail)
+            return web.json_response(await reply.whole(events))
+        except HttpError as error:
+            if error.code != CONTEXT_FULL or body.get("stream") is not True:
+                raise
+            return await DIALECT.stream(request, reply.refuse(error))  # Codex compacts only after this event.
 
 
 @routes.post(f"{PATH}/input_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     async with exchange_for(request) as exchange:
-        count = await exchange.pipeline.count_prompt(_read(exchange, request.app[STORE])[1])
+        store = request.app[STORE]
+        asked = await _request(exchange, store, _items(exchange.body, store), ClientTools())
+        count = await exchange.pipeline.count_prompt(asked)
     return web.json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
@@ -51,26 +67,37 @@ async def delete(request: web.Request) -> web.Response:
     return web.json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
 
 
-def _read(exchange: Exchange, store: ResponseStore) -> tuple[list[Any], Request]:
-    """This turn's items, and the request for the whole conversation."""
-    body = exchange.body
-    previous = body.get("previous_response_id")
-    if not isinstance(previous, str | None):
-        raise HttpError(400, "previous_response_id must be a string.", param="previous_response_id")
-    given = body.get("input", [] if previous else None)
-    entries = [{"role": "user", "content": given}] if isinstance(given, str) else listed(given, "input")
+def _items(body: Json, store: ResponseStore) -> list[Any]:
+    """Validate the request, and give this turn's items with their references resolved."""
+    validate(body, FIELDS)
+    if not body.keys() & {"input", "previous_response_id"}:
+        raise HttpError(400, "input is required.", param="input")
+    given = body.get("input", [])
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if len(given) > MOST_MESSAGES:  # `_request` refuses it.
+        return list(given)
     outputs: dict[str, list[Json]] = {}
-    items = [_resolved(entry, store, outputs) for entry in entries]
-    return items, exchange.parse_request(as_chat(body, [*store.history(previous), *items]))
+    return [_resolved(entry, store, outputs) for entry in given]
+
+
+async def _request(exchange: Exchange, store: ResponseStore, items: list[Any], tools: ClientTools) -> Request:
+    """The request for the whole conversation."""
+    if len(items) > MOST_MESSAGES:
+        raise too_many_messages("input")
+    history = store.history(exchange.body.get("previous_response_id"))
+    return await exchange.parse_request(as_chat(exchange.body, [*history, *items], tools))
 
 
 def _resolved(item: Any, store: ResponseStore, outputs: dict[str, list[Json]]) -> Any:
+    """The item that a reference names. One of ours that has expired must not end its conversation."""
     match item:
         case {"id": str(item_id)} if item.get("type") == "item_reference" or item.keys() == {"id"}:
-            owner = response_of(item_id)
+            ours = ITEM_ID.fullmatch(item_id)
+            if not ours:
+                raise unreadable(item, "input")
+            owner = f"resp_{ours['response']}"
             if owner not in outputs:
-                outputs[owner] = store.response(owner)["output"]
-            if found := next((each for each in outputs[owner] if each["id"] == item_id), None):
-                return found
-            raise unreadable(item, "input")
+                outputs[owner] = store.output(owner)
+            return next((each for each in outputs[owner] if each["id"] == item_id), FORGOTTEN)
     return item

@@ -179,7 +179,7 @@ async def _rest_of_context(request: Request, pipeline: Pipeline) -> int:
 
 async def _generate(generation: _Generation, exchange: Exchange) -> AsyncGenerator[Token, None]:
     """Yield each token as it comes. The last is held back until `generation` has its usage and reason."""
-    request = exchange.parse_request(_as_completion(generation, exchange.pipeline.upstream), "prompt")
+    request = await exchange.parse_request(_as_completion(generation, exchange.pipeline.upstream), "prompt")
     if "max_new_tokens" not in generation.parameters:
         request = request.changed(max_tokens=await _rest_of_context(request, exchange.pipeline))
     # TGI keeps the stop text and says that it stopped there. OpenAI does neither, so we look for it.

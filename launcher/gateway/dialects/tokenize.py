@@ -5,6 +5,7 @@ from aiohttp import web
 from launcher.backend.api import HttpError
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
+from launcher.gateway.dialects.openai_tools import with_functions_only
 from launcher.gateway.routing import exchange_for
 
 routes = web.RouteTableDef()
@@ -17,7 +18,9 @@ async def tokenize(request: web.Request) -> web.Response:
         pipeline = exchange.pipeline
         if "messages" in body:
             exchange.proxy.require_task("generate")
-            tokens = await pipeline.tokenizer.encode_chat(exchange.parse_request(body))
+            tokens = await pipeline.tokenizer.encode_chat(
+                await exchange.parse_request(with_functions_only(body)[0])
+            )
         else:
             # Each spelling has its own engine's default.
             text = body.get("prompt", body.get("content"))

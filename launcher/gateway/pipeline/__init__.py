@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request, RunningEngine, Stage, Usage
 from launcher.backend.api.request import RequestProgress
+from launcher.gateway.checks.conversation import ConversationFitter
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.limits import MOST_REPLIES
 from launcher.gateway.load import Load
@@ -14,6 +15,7 @@ from launcher.gateway.metrics import ModelMetrics
 from launcher.gateway.pipeline.chat_cleanup import CleanUpChat
 from launcher.gateway.pipeline.check_reply import CheckReply
 from launcher.gateway.pipeline.fan_out import FanOut
+from launcher.gateway.pipeline.full_context import ReportFullContext
 from launcher.gateway.pipeline.send import SendToEngine
 from launcher.gateway.pipeline.stop_strings import StopStrings, answer_stops
 from launcher.gateway.pipeline.strict_calls import StrictCalls
@@ -35,6 +37,7 @@ class Pipeline:
         self.client = client
         self.upstream = upstream = client.upstream
         self.tokenizer = tokenizer = Tokenizer(client, apis)
+        self.fitter = ConversationFitter(upstream.rules.template)
         self.pooler = PoolingClient(client, tokenizer)
         copies = plan.get("data_parallel", 1)  # Of an attached engine, only what the user said is known.
         self.slots = plan.get("concurrency", 0) * copies or None
@@ -55,6 +58,7 @@ class Pipeline:
         stage: Stage = SendToEngine(client, self.load, metrics)
         for backend_stage in reversed(upstream.api.stages):
             stage = backend_stage(stage, engine)
+        stage = ReportFullContext(stage, upstream, tokenizer)
         stage = CleanUpChat(stage, upstream)
         self._without_token_metrics = Track(stage, client, self.load, None)
         stage = Track(stage, client, self.load, metrics)
