@@ -18,6 +18,7 @@ REAL_THINGS = {"engine_python", "llama_server", "smollm", "distilgpt2"}
 pytest_plugins = [
     "support.engines",
     "support.gpu_engines",
+    "support.playback",
     "support.rigs",
     "support.sentence_transformers_reference",
     "support.vulkan",

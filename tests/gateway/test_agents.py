@@ -23,6 +23,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from support.commands import TIMEOUT, Server
 from support.engine_rigs import on_a_pretended_card
 from support.engines import WITH_ENGINES
+from support.images import plain_png
 
 pytestmark = pytest.mark.slow
 agents.set_tracing_disabled(True)  # It would send each run to its makers.
@@ -343,6 +344,41 @@ def test_a_begun_answer_goes_on_as_the_answer(server):
     reply = message(server, False, messages=[*DESCRIBE, begun])
     assert [block.type for block in reply.content] == ["text"]
     assert reply.content[0].text.startswith(" a city")
+
+
+@streamed_or_not
+def test_a_full_context_has_the_same_words_and_numbers(server, stream):
+    context = server.request("/tokenize", {"prompt": "a"}).json["max_model_len"]
+    messages = [{"role": "user", "content": " la" * context}]
+    tokens = context + 9  # with the template's own
+    with pytest.raises(
+        anthropic.BadRequestError, match=f"prompt is too long: {tokens} tokens > {context} max"
+    ):
+        claude(server).messages.create(model="m", max_tokens=9, messages=messages, stream=stream)
+    with pytest.raises(
+        openai.APIError, match=f"{tokens} tokens.*maximum context length is {context}"
+    ) as raised:
+        list(server.client.responses.create(model="m", input=messages, stream=stream))
+    assert raised.value.code == "context_length_exceeded"
+
+
+def test_a_broken_history_is_answered(server):
+    call = {
+        "id": "toolu_1",
+        "type": "function",
+        "function": {"name": "get_time", "arguments": '{"city": "Ro'},
+    }
+    picture = {"type": "image_url", "image_url": {"url": plain_png(0, 0, 0)}}
+    history = [
+        {"role": "tool", "tool_call_id": "lost", "content": [picture]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "function", "name": "get_time", "content": None},
+        {"role": "assistant", "content": None},
+    ]
+    asked = {"messages": WEATHER + history + DESCRIBE, "tools": CHAT_TOOLS}
+    reply = server.chat(**asked, max_tokens=1)
+    assert reply.status == 200, reply.text
+    assert reply.json["usage"]["prompt_tokens"] == server.request("/tokenize", asked).json["count"]
 
 
 def test_tokenizing(server):

@@ -40,6 +40,7 @@ ONLY_WITH_ALL = {
         "test_a_container",
     ],
     "differential/test_same_requests.py": ["[vllm", "[lmdeploy", "[mii"],
+    "gateway/test_coding_agents.py": [EVERY_TEST],
     "gateway/test_agents.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
     # Further starts and conversions of real models.
     "backends/test_llamacpp.py": [

@@ -7,8 +7,8 @@ from typing import Any
 
 from launcher.backend.api import HttpError, Request
 from launcher.gateway import limits
-from launcher.gateway.checks.known_fields import without_hints
 from launcher.gateway.checks.history import repair_history
+from launcher.gateway.checks.known_fields import without_hints
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
 from launcher.gateway.checks.seeds import RANDOM, engine_seed

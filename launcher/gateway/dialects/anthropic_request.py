@@ -31,7 +31,7 @@ from launcher.gateway.limits import MOST_STOPS
 REFUSED = ("mcp_servers", "container", "compaction", "thread")
 BUDGETS = {"low": 2048, "medium": 16384}  # the largest budget_tokens that each effort stands for
 HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor", "mcp_toolset")
-TRANSLATED_BLOCKS = ("text", "image", "document", "search_result", "thinking", "tool_use", "tool_result")
+TRANSLATED_BLOCKS = ("text", "image", "document", "search_result")
 # Claude Code starts its system prompt with this line. It changes, so the prefix cache would never match.
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 

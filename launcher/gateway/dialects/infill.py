@@ -58,7 +58,7 @@ async def infill(request: web.Request) -> web.StreamResponse:
             most = fields.get("max_tokens", upstream.context or UNKNOWN_CONTEXT)
         # With a limit of 0, an editor fills the cache.
         fields |= {"prompt": body["input_prefix"] + body.get("prompt", ""), "max_tokens": most or 1, "n": 1}
-        asked = exchange.parse_request(fields, "prompt")
+        asked = await exchange.parse_request(fields, "prompt")
         asked = filling_the_gap(asked.changed(suffix=body["input_suffix"]), upstream, _other_files(body))
         events = exchange.generate_with_usage(asked.changed(stream=True))
         documents = _documents(events, body, exchange.proxy.name, keeps_text=most > 0)

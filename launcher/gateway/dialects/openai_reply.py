@@ -102,5 +102,3 @@ def _whole_calls(pieces: list[Json]) -> list[Json]:
             call["type"] = "custom"
             del call["function"]
     return calls
-
-

@@ -10,9 +10,8 @@ from launcher.gateway.checks.history import too_many_messages
 from launcher.gateway.checks.schema import validate
 from launcher.gateway.dialects.client_tools import ClientTools
 from launcher.gateway.dialects.openai import format_error
-from launcher.gateway.dialects.parsing import unreadable
 from launcher.gateway.dialects.response_store import ResponseStore
-from launcher.gateway.dialects.responses_reply import ITEM_ID, ResponsesReply
+from launcher.gateway.dialects.responses_reply import ResponsesReply, response_of
 from launcher.gateway.dialects.responses_request import FIELDS, as_chat
 from launcher.gateway.http.dialect import Dialect, named_sse_event
 from launcher.gateway.limits import MOST_MESSAGES
@@ -21,6 +20,7 @@ from launcher.gateway.routing import exchange_for
 
 PATH = "/v1/responses"
 FORGOTTEN = {"role": "assistant", "content": "[This part of the conversation is no longer stored.]"}
+REFERENCE_TYPES = ("item_reference", None)
 STORE = web.AppKey("responses", ResponseStore)
 
 routes = web.RouteTableDef()
@@ -78,7 +78,10 @@ def _items(body: Json, store: ResponseStore) -> list[Any]:
     if len(given) > MOST_MESSAGES:  # `_request` refuses it.
         return list(given)
     outputs: dict[str, list[Json]] = {}
-    return [_resolved(entry, store, outputs) for entry in given]
+    items = [_resolved(entry, store, outputs) for entry in given]
+    if items and items[-1] is FORGOTTEN:
+        raise HttpError(404, "The last item of input is not stored. Send the item itself.", param="input")
+    return items
 
 
 async def _request(exchange: Exchange, store: ResponseStore, items: list[Any], tools: ClientTools) -> Request:
@@ -90,13 +93,10 @@ async def _request(exchange: Exchange, store: ResponseStore, items: list[Any], t
 
 
 def _resolved(item: Any, store: ResponseStore, outputs: dict[str, list[Json]]) -> Any:
-    """The item that a reference names. One of ours that has expired must not end its conversation."""
+    """The item that a reference names. One that has expired must not end its conversation."""
     match item:
-        case {"id": str(item_id)} if item.get("type") == "item_reference" or item.keys() == {"id"}:
-            ours = ITEM_ID.fullmatch(item_id)
-            if not ours:
-                raise unreadable(item, "input")
-            owner = f"resp_{ours['response']}"
+        case {"id": str(item_id)} if item.get("type") in REFERENCE_TYPES and "role" not in item:
+            owner = response_of(item_id)
             if owner not in outputs:
                 outputs[owner] = store.output(owner)
             return next((each for each in outputs[owner] if each["id"] == item_id), FORGOTTEN)

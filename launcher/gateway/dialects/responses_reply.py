@@ -1,6 +1,5 @@
 """Renders events as a reply of OpenAI's Responses API."""
 
-import re
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -29,7 +28,11 @@ REPEATED: Json = {
 ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 NAMED_TOOLS = ("function", "custom")  # An item of another type is announced once its arguments are whole.
 PART_TYPES = {"text": "output_text", "reasoning": "reasoning_text"}
-ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{32})_\d+")
+
+
+def response_of(item_id: str) -> str:
+    """The id of the response that an output item belongs to, which is part of the item's own id."""
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
 class ResponsesReply(BlockReply):

@@ -26,7 +26,7 @@ from launcher.gateway.dialects.responses_tools import add_tools, names_of, read_
 
 REFUSED = ("background", "background_options", "conversation", "prompt", "moderation")
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
-TRANSLATED_PARTS = ("text", "input_text", "output_text", "refusal", "input_image", "image_url")
+TRANSLATED_PARTS = ("text", "input_text", "output_text", "refusal", "image_url")
 NOT_SPOKEN = ("additional_tools", "configuration_update", "compaction_trigger")
 
 
@@ -204,8 +204,8 @@ def _add_answer(messages: list[Json], parts: list[Json]) -> None:
 def _parts(content: Any) -> list[Json]:
     if isinstance(content, str):
         return [text_part(content)]
-    if isinstance(content, dict):
-        return [_part(content)]
+    if isinstance(content, dict):  # such as a screenshot
+        return [_part({"type": "output", **content})]
     return list(map(_part, listed([] if content is None else content, "input")))
 
 
@@ -215,7 +215,7 @@ def _part(part: Any) -> Json:
             return text_part(text)
         case {"image_url": str(url) | {"url": str(url)}}:
             return image_part(url)
-        case {"type": "input_file"} | {"file_id": str()}:
+        case {"type": "input_file" | "input_image"} | {"file_id": str()}:
             name = part.get("filename") or part.get("file_url") or part.get("file_id")
             return file_part(name, part.get("file_data"))
         case {"type": "input_audio" | "input_video" as kind}:

@@ -1,0 +1,129 @@
+"""The real Codex CLI and opencode on both CPU engines, with nothing but loopback to reach."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from support import weather_mcp
+from support.commands import CACHE, TIMEOUT, Server
+from support.engines import OUT, WITH_ENGINES, checkpoint
+from support.rigs import private_network, require_rig, sh
+
+pytestmark = pytest.mark.slow
+
+PACKAGES = ("@openai/codex@0.177.4", "opencode-ai@1.19.5")
+CONTEXT = 16384
+NOTE = "The sky is sunny"
+OVERLONG_NOTE = "1 2 3 4 5 6 7 8 9 0\n" * 900 + NOTE  # short enough that no client cuts it
+CODEX = """
+model_provider = "stoker"
+model_context_window = {context}
+sandbox_mode = "workspace-write"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+model_providers.stoker = {{ name = "Stoker", base_url = "{url}/v1" }}
+mcp_servers.weather = {{ command = "{python}", args = ["{mcp}"], required = true }}
+"""
+OPENCODE_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
+
+
+@pytest.fixture(scope="module")
+def programs():
+    require_rig("npm", "node", "ip")
+    folder = CACHE / "coding-agents" / "-".join(package.rpartition("@")[2] for package in PACKAGES)
+    with FileLock(CACHE / "coding-agents.lock"):
+        if not (folder / "package-lock.json").exists():
+            sh("npm", "install", "--prefix", folder, *PACKAGES)
+    return folder / "node_modules/.bin"
+
+
+@pytest.fixture(scope="module", params=["transformers", "llamacpp"])
+def server(request, programs, engine_python, llama_server, smollm, as_gguf):
+    (template,) = llama_server.parents[2].glob("llamacpp-source-*/tree/models/templates/Qwen-Qwen2.5-7B-*")
+    model = checkpoint(engine_python, "make", str(smollm), str(template), OUT, tools="coding_model.py")
+    env = WITH_ENGINES
+    flags = ("--dtype", "float32")
+    if request.param == "llamacpp":
+        env = {**env, "STOKER_HOME": str(as_gguf(model, *flags).parents[2])}
+    flags += ("--backend", request.param, "--context", CONTEXT)
+    with private_network(), Server(model, *flags, env=env) as running:
+        yield running
+
+
+class Agents:
+    """Runs each client in one folder, with a home of its own and none of our variables."""
+
+    def __init__(self, programs, server, home):
+        self.programs, self.server, self.home = programs, server, home
+        self.folder = home / "project"
+        self.folder.mkdir()
+        (self.folder / "note.txt").write_text(NOTE)
+
+    def run(self, program, *arguments, **env):
+        env |= {"HOME": str(self.home), "PATH": "/usr/local/bin:/usr/bin:/bin", "PWD": str(self.folder)}
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": TIMEOUT}
+        result = subprocess.run([self.programs / program, *arguments], env=env, cwd=self.folder, **options)
+        print(result.stdout[-3000:], result.stderr[-3000:])
+        return result
+
+    def codex(self, *arguments, model="local"):
+        mcp = Path(weather_mcp.__file__)
+        (self.home / ".codex").mkdir(exist_ok=True)
+        settings = CODEX.format(context=CONTEXT, url=self.server.url, python=sys.executable, mcp=mcp)
+        (self.home / ".codex/config.toml").write_text(settings)
+        return self.run("codex", "exec", "--skip-git-repo-check", "--model", model, *arguments)
+
+    def opencode(self, *arguments):
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": f"{self.server.url}/v1"},
+            "models": {"local": {"limit": {"context": CONTEXT, "output": 1024}}},
+        }
+        settings = {"model": "stoker/local", "provider": {"stoker": provider}}
+        env = {f"OPENCODE_DISABLE_{name}": "1" for name in OPENCODE_OFF}
+        return self.run(
+            "opencode", "run", "--pure", *arguments, OPENCODE_CONFIG_CONTENT=json.dumps(settings), **env
+        )
+
+
+@pytest.fixture
+def agents(programs, server, tmp_path):
+    return Agents(programs, server, tmp_path)
+
+
+def test_codex_runs_a_command(agents):
+    assert agents.codex("Use exec.").stdout.strip() == "It is sunny."
+
+
+def test_codex_calls_an_mcp_tool(agents):
+    assert agents.codex("Use forecast.").stdout.strip() == "It is rainy."
+
+
+def test_codex_searches_for_a_tool_and_applies_a_patch(agents):
+    """It offers these only under the name of a model that it knows."""
+    assert agents.codex("Use search.", model="gpt-5.5").stdout.strip() == "It is rainy."
+    assert agents.codex("Use patch.", model="gpt-5.5").returncode == 0
+    assert (agents.folder / "made.txt").read_text() == "made\n"
+
+
+def test_codex_compacts_a_full_context(agents):
+    (agents.folder / "note.txt").write_text(OVERLONG_NOTE)
+    result = agents.codex("Use exec.")
+    assert "ran out of room" in result.stderr
+    result = agents.codex("resume", "--last", "Use forecast.")
+    assert ("context compacted" in result.stderr, result.stdout.strip()) == (True, "It is rainy.")
+
+
+def test_opencode_runs_a_command(agents):
+    assert agents.opencode("Use bash.").stdout.strip() == "It is sunny."
+
+
+def test_opencode_compacts_a_full_context(agents):
+    (agents.folder / "note.txt").write_text(OVERLONG_NOTE)
+    events = list(map(json.loads, agents.opencode("--format", "json", "Use bash.").stdout.splitlines()))
+    assert "ContextOverflowError" in str(events)
+    assert events[-1]["part"]["reason"] == "stop"
