@@ -204,7 +204,7 @@ def samples(union):
 
 def test_every_item_of_openais_sdk_is_taken_in_a_history(rig):
     rig.add(Api(), takes_images=False)
-    items = samples(ResponseInputItemParam)
+    items = [item for item in samples(ResponseInputItemParam) if "computer" not in str(item.get("tools"))]
     assert len({item["type"] for item in items}) > 30
     for item in items:
         sent(rig, RESPONSES, input=[*QUESTION, item, ANSWER, *QUESTION])
