@@ -8,6 +8,7 @@ DEEPEST_JSON = 64
 MOST_JSON_VALUES = 2**20
 MOST_MESSAGES = 4096
 MOST_TOOLS = 512
+LONGEST_NAME = 256  # of a tool or a namespace, where the gateway repeats it
 MOST_STOPS = 64
 LONGEST_STOP = 256
 MOST_BIASES = 1024

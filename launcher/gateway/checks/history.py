@@ -21,6 +21,7 @@ from launcher.workers.openai_api.images import MOST_PIXELS
 
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # left where a JavaScript client has cut a text
 TEXT_FILE = re.compile(r"data:(?:text/|application/(?:json|xml|yaml))[^,]{0,100};base64,")
+THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")  # of another provider's model
 LONGEST_FILE_NAME = 200
 
 
@@ -44,14 +45,16 @@ def repair_history(fields: Json, upstream: Upstream, may_fetch: bool) -> Any:
             message["tool_calls"] = [_call(call, position, n) for n, call in enumerate(message["tool_calls"])]
         is_question = given is question
         content = message.get("content")
-        if content == [] or (content is None and not is_question):
+        if content is None and not is_question:
             message["content"] = ""
         elif isinstance(content, list):
+            if role == "assistant":
+                content = [part for part in content if not _is_of_type(part, *THOUGHT_PARTS)]
             parts = [_part(part, upstream, may_fetch, is_question) for part in content]
             if role == "tool" and any(map(_is_image, parts)):
                 shown += filter(_is_image, parts)
                 parts = [_text("[An image follows.]") if _is_image(part) else part for part in parts]
-            message["content"] = parts
+            message["content"] = parts or ""
         for key in ("content", "reasoning", "reasoning_content"):
             if isinstance(message.get(key), str) and not is_question:
                 message[key] = _unicode(message[key])
@@ -125,7 +128,10 @@ def _part(part: Any, upstream: Upstream, may_fetch: bool, is_question: bool) -> 
     match part:
         case {"type": "text", "text": str(text)} if not is_question:
             return {**part, "text": _unicode(text)}
-        case {"type": "refusal", "refusal": str(text)}:
+        case {"type": "refusal", "refusal": str(text)} | {
+            "type": "input_text" | "output_text",
+            "text": str(text),
+        }:
             return _text(_unicode(text))
         case {"type": "file", "file": dict(file)}:
             decoded = _file_text(file.get("file_data"))
@@ -179,7 +185,11 @@ def _file_text(data: Any) -> str | None:
 
 
 def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "image_url"
+    return _is_of_type(part, "image_url")
+
+
+def _is_of_type(part: Any, *kinds: str) -> bool:
+    return isinstance(part, dict) and part.get("type") in kinds
 
 
 def _text(text: str) -> Json:

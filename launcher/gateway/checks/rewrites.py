@@ -10,6 +10,7 @@ from itertools import groupby, pairwise, takewhile
 
 from launcher.backend.api import Json
 from launcher.chat_formats.call_text import write_calls
+from launcher.gateway.limits import LONGEST_NAME
 
 Messages = list[Json]
 Rewrite = Callable[[Messages], Messages]
@@ -97,7 +98,7 @@ def named_results(messages: Messages) -> Messages:
     rewritten = []
     for message in messages:
         for call in message.get("tool_calls", ()):
-            names[call["id"]] = call["function"]["name"]
+            names[call["id"]] = call["function"]["name"][:LONGEST_NAME]
         if message["role"] == "tool":
             message = {"name": names.get(message["tool_call_id"], "tool"), **message}
         rewritten.append(message)

@@ -36,8 +36,8 @@ class ClientTools:
         self._tools: dict[str, ClientTool] = {}
         self._namespaces: dict[str, list[str]] = {}
 
-    def add(self, tool: ClientTool, definition: Json, parameters: Any) -> None:
-        """Offer a tool. A later definition replaces an earlier one, in its place."""
+    def add(self, tool: ClientTool, definition: Json, parameters: Any) -> str:
+        """Offer a tool, and return its function's name. A later definition replaces an earlier one."""
         if tool not in self._names:
             if len(self._names) == MOST_TOOLS:
                 raise HttpError(400, f"A request may have {MOST_TOOLS} tools.", param="tools")
@@ -49,15 +49,16 @@ class ClientTools:
             self._namespaces.setdefault(tool.namespace, []).append(name)
         name = self._names[tool]
         self.functions[name] = function_tool(name, definition, parameters)
+        return name
 
-    def add_custom(self, tool: ClientTool, definition: Json) -> None:
+    def add_custom(self, tool: ClientTool, definition: Json) -> str:
         """Offer a tool that takes free text, as a function of one string."""
         description = "The tool's whole input, as plain text."
         match definition.get("format"):
             case {"definition": str(grammar)} | {"grammar": {"definition": str(grammar)}}:
                 description += f" It must match this grammar:\n{grammar}"
         parameters = object_schema({"input": {"type": "string", "description": description}}, "input")
-        self.add(tool, definition, parameters)
+        return self.add(tool, definition, parameters)
 
     def function_name(self, tool: ClientTool) -> str:
         """The name that the model sees, also for a tool that is no longer offered."""
@@ -71,9 +72,7 @@ class ClientTools:
 
 
 def function_tool(name: str, given: Json, parameters: Any) -> Json:
-    optional = {key: given[key] for key in ("description", "strict") if given.get(key) not in (None, "")}
-    if optional.get("strict") is False:
-        del optional["strict"]
+    optional = {key: given[key] for key in ("description", "strict") if given.get(key)}
     schema = parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": {"name": name, **optional, "parameters": schema}}
 

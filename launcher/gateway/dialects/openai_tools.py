@@ -34,8 +34,7 @@ def _name(tool: Any) -> str | None:
 def _as_function(tool: Any, custom: ClientTools) -> Any:
     match tool:
         case {"type": "custom", "custom": {"name": str(name)}}:
-            custom.add_custom(ClientTool(name, "custom"), tool["custom"])
-            return custom.functions[name]
+            return custom.functions[custom.add_custom(ClientTool(name, "custom"), tool["custom"])]
     return tool
 
 

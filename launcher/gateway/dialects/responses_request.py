@@ -127,8 +127,7 @@ def _offered(body: Json, items: list[Any], tools: ClientTools) -> list[Json]:
                 for entry in listed(update.get("replace") or update.get("add") or [], "input"):
                     match entry:
                         case {"definition": tool}:
-                            add_tools(tools, [tool])
-                            removed.difference_update(names_of(tools, tool))
+                            removed.difference_update(add_tools(tools, [tool]))
                         case {"reference": reference}:
                             removed.difference_update(names_of(tools, reference))
     return [function for name, function in tools.functions.items() if name not in removed]
@@ -171,7 +170,7 @@ def _add_item(messages: list[Json], item: Any, tools: ClientTools) -> None:
             call_id = str(item.get("call_id") or item.get("id") or "")
             messages.append(tool_result(call_id, _parts(item.get("output"))))
         case {"type": "tool_search_output", "call_id": str(call_id), "tools": list(found)}:
-            names = dict.fromkeys(name for tool in found for name in names_of(tools, tool))
+            names = add_tools(ClientTools(), found)
             messages.append(tool_result(call_id, [text_part(f"Found tools: {', '.join(names) or 'none'}")]))
         case {"type": "agent_message", "content": list(content)}:
             sender = text_part(f"From the agent {item.get('author')}:")

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from launcher.backend.api import Json
+from launcher.backend.api import HttpError, Json
 from launcher.gateway.checks.history import read_object
 from launcher.gateway.dialects import typed_tools
 from launcher.gateway.dialects.client_tools import (
@@ -14,6 +14,7 @@ from launcher.gateway.dialects.client_tools import (
     not_offered,
 )
 from launcher.gateway.dialects.parsing import listed, unreadable
+from launcher.gateway.limits import LONGEST_NAME
 
 HOSTED = tuple(
     "web_search file_search code_interpreter image_generation mcp clock programmatic_tool_calling".split()
@@ -22,25 +23,32 @@ ARGUMENT_KEYS = ("action", "actions", "operation", "arguments")  # where typed c
 LONGEST_NAMESPACE_NOTE = 200  # characters of its description, which each of its tools repeats
 
 
-def add_tools(tools: ClientTools, given: Any, namespace: str = "", about: str = "") -> None:
-    """Offer the tools that the client runs. `about` is their namespace's description."""
+def add_tools(tools: ClientTools, given: Any, namespace: str = "", about: str = "") -> list[str]:
+    """Offer the tools that the client runs, and return their names. `about` describes their namespace."""
+    names = []
     for tool in listed(given, "tools"):
         match tool:
             case {"type": "namespace", "name": str(name), "tools": inner} if not namespace:
-                add_tools(tools, inner, name, str(tool.get("description") or ""))
+                if len(name) > LONGEST_NAME:
+                    raise HttpError(
+                        400, f"A namespace's name may have {LONGEST_NAME} characters.", param="tools"
+                    )
+                names += add_tools(tools, inner, name, str(tool.get("description") or ""))
             case {"type": "function", "name": str(name)}:
-                tools.add(ClientTool(name, "function", namespace), _with(about, tool), tool.get("parameters"))
+                own = ClientTool(name, "function", namespace)
+                names.append(tools.add(own, _with(about, tool), tool.get("parameters")))
             case {"type": "custom", "name": str(name)}:
-                tools.add_custom(ClientTool(name, "custom", namespace), _with(about, tool))
+                names.append(tools.add_custom(ClientTool(name, "custom", namespace), _with(about, tool)))
             case {"type": str()} if _is_hosted(tool):
                 pass
             case {"type": str(kind)} if kind in typed_tools.RESPONSES:
                 function = typed_tools.RESPONSES[kind] | {key: it for key, it in tool.items() if it}
-                tools.add(ClientTool(kind, kind), function, function["parameters"])
+                names.append(tools.add(ClientTool(kind, kind), function, function["parameters"]))
             case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
                 raise not_offered(kind)
             case _:
                 raise unreadable(tool, "tools")
+    return names
 
 
 def _with(about: str, tool: Json) -> Json:
