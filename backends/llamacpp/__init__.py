@@ -23,8 +23,8 @@ from launcher.backend import (
     Support,
     command_output,
     worker_command,
-    write_atomically,
 )
+from launcher.backend.api import Api
 
 from . import command, drafting, pooling_models, request_limit
 from .api import API, api_for
@@ -55,12 +55,14 @@ class LlamaCpp(Backend[LlamaCppSupport]):
     tasks = ("generate", "embed", "rerank")
     speed = 10
     api = API
-    api_for = staticmethod(api_for)
     variable_prefixes = ("GGML_", "LLAMA_")
 
     def speed_for(self, job: Job) -> int:
         """On a CPU, torch multiplies a batch faster."""
         return -1 if job.model.pooling and job.device.kind == "cpu" else self.speed
+
+    def api_for(self, job: Job) -> Api:
+        return api_for(job, _choose_build(job).server(job))
 
     def overrides(self, job: Job) -> Overrides:
         return read_overrides(job, request_limit.can_limit(job, _choose_build(job).server(job)))
@@ -139,8 +141,6 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return GgufConverter(job, setup, memory.conversion_cost(job, setup))
 
     def before_start(self, job: Job, support: LlamaCppSupport, setup: Setup, site: Site) -> None:
-        if template := command.chat_template(job.model):
-            write_atomically(site.scratch / command.TEMPLATE_FILE, template)
         if sys.platform == "linux" and setup.device.kind == "cpu" and not command.is_quantized(job, setup):
             worker = worker_command(sys.executable, Path(__file__).parent / "workers" / "huge_pages.py")
             files = command.gguf_files(job.model, site.model)

@@ -1,17 +1,26 @@
 """How llama-server's routes differ from OpenAI's."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from launcher.backend import GgufTask, Job, api
+from launcher.backend import GgufTask, Job, PromptTemplate, api
 from launcher.backend.api import Ask, HttpError, Json, Request, TokenLayout
 
 from .admission import Claim, KvAdmission
+from .answers.build import RunningBuild
+from .answers.chat_template import wrapped_chat
+from .answers.logprobs import FillLogprobs, ShapeLogprobs
+from .answers.prompts import DropEcho, SendPrompt
+from .answers.sampling import SampleAndStop, defaults_to_send
 from .constraints import AnswerUnderGrammar, with_constraint
+from .install.binary import END_TOKENS_FLAG, LlamaServer
 from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
+from .server_flags import UserFlags
 
 # It answers these mistakes of the client with the status 500.
 CLIENT_ERRORS = re.compile(
@@ -52,6 +61,23 @@ class LlamaCppTokenRoutes(api.TokenRoutes):
 
     async def render_chat(self, ask: Ask, chat: Json) -> str:
         return str(await ask("/apply-template", chat, "prompt"))
+
+
+@dataclass
+class WrapperTokenRoutes(LlamaCppTokenRoutes):
+    """For an engine whose template prints our prompt. It is asked only about chats with images."""
+
+    template: PromptTemplate
+
+    async def count_chat(self, ask: Ask, chat: Json, has_media: bool) -> int | None:
+        return await super().count_chat(ask, await self._wrapped(chat), has_media)
+
+    async def render_chat(self, ask: Ask, chat: Json) -> str:
+        return await super().render_chat(ask, await self._wrapped(chat))
+
+    async def _wrapped(self, chat: Json) -> Json:
+        with api.refusing_messages():
+            return chat | await asyncio.to_thread(wrapped_chat, self.template, chat)
 
 
 class TokenBatcher(api.Batcher):
@@ -120,19 +146,46 @@ API = LlamaCppApi(
     lacks=frozenset({"echo"}),
     extensions=frozenset(
         """guided_choice guided_grammar constrained_completions chat_template_kwargs
-        continue_final_message ignore_eos""".split()
+        continue_final_message ignore_eos add_special_tokens""".split()
     ),
+    gets_rendered_chats=True,
     reads_named_tool=False,
     forces_calls=False,
     gives_several_replies=False,  # Each is admitted, and recovers from an overflow, on its own.
     rewrite=_rewrite,
-    stages=(AnswerUnderGrammar, AdmitAndRetry),
+    stages=(AnswerUnderGrammar, AdmitAndRetry, ShapeLogprobs, DropEcho),
     token_routes=LlamaCppTokenRoutes(),
     pooling=LlamaCppPoolingApi(raw={"embd_normalize": -1}, normalized={"embd_normalize": 2}),
     owner="llamacpp",
 )
 
 
-def api_for(job: Job) -> api.Api:
-    has_own_template = any(word.startswith("--chat-template") for word in job.settings.engine_args)
-    return replace(API, shows_tools=has_own_template or "tools" in (job.model.chat_template or ""))
+def api_for(job: Job, server: LlamaServer) -> LlamaCppApi:
+    flags = UserFlags(job.settings.engine_args)
+    has_own_template = flags.has("--chat-template", "--chat-template-file")
+    lacks = API.lacks
+    if not server.has_flag(END_TOKENS_FLAG):  # Upstream's counts the prompt, and nothing can undo that.
+        lacks |= {"presence_penalty"}
+    return replace(
+        API,
+        lacks=lacks,
+        extensions=frozenset({*(API.extensions or ()), "stop_token_ids"}),
+        sampling=defaults_to_send(flags),
+        shows_tools=has_own_template or "tools" in (job.model.chat_template or ""),
+    )
+
+
+def running_api(
+    job: Job, server: LlamaServer, template: PromptTemplate | None, build: RunningBuild, has_parsers: bool
+) -> api.Api:
+    """The routes of an engine that we start, which is told what the model's files say."""
+    planned = api_for(job, server)
+    *outer, echo = planned.stages
+    inner = (partial(SendPrompt, build=build), echo, partial(SampleAndStop, build=build))
+    mending = (FillLogprobs,) if build.reads_ids and not build.is_patched else ()
+    return replace(
+        planned,
+        stages=(*outer, *inner, *mending),
+        token_routes=WrapperTokenRoutes(template) if template else planned.token_routes,
+        shows_tools=planned.shows_tools and has_parsers,
+    )

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from launcher.backend import MIB, Job, Launch, Model, Setup, Site, options, template_for
+from launcher.backend import MIB, Job, Launch, Model, Setup, Site, options, template_for, write_atomically
 
 from . import drafting, pooling_models, request_limit
+from .answers import chat_template, sampling
+from .answers.build import RunningBuild
+from .api import running_api
 from .conversion.converter import CONVERTED, PROJECTOR
 from .conversion.convertible import has_projector
 from .install import binary
@@ -14,6 +17,7 @@ from .sizing.kv_cache import KvCache
 
 ALL_LAYERS = 999
 TEMPLATE_FILE = "chat.jinja"
+NO_PREFILL = "--no-prefill-assistant"  # A last assistant message is then followed by a new turn.
 
 
 def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> Launch:
@@ -22,13 +26,15 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     cache = KvCache(job, setup, flags)
     cache_type = "q8_0" if setup.cache_bits == 8 else None
     alias = site.name.replace(",", "-").lstrip("-") or "model"  # It splits on commas.
+    template_file = site.scratch / TEMPLATE_FILE
+    has_parsers = _write_template(model, site, server, template_file)
     files = options(
         model=gguf_files(model, site.model)[0],
         mmproj=site.model / (model.weights.projector or PROJECTOR) if has_projector(model) else None,
         alias=alias,
         host="127.0.0.1",
         port=site.port,
-        chat_template_file=site.scratch / TEMPLATE_FILE if chat_template(model) else None,
+        chat_template_file=template_file if template_file.exists() else None,
     )
     sizes = flags.other_options(
         {},
@@ -48,6 +54,14 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         if value is None or value is False or flags.has(flag) or not server.has_flag(flag):
             continue
         optional += [flag] if value is True else [flag, str(value)]
+    is_patched = server.has_flag(binary.END_TOKENS_FLAG)
+    # A GGUF file has lost its generation config, so the tokens that the engine knows by name must stay.
+    optional += sampling.end_token_flags(site.rules, is_patched and model.weights.format != "gguf", flags)
+    template = site.rules.template
+    if template is None and server.has_flag(NO_PREFILL):
+        optional.append(NO_PREFILL)
+    parses_replies = has_parsers and not (template and chat_template.has_plain_replies(template))
+    build = RunningBuild(is_patched, has_projector(model), parses_replies)
     env = {"LLAMA_API_KEY": site.key}
     if devices and not devices[0].startswith("Vulkan") and not flags.has("--device"):
         env["GGML_DISABLE_VULKAN"] = "1"  # A build may have Vulkan too, which sees every card.
@@ -57,13 +71,24 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         model_name=alias,
         parses_reasoning=True,
         fatal_output=drafting.FATAL_OUTPUT if draft else {},
+        api=running_api(job, server, template, build, has_parsers),
     )
 
 
-def chat_template(model: Model) -> str | None:
-    """The template to give in a file. A converted model has its template in the GGUF header instead."""
-    template = template_for(model) if model.weights.format == "gguf" and not model.pooling else None
-    return template.jinja if template else None
+def _write_template(model: Model, site: Site, server: binary.LlamaServer, path: Path) -> bool:
+    """Write the engine's chat template, if it needs one. False if it can have no parsers for the model."""
+    template = site.rules.template
+    if template is None:  # The user's flags lay out the chat, or this is a plan's preview.
+        if site.rules.sampling and (supplied := template_for(model)):
+            write_atomically(path, supplied.jinja)
+        return True
+    jinja = template.jinja_for_tools or template.jinja
+    if "tools" in jinja or not chat_template.has_plain_replies(template):
+        write_atomically(path, chat_template.wrapper(jinja))
+        if binary.reads_template(server.executable, path):
+            return True
+    write_atomically(path, chat_template.wrapper())
+    return False
 
 
 def gguf_files(model: Model, folder: Path) -> list[Path]:
@@ -95,6 +120,7 @@ def _optional_flags(
         "--no-mmproj-offload": on_cpu and has_projector(job.model),
         # Repacked weights would otherwise be in memory twice, once as the mapped file.
         "--load-mode": "none" if on_cpu and is_quantized(job, setup) else None,
+        **sampling.sampling_flags(job, setup),
         "--jinja": True,
         "--no-warmup": True,  # Our first answer is the warm-up.
         "--no-webui": True,

@@ -39,6 +39,11 @@ ALIASES = {
     "--spec-draft-type-k": ("-ctkd", "--cache-type-k-draft"),
     "--spec-draft-type-v": ("-ctvd", "--cache-type-v-draft"),
 }
+# With one of these the engine lays out each chat itself.
+CHANGE_THE_PROMPT = """
+    --chat-template --chat-template-file --chat-template-kwargs --no-jinja --reasoning -rea --reasoning-budget
+    --reasoning-effort --reasoning-format --reasoning-preserve --no-reasoning-preserve
+""".split()
 CACHE_BITS = {
     "f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "f8_e4m3": 8,
     "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5,
@@ -140,7 +145,7 @@ def read_overrides(job: Job, limits_requests: bool) -> Overrides:
         concurrency=slots,
         cache_tokens=cache_tokens,
         cache_bits=cache_bits,
-        has_own_template=flags.has("--chat-template", "--chat-template-file", "--chat-template-kwargs"),
+        has_own_template=flags.has(*CHANGE_THE_PROMPT),
     )
     devices = 1 if flags.text("--split-mode") == "none" else len(flags.split)
     placed = replace(

@@ -24,6 +24,7 @@ from launcher.backend.protocol import Backend, Converter, Install, Launch, Needs
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
+from launcher.chat_formats.reasoning_parser import Markers, ReasoningParser, markers_of
 from launcher.config import Dtype, Settings, Task, as_dtype
 from launcher.errors import StokerError
 from launcher.files import decode, digest, slug, write_atomically
@@ -68,6 +69,7 @@ __all__ = [
     "LayerCache",
     "Layout",
     "Machine",
+    "Markers",
     "Memory",
     "Model",
     "Needs",
@@ -77,6 +79,7 @@ __all__ = [
     "PoolingApi",
     "PromptTemplate",
     "PythonNeeds",
+    "ReasoningParser",
     "RecurrentState",
     "Settings",
     "Setup",
@@ -105,6 +108,7 @@ __all__ = [
     "install_once",
     "list_tensors",
     "make_venv",
+    "markers_of",
     "options",
     "parse_version",
     "pins_of",

@@ -124,6 +124,7 @@ class Launch:
     pid_command: tuple[str, ...] = ()  # for a container: a command that prints the pid of its main process
     parses_reasoning: bool = False  # False: the gateway separates reasoning from the answer
     fatal_output: Mapping[str, str] = field(default_factory=dict)  # output that fails a start, and its cause
+    api: Api | None = None  # if this start shows more of the engine than `Backend.api_for` could know
 
 
 OwnSupport = TypeVar("OwnSupport", bound=Support, default=Support)

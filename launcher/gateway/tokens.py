@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.backend.api import Api, HttpError, Request
+from launcher.backend.api import Api, HttpError, Request, refusing_messages
 from launcher.files import decode
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.engine_client import EngineClient
-from launcher.models.templates.prompt import TemplateRefusal
 
 # The fields of a chat that a template may read.
 IN_THE_PROMPT = frozenset(
@@ -28,6 +27,8 @@ class Tokenizer:
         self.has_pooling_file = self._upstream.pooling_tokenizer is not None
         self._routes = None if self.has_pooling_file else copy(self._upstream.api.token_routes)
         self._text_routes = None if self._upstream.rules.tokenizer else self._routes
+        renders_here = self._routes is None or self._upstream.api.gets_rendered_chats
+        self._template = self._upstream.rules.template if renders_here else None
         self._able = [name for name, api in apis.items() if api.token_routes]
         self._continues: bool | None = None
         self._file: Any = None
@@ -74,21 +75,18 @@ class Tokenizer:
         return str(await asyncio.to_thread((await self.file()).decode, tokens, skip_special_tokens=False))
 
     async def encode_chat(self, request: Request) -> list[int]:
-        if self._routes:
-            return await self._routes.encode_chat(self._ask, self._prompt_fields(request))
-        template = self._upstream.rules.template
-        if template is None or request.media_parts:
+        if self._template and not request.media_parts:
+            return await self.encode(await self.render(request), add_special_tokens=False)
+        if not self._routes:
             raise unsupported("the token ids of these messages", self._upstream, self._able, "messages")
-        try:
-            text = await asyncio.to_thread(template.render, request.fields)
-        except TemplateRefusal as refusal:
-            raise HttpError(
-                400, f"The model's chat template refused the messages: {refusal}", param="messages"
-            ) from None
-        return await self.encode(text, add_special_tokens=False)
+        return await self._routes.encode_chat(self._ask, self._prompt_fields(request))
 
     async def render(self, request: Request) -> str:
         """A chat's prompt as text, or "" if the engine does not show its prompts."""
+        if self._template:
+            render = self._template.render_resumed if request.is_resumed else self._template.render
+            with refusing_messages():
+                return await asyncio.to_thread(render, request.fields)
         return await self._routes.render_chat(self._ask, self._prompt_fields(request)) if self._routes else ""
 
     async def count(self, request: Request) -> int | None:
@@ -98,6 +96,8 @@ class Tokenizer:
         if not request.is_chat:
             prompt = request.prompts[0]
             return len(await self.encode(prompt) if isinstance(prompt, str) else prompt)
+        if self._template and not request.media_parts:
+            return len(await self.encode_chat(request))
         return await self._routes.count_chat(self._ask, self._prompt_fields(request), request.media_parts > 0)
 
     async def can_continue(self, request: Request) -> bool:
@@ -107,7 +107,7 @@ class Tokenizer:
             prompt = ""
             with suppress(HttpError):
                 prompt = await self.render(sample)
-            self._continues = prompt.endswith("One, two")
+            self._continues = self._routes is not None and prompt.endswith("One, two")
         return self._continues and request.fields["messages"][-1]["role"] != "assistant"
 
     def _prompt_fields(self, request: Request) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """What a model's files decide about its answers. It is read here once, and each engine is told."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from launcher.errors import StokerError
 from launcher.files import decode
@@ -46,6 +46,7 @@ class AnswerRules:
     infill: Infill | None = None
     markers: Mapping[str, int] = field(default_factory=dict)  # the special and added tokens, with their ids
     tokenizer: Path | None = None  # the model's tokenizer.json
+    plain_markers: Collection[str] = ()  # those that it does not call special, so that a reply shows them
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,13 @@ class _Stated:
     end_ids: Iterable[object]
     sampling: Mapping[str, object]
     tokenizer: Path | None = None
+    plain_markers: Collection[str] = ()
 
 
 class _AddedToken(TypedDict):
     id: int
     content: str
+    special: NotRequired[bool]
 
 
 class _TokenizerFile(TypedDict, total=False):
@@ -90,6 +93,7 @@ def read_answer_rules(model: Model) -> AnswerRules:
         find_infill(ids, stated.special_tokens),
         ids,
         stated.tokenizer,
+        stated.plain_markers,
     )
 
 
@@ -146,8 +150,9 @@ def _read_pretrained(model: Model) -> _Stated:
     generation = read("generation_config.json")
     markers = {id: text for text, id in read("added_tokens.json").items()} | declared_tokens(settings)
     tokenizer = paths.get("tokenizer.json")
-    if tokenizer:
-        markers |= _added_tokens(tokenizer)
+    added = _added_tokens(tokenizer) if tokenizer else []
+    markers |= {token["id"]: token["content"] for token in added}
+    plain = [token["content"] for token in added if not token.get("special")]
     if "added_tokens_decoder" not in settings:  # Only then does transformers read the older file.
         settings |= read("special_tokens_map.json")
     end_ids = [
@@ -155,16 +160,16 @@ def _read_pretrained(model: Model) -> _Stated:
         for table in (generation, model.text_config, model.config)
         for id in _as_list(table.get("eos_token_id"))
     ]
-    return _Stated(markers, _special_tokens(settings), end_ids, generation, tokenizer)
+    return _Stated(markers, _special_tokens(settings), end_ids, generation, tokenizer, plain)
 
 
-def _added_tokens(path: Path) -> dict[int, str]:
+def _added_tokens(path: Path) -> list[_AddedToken]:
     """Read them without making Python objects of the whole vocabulary."""
     try:
         document = TypeAdapter(_TokenizerFile).validate_json(decode(path.read_bytes()))
     except (ValidationError, UnicodeError) as error:
         raise StokerError("tokenizer-broken", f"{path} is not a tokenizer's JSON.") from error
-    return {token["id"]: token["content"] for token in document.get("added_tokens", ())}
+    return document.get("added_tokens", [])
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

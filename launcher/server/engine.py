@@ -255,7 +255,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         health=launch.health,
         model_name=launch.model_name or site.name,
         backend=plan.backend_name,
-        api=plan.api,
+        api=launch.api or plan.api,
         chat_stops=template.stops if template else plan.model.chat_stops,
         context=plan.setup.context,
         vocabulary=plan.model.shape.vocabulary,

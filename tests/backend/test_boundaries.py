@@ -23,7 +23,13 @@ MAY_NAME = {
 # The transformers library is also a file format and a conversion tool, so only its use as a backend counts.
 TRANSFORMERS_AS_BACKEND = re.compile(r"""(backend|engine|name)\W{1,6}transformers\b""")
 # Plain data that any engine may need, and on which the core decides nothing.
-SET_BY_ONE = {"Launch.health", "Launch.pid_command", "Api.extra_routes"}
+SET_BY_ONE = {
+    "Launch.health",
+    "Launch.pid_command",
+    "Api.extra_routes",
+    "Launch.api",
+    "Api.gets_rendered_chats",
+}
 
 
 def code_of(path):

@@ -20,7 +20,8 @@ LISTED_DEVICE = re.compile(rf"^\s*(({'|'.join(DEVICE_KINDS)})\d*): (.*) \((\d+) 
 VENDORS = {"cuda": "NVIDIA", "rocm": "AMD|Radeon"}
 # The newest of these that the CPU has, as the server names it in its report on the system.
 VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
-NOT_IN_READY_BUILDS = ("--kv-unified-per-slot", "--spec-draft-sampling")
+END_TOKENS_FLAG = "--end-tokens"  # It stands for patches 0007 to 0010, whose request fields no --help lists.
+NOT_IN_READY_BUILDS = ("--kv-unified-per-slot", "--spec-draft-sampling", END_TOKENS_FLAG)
 
 
 @dataclass(frozen=True)
@@ -136,11 +137,21 @@ def quantizer(path: Path) -> tuple[str, ...]:
 
 
 def _lacks_vector_instructions(command: tuple[str, ...], machine: Machine) -> bool:
-    """Start the server with no model, and read in its `system_info` line what it was built for."""
+    """Read in the server's `system_info` line what it was built for."""
     expected = next((text for flag, text in VECTOR_FLAGS.items() if flag in machine.cpu_flags), None)
+    report = re.search(r"system_info:.*", _start_without_model(*command, "--verbose"))
+    return bool(expected and report and expected not in report[0])
+
+
+def reads_template(executable: Path, template: Path) -> bool:
+    """Whether the server's own Jinja can run a template. It would not start with one that it cannot."""
+    output = _start_without_model(*program(executable), "--jinja", "--chat-template-file", str(template))
+    return "chat template is not supported" not in output
+
+
+def _start_without_model(*command: str) -> str:
     with suppress(OSError, subprocess.TimeoutExpired):
-        command += ("--model", os.devnull, "--host", "127.0.0.1", "--port", "0", "--verbose")
+        command += ("--model", os.devnull, "--host", "127.0.0.1", "--port", "0")
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT)
-        report = re.search(r"system_info:.*", (result.stdout + result.stderr).decode(errors="replace"))
-        return bool(expected and report and expected not in report[0])
-    return False
+        return (result.stdout + result.stderr).decode(errors="replace")
+    return ""

@@ -12,7 +12,7 @@ from launcher.backend.api.events import (
     join_deltas,
     parsed,
 )
-from launcher.backend.api.http_error import HttpError
+from launcher.backend.api.http_error import HttpError, refusing_messages
 from launcher.backend.api.pooling_api import BATCH_INPUTS, Batcher, PoolingApi, TokenLayout
 from launcher.backend.api.request import PREFILL, Json, Request
 from launcher.backend.api.stages import BackendStage, RunningEngine, Stage, TrimStopText
@@ -46,4 +46,5 @@ __all__ = [
     "expand",
     "join_deltas",
     "parsed",
+    "refusing_messages",
 ]

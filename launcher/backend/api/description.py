@@ -8,7 +8,7 @@ from typing import Literal
 from launcher.backend.api.http_error import HttpError
 from launcher.backend.api.pooling_api import PoolingApi
 from launcher.backend.api.request import Json, Request
-from launcher.backend.api.stages import BackendStage
+from launcher.backend.api.stages import RunningEngine, Stage
 from launcher.backend.api.token_routes import TokenRoutes
 from launcher.models.answer_rules import NEUTRAL_SAMPLING
 
@@ -48,7 +48,9 @@ class Api:
     strict_tools: Literal["none", "plain", "all"] = "none"
     gives_several_replies: bool = True  # False: `n` and a list of prompts are sent as one request each
     rewrite: Callable[[Json], Json] | None = None  # changes a request's JSON just before it is sent
-    stages: tuple[type[BackendStage], ...] = ()  # its own pipeline stages; the last is nearest to the engine
+    # Its own pipeline stages, each a `BackendStage` or what makes one. The last is nearest to the engine.
+    stages: tuple[Callable[[Stage, RunningEngine], Stage], ...] = ()
+    gets_rendered_chats: bool = False  # True: a stage sends it the prompt of `RunningEngine.render`
     token_routes: TokenRoutes | None = None  # None: the gateway reads the model's tokenizer.json
     pooling: PoolingApi | None = None  # None: it truncates, normalises and activates as the model says
     owner: str | None = None  # `owned_by` in its list of models, by which --attach recognises it

@@ -2,9 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic_core import from_json
+
+from launcher.models.templates.prompt import TemplateRefusal
 
 CLIENTS_FAULT = re.compile(r'"validation"|invalid_request|BadRequest|"code": 4\d\d|INPUT_LENGTH_ERROR')
 TOO_LONG = re.compile(
@@ -66,6 +70,16 @@ def context_full(tokens: int, context: int, is_estimate: bool = False) -> HttpEr
         f"{amount} tokens > {context} maximum. This model's maximum context length is {context} tokens: "
         "reduce the length of the messages, or start the server with a larger --context."
     )
+
+
+@contextmanager
+def refusing_messages() -> Iterator[None]:
+    """Turn a chat template's refusal into the client's error."""
+    try:
+        yield
+    except TemplateRefusal as refusal:
+        message = f"The model's chat template refused the messages: {refusal}"
+        raise HttpError(400, message, param="messages") from None
 
 
 def cut_short() -> HttpError:

@@ -40,6 +40,7 @@ class Request:
     id: str = ""
     media_parts: int = 0  # images and other media in the prompt
     needs_stop_text: bool = False  # the reply must say which stop string ended it
+    is_resumed: bool = False  # its last message is what the model has written of this reply
     progress: RequestProgress = field(default_factory=RequestProgress)  # a stage may set its `prompt_tokens`
 
     @property
@@ -135,4 +136,4 @@ class Request:
         begun = {"role": "assistant", "content": text}
         if reasoning:
             begun["reasoning_content"] = reasoning
-        return self.changed(messages=[*self.fields["messages"], begun], **PREFILL)
+        return replace(self.changed(messages=[*self.fields["messages"], begun], **PREFILL), is_resumed=True)

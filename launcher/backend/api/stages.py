@@ -23,6 +23,8 @@ class RunningEngine:
     can_continue: Callable[[Request], Awaitable[bool]]  # whether a reply to this chat can be prefilled
     encode: Callable[[str, bool], Awaitable[list[int]]]  # a text's tokens, with or without special ones added
     rules: AnswerRules
+    decode: Callable[[list[int]], Awaitable[str]]
+    render: Callable[[Request], Awaitable[str]]  # a chat's prompt, or "" if it is not known
 
 
 class BackendStage:

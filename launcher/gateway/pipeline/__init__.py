@@ -52,6 +52,8 @@ class Pipeline:
             tokenizer.can_continue,
             tokenizer.encode,
             upstream.rules,
+            tokenizer.decode,
+            tokenizer.render,
         )
 
         # From the engine outwards: each stage wraps the one before.

@@ -83,7 +83,9 @@ class _ChatReply:
         follows_thought = self._has_thought or bool(self._parser and self._parser.has_thought)
         if text.strip():
             self._has_text = True
-            return text.lstrip() if follows_thought else text
+            continues = self._request.fields.get("continue_final_message")
+            is_trimmed = self._request.offers_tools and not continues  # as some engines' parsers of calls do
+            return text.lstrip() if follows_thought or is_trimmed else text
         self._before_text = text
         return text if is_last and not follows_thought and not self._calls else ""
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher.chat_formats.reasoning_parser import THINK, markers_of
 from launcher.models.templates.rendering import compile_template
 
 Json = dict[str, Any]
@@ -50,6 +51,19 @@ class PromptTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateRefusal(str(error)[:500]) from error
         return _cut_at_mark(text) if continues else text
+
+    def render_resumed(self, fields: Mapping[str, Any]) -> str:
+        """The prompt, and then the last message as the model wrote it, which a template might change."""
+        *earlier, begun = fields["messages"]
+        new_turn = {"continue_final_message": False, "add_generation_prompt": True}
+        prompt = self.render({**fields, **new_turn, "messages": earlier})
+        thought = begun.get("reasoning_content")
+        if not thought:
+            return prompt + str(begun["content"])
+        markers = markers_of(self.jinja) or THINK
+        opener = "" if markers.is_open(prompt) else markers.opener
+        answer = markers.closer + begun["content"] if begun["content"] else ""
+        return f"{prompt}{opener}{thought}{answer}"
 
     def _message(self, given: Mapping[str, Any]) -> Json:
         message = {key: value for key, value in given.items() if value is not None}

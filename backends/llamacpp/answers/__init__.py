@@ -1,0 +1,1 @@
+"""Makes llama-server answer as the files of the model say, whichever build it is."""

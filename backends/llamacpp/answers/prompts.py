@@ -1,0 +1,165 @@
+"""The stage that sends llama-server the prompt that the model's template and tokenizer.json give.
+
+A chat that needs none of the engine's parsers goes to its completions route, which takes token ids on every
+build. Any other goes to its chat route as text, and with the ids for our own build.
+"""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+
+from launcher.backend import Markers, PromptTemplate, ReasoningParser, api, markers_of
+from launcher.backend.api import Delta, Events, Request, edit_deltas, parsed
+
+from .build import RunningBuild
+from .chat_template import wrapped_chat
+
+ONLY_FOR_TOOLS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
+ONLY_IN_CHATS = ONLY_FOR_TOOLS | {"messages", "chat_template_kwargs", "reasoning_effort", *api.PREFILL}
+MOST_SHOWN_TOKENS = 512  # The engine looks each one up among all its special tokens, for each request.
+LOOKS_SPECIAL = ("<|", "<\uff5c")  # The converter hides such a token, whatever the tokenizer says of it.
+
+
+class SendPrompt(api.BackendStage):
+    def __init__(self, inner: api.Stage, engine: api.RunningEngine, build: RunningBuild) -> None:
+        super().__init__(inner, engine)
+        self._build = build
+        rules = engine.rules
+        jinja = rules.template.jinja if rules.template else ""
+        self._markers = markers_of(jinja)
+        plain = sorted(text for text in rules.plain_markers if text.startswith(LOOKS_SPECIAL))
+        self._always_shown = plain[:MOST_SHOWN_TOKENS]
+        special = [text for text, id in rules.markers.items() if id not in rules.end_tokens]
+        self._shown_in_thoughts = sorted(special, key=lambda text: text not in jinja)[:MOST_SHOWN_TOKENS]
+        self._drops_first_space: bool | None = None
+
+    def __call__(self, request: Request) -> Events:
+        template = self.engine.rules.template
+        if not request.is_chat:
+            return self._complete(request)
+        if template is None:
+            return self.inner(request)
+        return self._chat(request, template)
+
+    async def _complete(self, request: Request) -> Events:
+        prompt = request.prompts[0]
+        if isinstance(prompt, str) and self._build.reads_ids:
+            adds_special = request.fields.get("add_special_tokens", True)
+            prompt = await self.engine.encode(prompt, adds_special) or self._first_token()
+        changed = request.changed(prompt=prompt, preserved_tokens=self._always_shown)
+        async with aclosing(self.inner(changed)) as events:
+            async for event in events:
+                yield event
+
+    def _first_token(self) -> list[int]:
+        """What an empty prompt stands for."""
+        rules = self.engine.rules
+        named = rules.template.special_tokens if rules.template else {}
+        texts = [named.get("bos_token", ""), named.get("eos_token", "")]
+        return [*(rules.markers[text] for text in texts if text in rules.markers), *rules.end_tokens][:1]
+
+    async def _chat(self, request: Request, template: PromptTemplate) -> Events:
+        text = "" if request.media_parts else await self.engine.render(request)
+        markers = self._markers
+        if markers and markers.is_closed(text):
+            markers = None
+        needs_engine = request.offers_tools or request.media_parts or self._build.parses_replies
+        if needs_engine or not self._build.reads_ids or (markers and request.is_constrained):
+            events = self.inner(await self._wrapped(request, template, text))
+        else:
+            events = await self._as_completion(request, text, markers)
+        async with aclosing(events):
+            async for event in events:
+                yield event
+
+    async def _wrapped(self, request: Request, template: PromptTemplate, text: str) -> Request:
+        fields = dict(request.fields)
+        if not request.offers_tools:
+            fields = {name: value for name, value in fields.items() if name not in ONLY_FOR_TOOLS}
+        with api.refusing_messages():
+            fields |= await asyncio.to_thread(wrapped_chat, template, request.fields)
+        # The engine's parser has dropped the white space around a thought, which only it can put back.
+        is_exact = not (request.is_resumed and request.fields["messages"][-1].get("reasoning_content"))
+        if text and is_exact:
+            fields["prompt_tokens"] = await self.engine.encode(text, False)
+        return replace(request, fields=fields)
+
+    async def _as_completion(self, request: Request, text: str, markers: Markers | None) -> Events:
+        fields = {name: value for name, value in request.fields.items() if name not in ONLY_IN_CHATS}
+        fields["prompt"] = await self.engine.encode(text, False) or self._first_token()
+        parser = None
+        continues = bool(request.fields.get("continue_final_message"))
+        if markers and not continues:
+            parser = ReasoningParser(markers, markers.is_open(text))
+        elif markers and request.is_resumed and not request.fields["messages"][-1]["content"]:
+            parser = ReasoningParser(markers, is_open=True)
+        fields["preserved_tokens"] = self._shown_in_thoughts if parser else self._always_shown
+        drops_space = not continues and await self._decoder_drops_first_space()
+        return _as_chat(self.inner(replace(request, fields=fields)), request.streams, parser, drops_space)
+
+    async def _decoder_drops_first_space(self) -> bool:
+        """SentencePiece's does, since it puts a space before each text that it encodes."""
+        if self._drops_first_space is None:
+            first = await self.engine.encode("a", False)
+            both = await self.engine.encode("a b", False)
+            self._drops_first_space = await self.engine.decode(both[len(first) :]) == "b"
+        return self._drops_first_space
+
+
+async def _as_chat(
+    events: Events, streams: bool, parser: ReasoningParser | None, drops_space: bool
+) -> Events:
+    """A completion's events as those of a chat."""
+    async with aclosing(parsed(events)) as source:
+        async for event in source:
+            event.envelope["object"] = "chat.completion.chunk" if streams else "chat.completion"
+            if isinstance(event, Delta):
+                event.choice.pop("text", None)
+                if drops_space and event.text:
+                    event.text = event.text.removeprefix(" ")
+                    drops_space = False
+                if parser:
+                    event.reasoning, event.text = parser.add(event.text, bool(event.finish_reason))
+            yield event
+
+
+class DropEcho(api.BackendStage):
+    """The chat route repeats a continued message in its reply. Some builds do so only if asked to."""
+
+    def __call__(self, request: Request) -> Events:
+        if not request.fields.get("continue_final_message"):
+            return self.inner(request)
+        begun = request.fields["messages"][-1]
+        content = begun.get("content") or ""
+        if isinstance(content, list):
+            content = "\n\n".join(part.get("text", "") for part in content)
+        text = _Echo(content)
+        thought = _Echo(begun.get("reasoning_content") or "")
+
+        def drop(delta: Delta) -> None:
+            delta.text = text.without(delta.text)
+            delta.reasoning = thought.without(delta.reasoning)
+
+        return edit_deltas(self.inner(request.changed(echo=True)), drop)
+
+
+class _Echo:
+    """Removes a text from the start of a reply. The engine's parser may have dropped white space from it."""
+
+    def __init__(self, text: str) -> None:
+        self._words = text.strip()
+        self._after = text[len(text.rstrip()) :]
+
+    def without(self, piece: str) -> str:
+        if not piece:
+            return piece
+        if self._words:
+            words = self._words
+            self._words = ""
+            if not piece.lstrip().startswith(words):
+                self._after = ""
+                return piece
+            return self.without(piece.lstrip().removeprefix(words))
+        after = self._after
+        self._after = ""
+        return piece.removeprefix(after)
