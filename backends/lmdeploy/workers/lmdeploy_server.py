@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from launcher.chat_formats.markers import MarkerSearch
@@ -26,6 +27,7 @@ def main(arguments: list[str]) -> None:
     honour_stop_strings(engine)
     lmdeploy_tokens.mend_tokenizer()
     lmdeploy_tokens.mend_prompts(engine)
+    mend_the_engines_process()
     keep_the_lock_manager()
     lmdeploy_chat.mend_template()
     lmdeploy_chat.mend_parser()
@@ -78,6 +80,14 @@ def honour_stop_strings(engine: Any) -> None:
 
     engine._determine_gen_config = determine_gen_config
     engine.generate = generate
+
+
+def mend_the_engines_process() -> None:
+    """A spawned process gets our `sys.path`, and imports its first function by name."""
+    sys.path.append(str(Path(__file__).with_name("engine_process")))
+    patches = importlib.import_module("stoker_lmdeploy_engine")
+    engine = importlib.import_module("lmdeploy.pytorch.engine.mp_engine.zmq_engine").ZMQMPEngine
+    engine._mp_proc = staticmethod(patches.run_engine)
 
 
 def keep_the_lock_manager() -> None:

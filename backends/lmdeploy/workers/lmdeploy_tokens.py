@@ -61,7 +61,10 @@ def mend_end_tokens(engine: Any, end_tokens: list[int]) -> None:
     def determine_gen_config(self: Any, input_ids: list[int], gen_config: Any) -> Any:
         if end_tokens:
             gen_config = replace(gen_config, stop_token_ids=list(end_tokens))
-        return configure(self, input_ids, gen_config)
+        config = configure(self, input_ids, gen_config)
+        if config.ignore_eos:  # It would forbid those tokens, where other engines write on after them.
+            return replace(config, ignore_eos=False, stop_token_ids=[])
+        return config
 
     async def generate(self: Any, request: Any, **options: Any) -> AsyncIterator[Any]:
         async with aclosing(generate_as_published(self, request, **options)) as outputs:

@@ -1,0 +1,1 @@
+"""Put on sys.path, this folder reaches the process that lmdeploy spawns for its engine."""
