@@ -110,12 +110,16 @@ def test_codex_searches_for_a_tool_and_applies_a_patch(agents):
     assert (agents.folder / "made.txt").read_text() == "made\n"
 
 
-def test_codex_compacts_a_full_context(agents):
+def test_codex_recognises_a_full_context(agents):
     (agents.folder / "note.txt").write_text(OVERLONG_NOTE)
-    result = agents.codex("Use exec.")
-    assert "ran out of room" in result.stderr
-    result = agents.codex("resume", "--last", "Use forecast.")
-    assert ("context compacted" in result.stderr, result.stdout.strip()) == (True, "It is rainy.")
+    assert "ran out of room" in agents.codex("Use exec.").stderr
+
+
+def test_codex_compacts_a_history_that_is_too_long_to_summarise_whole(agents):
+    """Our refusal makes it drop items until the rest fits."""
+    (agents.folder / "note.txt").write_text(OVERLONG_NOTE)
+    result = agents.codex("--config", f"model_auto_compact_token_limit={CONTEXT * 3 // 4}", "Use exec.")
+    assert ("context compacted" in result.stderr, result.returncode) == (True, 0)
 
 
 def test_opencode_runs_a_command(agents):

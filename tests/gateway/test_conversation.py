@@ -8,11 +8,14 @@ import re
 from itertools import count, pairwise
 
 import pytest
+from support.commands import request
+from support.playback import texts
 
 from launcher.backend.api import PREFILL, Api, Request
 from launcher.gateway.checks.conversation import MOST_CHECKED_MESSAGES, ConversationFitter
 from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.upstream import Upstream
+from launcher.models.answer_rules import AnswerRules
 from launcher.models.templates.prompt import PromptTemplate, TemplateRefusal
 
 HISTORIES = int(os.environ.get("HISTORIES", 12))  # for each template of the collection
@@ -198,8 +201,27 @@ def test_an_agents_turns_are_fitted_alike_as_its_history_grows(collection):
             forms = []
             for length in (1, 2, 3):
                 messages = opening + [message for step in steps[:length] for message in step]
-                request = Request({"messages": messages, "tools": tools})
-                forms.append(asyncio.run(fitter.fit(request)).fields["messages"])
+                asked = Request({"messages": messages, "tools": tools})
+                forms.append(asyncio.run(fitter.fit(asked)).fields["messages"])
             if any(later[: len(form) - 1] != form[:-1] or len(form) < 3 for form, later in pairwise(forms)):
                 unstable.append(name)
     assert unstable == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        *((name, "Qwen3.5-4B") for name in ("chat-mid-system", "claude-tool-reference")),
+        *((name, "Qwen3.5-4B") for name in ("codex-custom-tool", "codex-namespace-tools")),
+        ("roles-must-alternate", "mistralai-Ministral-3-14B-Reasoning-2512"),
+    ],
+)
+def test_requests_that_real_agents_were_refused(shared, collection, rig, name, template):
+    case = json.loads((shared / f"cases/requests/{name}.json").read_text())
+    rig.add(Api(), rules=AnswerRules(collection[template]))
+    for each in (case, *case.get("variants", ())):
+        rig.engine.replies.append(texts("Yes."))
+        assert request(rig.gateway.url + each["route"], each["body"]).status == 200
+        prompt = collection[template].render(rig.engine.received[-1])
+        assert ("<tools>" in prompt or "[AVAILABLE_TOOLS]" in prompt) == ("tools" in each["body"])

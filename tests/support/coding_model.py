@@ -17,7 +17,7 @@ from transformers import Gemma3ForCausalLM, Gemma3TextConfig
 PATCH = "*** Begin Patch\n*** Add File: made.txt\n+made\n*** End Patch\n"
 CALLS = {
     "exec_command": {"cmd": "cat note.txt"},
-    "bash": {"command": "cat note.txt", "description": "Read"},
+    "bash": {"command": "cat note.txt"},
     "mcp__weather__forecast": {"city": "Rome"},
     "tool_search": {"query": "forecast"},
     "apply_patch": {"input": PATCH},
