@@ -39,14 +39,11 @@ CASES = {
     "frequency penalty": {"prompt": PATTERN, "frequency_penalty": 2},
     "presence penalty": {"prompt": PATTERN, "presence_penalty": 2},
     "repetition penalty": {
-        "prompt": "lamp " * 2 + "and so on, " * 30 + "1, 2, 3,",
-        "repetition_penalty": 1.3,
+        "prompt": "Paris. " + "1 " * 70 + "\nThe capital of France is",
+        "repetition_penalty": 1.5,
     },
     "logit bias": {"messages": FRANCE, "logit_bias": {"7042": -100}},
-    "fill in the middle": {
-        "prompt": "1, 2, 3, 4, 5, 6, ",
-        "suffix": "1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3, 4, 5, 6, 7, 8,",
-    },
+    "fill in the middle": {"prompt": "src/main.py ", "suffix": "src/main.py\n"},
 }
 CASES = {name: {"max_tokens": 12, **body} for name, body in CASES.items()}
 ALSO_STREAMED = [
