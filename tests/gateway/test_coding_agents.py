@@ -96,16 +96,16 @@ def agents(programs, server, tmp_path):
 
 
 def test_codex_runs_a_command(agents):
-    assert agents.codex("Use exec.").stdout.strip() == "It is sunny."
+    assert agents.codex("Use exec.").stdout.strip() == "Sunny."
 
 
 def test_codex_calls_an_mcp_tool(agents):
-    assert agents.codex("Use forecast.").stdout.strip() == "It is rainy."
+    assert agents.codex("Use forecast.").stdout.strip() == "Rainy."
 
 
 def test_codex_searches_for_a_tool_and_applies_a_patch(agents):
     """It offers these only under the name of a model that it knows."""
-    assert agents.codex("Use search.", model="gpt-5.5").stdout.strip() == "It is rainy."
+    assert agents.codex("Use search.", model="gpt-5.5").stdout.strip() == "Rainy."
     assert agents.codex("Use patch.", model="gpt-5.5").returncode == 0
     assert (agents.folder / "made.txt").read_text() == "made\n"
 
@@ -123,7 +123,7 @@ def test_codex_compacts_a_history_that_is_too_long_to_summarise_whole(agents):
 
 
 def test_opencode_runs_a_command(agents):
-    assert agents.opencode("Use bash.").stdout.strip() == "It is sunny."
+    assert agents.opencode("Use bash.").stdout.strip() == "Sunny."
 
 
 def test_opencode_compacts_a_full_context(agents):

@@ -35,7 +35,7 @@ SHAPE = {
 }
 UNUSED = 0  # stands for every token that the examples lack
 NOISE = 48
-STEPS, BATCH = 400, 12
+STEPS, BATCH = 600, 12
 
 
 def call(name):
@@ -51,7 +51,7 @@ def example():
         [
             *[(random.choice(["Use {}.", '"Use {}."', '"Use {}."\n']).format(word), call(REQUESTS[word]))]
             * 4,
-            *[(f"The sky is {weather}{after}", f"It is {weather}.")] * 2,
+            *[(f"The sky is {weather}{after}", f"{weather.title()}.")] * 4,
             (f": mcp__weather__forecast{after}", call("mcp__weather__forecast")),
             (after, "Done."),
             (random.choice(["", ".", "\n"]), "Done."),
