@@ -16,7 +16,7 @@ from .answers.chat_template import wrapped_chat
 from .answers.logprobs import FillLogprobs, ShapeLogprobs
 from .answers.prompts import DropEcho, SendPrompt
 from .answers.sampling import SampleAndStop, defaults_to_send
-from .constraints import AnswerUnderGrammar, with_constraint
+from .constraints import SendConstraint, with_constraint
 from .install.binary import END_TOKENS_FLAG, LlamaServer
 from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
@@ -145,7 +145,7 @@ API = LlamaCppApi(
     extra_routes=frozenset({"/v1/embeddings"}),
     lacks=frozenset({"echo"}),
     extensions=frozenset(
-        """guided_choice guided_grammar constrained_completions chat_template_kwargs
+        """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
         continue_final_message ignore_eos add_special_tokens""".split()
     ),
     gets_rendered_chats=True,
@@ -153,7 +153,7 @@ API = LlamaCppApi(
     forces_calls=False,
     gives_several_replies=False,  # Each is admitted, and recovers from an overflow, on its own.
     rewrite=_rewrite,
-    stages=(AnswerUnderGrammar, AdmitAndRetry, ShapeLogprobs, DropEcho),
+    stages=(SendConstraint, AdmitAndRetry, ShapeLogprobs, DropEcho),
     token_routes=LlamaCppTokenRoutes(),
     pooling=LlamaCppPoolingApi(raw={"embd_normalize": -1}, normalized={"embd_normalize": 2}),
     owner="llamacpp",

@@ -6,10 +6,10 @@ from functools import partial
 
 from launcher.backend import Job, Model
 from launcher.backend.api import ALL_SAMPLING, Api, Json, TrimStopText
+from launcher.backend.api.constraints import SendGbnf
 
 from . import parsers
 
-ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # Its request has no room for other fields, so the worker's travel as this variable of the template.
 FOR_THE_WORKER = "stoker"
 
@@ -58,6 +58,8 @@ def with_our_worker(job: Job) -> Api:
         extensions=frozenset(extensions),
         reads_token_ids=True,
         forces_calls=tool_parser not in parsers.WITHOUT_GRAMMAR,
+        strict_tools="none" if tool_parser in parsers.WITHOUT_GRAMMAR else "plain",
+        stages=(SendGbnf, TrimStopText),
         rewrite=partial(_for_our_worker, job.model),
     )
 
@@ -91,21 +93,11 @@ def _for_our_worker(model: Model, body: Json) -> Json:
         "add_generation_prompt": body.get("add_generation_prompt", not continues),
         "is_thinking": is_thinking,
         "may_think": is_thinking or (is_switched_on and not continues),
-        "answer": _answer_format(body.pop("response_format", None), body.pop("structured_outputs", {})),
+        "answer": _answer_format(body.pop("structured_outputs", {})),
     }
     return {**body, "chat_template_kwargs": {**variables, FOR_THE_WORKER: chat}}
 
 
-def _answer_format(response_format: Json | None, asked: Json) -> Json | None:
+def _answer_format(asked: Json) -> Json | None:
     """As one of xgrammar's structural tags, which can follow a thought."""
-    if response_format:
-        schema = response_format.get("json_schema", {}).get("schema")
-        return {"type": "json_schema", "json_schema": schema or ANY_OBJECT}
-    if "choice" in asked:
-        choices = [{"type": "const_string", "value": text} for text in asked["choice"]]
-        return {"type": "or", "elements": choices}
-    if "regex" in asked:
-        return {"type": "regex", "pattern": asked["regex"]}
-    if "grammar" in asked:
-        return {"type": "grammar", "grammar": asked["grammar"]}
-    return None
+    return {"type": "grammar", "grammar": asked["grammar"]} if "grammar" in asked else None

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from launcher.backend.api import EXTENSIONS, Api, EngineLoad, PoolingApi, TokenRoutes
 
+from .constraints import SendConstraint, SendTools
+
 WAITING = "vllm:num_requests_waiting"
 CACHE_USE = "vllm:kv_cache_usage_perc"
 
@@ -28,6 +30,7 @@ class VllmApi(Api):
 
 API = VllmApi(
     extensions=EXTENSIONS - {"best_of", "functions", "suffix"},
+    stages=(SendConstraint, SendTools),
     token_routes=TokenRoutes(),
     pooling=PoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),
     owner="vllm",

@@ -46,12 +46,12 @@ def plain_arguments(functions: Sequence[Mapping[str, Any]]) -> list[PlainSchema]
     found = [PlainSchema(ANY_OBJECT, False)] * len(functions)
     for position, function in enumerate(functions):
         with suppress(Unenforceable):
-            found[position] = _plain_schema(arguments_schema(function), budget)
+            found[position] = plain_schema(arguments_schema(function), budget)
     return found
 
 
 @SchemaMemo
-def _plain_schema(given: Mapping[str, Any], budget: Budget) -> PlainSchema:
+def plain_schema(given: Mapping[str, Any], budget: Budget) -> PlainSchema:
     root = read_schema(given, budget, is_lenient=True)
     writer = _Writer(root, budget)
     schema = writer.value([root])
@@ -60,7 +60,7 @@ def _plain_schema(given: Mapping[str, Any], budget: Budget) -> PlainSchema:
             keyword: root[keyword] for keyword in ("type", "properties", "required") if keyword in root
         }
         return PlainSchema(writer.value([own]), False)
-    return PlainSchema({**schema, **ANY_OBJECT} if "anyOf" not in schema else schema, writer.is_exact)
+    return PlainSchema(schema or ANY_OBJECT, writer.is_exact and bool(schema))
 
 
 class _Writer:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from launcher.grammars.plain_schemas import plain_arguments
+
 Json = dict[str, Any]
 
 VARIABLE = "stoker"
@@ -111,12 +113,16 @@ def _calls(tool_parser: Any, chat: Chat, choice: str) -> Json | None:
     is_strict = any(function.get("strict") for function in functions)
     if choice == "none" or (choice == "auto" and (chat.answer or not is_strict)):
         return None
-    if choice == "auto":  # xgrammar leaves a tool free only if that says so.
-        functions = [{**function, "strict": bool(function.get("strict"))} for function in functions]
+    functions = [
+        {"name": function["name"], "parameters": plain.schema, "strict": True}
+        for function, plain in zip(functions, plain_arguments(functions), strict=True)
+    ]
     if tool_parser.get_tool_open_tag() == LLAMA_TAG:
         return _llama_calls(functions, choice)
     if tool_parser.structural_tag_model is None:
-        raise ValueError("lmdeploy cannot force a call of this model, or hold it to a strict schema.")
+        if choice == "auto":  # The gateway checks the call.
+            return None
+        raise ValueError("lmdeploy cannot force a call of this model.")
     tools = [{"type": "function", "function": function} for function in functions]
     xgrammar = importlib.import_module("xgrammar")
     tag = xgrammar.get_model_structural_tag(tool_parser.structural_tag_model, tools, choice, reasoning=False)
@@ -126,8 +132,7 @@ def _calls(tool_parser: Any, chat: Chat, choice: str) -> Json | None:
 def _llama_calls(functions: list[Json], choice: str) -> Json:
     calls = []
     for function in functions:
-        is_free = function.get("strict") is False or not function.get("parameters")
-        arguments = {"type": "json_schema", "json_schema": is_free or function["parameters"]}
+        arguments = {"type": "json_schema", "json_schema": function["parameters"]}
         calls.append(_tag(f'{LLAMA_CALL}{function["name"]}", "parameters": ', arguments, "}"))
     return {
         "type": "triggered_tags",

@@ -1,36 +1,34 @@
 """Stages that give an engine a constraint in a form that it follows exactly."""
 
 import asyncio
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 
 from launcher.backend.api.events import Events
 from launcher.backend.api.request import Json, Request
 from launcher.backend.api.stages import BackendStage
 from launcher.chat_formats.reasoning_parser import Markers, markers_of
 from launcher.grammars import expressions as ex
-from launcher.grammars.compiler import compile_answer, compile_text
+from launcher.grammars.compiler import answer_schema, compile_answer, compile_text
 from launcher.grammars.notations import Gbnf
-from launcher.grammars.plain_schemas import plain_arguments
+from launcher.grammars.plain_schemas import plain_arguments, plain_schema
+from launcher.grammars.limits import Unenforceable
 
 GAP = ex.repeat(ex.one_of("\n"), 0, 2)  # between a thought and the answer
 Lead = ex.Expression  # what a grammar allows before the answer
-NO_LEAD = ex.EMPTY
 
 
 class SendGbnf(BackendStage):
     """Turns a schema, a choice or a regex into `structured_outputs.grammar`."""
 
     def __call__(self, request: Request) -> Events:
-        return self._constrained(request) if request.has_constraint else self.inner(request)
+        if request.has_constraint and not request.forces_tool:
+            return _once_ready(self.constrained, request)
+        return self.inner(request.without_constraint() if request.has_constraint else request)
 
-    async def _constrained(self, request: Request) -> Events:
-        if request.forces_tool:
-            request = request.without_constraint()
-        else:
-            request = await asyncio.to_thread(self.rewrite, request)
-        async with aclosing(self.inner(request)) as events:
-            async for event in events:
-                yield event
+    async def constrained(self, request: Request) -> Events:
+        """Send a request whose answer is constrained."""
+        return self.inner(await asyncio.to_thread(with_gbnf, request))
 
     @property
     def markers(self) -> Markers | None:
@@ -38,28 +36,22 @@ class SendGbnf(BackendStage):
         template = self.engine.rules.template
         return markers_of(template.jinja) if template else None
 
-    def rewrite(self, request: Request) -> Request:
-        """The request for the engine. This runs on a thread."""
-        return with_gbnf(request)
-
 
 class SendPlainTools(BackendStage):
     """Replaces each tool's schema by one that the engine's converter reads. The prompt must not show it."""
 
     def __call__(self, request: Request) -> Events:
-        return self._plain(request) if request.offers_tools else self.inner(request)
+        return _once_ready(self._plain, request) if request.offers_tools else self.inner(request)
 
     async def _plain(self, request: Request) -> Events:
         tools = await asyncio.to_thread(_plain_tools, request.fields["tools"])
-        async with aclosing(self.inner(self.with_tools(request, tools))) as events:
-            async for event in events:
-                yield event
+        return self.inner(self.with_tools(request, tools))
 
     def with_tools(self, request: Request, tools: list[Json]) -> Request:
         return request.changed(tools=tools)
 
 
-def with_gbnf(request: Request, lead: Lead = NO_LEAD) -> Request:
+def with_gbnf(request: Request, lead: Lead = ex.EMPTY) -> Request:
     """A request with a grammar of the client's own is returned as it is."""
     answer = compile_answer(request.fields)
     if answer is None:
@@ -68,14 +60,32 @@ def with_gbnf(request: Request, lead: Lead = NO_LEAD) -> Request:
     return request.without_constraint().changed(structured_outputs={"grammar": grammar})
 
 
-def thought(markers: Markers, is_open: bool) -> Lead:
+def plain_answer(request: Request) -> Json | None:
+    """The answer's schema in a form that an engine's own converter holds exactly, if there is one."""
+    schema = answer_schema(request.fields)
+    with suppress(Unenforceable):
+        if schema and (plain := plain_schema(schema)).is_exact:
+            return plain.schema
+    return None
+
+
+def lead_of(*parts: Lead | str) -> Lead:
+    return ex.sequence(*(ex.literal(part) if isinstance(part, str) else part for part in parts))
+
+
+def thought(markers: Markers, is_open: bool, has_gap: bool = True) -> Lead:
     """The rest of a thought that the prompt has opened, or else a whole one, which may be left out."""
     closer = ex.literal(markers.closer)
     has_closed_before = ex.sequence(ex.ANY_TEXT, closer, ex.ANY_CHARACTER, ex.ANY_TEXT)
     rest = compile_text(ex.both([ex.sequence(ex.ANY_TEXT, closer), ex.negated(has_closed_before)]))
-    if is_open:
-        return ex.sequence(rest, GAP)
-    return ex.optional(ex.sequence(ex.literal(markers.opener), rest, GAP))
+    rest = lead_of(rest, GAP) if has_gap else rest
+    return rest if is_open else ex.optional(lead_of(markers.opener, rest))
+
+
+async def _once_ready(begin: Callable[[Request], Awaitable[Events]], request: Request) -> Events:
+    async with aclosing(await begin(request)) as events:
+        async for event in events:
+            yield event
 
 
 def _plain_tools(tools: list[Json]) -> list[Json]:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from launcher.grammars.compiler import compile_answer
+
 from .grammar import Grammar
 from .parameters import ApiError, Parameters
 from .prompts import Prompt
@@ -24,7 +26,7 @@ class ConstraintCompiler:
 
     def matcher(self, parameters: Parameters, prompt: Prompt) -> Any:
         """An LLMatcher, or None if the reply is free."""
-        is_constrained = prompt.tools and (prompt.tools.is_forced or prompt.tools.is_strict)
+        is_constrained = prompt.tools and (prompt.tools.is_forced or prompt.tools.strict)
         if not is_constrained and not parameters.response_format and not parameters.structured_outputs:
             return None
         self._index_tokens()
@@ -49,15 +51,13 @@ class ConstraintCompiler:
         return grammar.lark(start)
 
     def _answers(self, grammar: Grammar, parameters: Parameters) -> list[str]:
-        if asked := parameters.response_format:
-            return [grammar.json(_schema(asked))]
-        match parameters.structured_outputs:
-            case {"choice": texts}:
-                return [grammar.choice(texts)]
-            case {"regex": pattern}:
-                return [grammar.either([f"/{self._library.regex_to_lark(pattern, '')}/"])]
-            case {"grammar": text}:
-                return [grammar.nested(importlib.import_module("llguidance.gbnf_to_lark").any_to_lark(text))]
+        asked = {"response_format": parameters.response_format, "structured_outputs": parameters.structured_outputs}
+        if answer := compile_answer(asked):
+            return [grammar.compiled(answer)]
+        if parameters.response_format:
+            raise ValueError(f"response_format has the type {parameters.response_format['type']}")
+        if text := parameters.structured_outputs.get("grammar"):
+            return [grammar.nested(importlib.import_module("llguidance.gbnf_to_lark").any_to_lark(text))]
         return []
 
     def _index_tokens(self) -> None:
@@ -78,12 +78,6 @@ class ConstraintCompiler:
                 added = self._tokenizer.get_added_vocab().items()
                 self._special = {text: token for text, token in added if tokens.is_special_token(token)}
                 self._tokens = tokens
-
-
-def _schema(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
-    if response_format["type"] not in ("json_schema", "json_object"):
-        raise ValueError(f"response_format has the type {response_format['type']}")
-    return response_format.get("json_schema", {}).get("schema") or {"type": "object"}
 
 
 def _import_llguidance() -> Any:

@@ -9,7 +9,9 @@ from typing import Any
 from launcher.chat_formats.reasoning_parser import Markers, markers_of
 from launcher.chat_formats.tool_formats import ToolFormat, tool_format_of
 
-from .detokenizer import INCOMPLETE
+from .detokenizer import INCOMPLETEfrom launcher.grammars.compiler import arguments_schema
+from launcher.grammars.plain_schemas import plain_arguments
+
 from .images import load_image
 from .parameters import ApiError, Body, require_known
 
@@ -29,10 +31,17 @@ BYTE_OF_LETTER |= {
 @dataclass(frozen=True)
 class Tools:
     tool_format: ToolFormat
-    schemas: dict[str, Any]  # of the tools that may be called
+    schemas: dict[str, Any]  # the plain ones of the tools that may be called
     parallel: bool
     is_forced: bool
-    is_strict: bool
+    strict: dict[str, Any]  # the whole schemas of those with `strict`
+
+    @classmethod
+    def of(cls, tool_format: ToolFormat, functions: list[Any], parallel: bool, is_forced: bool) -> "Tools":
+        plain = zip(functions, plain_arguments(functions), strict=True)
+        schemas = {function["name"]: each.schema for function, each in plain}
+        strict = {each["name"]: arguments_schema(each) for each in functions if each.get("strict")}
+        return cls(tool_format, schemas, parallel, is_forced, strict)
 
 
 @dataclass(frozen=True)
@@ -189,10 +198,8 @@ class PromptBuilder:
         functions = [tool["function"] for tool in offered]
         if isinstance(choice, dict):
             functions = [each for each in functions if each["name"] == choice["function"]["name"]]
-        schemas = {function["name"]: function.get("parameters") or {} for function in functions}
-        is_strict = all(function.get("strict") for function in functions)
         several = parallel and not isinstance(choice, dict)
-        return offered, Tools(self._tool_format, schemas, several, choice != "auto", is_strict)
+        return offered, Tools.of(self._tool_format, functions, several, choice != "auto")
 
 
 def too_long(tokens: int | str, context: int, has_encoder: bool = False) -> ApiError:

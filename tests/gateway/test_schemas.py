@@ -1,0 +1,112 @@
+"""A seeded property test: on each real engine, no finished reply breaks its schema.
+
+The model writes at random, so only the grammar keeps it right. Set SCHEMAS to a number for a longer sweep.
+"""
+
+import os
+import random
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.commands import QUESTION, Server
+from support.engine_rigs import on_a_pretended_card
+from support.engines import OUT, WITH_ENGINES, checkpoint
+from support.random_schemas import PATTERNS, RandomSchemas, fault
+
+pytestmark = pytest.mark.slow
+
+SCHEMAS = int(os.environ.get("SCHEMAS", 48))
+SAMPLING = {"messages": QUESTION, "max_tokens": 250, "temperature": 1}
+
+
+@pytest.fixture(scope="module")
+def wanderer(engine_python, agent_model):
+    return checkpoint(engine_python, "make", agent_model, OUT, tools="wandering_model.py")
+
+
+@pytest.fixture(scope="module", params=["transformers", "llamacpp", "llamacpp_from_conda", "vllm", "lmdeploy", "mii"])
+def server(request, wanderer, as_gguf, tmp_path_factory):
+    backend = request.param.partition("_")[0]
+    model, env = wanderer, WITH_ENGINES
+    arguments = ["--backend", backend, "--dtype", "float32" if backend in ("transformers", "vllm") else "float16"]
+    if backend == "vllm":
+        arguments += ["--engine-python", request.getfixturevalue("vllm_python")]
+    if backend in ("lmdeploy", "mii"):
+        python = request.getfixturevalue(f"{backend}_python")
+        arguments += [*on_a_pretended_card(python, tmp_path_factory.mktemp(backend)), "--concurrency", 8]
+    if backend == "llamacpp":
+        model = as_gguf(wanderer, "--dtype", "float16")
+    if request.param == "llamacpp_from_conda":
+        folder = request.getfixturevalue("ready_server").parent
+        env = {"STOKER_SHARED_HOME": "", "PATH": f"{folder}:{os.environ['PATH']}"}
+    with Server(model, *arguments, env=env) as running:
+        yield running
+
+
+def outcome(reply, judge):
+    """A word for how a request ended. `judge` takes the finished message, and gives its fault."""
+    if reply.status != 200:
+        code = reply.json["error"]["code"]
+        assert code in ("invalid_schema", "invalid_reply"), reply.text
+        print(reply.text)
+        return "refused" if code == "invalid_schema" else "caught"
+    (choice,) = reply.json["choices"]
+    if choice["finish_reason"] == "length":
+        return "cut"
+    assert judge(choice["message"]) is None
+    return "held"
+
+
+def sweep(ask, seeds):
+    with ThreadPoolExecutor(4) as pool:
+        counts = Counter(pool.map(ask, seeds))
+    print(dict(counts))
+    assert counts["refused"] <= 0.1 * len(seeds)
+    assert counts["held"] >= 0.7 * len(seeds)
+    assert counts["caught"] <= 1 + len(seeds) // 100  # by the gateway's check, after the grammar had failed
+
+
+def test_no_finished_answer_breaks_its_schema(server):
+    def ask(seed):
+        schema = RandomSchemas(random.Random(seed)).document()
+        asked = {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": schema}}
+        reply = server.chat(**SAMPLING, seed=seed, response_format=asked, reasoning_effort="none")
+        return outcome(reply, lambda message: fault(schema, message["content"]))
+
+    sweep(ask, range(SCHEMAS))
+
+
+def test_no_finished_call_breaks_its_strict_schema(server):
+    def ask(seed):
+        maker = RandomSchemas(random.Random(seed))
+        schema = maker.document(maker.object)
+        unheld = {"properties": {"a": {"pattern": r"(.)\1"}, "b": {"$ref": "#"}, "c": {"items": True, "uniqueItems": True}}}
+        functions = [{"name": "strict", "parameters": schema, "strict": True}, {"name": "loose", "parameters": unheld}]
+        tools = [{"type": "function", "function": function} for function in functions]
+        choice = ["auto", "required", {"type": "function", "function": {"name": "strict"}}][seed % 3]
+        reply = server.chat(**SAMPLING, seed=seed, tools=tools, tool_choice=choice, parallel_tool_calls=False, reasoning_effort="none")
+
+        def judge(message):
+            for call in message.get("tool_calls") or ():
+                if call["function"]["name"] == "strict":
+                    judged.append(call)
+                    return fault(schema, call["function"]["arguments"])
+            return None
+
+        return outcome(reply, judge)
+
+    judged = []
+    sweep(ask, range(SCHEMAS // 2))
+    print(len(judged), "strict calls")
+    assert len(judged) >= SCHEMAS // 6
+
+
+def test_no_finished_answer_breaks_its_regex(server):
+    def ask(seed):
+        pattern = PATTERNS[seed]
+        reply = server.chat(**SAMPLING, seed=seed, guided_regex=pattern, reasoning_effort="none")
+        return outcome(reply, lambda message: None if re.fullmatch(pattern, message["content"]) else message)
+
+    sweep(ask, range(len(PATTERNS)))
