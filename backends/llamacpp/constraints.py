@@ -7,9 +7,9 @@ token, and so must also allow what the model writes before its answer.
 import asyncio
 from functools import cached_property
 
-from launcher.backend import Markers
-from launcher.backend.api import Delta, Events, Json, Request, edit_deltas, refusing_messages
+from launcher.backend.api import Delta, Events, Json, Request, edit_deltas
 from launcher.backend.api.constraints import Lead, SendGbnf, lead_of, plain_answer, thought, with_gbnf
+from launcher.chat_formats.reasoning_parser import Markers
 
 HARMONY_THOUGHT = Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 HARMONY_ANSWER = "<|channel|>final<|message|>"
@@ -27,19 +27,19 @@ class SendConstraint(SendGbnf):
     async def constrained(self, request: Request) -> Events:
         if not request.is_chat:
             return await super().constrained(request)
-        if "grammar" not in request.fields.get("structured_outputs", ()):
-            if rewritten := await asyncio.to_thread(self._with_room_to_think, request):
-                return self.inner(rewritten)
+        if rewritten := await asyncio.to_thread(self._with_room_to_think, request):
+            return self.inner(rewritten)
         variables = {**request.fields.get("chat_template_kwargs", {}), "enable_thinking": False}
         events = await super().constrained(request.changed(chat_template_kwargs=variables))
         return edit_deltas(events, _take_thought_as_answer)
 
     def _with_room_to_think(self, request: Request) -> Request | None:
         """None if only the engine knows the form of a reply, and its converter cannot hold the constraint."""
+        if "grammar" in request.fields.get("structured_outputs", ()):
+            return None
         template = self.engine.rules.template
         if template and self._knows_replies:
-            with refusing_messages():
-                return with_gbnf(request, self._lead(request, template.render(request.fields)))
+            return with_gbnf(request, self._lead(request, template.render(request.fields)))
         if schema := plain_answer(request):
             asked = {"type": "json_schema", "json_schema": {"schema": schema}}
             return request.without_constraint().changed(response_format=asked)

@@ -2,12 +2,15 @@
 
 import json
 import math
+from collections.abc import Callable
+from functools import cache, partial
 
 from launcher.grammars import expressions as ex
-from launcher.grammars.characters import Ranges, complement
+from launcher.grammars.characters import Ranges, complement, union
 from launcher.grammars.expressions import Expression
 
 BLOCK = 1000  # llama.cpp takes a count over 2000 for no limit at all.
+CHAIN = 64  # xgrammar takes time to compile each rule of a chain.
 
 
 class _Notation:
@@ -25,6 +28,10 @@ class _Notation:
 
 
 class Gbnf(_Notation):
+    def __init__(self) -> None:
+        super().__init__()
+        self._chain = cache(self._make_chain)
+
     def write(self, start: Expression) -> str:
         """The rules, of which the first is `root`."""
         lines = [f"root ::= {self._body(start)}"]
@@ -38,13 +45,39 @@ class Gbnf(_Notation):
                 return self._item(inner) if isinstance(inner, ex.Rule) else self._body(inner)
             case ex.Choice(items):
                 return " | ".join(sorted(map(self._item, items)))
+            case ex.Repeat(ex.Choice(ways), least, most) if most > 1 and any(type(way) is ex.Chars for way in ways):
+                return self._item(self._characters(ways, least, most))
             case ex.Repeat(item, least, most) if max(least, 0 if most == math.inf else most) > BLOCK:
-                return self._body(_in_blocks(item, least, most))
+                return self._body(_in_blocks(partial(ex.repeat, item), BLOCK, least, most))
             case ex.Repeat(ex.Chars() as item, least, most):
                 return self._item(item) + _quantifier(least, most)
+            case ex.Repeat(ex.Sequence() as item, 0, math.inf):
+                return f"({self._item(item)})*"
             case ex.Repeat(item, least, most):
                 return self._name(item, "r") + _quantifier(least, most)
         return self._item(expression)
+
+    def _characters(self, ways: frozenset[Expression], least: int, most: float) -> Expression:
+        """Repeat a character that may be escaped, without a rule that ends after each one.
+
+        For a token that crosses the end of a rule, xgrammar is several hundred times slower.
+        """
+        spans = union(span for way in ways if isinstance(way, ex.Chars) for span in way.ranges)
+        plain = ex.repeat(ex.chars(spans))
+        others = ex.choice(way for way in ways if not isinstance(way, ex.Chars))
+
+        def repeated(fewest: int, repeats: float) -> Expression:
+            if repeats == math.inf:
+                return ex.sequence(plain, ex.repeat(ex.sequence(others, plain)))
+            return self._chain(ways, int(repeats), not fewest)
+
+        return _in_blocks(repeated, CHAIN, least, most)
+
+    def _make_chain(self, ways: frozenset[Expression], length: int, may_end: bool) -> Expression:
+        if not length:
+            return ex.EMPTY
+        rest = self._chain(ways, length - 1, may_end)
+        return ex.Rule(ex.choice([*(ex.sequence(way, rest) for way in ways), *[ex.EMPTY] * may_end]))
 
     def _item(self, expression: Expression) -> str:
         match expression:
@@ -56,18 +89,22 @@ class Gbnf(_Notation):
                 return '"' + "".join(_gbnf_character(ord(character)) for character in text) + '"'
             case ex.Sequence(items):
                 return " ".join(map(self._item, items)) or '""'
+            case ex.Repeat(ex.Chars() as item, 0, math.inf):
+                return self._item(item) + "*"
         return self._name(expression, "r")
 
 
-def _in_blocks(item: Expression, least: int, most: float) -> Expression:
-    block = ex.repeat(item, BLOCK, BLOCK)
-    if least:
-        blocks, rest = divmod(least, BLOCK)
-        fixed = ex.sequence(ex.repeat(block, blocks, blocks), ex.repeat(item, rest, rest))
-        return ex.sequence(fixed, ex.repeat(item, 0, most - least))
-    blocks, rest = divmod(int(most), BLOCK)
-    shorter = ex.sequence(ex.repeat(block, 0, blocks - 1), ex.repeat(item, 0, BLOCK - 1))
-    return ex.choice([shorter, ex.sequence(ex.repeat(block, blocks, blocks), ex.repeat(item, 0, rest))])
+def _in_blocks(repeated: Callable[[int, float], Expression], size: int, least: int, most: float) -> Expression:
+    """A long repeat, made of whole blocks and a rest. `repeated` gives an exact or an optional short one."""
+    block = repeated(size, size)
+    blocks, rest = divmod(least, size)
+    needed = ex.sequence(ex.repeat(block, blocks, blocks), repeated(rest, rest))
+    if most == math.inf or most - least <= size:
+        return ex.sequence(needed, repeated(0, most - least))
+    blocks, rest = divmod(int(most) - least, size)
+    shorter = ex.sequence(ex.repeat(block, 0, blocks - 1), repeated(0, size - 1))
+    longest = ex.sequence(ex.repeat(block, blocks, blocks), repeated(0, rest))
+    return ex.sequence(needed, ex.choice([shorter, longest]))
 
 
 def _gbnf_class(ranges: Ranges) -> str:

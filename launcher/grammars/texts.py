@@ -80,7 +80,8 @@ class Texts:
             ways = [QUOTE if is_quoted else ex.EMPTY] * state.is_nullable
             for target, ranges in transitions[state].items():
                 step = self._spelt(ex.chars(ranges)) if is_quoted else ex.chars(ranges)
-                ways.append(ex.sequence(step, self._state(transitions, target, is_quoted)))
+                rest = self._state(transitions, target, is_quoted)
+                ways += [ex.sequence(way, rest) for way in (step.items if isinstance(step, ex.Choice) else [step])]
             return ex.choice(ways)
 
         return self._rules.rule(("state", state, is_quoted), "pattern", write)

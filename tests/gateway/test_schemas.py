@@ -26,11 +26,18 @@ def wanderer(engine_python, agent_model):
     return checkpoint(engine_python, "make", agent_model, OUT, tools="wandering_model.py")
 
 
-@pytest.fixture(scope="module", params=["transformers", "llamacpp", "llamacpp_from_conda", "vllm", "lmdeploy", "mii"])
+@pytest.fixture(
+    scope="module", params=["transformers", "llamacpp", "llamacpp_from_conda", "vllm", "lmdeploy", "mii"]
+)
 def server(request, wanderer, as_gguf, tmp_path_factory):
     backend = request.param.partition("_")[0]
     model, env = wanderer, WITH_ENGINES
-    arguments = ["--backend", backend, "--dtype", "float32" if backend in ("transformers", "vllm") else "float16"]
+    arguments = [
+        "--backend",
+        backend,
+        "--dtype",
+        "float32" if backend in ("transformers", "vllm") else "float16",
+    ]
     if backend == "vllm":
         arguments += ["--engine-python", request.getfixturevalue("vllm_python")]
     if backend in ("lmdeploy", "mii"):
@@ -82,11 +89,27 @@ def test_no_finished_call_breaks_its_strict_schema(server):
     def ask(seed):
         maker = RandomSchemas(random.Random(seed))
         schema = maker.document(maker.object)
-        unheld = {"properties": {"a": {"pattern": r"(.)\1"}, "b": {"$ref": "#"}, "c": {"items": True, "uniqueItems": True}}}
-        functions = [{"name": "strict", "parameters": schema, "strict": True}, {"name": "loose", "parameters": unheld}]
+        unheld = {
+            "properties": {
+                "a": {"pattern": r"(.)\1"},
+                "b": {"$ref": "#"},
+                "c": {"items": True, "uniqueItems": True},
+            }
+        }
+        functions = [
+            {"name": "strict", "parameters": schema, "strict": True},
+            {"name": "loose", "parameters": unheld},
+        ]
         tools = [{"type": "function", "function": function} for function in functions]
         choice = ["auto", "required", {"type": "function", "function": {"name": "strict"}}][seed % 3]
-        reply = server.chat(**SAMPLING, seed=seed, tools=tools, tool_choice=choice, parallel_tool_calls=False, reasoning_effort="none")
+        reply = server.chat(
+            **SAMPLING,
+            seed=seed,
+            tools=tools,
+            tool_choice=choice,
+            parallel_tool_calls=False,
+            reasoning_effort="none",
+        )
 
         def judge(message):
             for call in message.get("tool_calls") or ():

@@ -12,7 +12,18 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 WIDTH = 64
-LOGITS = {'"': 3, "}": 3, "]": 3, ",": 2, "\\": 2, "<|im_end|>": 3, "<tool_call>": 3.5, "</tool_call>": 3, "</think>": 4, "<think>": 0}
+LOGITS = {
+    '"': 3,
+    "}": 3,
+    "]": 3,
+    ",": 2,
+    "\\": 2,
+    "<|im_end|>": 3,
+    "<tool_call>": 3.5,
+    "</tool_call>": 3,
+    "</think>": 4,
+    "<think>": 0,
+}
 ASCII, OTHER_BYTE, LONGER = 0, -4, -7.5
 
 
@@ -28,8 +39,17 @@ def make(tokenizer_from, folder):
         shutil.copyfile(Path(tokenizer_from, name), folder / name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     logits = torch.tensor([logit(token) for token in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))])
-    shape = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(logits), max_position_embeddings=4096, bos_token_id=1, eos_token_id=2, **shape))
+    shape = {
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=len(logits), max_position_embeddings=4096, bos_token_id=1, eos_token_id=2, **shape
+        )
+    )
     with torch.no_grad():
         model.model.embed_tokens.weight.fill_(1)
         model.model.layers[0].self_attn.o_proj.weight.zero_()

@@ -10,9 +10,9 @@ from launcher.backend.api.stages import BackendStage
 from launcher.chat_formats.reasoning_parser import Markers, markers_of
 from launcher.grammars import expressions as ex
 from launcher.grammars.compiler import answer_schema, compile_answer, compile_text
+from launcher.grammars.limits import Unenforceable
 from launcher.grammars.notations import Gbnf
 from launcher.grammars.plain_schemas import plain_arguments, plain_schema
-from launcher.grammars.limits import Unenforceable
 
 GAP = ex.repeat(ex.one_of("\n"), 0, 2)  # between a thought and the answer
 Lead = ex.Expression  # what a grammar allows before the answer

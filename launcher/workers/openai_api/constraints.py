@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from launcher.grammars.compiler import compile_answer
@@ -51,7 +51,10 @@ class ConstraintCompiler:
         return grammar.lark(start)
 
     def _answers(self, grammar: Grammar, parameters: Parameters) -> list[str]:
-        asked = {"response_format": parameters.response_format, "structured_outputs": parameters.structured_outputs}
+        asked = {
+            "response_format": parameters.response_format,
+            "structured_outputs": parameters.structured_outputs,
+        }
         if answer := compile_answer(asked):
             return [grammar.compiled(answer)]
         if parameters.response_format:

@@ -8,10 +8,10 @@ from typing import Any
 
 from launcher.chat_formats.reasoning_parser import Markers, markers_of
 from launcher.chat_formats.tool_formats import ToolFormat, tool_format_of
-
-from .detokenizer import INCOMPLETEfrom launcher.grammars.compiler import arguments_schema
+from launcher.grammars.compiler import arguments_schema
 from launcher.grammars.plain_schemas import plain_arguments
 
+from .detokenizer import INCOMPLETE
 from .images import load_image
 from .parameters import ApiError, Body, require_known
 
