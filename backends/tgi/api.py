@@ -22,7 +22,7 @@ def _rewrite(body: Json) -> Json:
         body["response_format"] = {"type": "regex", "value": pattern}
     elif asked := body.get("response_format"):
         schema = asked.get("json_schema", {}).get("schema") or {"type": "object"}
-        body["response_format"] = asked if "value" in asked else {"type": "json", "value": schema}
+        body["response_format"] = {"type": "json", "value": schema}
     return body
 
 

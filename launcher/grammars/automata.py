@@ -53,7 +53,7 @@ class Automata:
         return known
 
     def _derive(self, expression: Expression, code: int) -> Expression:
-        self._budget.spend(1 + len(getattr(expression, "items", ())) // 4, "pattern")
+        self._budget.spend(3 + len(getattr(expression, "items", ())) // 2, "pattern")
         match expression:
             case ex.Chars(ranges):
                 return ex.EMPTY if _contains(ranges, code) else ex.NOTHING

@@ -14,7 +14,7 @@ class Budget:
 
     @classmethod
     def for_matching(cls, text: str) -> "Budget":
-        return cls(MOST_STEPS + 20 * len(text))
+        return cls(MOST_STEPS + 50 * len(text))
 
     def spend(self, steps: int, keyword: str) -> None:
         self.left -= steps

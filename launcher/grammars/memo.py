@@ -1,6 +1,7 @@
 """Remembers what was made of recent schemas, since a client sends the same ones again and again."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -9,6 +10,7 @@ from launcher.grammars.limits import MOST_STEPS, Budget, Unenforceable
 
 T = TypeVar("T")
 
+SURROGATE = re.compile("[\ud800-\udfff]")
 LONGEST_SCHEMA = 2**20  # characters
 KEPT_STEPS = 2 * MOST_STEPS  # A result's memory grows with the work that it took.
 
@@ -24,9 +26,11 @@ class SchemaMemo(Generic[T]):
         """The work is also charged to `shared`, a budget for several schemas, even if it is remembered."""
         if shared:
             shared.spend(0, "the number of tools")
-        text = json.dumps(schema)
+        text = json.dumps(schema, ensure_ascii=False)
         if len(text) > LONGEST_SCHEMA:
             raise Unenforceable(f"it has over {LONGEST_SCHEMA} characters")
+        if SURROGATE.search(text):
+            raise Unenforceable("it has half of a surrogate pair")
         budget = Budget()
         try:
             entry = self._kept.get(text)

@@ -8,7 +8,7 @@ from launcher.grammars.automata import descendants
 from launcher.grammars.expressions import Expression, Rule
 from launcher.grammars.limits import Budget
 
-STEPS_FOR_A_RULE = 20
+STEPS_FOR_A_RULE = 30
 
 
 class Rules:

@@ -3,6 +3,7 @@
 The model writes at random, so only the grammar keeps it right. Set SCHEMAS to a number for a longer sweep.
 """
 
+import json
 import os
 import random
 import re
@@ -133,3 +134,19 @@ def test_no_finished_answer_breaks_its_regex(server):
         return outcome(reply, lambda message: None if re.fullmatch(pattern, message["content"]) else message)
 
     sweep(ask, range(len(PATTERNS)))
+
+
+@pytest.mark.parametrize(("least", "most"), [(1, 65), (130, 300)])
+def test_a_length_is_counted_exactly(server, least, most):
+    if "logit_bias" in server.plan["lacks"]:
+        pytest.skip("the model cannot be steered")
+
+    def answer(favourite, **constraint):
+        (token,) = server.request("/tokenize", {"content": favourite}).json["tokens"]
+        asked = {**SAMPLING, "max_tokens": 3000, "logit_bias": {token: 100}, "reasoning_effort": "none"}
+        return server.chat(**asked, **constraint).json["choices"][0]["message"]["content"]
+
+    schema = {"minLength": least, "maxLength": most}
+    assert [len(json.loads(answer(each, guided_json=schema))) for each in '"a'] == [least, most]
+    if server.plan["backend"] == "llamacpp":  # It takes a count over 2000 for no limit.
+        assert len(answer("a", guided_regex=f"a{{{least},{2000 + most}}}")) == 2000 + most

@@ -41,6 +41,7 @@ ONLY_WITH_ALL = {
     ],
     "differential/test_same_requests.py": ["[vllm", "[lmdeploy", "[mii"],
     "gateway/test_coding_agents.py": [EVERY_TEST],
+    "gateway/test_schemas.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
     "gateway/test_agents.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
     # Further starts and conversions of real models.
     "backends/test_llamacpp.py": [

@@ -1,7 +1,7 @@
 """The grammars of tool calls, judged by llguidance itself, with one token for each byte."""
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from support import byte_grammars
 
 from launcher.chat_formats.tool_formats import TOOL_FORMATS
 from launcher.chat_formats.tool_parser import ToolCallParser
@@ -14,22 +14,10 @@ AS_XML = "<parameter=zip>\n90210\n</parameter>\n<parameter=days>\n2\n</parameter
 AS_JSON = '{"zip": "90210", "days": 2}'
 
 
-class Bytes:
-    tokens, eos_token_id, bos_token_id = [*(bytes([byte]) for byte in range(256)), b"<end>"], 256, None
-
-    def __call__(self, text):
-        return list(text)
-
-
-def matcher(tool_format, schemas=SCHEMAS, is_strict=False):
+def accepts(tool_format, text, functions=({"name": "weather", "parameters": SCHEMAS["weather"]},)):
     grammar = Grammar({})
-    lark = grammar.lark(grammar.calls(Tools(tool_format, schemas, True, True, is_strict), is_optional=False))
-    return LLMatcher(LLTokenizer(TokenizerWrapper(Bytes())), lark, log_level=0)
-
-
-def accepts(tool_format, text):
-    found = matcher(tool_format)
-    return found.consume_tokens(list(text.encode())) and found.is_accepting()
+    calls = grammar.calls(Tools.of(tool_format, list(functions), True, True), is_optional=False)
+    return byte_grammars.accepts(grammar.lark(calls), text)
 
 
 @pytest.mark.parametrize("tool_format", TOOL_FORMATS, ids=lambda tool_format: tool_format.name)
@@ -43,19 +31,24 @@ def test_what_a_demanded_call_allows_is_read_back_as_that_call(tool_format):
     assert "".join(piece["function"]["arguments"] for piece in pieces) == AS_JSON
 
 
-@pytest.mark.parametrize("tool_format", TOOL_FORMATS[:2], ids=lambda tool_format: tool_format.name)
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tool_format):
-    schemas = {"tag": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
-    assert [matcher(tool_format, schemas, is_strict).is_error() for is_strict in (False, True)] == [
-        False,
-        True,
-    ]
+def test_a_tool_without_strict_is_never_refused_and_relaxes_no_other():
+    hermes = TOOL_FORMATS[1]
+    unheld = {"properties": {"a": {"type": "array", "uniqueItems": True}, "b": {"$ref": "other.json"}}}
+    share = {"properties": {"a": {"type": "number", "exclusiveMaximum": 1, "multipleOf": 0.25}}}
+    functions = [{"name": "loose", "parameters": unheld}, {"name": "share", "parameters": share, "strict": True}]
+
+    def allows(name, value):
+        return accepts(hermes, f'{name}", "arguments": {{"a": {value}}}'.join(hermes.layout[::2]), functions)
+
+    assert [allows("loose", "[1, 1]"), allows("share", 0.75)] == [True, True]
+    assert [allows("share", 1), allows("share", 0.3)] == [False, False]
 
 
-@pytest.mark.parametrize(("extra", "is_allowed"), [({}, False), ({"additionalProperties": True}, True)])
-def test_keys_that_a_schema_does_not_list_need_its_leave(extra, is_allowed):
-    grammar, place = Grammar({}), {"properties": {"a": {}}, **extra}
-    lark = grammar.lark(grammar.json({"items": {"$ref": "#/$defs/place"}, "$defs": {"place": place}}))
-    found = LLMatcher(LLTokenizer(TokenizerWrapper(Bytes())), lark, log_level=0)
-    assert found.consume_tokens(list(b'[{"a": 1'))
-    assert found.consume_tokens(list(b', "b": 2}]')) == is_allowed
+def test_an_element_is_read_by_the_type_that_a_reference_gives_it():
+    xml = TOOL_FORMATS[0]
+    schema = {"properties": {"zip": {"$ref": "#/$defs/zip"}}, "$defs": {"zip": {"enum": ["90210"]}}}
+    functions = [{"name": "mail", "parameters": schema, "strict": True}]
+    call = "mail>\n<parameter=zip>\n90210\n</parameter>\n".join(xml.layout[::2])
+    assert (accepts(xml, call, functions), accepts(xml, call.replace("9", "8"), functions)) == (True, False)
+    _, pieces = ToolCallParser(xml, Tools.of(xml, functions, True, True).schemas, parallel=True).add(call)
+    assert "".join(piece["function"]["arguments"] for piece in pieces) == '{"zip": "90210"}'

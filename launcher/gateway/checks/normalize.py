@@ -69,6 +69,12 @@ def _gather_constraints(fields: dict[str, Any]) -> None:
     given = fields.get("structured_outputs", {})
     if isinstance(given, dict):
         old = {key: fields[name] for name, key in CONSTRAINT_SPELLINGS.items() if name in fields}
+        match fields.get("response_format"):  # as TGI and lmdeploy have it
+            case {"type": "json" | "json_object", "value": schema}:
+                fields["response_format"] = schema_format(schema)
+            case {"type": "regex", "value": regex} | {"type": "regex_schema", "regex_schema": regex}:
+                old["regex"] = regex
+                del fields["response_format"]
         fields["structured_outputs"] = {**old, **given}
 
 

@@ -59,7 +59,7 @@ class JsonSchema(TypedDict, total=False):
 
 
 class ResponseFormat(TypedDict, total=False):
-    type: Required[str]
+    type: Required[Literal["text", "json_object", "json_schema", "structural_tag"]]
     json_schema: JsonSchema
 
 
