@@ -16,7 +16,7 @@ from .answers.chat_template import wrapped_chat
 from .answers.logprobs import FillLogprobs, ShapeLogprobs
 from .answers.prompts import DropEcho, SendPrompt
 from .answers.sampling import SampleAndStop, defaults_to_send
-from .constraints import SendConstraint, with_constraint
+from .constraints import SendConstraint, SendTools, with_constraint
 from .install.binary import END_TOKENS_FLAG, LlamaServer
 from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
@@ -180,12 +180,16 @@ def running_api(
 ) -> api.Api:
     """The routes of an engine that we start, which is told what the model's files say."""
     planned = api_for(job, server)
-    *outer, echo = planned.stages
-    inner = (partial(SendPrompt, build=build), echo, partial(SampleAndStop, build=build))
+    _, *middle, echo = planned.stages
+    constrain = partial(SendConstraint, has_plain_replies=bool(template) and not build.parses_replies)
+    tools = (SendTools,) if template else ()  # Otherwise the prompt would show what that makes of them.
+    prompt = partial(SendPrompt, build=build)
+    sample = partial(SampleAndStop, build=build)
     mending = (FillLogprobs,) if build.reads_ids and not build.is_patched else ()
     return replace(
         planned,
-        stages=(*outer, *inner, *mending),
+        strict_tools="plain" if template else "none",
+        stages=(constrain, *middle, prompt, *tools, echo, sample, *mending),
         token_routes=WrapperTokenRoutes(template) if template else planned.token_routes,
         shows_tools=planned.shows_tools and has_parsers,
     )

@@ -1,18 +1,27 @@
-"""How llama-server is told of a schema, a choice, a regex or a grammar.
+"""How llama-server is told of a schema, a choice, a regex or a grammar, and of the schemas of tools.
 
 Its own converter drops many of a schema's keywords, so it is sent our grammar. That holds from the first
 token, and so must also allow what the model writes before its answer.
 """
 
 import asyncio
-from functools import cached_property
 
+from launcher.backend import Markers, api
 from launcher.backend.api import Delta, Events, Json, Request, edit_deltas
-from launcher.backend.api.constraints import Lead, SendGbnf, lead_of, plain_answer, thought, with_gbnf
-from launcher.chat_formats.reasoning_parser import Markers
+from launcher.backend.api.constraints import (
+    Lead,
+    SendGbnf,
+    SendPlainTools,
+    lead_of,
+    plain_answer,
+    thought,
+    with_gbnf,
+)
 
-HARMONY_THOUGHT = Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+HARMONY_TURN = "<|start|>assistant"
+HARMONY_THOUGHT = Markers("<|channel|>analysis<|message|>", f"<|end|>{HARMONY_TURN}")
 HARMONY_ANSWER = "<|channel|>final<|message|>"
+ANY_ARGUMENTS = {"type": "object"}
 
 
 def with_constraint(body: Json) -> Json:
@@ -24,36 +33,31 @@ def with_constraint(body: Json) -> Json:
 
 
 class SendConstraint(SendGbnf):
+    def __init__(self, inner: api.Stage, engine: api.RunningEngine, has_plain_replies: bool = False) -> None:
+        super().__init__(inner, engine)
+        self._has_plain_replies = has_plain_replies
+
     async def constrained(self, request: Request) -> Events:
         if not request.is_chat:
             return await super().constrained(request)
-        if rewritten := await asyncio.to_thread(self._with_room_to_think, request):
-            return self.inner(rewritten)
+        lead = self._lead(request, await self.engine.render(request.without_constraint()))
+        if lead is not None:
+            return self.inner(await asyncio.to_thread(with_gbnf, request, lead))
+        if schema := await asyncio.to_thread(plain_answer, request):
+            asked = {"type": "json_schema", "json_schema": {"schema": schema}}
+            return self.inner(request.without_constraint().changed(response_format=asked))
         variables = {**request.fields.get("chat_template_kwargs", {}), "enable_thinking": False}
         events = await super().constrained(request.changed(chat_template_kwargs=variables))
         return edit_deltas(events, _take_thought_as_answer)
 
-    def _with_room_to_think(self, request: Request) -> Request | None:
-        """None if only the engine knows the form of a reply, and its converter cannot hold the constraint."""
-        if "grammar" in request.fields.get("structured_outputs", ()):
-            return None
-        template = self.engine.rules.template
-        if template and self._knows_replies:
-            return with_gbnf(request, self._lead(request, template.render(request.fields)))
-        if schema := plain_answer(request):
-            asked = {"type": "json_schema", "json_schema": {"schema": schema}}
-            return request.without_constraint().changed(response_format=asked)
-        return None
-
-    @cached_property
-    def _knows_replies(self) -> bool:
-        return True
-
-    def _lead(self, request: Request, prompt: str) -> Lead:
+    def _lead(self, request: Request, prompt: str) -> Lead | None:
+        """None if only the engine knows what may come before the answer."""
         if request.fields.get("continue_final_message"):
             return lead_of()
-        if prompt.endswith("<|start|>assistant"):
+        if prompt.endswith(HARMONY_TURN):
             return lead_of(thought(HARMONY_THOUGHT, is_open=False, has_gap=False), HARMONY_ANSWER)
+        if not self._has_plain_replies:
+            return None
         markers = self.markers
         if markers is None or markers.is_closed(prompt):
             return lead_of()
@@ -64,3 +68,17 @@ def _take_thought_as_answer(delta: Delta) -> None:
     """If the prompt has opened a thought, the engine returns the answer in `reasoning_content`."""
     delta.text = delta.reasoning + delta.text
     delta.reasoning = ""
+
+
+class SendTools(SendPlainTools):
+    """It holds every call to its tool's schema. Other engines hold only a strict or a demanded one."""
+
+    def with_tools(self, request: Request, tools: list[Json]) -> Request:
+        template = self.engine.rules.template
+        tool_format = template.tool_format if template else None
+        is_held = request.forces_tool or request.expects_call or request.strict_functions
+        if tool_format and not tool_format.is_xml and not is_held:  # Its parser of XML needs the properties.
+            tools = [
+                {**tool, "function": {**tool["function"], "parameters": ANY_ARGUMENTS}} for tool in tools
+            ]
+        return request.changed(tools=tools)

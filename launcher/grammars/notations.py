@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -9,6 +10,8 @@ from launcher.grammars import expressions as ex
 from launcher.grammars.characters import Ranges, complement, union
 from launcher.grammars.expressions import Expression
 
+# A literal, a class, a token, a count or a comment, each perhaps not closed; or else a name, as the group.
+GBNF_TOKEN = re.compile(r'"(?:\\.|[^"])*"?|\[(?:\\.|[^]])*]?|<[^>]*>?|{[^}]*}?|#.*|([a-zA-Z0-9-]+)')
 BLOCK = 1000  # llama.cpp takes a count over 2000 for no limit at all.
 CHAIN = 64  # xgrammar takes time to compile each rule of a chain.
 
@@ -39,13 +42,21 @@ class Gbnf(_Notation):
             lines.append(f"{self._name(expression, prefix)} ::= {self._body(expression)}")
         return "\n".join(lines) + "\n"
 
+    def write_before(self, lead: Expression, grammar: str) -> str:
+        """A client's own grammar, with something before its root. Its names get a prefix."""
+        renamed = GBNF_TOKEN.sub(lambda token: f"own-{token[1]}" if token[1] else token[0], grammar)
+        first, rules = self.write(lead).split("\n", 1)
+        return f"root ::= ({first.removeprefix('root ::= ')}) own-root\n{rules}{renamed}"
+
     def _body(self, expression: Expression) -> str:
         match expression:
             case ex.Rule(inner) | ex.Lexeme(_, inner):
                 return self._item(inner) if isinstance(inner, ex.Rule) else self._body(inner)
             case ex.Choice(items):
                 return " | ".join(sorted(map(self._item, items)))
-            case ex.Repeat(ex.Choice(ways), least, most) if most > 1 and any(type(way) is ex.Chars for way in ways):
+            case ex.Repeat(ex.Choice(ways), least, most) if most > 1 and any(
+                type(way) is ex.Chars for way in ways
+            ):
                 return self._item(self._characters(ways, least, most))
             case ex.Repeat(item, least, most) if max(least, 0 if most == math.inf else most) > BLOCK:
                 return self._body(_in_blocks(partial(ex.repeat, item), BLOCK, least, most))
@@ -94,7 +105,9 @@ class Gbnf(_Notation):
         return self._name(expression, "r")
 
 
-def _in_blocks(repeated: Callable[[int, float], Expression], size: int, least: int, most: float) -> Expression:
+def _in_blocks(
+    repeated: Callable[[int, float], Expression], size: int, least: int, most: float
+) -> Expression:
     """A long repeat, made of whole blocks and a rest. `repeated` gives an exact or an optional short one."""
     block = repeated(size, size)
     blocks, rest = divmod(least, size)

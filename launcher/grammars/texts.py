@@ -81,7 +81,9 @@ class Texts:
             for target, ranges in transitions[state].items():
                 step = self._spelt(ex.chars(ranges)) if is_quoted else ex.chars(ranges)
                 rest = self._state(transitions, target, is_quoted)
-                ways += [ex.sequence(way, rest) for way in (step.items if isinstance(step, ex.Choice) else [step])]
+                ways += [
+                    ex.sequence(way, rest) for way in (step.items if isinstance(step, ex.Choice) else [step])
+                ]
             return ex.choice(ways)
 
         return self._rules.rule(("state", state, is_quoted), "pattern", write)

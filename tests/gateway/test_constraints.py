@@ -45,8 +45,20 @@ def test_a_finished_reply_that_breaks_its_constraint_is_no_success(rig, stream, 
 @pytest.mark.parametrize(
     ("route", "fields", "ending"),
     [
-        ("/v1/responses", {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": SHARE}}}, '"completed"'),
-        ("/v1/messages", {"messages": QUESTION, "max_tokens": 9, "output_config": {"format": {"type": "json_schema", "schema": SHARE}}}, "end_turn"),
+        (
+            "/v1/responses",
+            {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": SHARE}}},
+            '"completed"',
+        ),
+        (
+            "/v1/messages",
+            {
+                "messages": QUESTION,
+                "max_tokens": 9,
+                "output_config": {"format": {"type": "json_schema", "schema": SHARE}},
+            },
+            "end_turn",
+        ),
     ],
 )
 def test_nor_is_it_in_another_dialect(rig, stream, route, fields, ending):

@@ -142,8 +142,9 @@ def test_a_length_is_counted_exactly(server, least, most):
         pytest.skip("the model cannot be steered")
 
     def answer(favourite, **constraint):
-        (token,) = server.request("/tokenize", {"content": favourite}).json["tokens"]
-        asked = {**SAMPLING, "max_tokens": 3000, "logit_bias": {token: 100}, "reasoning_effort": "none"}
+        ids = [server.request("/tokenize", {"content": text}).json["tokens"][0] for text in ("a", favourite)]
+        biases = dict(zip(ids, (50, 100), strict=True))
+        asked = {**SAMPLING, "max_tokens": 3000, "logit_bias": biases, "reasoning_effort": "none"}
         return server.chat(**asked, **constraint).json["choices"][0]["message"]["content"]
 
     schema = {"minLength": least, "maxLength": most}

@@ -7,12 +7,10 @@ import json
 import random
 import re
 import uuid
-from fractions import Fraction
 from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from openai.lib._pydantic import to_strict_json_schema
 from support.byte_grammars import accepts, as_lark, random_text
 from support.random_schemas import PATTERNS, Judge, RandomSchemas, fault
@@ -21,7 +19,6 @@ from launcher.gateway.checks import validator
 from launcher.grammars.automata import Automata
 from launcher.grammars.compiler import compile_answer, compile_schema
 from launcher.grammars.limits import Budget, Unenforceable
-from launcher.grammars.notations import Gbnf
 from launcher.grammars.patterns import parse_pattern
 from launcher.grammars.plain_schemas import plain_arguments
 
@@ -50,7 +47,10 @@ def test_a_grammar_writes_only_what_keeps_its_schema_and_the_check_agrees_with_t
         if "format" not in json.dumps(schema):  # The library checks only some formats.
             for other in filter(str.isascii, texts[-8:]):
                 verdicts.add(fault(schema, other) is None)
-                assert (fault(schema, other) is None) == (validator.fault(compiled.schema, other) is None), (schema, other)
+                assert (fault(schema, other) is None) == (validator.fault(compiled.schema, other) is None), (
+                    schema,
+                    other,
+                )
     assert (len(texts) > 185, verdicts) == (True, {False, True})
 
 
@@ -70,7 +70,24 @@ def test_a_tools_plain_schema_allows_all_that_its_own_does():
 
 
 def test_a_range_allows_exactly_its_numbers():
-    texts = ["0", "1", "-1", "0.5", "0.50", "0.001", "0.0009", "-2.25", "-2.251", "9.5", "10", "99", "100.75", "100.8", "-300", "12"]
+    texts = [
+        "0",
+        "1",
+        "-1",
+        "0.5",
+        "0.50",
+        "0.001",
+        "0.0009",
+        "-2.25",
+        "-2.251",
+        "9.5",
+        "10",
+        "99",
+        "100.75",
+        "100.8",
+        "-300",
+        "12",
+    ]
     for seed in range(60):
         schema = RandomSchemas(random.Random(seed)).number(0)
         try:
@@ -90,7 +107,9 @@ def test_no_number_is_rounded_onto_an_exclusive_bound():
     assert accepts(lark, "0.999999999999999")
 
 
-@pytest.mark.parametrize("pattern", [*PATTERNS, r"(?i)^A[b-c]\Z", r"^(?P<n>a){,2}$", r"(^|-)b(-|$)", r"^[\w-]+$", r"^[\s\S]$"])
+@pytest.mark.parametrize(
+    "pattern", [*PATTERNS, r"(?i)^A[b-c]\Z", r"^(?P<n>a){,2}$", r"(^|-)b(-|$)", r"^[\w-]+$", r"^[\s\S]$"]
+)
 def test_a_pattern_finds_what_pythons_finds(pattern):
     chance = random.Random(0)
     automata = Automata(Budget())
@@ -139,35 +158,73 @@ RECORD = {
     "note": 'a\n"é' * 1000,
     "pet": {"kind": "dog", "friends": [{"kind": "cat", "lives": 9}]},
 }
-ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
 
 
-@pytest.mark.parametrize("schema", [Record.model_json_schema(), to_strict_json_schema(Record)], ids=["pydantic", "openai"])
+@pytest.mark.parametrize(
+    "schema", [Record.model_json_schema(), to_strict_json_schema(Record)], ids=["pydantic", "openai"]
+)
 def test_a_pydantic_model_is_held(schema):
     Record.model_validate(RECORD)
     assert allows(schema, RECORD)
-    wrong = {"day": "2023-02-29", "colours": ["red", "red"], "pair": [1], "note": "a" * 5001, "pet": {"kind": "cat", "lives": 0}}
+    wrong = {
+        "day": "2023-02-29",
+        "colours": ["red", "red"],
+        "pair": [1],
+        "note": "a" * 5001,
+        "pet": {"kind": "cat", "lives": 0},
+    }
     assert [name for name, value in wrong.items() if allows(schema, RECORD | {name: value})] == []
 
 
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL, "maxLength": 254}, ["a.b@c.de"], ["a..b@c.de"]),
-        ({"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}, [0, -5, 2**53 - 1], [2**53, 1.5]),
+        (
+            {"type": "string", "format": "email", "pattern": ZOD_EMAIL, "maxLength": 254},
+            ["a.b@c.de"],
+            ["a..b@c.de"],
+        ),
+        (
+            {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1},
+            [0, -5, 2**53 - 1],
+            [2**53, 1.5],
+        ),
         ({"pattern": r"^\p{Lu}\p{L}+$"}, ["Élan", "Ab"], ["élan", "A1"]),
         ({"required": ["a"]}, [{"a": 1}, {"a": [], "b": 2}], [{}, {"b": 1}, "a"]),
         ({"properties": {"a": {}}}, [{}, {"a": 1}], [{"a": 1, "b": 2}]),
-        ({"properties": {"a": {"type": "null"}}, "additionalProperties": True}, [{"a": None, "b": 2}], [{"a": 1}]),
+        (
+            {"properties": {"a": {"type": "null"}}, "additionalProperties": True},
+            [{"a": None, "b": 2}],
+            [{"a": 1}],
+        ),
         ({"type": "number", "maximum": 1, "exclusiveMaximum": True}, [0.5, -9], [1]),
         ({"items": [{"type": "null"}], "additionalItems": {"const": 1}}, [[], [None, 1]], [[1], [None, 2]]),
         ({"oneOf": [{"minimum": 0, "maximum": 5}, {"minimum": 3}], "type": "integer"}, [0, 6], [4, -1]),
         ({"contains": {"const": 1}, "minContains": 2, "maxItems": 3}, [[1, "a", 1]], [[1], [1, 1, 1, 1]]),
-        ({"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "null"}}, [{"b": None}], [{"c": None}]),
+        (
+            {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "null"}},
+            [{"b": None}],
+            [{"c": None}],
+        ),
         ({"$id": "Node", "properties": {"next": {"$ref": "Node"}}}, [{"next": {"next": {}}}], [{"next": 1}]),
-        ({"$ref": "#/definitions/a~1b%20c", "definitions": {"a/b c": {"const": {"k": [1]}}}}, [{"k": [1]}], [{"k": []}]),
-        ({"anyOf": [{"type": "integer"}, {"type": "number", "minimum": 0, "maximum": 99}]}, [12.5, 120], [120.5]),
-        ({"properties": {f"k{n}": {"type": "null"} for n in range(600)}}, [{"k3": None, "k599": None}], [{"k": None}]),
+        (
+            {"$ref": "#/definitions/a~1b%20c", "definitions": {"a/b c": {"const": {"k": [1]}}}},
+            [{"k": [1]}],
+            [{"k": []}],
+        ),
+        (
+            {"anyOf": [{"type": "integer"}, {"type": "number", "minimum": 0, "maximum": 99}]},
+            [12.5, 120],
+            [120.5],
+        ),
+        (
+            {"properties": {f"k{n}": {"type": "null"} for n in range(600)}},
+            [{"k3": None, "k599": None}],
+            [{"k": None}],
+        ),
         ({"type": "string", "format": "path", "nullable": True, "enum": None}, ["a"], [1]),
     ],
 )
@@ -179,7 +236,10 @@ def test_other_schemas_that_clients_write(schema, good, bad):
 
 def test_a_named_key_cannot_come_again_in_another_spelling():
     lark = lark_of({"properties": {"é": {"type": "null"}}, "additionalProperties": True})
-    assert [accepts(lark, text) for text in ('{"é": null, "è": 1}', '{"é": null, "\\u00e9": 1}')] == [True, False]
+    assert [accepts(lark, text) for text in ('{"é": null, "è": 1}', '{"é": null, "\\u00e9": 1}')] == [
+        True,
+        False,
+    ]
 
 
 def test_a_choice_may_be_empty_or_have_any_character():
@@ -232,7 +292,9 @@ def test_what_cannot_be_held_is_refused_by_its_keyword(schema, keyword):
 
 
 def test_the_check_ends_where_backtracking_would_not():
-    evil = compile_schema({"patternProperties": {"^(a+)+$": {"pattern": "^(a|aa)+$"}}, "additionalProperties": False})
+    evil = compile_schema(
+        {"patternProperties": {"^(a+)+$": {"pattern": "^(a|aa)+$"}}, "additionalProperties": False}
+    )
     assert "additionalProperties fails" in validator.fault(evil.schema, json.dumps({"a" * 5000 + "!": ""}))
     assert "pattern fails" in validator.fault(evil.schema, json.dumps({"a": "a" * 5000 + "!"}))
     branches = [{"properties": {"in": {"$ref": "#"}, "tag": {"const": tag}}} for tag in "ab"]

@@ -35,7 +35,10 @@ def test_a_tool_without_strict_is_never_refused_and_relaxes_no_other():
     hermes = TOOL_FORMATS[1]
     unheld = {"properties": {"a": {"type": "array", "uniqueItems": True}, "b": {"$ref": "other.json"}}}
     share = {"properties": {"a": {"type": "number", "exclusiveMaximum": 1, "multipleOf": 0.25}}}
-    functions = [{"name": "loose", "parameters": unheld}, {"name": "share", "parameters": share, "strict": True}]
+    functions = [
+        {"name": "loose", "parameters": unheld},
+        {"name": "share", "parameters": share, "strict": True},
+    ]
 
     def allows(name, value):
         return accepts(hermes, f'{name}", "arguments": {{"a": {value}}}'.join(hermes.layout[::2]), functions)

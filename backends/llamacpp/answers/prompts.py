@@ -63,8 +63,9 @@ class SendPrompt(api.BackendStage):
         markers = self._markers
         if markers and markers.is_closed(text):
             markers = None
-        needs_engine = request.offers_tools or request.media_parts or self._build.parses_replies
-        if needs_engine or not self._build.reads_ids or (markers and request.is_constrained):
+        may_call = request.offers_tools and not request.has_constraint
+        needs_engine = may_call or request.media_parts or self._build.parses_replies
+        if needs_engine or not self._build.reads_ids:
             events = self.inner(await self._wrapped(request, template, text))
         else:
             events = await self._as_completion(request, text, markers)

@@ -52,11 +52,14 @@ class SendPlainTools(BackendStage):
 
 
 def with_gbnf(request: Request, lead: Lead = ex.EMPTY) -> Request:
-    """A request with a grammar of the client's own is returned as it is."""
-    answer = compile_answer(request.fields)
-    if answer is None:
+    """The request with a grammar for the lead and the answer. Without either, it is returned as it is."""
+    own = request.fields.get("structured_outputs", {}).get("grammar")
+    if answer := compile_answer(request.fields):
+        grammar = Gbnf().write(ex.sequence(lead, answer))
+    elif own and lead is not ex.EMPTY:
+        grammar = Gbnf().write_before(lead, own)
+    else:
         return request
-    grammar = Gbnf().write(ex.sequence(lead, answer))
     return request.without_constraint().changed(structured_outputs={"grammar": grammar})
 
 

@@ -41,6 +41,7 @@ class Request:
     media_parts: int = 0  # images and other media in the prompt
     needs_stop_text: bool = False  # the reply must say which stop string ended it
     is_resumed: bool = False  # its last message is what the model has written of this reply
+    expects_call: bool = False  # the client demands a call, although this pass leaves the model free
     progress: RequestProgress = field(default_factory=RequestProgress)  # a stage may set its `prompt_tokens`
 
     @property

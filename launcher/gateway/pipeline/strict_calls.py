@@ -10,7 +10,6 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from launcher.backend.api import Delta, Events, Json, Request, Stage, Usage, parsed
-from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.chat_formats.tool_parser import join_calls
 from launcher.gateway.checks.constraints import read_constraints
 from launcher.gateway.checks.normalize import schema_format
@@ -68,7 +67,7 @@ class StrictCalls:
         """The names of the tools whose calls the engine's grammar may let break their schemas."""
         held = self.upstream.api.strict_tools
         template = self.upstream.rules.template
-        tool_format = tool_format_of(template.jinja_for_tools or template.jinja) if template else None
+        tool_format = template.tool_format if template else None
         is_json = tool_format is not None and not tool_format.is_xml
         if held == "all" and (is_json or template is None):
             return set()

@@ -6,7 +6,7 @@ constrained answer, or the call that the client demands.
 """
 
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.backend.api import Api, Delta, Event, Events, HttpError, Request, Stage, parsed
 from launcher.chat_formats.tool_formats import tool_format_of
@@ -82,4 +82,5 @@ class TwoPasses:
 
 
 def _unconstrained(request: Request) -> Request:
-    return request.without_constraint().changed(**request.only_named_tool, tool_choice="auto")
+    free = request.without_constraint().changed(**request.only_named_tool, tool_choice="auto")
+    return replace(free, expects_call=request.forces_tool)

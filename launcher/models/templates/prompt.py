@@ -3,9 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from launcher.chat_formats.reasoning_parser import THINK, markers_of
+from launcher.chat_formats.tool_formats import ToolFormat, tool_format_of
 from launcher.models.templates.rendering import compile_template
 
 Json = dict[str, Any]
@@ -27,6 +29,10 @@ class PromptTemplate:
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token, eos_token, ...
     jinja_for_tools: str | None = None  # if the model has a second template, for requests with tools
     takes_parts: bool = False  # content is always a list of parts, as a vision model's processor gives it
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        return tool_format_of(self.jinja_for_tools or self.jinja)
 
     def render(self, fields: Mapping[str, Any]) -> str:
         """The prompt for a chat's OpenAI fields. Raises TemplateRefusal."""
