@@ -60,6 +60,7 @@ def mend_parser() -> None:
     parser = importlib.import_module("lmdeploy.serve.parsers.response_parser").BaseResponseParser
     begin_as_published = parser.__init__
     read_as_published = parser.stream_chunk
+    read_text_as_published = parser._consume_plain
 
     def begin(self: Any, request: Any) -> None:
         chat = Chat(**request.chat_template_kwargs[VARIABLE])
@@ -76,6 +77,8 @@ def mend_parser() -> None:
         if answer:
             response_format = {"type": "structural_tag", "format": answer}
             self.request = self.request.model_copy(update={"response_format": response_format})
+        if chat.answer:  # The answer may quote a call's marker.
+            self._tool_open_tag = None
         self.first_text = "" if chat.tools and self._tool_open_tag == LLAMA_TAG else None
 
     def stream_chunk(self: Any, text: str, token_ids: list[int], **options: Any) -> Any:
@@ -88,6 +91,14 @@ def mend_parser() -> None:
             text = LLAMA_TAG + text if text.startswith(LLAMA_CALL) else text
         return read_as_published(self, text, token_ids, **options)
 
+    def consume_plain(self: Any) -> Any:
+        """Only a marker that comes first opens a thought. A later one is text, as in a JSON string."""
+        opener = self._reasoning_open_tag or ""
+        if not opener.startswith(self._pending.lstrip()[: len(opener)]):
+            self._reasoning_open_tag = None
+        return read_text_as_published(self)
+
+    parser._consume_plain = consume_plain
     parser.__init__ = begin
     parser.stream_chunk = stream_chunk
 

@@ -5,6 +5,7 @@ end before it. So a first pass leaves the model free to call. If it does not, th
 constrained answer, or the call that the client demands.
 """
 
+import re
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from launcher.backend.api import Api, Delta, Event, Events, HttpError, Request, 
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.gateway.tokens import Tokenizer
 
+GAP_IN_A_CALL = re.compile(r'\s+[{<\[]+"?')
 LONGEST_PREAMBLE = 64  # chunks of a stream's text that may still lead to a call
 
 
@@ -77,7 +79,10 @@ class TwoPasses:
         with suppress(HttpError):
             prompt = await self.tokenizer.render(Request({"messages": messages, "tools": [tool]}))
             if tool_format := tool_format_of(prompt):
-                return tool_format.openers[0]
+                opener = tool_format.openers[0]
+                # An engine may take the white space after it for a part of it, and a template trims that.
+                gap = GAP_IN_A_CALL.match(prompt.rpartition(opener)[2])
+                return opener + (gap[0] if gap else "")
         return None
 
 
