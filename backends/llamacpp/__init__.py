@@ -28,7 +28,7 @@ from launcher.backend.api import Api
 
 from . import command, drafting, pooling_models, request_limit
 from .api import API, api_for
-from .conversion import convertible
+from .conversion import convertible, fidelity
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
 from .install import binary, inventory, source_tree
 from .install.ready_build import ReadyBuild
@@ -79,8 +79,10 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         server = build.server(job)
         is_recent = server.has_flag(drafting.SINCE)
         quantizes: tuple[str, ...] = ()
+        context_limit = None
         if converts:
             pooling_models.require_exact(job, is_recent)
+            context_limit = fidelity.require_same_model(job, server)
             quantizes = tuple(QUANTIZED_TYPES) if server.has_quantizer else ("8bit",)
         # Builds from before --cache-ram do not turn on flash attention, which an 8-bit cache needs.
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and server.has_flag("--cache-ram")
@@ -91,6 +93,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
             quantizes=quantizes,
             quantizes_cache=has_kernels and not shape.has_latent_attention,
             splits_heads=False,
+            context_limit=context_limit,
             sizes_cache=request_limit.can_limit(job, server),
             most_concurrency=most_concurrency,
             runs_code_unasked=True,  # Upstream's converter runs the model's code.
@@ -167,6 +170,8 @@ def _most_concurrency(job: Job, server: binary.LlamaServer) -> int | None:
 
 def _notes(job: Job, server: binary.LlamaServer) -> Iterator[Change]:
     yield from pooling_models.notes(job.model)
+    if job.model.weights.format != "gguf":
+        yield from fidelity.notes(job.model)
     if job.model.vision and not convertible.has_projector(job.model):
         yield Change("images", "accepted", "text only", "llamacpp does not support this model's projector")
     if server.is_unoptimised:
@@ -183,6 +188,8 @@ def _choose_build(job: Job) -> ReadyBuild | SourceBuild:
             return ready
         raise
     if job.draft:  # A ready build may be too old for speculative decoding.
+        return source_build
+    if 0 < fidelity.carried_window(job.model) < (job.settings.context or 0):  # Nor can it keep a window.
         return source_build
     return ReadyBuild.for_job(job, fallback=source_build) or source_build
 

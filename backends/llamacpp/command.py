@@ -10,6 +10,7 @@ from .answers.build import RunningBuild
 from .api import running_api
 from .conversion.converter import CONVERTED, PROJECTOR
 from .conversion.convertible import has_projector
+from .conversion.rope import rope_table
 from .install import binary
 from .server_flags import prediction_layers
 from .sizing import memory
@@ -107,10 +108,14 @@ def _optional_flags(
     job = cache.job
     setup = cache.setup
     on_cpu = setup.device.kind == "cpu"
+    rope = rope_table(job.model)
     return {
         "--kv-unified": True,
         "--parallel": setup.concurrency if server.has_flag("--kv-unified") else None,
         **request_limit.limit_flags(job, setup, server),
+        # It reads these from the header for a few architectures only.
+        "--yarn-beta-fast": rope.get("beta_fast"),
+        "--yarn-beta-slow": rope.get("beta_slow"),
         "--fit": "off",
         "--cache-ram": cache.prompt_cache_bytes // MIB,
         "--no-cache-idle-slots": True,  # Idle conversations stay in the cache, where they need no copy.

@@ -2,6 +2,7 @@
 
 from launcher.backend import Job, Model, Setup
 
+from .conversion.rope import original_context
 from .install.binary import LlamaServer
 
 PER_SLOT = "--kv-unified-per-slot"
@@ -74,7 +75,7 @@ def _length_key(job: Job) -> str | None:
     name = _architecture(model)
     # Scaled RoPE starts from that length, unless the header gives the original one.
     scales_from_it = model.shape.rope_scaling in ("yarn", "longrope") or name in WITH_LONG_ROPE
-    if scales_from_it and not _original_context(model):
+    if scales_from_it and not original_context(model):
         return None
     if name is None or name in NEEDS_ITS_OWN_LENGTH or job.arguments.has(*CHANGES_THE_LENGTH):
         return None
@@ -83,15 +84,11 @@ def _length_key(job: Job) -> str | None:
 
 def _would_change_rope(job: Job) -> bool:
     model = job.model
-    asked = job.settings.context or model.shape.context
-    return model.text_type in WITH_LONG_ROPE and asked <= _original_context(model) < model.shape.context
-
-
-def _original_context(model: Model) -> int:
-    config = model.text_config
-    tables = (config, config.get("rope_scaling"), config.get("rope_parameters"))
-    stated = (table.get("original_max_position_embeddings") for table in tables if isinstance(table, dict))
-    return next((length for length in stated if isinstance(length, int)), 0)
+    # A converted model is kept within its original length, where llama.cpp agrees with transformers.
+    asked = job.settings.context or (model.shape.context if model.weights.format == "gguf" else 0)
+    return (
+        model.text_type in WITH_LONG_ROPE and max(1, asked) <= original_context(model) < model.shape.context
+    )
 
 
 def _architecture(model: Model) -> str | None:

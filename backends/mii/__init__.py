@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.backend import (
     GIB,
     Backend,
+    ContextLimit,
     Job,
     Launch,
     Memory,
@@ -32,6 +33,7 @@ MODEL_TYPES = "opt llama mistral mixtral falcon phi phi3 qwen qwen2 qwen2_moe ex
 HEAD_SIZES = (64, 80, 96, 128)
 GROUP_SIZES = (1, 2, 4, 5, 6, 7, 8, 16, 29, 35, 36, 71)
 GROUP_SIZES_WITHOUT_ROTARY = (1, 2, 4, 5, 8)
+SHORTEST_CONTEXT = 256  # to which a sliding window may limit it unasked
 NEWEST_CAPABILITY = (9, 0)  # deepspeed-kernels holds sm_80 to sm_90
 
 
@@ -48,13 +50,16 @@ class Mii(Backend):
         if job.device.capability > NEWEST_CAPABILITY or job.machine.arch != "x86_64":
             message = "mii supports only x86-64, and compute capabilities 8.0 to 9.0."
             job.predict_failure("device-unsupported", message)
-        if unsupported := _unsupported(model, job.settings.context or model.shape.context):
+        if unsupported := _unsupported(model, job.settings.context or SHORTEST_CONTEXT):
             require.architecture(job, unsupported, is_supported=False)
         require.quantization(job, is_supported=False)
         require.compiler(job)
+        windows = [cache.window for cache in model.shape.caches if cache.window >= SHORTEST_CONTEXT]
+        limit = ContextLimit(min(windows), "mii does not follow a sliding window") if windows else None
         return Support(
             _needs(job),
             dtypes=("float16",) if model.model_type.startswith("qwen2") else ("bfloat16", "float16"),
+            context_limit=limit,
             most_devices=1,
             dequantize=common.has_legacy_weights(model),
             reads_config_dtype=True,

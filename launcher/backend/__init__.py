@@ -20,7 +20,7 @@ from launcher.backend.job import (
     Speculation,
 )
 from launcher.backend.parallelism import Layout, divides_experts
-from launcher.backend.protocol import Backend, Converter, Install, Launch, Needs, Site, Support
+from launcher.backend.protocol import Backend, ContextLimit, Converter, Install, Launch, Needs, Site, Support
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
@@ -32,7 +32,7 @@ from launcher.flags import options
 from launcher.hardware.ascend import ascend_folders, with_ascend_variables
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.hardware.toolkit import find_nvcc
-from launcher.models.answer_rules import AnswerRules
+from launcher.models.answer_rules import GGUF_SAMPLING_KEYS, AnswerRules, read_answer_rules
 from launcher.models.chat_templates import template_for
 from launcher.models.formats.gguf_task import GgufTask
 from launcher.models.formats.tensors import Tensor, list_tensors
@@ -48,12 +48,14 @@ from launcher.workspace import Workspace, in_use
 __all__ = [
     "BYTES_PER_QUANTIZED_VALUE",
     "EXTENSIONS",
+    "GGUF_SAMPLING_KEYS",
     "GIB",
     "MIB",
     "AnswerRules",
     "Api",
     "Backend",
     "Change",
+    "ContextLimit",
     "ConversionCost",
     "Converter",
     "Dense",
@@ -112,6 +114,7 @@ __all__ = [
     "options",
     "parse_version",
     "pins_of",
+    "read_answer_rules",
     "require",
     "run_task",
     "size",

@@ -75,6 +75,14 @@ class Converter(Protocol):
 
 
 @dataclass(frozen=True)
+class ContextLimit:
+    """The longest context at which an engine computes the model as its files describe it."""
+
+    tokens: int
+    why: str  # what the engine does not follow
+
+
+@dataclass(frozen=True)
 class Support:
     """What an engine needs and can do for one job. A backend keeps its own decisions in a subclass."""
 
@@ -84,6 +92,7 @@ class Support:
     quantizes_cache: bool = False  # it can keep the KV cache in 8 bits
     sizes_cache: bool = False  # it follows `Setup.cache_tokens`. False: its cache holds one context
     most_concurrency: int | None = None  # the largest default for `Setup.concurrency`. None: always 8
+    context_limit: ContextLimit | None = None  # None: the model's own context
     most_devices: int | None = None  # None: no limit
     splits_heads: bool = True  # tensor parallel. False: each device gets whole layers
     unusable_bytes: int = 0  # the part of each device's free memory that the engine cannot get

@@ -197,6 +197,14 @@ def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
     settings = job.settings
     share = overrides.memory_share or 0
     context = settings.context or min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
+    limit = support.context_limit
+    if limit and (settings.context or 0) > limit.tokens:
+        message = f"--context is {settings.context}, and past {limit.tokens} tokens {limit.why}."
+        job.predict_failure(
+            "context-too-long", message, f"Use --context {limit.tokens}, or another --backend."
+        )
+    elif limit:
+        context = min(context, limit.tokens)
     if (settings.cache_tokens or 0) > context and not support.sizes_cache:
         message = f"{job.engine} does not support a cache of more than one context for this model."
         raise usage_error(message, "Leave out --cache-tokens.")

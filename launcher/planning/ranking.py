@@ -206,6 +206,7 @@ def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
         yield f"An earlier start needed more memory than planned, so this one takes less. {forget}."
     elif excess := best.calibration.unpredicted_bytes:
         yield f"The last start took {size(excess)} more than estimated, so this plan allows for that."
-    longest = best.model.shape.context
+    limit = best.support.context_limit
+    longest = limit.tokens if limit else best.model.shape.context
     if longest > best.setup.context == LONGEST_DEFAULT_CONTEXT and not facts.settings.context:
         yield f"The model takes up to {longest} tokens: ask for them with --context."

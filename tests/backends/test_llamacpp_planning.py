@@ -22,6 +22,7 @@ GEMMA = {
     "model_type": "gemma3_text",
     "architectures": ["Gemma3ForCausalLM"],
     "head_dim": 128,
+    "query_pre_attn_scalar": 128,
     "sliding_window": 1024,
 }
 
@@ -148,9 +149,3 @@ def test_prediction_blocks_have_no_cache_but_count_as_layers_for_the_engine(tmp_
 def test_a_header_that_makes_no_sense_is_refused(tmp_path, changes):
     error = plan(write_gguf(tmp_path / "m.gguf", 1, **changes))["error"]
     assert (error["cause"], "GGUF header" in error["message"]) == ("config-invalid", True)
-
-
-@pytest.mark.parametrize(("kind", "name", "major"), [("gpt_neox", "GPTNeoX", "4"), ("llama", "Llama", "5")])
-def test_the_converter_gets_a_transformers_that_keeps_the_keys_it_reads(tmp_path, kind, name, major):
-    made = plan(write_model(tmp_path, model_type=kind, architectures=[f"{name}ForCausalLM"]))
-    assert any(f"transformers {major}." in install["what"] for install in made["install"])

@@ -70,7 +70,7 @@ MISTRAL = {
     [
         ({**OPT_1_3B, "activation_function": "gelu"}, (), "gelu"),
         ({**OPT_1_3B, "vocab_size": 50257}, (), "8 does not divide"),
-        (MISTRAL, (), "sliding window"),
+        (MISTRAL, ("--context", "4096"), "sliding window"),
         (MISTRAL, ("--context", 2048), None),
     ],
 )

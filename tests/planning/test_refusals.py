@@ -110,6 +110,7 @@ def test_a_command_hides_secrets_and_warns_of_another_engine(models):
 
 def test_the_engine_that_came_closest_leads(tmp_path):
     experts = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_experts": 128}
+    experts["norm_topk_prob"] = True
     model = write_model(
         tmp_path, **{**SEVENTY_B, **experts, "num_hidden_layers": 34, "transformers_version": "5.0"}
     )

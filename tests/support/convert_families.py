@@ -9,12 +9,13 @@ from pathlib import Path
 
 tree, out, configs, *classes = sys.argv[1:]
 sys.dont_write_bytecode = True
-sys.path[:0] = [tree, f"{tree}/gguf-py"]
+sys.path[:0] = [tree, f"{tree}/gguf-py", str(Path(__file__).parents[2] / "backends/llamacpp")]
 
 import gguf  # noqa: E402
 import torch  # noqa: E402
 from conversion import get_model_class  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
+from workers.gguf_generator import with_window  # noqa: E402
 
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 
@@ -39,6 +40,8 @@ def convert(folder, config):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text("{}")
     converter = get_model_class(type(model).__name__)
+    if config["model_type"] == "mistral":
+        converter = with_window(converter, gguf)
     converter.set_vocab = write_vocabulary
     converter.no_mtp = converter.supports_mtp_export
     with torch.inference_mode():

@@ -157,6 +157,8 @@ def write_gguf(path, gibibytes, **changes):
     def typed(value):
         if isinstance(value, list):
             return struct.pack(f"<IIQ{len(value)}I", 9, 4, len(value), *value)
+        if isinstance(value, float):
+            return struct.pack("<If", 6, value)
         return struct.pack("<I", 8) + text(value) if isinstance(value, str) else struct.pack("<II", 4, value)
 
     numbers = {

@@ -39,6 +39,7 @@ ONLY_WITH_ALL = {
         *("vllm", "lmdeploy", "mii", "tgi", "mindie", "house", "llamacpp_"),
         "test_a_container",
     ],
+    "differential/test_architectures.py": ["test_the_table_of_lost_keys"],
     "differential/test_same_requests.py": ["[vllm", "[lmdeploy", "[mii"],
     "gateway/test_coding_agents.py": [EVERY_TEST],
     "gateway/test_schemas.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],

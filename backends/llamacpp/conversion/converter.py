@@ -1,20 +1,24 @@
 """Runs upstream's converter, and then its quantiser."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.backend import (
+    GGUF_SAMPLING_KEYS,
     ConversionCost,
     Environment,
     GgufTask,
     Job,
+    Model,
     Needs,
     PythonNeeds,
     Setup,
     StokerError,
     Workspace,
     options,
+    read_answer_rules,
     run_task,
     worker_command,
 )
@@ -23,15 +27,14 @@ from ... import common
 from ..install import binary
 from ..install.source_tree import SourceDownload
 from .convertible import has_projector
+from .fidelity import carried_keys
 from .tensor_fixes import drop_masks, has_prediction_heads
 
 CONVERTED = "model.gguf"
 PROJECTOR = "mmproj-model.gguf"
 PLAIN_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 QUANTIZED_TYPES = {"8bit": "Q8_0", "6bit": "Q6_K", "5bit": "Q5_K_M", "4bit": "Q4_K_M"}
-# transformers saves these without their multi-token prediction heads, and the converter must then be told.
-WITH_PREDICTION_HEADS = ("qwen3_5", "qwen3_next")
-WITH_OLD_CONFIG_KEYS = ("gpt_neox",)  # The converter reads rotary_pct, which transformers 5 renames.
+GENERATOR_WORKER = Path(__file__).parents[1] / "workers" / "gguf_generator.py"
 POOLING_WORKER = Path(__file__).parents[1] / "workers" / "gguf_pooling.py"
 
 
@@ -43,18 +46,21 @@ class GgufConverter:
 
     @property
     def needs(self) -> tuple[Needs, ...]:
-        has_old_keys = self.job.model.model_type in WITH_OLD_CONFIG_KEYS
-        extra = "transformers4" if has_old_keys or common.has_old_code(self.job.model) else "transformers"
-        library = "transformers>=4.57,<5" if has_old_keys else "transformers>=4.57"
-        accepts = ("torch>=2.6", library, "sentencepiece", "protobuf", "requests")
+        extra = "transformers4" if common.has_old_code(self.job.model) else "transformers"
+        accepts = ("torch>=2.6", "transformers>=4.57", "sentencepiece", "protobuf", "requests")
         return PythonNeeds.for_tool(self.job, extra, accepts), SourceDownload()
 
     @property
     def target(self) -> str:
         kind = QUANTIZED_TYPES.get(self.setup.quantize or "") or PLAIN_TYPES[self.setup.dtype].upper()
-        if self.job.model.pooling:
-            return f"GGUF {kind} to {self.job.model.task}"
-        return f"GGUF {kind}{' with a projector' if has_projector(self.job.model) else ''}"
+        model = self.job.model
+        if model.pooling:
+            return f"GGUF {kind} to {model.task}"
+        # Naming the carried keys also keeps a copy that was made without them from being used again.
+        parts = carried_keys(model, self.setup.context)
+        if has_projector(model):
+            parts.insert(0, "a projector")
+        return f"GGUF {kind} with {', '.join(parts)}" if parts else f"GGUF {kind}"
 
     def convert(
         self,
@@ -79,23 +85,34 @@ class GgufConverter:
     ) -> Iterator[tuple[str, ...]]:
         model = self.job.model
         python, script = (tool.executable for tool in tools)
-        converter: tuple[str, ...] = (str(python), str(script), str(source))
         plain = PLAIN_TYPES[self.setup.dtype]
         if has_projector(model):
-            yield (*converter, *options(mmproj=True, outfile=out / PROJECTOR, outtype=plain))
+            projector = options(mmproj=True, outfile=out / PROJECTOR, outtype=plain)
+            yield (str(python), str(script), str(source), *projector)
         if model.pooling:
             facts = GgufTask(model.task, model.pooling, model.shape.context).to_json()
-            places = options(tree=script.parent, source=source, tokenizer=out / GgufTask.TOKENIZER)
-            converter = (*worker_command(python, POOLING_WORKER), *places)
-            converter += options(facts=facts, facts_key=GgufTask.KEY)
+            converter = worker_command(python, POOLING_WORKER)
+            converter += options(tokenizer=out / GgufTask.TOKENIZER, facts=facts, facts_key=GgufTask.KEY)
+        else:
+            keeps_window = "sliding_window" in carried_keys(model, self.setup.context)
+            converter = worker_command(python, GENERATOR_WORKER)
+            converter += options(window=keeps_window, rules=_rules_for_header(model))
+        converter += options(tree=script.parent, source=source)
         first = source / "first-pass.gguf" if has_second_pass(self.setup) else out / CONVERTED
-        lacks_heads = model.text_type.startswith(WITH_PREDICTION_HEADS) and not has_prediction_heads(source)
+        # transformers saves a model without its multi-token prediction heads, and keeps them in its config.
+        lacks_heads = not model.weights.prediction_layers and not has_prediction_heads(source)
         outtype = "q8_0" if self.setup.quantize else plain
         yield (*converter, *options(outfile=first, outtype=outtype, no_mtp=lacks_heads))
         if has_second_pass(self.setup):
             quantizer = (*binary.without_driver(engine.executable), *binary.quantizer(engine.executable))
             kind = QUANTIZED_TYPES[str(self.setup.quantize)]
             yield (*quantizer, "--allow-requantize", str(first), str(out / CONVERTED), kind)
+
+
+def _rules_for_header(model: Model) -> str:
+    rules = read_answer_rules(model)
+    sampling = {GGUF_SAMPLING_KEYS.get(name, name): value for name, value in rules.sampling.items()}
+    return json.dumps({"end_tokens": list(rules.end_tokens), "sampling": sampling})
 
 
 def has_second_pass(setup: Setup) -> bool:

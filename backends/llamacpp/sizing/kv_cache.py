@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from launcher.backend import MIB, Job, Model, Setup
 
+from ..conversion.fidelity import carried_window
 from ..server_flags import UserFlags
 
 CELL_PADDING = 256
 STATE_BYTES = 4  # always float32
 MOST_CHECKPOINTS = 8  # for each slot; its own default is 32
-# Of other families it gives every layer the whole cache, whatever their config says: Mistral, Phi-3, Qwen2.
+# Of other families it gives every layer the whole cache, whatever their config says: Phi-3, Qwen2.
 KEEP_THEIR_WINDOWS = """
     afmoe cohere2 cohere2_moe exaone4 exaone_moe gemma2 gemma3_text gemma3n_text gemma4_text gpt_oss laguna
     llama4_text mellum mimo_v2 mimo_v2_flash olmo3 plamo3 step3p5
@@ -31,7 +32,7 @@ class KvCache:
         self.job = job
         self.setup = setup
         self.flags = flags
-        self._kinds = _layers_by_kind(job.model, slides=not self.flags.has("--swa-full"))
+        self._kinds = _layers_by_kind(job.model, _slides(job.model, setup) and not flags.has("--swa-full"))
         self._key_bits, self._value_bits = self.flags.cache_bits(setup.cache_bits)
         # Either all slots share one stream of cells, or each has its own.
         self.streams = 1 if self.flags.shares_cache else setup.concurrency
@@ -109,6 +110,13 @@ class KvCache:
         return int(kind.values * cells * bits) // 8
 
 
+def _slides(model: Model, setup: Setup) -> bool:
+    """Whether llama.cpp keeps only a window of the layers that have one."""
+    if model.weights.format == "gguf" or model.text_type in KEEP_THEIR_WINDOWS:
+        return True
+    return 0 < carried_window(model) < setup.context
+
+
 def _layers_by_kind(model: Model, slides: bool) -> dict[LayerKind, list[int]]:
     """Group the layers by what llama.cpp caches for them, which may be more than config.json needs."""
     shape = model.shape
@@ -116,7 +124,6 @@ def _layers_by_kind(model: Model, slides: bool) -> dict[LayerKind, list[int]]:
     if not is_gguf and shape.caches and model.text_type in EXPAND_THEIR_LATENTS:
         values = shape.expanded_kv_bytes_per_token // (2 * len(shape.caches))
         return {LayerKind(values, 0, False): [cache.layer for cache in shape.caches]}
-    slides = slides and (is_gguf or model.text_type in KEEP_THEIR_WINDOWS)
     index = model.text_config.get("index_head_dim")
     kinds = defaultdict[LayerKind, list[int]](list)
     for cache, layers in shape.layers_by_cache.items():

@@ -18,8 +18,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from .config_spellings import add_spellings
+from .gguf_generator import FILE_TYPES, write
+
 POOLING_TYPES = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
-FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "q8_0": "MOSTLY_Q8_0"}
 TYPES = "embeddings.token_type_embeddings.weight"
 Named = tuple[str, Any]
 
@@ -38,8 +40,9 @@ def main(words: list[str]) -> None:
     upstream = importlib.import_module("conversion")
     gguf = importlib.import_module("gguf")
     config = upstream.ModelBase.load_hparams(given.source, False)
+    add_spellings(config.get("text_config") or config)
     base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
-    base.no_mtp = given.no_mtp
+    base.no_mtp = given.no_mtp and base.supports_mtp_export
     tokenizer = AutoTokenizer.from_pretrained(given.source, trust_remote_code=False)
     tokenizer.backend_tokenizer.save(str(given.tokenizer))
     with torch.inference_mode():
@@ -47,10 +50,11 @@ def main(words: list[str]) -> None:
             given.source,
             gguf.LlamaFileType[FILE_TYPES[given.outtype]],
             given.outfile,
+            hparams=config,
             sentence_transformers_dense_modules=True,
         )
         converter.gguf_writer.add_string(given.facts_key, json.dumps(given.facts))
-        converter.write()
+        write(converter, {})
 
 
 def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> Any:

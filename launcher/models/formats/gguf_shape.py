@@ -1,5 +1,8 @@
 """Reads a model's dimensions and each layer's cache from a GGUF header."""
 
+from types import NoneType
+from typing import Any
+
 from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_task import ENCODERS, GgufTask
 from launcher.models.model import LayerCache, RecurrentState, Shape
@@ -28,8 +31,15 @@ AS_CONFIG = {
 }
 
 
-def read_gguf_config(header: Header) -> dict[str, int]:
-    config = {key: number for name, key in AS_CONFIG.items() if (number := header.number(name))}
+def read_gguf_config(header: Header) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        key: number for name, key in AS_CONFIG.items() if (number := header.number(name))
+    }
+    betas = {name: header.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
+    if header.get("rope.scaling.type") == "yarn" and all(
+        type(b) in (float, NoneType) for b in betas.values()
+    ):
+        config["rope_scaling"] = {"rope_type": "yarn", **betas}
     has_types = header.kind == "bert" and header.metadata.get("tokenizer.ggml.token_type_count") == 2
     if has_types and GgufTask.KEY not in header.metadata:
         config["loses_token_types"] = True

@@ -34,16 +34,26 @@ class Fitter:
         self._dtypes, self._why_dtype = choose_dtypes(job, check.support, constraints)
         self._layouts, self._data_parallel = choose_layouts(job, check.support, check.overrides, layouts)
         self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
+        self._limit = check.support.context_limit
+        default = min(self._default_context, self._limit.tokens) if self._limit else self._default_context
         # With the cache's size given, a shorter context would save nothing.
-        fixed = job.settings.context or min(job.settings.cache_tokens or 0, self._default_context)
-        learned = check.calibration.longest_context or self._default_context
-        self._longest = fixed or min(self._default_context, learned)
+        fixed = job.settings.context or min(job.settings.cache_tokens or 0, default)
+        learned = check.calibration.longest_context or default
+        self._longest = fixed or min(default, learned)
         self._usable = fixed or min(USABLE_CONTEXT, self._longest)
         self._shortest = fixed or min(SHORTEST_CONTEXT, self._longest)
         self._concurrency = job.settings.asked_concurrency or self._least_concurrency()
 
     def fit(self) -> tuple[Setup, Compromise]:
         """The best setup that fits, and what it gives up."""
+        setup, compromise = self._fit_memory()
+        if self._limit and self._limit.tokens < self._default_context and not self._job.settings.context:
+            is_usable = self._limit.tokens >= USABLE_CONTEXT
+            limited = Compromise.REDUCED_CONTEXT if is_usable else Compromise.BARELY_USABLE_CONTEXT
+            compromise = max(compromise, limited)
+        return setup, compromise
+
+    def _fit_memory(self) -> tuple[Setup, Compromise]:
         steps = precisions(self._check, self._dtypes)
         for layout in self._data_parallel:
             setup = self._setup(layout, steps[0])
@@ -139,7 +149,9 @@ class Fitter:
         default = self._default_context
         if setup.context < default and not settings.context:
             why = "--cache-tokens holds no more"
-            if not settings.cache_tokens:
+            if self._limit and setup.context == self._limit.tokens:
+                why = f"past that, {self._limit.why}"
+            elif not settings.cache_tokens:
                 why = too_large(replace(setup, context=default), f"at {default} tokens")
             yield Change("context", default, setup.context, why)
         if setup.quantize:
