@@ -22,10 +22,11 @@ from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
 from .server_flags import UserFlags
 
-# It answers these mistakes of the client with the status 500.
+# It answers these mistakes of the client, or of the model, with the status 500.
 CLIENT_ERRORS = re.compile(
     rb"(?i)failed to parse|json\.exception|jinja|template|_M_range_check|grammar"
     rb"|not supported|unsupported|invalid (?!input batch)|too large to process"
+    rb"|output that does not match"
 )
 
 

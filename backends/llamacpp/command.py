@@ -83,11 +83,9 @@ def _write_template(model: Model, site: Site, server: binary.LlamaServer, path: 
         if site.rules.sampling and (supplied := template_for(model)):
             write_atomically(path, supplied.jinja)
         return True
-    jinja = template.jinja_for_tools or template.jinja
-    if "tools" in jinja or not chat_template.has_plain_replies(template):
-        write_atomically(path, chat_template.wrapper(jinja))
-        if binary.reads_template(server.executable, path):
-            return True
+    write_atomically(path, chat_template.wrapper(template.jinja_for_tools or template.jinja))
+    if binary.reads_template(server.executable, path):
+        return True
     write_atomically(path, chat_template.wrapper())
     return False
 

@@ -45,6 +45,7 @@ ON_OUR_BUILD = {
     "tools, last end token": {"messages": ASKED, "tools": TOOLS, "logit_bias": {"11": 100}},
     "presence": {"messages": ASKED, "presence_penalty": 2.0, "frequency_penalty": 1.0, **REPEATS},
     "all penalties": {"messages": ASKED, "repetition_penalty": 1.2, "frequency_penalty": 2.0, **REPEATS},
+    "drafted": {"prompt": "A", "logit_bias": {str(THE): 100}, "max_tokens": 32},
     "known by name": {"prompt": "A", "logit_bias": {"0": 100}},
     "ignore_eos": {"prompt": "A", "logit_bias": {"2": 100}, "ignore_eos": True},
     "ordinary stop token": {"prompt": "A", "logit_bias": {str(THE): 100}, "stop_token_ids": [THE]},
@@ -163,6 +164,11 @@ def test_upstreams_build_continues_with_tools(upstreams, expected):
         assert (
             ask(upstreams, REQUESTS["tools, continued"], streams)[0] == expected["tools, continued"]["text"]
         )
+
+
+def test_the_drafted_case_is_drafted(ours):
+    reply = ours.request("/v1/completions", {**REQUESTS["drafted"], "temperature": 0, "logprobs": 0}).json
+    assert reply["timings"]["draft_n_accepted"] > 0
 
 
 def first_tokens(server, **sampling):

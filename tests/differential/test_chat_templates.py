@@ -12,6 +12,10 @@ from launcher.backends.llamacpp.install.source_tree import FOLDER
 from support.commands import Server
 from support.engines import HOME, OUT, WITH_ENGINES, checkpoint, in_torch
 
+from launcher.backend import PromptTemplate
+from launcher.backend.api import Request
+from launcher.gateway.checks.conversation import takes_whole
+
 SAMPLE = 5
 # Each needs a way of its own: two parsers that change the prompt, and one whose replies are not plain text.
 ALWAYS = ("openai-gpt-oss-120b", "google-gemma-4-31B-it", "Qwen-Qwen3-0.6B")
@@ -86,8 +90,10 @@ def expected(engine_python, model, templates):
 
 
 def report(engine, outcomes):
-    print(f"\n{engine}, {len({template for template, _ in outcomes})} templates:", Counter(outcomes.values()))
-    assert {key: outcome for key, outcome in outcomes.items() if outcome.startswith("wrong")} == {}
+    kinds = (outcome.partition(":")[0] for outcome in outcomes.values())
+    print(f"\n{engine}, {len({template for template, _ in outcomes})} templates:", Counter(kinds))
+    wrong = [f"{key}: {outcome}" for key, outcome in outcomes.items() if outcome.startswith("wrong")]
+    assert not wrong, "\n".join(wrong)
     assert "same" in outcomes.values()
 
 
@@ -106,7 +112,7 @@ def test_our_workers_prompts(expected):
     report("transformers", outcomes)
 
 
-def outcome_on_llamacpp(server, chat, tokens):
+def outcome_on_llamacpp(server, template, chat, tokens):
     """The engine has read these very tokens if a completion of them finds all but the last in its cache."""
     options = {"max_tokens": 1, "logprobs": True, "top_logprobs": 1, "logit_bias": {"2": -100}}
     reply = server.chat(**chat, **options)
@@ -114,15 +120,17 @@ def outcome_on_llamacpp(server, chat, tokens):
         return "the template refuses"
     if reply.status == 400 and reply.json["error"]["param"] == "tools":
         return "tools refused"
-    if tokens is None:  # The gateway may fit a conversation to the template.
-        return "only transformers refuses" if reply.status == 200 else f"wrong: {reply.text}"
     if reply.status != 200:
         return f"wrong: {reply.text}"
+    shown = server.request("/tokenize", chat).json["tokens"]
+    is_fitted = shown != tokens and not takes_whole(template, Request(chat))
+    if is_fitted:  # The template would refuse the conversation, or drop a part of it.
+        tokens = shown
     again = server.request("/v1/completions", {"prompt": [*tokens, 1], "max_tokens": 1}).json
     counts = (reply.json["usage"]["prompt_tokens"], again["usage"]["prompt_tokens_details"]["cached_tokens"])
-    if counts != (len(tokens), len(tokens)) or server.request("/tokenize", chat).json["tokens"] != tokens:
+    if counts != (len(tokens), len(tokens)) or shown != tokens:
         return f"wrong: {len(tokens)} tokens, but it read and found {counts}"
-    return "same"
+    return "fitted" if is_fitted else "same"
 
 
 def outcomes_on_llamacpp(gguf, templates, expected, env):
@@ -130,9 +138,18 @@ def outcomes_on_llamacpp(gguf, templates, expected, env):
     for path in templates:
         chats = expected[path.stem]
         arguments = (gguf, "--chat-template", path, "--force", "--concurrency", 1)
-        with Server(*arguments, env=env) as server:
-            for name, chat in CHATS.items():
-                outcomes[path.stem, name] = outcome_on_llamacpp(server, chat, chats[name]["transformers"])
+        if all(tokens["transformers"] is None for tokens in chats.values()):  # It is for speech, not chats.
+            outcomes |= {(path.stem, name): "the template refuses" for name in CHATS}
+            continue
+        template = PromptTemplate(path.read_text(), {"bos_token": "", "eos_token": ""})
+        try:
+            with Server(*arguments, env=env) as server:
+                for name, chat in CHATS.items():
+                    tokens = chats[name]["transformers"]
+                    outcomes[path.stem, name] = outcome_on_llamacpp(server, template, chat, tokens)
+        except AssertionError as error:
+            outcomes[path.stem, "start"] = f"wrong: {str(error).partition('Error ')[2]}"
+        print(path.stem, [v for k, v in outcomes.items() if k[0] == path.stem], flush=True)  # TEMP
     return outcomes
 
 

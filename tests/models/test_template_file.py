@@ -12,6 +12,7 @@ from launcher.config import load_settings
 from launcher.errors import StokerError
 from launcher.facts.gather import gather_facts
 from launcher.facts.read_model import inspect_model
+from launcher.models.answer_rules import read_answer_rules
 from launcher.planning.planner import make_plan
 
 TEMPLATE = "{{ messages }}\n{# <tool_call> 中文 #}{{ '<think>' if enable_thinking else '</think>' }}"
@@ -48,11 +49,10 @@ def test_a_gguf_file_stays_as_it_is_and_its_engine_is_handed_the_template(home, 
     model = write_gguf(tmp_path / "model.gguf", 0.001)
     settings = load_settings({"chat_template": file, "profile": "a10"})
     plan = make_plan(gather_facts(str(model), settings, to_run=False))
-    site = Site(Environment(Path("llama-server")), tmp_path, "model", 1, "", tmp_path)
-    plan.backend.before_start(plan.job, plan.support, plan.setup, site)
-    assert (
-        Path(EngineArguments(plan.launch(site).command).text("--chat-template-file")).read_text() == TEMPLATE
-    )
+    rules = read_answer_rules(plan.model)
+    site = Site(Environment(Path("llama-server")), tmp_path, "model", 1, "", tmp_path, rules=rules)
+    given = EngineArguments(plan.launch(site).command).text("--chat-template-file")
+    assert TEMPLATE in Path(given).read_text()
     assert not plan.recipe.needs_copy
 
 

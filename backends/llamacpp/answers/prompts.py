@@ -5,11 +5,12 @@ build. Any other goes to its chat route as text, and with the ids for our own bu
 """
 
 import asyncio
+import re
 from contextlib import aclosing
 from dataclasses import replace
 
 from launcher.backend import Markers, PromptTemplate, ReasoningParser, api, markers_of
-from launcher.backend.api import Delta, Events, Request, edit_deltas, parsed
+from launcher.backend.api import Delta, Events, HttpError, Request, Usage, edit_deltas, expand, parsed
 
 from .build import RunningBuild
 from .chat_template import wrapped_chat
@@ -18,6 +19,7 @@ ONLY_FOR_TOOLS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
 ONLY_IN_CHATS = ONLY_FOR_TOOLS | {"messages", "chat_template_kwargs", "reasoning_effort", *api.PREFILL}
 MOST_SHOWN_TOKENS = 512  # The engine looks each one up among all its special tokens, for each request.
 LOOKS_SPECIAL = ("<|", "<\uff5c")  # The converter hides such a token, whatever the tokenizer says of it.
+NOT_PARSED = re.compile("output that does not match the expected|Failed to parse input at pos")
 
 
 class SendPrompt(api.BackendStage):
@@ -66,10 +68,19 @@ class SendPrompt(api.BackendStage):
         may_call = request.offers_tools and not request.has_constraint
         needs_engine = may_call or request.media_parts or self._build.parses_replies
         if needs_engine or not self._build.reads_ids:
-            events = self.inner(await self._wrapped(request, template, text))
-        else:
-            events = await self._as_completion(request, text, markers)
-        async with aclosing(events):
+            has_answered = False
+            try:
+                async with aclosing(self.inner(await self._wrapped(request, template, text))) as events:
+                    async for event in events:
+                        has_answered = has_answered or any(map(_has_output, expand(event)))
+                        yield event
+                return
+            except HttpError as error:
+                # A model may write what its template does not lead one to expect. That text is its answer.
+                can_repeat = text and self._build.reads_ids and not request.is_constrained
+                if has_answered or not can_repeat or not NOT_PARSED.search(error.message):
+                    raise
+        async with aclosing(await self._as_completion(request, text, markers)) as events:
             async for event in events:
                 yield event
 
@@ -102,9 +113,16 @@ class SendPrompt(api.BackendStage):
         """SentencePiece's does, since it puts a space before each text that it encodes."""
         if self._drops_first_space is None:
             first = await self.engine.encode("a", False)
-            both = await self.engine.encode("a b", False)
-            self._drops_first_space = await self.engine.decode(both[len(first) :]) == "b"
+            if self.engine.rules.tokenizer:
+                both = await self.engine.encode("a b", False)
+                self._drops_first_space = await self.engine.decode(both[len(first) :]) == "b"
+            else:  # The engine's own decoder shows that space.
+                self._drops_first_space = await self.engine.decode(first) == " a"
         return self._drops_first_space
+
+
+def _has_output(event: Delta | Usage) -> bool:
+    return isinstance(event, Delta) and bool(event.text or event.reasoning or event.calls)
 
 
 async def _as_chat(

@@ -232,4 +232,4 @@ def _generate(upstream: Upstream, body: Mapping[str, Any], timeout: float) -> di
         status = 500
     if NOT_A_NUMBER.search(reply):
         raise NotSane("dtype-overflow", f"HTTP {status}: {reply[:400]}")
-    raise _Refused(status, reply)
+    raise _Refused(min(status, upstream.api.read_error(status, reply.encode()).status), reply)
