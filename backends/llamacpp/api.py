@@ -147,7 +147,7 @@ API = LlamaCppApi(
     lacks=frozenset({"echo"}),
     extensions=frozenset(
         """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
-        continue_final_message ignore_eos add_special_tokens""".split()
+        continue_final_message ignore_eos add_special_tokens cache_prompt""".split()
     ),
     gets_rendered_chats=True,
     reads_named_tool=False,
