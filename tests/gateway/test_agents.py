@@ -360,6 +360,8 @@ def test_a_full_context_has_the_same_words_and_numbers(server, stream):
     ) as raised:
         list(server.client.responses.create(model="m", input=messages, stream=stream))
     assert raised.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match=f"{context + 5} tokens > {context} maximum"):
+        server.client.completions.create(model="m", prompt=" la" * (context + 5), stream=stream)
 
 
 def test_a_broken_history_is_answered(server):

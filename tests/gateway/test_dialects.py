@@ -345,3 +345,13 @@ def test_another_refusal_keeps_its_words(rig):
     rig.add(Api(token_routes=Counts()), (400, {"error": {"message": "No."}}))
     reply = post(rig, RESPONSES, input="Hi", stream=True)
     assert (reply.status, reply.json["error"]["message"]) == (400, "No.")
+
+
+@streamed_or_not
+def test_a_limit_that_an_engine_refuses_is_cut_to_the_context(rig, stream):
+    refusal = (422, {"error": "`inputs` tokens + `max_new_tokens` must be <= 100."})
+    rig.add(Api(token_routes=Counts()), refusal)
+    chat = sent(
+        rig, MESSAGES, messages=[{"role": "user", "content": "a" * 60}], max_tokens=32000, stream=stream
+    )
+    assert chat["max_tokens"] == 40

@@ -1,6 +1,5 @@
 """The stage that reports a full context in the same words and numbers, whichever engine refused."""
 
-import asyncio
 import re
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -9,44 +8,56 @@ from launcher.backend.api import Events, HttpError, Request, Stage
 from launcher.backend.api.http_error import CONTEXT_FULL, context_full, too_long
 from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.upstream import Upstream
-from launcher.models.templates.prompt import TemplateRefusal
+
+NUMBER = re.compile(r"\b\d{1,9}\b")
 
 
 @dataclass
 class ReportFullContext:
+    """Looks into every 400, since not every engine's words for a full context are known."""
+
     inner: Stage
     upstream: Upstream
     tokenizer: Tokenizer
 
     async def __call__(self, request: Request) -> Events:
+        has_begun = False
         try:
             async with aclosing(self.inner(request)) as events:
                 async for event in events:
+                    has_begun = True
                     yield event
+            return
         except HttpError as error:
-            if error.status != 400:
+            if error.status != 400 or has_begun:
                 raise
-            raise await self._reworded(error, request) from None
+            counted = await self._count(request)
+            room = (self.upstream.context or 0) - counted
+            if not (counted and request.choices == 1 and 0 < room < (request.fields.get("max_tokens") or 0)):
+                raise self._reworded(error, request, counted) from None
+        # The prompt fits. Some engines refuse a limit that passes the context, which agents often send.
+        async with aclosing(self.inner(request.changed(max_tokens=room))) as events:
+            async for event in events:
+                yield event
 
-    async def _reworded(self, error: HttpError, request: Request) -> HttpError:
-        """Any refusal counts if the prompt is too long, since not every engine's words are known."""
+    def _reworded(self, error: HttpError, request: Request, counted: int) -> HttpError:
         context = self.upstream.context
-        counted = await self._count(request) or 0
         if context and counted >= context:
             return context_full(counted, context)
         if error.code != CONTEXT_FULL:
             return error
-        # Only the engine knows the tokens of images, or of the other prompts of a list.
-        stated = [int(number) for number in re.findall(r"\b\d{1,9}\b", error.message)]
-        if context and max(stated, default=0) >= context and (request.media_parts or not counted):
-            return context_full(max(stated), context)
+        stated = max(map(int, NUMBER.findall(error.message)), default=0)
+        is_all_counted = counted and not request.media_parts and request.choices == 1
+        if context and stated >= context and not is_all_counted:
+            return context_full(stated, context)
         return too_long(error.message)
 
-    async def _count(self, request: Request) -> int | None:
-        template = self.upstream.rules.template
-        with suppress(HttpError, TemplateRefusal):
-            if request.is_chat and template and not request.media_parts:
-                prompt = await asyncio.to_thread(template.render, request.fields)
-                return len(await self.tokenizer.encode(prompt, add_special_tokens=False))
-            return await self.tokenizer.count(request)
-        return None
+    async def _count(self, request: Request) -> int:
+        """The first prompt's tokens, or 0 if they cannot be counted."""
+        with suppress(HttpError):
+            if request.is_chat and self.upstream.rules.template and not request.media_parts:
+                return len(await self.tokenizer.encode_chat(request))
+            if not request.is_chat and isinstance(request.prompts[0], str):
+                return len(await self.tokenizer.encode(request.prompts[0]))
+            return await self.tokenizer.count(request) or 0
+        return 0
