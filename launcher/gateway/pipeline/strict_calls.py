@@ -10,7 +10,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from launcher.backend.api import Delta, Events, Json, Request, Stage, Usage, parsed
-from launcher.chat_formats.tool_parser import join_calls
+from launcher.chat_formats.tool_parser import join_calls, new_call_id
 from launcher.gateway.checks.constraints import read_constraints
 from launcher.gateway.checks.normalize import schema_format
 from launcher.gateway.pipeline.check_reply import FINISHED
@@ -102,13 +102,13 @@ def _correction(request: Request, call: Json, fault: str) -> Request:
     shown = json.dumps(schema, ensure_ascii=False)
     result = CORRECTION.format(fault=fault, arguments=call["function"]["arguments"], schema=shown)
     # The arguments may not even be JSON, which a template needs.
-    called = {"id": call["id"], "type": "function", "function": {"name": name, "arguments": "{}"}}
+    called = {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": "{}"}}
     messages = request.fields["messages"]
     if request.fields.get("continue_final_message"):
         messages = messages[:-1]
     turns = [
         {"role": "assistant", "content": "", "tool_calls": [called]},
-        {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result},
+        {"role": "tool", "tool_call_id": called["id"], "name": name, "content": result},
     ]
     free = request.without_constraint().fields
     fields = {name: value for name, value in free.items() if name not in NOT_IN_A_CORRECTION}
