@@ -19,6 +19,7 @@ from launcher.backend.api.constraints import (
 )
 
 HARMONY_TURN = "<|start|>assistant"
+HARMONY_CHANNELS = "# Valid channels: analysis"
 HARMONY_THOUGHT = Markers("<|channel|>analysis<|message|>", f"<|end|>{HARMONY_TURN}")
 HARMONY_ANSWER = "<|channel|>final<|message|>"
 ANY_ARGUMENTS = {"type": "object"}
@@ -46,6 +47,8 @@ class SendConstraint(SendGbnf):
         if schema := await asyncio.to_thread(plain_answer, request):
             asked = {"type": "json_schema", "json_schema": {"schema": schema}}
             return self.inner(request.without_constraint().changed(response_format=asked))
+        if self.engine.rules.template and not request.media_parts:  # It begins the answer, with no thought.
+            return await super().constrained(request.continuing(""))
         variables = {**request.fields.get("chat_template_kwargs", {}), "enable_thinking": False}
         events = await super().constrained(request.changed(chat_template_kwargs=variables))
         return edit_deltas(events, _take_thought_as_answer)
@@ -54,7 +57,7 @@ class SendConstraint(SendGbnf):
         """None if only the engine knows what may come before the answer."""
         if request.fields.get("continue_final_message"):
             return lead_of()
-        if prompt.endswith(HARMONY_TURN):
+        if prompt.endswith(HARMONY_TURN) and HARMONY_CHANNELS in prompt:
             return lead_of(thought(HARMONY_THOUGHT, is_open=False, has_gap=False), HARMONY_ANSWER)
         if not self._has_plain_replies:
             return None

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import string
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -12,6 +13,7 @@ from launcher.grammars.expressions import Expression
 
 # A literal, a class, a token, a count or a comment, each perhaps not closed; or else a name, as the group.
 GBNF_TOKEN = re.compile(r'"(?:\\.|[^"])*"?|\[(?:\\.|[^]])*]?|<[^>]*>?|{[^}]*}?|#.*|([a-zA-Z0-9-]+)')
+IN_A_CLASS = "[]^-"
 BLOCK = 1000  # llama.cpp takes a count over 2000 for no limit at all.
 CHAIN = 64  # xgrammar takes time to compile each rule of a chain.
 
@@ -93,11 +95,11 @@ class Gbnf(_Notation):
     def _item(self, expression: Expression) -> str:
         match expression:
             case ex.Chars(((first, last),)) if first == last:
-                return f'"{_gbnf_character(first)}"'
+                return _gbnf_literal(chr(first))
             case ex.Chars(ranges):
                 return _gbnf_class(ranges)
             case ex.Literal(text):
-                return '"' + "".join(_gbnf_character(ord(character)) for character in text) + '"'
+                return _gbnf_literal(text)
             case ex.Sequence(items):
                 return " ".join(map(self._item, items)) or '""'
             case ex.Repeat(ex.Chars() as item, 0, math.inf):
@@ -124,18 +126,32 @@ def _gbnf_class(ranges: Ranges) -> str:
     """A class that reaches the last character is written by what it lacks, which xgrammar runs faster."""
     lacking = complement(ranges)
     is_inverted = bool(lacking) and lacking[-1][1] < 0x80
-    spans = (
-        _gbnf_character(first) + f"-{_gbnf_character(last)}" * (last > first)
-        for first, last in (lacking if is_inverted else ranges)
-    )
-    return f"[{'^' * is_inverted}{''.join(spans)}]"
+    written = "[^" if is_inverted else "["
+    for first, last in lacking if is_inverted else ranges:
+        written += _gbnf_character(first, written[-4:], IN_A_CLASS)
+        if last > first:
+            written += "-" + _gbnf_character(last, "", IN_A_CLASS)
+    return written + "]"
 
 
-def _gbnf_character(code: int) -> str:
-    r"""xgrammar's \x takes all the hexadecimal digits that follow, so \u is used."""
-    if 0x20 <= code < 0x7F and chr(code) not in '"\\[]^-':
-        return chr(code)
-    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+def _gbnf_literal(text: str) -> str:
+    pieces = ['"']
+    for character in text:
+        pieces.append(_gbnf_character(ord(character), pieces[-1]))
+    return "".join(pieces) + '"'
+
+
+def _gbnf_character(code: int, before: str, special: str = "") -> str:
+    r"""xgrammar's \x takes all the hexadecimal digits that follow, so those are escaped too."""
+    character = chr(code)
+    if character in '"\\\n\r\t':
+        return json.dumps(character)[1:-1]
+    would_join = before.startswith("\\x") and character in string.hexdigits
+    if character.isprintable() and character not in special and not would_join:
+        return character
+    if code < 0x80:
+        return f"\\x{code:02x}"
+    return f"\\u{code:04x}" if code <= 0xFFFF else character  # llguidance misreads \U.
 
 
 class Lark(_Notation):

@@ -101,7 +101,8 @@ class _Writer:
                 return _bounds(case, kind == "integer")
             case "string":
                 pattern = _portable_pattern(case.text)
-                return {"pattern": f"^{pattern}$"} if pattern else _counts(case, "Length")
+                # No lengths: with them, xgrammar allows no escape, and so no quote or new line.
+                return {"pattern": f"^{pattern}$"} if pattern else {}
             case "array":
                 return self._array(case)
             case "object":
@@ -111,10 +112,10 @@ class _Writer:
     def _array(self, case: Case) -> Keywords:
         fixed = max(map(len, case.every("prefixItems")), default=0)
         if not fixed:
-            return {"items": self.value(case.of_item(0)), **_counts(case, "Items")}
+            return {"items": self.value(case.of_item(0)), **_item_counts(case)}
         least, most = case.counts("Items")
         if least != fixed or (most > fixed and self._cases.of_all(case.of_item(fixed))):
-            return {"items": {}, **_counts(case, "Items")}
+            return {"items": {}, **_item_counts(case)}
         items = [self.value(case.of_item(position)) for position in range(fixed)]
         return {"prefixItems": items, "minItems": fixed, "maxItems": fixed}
 
@@ -132,9 +133,9 @@ class _Writer:
         return {"properties": properties, "required": list(case.required), "additionalProperties": rest}
 
 
-def _counts(case: Case, noun: str) -> Keywords:
-    least, most = case.counts(noun)
-    counts = {f"min{noun}": least, f"max{noun}": most}
+def _item_counts(case: Case) -> Keywords:
+    least, most = case.counts("Items")
+    counts = {"minItems": least, "maxItems": most}
     return {
         keyword: count for keyword, count in counts.items() if 0 < count <= LARGEST_COUNT and least <= most
     }

@@ -66,7 +66,8 @@ class SendPrompt(api.BackendStage):
         if markers and markers.is_closed(text):
             markers = None
         may_call = request.offers_tools and not request.has_constraint
-        needs_engine = may_call or request.media_parts or self._build.parses_replies
+        is_all_answer = "structured_outputs" in request.fields and "continue_final_message" in request.fields
+        needs_engine = may_call or request.media_parts or (self._build.parses_replies and not is_all_answer)
         if needs_engine or not self._build.reads_ids:
             has_answered = False
             try:
