@@ -49,6 +49,12 @@ def change(made, what):
         ("gemma2", {**GEMMA, "attn_logit_softcapping": None}, "attn_logit_softcapping null"),
         ("gemma3_text", {**GEMMA, "layer_types": ["sliding_attention", "full_attention"] * 6}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx true"),
+        (
+            "phi3",
+            {**PHI_128K, "rope_scaling": {**LONG_ROPE, "attention_factor": 1.0}},
+            "attention_factor 1.0",
+        ),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 16}, "sliding_window 16"),
         ("bamba", {}, "computes BambaForCausalLM differently"),
     ],
 )

@@ -69,6 +69,6 @@ def carried_keys(model: Model, context: int) -> list[str]:
             keys.append("rope_theta")
         if rope.get("rope_type") == "linear":
             keys.append("rope_type")
-    if not model.shape.has_latent_attention:
+    if rope.get("rope_type") == "yarn" and not model.shape.has_latent_attention:
         keys += [key for key in ("attention_factor", "mscale_all_dim") if rope.get(key) is not None]
     return keys

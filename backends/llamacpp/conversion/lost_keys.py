@@ -77,12 +77,23 @@ def lost_keys(model: Model) -> Iterator[LostKey]:
             yield LostKey(name if key.startswith("rope_parameters") else key, value)
         elif window := _shortest_window(key, rule, model):
             yield LostKey(rule.within[0], table.get(*rule.within), window, is_window=True)
+    yield from _lost_of_long_rope(model)
+
+
+def _lost_of_long_rope(model: Model) -> Iterator[LostKey]:
     rope = rope_table(model)
-    if rope.get("rope_type") == "longrope" and rope.get("short_factor") != rope.get("long_factor"):
-        # transformers goes by the length of the text, and llama.cpp by that of its cache.
-        length = original_context(model)
-        if length < model.shape.context:
-            yield LostKey("rope_type", "longrope", length // CELL_PADDING * CELL_PADDING)
+    length = original_context(model)
+    if rope.get("rope_type") != "longrope" or not length:
+        return
+    # The converter takes the scale of attention from the two lengths alone.
+    stretch = max(1, model.shape.context / length)
+    usual = {"attention_factor": math.sqrt(1 + math.log(stretch, max(2, length))), "factor": stretch}
+    key = "attention_factor" if "attention_factor" in rope else "factor"
+    if isinstance(rope.get(key), int | float) and not math.isclose(rope[key], usual[key], rel_tol=1e-3):
+        yield LostKey(key, rope[key])
+    # transformers chooses the factors by the length of the text, and llama.cpp by that of its cache.
+    if rope.get("short_factor") != rope.get("long_factor") and length < model.shape.context:
+        yield LostKey("rope_type", "longrope", length // CELL_PADDING * CELL_PADDING)
 
 
 @cache

@@ -32,6 +32,8 @@ def rope_table(model: Model, layer_kind: str = "full_attention") -> dict[str, An
         table["rope_type"] = "longrope"
     if table.get("rope_type") == "yarn":
         table |= _unusual_yarn(stated)
+    elif table.get("rope_type") == "longrope" and stated.get("attention_factor") is not None:
+        table["attention_factor"] = stated["attention_factor"]
     return table
 
 

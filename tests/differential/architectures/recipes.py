@@ -80,7 +80,7 @@ RECIPES = {
         "vq_config": {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 4},
     },
     "cohere@num_hidden_layers=64": {"num_hidden_layers": 64, "use_qk_norm": True},
-    "cohere2_moe": {"expert_selection_fn": "sigmoid", "prefix_dense_intermediate_size": 96},
+    "cohere2_moe": {"expert_selection_fn": "sigmoid", "prefix_dense_intermediate_size": 96, "num_shared_experts": 1},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
         "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
@@ -149,6 +149,7 @@ RECIPES = {
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_vl_moe_text": {"head_dim": 16, **sections(3, 3, 2)},
     "qwen3_vl_text": sections(3, 3, 2),
+    "smollm3": {"sliding_window": WINDOW},
     "step3p5": {"sliding_window": WINDOW, **ALTERNATING},
     "zaya": {"num_experts_per_tok": 1},
 }  # fmt: skip

@@ -13,9 +13,11 @@ YARN_KEYS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all
 DERIVED = {"head_dim": "hidden/heads", "n_inner": "4*hidden"}  # by the model, if its config has None
 # A trial that changes one of these alone misleads. Each has the rule that the engine's source gives, if any.
 LAYERS_PAST_20 = {"equals": "layers past 20", "default": 15}
+CAUSAL = {"only": [None, False]}
 COUPLED = {
     "flint": {"layer_types": None},  # with no_rope_layer_indices
-    "gemma2": {"head_dim": None},  # with query_pre_attn_scalar
+    "gemma": {"use_bidirectional_attention": CAUSAL},  # with the kernel for attention
+    "gemma2": {"head_dim": None, "use_bidirectional_attention": CAUSAL},  # with query_pre_attn_scalar
     "gemma3_text": {"head_dim": None},
     "gemma3n_text": {"intermediate_size": None, "num_kv_shared_layers": LAYERS_PAST_20},
     "gemma4_text": {"head_dim": None, "num_kv_shared_layers": None},  # with the sizes and kinds of layers
@@ -23,7 +25,11 @@ COUPLED = {
     "granite_swa": {"layer_rope_theta": None},  # with rope_theta
     "granitemoe_swa": {"layer_rope_theta": None},
     "laguna": {"gating": None, "layer_types": {"patterns": [[[], [FULL]], [[], [FULL, *[SLIDING] * 3]]]}},
-    "llama4_text": {"num_local_experts": None},
+    "llama4_text": {  # with a text of 8192 tokens
+        "num_local_experts": None,
+        "attn_scale": {"only": [0.1], "default": 0.1},
+        "attn_temperature_tuning": {"only": [True, 4], "default": True},
+    },
     "minicpm3": {
         "rope_parameters.rope_type": {"only": ["default", "linear", "longrope"], "default": "default"}
     },
