@@ -2,10 +2,11 @@
 
 import importlib.util
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Job, Model, Pace, Setup, Site, StokerError, parse_version
+from launcher.backend import MIB, Api, Job, Model, Pace, Setup, Site, StokerError, parse_version
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
@@ -24,6 +25,11 @@ def worker_variables(site: Site) -> dict[str, str]:
 def end_tokens(site: Site) -> str | None:
     """The ids of the model's end tokens, as a JSON list."""
     return json.dumps(list(site.rules.end_tokens)) if site.rules.end_tokens else None
+
+
+def with_tools_if(api: Api, has_tools: bool) -> Api:
+    """Tools need a place in the prompt (`Model.shows_tools`), and a parser for the calls."""
+    return api if has_tools else replace(api, lacks=api.lacks | {"tools"})
 
 
 def suits_reasoning_parsers(model: Model, site: Site) -> bool:

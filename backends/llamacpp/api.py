@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from launcher.backend import GgufTask, Job, PromptTemplate, api
-from launcher.backend.api import Ask, HttpError, Json, Request, TokenLayout
+from launcher.backend.api import Ask, HttpError, Json, TokenLayout
 
+from .. import common
 from .admission import Claim, KvAdmission
 from .answers.build import RunningBuild
 from .answers.chat_template import wrapped_chat
@@ -126,14 +127,7 @@ class LlamaCppPoolingApi(api.PoolingApi):
         return TokenLayout(gaps, shifts)
 
 
-@dataclass(frozen=True)
 class LlamaCppApi(api.Api):
-    shows_tools: bool = True  # False: the chat template would drop them without a word
-
-    def check(self, request: Request) -> None:
-        if request.offers_tools and not self.shows_tools:
-            raise HttpError(400, "This model's chat template has no place for tools.", param="tools")
-
     def read_error(self, status: int, body: bytes) -> HttpError:
         is_clients_fault = status == 500 and CLIENT_ERRORS.search(body)
         return super().read_error(400 if is_clients_fault else status, body)
@@ -161,19 +155,19 @@ API = LlamaCppApi(
 )
 
 
-def api_for(job: Job, server: LlamaServer) -> LlamaCppApi:
+def api_for(job: Job, server: LlamaServer) -> api.Api:
     flags = UserFlags(job.settings.engine_args)
     has_own_template = flags.has("--chat-template", "--chat-template-file")
     lacks = API.lacks
     if not server.has_flag(END_TOKENS_FLAG):  # Upstream's counts the prompt, and nothing can undo that.
         lacks |= {"presence_penalty"}
-    return replace(
+    planned = replace(
         API,
         lacks=lacks,
         extensions=frozenset({*(API.extensions or ()), "stop_token_ids"}),
         sampling=defaults_to_send(flags),
-        shows_tools=has_own_template or "tools" in (job.model.chat_template or ""),
     )
+    return common.with_tools_if(planned, has_own_template or job.model.shows_tools)
 
 
 def running_api(
@@ -188,9 +182,8 @@ def running_api(
     sample = partial(SampleAndStop, build=build)
     mending = (FillLogprobs,) if build.reads_ids and not build.is_patched else ()
     return replace(
-        planned,
+        common.with_tools_if(planned, has_parsers),
         strict_tools="plain" if template else "none",
         stages=(constrain, *middle, prompt, *tools, echo, sample, *mending),
         token_routes=WrapperTokenRoutes(template) if template else planned.token_routes,
-        shows_tools=planned.shows_tools and has_parsers,
     )

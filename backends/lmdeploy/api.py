@@ -8,6 +8,7 @@ from launcher.backend import Job, Model
 from launcher.backend.api import ALL_SAMPLING, Api, Json, TrimStopText
 from launcher.backend.api.constraints import SendGbnf
 
+from .. import common
 from . import parsers
 
 # Its request has no room for other fields, so the worker's travel as this variable of the template.
@@ -52,9 +53,9 @@ def with_our_worker(job: Job) -> Api:
     if parsers.uses_models_template(job):
         extensions.add("continue_final_message")
     tool_parser = job.arguments.text("--tool-call-parser") or parsers.for_tools(job.model)
+    is_shown = job.model.shows_tools or not parsers.uses_models_template(job)
     return replace(
-        api,
-        lacks=api.lacks if tool_parser else api.lacks | {"tools"},
+        common.with_tools_if(api, is_shown and bool(tool_parser)),
         extensions=frozenset(extensions),
         reads_token_ids=True,
         forces_calls=tool_parser not in parsers.WITHOUT_GRAMMAR,

@@ -24,7 +24,7 @@ from launcher.backend import (
 )
 
 from .. import common
-from ..transformers.api import WORKER_API
+from ..transformers.api import WORKER_API, api_for
 from ..transformers.workers.sizes import STEP_TOKENS
 
 SERVER = Path(__file__).parent / "workers" / "mii_server.py"
@@ -43,6 +43,7 @@ class Mii(Backend):
     formats = ("safetensors",)
     speed = 20
     api = WORKER_API
+    api_for = staticmethod(api_for)
 
     def support(self, job: Job) -> Support:
         model = job.model

@@ -28,7 +28,7 @@ from launcher.backend import (
 )
 
 from .. import common
-from .api import WORKER_API
+from .api import WORKER_API, api_for
 from .memory import batch_bytes, batches, cache_bytes, step_bytes
 
 SERVER = Path(__file__).parent / "workers" / "transformers_server.py"
@@ -53,6 +53,7 @@ class Transformers(Backend):
     kinds = ("cpu", "cuda", "rocm", "mps", "npu")
     formats = ("safetensors",)
     api = WORKER_API
+    api_for = staticmethod(api_for)
     tasks = ("generate", "seq2seq", "embed", "rerank")
 
     def support(self, job: Job) -> Support:

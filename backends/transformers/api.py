@@ -1,7 +1,9 @@
 """How the routes of our own worker differ from OpenAI's. MII runs behind the same routes."""
 
-from launcher.backend import Api, TokenRoutes
+from launcher.backend import Api, Job, TokenRoutes
 from launcher.backend.api import ALL_SAMPLING
+
+from .. import common
 
 WORKER_API = Api(
     extensions=frozenset(
@@ -13,3 +15,7 @@ WORKER_API = Api(
     strict_tools="all",
     token_routes=TokenRoutes(),
 )
+
+
+def api_for(job: Job) -> Api:
+    return common.with_tools_if(WORKER_API, job.model.shows_tools and bool(job.model.tool_format))

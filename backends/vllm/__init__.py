@@ -23,8 +23,18 @@ from launcher.backend import (
 )
 
 from .. import common, harmony
-from . import flag_hints, kernels, parallel, parsers, pooler_config, releases, sizing, speculative_config
-from .api import API
+from . import (
+    flag_hints,
+    kernels,
+    parallel,
+    parsers,
+    pooler_config,
+    prompts,
+    releases,
+    sizing,
+    speculative_config,
+)
+from .api import API, api_for
 
 SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
 
@@ -41,6 +51,7 @@ class Vllm(Backend[VllmSupport]):
     tasks = ("generate", "embed", "rerank")
     speed = 50
     api = API
+    api_for = staticmethod(api_for)
     variable_prefixes = ("VLLM_",)
     overrides = staticmethod(sizing.read_overrides)
     pace = staticmethod(common.pace_with_graphs)
@@ -88,8 +99,8 @@ class Vllm(Backend[VllmSupport]):
     def launch(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> Launch:
         model = job.model
         memory = self.memory(job, support, setup)
-        parser = None if model.pooling else parsers.for_tools(model)
-        reasoning_parser = parsers.for_reasoning(model, site)
+        parser = None if model.pooling else parsers.for_tools(job)
+        reasoning_parser = parsers.for_reasoning(job, site)
         installed = parse_version(site.environment.packages.get("vllm", ""))
         arguments = options(
             host="127.0.0.1",
@@ -108,7 +119,9 @@ class Vllm(Backend[VllmSupport]):
         arguments += job.arguments.other_options(
             {"--enable-prompt-tokens-details": ("--no-enable-prompt-tokens-details",)},
             enable_prompt_tokens_details=True,
+            generation_config=None if model.pooling else "vllm",  # The gateway sends the model's defaults.
         )
+        arguments += prompts.file_options(job, site)
         if model.pooling:
             arguments += pooler_config.task_options(job)
         arguments += sizing.sizing_options(job, setup, memory)
@@ -129,6 +142,7 @@ class Vllm(Backend[VllmSupport]):
 
     def before_start(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> None:
         harmony.supply_vocabulary(job, site)
+        prompts.write_files(job, site)
 
 
 def _dtypes(job: Job, needs_float32: bool) -> tuple[Dtype, ...]:

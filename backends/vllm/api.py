@@ -1,10 +1,15 @@
 """How vLLM's routes differ from OpenAI's."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from launcher.backend.api import EXTENSIONS, Api, EngineLoad, PoolingApi, TokenRoutes
+from launcher.backend import Job
+from launcher.backend.api import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad, PoolingApi, TokenRoutes
 
+from .. import common
+from . import parsers, prompts
 from .constraints import SendConstraint, SendTools
+from .reply_end import DropEndLogprob, LimitToContext, SendEndTokens
 
 WAITING = "vllm:num_requests_waiting"
 CACHE_USE = "vllm:kv_cache_usage_perc"
@@ -30,8 +35,26 @@ class VllmApi(Api):
 
 API = VllmApi(
     extensions=EXTENSIONS - {"best_of", "functions", "suffix"},
-    stages=(SendConstraint, SendTools),
+    stages=(SendConstraint, SendTools, SendEndTokens, DropEndLogprob, LimitToContext),
+    gets_rendered_chats=True,
     token_routes=TokenRoutes(),
     pooling=PoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),
     owner="vllm",
 )
+
+
+def api_for(job: Job) -> Api:
+    api = replace(API, sampling=_defaults_to_send(job), gets_rendered_chats=prompts.gets_rendered_chats(job))
+    if api.gets_rendered_chats:
+        api = replace(api, stages=(prompts.SendRenderedChat, *api.stages))
+    is_parsed = job.arguments.has("--tool-call-parser") or bool(parsers.for_tools(job))
+    return common.with_tools_if(api, parsers.shows_tools(job) and is_parsed)
+
+
+def _defaults_to_send(job: Job) -> frozenset[str]:
+    """The sampling fields for which the user has not given vLLM a default."""
+    if job.arguments.has("--generation-config"):
+        return frozenset()
+    words = " ".join(job.arguments.words).replace("-", "_")
+    _, _, overrides = words.partition("__override_generation_config")  # JSON, or a flag for each key
+    return frozenset(name for name in ALL_SAMPLING if name not in overrides)

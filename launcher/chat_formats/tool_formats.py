@@ -28,7 +28,7 @@ class ToolFormat:
 TOOL_FORMATS = (
     ToolFormat(
         "qwen3-xml",
-        "<function=",
+        r"(?s)^(?=.*<tool_call>).*<function=",
         ("<tool_call>",),
         XML_HEAD,
         ("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
@@ -36,7 +36,7 @@ TOOL_FORMATS = (
     ),
     ToolFormat(
         "hermes",
-        r"(?s)^(?!.*<arg_key>).*<tool_call>",
+        r"(?s)^(?!.*(?:<arg_key>|<invoke |<tool_calls>|<param name=)).*<tool_call>",
         ("<tool_call>",),
         JSON_HEAD,
         ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"),
@@ -54,7 +54,7 @@ TOOL_FORMATS = (
     ),
     ToolFormat(
         "llama3",
-        "ipython",
+        r"(?s)^(?!.*(?:<function=|>>>|<tool_calls>)).*ipython",
         ('{"name"', "<|python_tag|>", '{"type": "function"'),
         JSON_HEAD,
         ('{"name": "', '", "parameters": ', "}"),

@@ -25,6 +25,7 @@ class Upstream:
     context: int | None = None  # None, here and below: an attached engine has not said
     vocabulary: int | None = None
     takes_images: bool = True
+    shows_tools: bool = True  # False: the model's chat template has no place for them
     reasoning: Reasoning | None = None
     parses_reasoning: bool = False
     rules: AnswerRules = field(default_factory=AnswerRules)

@@ -11,6 +11,7 @@ from launcher.models.config_values import as_list
 from launcher.models.origin import Origin
 from launcher.models.pooling import Pooling
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
+from launcher.models.templates.rendering import shows_tools
 from launcher.units import count, size
 from launcher.workers.merging.steps import Merge
 
@@ -238,6 +239,11 @@ class Model:
         """The tool-call format of its chat template: hermes, qwen3-xml, mistral or llama3."""
         found = tool_format_of(self.chat_template)
         return found.name if found else None
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Whether its chat template has a place for a request's tools."""
+        return shows_tools(self.tool_template or self.default_template or "")
 
     @cached_property
     def reasoning(self) -> Reasoning:

@@ -260,6 +260,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         context=plan.setup.context,
         vocabulary=plan.model.shape.vocabulary,
         takes_images=plan.model.vision,
+        shows_tools=plan.model.shows_tools,
         reasoning=None if plan.backend.overrides(plan.job).has_own_template else plan.model.reasoning,
         parses_reasoning=launch.parses_reasoning,
         rules=site.rules,

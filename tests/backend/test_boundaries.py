@@ -28,7 +28,6 @@ SET_BY_ONE = {
     "Launch.pid_command",
     "Api.extra_routes",
     "Launch.api",
-    "Api.gets_rendered_chats",
 }
 
 

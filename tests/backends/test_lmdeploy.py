@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 from launcher.backends.lmdeploy import SERVER
-from support.commands import ROOT, SERVE, Server, eventually, in_process
+from support.commands import ROOT, SERVE, Server, eventually
 from support.engine_rigs import on_a_pretended_card
-from support.models import write_model
 
 from launcher.server.site import free_port
 
@@ -137,13 +136,3 @@ def test_its_own_triton_kernels_answer_in_the_interpreter(lmdeploy_python, agent
     with start(lmdeploy_python, agent_model, tmp_path, "-v", env={"TRITON_INTERPRET": "1"}) as server:
         assert server.answer(messages=DESCRIBE, reasoning_effort="none") == PROSE
         assert "Triton interprets lmdeploy.pytorch.kernels.cuda.pagedattention" in server.log
-
-
-@pytest.mark.parametrize(
-    ("template", "lacks"), [("<tool_call>", False), ("[TOOL_CALLS]", True), ("Hi", True)]
-)
-def test_tools_that_no_parser_reads_are_listed_as_lacking(tmp_path, template, lacks):
-    model = write_model(tmp_path, torch_dtype="float16", chat_template=template)
-    assert (
-        "tools" in in_process("plan", model, "--backend", "lmdeploy", "--profile", "a10")["lacks"]
-    ) == lacks

@@ -1,12 +1,15 @@
 """Both of vLLM's pinned releases judge our commands and our sizes for its cache, without a GPU."""
 
+import json
+import re
 from dataclasses import replace
 
 import pytest
 from launcher.backends import common
-from launcher.backends.vllm import parsers
+from launcher.backends.vllm import parsers, prompts
 from launcher.backends.vllm.api import API
 from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
+from launcher.backends.vllm.reply_end import LIMIT_TOO_LARGE
 from support.cache_shapes import CACHE_SHAPES
 from support.contracts import ask, real_engine
 from support.models import (
@@ -17,9 +20,13 @@ from support.models import (
     write_reranker,
     write_thinking_model,
 )
+from support.template_calls import ARGUMENTS, MARKER, TOOLS, collection, written_call
+from tokenizers import Tokenizer
 
+from launcher.backend import EngineArguments, Environment, Site
 from launcher.config import Settings
 from launcher.facts.gather import gather_facts
+from launcher.models.answer_rules import read_answer_rules
 from launcher.planning.planner import make_plan
 
 pytestmark = pytest.mark.slow
@@ -27,6 +34,7 @@ pytestmark = pytest.mark.slow
 QWEN = {**SEVEN_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 2}
 VISION = {**QWEN, "architectures": ["LlavaForConditionalGeneration"], "vision_config": {"hidden_size": 64}}
 MIXTRAL = {**QWEN, "model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
+STEPS = "<|im_start|>Steps:\n\n1. {{ 2 }}\n"
 HEADED = "Qwen3_5ForCausalLM"
 SETUPS = {
     "one request": {"profile": "h100", "context": 8192, "concurrency": 1},
@@ -43,7 +51,7 @@ def plan(release, folder, machine=(), **options):
 
 
 def commands_to_parse(release, folder):
-    text = write_model(folder / "text", chat_template="<tool_call>", **QWEN)
+    text = write_model(folder / "text", chat_template="{{ tools }}<tool_call>", **QWEN)
     thinking = write_thinking_model(folder / "thinking", **QWEN)
     return [
         plan(release, thinking, profile="a10"),
@@ -72,6 +80,38 @@ def commands_to_pool(release, folder):
     return [(mode, plan(release, model, profile="a10", strict=True)) for mode, model in models]
 
 
+def calls_to_read(release, folder):
+    """A call as each template of llama.cpp's collection writes it, and the parsers that we choose for it."""
+    cases = {}
+    for name, jinja in collection().items():
+        text = written_call(jinja)
+        if text is None:
+            continue
+        templates = [
+            {"name": "default", "template": "{{ messages }}"},
+            {"name": "tool_use", "template": jinja},
+        ]
+        made = plan(release, write_model(folder / "calling", chat_template=templates, **QWEN), profile="a10")
+        given = EngineArguments(made.preview().command)
+        if "tools" not in made.lacks:
+            reasoning = given.text("--reasoning-parser")
+            cases[name] = {
+                "parser": given.text("--tool-call-parser"),
+                "reasoning": reasoning if reasoning in parsers.WITH_OWN_REASONING else None,
+                "text": text.replace("[CALL_ID]call00001", ""),  # Only a history has that.
+                "markers": sorted(set(re.findall(MARKER, jinja + text))),
+                "tools": TOOLS,
+            }
+    return cases
+
+
+def prompt_files(release, model, folder):
+    made = plan(release, model, profile="a10")
+    rules = read_answer_rules(made.model)
+    prompts.write_files(made.job, Site(Environment(folder, {}), model, "m", 1, "", folder, rules=rules))
+    return folder
+
+
 def caches_to_size(release, folder):
     plans = {}
     for architecture in sorted(CACHE_SHAPES.keys() & common.architectures(release.architectures)):
@@ -97,14 +137,25 @@ def release(request):
 
 
 @pytest.fixture(scope="module")
-def verdicts(release, engine_python, tmp_path_factory):
+def verdicts(release, engine_python, llama_server, smollm, tmp_path_factory):
     """One process answers everything, since importing vLLM takes longer than the answers."""
     folder = tmp_path_factory.mktemp("models")
     to_parse, to_size = commands_to_parse(release, folder), caches_to_size(release, folder)
     to_pool = commands_to_pool(release, folder)
-    known, *answers = ask(
+    calls = calls_to_read(release, folder)
+    (folder / "calls.json").write_text(json.dumps(calls))
+    site = prompt_files(release, smollm, folder)
+    known, read, prompt, refusals, *answers = ask(
         real_engine(release.architectures, to_parse[0], engine_python),
         ["knows"],
+        ["reads_calls", folder / "calls.json"],
+        [
+            "reads_prompt",
+            site / prompts.TOKENIZER_FOLDER,
+            site / prompts.TEMPLATE_FILE,
+            {prompts.VARIABLE: STEPS},
+        ],
+        ["refuses_limits", 100, [[10, 101], [10, 95], [101, None]]],
         *(["pools", made.preview().command] for _, made in to_pool),
         *(["parses", made.preview().command] for made in to_parse),
         *(["sizes_cache", made.preview().command] for made in to_size.values()),
@@ -114,6 +165,9 @@ def verdicts(release, engine_python, tmp_path_factory):
     parsed, pools = answers[: len(to_parse)], answers[len(to_parse) :]
     return {
         "known": known,
+        "read": read,
+        "prompt": prompt,
+        "refusals": refusals,
         "pooled": list(zip(to_pool, pooled, strict=True)),
         "parsed": list(zip(to_parse, parsed, strict=True)),
         "pools": dict(zip(to_size, zip(to_size.values(), pools, strict=True), strict=True)),
@@ -135,13 +189,29 @@ def test_it_parses_our_commands_and_knows_our_variables(verdicts):
 
 def test_it_knows_our_architectures_and_parsers(release, verdicts):
     known = verdicts["known"]
-    assert {*parsers.TOOL_PARSERS.values(), *parsers.TOOL_PARSERS_BY_TYPE.values()} <= set(
-        known["tool_parsers"]
-    )
+    registered = {f"{kind}:{name}" for kind in ("tool", "reasoning") for name in known[f"{kind}_parsers"]}
+    assert common.architectures(f"{release.architectures}-parsers") == registered
     reasoning = {*parsers.REASONING_PARSERS.values(), "qwen3", "deepseek_v3", "deepseek_r1"}
     assert reasoning <= set(known["reasoning_parsers"])
     assert common.architectures(release.architectures) <= set(known["architectures"])
     assert {"gemma4", "glm4_moe_lite"} <= set(known["model_types"])  # transformers 4 has neither
+
+
+def test_the_parser_that_we_choose_reads_the_call_that_the_template_writes(release, verdicts):
+    read = verdicts["read"]
+    assert len(read) >= (50 if release is NEWEST else 35)
+    wrong = {name: calls for name, calls in read.items() if calls != [["get_weather", ARGUMENTS]]}
+    assert wrong == {}
+
+
+def test_it_reads_our_prompt_with_the_tokens_of_the_file(verdicts, smollm):
+    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    assert verdicts["prompt"] == tokenizer.encode(STEPS).ids
+
+
+def test_we_know_its_words_for_a_limit_that_is_too_large(release, verdicts):
+    known = [refusal and bool(LIMIT_TOO_LARGE.search(refusal)) for refusal in verdicts["refusals"]]
+    assert known == [True, None if release is NEWEST else True, False]
 
 
 def test_it_pools_as_the_model_says(release, verdicts):

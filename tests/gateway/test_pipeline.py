@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from dataclasses import replace
 
 import pytest
 from launcher.backends.llamacpp import api as llamacpp
@@ -68,9 +67,10 @@ def test_a_call_that_was_streamed_before_an_overflow_is_not_sent_again(rig):
     assert rig.chat(stream=True, tools=TOOLS) == (CALL, 1)
 
 
-def test_llamacpp_refuses_tools_that_its_template_would_drop(rig):
-    rig.add(replace(llamacpp.API, shows_tools=False), texts("a"))
-    assert [rig.post(tools=TOOLS, tool_choice=choice).status for choice in ("auto", "none")] == [400, 200]
+def test_tools_are_refused_unless_they_are_not_to_be_used(rig):
+    rig.add(Api(lacks=frozenset({"tools"})), texts("a"))
+    assert "no parser" in rig.post(tools=TOOLS).json["error"]["message"]
+    assert rig.post(tools=TOOLS, tool_choice="none").status == 200
 
 
 def test_llamacpp_gets_batches_of_few_tokens_or_one_long_input():

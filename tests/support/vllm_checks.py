@@ -60,6 +60,7 @@ def parses(command):
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
     options = parser().parse_args(command[3:])
+    options.chat_template = None  # Only a start writes that file.
     ServeSubcommand().validate(options)
     assert options.quantization in (None, *QUANTIZATION_METHODS)
     assert {options.attention_backend, options.mm_encoder_attn_backend} <= {
@@ -86,9 +87,72 @@ def knows():
     }
 
 
+def reads_prompt(folder, template, variables):
+    """The tokens of a chat, with our tokenizer folder and our template."""
+    from vllm.renderers.hf import safe_apply_chat_template
+    from vllm.tokenizers import get_tokenizer
+
+    with open(template) as file:
+        given = {"chat_template": file.read(), "return_dict": False, **variables}
+    return safe_apply_chat_template(None, get_tokenizer(folder), [{"role": "user", "content": "Hi"}], **given)
+
+
+def refuses_limits(context, requests):
+    """Its refusal of each length of a prompt and `max_tokens`, or None."""
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    refusals = []
+    for length, limit in requests:
+        try:
+            request = CompletionRequest(prompt="a", max_tokens=limit)
+            request.build_tok_params(mock.Mock(max_model_len=context))._token_len_check(None, [1] * length)
+            refusals.append(None)
+        except Exception as error:
+            refusals.append(str(error))
+    return refusals
+
+
+def reads_calls(path):
+    """For each case in a file, the calls that its tool parser finds in a model's text."""
+    with open(path) as file:
+        cases = json.load(file)
+    return {name: _calls(**case) for name, case in cases.items()}
+
+
+def _calls(parser, reasoning, text, markers, tools):
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser import ParserManager
+
+    request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")
+    tokenizer = _tokenizer(tuple(markers))
+    if IS_NEWEST:
+        made = ParserManager.get_parser(parser, reasoning, enable_auto_tools=True)(tokenizer, request.tools)
+        tokens = tokenizer.encode(text)
+        calls = made.parse(text, request, enable_auto_tools=True, model_output_token_ids=tokens)[2] or ()
+    else:
+        made = ParserManager.get_tool_parser(parser, enable_auto_tools=True)(tokenizer, request.tools)
+        calls = [call.function for call in made.extract_tool_calls(text, request).tool_calls]
+    return [[call.name, json.loads(call.arguments)] for call in calls]
+
+
+@cache
+def _tokenizer(markers):
+    """A token for each byte, and one for each marker."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    made = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
+    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = decoders.ByteLevel()
+    suffix = ":opensource" * any(":opensource" in marker for marker in markers)  # as Hy3's tokenizer says
+    made.add_tokens([*markers, f"<think{suffix}>", f"</think{suffix}>"])
+    return PreTrainedTokenizerFast(tokenizer_object=made, token_suffix=suffix)
+
+
 def _options(command):
     options = parser().parse_args([*command[3:], "--skip-tokenizer-init", "--enforce-eager"])
-    options.model = options.model_tag
+    options.model = options.tokenizer = options.model_tag  # Only a start writes the tokenizer's folder.
     return options
 
 

@@ -28,6 +28,8 @@ def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Requ
     missing = upstream.api.missing
     fields = {name: value for name, value in request.fields.items() if name not in missing}
     for feature, param in _features(request):
+        if feature == "tools" and feature in missing:
+            raise _without_tools(upstream)
         if feature in missing:
             raise unsupported(feature, upstream, _engines_with(feature, apis), param)
     upstream.api.check(request)
@@ -46,6 +48,15 @@ def unsupported(feature: str, upstream: Upstream, able: list[str], param: str | 
     return HttpError(
         400, f"{upstream.backend} does not support {feature}.{others}", "unsupported_parameter", param
     )
+
+
+def _without_tools(upstream: Upstream) -> HttpError:
+    message = f"{upstream.backend} has no parser for this model's tool calls. Try another --backend."
+    if not upstream.shows_tools:
+        message = (
+            "This model's chat template has no place for tools. Give it one that has, with --chat-template."
+        )
+    return HttpError(400, message, "unsupported_parameter", "tools")
 
 
 def _engines_with(feature: str, apis: Mapping[str, Api]) -> list[str]:

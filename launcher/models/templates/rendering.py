@@ -18,6 +18,14 @@ SECONDS = 10
 LEFT_OUT = "it leaves the message out"
 QUESTION = "What is a stoker?"
 CONTENTS = (QUESTION, [{"type": "text", "text": QUESTION}])  # A vision model's may take only the second.
+TOOL_NAME = "shovel_coal"
+_PARAMETERS = {"type": "object", "properties": {"tons": {"type": "number", "description": "How much."}}}
+SAMPLE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": TOOL_NAME, "description": "Feeds it.", "parameters": _PARAMETERS},
+    }
+]
 SPECIAL_TOKENS = {f"{kind}_token": f"<{kind}>" for kind in "bos eos unk sep pad cls mask".split()}
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")  # marks text for training
 
@@ -36,6 +44,14 @@ def sample_prompt(template: str, variables: Mapping[str, Any]) -> str:
         with suppress(Exception):
             return in_background(partial(_render, template, content, variables)).result(SECONDS)
     return ""
+
+
+def shows_tools(template: str) -> bool:
+    """Whether the prompt names the tools that a request offers."""
+    if "tools" not in template:
+        return False
+    # A template that cannot render the sample may still take a client's own request.
+    return TOOL_NAME in (sample_prompt(template, {"tools": SAMPLE_TOOLS}) or TOOL_NAME)
 
 
 def variables_read(template: str) -> set[str]:
@@ -64,7 +80,9 @@ def _try_contents(template: str) -> str | None:
 def _render(template: str, content: Any, variables: Mapping[str, Any]) -> str:
     messages = [{"role": "user", "content": content}]
     return compile_template(template).render(
-        SPECIAL_TOKENS, messages=messages, add_generation_prompt=True, tools=None, documents=None, **variables
+        {**SPECIAL_TOKENS, "tools": None, "documents": None, **variables},
+        messages=messages,
+        add_generation_prompt=True,
     )
 
 

@@ -17,6 +17,11 @@ class Vllm(Relay):
     def request(self, body):
         if body.get("model", self.name) != self.name:
             raise Refused(*RECORDED["refusals"]["no model"])
+        if (body.get("max_tokens") or 0) > options.max_model_len:
+            message = f"max_tokens={body['max_tokens']} cannot be greater than max_model_len."
+            raise Refused(400, {"error": {"message": message}})
+        if body.get("max_tokens", 0) is None:
+            body["max_tokens"] = options.max_model_len
         return body
 
     def reply(self, document):
@@ -34,7 +39,7 @@ class Vllm(Relay):
 
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
-for name in ("serve", "model", "--host", "--served-model-name"):
+for name in ("serve", "model", "--host", "--served-model-name", "--chat-template"):
     parser.add_argument(name)
 for name in ("--port", "--max-model-len"):
     parser.add_argument(name, type=int)
@@ -43,6 +48,14 @@ require(os.environ["CUDA_VISIBLE_DEVICES"].replace(",", "").isdigit(), "invalid 
 require(os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID", "CUDA and NVML number the cards differently")
 require(os.environ.get("VLLM_NO_USAGE_STATS") == "1", "telemetry is on")
 require(not os.environ.get("VLLM_PORT", "").startswith("tcp:"), "VLLM_PORT appears to be a URI")
+model = Path(options.model)
+if options.chat_template:  # The worker behind the relay reads its template from the model's folder.
+    model = Path(options.chat_template).with_name("relayed")
+    model.mkdir()
+    for path in Path(options.model).iterdir():
+        if path.name != "chat_template.jinja":
+            (model / path.name).symlink_to(path)
+    (model / "chat_template.jinja").symlink_to(options.chat_template)
 Vllm(options.served_model_name, os.environ["VLLM_API_KEY"]).serve(
-    options.model, options.max_model_len, options.host, options.port
+    model, options.max_model_len, options.host, options.port
 )

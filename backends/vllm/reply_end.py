@@ -1,0 +1,82 @@
+"""The stages that make a reply on vLLM end where it does on the other engines."""
+
+import re
+from contextlib import aclosing
+from dataclasses import replace
+
+from launcher.backend import api
+from launcher.backend.api import Delta, Events, HttpError, Request, Usage, edit_deltas, parsed
+
+LIMIT_TOO_LARGE = re.compile(r"max_tokens=\d+ ?cannot be greater|requested [1-9]\d* output tokens")
+
+
+class SendEndTokens(api.BackendStage):
+    """vLLM knows only the end tokens of the tokenizer and of generation_config.json."""
+
+    def __call__(self, request: Request) -> Events:
+        ends = self.engine.rules.end_tokens
+        if not ends or request.fields.get("ignore_eos"):
+            return self.inner(request)
+        return self.inner(request.changed(stop_token_ids=[*request.fields.get("stop_token_ids", ()), *ends]))
+
+
+class DropEndLogprob(api.BackendStage):
+    """vLLM gives the end token a log-probability. Only a client that scores a prompt counts on that."""
+
+    def __call__(self, request: Request) -> Events:
+        if request.fields.get("logprobs", False) is False or request.fields.get("echo"):
+            return self.inner(request)
+        return edit_deltas(self.inner(request), self._drop)
+
+    def _drop(self, delta: Delta) -> None:
+        if delta.finish_reason not in ("stop", "tool_calls") or not delta.logprobs:
+            return
+        tokens = delta.logprobs.get("tokens") or [
+            each["token"] for each in delta.logprobs.get("content") or ()
+        ]
+        is_stop_token = isinstance(delta.choice.get("stop_reason"), int)
+        if tokens and (is_stop_token or tokens[-1] in filter(None, self.engine.rules.end_tokens.values())):
+            delta.logprobs = {name: values and values[:-1] for name, values in delta.logprobs.items()}
+
+
+class LimitToContext(api.BackendStage):
+    """vLLM refuses a `max_tokens` that the context has no room for. Without one, it fills the context."""
+
+    async def __call__(self, request: Request) -> Events:
+        limit = request.fields.get("max_tokens")
+        if limit and self.engine.context and limit >= self.engine.context:
+            request = request.changed(max_tokens=None)  # Left out, it would be 16 in a completion.
+        try:
+            async with aclosing(self.inner(request)) as events:
+                async for event in events:
+                    yield event
+            return
+        except HttpError as error:
+            # Older releases subtract the prompt, which only they can count if it has images.
+            if not (request.fields.get("max_tokens") and _is_about_limit(error)):
+                raise
+        async with aclosing(self._again(request)) as events:
+            async for event in events:
+                yield event
+
+    def _again(self, request: Request) -> Events:
+        if request.is_chat or len(request.prompts) == 1:
+            return self.inner(request.changed(max_tokens=None))
+        return self._each_prompt(request)
+
+    async def _each_prompt(self, request: Request) -> Events:
+        """The limit still holds for the shorter prompts of a list."""
+        usages: dict[int, Usage] = {}
+        for place, prompt in enumerate(request.prompts):
+            async with aclosing(parsed(self(request.changed(prompt=prompt)))) as events:
+                async for event in events:
+                    if isinstance(event, Delta):
+                        yield replace(event, index=place * request.fields.get("n", 1) + event.index)
+                    else:
+                        usages[place] = event
+        prompt_tokens = sum(usage.prompt for usage in usages.values())
+        yield Usage.of(prompt_tokens, sum(usage.generated for usage in usages.values()), {})
+
+
+def _is_about_limit(error: HttpError) -> bool:
+    return error.status == 400 and bool(LIMIT_TOO_LARGE.search(error.message))
