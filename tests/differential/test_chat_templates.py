@@ -1,6 +1,6 @@
 """The chat templates of llama.cpp's collection give both CPU engines the prompt that transformers gives.
 
-A seeded sample runs by default. With ALL_TEMPLATES=1 all do, and with `-s` the figures of the manual are printed.
+A seeded sample runs by default. TEMPLATES='*' runs all, and with `-s` the manual's figures are printed.
 """
 
 import os
@@ -73,9 +73,9 @@ def collection(llama_server):
 
 @pytest.fixture(scope="module")
 def templates(collection):
+    if pattern := os.environ.get("TEMPLATES"):
+        return sorted(collection.glob(f"{pattern}.jinja"))
     paths = sorted(collection.glob("*.jinja"))
-    if os.environ.get("ALL_TEMPLATES"):
-        return paths
     return [collection / f"{name}.jinja" for name in ALWAYS] + random.Random(0).sample(paths, SAMPLE)
 
 
@@ -149,7 +149,6 @@ def outcomes_on_llamacpp(gguf, templates, expected, env):
                     outcomes[path.stem, name] = outcome_on_llamacpp(server, template, chat, tokens)
         except AssertionError as error:
             outcomes[path.stem, "start"] = f"wrong: {str(error).partition('Error ')[2]}"
-        print(path.stem, [v for k, v in outcomes.items() if k[0] == path.stem], flush=True)  # TEMP
     return outcomes
 
 

@@ -46,13 +46,13 @@ def make_model(tokenizer_from, folder, template, collection, end_tokens):
 
 
 def chat_tokens(tokenizer, file, chat):
-    """OpenAI's arguments are JSON text, and a template's an object. gpt-oss calls a thought `thinking`."""
+    """OpenAI's arguments are JSON text, and a template's an object. A thought has one of three names."""
     messages = json.loads(json.dumps(chat["messages"]))
     for message in messages:
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         if "reasoning_content" in message:
-            message["thinking"] = message["reasoning_content"]
+            message["thinking"] = message["reasoning"] = message["reasoning_content"]
     continues = chat.get("continue_final_message", False)
     text = tokenizer.apply_chat_template(
         messages,

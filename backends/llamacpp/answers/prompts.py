@@ -107,7 +107,8 @@ class SendPrompt(api.BackendStage):
         elif markers and request.is_resumed and not request.fields["messages"][-1]["content"]:
             parser = ReasoningParser(markers, is_open=True)
         fields["preserved_tokens"] = self._shown_in_thoughts if parser else self._always_shown
-        drops_space = not continues and await self._decoder_drops_first_space()
+        keeps_space = continues or request.has_constraint  # A grammar may have asked for it.
+        drops_space = not keeps_space and await self._decoder_drops_first_space()
         return _as_chat(self.inner(replace(request, fields=fields)), request.streams, parser, drops_space)
 
     async def _decoder_drops_first_space(self) -> bool:
