@@ -4,8 +4,6 @@ Its own converter drops many of a schema's keywords, so it is sent our grammar. 
 token, and so must also allow what the model writes before its answer.
 """
 
-import asyncio
-
 from launcher.backend import Markers, api
 from launcher.backend.api import Delta, Events, Json, Request, edit_deltas
 from launcher.backend.api.constraints import (
@@ -13,6 +11,7 @@ from launcher.backend.api.constraints import (
     SendGbnf,
     SendPlainTools,
     lead_of,
+    on_schema_thread,
     plain_answer,
     thought,
     with_gbnf,
@@ -43,8 +42,8 @@ class SendConstraint(SendGbnf):
             return await super().constrained(request)
         lead = self._lead(request, await self.engine.render(request.without_constraint()))
         if lead is not None:
-            return self.inner(await asyncio.to_thread(with_gbnf, request, lead))
-        if schema := await asyncio.to_thread(plain_answer, request):
+            return self.inner(await on_schema_thread(with_gbnf, request, lead))
+        if schema := await on_schema_thread(plain_answer, request):
             asked = {"type": "json_schema", "json_schema": {"schema": schema}}
             return self.inner(request.without_constraint().changed(response_format=asked))
         if self.engine.rules.template and not request.media_parts:  # It begins the answer, with no thought.

@@ -1,16 +1,21 @@
 """How vLLM is told of a schema, a choice or a regex, and of the schemas of tools."""
 
-import asyncio
-
 from launcher.backend.api import Events, Json, Request
-from launcher.backend.api.constraints import GAP, SendGbnf, SendPlainTools, lead_of, with_gbnf
+from launcher.backend.api.constraints import (
+    GAP,
+    SendGbnf,
+    SendPlainTools,
+    lead_of,
+    on_schema_thread,
+    with_gbnf,
+)
 
 HARMONY = "<|channel|>"  # vLLM lays out such a model's prompt without its template.
 
 
 class SendConstraint(SendGbnf):
     async def constrained(self, request: Request) -> Events:
-        return self.inner(await asyncio.to_thread(self._rewrite, request))
+        return self.inner(await on_schema_thread(self._rewrite, request))
 
     def _rewrite(self, request: Request) -> Request:
         if request.fields.get("structured_outputs", {}).keys() - {"choice", "regex"}:

@@ -21,6 +21,7 @@ class Automata:
         self._derivatives: dict[tuple[Expression, int], Expression] = {}
 
     def matches(self, expression: Expression, text: str) -> bool:
+        self._budget.spend(1 + len(text) // 8, "pattern")
         for character in text:
             if expression is ex.ANY_TEXT or expression is ex.NOTHING:
                 break

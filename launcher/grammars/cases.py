@@ -194,7 +194,7 @@ class Cases:
             for other in others:
                 self._budget.spend(2 + len(case.parts) + len(other.parts), keyword)
                 merged = case.plus(*other.parts)
-                self._budget.spend(sum(map(len, merged.every("enum"))) // 4, "enum")
+                self._budget.spend(2 * sum(map(len, merged.every("enum"))), "enum")
                 if merged.types and merged.values != []:
                     product.append(merged)
         return product
@@ -207,6 +207,12 @@ class Cases:
         return [case for inner in self._violations[id(schema)] for case in self._of(inner)]
 
     def _exactly_one(self, outer: list[Case], branches: list[Schema]) -> list[Case]:
+        inner = [case for branch in branches for case in self._of(branch)]
+        listed = [_identity(value) for case in inner for value in case.values or ()]
+        if all(case.values for case in inner) and len(set(listed)) == len(
+            listed
+        ):  # as in an enum with titles
+            return self._product(outer, inner, "oneOf")
         found = []
         for position, branch in enumerate(branches):
             cases = self._product(outer, self._of(branch), "oneOf")

@@ -36,7 +36,7 @@ def compile_schema(given: Mapping[str, Any], budget: Budget) -> CompiledSchema:
 def compile_text(text: Expression) -> Expression:
     budget = Budget()
     rules = Rules(budget)
-    start = Texts(rules, Automata(budget)).bare(text)
+    start = Texts(rules, Automata(budget), budget).bare(text)
     rules.finish()
     if start.body is ex.NOTHING:
         raise Unenforceable("no text matches it")

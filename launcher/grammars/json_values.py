@@ -32,7 +32,7 @@ class JsonValues:
         self._automata = Automata(budget)
         self._cases = Cases(root, self._automata, budget)
         self._rules = Rules(budget)
-        self._texts = Texts(self._rules, self._automata)
+        self._texts = Texts(self._rules, self._automata, budget)
         self._space = self._rules.rule("space", "type", lambda: ex.optional(ex.Lexeme(_GAP, _GAP)))
         self._comma = ex.sequence(ex.one_of(","), self._space)
         self._values: dict[Rule, Sequence[Schema]] = {}

@@ -40,7 +40,7 @@ class SchemaMemo(Generic[T]):
                 budget.spend(len(text) // 16, "its size")
                 entry = (self._make(schema, budget), MOST_STEPS - budget.left)
         except RecursionError:
-            raise Unenforceable("$ref or its nesting goes too deep") from None
+            raise Unenforceable("a $ref, a pattern or the nesting goes too deep") from None
         finally:
             if shared:
                 shared.left -= MOST_STEPS - budget.left

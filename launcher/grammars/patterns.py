@@ -24,6 +24,7 @@ from launcher.grammars.expressions import Expression
 from launcher.grammars.limits import MOST_REPEATS, Budget, Unenforceable
 
 LONGEST_PATTERN = 16_384
+MOST_PATTERNS = 256  # in one schema
 DEEPEST_GROUP = 32
 SPACES = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
 IN_ECMA = {
@@ -58,7 +59,7 @@ class _Class:
 START, END = Expression(), Expression()
 
 
-@lru_cache(256)
+@lru_cache(2 * MOST_PATTERNS)
 def parse_pattern(pattern: str, is_whole: bool = False) -> Expression:
     """The texts in which the pattern is found, or with `is_whole` those that it matches from end to end."""
     if len(pattern) > LONGEST_PATTERN:

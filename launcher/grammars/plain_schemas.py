@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from launcher.grammars import expressions as ex
@@ -21,6 +22,7 @@ from launcher.grammars.texts import ESCAPED, is_plain
 
 STEPS_FOR_ALL_TOOLS = 2 * MOST_STEPS
 LARGEST_COUNT = 200  # Converters refuse large ones, or take long.
+LONGEST_PATTERN = 2000
 DEEPEST = 12
 ALWAYS_HELD = {"type", "enum", "properties", "required", "additionalProperties", "items", "anyOf", "allOf"}
 ALWAYS_HELD |= {"$ref", "$defs"}
@@ -71,12 +73,13 @@ class _Writer:
         self.is_exact = True
 
     def value(self, schemas: Sequence[Schema]) -> Keywords:
-        """References are written out. Where one would repeat, any value is allowed."""
+        """References are written out. Where one would repeat, only its types are kept."""
         cases = self._cases.of_all(schemas)
         parts = {id(part) for case in cases for part in case.parts}
         if not cases or parts in self._open or len(self._open) > DEEPEST:
             self.is_exact = False
-            return {}
+            kinds = [{"type": kind} for kind in TYPES if any(kind in case.expected_types for case in cases)]
+            return {"anyOf": kinds} if len(kinds) > 1 else next(iter(kinds), {})
         if any(not case.parts for case in cases):
             return {}
         self._open.append(parts)
@@ -100,6 +103,7 @@ class _Writer:
             case "integer" | "number":
                 return _bounds(case, kind == "integer")
             case "string":
+                self._budget.spend(len(descendants(case.text)), "pattern")
                 pattern = _portable_pattern(case.text)
                 # No lengths: with them, xgrammar allows no escape, and so no quote or new line.
                 return {"pattern": f"^{pattern}$"} if pattern else {}
@@ -169,14 +173,20 @@ def _portable_pattern(text: ex.Expression) -> str | None:
         ):
             return None
 
+    @cache
     def written(node: ex.Expression) -> str:
+        """Cut where it is too long: parts that the expression shares could double it again and again."""
         match node:
             case ex.Chars(ranges):
-                return "[" + "".join(f"\\x{first:02x}-\\x{last:02x}" for first, last in ranges) + "]"
+                pattern = "[" + "".join(f"\\x{first:02x}-\\x{last:02x}" for first, last in ranges) + "]"
             case ex.Repeat(item, least, most):
-                return f"({written(item)}){{{min(least, LARGEST_COUNT)},{'' if most == math.inf else most}}}"
+                pattern = (
+                    f"({written(item)}){{{min(least, LARGEST_COUNT)},{'' if most == math.inf else most}}}"
+                )
             case ex.Choice(items):
-                return "(" + "|".join(sorted(map(written, items))) + ")"
-        return "".join(map(written, node.children))
+                pattern = "(" + "|".join(sorted(map(written, items))) + ")"
+            case _:
+                pattern = "".join(map(written, node.children))
+        return pattern[:LONGEST_PATTERN]
 
-    return written(text)
+    return written(text) if len(written(text)) < LONGEST_PATTERN else None

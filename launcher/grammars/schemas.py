@@ -4,6 +4,7 @@ That form is draft 2020-12 without annotations. `const` is an `enum`, an `enum` 
 a list, and each `$ref` is #/$defs/NUMBER.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from urllib.parse import unquote
 
 from launcher.grammars.formats import FORMATS
 from launcher.grammars.limits import Budget, Unenforceable
-from launcher.grammars.patterns import parse_pattern
+from launcher.grammars.patterns import MOST_PATTERNS, parse_pattern
 
 Keywords = dict[str, Any]
 Schema = Keywords | bool
@@ -24,6 +25,8 @@ SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"})
 UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
+LARGE_CLASS = re.compile(r"\\[wWpP]")
+POSITION = re.compile("[0-9]{1,9}")
 NEVER_HELD = ("$dynamicRef", "$recursiveRef")
 
 
@@ -70,6 +73,7 @@ class _Reader:
         self._document = document
         self._is_lenient = is_lenient
         self._budget = budget
+        self._patterns: set[str] = set()
         self._named: dict[str, Any] = {}  # by $id, or by # and $anchor
         self._numbers: dict[int, int] = {}  # of the targets of references, by their identity
         self._targets: list[tuple[Any, Any, str]] = []  # each with its resource and its place
@@ -133,11 +137,16 @@ class _Reader:
         return int(value) if keyword in COUNTS else value
 
     def _check_pattern(self, pattern: str, where: str) -> None:
-        self._budget.spend(4 * len(pattern), "pattern")
+        if pattern in self._patterns:
+            return
+        if len(self._patterns) == MOST_PATTERNS:
+            raise Unenforceable(f"{where} is one of over {MOST_PATTERNS} different ones")
+        self._budget.spend(4 * len(pattern) + 400 * len(LARGE_CLASS.findall(pattern)), "pattern")
         try:
             parse_pattern(pattern)
         except Unenforceable as error:
             raise Unenforceable(f"{where}: {error}") from None
+        self._patterns.add(pattern)
 
     def _number(self, reference: str, resource: Any) -> int:
         target = self._named.get(reference)
@@ -157,9 +166,12 @@ def _pointed_at(resource: Any, pointer: str, reference: str) -> Schema:
     anchor, *steps = unquote(pointer).split("/")
     target = None if anchor else resource
     for step in steps:
-        if isinstance(target, list):
-            target = {str(position): item for position, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        if isinstance(target, list) and POSITION.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        elif isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            target = None
     if not isinstance(target, dict | bool):
         raise Unenforceable(f"$ref {reference[:200]} points at no schema")
     return target

@@ -9,7 +9,7 @@ from launcher.grammars import expressions as ex
 from launcher.grammars.automata import Automata, Transitions, descendants
 from launcher.grammars.characters import UNICODE, Ranges, complement, intersection, listed
 from launcher.grammars.expressions import Expression
-from launcher.grammars.limits import MOST_REPEATS, Unenforceable
+from launcher.grammars.limits import MOST_REPEATS, Budget, Unenforceable
 from launcher.grammars.rules import Rules
 
 MOST_STATES = 1500  # of a pattern with a limit on its length; xgrammar takes time for each
@@ -37,7 +37,8 @@ UNICODE_ESCAPE = ex.choice(
 
 
 class Texts:
-    def __init__(self, rules: Rules, automata: Automata) -> None:
+    def __init__(self, rules: Rules, automata: Automata, budget: Budget) -> None:
+        self._budget = budget
         self._rules = rules
         self._automata = automata
         self._spelt = cache(self._spell)
@@ -56,6 +57,7 @@ class Texts:
             most = math.inf
         if text is ex.ANY_TEXT or least > most:
             return ex.repeat(ex.ANY_CHARACTER, least, most)
+        self._budget.spend(4 * len(descendants(text)), "pattern")
         if is_plain(text) and least <= _length(text, min):
             if _length(text, max) <= most:
                 return text
@@ -122,11 +124,19 @@ def _spell_characters(ranges: Ranges, may_escape_all: bool) -> Expression:
 
 
 def is_plain(text: Expression) -> bool:
-    """Whether GBNF can say it as it is. A repeat of what may be empty would be a left recursion."""
-    return not any(
-        isinstance(node, ex.Both | ex.Not) or (isinstance(node, ex.Repeat) and node.item.is_nullable)
-        for node in descendants(text)
-    )
+    """Whether GBNF can say it as it is.
+
+    A repeat of what may be empty would be a left recursion, and nested repeats multiply a parser's stacks.
+    """
+
+    @cache
+    def nested_repeats(node: Expression) -> float:
+        if isinstance(node, ex.Both | ex.Not) or (isinstance(node, ex.Repeat) and node.item.is_nullable):
+            return math.inf
+        inner = max(map(nested_repeats, node.children), default=0)
+        return inner + (isinstance(node, ex.Repeat) and node.most > 1)
+
+    return nested_repeats(text) <= 2
 
 
 def _length(text: Expression, extreme: Callable[..., float]) -> float:

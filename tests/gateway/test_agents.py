@@ -159,8 +159,15 @@ def test_a_strict_tool_gets_only_arguments_that_fit(server):
     tools = [
         {"type": "function", "function": {"name": "get_weather", "parameters": only_paris, "strict": True}}
     ]
-    choice = "required" if server.plan["backend"] == "vllm" else "auto"  # It constrains only a demanded call.
-    (call,) = chat(server, False, messages=WEATHER, tools=tools, tool_choice=choice).message.tool_calls
+    (call,) = chat(server, False, messages=WEATHER, tools=tools).message.tool_calls
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+
+
+@streamed_or_not
+def test_a_tool_without_strict_does_not_relax_a_strict_one(server, stream):
+    not_rome = {**CITY, "properties": {"city": {"type": "string", "pattern": "^(?!R)(Rome|Paris)$"}}}
+    strict = {"type": "function", "function": {"name": "get_weather", "parameters": not_rome, "strict": True}}
+    (call,) = chat(server, stream, messages=WEATHER, tools=[strict, CHAT_TOOLS[1]]).message.tool_calls
     assert json.loads(call.function.arguments) == {"city": "Paris"}
 
 
@@ -259,13 +266,11 @@ def test_under_a_schema_the_model_can_still_call_a_tool(server, stream):
     ],
 )
 @pytest.mark.parametrize("effort", ["none", "high"])
-def test_vllms_constraints_are_honoured_or_refused(server, constraint, answer, effort):
+def test_vllms_constraints_are_honoured_after_a_thought(server, constraint, answer, effort):
     reply = server.chat(messages=DESCRIBE, max_tokens=60, reasoning_effort=effort, **constraint)
-    if constraint.keys() & set(server.plan["lacks"]):
-        assert (reply.status, "transformers, vllm" in reply.text) == (400, True)
-    else:
-        content = reply.json["choices"][0]["message"]["content"]
-        assert content.replace(": ", ":").replace(", ", ",") in answer.split("|")
+    answered = reply.json["choices"][0]["message"]
+    assert answered["content"].replace(": ", ":").replace(", ", ",") in answer.split("|")
+    assert answered.get("reasoning") == ("I know it." if effort == "high" else None)
 
 
 @streamed_or_not

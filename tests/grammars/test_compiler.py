@@ -192,6 +192,7 @@ def test_a_pydantic_model_is_held(schema):
             [0, -5, 2**53 - 1],
             [2**53, 1.5],
         ),
+        ({"oneOf": [{"const": n, "title": "A"} for n in range(500)]}, [0, 499], [500]),
         ({"pattern": r"^\p{Lu}\p{L}+$"}, ["Élan", "Ab"], ["élan", "A1"]),
         ({"required": ["a"]}, [{"a": 1}, {"a": [], "b": 2}], [{}, {"b": 1}, "a"]),
         ({"properties": {"a": {}}}, [{}, {"a": 1}], [{"a": 1, "b": 2}]),
@@ -264,6 +265,8 @@ def doubling(levels, combine):
         ({"pattern": "(?<=a)b"}, "pattern"),
         ({"pattern": "(?=.*a.{40}$).*b"}, "pattern"),
         ({"pattern": "(" * 5000 + ")" * 5000}, "pattern"),
+        ({"pattern": "^" + "(a|b|$)x" * 40 + "$", "minLength": 99}, "minLength"),
+        ({"pattern": "^" + "(" * 9 + "a" + "{2,99})" * 9 + "$"}, "pattern"),
         ({"$ref": "other.json#/a"}, "never fetched"),
         ({"$ref": "#/$defs/none"}, "$ref"),
         ({"$ref": "#"}, "$ref"),
@@ -287,7 +290,7 @@ def doubling(levels, combine):
 def test_what_cannot_be_held_is_refused_by_its_keyword(schema, keyword):
     with pytest.raises(Unenforceable, match=re.escape(keyword)):
         compile_schema(schema)
-    (plain,) = plain_arguments([{"parameters": schema}])
+    (plain,) = plain_arguments([{"parameters": {**schema, "properties": {"inner": schema}}}])
     Judge.check_schema(plain.schema)
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
+from typing import Any, TypeVar
 
 from launcher.backend.api.events import Events
 from launcher.backend.api.request import Json, Request
@@ -16,6 +18,13 @@ from launcher.grammars.plain_schemas import plain_arguments, plain_schema
 
 GAP = ex.repeat(ex.one_of("\n"), 0, 2)  # between a thought and the answer
 Lead = ex.Expression  # what a grammar allows before the answer
+T = TypeVar("T")
+# A client can make each job take a second, so they have threads of their own, and delay no other request.
+_threads = ThreadPoolExecutor(2, "schemas")
+
+
+async def on_schema_thread(job: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_threads, job, *arguments)
 
 
 class SendGbnf(BackendStage):
@@ -28,7 +37,7 @@ class SendGbnf(BackendStage):
 
     async def constrained(self, request: Request) -> Events:
         """Send a request whose answer is constrained."""
-        return self.inner(await asyncio.to_thread(with_gbnf, request))
+        return self.inner(await on_schema_thread(with_gbnf, request))
 
     @property
     def markers(self) -> Markers | None:
@@ -44,7 +53,7 @@ class SendPlainTools(BackendStage):
         return _once_ready(self._plain, request) if request.offers_tools else self.inner(request)
 
     async def _plain(self, request: Request) -> Events:
-        tools = await asyncio.to_thread(_plain_tools, request.fields["tools"])
+        tools = await on_schema_thread(_plain_tools, request.fields["tools"])
         return self.inner(self.with_tools(request, tools))
 
     def with_tools(self, request: Request, tools: list[Json]) -> Request:

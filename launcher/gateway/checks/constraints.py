@@ -38,8 +38,8 @@ class Constraints:
         try:  # White space at the start is dropped after a thought, and by some tokenizers.
             if any(automata.matches(self.text, space + answer) for space in ("", " ", "\n", "\t")):
                 return None
-        except Unenforceable as error:
-            return str(error)
+        except (Unenforceable, RecursionError):
+            return "it is too complex to be checked"
         return "it is not one of the choices, or does not match the regex"
 
     def fault_in_call(self, call: Json) -> str | None:
@@ -70,6 +70,7 @@ def read_constraints(request: Request) -> Constraints:
 def _refusing(subject: str, param: str) -> Iterator[None]:
     try:
         yield
-    except Unenforceable as error:
-        message = f"{subject} cannot be enforced: {error}. Change that, or check it in the client."
+    except (Unenforceable, RecursionError) as error:
+        reason = error if isinstance(error, Unenforceable) else "it is nested too deeply"
+        message = f"{subject} cannot be enforced: {reason}. Change that, or check it in the client."
         raise HttpError(400, message.encode(errors="replace").decode(), "invalid_schema", param) from None

@@ -1,11 +1,11 @@
 """The stage that refuses a constraint that cannot be held, and fails a finished reply that breaks one."""
 
-import asyncio
 from collections import defaultdict
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from launcher.backend.api import Delta, Events, HttpError, Json, Request, Stage, expand
+from launcher.backend.api.constraints import on_schema_thread
 from launcher.chat_formats.tool_parser import join_calls
 from launcher.gateway.checks.constraints import Constraints, read_constraints
 from launcher.gateway.tokens import Tokenizer
@@ -40,7 +40,7 @@ class CheckReply:
 
     async def _checked(self, request: Request) -> Events:
         """A stream's text passes at once. Only its end waits for the check."""
-        constraints = await asyncio.to_thread(read_constraints, request)
+        constraints = await on_schema_thread(read_constraints, request)
         replies: dict[int, _Reply] = defaultdict(_Reply)
         async with aclosing(self.inner(request)) as events:
             async for event in events:
@@ -52,7 +52,7 @@ class CheckReply:
                     reply.calls += delta.calls
                     if delta.finish_reason in FINISHED:
                         echoed = await self._echoed(request, delta.index)
-                        if fault := await asyncio.to_thread(reply.fault, constraints, echoed):
+                        if fault := await on_schema_thread(reply.fault, constraints, echoed):
                             raise self._failure(request, fault)
                 yield event
 

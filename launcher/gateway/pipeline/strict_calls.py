@@ -4,12 +4,12 @@ Such calls wait until they are whole. If one breaks its schema, the model is sho
 arguments again as a plain answer under that schema, which every engine can hold.
 """
 
-import asyncio
 import json
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from launcher.backend.api import Delta, Events, Json, Request, Stage, Usage, parsed
+from launcher.backend.api.constraints import on_schema_thread
 from launcher.chat_formats.tool_parser import join_calls, new_call_id
 from launcher.gateway.checks.constraints import read_constraints
 from launcher.gateway.checks.normalize import schema_format
@@ -38,7 +38,7 @@ class StrictCalls:
         return self._held(request) if can_correct and request.strict_functions else self.inner(request)
 
     async def _held(self, request: Request) -> Events:
-        doubtful = await asyncio.to_thread(self._doubtful_tools, request.strict_functions)
+        doubtful = await on_schema_thread(self._doubtful_tools, request.strict_functions)
         waiting: dict[int, list[Json]] = {}  # by a call's index; later calls wait too, to keep their order
         passed: set[int] = set()
         corrections = Usage()
@@ -61,6 +61,7 @@ class StrictCalls:
                         event.calls.append(call)
                         if event.finish_reason in FINISHED:
                             await self._correct(request, call, event, corrections)
+                    waiting.clear()
                 yield event
 
     def _doubtful_tools(self, functions: list[Json]) -> set[str]:
@@ -79,7 +80,7 @@ class StrictCalls:
 
     async def _correct(self, request: Request, call: Json, last: Delta, usage: Usage) -> None:
         """Replace the arguments of a call that breaks its schema, and add the tokens of that to `usage`."""
-        fault = await asyncio.to_thread(lambda: read_constraints(request).fault_in_call(call))
+        fault = await on_schema_thread(lambda: read_constraints(request).fault_in_call(call))
         if not fault:
             return
         texts = []
