@@ -24,13 +24,14 @@ LOGITS = {
     "</think>": 4,
     "<think>": 0,
 }
-ASCII, OTHER_BYTE, LONGER = 0, -4, -7.5
+ONE_CHARACTER, LONGER = 0, -7.5
+PART_OF_A_CHARACTER = -20  # In free text, older builds of llama.cpp fail at a stray one.
 
 
-def logit(token):
-    if len(token) == 1:
-        return LOGITS.get(token, ASCII if token.isascii() or token in "ĠĊ" else OTHER_BYTE)
-    return LOGITS.get(token, LONGER)
+def logit(text):
+    if "\ufffd" in text:
+        return PART_OF_A_CHARACTER
+    return LOGITS.get(text, ONE_CHARACTER if len(text) == 1 and text.isascii() else LONGER)
 
 
 def make(tokenizer_from, folder):
@@ -38,7 +39,7 @@ def make(tokenizer_from, folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(Path(tokenizer_from, name), folder / name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    logits = torch.tensor([logit(token) for token in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))])
+    logits = torch.tensor([logit(tokenizer.decode([token])) for token in range(len(tokenizer))])
     shape = {
         "hidden_size": WIDTH,
         "intermediate_size": WIDTH,
