@@ -67,7 +67,7 @@ def test_a_vision_model_keeps_its_images(serve, hub, tmp_path):
     assert (server.plan["backend"], server.plan["command"].count("--mmproj")) == ("llamacpp", 1)
     assert "red" in server.answer(messages=about(plain_png(255, 0, 0)), max_tokens=8).lower()
     too_many = server.chat(messages=about(plain_png(255, 0, 0, 64, 64)) * 100)
-    assert (too_many.status, "or more" in too_many.text) == (400, True)
+    assert (too_many.status, "prompt is too long" in too_many.text) == (400, True)
     assert server.chat(messages=about("data:image/png;base64,AAAA")).status == 400
     assert server.chat(messages=about("http://127.0.0.1:1/a.png")).status == 400
 

@@ -10,6 +10,7 @@ from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.upstream import Upstream
 
 NUMBER = re.compile(r"\b\d{1,9}\b")
+LOWER_BOUND = re.compile(r"or more|at least|over \d")
 
 
 @dataclass
@@ -49,7 +50,7 @@ class ReportFullContext:
         stated = max(map(int, NUMBER.findall(error.message)), default=0)
         is_all_counted = counted and not request.media_parts and request.choices == 1
         if context and stated >= context and not is_all_counted:
-            return context_full(stated, context)
+            return context_full(stated, context, is_estimate=bool(LOWER_BOUND.search(error.message)))
         return too_long(error.message)
 
     async def _count(self, request: Request) -> int:
