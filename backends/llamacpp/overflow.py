@@ -16,6 +16,7 @@ from launcher.backend import api
 from launcher.backend.api import PREFILL, Delta, Event, Events, HttpError, RawText, Request, Usage, expand
 
 from .admission import Claim, KvAdmission
+from .answers.prompts import NOT_PARSED
 from .sent_reply import Diverged, Piece, SentReply, continued
 
 DEFAULT_SLOTS = 4
@@ -109,9 +110,14 @@ class _Reply:
                 self._claim.expected = min(self._claim.most, max(expected, self._claim.expected or 0))
                 replays = _is_reproducible(self._asked)
             except HttpError as error:
-                if not OVERFLOW.search(error.message) or self._claim.expected is None:
+                if NOT_PARSED.search(error.message) and self._request.streams and not self._asked.streams:
+                    # A later stage can take back only a reply of which it has passed on nothing.
+                    self._request = self._asked.changed(seed=self._request.fields["seed"])
+                    self._claim.is_watched = False
+                elif OVERFLOW.search(error.message) and self._claim.expected is not None:
+                    self._claim.expected = None
+                else:
                     raise
-                self._claim.expected = None
                 replays = _is_reproducible(self._asked)
             except Diverged:
                 if not self._is_continuable:
@@ -239,7 +245,7 @@ class _Reply:
         """Move what was sent into the prompt. False if that leaves no room for another token."""
         self._prefilled += self._sent.pieces
         self._sent = SentReply()
-        request = continued(self._asked, self._prefilled)
+        request = await continued(self._asked, self._prefilled, self._stage.engine)
         self._claim.prompt = await self._stage.engine.count_tokens(request) or self._prompt_tokens
         left = self._claim.most - max(self._claim.prompt, self._prompt_tokens)
         if "max_tokens" in request.fields:

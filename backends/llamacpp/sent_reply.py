@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from launcher.backend.api import Delta, Request
+from launcher.backend.api import Delta, Request, RunningEngine
 
 
 class Piece(NamedTuple):
@@ -57,10 +57,12 @@ class SentReply:
             self.replayed += 1
 
 
-def continued(request: Request, pieces: list[Piece]) -> Request:
+async def continued(request: Request, pieces: list[Piece], engine: RunningEngine) -> Request:
     """The request for the rest of a reply that begins with these pieces."""
     text = "".join(piece.text for piece in pieces)
     if request.is_chat:
         return request.continuing(text, "".join(piece.reasoning for piece in pieces))
-    prompt = request.prompts[0]  # The engine takes a list of token ids and text as one prompt.
-    return request.changed(prompt=prompt + text if isinstance(prompt, str) else [*prompt, text])
+    prompt = request.prompts[0]
+    if isinstance(prompt, str):
+        return request.changed(prompt=prompt + text)
+    return request.changed(prompt=[*prompt, *await engine.encode(text, False)])

@@ -67,6 +67,12 @@ def test_a_call_that_was_streamed_before_an_overflow_is_not_sent_again(rig):
     assert rig.chat(stream=True, tools=TOOLS) == (CALL, 1)
 
 
+def test_a_whole_reply_that_llamacpp_cannot_parse_as_a_stream_is_asked_for_whole(rig):
+    rig.add(llamacpp.API, (500, {"error": {"message": "Failed to parse input at pos 3"}}), texts("a", "b"))
+    assert rig.chat(stream=False) == ({"content": "ab"}, 2)
+    assert [bool(body.get("stream")) for body in rig.engine.received] == [True, False]
+
+
 def test_tools_are_refused_unless_they_are_not_to_be_used(rig):
     rig.add(Api(lacks=frozenset({"tools"})), texts("a"))
     assert "no parser" in rig.post(tools=TOOLS).json["error"]["message"]
