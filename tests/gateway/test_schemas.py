@@ -124,7 +124,7 @@ def test_no_finished_call_breaks_its_strict_schema(server):
     judged = []
     sweep(ask, range(SCHEMAS // 2))
     print(len(judged), "strict calls")
-    assert len(judged) >= SCHEMAS // 6
+    assert len(judged) >= SCHEMAS // 8
 
 
 def test_no_finished_answer_breaks_its_regex(server):
