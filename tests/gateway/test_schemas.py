@@ -151,3 +151,12 @@ def test_a_length_is_counted_exactly(server, least, most):
     assert [len(json.loads(answer(each, guided_json=schema))) for each in '"a'] == [least, most]
     if server.plan["backend"] == "llamacpp":  # It takes a count over 2000 for no limit.
         assert len(answer("a", guided_regex=f"a{{{least},{2000 + most}}}")) == 2000 + most
+
+
+def test_an_answer_after_a_thought_ends_cleanly_whichever_end_token_is_likeliest(server):
+    if "logit_bias" in server.plan["lacks"]:
+        pytest.skip("the model cannot be steered")
+    liked = {"<think>": 40, "</think>": 50, "<|endoftext|>": 30}
+    biases = {server.request("/tokenize", {"content": text}).json["tokens"][0]: liked[text] for text in liked}
+    reply = server.chat(**SAMPLING, logit_bias=biases, guided_json={"const": 1})
+    assert reply.json["choices"][0]["message"]["content"] == "1"

@@ -106,7 +106,13 @@ class SendPrompt(api.BackendStage):
             parser = ReasoningParser(markers, markers.is_open(text))
         elif markers and request.is_resumed and not request.fields["messages"][-1]["content"]:
             parser = ReasoningParser(markers, is_open=True)
-        fields["preserved_tokens"] = self._shown_in_thoughts if parser else self._always_shown
+        shown = self._shown_in_thoughts if parser else self._always_shown
+        if (
+            markers and parser and request.has_constraint
+        ):  # A grammar may end at any token that it knows as an end.
+            in_markers = [token for token in shown if token in markers.opener + markers.closer]
+            shown = [*in_markers, *self._always_shown]
+        fields["preserved_tokens"] = shown
         keeps_space = continues or request.has_constraint  # A grammar may have asked for it.
         drops_space = not keeps_space and await self._decoder_drops_first_space()
         return _as_chat(self.inner(replace(request, fields=fields)), request.streams, parser, drops_space)

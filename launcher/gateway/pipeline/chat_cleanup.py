@@ -41,6 +41,9 @@ class _ChatReply:
         self._backend = upstream.backend
         self._parser = _reasoning_parser(request, upstream)
         self._is_all_answer = _continues_an_answer(request, upstream)
+        # A grammar allows new lines after a thought, and an engine's parser leaves no sign of an empty one.
+        may_think = bool(upstream.reasoning and upstream.reasoning.markers)
+        self._may_begin_with_gap = may_think and request.has_constraint
         self._has_thought = self._has_text = False
         self._after_thought = ""  # white space, which is dropped unless more reasoning follows
         self._before_text = ""  # white space, which is dropped unless text follows without any reasoning
@@ -85,6 +88,8 @@ class _ChatReply:
             self._has_text = True
             continues = self._request.fields.get("continue_final_message")
             is_trimmed = self._request.offers_tools and not continues  # as some engines' parsers of calls do
+            if self._may_begin_with_gap and not continues:
+                text = text.lstrip("\n")
             return text.lstrip() if follows_thought or is_trimmed else text
         self._before_text = text
         return text if is_last and not follows_thought and not self._calls else ""
