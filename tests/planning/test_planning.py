@@ -237,7 +237,11 @@ def test_verdicts(refusal, backend, profile, machine, cause):
 
 
 def test_the_tool_parser_comes_from_the_template(plan):
-    config = {"chat_template": "<tool_call>", "model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    config = {
+        "chat_template": "{{ messages }}{{ tools }}<tool_call>",
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+    }
     for backend, parser in (("vllm", "hermes"), ("lmdeploy", "qwen")):
         command = plan(config, "a10", backend=backend, engine_args=("--extra", "a b")).preview().command
         assert command[command.index("--tool-call-parser") + 1] == parser
