@@ -47,8 +47,8 @@ def worker_command(python: Path | str, worker: Path | str) -> tuple[str, ...]:
     """The command that calls a worker's `main(arguments)` in any Python, which need not have Stoker.
 
     `worker` is the absolute path of your own file, or the name of a module in `launcher.workers`. It may
-    import `launcher.workers` and `launcher.chat_formats`, and modules of its own package by relative
-    imports. No `__init__.py` of its own package is run.
+    import `launcher.workers`, `launcher.chat_formats` and `launcher.grammars`, and modules of its own package
+    by relative imports. No `__init__.py` of its own package is run.
     """
     return (str(python), str(workers.FOLDER), str(worker))
 
