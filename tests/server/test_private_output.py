@@ -100,10 +100,10 @@ def test_only_an_engines_own_last_words_are_evidence(serve, home, tiny, goes_on)
         assert succeed("explain", min(home.glob("logs/*scripted*")))["cause"] == "out-of-memory"
 
 
-def test_llamacpp_quotes_a_last_assistant_message_to_nobody(serve, home, smollm_gguf):
+def test_llamacpp_quotes_a_malformed_grammar_to_nobody(serve, home, smollm_gguf):
     server = serve(smollm_gguf, "-v", env=WITH_ENGINES)
     for text in (SECRET, OUT_OF_MEMORY):
-        server.chat(**saying(text), response_format={"type": "json_object"})
+        assert server.chat(guided_grammar=f"root ::= ) {text}").status == 400
     server.engine.kill()
     assert context_after_a_restart(server) == server.plan["context"]
     written = all_that_was_written(server, home)
