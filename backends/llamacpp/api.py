@@ -14,7 +14,7 @@ from .. import common
 from .admission import Claim, KvAdmission
 from .answers.build import RunningBuild
 from .answers.chat_template import wrapped_chat
-from .answers.logprobs import FillLogprobs, ShapeLogprobs
+from .answers.logprobs import ShapeLogprobs
 from .answers.prompts import DropEcho, SendPrompt
 from .answers.sampling import SampleAndStop, defaults_to_send
 from .constraints import SendConstraint, SendTools, with_constraint
@@ -180,10 +180,9 @@ def running_api(
     tools = (SendTools,) if template else ()  # Otherwise the prompt would show what that makes of them.
     prompt = partial(SendPrompt, build=build)
     sample = partial(SampleAndStop, build=build)
-    mending = (FillLogprobs,) if build.reads_ids and not build.is_patched else ()
     return replace(
         common.with_tools_if(planned, has_parsers),
         strict_tools="plain" if template else "none",
-        stages=(constrain, *middle, prompt, *tools, echo, sample, *mending),
+        stages=(constrain, *middle, prompt, *tools, echo, sample),
         token_routes=WrapperTokenRoutes(template) if template else planned.token_routes,
     )

@@ -57,12 +57,13 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         optional += [flag] if value is True else [flag, str(value)]
     is_patched = server.has_flag(binary.END_TOKENS_FLAG)
     # A GGUF file has lost its generation config, so the tokens that the engine knows by name must stay.
-    optional += sampling.end_token_flags(site.rules, is_patched and model.weights.format != "gguf", flags)
+    guesses_end_tokens = not is_patched or model.weights.format == "gguf"
+    optional += sampling.end_token_flags(site.rules, not guesses_end_tokens, flags)
     template = site.rules.template
     if template is None and server.has_flag(NO_PREFILL):
         optional.append(NO_PREFILL)
     parses_replies = has_parsers and not (template and chat_template.has_plain_replies(template))
-    build = RunningBuild(is_patched, has_projector(model), parses_replies)
+    build = RunningBuild(is_patched, guesses_end_tokens, has_projector(model), parses_replies)
     env = {"LLAMA_API_KEY": site.key}
     if devices and not devices[0].startswith("Vulkan") and not flags.has("--device"):
         env["GGML_DISABLE_VULKAN"] = "1"  # A build may have Vulkan too, which sees every card.

@@ -45,7 +45,7 @@ ON_OUR_BUILD = {
     "tools, last end token": {"messages": ASKED, "tools": TOOLS, "logit_bias": {"11": 100}},
     "presence": {"messages": ASKED, "presence_penalty": 2.0, "frequency_penalty": 1.0, **REPEATS},
     "all penalties": {"messages": ASKED, "repetition_penalty": 1.2, "frequency_penalty": 2.0, **REPEATS},
-    "drafted": {"prompt": "A", "logit_bias": {str(THE): 100}, "max_tokens": 32},
+    "drafted": {"prompt": " the" * 80, "logit_bias": {str(THE): 100}, "max_tokens": 32},
     "known by name": {"prompt": "A", "logit_bias": {"0": 100}},
     "ignore_eos": {"prompt": "A", "logit_bias": {"2": 100}, "ignore_eos": True},
     "ordinary stop token": {"prompt": "A", "logit_bias": {str(THE): 100}, "stop_token_ids": [THE]},
@@ -154,11 +154,6 @@ def test_upstreams_build_refuses_what_it_cannot_honour(upstreams, name, field):
     assert (reply.status, reply.json["error"]["param"]) == (400, field)
 
 
-@pytest.mark.parametrize("name", ["half a character", "half a character in a chat"])
-def test_upstreams_build_scores_parts_of_characters_in_a_whole_reply(upstreams, expected, name):
-    check(upstreams, name, expected, streams=False, with_logprobs=True)
-
-
 def test_upstreams_build_continues_with_tools(upstreams, expected):
     for streams in (False, True):
         assert (
@@ -190,11 +185,10 @@ def test_the_temperature_comes_before_the_cuts(ours, engine_python, model, tempe
     assert first_tokens(ours, **sampling) == set(allowed)
 
 
-@pytest.mark.parametrize("build", ["ours", "upstreams"])
-def test_each_part_of_a_character_has_its_bytes(build, request, model):
+def test_each_part_of_a_character_has_its_bytes(ours, model):
     tokens = Tokenizer.from_file(str(model / "tokenizer.json")).encode("🦩", add_special_tokens=False).ids
     assert len(tokens) > 1
-    reply = request.getfixturevalue(build).chat(guided_choice=["🦩"], logprobs=True, top_logprobs=2).json
+    reply = ours.chat(guided_choice=["🦩"], logprobs=True, top_logprobs=2).json
     entries = reply["choices"][0]["logprobs"]["content"]
     assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == "🦩"
     assert [len(entry["top_logprobs"]) for entry in entries] == [2] * (
@@ -205,3 +199,14 @@ def test_each_part_of_a_character_has_its_bytes(build, request, model):
 def test_a_stream_ends_with_the_text_that_might_have_begun_a_stop_string(ours):
     fields = {"prompt": "A", "logit_bias": {str(THE): 100}, "max_tokens": 2, "stop": " the end"}
     assert ask(ours, fields, streams=True)[:2] == (" the the", "length")
+
+
+def test_an_end_token_that_only_the_engine_knows_is_not_printed(ours, tmp_path):
+    """The template thinks, so that special tokens are shown."""
+    command = ours.plan["command"]
+    template = tmp_path / "thinks.jinja"
+    template.write_text(TEMPLATE + "{# </think> #}")
+    gguf = command[command.index("--model") + 1]
+    with Server(gguf, "--chat-template", template, "--force", env=WITH_ENGINES) as server:
+        text, reason, _, _ = ask(server, {"messages": ASKED, "logit_bias": {"0": 100}}, streams=True)
+    assert (text, reason) == ("", "stop")

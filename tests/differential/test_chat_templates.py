@@ -113,8 +113,8 @@ def test_our_workers_prompts(expected):
 
 
 def outcome_on_llamacpp(server, template, chat, tokens):
-    """The engine has read these very tokens if a completion of them finds all but the last in its cache."""
-    options = {"max_tokens": 1, "logprobs": True, "top_logprobs": 1, "logit_bias": {"2": -100}}
+    """The engine has read these very tokens if a completion of them finds them all in its cache."""
+    options = {"max_tokens": 1, "logit_bias": {"260": 100}}
     reply = server.chat(**chat, **options)
     if reply.status == 400 and tokens is None:
         return "the template refuses"
@@ -126,7 +126,7 @@ def outcome_on_llamacpp(server, template, chat, tokens):
     is_fitted = shown != tokens and not takes_whole(template, Request(chat))
     if is_fitted:  # The template would refuse the conversation, or drop a part of it.
         tokens = shown
-    again = server.request("/v1/completions", {"prompt": [*tokens, 1], "max_tokens": 1}).json
+    again = server.request("/v1/completions", {"prompt": [*tokens, 1], **options}).json
     counts = (reply.json["usage"]["prompt_tokens"], again["usage"]["prompt_tokens_details"]["cached_tokens"])
     if counts != (len(tokens), len(tokens)) or shown != tokens:
         return f"wrong: {len(tokens)} tokens, but it read and found {counts}"

@@ -54,7 +54,6 @@ ONLY_WITH_ALL = {
         "test_a_split_gguf",
         "[prose",
     ],
-    "backends/test_llamacpp_answers.py": ["upstreams"],
     "backends/test_llamacpp_fitting.py": [EVERY_TEST],
     "backends/test_llamacpp_preemption.py": ["ready_server"],
     "backends/test_llamacpp_speculation.py": ["test_a_draft_is_downloaded", "own_heads"],

@@ -32,6 +32,9 @@ class SendPrompt(api.BackendStage):
         plain = sorted(text for text in rules.plain_markers if text.startswith(LOOKS_SPECIAL))
         self._always_shown = plain[:MOST_SHOWN_TOKENS]
         special = [text for text, id in rules.markers.items() if id not in rules.end_tokens]
+        if build.guesses_end_tokens:  # It would print one of those at the end of the reply.
+            around_thought = self._markers.opener + self._markers.closer if self._markers else ""
+            special = [text for text in special if text in around_thought]
         self._shown_in_thoughts = sorted(special, key=lambda text: text not in jinja)[:MOST_SHOWN_TOKENS]
         self._drops_first_space: bool | None = None
 
