@@ -45,7 +45,12 @@ ON_OUR_BUILD = {
     "tools, last end token": {"messages": ASKED, "tools": TOOLS, "logit_bias": {"11": 100}},
     "presence": {"messages": ASKED, "presence_penalty": 2.0, "frequency_penalty": 1.0, **REPEATS},
     "all penalties": {"messages": ASKED, "repetition_penalty": 1.2, "frequency_penalty": 2.0, **REPEATS},
-    "drafted": {"prompt": " the" * 80, "logit_bias": {str(THE): 100}, "max_tokens": 32},
+    "drafted": {
+        "prompt": "A",
+        "logit_bias": {str(THE): 100, str(OF): 100},
+        "frequency_penalty": 2,
+        "max_tokens": 40,
+    },
     "known by name": {"prompt": "A", "logit_bias": {"0": 100}},
     "ignore_eos": {"prompt": "A", "logit_bias": {"2": 100}, "ignore_eos": True},
     "ordinary stop token": {"prompt": "A", "logit_bias": {str(THE): 100}, "stop_token_ids": [THE]},
