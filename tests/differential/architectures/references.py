@@ -27,9 +27,10 @@ LEAST_LEAD = 0.08  # of the best token, in standard deviations of the logits; ro
 # The converter looks these up by name for some families.
 MARKERS = ["<|user|>", "<|observation|>", "[gMASK]", "<|startoftext|>", "<unk>", "<|end_of_text|>"]
 PIECES = 400
+WITH_FAINT_EMBEDDINGS = ("gpt2",)  # Its reply would hardly depend on the prompt.
 WITH_SENTENCEPIECE = """
     ernie4_5 ernie4_5_moe gemma gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text internlm3 jamba
-    minicpm3 mistral mixtral nemotron paddleocr_vl_text phi3 phimoe
+    minicpm3 mistral mixtral nemotron paddleocr_vl_text phi3 phimoe qwen2
 """.split()
 
 
@@ -141,6 +142,9 @@ def make(name, smollm, folder):
     model = miniatures.build(config)
     if vocabulary == PIECES:
         _silence_bytes(model)
+    if base in WITH_FAINT_EMBEDDINGS:
+        with torch.no_grad():
+            model.get_input_embeddings().weight *= 4
     cases, end = answers(model, Tokenizer.from_file(str(folder / "tokenizer.json")))
     miniatures.save(model, config, folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, end]}))
