@@ -38,11 +38,20 @@ def test_whole_and_streamed_replies_agree(coder):
     assert coder.request("/infill", {**GAP, "n_predict": 0}).json["content"] == ""
 
 
+def test_an_editor_that_asks_for_several_completions_gets_one(coder):
+    asked = {**GAP, "n_predict": 3, "temperature": 0}
+    one, several = (coder.request("/infill", {**asked, "n_cmpl": n}).json for n in (1, 3))
+    assert several["content"] == one["content"]
+
+
 @pytest.mark.parametrize(
     ("route", "body", "param"),
     [
         ("/infill", {"input_prefix": "a"}, "input_suffix"),
         ("/infill", {**GAP, "input_extra": ["a"]}, "input_extra"),
+        ("/infill", {**GAP, "max_tokens": ""}, "max_tokens"),
+        ("/infill", {**GAP, "suffix": "b"}, "suffix"),
+        ("/infill", {**GAP, "n": 2}, "n"),
         ("/v1/completions", {"prompt": [5], "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "suffix": 1}, "suffix"),
     ],

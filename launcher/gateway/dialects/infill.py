@@ -14,6 +14,7 @@ from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import Count, Listed, validate
 from launcher.gateway.checks.suffix import filling_the_gap
 from launcher.gateway.dialects.openai import format_error
+from launcher.gateway.dialects.parsing import other_fields
 from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.limits import UNKNOWN_CONTEXT
 from launcher.gateway.routing import exchange_for
@@ -31,15 +32,18 @@ class InfillFields(TypedDict, total=False):
     input_extra: Listed[Chunk]
     prompt: str  # the start of the cursor's line
     n_predict: Annotated[int, Field(ge=-1, lt=2**31)]
+    max_tokens: Count
     n_indent: Count
     t_max_predict_ms: float
     # Editors always send these. They are accepted, and have no effect.
     t_max_prompt_ms: float
+    n_cmpl: Count
     samplers: Listed[str]
     response_fields: Listed[str]
 
 
 FIELDS = TypeAdapter(InfillFields)
+REFUSED = ("suffix", "logprobs")
 
 routes = web.RouteTableDef()
 DIALECT = Dialect(routes, format_error)
@@ -52,12 +56,12 @@ async def infill(request: web.Request) -> web.StreamResponse:
         upstream = exchange.pipeline.upstream
         validate(body, FIELDS)
         check_content(body, upstream, may_fetch=False)
-        fields = {name: value for name, value in body.items() if name not in InfillFields.__annotations__}
+        fields = other_fields(body, InfillFields.__annotations__, REFUSED)
         most = body.get("n_predict", -1)
         if most < 0:
-            most = fields.get("max_tokens", upstream.context or UNKNOWN_CONTEXT)
+            most = body.get("max_tokens", upstream.context or UNKNOWN_CONTEXT)
         # With a limit of 0, an editor fills the cache.
-        fields |= {"prompt": body["input_prefix"] + body.get("prompt", ""), "max_tokens": most or 1, "n": 1}
+        fields |= {"prompt": body["input_prefix"] + body.get("prompt", ""), "max_tokens": most or 1}
         asked = await exchange.parse_request(fields, "prompt")
         asked = filling_the_gap(asked.changed(suffix=body["input_suffix"]), upstream, _other_files(body))
         events = exchange.generate_with_usage(asked.changed(stream=True))
