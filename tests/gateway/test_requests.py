@@ -68,6 +68,7 @@ def user(*parts):
         (lambda n: {"prompt": "a" * n}, 2**18),
         (lambda n: {"tools": [{"function": {"name": "f"}}] * n}, 512),
         (lambda n: {"messages": about(plain_png(0, 0, 0)) * n}, 100),
+        (lambda n: {"messages": about("data:image/png;base64,AAAA") * n + QUESTION}, 100),
     ],
 )
 def test_each_limit_is_where_it_is_stated(make, limit):

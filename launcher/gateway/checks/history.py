@@ -14,8 +14,8 @@ from pydantic_core import from_json
 
 from launcher.backend.api import HttpError, Json
 from launcher.backend.api.http_error import too_long
-from launcher.gateway.checks.media import count_pixels
-from launcher.gateway.limits import MOST_MESSAGES
+from launcher.gateway.checks.media import count_pixels, too_many_images
+from launcher.gateway.limits import MOST_IMAGES, MOST_MESSAGES
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.images import MOST_PIXELS
 
@@ -32,6 +32,8 @@ def repair_history(fields: Json, upstream: Upstream, may_fetch: bool) -> Any:
         return messages
     if len(messages) > MOST_MESSAGES:
         raise too_many_messages("messages")
+    if upstream.takes_images:
+        _limit_images(messages)
     question = _new_question(messages, fields)
     repaired: list[Json] = []
     shown: list[Json] = []  # the images in a run of tool results, whose own messages hold only text
@@ -75,6 +77,13 @@ def read_object(text: str) -> Json | None:
         if isinstance(value, dict):
             return value
     return None
+
+
+def _limit_images(messages: list[Json]) -> None:
+    """The header of each is read, even if it is then left out, and so escapes `check_content`."""
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    if sum(_is_image(part) for content in contents for part in content) > MOST_IMAGES:
+        raise too_many_images()
 
 
 def _new_question(messages: list[Json], fields: Json) -> Json | None:

@@ -35,6 +35,10 @@ def check_content(body: dict[str, Any], upstream: Upstream, may_fetch: bool) -> 
     return scan.parts
 
 
+def too_many_images() -> HttpError:
+    return too_long(f"a request may hold {MOST_IMAGES} images.", "messages")
+
+
 def _is_tokens(value: list[Any]) -> bool:
     return bool(value) and type(value[0]) is int
 
@@ -70,7 +74,7 @@ class _Scan:
     def _check_media(self, key: str, value: str) -> None:
         self.parts += 1
         if self.parts > MOST_IMAGES:
-            raise too_long(f"a request may hold {MOST_IMAGES} images.", "messages")
+            raise too_many_images()
         if value.startswith("data:"):
             kind, _, data = value.partition(",")
             self._check_pixels(data, is_image=kind.startswith("data:image/"))
