@@ -13,6 +13,7 @@ from support.commands import QUESTION, request
 from support.images import plain_png
 from support.playback import CHAT, texts
 
+from launcher.backend import AnswerRules, PromptTemplate
 from launcher.backend.api import Api, TokenRoutes
 from launcher.gateway.dialects import anthropic_request, responses_request
 
@@ -270,6 +271,12 @@ def test_a_broken_history_is_repaired(rig):
     assert list(json.loads(call["function"]["arguments"]).values()) == ['{"path": "a']
     assert (result["role"], result["tool_call_id"], result["content"]) == ("tool", call["id"], "cut \ufffd")
     assert (empty, refusal["content"]) == ({"role": "assistant", "content": ""}, "No.")
+
+
+def test_a_question_with_calls_but_no_content_is_refused(rig):
+    rig.add(Api(), rules=AnswerRules(PromptTemplate("{{ messages }}")))
+    reply = post(rig, CHAT, messages=[{"role": "user", "tool_calls": [{"function": {"name": "read"}}]}])
+    assert (reply.status, reply.json["error"]["message"]) == (400, "Each message needs content.")
 
 
 def test_a_summary_stands_for_what_was_compacted(rig):

@@ -161,7 +161,7 @@ def _unify_message(given: dict[str, Any]) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None or key == "content"}
     content = message.get("content")
     thought = message.get("reasoning_content") or message.get("reasoning")
-    if content is None and not thought and not message.get("tool_calls"):
+    if content is None and not thought:
         raise HttpError(400, "Each message needs content.", param="messages")
     if isinstance(content, list) and not all(part["type"] in part for part in content):
         raise HttpError(400, "Each part of content needs the key that its type names.", param="messages")
