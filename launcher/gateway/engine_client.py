@@ -111,8 +111,12 @@ class EngineClient:
 
 
 def encode(body: dict[str, Any]) -> bytes:
+    return as_utf8(json.dumps(body, ensure_ascii=False))
+
+
+def as_utf8(text: str) -> bytes:
     try:
-        return json.dumps(body, ensure_ascii=False).encode()
+        return text.encode()
     except UnicodeEncodeError:
         raise HttpError(400, "The text holds half of a surrogate pair, so it is not Unicode.") from None
 

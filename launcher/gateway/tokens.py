@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request, refusing_messages
 from launcher.files import decode
 from launcher.gateway.checks.features import unsupported
-from launcher.gateway.engine_client import EngineClient
+from launcher.gateway.engine_client import EngineClient, as_utf8
 
 # The fields of a chat that a template may read.
 IN_THE_PROMPT = frozenset(
@@ -47,8 +46,7 @@ class Tokenizer:
     async def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
         if self._text_routes:
             return [await self._text_routes.encode(self._ask, text, add_special_tokens) for text in texts]
-        encode = partial((await self.file()).encode_batch_fast, add_special_tokens=add_special_tokens)
-        return await asyncio.to_thread(lambda: [each.ids for each in encode(texts)])
+        return await asyncio.to_thread(_encode_with, await self.file(), texts, add_special_tokens)
 
     async def cut(self, text: str, tokens: int) -> str:
         """The longest start of a text that has at most so many tokens of its own."""
@@ -141,3 +139,9 @@ class Tokenizer:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+
+def _encode_with(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+    for text in texts:
+        as_utf8(text)  # The library would raise a TypeError for half of a surrogate pair.
+    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]

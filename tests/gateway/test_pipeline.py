@@ -8,7 +8,9 @@ from launcher.backends.llamacpp import api as llamacpp
 from launcher.backends.vllm import api as vllm
 from support.commands import request
 from support.playback import OVERFLOW, Engine, texts
+from tokenizers import Tokenizer, models
 
+from launcher.backend import AnswerRules, PromptTemplate
 from launcher.backend.api import Api, BackendStage, RawText, edit_deltas
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.upstream import Upstream
@@ -77,6 +79,16 @@ def test_tools_are_refused_unless_they_are_not_to_be_used(rig):
     rig.add(Api(lacks=frozenset({"tools"})), texts("a"))
     assert "no parser" in rig.post(tools=TOOLS).json["error"]["message"]
     assert rig.post(tools=TOOLS, tool_choice="none").status == 200
+
+
+def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    Tokenizer(models.WordLevel({"[UNK]": 0}, "[UNK]")).save(str(path))
+    rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
+    rig.add(llamacpp.API, rules=rules, tokenizer=path)
+    chat = rig.post(messages=[{"role": "user", "content": "cut \ud83d"}])
+    tokens = request(rig.gateway.url + "/tokenize", {"prompt": "cut \ud83d"})
+    assert [(reply.status, "surrogate" in reply.text) for reply in (chat, tokens)] == [(400, True)] * 2
 
 
 def test_llamacpp_gets_batches_of_few_tokens_or_one_long_input():
