@@ -34,7 +34,7 @@ class VllmApi(Api):
 
 
 API = VllmApi(
-    extensions=EXTENSIONS - {"best_of", "functions", "suffix"},
+    extensions=(EXTENSIONS - {"best_of", "functions", "suffix"}) | {"priority"},
     stages=(SendConstraint, SendTools, SendEndTokens, DropEndLogprob, LimitToContext),
     gets_rendered_chats=True,
     token_routes=TokenRoutes(),

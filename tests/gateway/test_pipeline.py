@@ -91,6 +91,14 @@ def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig
     assert [(reply.status, "surrogate" in reply.text) for reply in (chat, tokens)] == [(400, True)] * 2
 
 
+def test_only_vllm_is_sent_a_priority(rig):
+    rig.add(vllm.API, texts("a"))
+    rig.add(llamacpp.API, texts("a"), name="other")
+    for model in ("ours", "other"):
+        assert rig.post(model=model, priority=-1).status == 200
+    assert [body.get("priority") for body in rig.engine.received] == [-1, None]
+
+
 def test_llamacpp_gets_batches_of_few_tokens_or_one_long_input():
     async def batches(lengths):
         return [lengths[batch] async for batch in llamacpp.TokenBatcher().batches(lengths)]
