@@ -53,6 +53,12 @@ def test_a_second_pass_replaces_the_free_answer_and_the_thought_comes_once(rig, 
     assert ["response_format" in body for body in rig.engine.received] == [False, True]
 
 
+def test_continue_final_message_set_to_false_leaves_the_model_free_to_call(rig):
+    rig.add(Api(), [CALL])
+    rig.post(tools=TOOLS, response_format={"type": "json_object"}, continue_final_message=False)
+    assert "response_format" not in rig.engine.received[0]
+
+
 @streamed_or_not
 def test_a_reply_goes_on_after_an_overflow(rig, stream):
     rest = texts("c") if stream else texts("ab", "c")

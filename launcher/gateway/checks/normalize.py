@@ -91,6 +91,8 @@ def _unify(fields: dict[str, Any]) -> None:
         fields["top_k"] = 0
     if "logit_bias" in fields:
         fields["logit_bias"] = _unify_biases(fields["logit_bias"])
+    if fields.get("continue_final_message") is False:
+        del fields["continue_final_message"]
     if fields.get("continue_final_message"):
         fields.setdefault("add_generation_prompt", False)
     elif fields.get("add_generation_prompt"):
