@@ -8,7 +8,7 @@ import textwrap
 
 from launcher.backend import require
 
-PUBLIC_MODULES = ("launcher.backend", "launcher.backend.api")
+PUBLIC_MODULES = ("launcher.backend", "launcher.backend.api", "launcher.backend.api.constraints")
 # These come first, in the order in which an author meets them. The other classes follow by name.
 FIRST_CLASSES = ("Backend", "Job", "Support", "Setup", "Site", "Launch", "Api")
 # Classes from lower layers get a section only if they are listed here.

@@ -9,6 +9,7 @@ from support.commands import ROOT, run, succeed
 from support.engines import HOME, uv
 
 from launcher import backend
+from launcher.backend.api import constraints
 
 EXAMPLE = ROOT / "examples/outside_backend"
 
@@ -27,7 +28,8 @@ def test_backends_import_only_public_names():
         if "launcher" in (node.module or "")
     }
     assert ("launcher.backend", "PythonNeeds") in ours
-    public = {(module.__name__, name) for module in (backend, backend.api) for name in module.__all__}
+    public_modules = (backend, backend.api, constraints)
+    public = {(module.__name__, name) for module in public_modules for name in module.__all__}
     assert ours - public <= {("launcher.backend", "api")}
 
 

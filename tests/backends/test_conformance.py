@@ -130,7 +130,7 @@ def test_the_end_token_is_never_text(server):
 
 def test_a_prompt_of_token_ids_is_answered_or_refused_by_name(server):
     reply = server.request("/v1/completions", {"prompt": [504, 3575], "max_tokens": 1})
-    if server.plan["backend"] in ("lmdeploy", "tgi"):
+    if server.plan["backend"] == "tgi":
         assert (reply.status, "vllm" in reply.text) == (400, True)
     else:
         assert reply.json["usage"]["prompt_tokens"] == 2

@@ -394,11 +394,8 @@ def test_tokenizing(server):
     assert server.request("/tokenize", {"content": text}).json["tokens"] == tokens
     assert (tokens[-1], server.request("/detokenize", {"tokens": tokens}).json["prompt"]) == (2, text)
     counted = server.request("/tokenize", {"messages": WEATHER, "tools": CHAT_TOOLS})
-    if server.plan["backend"] == "lmdeploy":  # It has no route that renders a chat.
-        assert (counted.status, "vllm" in counted.text) == (400, True)
-    else:
-        used = server.chat(messages=WEATHER, tools=CHAT_TOOLS).json["usage"]["prompt_tokens"]
-        assert counted.json["count"] == used
+    used = server.chat(messages=WEATHER, tools=CHAT_TOOLS).json["usage"]["prompt_tokens"]
+    assert counted.json["count"] == used
     assert server.request("/detokenize", {"tokens": [10**6]}).status == 400
 
 

@@ -27,7 +27,7 @@ def lmdeploy_parses(command):
     server = importlib.import_module("lmdeploy.serve.openai.api_server")
     with (
         mock.patch.object(server, "serve") as serve,
-        mock.patch.dict("os.environ", STOKER_ENGINE_KEY="secret"),
+        mock.patch.dict("os.environ", STOKER_ENGINE_KEY="secret", STOKER_END_TOKENS="[]"),
     ):
         import_worker(command[2]).main(command[3:])
     given = serve.call_args.kwargs

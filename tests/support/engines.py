@@ -92,7 +92,8 @@ def uv(*arguments, **options):
 
 def cached_environment(name, *installs):
     """A virtual environment with these `uv pip install` argument lists, made once."""
-    folder, wanted = CACHE / "environments" / name, repr(installs)
+    folder = CACHE / "environments" / name
+    wanted = repr(tuple([_text_of(argument) for argument in arguments] for arguments in installs))
     with FileLock(CACHE / f"environment-{name}.lock"):
         if not (folder / "made-from").exists() or (folder / "made-from").read_text() != wanted:
             uv("venv", "--clear", "--python", sys.executable, folder)
@@ -100,6 +101,13 @@ def cached_environment(name, *installs):
                 uv("pip", "install", "--compile-bytecode", "--python", folder / "bin/python", *arguments)
             (folder / "made-from").write_text(wanted)
     return folder / "bin/python"
+
+
+def _text_of(argument):
+    """A list of requirements counts by its text, so that every clone shares the environment."""
+    if isinstance(argument, Path) and argument.is_file():
+        return argument.read_text()
+    return argument
 
 
 def site_packages(python):

@@ -16,6 +16,18 @@ from launcher.grammars.limits import Unenforceable
 from launcher.grammars.notations import Gbnf
 from launcher.grammars.plain_schemas import plain_arguments, plain_schema
 
+__all__ = [
+    "GAP",
+    "Lead",
+    "SendGbnf",
+    "SendPlainTools",
+    "lead_of",
+    "on_schema_thread",
+    "plain_answer",
+    "thought",
+    "with_gbnf",
+]
+
 GAP = ex.repeat(ex.one_of("\n"), 0, 2)  # between a thought and the answer
 Lead = ex.Expression  # what a grammar allows before the answer
 T = TypeVar("T")
@@ -24,6 +36,7 @@ _threads = ThreadPoolExecutor(2, "schemas")
 
 
 async def on_schema_thread(job: Callable[..., T], *arguments: Any) -> T:
+    """Run a job that compiles a schema, so that it does not stop the event loop."""
     return await asyncio.get_running_loop().run_in_executor(_threads, job, *arguments)
 
 
@@ -57,6 +70,7 @@ class SendPlainTools(BackendStage):
         return self.inner(self.with_tools(request, tools))
 
     def with_tools(self, request: Request, tools: list[Json]) -> Request:
+        """The request that the engine gets, given the tools with their new schemas."""
         return request.changed(tools=tools)
 
 
@@ -82,6 +96,7 @@ def plain_answer(request: Request) -> Json | None:
 
 
 def lead_of(*parts: Lead | str) -> Lead:
+    """What may come before the answer: these parts, in order. Text stands for itself."""
     return ex.sequence(*(ex.literal(part) if isinstance(part, str) else part for part in parts))
 
 
