@@ -70,6 +70,12 @@ def test_a_python_without_venv_is_told_what_to_install(tmp_path):
     assert (result.returncode, "apt install python3" in result.stderr) == (3, True)
 
 
+def files_to_install(folder):
+    """The code and data in a folder, by their relative paths."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder) for path in files if path.suffix not in (".pyc", ".md")}
+
+
 @pytest.mark.parametrize(("version", "way"), [("3.10", "wheel"), ("3.13", "git")])
 def test_the_package_serves_from_outside_the_checkout(engine_python, smollm, home, tmp_path, version, way):
     pythons = [
@@ -83,6 +89,9 @@ def test_the_package_serves_from_outside_the_checkout(engine_python, smollm, hom
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    sources = files_to_install(source / "launcher")
+    for name in ("backends", "profiles"):
+        sources |= {name / path for path in files_to_install(source / name)}
     if way == "wheel":
         uv("build", "--wheel", source, "--out-dir", tmp_path)
     else:
@@ -101,8 +110,8 @@ def test_the_package_serves_from_outside_the_checkout(engine_python, smollm, hom
         next(tmp_path.glob("*.whl"), f"git+file://{source}"),
     )
     shutil.rmtree(source)
-    patches = list((tmp_path / "env").rglob("llamacpp/**/*.patch"))  # Without them it would build unpatched.
-    assert len(patches) == len(list(ROOT.glob("backends/**/*.patch"))) > 0
+    (installed,) = tmp_path.glob("env/lib/*/site-packages/launcher")
+    assert files_to_install(installed) == sources
     program = tmp_path / "env/bin/stoker"
     assert b"vllm" in subprocess.check_output([program, "plan", smollm, "--profile", "h100"], cwd=tmp_path)
     with Server(smollm, "--engine-python", engine_python, program=[program], cwd=tmp_path) as server:

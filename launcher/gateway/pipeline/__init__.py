@@ -113,13 +113,10 @@ class Pipeline:
     def _needs_one_by_one(self, request: Request) -> bool:
         """Whether the engine, or a stage that this request needs, handles only one reply."""
         api = self.upstream.api
-        # Engines derive further seeds each in its own way, and some refuse `n` for greedy replies.
-        if (
-            not api.gives_several_replies
-            or "seed" in request.fields
-            or request.fields.get("temperature") == 0
-        ):
+        if not api.gives_several_replies or request.strict_functions:
             return True
-        if request.strict_functions:
+        if "seed" in request.fields:  # Engines derive further seeds each in its own way.
+            return True
+        if request.fields.get("n", 1) > 1 and request.fields.get("temperature") == 0:  # Some refuse it.
             return True
         return needs_two_passes(request, api) or bool(answer_stops(request, self.upstream))
