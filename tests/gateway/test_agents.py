@@ -331,9 +331,7 @@ def test_a_stop_string_ends_the_answer_and_not_the_thought(server, stream):
 def test_a_reply_that_a_stop_string_ends_has_the_engines_counts(server):
     stopped = server.chat(messages=DESCRIBE, stop=[" a ci"], max_tokens=60).json["usage"]
     cut = server.chat(messages=DESCRIBE, max_tokens=stopped["completion_tokens"]).json
-    # A busy lmdeploy sends several tokens at once, so the full stop may have been written too.
-    right = ["Rome is a city", *[PROSE] * (server.plan["backend"] == "lmdeploy")]
-    assert cut["choices"][0]["message"]["content"] in right
+    assert cut["choices"][0]["message"]["content"] == "Rome is a city"
     assert cut["usage"]["prompt_tokens"] == stopped["prompt_tokens"]
 
 

@@ -6,9 +6,9 @@ import threading
 import pytest
 from launcher.backends.llamacpp import api as llamacpp
 from launcher.backends.vllm import api as vllm
-from support.commands import request
+from support.commands import QUESTION, request
 from support.playback import OVERFLOW, Engine, texts
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from launcher.backend import AnswerRules, PromptTemplate
 from launcher.backend.api import Api, BackendStage, RawText, edit_deltas
@@ -95,6 +95,19 @@ def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig
     chat = rig.post(messages=[{"role": "user", "content": "cut \ud83d"}])
     tokens = request(rig.gateway.url + "/tokenize", {"prompt": "cut \ud83d"})
     assert [(reply.status, "surrogate" in reply.text) for reply in (chat, tokens)] == [(400, True)] * 2
+
+
+@pytest.mark.parametrize("pieces", [("one", " two", " three"), ("one", " two three"), ("one two three",)])
+def test_tokens_are_counted_up_to_the_stop_string_however_they_are_sent(rig, tmp_path, pieces):
+    path = tmp_path / "tokenizer.json"
+    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0, "one": 1, "two": 2, "three": 3}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(path))
+    rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
+    rig.add(Api(gets_rendered_chats=True), texts(*pieces), rules=rules, tokenizer=path)
+    body = {"messages": QUESTION, "max_tokens": 9, "stop_sequences": [" tw"]}
+    reply = request(rig.gateway.url + "/v1/messages", body).json
+    assert (reply["content"][0]["text"], reply["usage"]["output_tokens"]) == ("one", 2)
 
 
 def test_only_vllm_is_sent_a_priority(rig):

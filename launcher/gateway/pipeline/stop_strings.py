@@ -55,19 +55,30 @@ class StopStrings:
         if search.found:  # The stream was left before the engine's own counts.
             yield event
             prompt = await self.count_prompt(request)
-            usage = Usage.of(prompt, await self._count_written(thoughts, texts), event.envelope)
+            usage = Usage.of(prompt, await self._count_written(thoughts, texts, search.found), event.envelope)
             self.metrics.count_usage(usage)
             yield usage
 
-    async def _count_written(self, thoughts: list[str], texts: list[str]) -> int:
-        written = "".join(texts)
+    async def _count_written(self, thoughts: list[str], texts: list[str], stop: str) -> int:
+        """Count the reply's tokens, up to the one that completes the stop string."""
+        answer = "".join(texts)
+        written = answer
         markers = self.upstream.reasoning.markers if self.upstream.reasoning else None
         if thoughts and markers:
             written = f"{markers.opener}\n{''.join(thoughts)}\n{markers.closer}\n\n{written}"
         chunks = len(thoughts) + len(texts)
         with suppress(HttpError):  # An attached engine may have no tokenizer.
-            return max(chunks, len(await self.tokenizer.encode(written, add_special_tokens=False)))
+            tokens = await self.tokenizer.encode(written, add_special_tokens=False)
+            return max(chunks, len(tokens) - await self._count_after_stop(answer, stop))
         return chunks
+
+    async def _count_after_stop(self, answer: str, stop: str) -> int:
+        """A busy engine sends several tokens in one chunk, so some may follow the stop string."""
+        tokens = await self.tokenizer.encode(answer, add_special_tokens=False)
+        needed = len(tokens)
+        while needed > 1 and stop in await self.tokenizer.decode(tokens[: needed - 1]):
+            needed -= 1
+        return len(tokens) - needed
 
 
 def _cut(delta: Delta, search: MarkerSearch, keeps_stop: bool) -> None:
