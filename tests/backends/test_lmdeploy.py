@@ -97,9 +97,9 @@ def test_a_repeated_prompt_comes_from_the_cache(server):
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 128]
 
 
-def test_an_empty_prompt_is_refused(server):
-    reply = server.request("/v1/completions", {"prompt": ""})
-    assert (reply.status, reply.json["error"]["message"]) == (400, "The prompt is empty.")
+def test_an_empty_prompt_is_one_token_as_on_other_engines_and_the_engine_lives(server):
+    reply = server.request("/v1/completions", {"prompt": "", "max_tokens": 1})
+    assert (reply.status, reply.json["usage"]["prompt_tokens"]) == (200, 1)
     assert server.answer(messages=DESCRIBE, max_tokens=40) == PROSE
 
 

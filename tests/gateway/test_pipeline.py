@@ -104,7 +104,7 @@ def test_tokens_are_counted_up_to_the_stop_string_however_they_are_sent(rig, tmp
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(path))
     rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
-    rig.add(Api(gets_rendered_chats=True), texts(*pieces), rules=rules, tokenizer=path)
+    rig.add(Api(), texts(*pieces), texts("to count the prompt"), rules=rules, tokenizer=path)
     body = {"messages": QUESTION, "max_tokens": 9, "stop_sequences": [" tw"]}
     reply = request(rig.gateway.url + "/v1/messages", body).json
     assert (reply["content"][0]["text"], reply["usage"]["output_tokens"]) == ("one", 2)

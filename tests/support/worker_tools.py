@@ -57,7 +57,11 @@ def read_in_chunks(packed, sequence_id, length):
 def request(tokens, max_tokens=4, scores=False):
     """A real sequence, whose text is always empty."""
     parameters = SimpleNamespace(
-        sampling=Sampling(temperature=0, logprobs=0), ignore_eos=True, stream=False, stop=()
+        sampling=Sampling(temperature=0, logprobs=0),
+        ignore_eos=True,
+        stream=False,
+        stop=(),
+        stop_token_ids=(),
     )
     return Sequence(
         0,
