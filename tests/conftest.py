@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from support.hub import FakeHub
 
 # With this set, each of thousands of processes would compile the same modules again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Under nohup every child would ignore SIGHUP too, and the tests that send it would wait for ever.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -89,6 +89,7 @@ def _for_our_worker(model: Model, body: Json) -> Json:
     is_thinking = not continues and reasoning.is_opened(variables, body["messages"])
     chat = {
         "tools": None if body.get("tool_choice") == "none" else body.get("tools"),
+        "parallel_tool_calls": body.get("parallel_tool_calls", True),
         "stop_token_ids": body.pop("stop_token_ids", []),
         "continue_final_message": continues,
         "add_generation_prompt": body.get("add_generation_prompt", not continues),

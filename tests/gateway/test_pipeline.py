@@ -110,6 +110,20 @@ def test_tokens_are_counted_up_to_the_stop_string_however_they_are_sent(rig, tmp
     assert (reply["content"][0]["text"], reply["usage"]["output_tokens"]) == ("one", 2)
 
 
+@pytest.mark.parametrize("is_complete", [True, False])
+def test_a_call_that_the_engine_left_in_the_text_is_found(rig, is_complete):
+    arguments = '{"text": "a </tool_call> b"}' if is_complete else '{"text": "a'
+    text = f'Well.\n<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+    rig.add(Api(), texts(text), rules=AnswerRules(PromptTemplate("{{ tools }}<tool_call>{{ messages }}")))
+    (choice,) = rig.post(tools=TOOLS).json["choices"]
+    calls = [call["function"] for call in choice["message"].get("tool_calls", ())]
+    assert (choice["message"]["content"], calls, choice["finish_reason"]) == (
+        ("Well.", [{"name": "f", "arguments": arguments}], "tool_calls")
+        if is_complete
+        else (text, [], "stop")
+    )
+
+
 def test_only_vllm_is_sent_a_priority(rig):
     rig.add(vllm.API, texts("a"))
     rig.add(llamacpp.API, texts("a"), name="other")

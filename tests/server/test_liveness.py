@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.commands import STAND_INS, eventually, request, run, scripted
+from support.commands import QUESTION, STAND_INS, eventually, request, run, scripted
 from support.engines import WITH_ENGINES
 from support.models import with_random_weights, write_model
 
@@ -90,7 +90,8 @@ def test_an_attached_engine_is_unready_while_it_is_broken(serve, spawn, tmp_path
     command = (sys.executable, script, port, "healthy", tmp_path / "starts", "float32", 64, "m")
     engine = spawn(*command)
     server = serve("m", "--attach", f"http://127.0.0.1:{port}")
-    assert server.chat(breaks=503).status == 503
+    request(f"http://127.0.0.1:{port}/v1/chat/completions", {"messages": QUESTION, "breaks": 503})
+    assert server.chat().status == 503
     eventually(lambda: server.status() == 503, SOON)
     assert request(f"http://127.0.0.1:{port}/v1/models").status == 200
     engine.kill()

@@ -22,6 +22,7 @@ LLAMA_CALL = '{"name": "'
 @dataclass(frozen=True)
 class Chat:
     tools: list[Json] | None  # as the client wrote them
+    parallel_tool_calls: bool
     stop_token_ids: list[int]
     continue_final_message: bool
     add_generation_prompt: bool
@@ -136,7 +137,13 @@ def _calls(tool_parser: Any, chat: Chat, choice: str) -> Json | None:
         raise ValueError("lmdeploy cannot force a call of this model.")
     tools = [{"type": "function", "function": function} for function in functions]
     xgrammar = importlib.import_module("xgrammar")
-    tag = xgrammar.get_model_structural_tag(tool_parser.structural_tag_model, tools, choice, reasoning=False)
+    tag = xgrammar.get_model_structural_tag(
+        tool_parser.structural_tag_model,
+        tools,
+        choice,
+        reasoning=False,
+        parallel_tool_calls=chat.parallel_tool_calls,
+    )
     return dict(tag.model_dump(mode="json")["format"])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from launcher.backend.api import Delta, Events, HttpError, RawText, Request, Stage, expand
 from launcher.chat_formats.reasoning_parser import ReasoningParser
 from launcher.chat_formats.tool_parser import new_call_id
+from launcher.gateway.pipeline.missed_calls import find_missed_calls
 from launcher.gateway.upstream import Upstream
 from launcher.models.templates.reasoning import UNKNOWN_REASONING
 
@@ -39,6 +40,7 @@ class _ChatReply:
     def __init__(self, request: Request, upstream: Upstream) -> None:
         self._request = request
         self._backend = upstream.backend
+        self._template = upstream.rules.template
         self._parser = _reasoning_parser(request, upstream)
         self._is_all_answer = _continues_an_answer(request, upstream)
         # A grammar allows new lines after a thought, and an engine's parser leaves no sign of an empty one.
@@ -63,6 +65,8 @@ class _ChatReply:
             self._parser = None  # The engine has a parser of its own.
         if self._parser:
             delta.reasoning, delta.text = self._parser.add(delta.text, is_last)
+        if self._template and self._template.tool_format and not self._request.streams:
+            find_missed_calls(delta, self._request, self._template.tool_format)
         self._check_calls(delta)
         delta.reasoning = self._trim_thought(delta.reasoning)
         delta.text = self._trim_text(delta.text, is_last)
