@@ -26,6 +26,7 @@ from launcher.backend import (
 from .. import common, harmony
 from . import parsers
 from .api import AS_PUBLISHED, with_our_worker
+from .window import window_override
 
 SERVER = Path(__file__).parent / "workers" / "lmdeploy_server.py"
 RUNTIME = GIB  # the CUDA context and captured graphs; an estimate
@@ -123,6 +124,7 @@ class Lmdeploy(Backend):
             reasoning_parser=reasoning_parser,
             trust_remote_code=settings.trust_remote_code,
             generation_config="lmdeploy",  # No defaults of its own: the gateway sends the model's.
+            hf_overrides=window_override(job.model, setup.context),
             disable_fastapi_docs=True,
         )
         program = (*worker_command(site.environment.executable, SERVER), "serve", "api_server")

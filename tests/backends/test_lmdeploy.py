@@ -1,13 +1,16 @@
 """What the real lmdeploy gets wrong by itself. The conformance and agent suites run on it too."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from launcher.backends.lmdeploy import SERVER
 from support.commands import ROOT, SERVE, Server, eventually
 from support.engine_rigs import on_a_pretended_card
+from support.models import write_model
 
+import launcher
 from launcher.server.site import free_port
 
 DESCRIBE = [{"role": "user", "content": "Describe Rome."}]
@@ -33,6 +36,14 @@ def server(lmdeploy_python, agent_model, tmp_path_factory):
     (folder / "chat.jinja").write_text(LIKE_LLAMA_3)
     with start(lmdeploy_python, agent_model, folder, "--chat-template", folder / "chat.jinja") as running:
         yield running
+
+
+@pytest.mark.parametrize(("context", "given"), [(2048, '{"sliding_window": 1023}'), (1024, None)])
+def test_a_sliding_window_is_one_token_shorter_for_its_kernels(tmp_path, context, given):
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 1024}
+    model = write_model(tmp_path, **mistral, max_position_embeddings=4096)
+    command = launcher.plan(model, backend="lmdeploy", profile="h100", context=context).command
+    assert dict(pairwise(command)).get("--hf-overrides") == given
 
 
 def tokens_of(server, text):

@@ -31,7 +31,7 @@ SAMPLE = random.Random(25).sample(ALIKE, 2)
 WITH_OWN_TOKENIZER = ("deepseek_v32", "hunyuan_v1_moe", "mamba2", "qwen3_5_moe_text")
 ON_GPU_ENGINES = {
     "vllm_on_cpu": ["mistral+wide+window", "qwen2+wide", "qwen3+wide", "phi3+wide", "granite+wide"],
-    "lmdeploy": ["qwen2+wide", "qwen3+wide", "llama+wide+yarn"],
+    "lmdeploy": ["mistral+wide+window", "qwen2+wide", "qwen3+wide", "llama+wide+yarn"],
     "mii": ["mistral+wide", "qwen2+wide", "llama+wide"],
 }
 
