@@ -190,10 +190,10 @@ spec:
         resources:
           requests:
             cpu: "2"
-            memory: "5888Mi"
+            memory: "6080Mi"
             nvidia.com/gpu: 1
           limits:
-            memory: "5888Mi"
+            memory: "6080Mi"
             nvidia.com/gpu: 1
         startupProbe:
           httpGet:

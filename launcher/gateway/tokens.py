@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,10 @@ IN_THE_PROMPT = frozenset(
     """messages tools tool_choice parallel_tool_calls response_format reasoning_effort chat_template_kwargs
     add_generation_prompt continue_final_message""".split()
 )
+# The library needs up to 500 bytes for each character of a text. So long texts take turns on one thread.
+LONG_TEXT = 16_384
+_long_texts = ThreadPoolExecutor(1, "long-texts")
+MOST_TOKENS_FROM_A_CUT = 16  # that a cut through a word or a special token adds
 
 
 class Tokenizer:
@@ -46,7 +52,17 @@ class Tokenizer:
     async def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
         if self._text_routes:
             return [await self._text_routes.encode(self._ask, text, add_special_tokens) for text in texts]
-        return await asyncio.to_thread(_encode_with, await self.file(), texts, add_special_tokens)
+        thread = _long_texts if any(len(text) >= LONG_TEXT for text in texts) else None
+        encode = partial(_encode_with, await self.file(), texts, add_special_tokens)
+        return await asyncio.get_running_loop().run_in_executor(thread, encode)
+
+    async def count_at_least(self, text: str) -> int:
+        """A close lower bound for a long text's tokens. Counting in pieces needs little memory."""
+        count = 0
+        for start in range(0, len(text), LONG_TEXT):
+            ids = await self.encode(text[start : start + LONG_TEXT], add_special_tokens=False)
+            count += len(ids) - MOST_TOKENS_FROM_A_CUT
+        return count
 
     async def cut(self, text: str, tokens: int) -> str:
         """The longest start of a text that has at most so many tokens of its own."""

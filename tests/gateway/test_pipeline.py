@@ -1,6 +1,7 @@
 """The pipeline's stages, in front of an engine that plays back a list of replies."""
 
 import asyncio
+import re
 import threading
 
 import pytest
@@ -108,6 +109,24 @@ def test_tokens_are_counted_up_to_the_stop_string_however_they_are_sent(rig, tmp
     body = {"messages": QUESTION, "max_tokens": 9, "stop_sequences": [" tw"]}
     reply = request(rig.gateway.url + "/v1/messages", body).json
     assert (reply["content"][0]["text"], reply["usage"]["output_tokens"]) == ("one", 2)
+
+
+@pytest.mark.parametrize(("word", "words", "status"), [("a", 20_000, 400), ("a" * 999, 40, 200)])
+def test_a_long_text_reaches_the_engine_only_if_it_may_fit(rig, tmp_path, word, words, status):
+    path = tmp_path / "tokenizer.json"
+    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(path))
+    rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
+    rig.add(Api(), texts("a"), rules=rules, tokenizer=path)
+    reply = rig.post(messages=[{"role": "user", "content": " ".join([word] * words)}])
+    assert (reply.status, len(rig.engine.received)) == (status, status == 200)
+    if status == 400:
+        stated = max(map(int, re.findall(r"\d+", reply.json["error"]["message"])))
+        assert (reply.json["error"]["code"], 0.99 * words < stated <= words) == (
+            "context_length_exceeded",
+            True,
+        )
 
 
 @pytest.mark.parametrize("is_complete", [True, False])

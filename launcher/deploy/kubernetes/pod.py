@@ -17,7 +17,7 @@ USER = 10001
 API_KEY = "api-key"  # its key in the Secret
 ASCEND_DEVICE_GROUP = 1000  # HwHiAiUser, which owns /dev/davinci*
 SIDECAR_PORT = 8080
-LAUNCHER_MEMORY = 200 * MIB
+LAUNCHER_MEMORY = 400 * MIB  # with the tokenizer of a large vocabulary
 CONVERSION_MEMORY = 2 * GIB
 MEMORY_MARGIN = 1.1
 PROBE_PERIOD = 5
@@ -162,7 +162,7 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
         secrets |= store_secrets()
     # With no other replica to turn to, one model's restart must not cut the others off.
     readiness = "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
-    gateway_memory = {"memory": _quantity(2 * LAUNCHER_MEMORY)}
+    gateway_memory = {"memory": _quantity(LAUNCHER_MEMORY)}
     gateway_resources = {"requests": {"cpu": "500m", **gateway_memory}, "limits": gateway_memory}
     return {
         **_stoker_container("server", target, args, mounts, secrets),

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from launcher.backend.api import Events, HttpError, Request, Stage
 from launcher.backend.api.http_error import CONTEXT_FULL, context_full, too_long
-from launcher.gateway.tokens import Tokenizer
+from launcher.gateway.tokens import LONG_TEXT, Tokenizer
 from launcher.gateway.upstream import Upstream
 
 NUMBER = re.compile(r"\b\d{1,9}\b")
 LOWER_BOUND = re.compile(r"or more|at least|over \d")
+USUAL_CHARACTERS_FOR_EACH_TOKEN = 4
 
 
 @dataclass
@@ -22,6 +23,7 @@ class ReportFullContext:
     tokenizer: Tokenizer
 
     async def __call__(self, request: Request) -> Events:
+        await self._refuse_if_far_too_long(request)
         has_begun = False
         try:
             async with aclosing(self.inner(request)) as events:
@@ -40,6 +42,25 @@ class ReportFullContext:
         async with aclosing(self.inner(request.changed(max_tokens=room))) as events:
             async for event in events:
                 yield event
+
+    async def _refuse_if_far_too_long(self, request: Request) -> None:
+        """Spare the gateway and the engine from tokenizing, as a whole, a long text that cannot fit."""
+        context = self.upstream.context
+        rules = self.upstream.rules
+        if not context or not rules.tokenizer or "truncate_prompt_tokens" in request.fields:
+            return
+        if request.characters <= max(LONG_TEXT, USUAL_CHARACTERS_FOR_EACH_TOKEN * context):
+            return
+        if not request.is_chat:
+            texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]
+        elif rules.template and not request.media_parts:
+            texts = [await self.tokenizer.render(request)]
+        else:
+            return
+        for text in texts:
+            fewest = await self.tokenizer.count_at_least(text)
+            if fewest >= context:
+                raise context_full(fewest, context, is_estimate=True)
 
     def _reworded(self, error: HttpError, request: Request, counted: int) -> HttpError:
         context = self.upstream.context
