@@ -1,5 +1,6 @@
 """Picks each sequence's next token from its logits."""
 
+from random import Random
 from typing import Any
 
 import torch
@@ -59,11 +60,26 @@ def _penalised(logits: Any, sequence: Sequence) -> Any:
 def _draw(scores: Any, sequence: Sequence) -> int:
     sampling = sequence.sampling
     probs, tokens = _candidates((scores / sampling.temperature).softmax(-1), sampling)
-    ends = probs.cumsum(-1)
-    # Each sequence has its own generator, so a seed gives the same reply whatever shares the batch.
-    point = ends[-1] * (1 - sequence.random.random())
-    position = int(torch.searchsorted(ends, point).clamp(max=len(ends) - 1))
+    if sampling.seed is None:
+        position = _draw_quickly(probs, sequence.random)
+    else:
+        position = _draw_repeatably(probs, sequence.random)
     return position if tokens is None else int(tokens[position])
+
+
+def _draw_quickly(probs: Any, random: Random) -> int:
+    ends = probs.cumsum(-1)
+    point = ends[-1] * (1 - random.random())
+    return int(torch.searchsorted(ends, point).clamp(max=len(ends) - 1))
+
+
+def _draw_repeatably(probs: Any, random: Random) -> int:
+    """Draw with a random number for each token, so that a seed gives one reply in any batch.
+
+    Other batches round differently. Summed over a vocabulary, that would often pick another token.
+    """
+    generator = torch.Generator().manual_seed(random.getrandbits(63))
+    return int(torch.multinomial(probs.cpu(), 1, generator=generator))
 
 
 def _candidates(probs: Any, sampling: Sampling) -> tuple[Any, Any | None]:
