@@ -103,7 +103,8 @@ def test_the_queries_return_what_the_load_implies(serve, prometheus, smollm, smo
         assert float(demand["threshold"]) == SLOTS  # so it asks for three replicas
         assert panel("Requests running and waiting") == [SLOTS, CLIENTS - SLOTS]
         waited = time.monotonic() - waiting_since
-        eventually(lambda: SLOTS * 200 <= now(cache)[0] * CACHE <= SLOTS * 910)  # an average over time
+        eventually(lambda: now(cache)[0] * CACHE >= SLOTS * 200)  # It is an average over time.
+        assert SLOTS * 200 <= now(cache)[0] * CACHE <= SLOTS * 910
         assert panel("Replicas that are ready") == [1]
         firing = [
             rule["alert"] for rule in objects["PrometheusRule"]["groups"][0]["rules"] if query(rule["expr"])

@@ -88,11 +88,18 @@ def test_tools_are_refused_unless_they_are_not_to_be_used(rig):
     assert rig.post(tools=TOOLS, tool_choice="none").status == 200
 
 
-def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig, tmp_path):
-    path = tmp_path / "tokenizer.json"
-    Tokenizer(models.WordLevel({"[UNK]": 0}, "[UNK]")).save(str(path))
+def with_word_tokenizer(folder):
+    """The facts of a model whose prompt is the first message, and whose tokens are words."""
+    path = folder / "tokenizer.json"
+    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0, "one": 1, "two": 2, "three": 3}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(path))
     rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
-    rig.add(llamacpp.API, rules=rules, tokenizer=path)
+    return {"rules": rules, "tokenizer": path}
+
+
+def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig, tmp_path):
+    rig.add(llamacpp.API, **with_word_tokenizer(tmp_path))
     chat = rig.post(messages=[{"role": "user", "content": "cut \ud83d"}])
     tokens = request(rig.gateway.url + "/tokenize", {"prompt": "cut \ud83d"})
     assert [(reply.status, "surrogate" in reply.text) for reply in (chat, tokens)] == [(400, True)] * 2
@@ -100,12 +107,7 @@ def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig
 
 @pytest.mark.parametrize("pieces", [("one", " two", " three"), ("one", " two three"), ("one two three",)])
 def test_tokens_are_counted_up_to_the_stop_string_however_they_are_sent(rig, tmp_path, pieces):
-    path = tmp_path / "tokenizer.json"
-    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0, "one": 1, "two": 2, "three": 3}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(path))
-    rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
-    rig.add(Api(), texts(*pieces), texts("to count the prompt"), rules=rules, tokenizer=path)
+    rig.add(Api(), texts(*pieces), texts("to count the prompt"), **with_word_tokenizer(tmp_path))
     body = {"messages": QUESTION, "max_tokens": 9, "stop_sequences": [" tw"]}
     reply = request(rig.gateway.url + "/v1/messages", body).json
     assert (reply["content"][0]["text"], reply["usage"]["output_tokens"]) == ("one", 2)
@@ -113,12 +115,7 @@ def test_tokens_are_counted_up_to_the_stop_string_however_they_are_sent(rig, tmp
 
 @pytest.mark.parametrize(("word", "words", "status"), [("a", 20_000, 400), ("a" * 999, 40, 200)])
 def test_a_long_text_reaches_the_engine_only_if_it_may_fit(rig, tmp_path, word, words, status):
-    path = tmp_path / "tokenizer.json"
-    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(path))
-    rules = AnswerRules(PromptTemplate("{{ messages[0].content }}"), tokenizer=path)
-    rig.add(Api(), texts("a"), rules=rules, tokenizer=path)
+    rig.add(Api(), texts("a"), **with_word_tokenizer(tmp_path))
     reply = rig.post(messages=[{"role": "user", "content": " ".join([word] * words)}])
     assert (reply.status, len(rig.engine.received)) == (status, status == 200)
     if status == 400:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from launcher.backend.api import Events, HttpError, Request, Stage
 from launcher.backend.api.http_error import CONTEXT_FULL, context_full, too_long
+from launcher.gateway.load import USUAL_TOKENS_PER_CHARACTER
 from launcher.gateway.tokens import LONG_TEXT, Tokenizer
 from launcher.gateway.upstream import Upstream
 
 NUMBER = re.compile(r"\b\d{1,9}\b")
 LOWER_BOUND = re.compile(r"or more|at least|over \d")
-USUAL_CHARACTERS_FOR_EACH_TOKEN = 4
 
 
 @dataclass
@@ -49,7 +49,7 @@ class ReportFullContext:
         rules = self.upstream.rules
         if not context or not rules.tokenizer or "truncate_prompt_tokens" in request.fields:
             return
-        if request.characters <= max(LONG_TEXT, USUAL_CHARACTERS_FOR_EACH_TOKEN * context):
+        if request.characters <= max(LONG_TEXT, context / USUAL_TOKENS_PER_CHARACTER):
             return
         if not request.is_chat:
             texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]

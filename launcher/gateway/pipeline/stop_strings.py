@@ -62,19 +62,19 @@ class StopStrings:
     async def _count_written(self, thoughts: list[str], texts: list[str], stop: str) -> int:
         """Count the reply's tokens, up to the one that completes the stop string."""
         answer = "".join(texts)
-        written = answer
         markers = self.upstream.reasoning.markers if self.upstream.reasoning else None
-        if thoughts and markers:
-            written = f"{markers.opener}\n{''.join(thoughts)}\n{markers.closer}\n\n{written}"
         chunks = len(thoughts) + len(texts)
         with suppress(HttpError):  # An attached engine may have no tokenizer.
-            tokens = await self.tokenizer.encode(written, add_special_tokens=False)
-            return max(chunks, len(tokens) - await self._count_after_stop(answer, stop))
+            tokens = await self.tokenizer.encode(answer, add_special_tokens=False)
+            after_stop = await self._count_after_stop(tokens, stop)
+            if thoughts and markers:
+                written = f"{markers.opener}\n{''.join(thoughts)}\n{markers.closer}\n\n{answer}"
+                tokens = await self.tokenizer.encode(written, add_special_tokens=False)
+            return max(chunks, len(tokens) - after_stop)
         return chunks
 
-    async def _count_after_stop(self, answer: str, stop: str) -> int:
+    async def _count_after_stop(self, tokens: list[int], stop: str) -> int:
         """A busy engine sends several tokens in one chunk, so some may follow the stop string."""
-        tokens = await self.tokenizer.encode(answer, add_special_tokens=False)
         needed = len(tokens)
         while needed > 1 and stop in await self.tokenizer.decode(tokens[: needed - 1]):
             needed -= 1
