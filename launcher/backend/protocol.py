@@ -17,6 +17,7 @@ from launcher.config import Dtype, Settings, Task
 from launcher.errors import StokerError
 from launcher.hardware.machine import DeviceKind, Machine
 from launcher.models.answer_rules import AnswerRules
+from launcher.models.model import Model
 from launcher.units import GIB
 from launcher.workspace import Workspace
 
@@ -89,6 +90,7 @@ class Support:
     needs: Needs | None = None  # what must be installed
     dtypes: tuple[Dtype, ...] = ("bfloat16", "float16", "float32")  # the dtypes that it can compute in
     quantizes: tuple[str, ...] = ()  # the values of --quantize that it supports for 16-bit weights
+    quantizes_rest: bool = False  # `quantizes` is for the 16-bit part of a checkpoint that stays quantised
     quantizes_cache: bool = False  # it can keep the KV cache in 8 bits
     sizes_cache: bool = False  # it follows `Setup.cache_tokens`. False: its cache holds one context
     most_concurrency: int | None = None  # the largest default for `Setup.concurrency`. None: always 8
@@ -225,6 +227,10 @@ class Backend(ABC, Generic[OwnSupport]):
     def discover(self, machine: Machine, settings: Settings) -> Iterable[Environment]:
         """Find installs that are not Python environments, such as a program on PATH."""
         return ()
+
+    def examine(self, environment: Environment, models: Sequence[Model]) -> Environment:
+        """Ask an install that `discover` found about these models, and return it with its answers."""
+        return environment
 
     def is_stopgap(self, environment: Environment) -> bool:
         """Whether `serve install` should pass over this install, because it would make a better one."""
