@@ -185,6 +185,9 @@ class Model:
     pooling: Pooling | None = None  # unless the task is to generate
     given_template: ChatTemplate | None = None  # in place of the one in its files
     adapter: Adapter | None = None
+    drafter: "Model | None" = None  # published beside it, for speculative decoding
+    # Set if this is a drafter, which reads another model's hidden states and cannot generate alone.
+    drafts_by: Literal["mtp", "eagle3", "dflash"] | None = None
 
     @property
     def origins(self) -> tuple[Origin, ...]:

@@ -46,9 +46,10 @@ class ModelFiles:
     def from_folder(cls, reference: str, folder: Path) -> "ModelFiles":
         folder = Path(os.path.abspath(folder))
         sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
-        if "modules.json" in map(str.lower, sizes):  # sentence-transformers gives each module a subfolder.
-            nested = filter(os.path.isfile, folder.glob("*/*"))
-            sizes |= {path.relative_to(folder).as_posix(): path.stat().st_size for path in nested}
+        # sentence-transformers gives each module a subfolder. Split GGUF files and drafters often have one.
+        has_modules = "modules.json" in map(str.lower, sizes)
+        nested = filter(os.path.isfile, folder.glob("*/*" if has_modules else "[!.]*/*.gguf"))
+        sizes |= {path.relative_to(folder).as_posix(): path.stat().st_size for path in nested}
         return cls(reference, folder.name or "model", folder, sizes)
 
     def find(self, name: str) -> str | None:
