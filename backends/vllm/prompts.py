@@ -37,10 +37,8 @@ USERS_TEMPLATE = ("--chat-template", "--chat-template-content-format", "--defaul
 
 
 def has_mistral_files(model: Model) -> bool:
-    """Whether vLLM takes the folder for one in Mistral's format, and so uses Mistral's tokenizer."""
-    files = model.origin_by_file
-    has_tokenizer = any(name == "tekken.json" or name.startswith("tokenizer.model.v") for name in files)
-    return has_tokenizer and any(name.startswith("consolidated") for name in files)
+    """Whether vLLM uses Mistral's own tokenizer. Its class for images in Mistral's layout takes no other."""
+    return model.weights.format == "mistral" and model.vision
 
 
 def has_own_renderer(job: Job) -> bool:
@@ -48,6 +46,13 @@ def has_own_renderer(job: Job) -> bool:
     if model.architecture.startswith(WITH_OWN_RENDERER) or has_mistral_files(model):
         return True
     return job.arguments.text("--tokenizer-mode") not in (None, "auto", "hf", "slow")
+
+
+def lays_out_chats(job: Job) -> bool:
+    """Whether vLLM has the chat format of a model whose files have none."""
+    model = job.model
+    has_template = model.chat_template and not model.supplied_template
+    return model.architecture.startswith(WITH_OWN_RENDERER) and not has_template
 
 
 def gets_rendered_chats(job: Job) -> bool:
@@ -63,7 +68,7 @@ def gets_tokenizer_file(job: Job) -> bool:
     model = job.model
     if model.pooling or model.needs_code or has_own_renderer(job) or job.arguments.has(*USERS_TOKENIZER):
         return False
-    return "tokenizer.json" in model.origin_by_file
+    return model.has_tokenizer_file
 
 
 def file_options(job: Job, site: Site) -> tuple[str, ...]:

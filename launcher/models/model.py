@@ -10,6 +10,7 @@ from launcher.config import Task
 from launcher.models.config_values import as_list
 from launcher.models.origin import Origin
 from launcher.models.pooling import Pooling
+from launcher.models.presets import Presets
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
 from launcher.models.templates.rendering import shows_tools
 from launcher.units import count, size
@@ -115,7 +116,7 @@ def weight_schemes(options: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 @dataclass(frozen=True)
 class Weights:
-    format: Literal["safetensors", "pickle", "gguf"]
+    format: Literal["safetensors", "pickle", "gguf", "mistral"]
     files: tuple[str, ...]
     stored_bytes: int
     parameters: int
@@ -136,6 +137,14 @@ class Weights:
     projector_bytes: int = 0
     layers: int = 0  # of the language model, as the tensors' names count them; 0 if they do not
     prediction_layers: int = 0  # further layers that guess the tokens after the next; they are in the sizes
+    has_plain_equivalent: bool = False  # in Mistral's layout, and can be copied into transformers'
+
+    @property
+    def readable_as(self) -> tuple[str, ...]:
+        """The formats in which an engine can be given these weights, after a lossless copy if need be."""
+        if self.format == "pickle":
+            return ("safetensors",)
+        return (self.format, "safetensors") if self.has_plain_equivalent else (self.format,)
 
 
 @dataclass(frozen=True)
@@ -184,6 +193,10 @@ class Model:
     task: Task = "generate"
     pooling: Pooling | None = None  # unless the task is to generate
     given_template: ChatTemplate | None = None  # in place of the one in its files
+    supplied_template: ChatTemplate | None = None  # its family's or its store's, if its files have none
+    needs_template: str | None = None  # of a chat model whose format is not known: what shows that it chats
+    presets: Presets = field(default_factory=Presets)
+    mistral_tokenizer: str | None = None  # the file from which a prepared copy gets its tokenizer.json
     adapter: Adapter | None = None
     drafter: "Model | None" = None  # published beside it, for speculative decoding
     # Set if this is a drafter, which reads another model's hidden states and cannot generate alone.
@@ -218,10 +231,18 @@ class Model:
         """A copy with this chat template, from which tool and reasoning formats are then read."""
         if template is None:
             return self
-        jinja = template.jinja
         return replace(
-            self, given_template=template, chat_template=jinja, default_template=jinja, tool_template=None
+            self,
+            given_template=template,
+            chat_template=template.jinja,
+            default_template=template.jinja,
+            tool_template=None,
         )
+
+    @property
+    def has_tokenizer_file(self) -> bool:
+        """Whether the folder that an engine loads will have a tokenizer.json."""
+        return "tokenizer.json" in self.origin_by_file or self.mistral_tokenizer is not None
 
     @property
     def is_encoder_decoder(self) -> bool:

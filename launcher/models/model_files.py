@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from copy import copy
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from launcher.errors import StokerError
 from launcher.files import BYTE_ORDER_MARKS, decode, digest
 from launcher.models.origin import Origin
+from launcher.models.presets import Presets
 from launcher.units import KIB, MIB, size
 
 CONFIG_LIMIT = 16 * MIB
@@ -57,6 +59,17 @@ class ModelFiles:
         if name in self.sizes:
             return name
         return next((actual for actual in self.sizes if actual.lower() == name.lower()), None)
+
+    def without(self, names: Iterable[str]) -> "ModelFiles":
+        """The same files, as if these were not there."""
+        hidden = set(names)
+        others = copy(self)
+        others.sizes = {name: length for name, length in self.sizes.items() if name not in hidden}
+        return others
+
+    def presets(self) -> Presets:
+        """The system prompt, sampling defaults and the like, if the store keeps any beside the files."""
+        return Presets()
 
     def name_of(self, stem: str) -> str:
         """What to call the model in a GGUF file. `stem` is the file's name without its ending."""

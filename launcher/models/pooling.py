@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,22 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class TokenScoring:
+    """How a language model reranks: the prompt for a pair, and the tokens whose logits give the score."""
+
+    name: str  # of the prompt's format
+    # Jinja templates, tokenized one by one. They read query, document and instruction, or `messages`.
+    pieces: tuple[str, ...]
+    yes: str | int  # a token, or a row of the output layer
+    no: str | int | None = None  # None: the score is the logit of yes alone
+    instruction: str = ""  # for a request that gives none
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the templates, such as bos_token
+    is_assumed: bool = False  # only --task and the model's type point to this format
+
+
+@dataclass(frozen=True)
 class Pooling:
-    """Pooling settings, as sentence-transformers has them. A reranker uses `activation` and `lower_case`."""
+    """Pooling settings, as sentence-transformers has them. With no `modes`, the engine gives a score."""
 
     modes: tuple[str, ...] = ("mean",)  # cls, mean, lasttoken, max, ...; several are concatenated
     dense: tuple[Dense, ...] = ()
@@ -30,3 +45,4 @@ class Pooling:
     activation: str = "Sigmoid"  # of a reranker's score: Sigmoid or Identity
     is_truncated: bool = False  # last of all, the vector is cut to `dimensions`, and not normalised again
     is_assumed: bool = False  # the model's files name no pooling, so this is sentence-transformers' default
+    scoring: TokenScoring | None = None  # of a reranker whose engine gives a vector
