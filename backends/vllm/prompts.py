@@ -9,8 +9,8 @@ from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.backend import Job, Model, Site, api, options, template_for
-from launcher.backend.api import Events, Request
+from launcher.backend import Job, Model, Site, StokerError, api, options, template_for
+from launcher.backend.api import Events, HttpError, Request
 
 VARIABLE = "stoker_prompt"
 TEMPLATE_FILE = "chat.jinja"
@@ -53,6 +53,12 @@ def lays_out_chats(job: Job) -> bool:
     model = job.model
     has_template = model.chat_template and not model.supplied_template
     return model.architecture.startswith(WITH_OWN_RENDERER) and not has_template
+
+
+def require_usable_template(job: Job) -> None:
+    if job.settings.chat_template and has_mistral_files(job.model):
+        message = "vllm lays out this model's chats with Mistral's own library, which takes no template."
+        raise StokerError("format-unsupported", message, "Leave out --chat-template.")
 
 
 def gets_rendered_chats(job: Job) -> bool:
@@ -119,3 +125,17 @@ class SendRenderedChat(api.BackendStage):
         async with aclosing(self.inner(replace(request, fields=fields))) as events:
             async for event in events:
                 yield event
+
+
+class SendMistralChat(api.BackendStage):
+    """Mistral's tokenizer refuses a template's variables, and takes the effort as a field."""
+
+    def __call__(self, request: Request) -> Events:
+        fields = dict(request.fields)
+        variables = dict(fields.pop("chat_template_kwargs", {}))
+        if effort := variables.pop("reasoning_effort", None):
+            fields["reasoning_effort"] = effort
+        if variables:
+            message = f"Mistral's chat format has no variable {min(variables)}."
+            raise HttpError(400, message, "unsupported_parameter", "chat_template_kwargs")
+        return self.inner(replace(request, fields=fields))
