@@ -92,6 +92,7 @@ class Support:
     quantizes: tuple[str, ...] = ()  # the values of --quantize that it supports for 16-bit weights
     quantizes_rest: bool = False  # `quantizes` is for the 16-bit part of a checkpoint that stays quantised
     quantizes_cache: bool = False  # it can keep the KV cache in 8 bits
+    needs_8bit_cache: bool = False  # it follows a checkpoint that asks for one, whatever it is told
     sizes_cache: bool = False  # it follows `Setup.cache_tokens`. False: its cache holds one context
     most_concurrency: int | None = None  # the largest default for `Setup.concurrency`. None: always 8
     context_limit: ContextLimit | None = None  # None: the model's own context

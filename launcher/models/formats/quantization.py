@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from launcher.models.formats.tensors import FLOAT_DTYPES, Tensor
-from launcher.models.model import Quantization, weight_schemes
+from launcher.models.model import Quantization
 from launcher.models.model_files import ModelFiles
+from launcher.models.quantization import weight_schemes
 
 DEFAULT_BITS = {"fp8": 8, "fbgemm_fp8": 8, "smooth_quant": 8, "eetq": 8, "modelopt": 8}
 # Checkpoints from before transformers knew these formats describe themselves in a file of their own.

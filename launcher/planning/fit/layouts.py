@@ -1,8 +1,11 @@
 """Chooses among a backend's layouts by --devices, --nodes and the engine's own arguments."""
 
+from dataclasses import replace
+
 from launcher.backend import Backend, Job, Layout, Overrides, Support
 from launcher.backend.parallelism import tensor_parallel_objection
 from launcher.errors import StokerError, usage_error
+from launcher.planning.fit.memory_check import MemoryCheck
 
 
 def offered_layouts(backend: Backend, job: Job, support: Support) -> list[Layout]:
@@ -12,6 +15,21 @@ def offered_layouts(backend: Backend, job: Job, support: Support) -> list[Layout
         fix = "Leave out --nodes, or choose another engine."
         raise usage_error(f"{job.engine} runs on one node only.", fix)
     return [layout for layout in offered if layout.devices <= _most_devices(job, support)]
+
+
+def layouts_for(check: MemoryCheck, offered: list[Layout]) -> tuple[list[Layout], list[Layout]]:
+    """The layouts to fit the job with, best first; and the data-parallel ones, which need spare memory."""
+    return choose_layouts(check.job, check.support, check.overrides, offered)
+
+
+def layouts_if_quantized(check: MemoryCheck, quantize: str) -> list[Layout]:
+    """The layouts for weights that the plan itself would quantise, since their kernels take fewer splits."""
+    job = replace(check.job, settings=check.job.settings.with_flags(quantize=quantize))
+    offered = offered_layouts(check.backend, job, check.support)
+    try:
+        return choose_layouts(job, check.support, check.overrides, offered)[0]
+    except StokerError:
+        return []
 
 
 def choose_layouts(
