@@ -21,14 +21,15 @@ if TYPE_CHECKING:
     from launcher.planning.plan import Facts
 
 HEADINGS = (Tag.PLANNING, Tag.SERVING, Tag.DEADLINE)
-METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL"}
+METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL", "hub": "NAME"}
 METAVARS_BY_TYPE = {tuple: "LIST", float: "SECONDS", Path: "FILE", int: "N"}
 
 ModelsArgument = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="MODEL...",
-        help="A Hub id or URL, a folder, a GGUF file, or ollama://NAME. Several share one port.",
+        help="A Hub id or URL, a folder, a GGUF file, or a name after modelscope://, s3://, gs://, az://, "
+        "ollama:// or lmstudio://. Several share one port.",
         show_default=False,
     ),
 ]

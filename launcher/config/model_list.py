@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from launcher.config import FORMS, ServerSettings, Settings, Tag, tagged
 from launcher.config.settings import Layer
+from launcher.credentials import refuse_credential_in
 from launcher.errors import suggest, usage_error
 from launcher.flags import flag_of
 from launcher.report import Reporter
@@ -56,6 +57,8 @@ def listed_models(named: Sequence[str] | None, settings: Settings) -> list[Liste
     listed = []
     for entry in entries:
         own = settings.for_entry(entry)
+        for text in filter(None, (str(entry.values["model"]), own.draft, own.base)):
+            refuse_credential_in(text)
         without = settings.for_entry(entry, ignoring=tagged(Tag.GENERATION))
         listed.append(ListedModel(str(entry.values["model"]), own, without, is_alone))
     require_distinct([each.name for each in listed])

@@ -1,6 +1,7 @@
 """Every setting, once: its flag, its STOKER_* variable and its key in a TOML file all come from here."""
 
 import os
+import re
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -14,6 +15,7 @@ from launcher.files import read_user_text
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "rerank"]
+Hub = Literal["huggingface", "modelscope"]
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "auto": None}
 DTYPE_ALIASES |= {"fp32": "float32", "float": "float32"}
@@ -100,7 +102,10 @@ class ModelSettings(_Record):
     devices: Annotated[tuple[int, ...] | None, NoDecode, CommaSeparated] = _setting(
         None, "Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them.", PLANNING
     )
-    revision: str | None = _setting(None, "Branch, tag or commit on the Hub.", PLANNING, ONE_MODEL)
+    hub: Annotated[Hub, AnyCase] = _setting(
+        "huggingface", "Where a plain OWNER/NAME comes from: huggingface or modelscope.", PLANNING
+    )
+    revision: str | None = _setting(None, "Branch, tag or commit on the hub.", PLANNING, ONE_MODEL)
     name: str | None = _setting(None, "The model's name in the API.", PLANNING, ONE_MODEL, min_length=1)
     task: Annotated[Task | None, AnyCase] = _setting(
         None, "generate, embed or rerank. Default: as the model's files say.", PLANNING
@@ -153,11 +158,22 @@ class Policy(_Record):
     """What Stoker may do unasked. Each of the [[models]] may have its own."""
 
     trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.", PLANNING)
+    trusted_publishers: Annotated[tuple[str, ...], NoDecode, CommaSeparated] = _setting(
+        (), "Publishers whose quantised copies may be taken like the owner's, separated by commas.", PLANNING
+    )
     strict: bool = _setting(False, "Refuse to quantise, offload to the CPU or change engines.", PLANNING)
     force: bool = _setting(False, "Override a refusal that is only a prediction.", PLANNING)
     no_install: bool = _setting(False, "Refuse instead of installing an engine.", PLANNING)
     from_source: bool = _setting(False, "Build the engine, even if a prebuilt one would do.", PLANNING)
     offline: bool = _setting(False, "Use no network: cached models and installed engines only.", PLANNING)
+
+    @field_validator("trusted_publishers")
+    @classmethod
+    def _owners_only(cls, value: tuple[str, ...]) -> tuple[str, ...]:
+        names = tuple(filter(None, value))
+        if not all(re.fullmatch(r"\w[\w.-]*", name, re.A) for name in names):
+            raise ValueError("Give the part of a model's name before the slash, as in unsloth,bartowski")
+        return names
 
 
 class ServerSettings(_Record):

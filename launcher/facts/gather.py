@@ -23,15 +23,17 @@ from launcher.planning import published
 from launcher.planning.fit import shares
 from launcher.planning.plan import Facts, Rejection
 from launcher.process.probe import in_background
-from launcher.stores.model_store import Reference
-from launcher.stores.table import DEFAULT_STORE, parse_reference
+from launcher.stores.model_store import ModelStore, Reference
+from launcher.stores.remote_store import RemoteStore
+from launcher.stores.table import HUBS, parse_reference
 
 ENTRY_POINT_GROUP = "stoker.backends"
 
 
 def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     """Gather the facts for one model. A profile stands for a fresh machine, unless it is `to_run` here."""
-    finding_machine = in_background(partial(find_machine, settings))
+    store = parse_reference(model, hub=settings.hub).store
+    finding_machine = in_background(partial(find_machine, settings, store))
     backends, broken = load_backends()
     models, replaces = _inspect(model, settings)
     draft = inspect_draft(settings.draft, models[0], settings) if settings.draft else None
@@ -146,21 +148,26 @@ def _inspect(model: str, settings: Settings) -> tuple[list[Model], str | None]:
     except StokerError as error:
         if error.cause != "hub-unreachable" or not published.may_replace(settings):
             raise
-        asked = parse_reference(model)
+        asked = parse_reference(model, hub=settings.hub)
         known = recall_replacement(settings.home, asked.address)
         if not known:
             raise
-        return inspect_model(known, settings.with_flags(offline=True)), asked.name
+        copies = inspect_model(known, settings.with_flags(offline=True))
+        if not published.is_trusted(copies[0], asked.name, settings):  # It may have been, at that time.
+            raise
+        return copies, asked.name
 
 
 def prepared_copies(settings: Settings) -> frozenset[str]:
     return frozenset(folder.name for folder in settings.home.glob("prepared/*"))
 
 
-def find_machine(settings: Settings) -> Machine:
+def find_machine(settings: Settings, store: ModelStore | None = None) -> Machine:
+    """Describe the machine, with the free space where the downloads from `store` go."""
     if settings.profile:
         return load_profile(settings.profile)
-    return detect(settings.home, DEFAULT_STORE.cache(settings.home).root)
+    remote = store if isinstance(store, RemoteStore) else HUBS[settings.hub]
+    return detect(settings.home, remote.cache(settings.home).root)
 
 
 def find_installed(

@@ -1,7 +1,7 @@
 """Finds the quantised copies of a model that are published in its store, and remembers the one served."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -12,14 +12,14 @@ from launcher.config import Settings
 from launcher.facts.read_model import for_another_model, inspect_model
 from launcher.files import digest, read_record, slug, write_json
 from launcher.models.model import Model
-from launcher.models.origin import Origin, Snapshot, owner_of
+from launcher.models.origin import Origin, Snapshot, is_published_by, owner_of
 from launcher.process.probe import in_background
 from launcher.stores.table import store_of
 
 FORMAT = 1  # of the records of replacements
 SEARCH_SECONDS = 2
 SECONDS_IN_ALL = 6
-MOST_READ = 3  # of the owner's, and again of everyone else's
+MOST_READ = 3  # of the owner's, of each trusted publisher's, and of everyone else's
 
 T = TypeVar("T")
 
@@ -32,7 +32,8 @@ def find_quantizations(original: Model, settings: Settings) -> tuple[tuple[Model
     snapshot = original.origin.snapshot
     assert snapshot is not None
     started = time.monotonic()
-    searches = [in_background(partial(_search, snapshot, by_owner)) for by_owner in (True, False)]
+    publishers = (owner_of(snapshot.name), *settings.trusted_publishers)
+    searches = [in_background(partial(_search, snapshot, each, publishers)) for each in (*publishers, None)]
     addresses = [recall_replacement(settings.home, snapshot.address)]
     for found in _finished(searches, started + SEARCH_SECONDS):
         addresses += found
@@ -59,12 +60,15 @@ def _record_path(home: Path, original: str) -> Path:
     return home / "replacements" / f"{slug(original)}-{digest(original)}.json"
 
 
-def _search(snapshot: Snapshot, by_owner: bool) -> list[str]:
-    """The addresses of the owner's copies, or of everyone else's."""
-    store = store_of(snapshot)
-    owner = owner_of(snapshot.name)
-    names = store.connect().find_quantizations(snapshot.name, owner if by_owner else None)
-    return [store.scheme + name for name in names if (owner_of(name) == owner) == by_owner][:MOST_READ]
+def _search(snapshot: Snapshot, publisher: str | None, trusted: Sequence[str]) -> list[str]:
+    """The addresses of one publisher's copies; or with None, of those of everyone who is not trusted."""
+    names = store_of(snapshot).connect().find_quantizations(snapshot.name, publisher)
+    if publisher is None:
+        names = [name for name in names if not is_published_by(name, trusted)]
+    else:
+        names = [name for name in names if is_published_by(name, [publisher])]
+    prefix = snapshot.address.removesuffix(snapshot.name)
+    return [prefix + name for name in names[:MOST_READ]]
 
 
 def _read_copy(address: str, original: Model, settings: Settings) -> tuple[Model, ...]:

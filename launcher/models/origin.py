@@ -1,7 +1,7 @@
 """Where a model's files come from, in terms that hold for every store."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -12,9 +12,10 @@ class RemoteFile:
     """A file as a remote store lists it."""
 
     size: int
-    checksum: str = ""
-    algorithm: Literal["sha256", "md5", "git-blob"] | None = None  # None if the file cannot be verified
+    checksum: str = ""  # Without an algorithm, it only tells this version of the file from the others.
+    algorithm: Literal["sha256", "md5", "git-blob"] | None = None
     is_large: bool = False  # Large files are verified before every use. People edit small ones on purpose.
+    etag: str = ""  # for conditional requests
 
     def new_hash(self) -> "hashlib._Hash":
         """A hash whose hex digest is `checksum`, once it has been given the file's bytes."""
@@ -66,3 +67,8 @@ class Origin:
 def owner_of(name: str) -> str:
     """The publisher of a model whose name is OWNER/MODEL."""
     return name.partition("/")[0]
+
+
+def is_published_by(name: str, publishers: Iterable[str]) -> bool:
+    """The hubs do not tell names apart by their letter case."""
+    return owner_of(name).lower() in map(str.lower, publishers)

@@ -1,4 +1,7 @@
-"""Plans with a published quantisation in place of making one. Only the owner's is taken unasked."""
+"""Plans with a published quantisation in place of making one.
+
+Only the owner's is taken unasked, or a trusted publisher's. Anyone else's is offered.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +11,8 @@ from dataclasses import replace
 from launcher.backend import Change
 from launcher.config import Settings
 from launcher.errors import StokerError
-from launcher.models.origin import owner_of
+from launcher.models.model import Model
+from launcher.models.origin import is_published_by, owner_of
 from launcher.planning.calibrated import best_plan
 from launcher.planning.commands import command_line
 from launcher.planning.fit.precision import WEIGHT_STEPS, Compromise
@@ -34,24 +38,46 @@ def may_replace(settings: Settings) -> bool:
     return not (settings.strict or settings.revision or settings.quantize or settings.dtype)
 
 
+def is_trusted(copy: Model, original: str, settings: Settings) -> bool:
+    """Whether a copy may replace the model called `original`. Trust in a model's code is for its owner's."""
+    if is_published_by(copy.origin.name, [owner_of(original)]):
+        return True
+    return is_published_by(copy.origin.name, settings.trusted_publishers) and not copy.needs_code
+
+
 def plan_with_published(facts: Facts) -> Plan:
     try:
         plan = best_plan(facts)
     except StokerError:
-        if taken := _owners_plan(facts, math.inf):
+        if taken := _trusted_plan(facts, math.inf):
             return taken
         raise
     if not plan.setup.quantize:
         return plan
     no_worse = max(plan.compromise, Compromise.REDUCED_CONTEXT)
-    if taken := _owners_plan(facts, no_worse):
+    if taken := _trusted_plan(facts, no_worse):
         return taken
-    tips = [
-        f"A published {offer.quantization} copy has only {size(offer.model.weights.stored_bytes)}: {command}"
-        for offer, command in offers(facts)
-        if offer.compromise <= no_worse
-    ]
-    return replace(plan, advice=(*plan.advice, *tips[:1]))
+    for offer, command in offers(facts):
+        if offer.compromise <= no_worse:
+            return replace(plan, advice=(*plan.advice, _tip(plan, offer, command)))
+    return plan
+
+
+def _tip(plan: Plan, offer: Plan, command: str) -> str:
+    settings = plan.job.settings
+    tip = f"A published {offer.quantization} copy has only {size(offer.model.weights.stored_bytes)}"
+    saved = plan.model.origin.download_bytes - offer.model.origin.download_bytes
+    if saved > 0:
+        tip += f", which saves {size(saved)} of download"
+    publishers = (*settings.trusted_publishers, owner_of(offer.model.origin.name))
+    trusting = settings.with_flags(trusted_publishers=publishers)
+    original = plan.model.origin.name
+    needs_trust = is_trusted(offer.model, original, trusting) and not is_trusted(
+        offer.model, original, settings
+    )
+    if needs_trust and may_replace(settings) and offer.bits >= FEWEST_GOOD_BITS:
+        tip += f". --trusted-publishers {','.join(publishers)} would take it unasked. To serve it by name"
+    return f"{tip}: {command}"
 
 
 def offers(facts: Facts) -> list[tuple[Plan, str]]:
@@ -64,19 +90,24 @@ def offers(facts: Facts) -> list[tuple[Plan, str]]:
 
 def as_replacement(plan: Plan, asked: str) -> Plan:
     """Mark a plan's model as a replacement. Clients still find it under the name that was asked for."""
-    why = f"its owner's {plan.quantization} copy, so that nothing is quantised here; --strict forbids this"
+    whose = (
+        "its owner's"
+        if is_published_by(plan.model.origin.name, [owner_of(asked)])
+        else "a trusted publisher's"
+    )
+    why = f"{whose} {plan.quantization} copy, so that nothing is quantised here; --strict forbids this"
     job = replace(plan.job, settings=plan.job.settings.with_flags(name=plan.job.settings.name or asked))
     return replace(
         plan, job=job, changes=(Change("model", asked, plan.model.origin.location, why), *plan.changes)
     )
 
 
-def _owners_plan(facts: Facts, most_compromise: float) -> Plan | None:
+def _trusted_plan(facts: Facts, most_compromise: float) -> Plan | None:
     origin = facts.models[0].origin
     if not may_replace(facts.settings) or not origin.download_bytes:
         return None
-    own = [models for models in facts.published if owner_of(models[0].origin.name) == owner_of(origin.name)]
-    plans = _plans(replace(facts, published=tuple(own)))
+    trusted = [models for models in facts.published if is_trusted(models[0], origin.name, facts.settings)]
+    plans = _plans(replace(facts, published=tuple(trusted)))
     good = [plan for plan in plans if plan.compromise <= most_compromise and plan.bits >= FEWEST_GOOD_BITS]
     best = min(good, key=lambda plan: (bool(plan.model.origin.download_bytes), _loss(plan)), default=None)
     return best and as_replacement(best, origin.name)

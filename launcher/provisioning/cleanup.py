@@ -1,4 +1,4 @@
-"""Lists and removes what Stoker keeps under STOKER_HOME, and its unfinished downloads in every store."""
+"""Lists and removes what Stoker keeps under STOKER_HOME, and its downloads in every store."""
 
 import shutil
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ KINDS = {
     calibrations.FOLDER: "calibrations",
 }
 UNFINISHED = "partial"
+DOWNLOADED = "weights"  # in a cache that no other program manages
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ def _folders(home: Path) -> Iterator[tuple[str, str, Path]]:
     for store in remote_stores():
         cache = store.cache(home)
         for name in cache.model_names():
-            yield UNFINISHED, name.replace("/", "--"), cache.unfinished_folder(name)
+            label = name.replace("/", "--")
+            yield UNFINISHED, label, cache.unfinished_folder(name)
+            if cache.is_ours and (cache.model_folder(name) / "snapshots").exists():
+                yield DOWNLOADED, f"{store.name}--{label}", cache.model_folder(name)
 
 
 def remove(folder: Path) -> bool:

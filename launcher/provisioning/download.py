@@ -73,6 +73,15 @@ def record_revision(origin: Origin, workspace: Workspace) -> None:
         store_of(origin.snapshot).cache(workspace.settings.home).record_branch(origin.snapshot)
 
 
+def own_download_folder(origin: Origin, home: Path) -> Path | None:
+    """The folder of a downloaded model, if `serve cache` could remove it."""
+    if not origin.snapshot:
+        return None
+    cache = store_of(origin.snapshot).cache(home)
+    folder = cache.model_folder(origin.snapshot.name)
+    return folder if cache.is_ours and folder.exists() else None
+
+
 def download_seconds_left(origins: Collection[Origin], fetching: Future[None], workspace: Workspace) -> float:
     """The time left, at the speed of the next few seconds in which bytes arrive. 0 if it ends before that."""
     before = _bytes_left(origins, workspace.settings.home)
@@ -114,6 +123,10 @@ def _transfer(snapshot: Snapshot, names: list[str], title: str, workspace: Works
     for folder in (unfinished, *(path.parent for path in distinct)):
         folder.mkdir(parents=True, exist_ok=True)
     command = transfer_command(store, replace(snapshot, files=files), settings.home, settings.stall_timeout)
-    with in_use(unfinished), workspace.reporter.stage("download", f"{title} ({amount})", total) as stage:
+    with (
+        in_use(unfinished.parent),
+        in_use(unfinished),
+        workspace.reporter.stage("download", f"{title} ({amount})", total) as stage,
+    ):
         stage.done = received
         run_task(command, workspace, stage, cause="hub-unreachable", env={"DO_NOT_TRACK": "1"})

@@ -23,6 +23,7 @@ from launcher.provisioning.download import (
     download,
     download_seconds_left,
     download_small_files,
+    own_download_folder,
     record_revision,
 )
 from launcher.provisioning.float16_range import ExceedsFloat16
@@ -90,6 +91,8 @@ class Provisioner:
                 continue
             for origin in _origins(plan):
                 record_revision(origin, self.workspace)
+                if folder := own_download_folder(origin, self.workspace.settings.home):
+                    self._hold(folder)
             if with_engine:
                 self.install_engine(plan)  # First, so that its torch can convert a pickle.
             if any(self._verify(part, part.model.origins) for part in plan.parts):

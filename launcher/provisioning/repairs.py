@@ -27,7 +27,7 @@ def verify_download(origin: Origin, workspace: Workspace, every_file: bool) -> b
     settings = workspace.settings
     store = store_of(snapshot)
     what = f"{', '.join(damaged)} of {origin.name}"
-    message = f"{what} in {store.title} cache does not match {store.title}'s hash."
+    message = f"{what} in {store.cache_title} does not match {store.title}'s hash."
     if settings.offline or store.is_offline():
         fix = f"Run this once without {store.offline_switches}, to fetch it again."
         raise StokerError("weights-corrupt", message, fix)

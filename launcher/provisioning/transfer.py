@@ -73,10 +73,14 @@ class Transfer:
         self._partial.path.write_bytes(b"")
 
     def _has_its_checksum(self) -> bool:
-        if not self._file.algorithm:
-            return True
         path = self._partial.path
-        return hash_files({path: self._file.new_hash()})[path] == self._file.checksum
+        if self._file.algorithm:
+            return hash_files({path: self._file.new_hash()})[path] == self._file.checksum
+        is_intact = self._client.is_intact(self._snapshot, self._name, path)
+        if is_intact is None and self._file.is_large:
+            lack = f"{self._client.capital_title} has no usable hash of {self._name}"
+            send(warning=f"{lack}, so only its size and version are checked.")
+        return is_intact is not False
 
     def _rest(self, number: int) -> range:
         """The bytes of a part that have not arrived."""

@@ -47,7 +47,7 @@ class Attachment(ModelRunner):
             backend or "the engine",
             proxy.apis[backend] if backend else UNKNOWN_API,
             context=settings.context,
-            tokenizer=folder_on_disk(model, settings.home) / TOKENIZER,
+            tokenizer=folder_on_disk(model, settings.home, settings.hub) / TOKENIZER,
             task=proxy.task,
         )
 

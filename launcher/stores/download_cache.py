@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote, unquote
 
 from launcher.files import digest, write_atomically
@@ -50,6 +51,7 @@ class DownloadCache:
     """
 
     root: Path
+    is_ours: ClassVar[bool] = True  # False if another program lists and removes the finished downloads
 
     def model_folder(self, name: str) -> Path:
         return self.root / f"model={quote(name, safe='')}"
@@ -109,6 +111,15 @@ class DownloadCache:
 
     def branch_folder(self, name: str, branch: str) -> Path:
         return self.model_folder(name) / "snapshots" / self.revision_of(name, branch)
+
+    def downloaded_files(self, folder: Path) -> dict[str, RemoteFile]:
+        """The files in a snapshot's folder. Other programs keep unfinished ones in hidden subfolders."""
+        paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+        finished = (path for path in paths if not any(part.startswith(".") for part in path.parent.parts))
+        return {str(path): self.describe(folder / path) for path in finished}
+
+    def snapshot_folders(self, name: str) -> list[Path]:
+        return list(self.model_folder(name).glob("snapshots/*/"))
 
     def record_branch(self, snapshot: Snapshot) -> None:
         with suppress(OSError):  # A read-only cache serves without it.

@@ -1,4 +1,4 @@
-"""Models that are named by a path: a folder, or a GGUF file."""
+"""Models that are named by a path: a folder, a GGUF file, or FOLDER:TAG for one of a folder's GGUF files."""
 
 import os
 from collections.abc import Callable
@@ -15,7 +15,8 @@ class FolderStore(ModelStore):
     def resolve(self, text: str, revision: str | None) -> Reference | None:
         path = Path(os.path.expanduser(text))
         if not os.path.exists(path):
-            return None
+            folder, _, tag = str(path).rpartition(":")
+            return Reference(self, text, folder, variant=tag) if tag and os.path.isdir(folder) else None
         if path.is_dir():
             return Reference(self, text, str(path))
         if path.suffix.lower() == ".gguf" or starts_as_gguf(path):

@@ -1,11 +1,14 @@
 """The protocol of a store: a place that models come from."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import TypeVar
 
+from launcher.files import read_user_text
 from launcher.models.model_files import ModelFiles
 
 T = TypeVar("T")
@@ -20,10 +23,11 @@ class Reference:
     name: str  # in the store
     revision: str | None = None
     variant: str | None = None  # a GGUF file's name, or a type such as Q4_K_M
+    prefix: str = ""  # in place of the store's scheme, if that would not lead back to the store
 
     @property
     def address(self) -> str:
-        return self.store.scheme + self.name
+        return (self.prefix or self.store.scheme) + self.name
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,19 @@ class AccessToken:
     variables: tuple[str, ...]  # any of them may hold it; the first is the usual one
     file_variable: str  # names a file that holds it
 
+    @classmethod
+    def held_by(cls, *variables: str) -> "AccessToken":
+        """A credential whose key and file variable are named after its usual variable."""
+        return cls(variables[0].lower().replace("_", "-"), variables, f"{variables[0]}_FILE")
+
+    def read(self) -> str:
+        """The credential, or "" if none is given."""
+        for variable in self.variables:
+            if value := os.environ.get(variable, "").strip():
+                return value
+        path = os.environ.get(self.file_variable)
+        return read_user_text(Path(path), f"file in {self.file_variable},").strip() if path else ""
+
 
 class ModelStore(ABC):
     """A store whose files are read in place. One whose files are downloaded is a `RemoteStore`."""
@@ -41,7 +58,8 @@ class ModelStore(ABC):
     name: str  # in the JSON of `serve list`
     scheme = ""  # written before a model's name, such as ollama://
     variable_prefixes: tuple[str, ...] = ()  # of the environment variables that it reads
-    token: AccessToken | None = None
+    tokens: tuple[AccessToken, ...] = ()
+    identity_labels: Mapping[str, str] = MappingProxyType({})  # that a pod needs to get its cloud identity
 
     @abstractmethod
     def resolve(self, text: str, revision: str | None) -> Reference | None:
@@ -58,3 +76,15 @@ class ModelStore(ABC):
     def service_variables(self) -> Mapping[str, str]:
         """Environment variables that a service needs to find the same files as this shell."""
         return {}
+
+    def pod_variables(self, has_identity: bool) -> Mapping[str, str]:
+        """Environment variables that lead a pod to the same server as this shell.
+
+        `has_identity` says that the pod has a service account, which its cloud may know.
+        """
+        return {}
+
+
+def given_variables(*names: str) -> dict[str, str]:
+    """Those of these environment variables that have a value."""
+    return {name: os.environ[name].strip() for name in names if os.environ.get(name, "").strip()}

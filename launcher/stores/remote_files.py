@@ -31,8 +31,8 @@ class RemoteFiles(ModelFiles):
         self._snapshot = snapshot
         self._cache = cache
         self._connect = connect
-        self._changed: list[str] = []  # cached files that have the wrong checksum
-        self._distrusted: list[str] = []  # those, and cached files that may have
+        self._changed: list[str] = []  # cached files that the start must check
+        self._distrusted: list[str] = []  # those, and large ones that it checks anyway
 
     def is_on_disk(self, name: str) -> bool:
         return name not in self._distrusted and self._cache.find(self._snapshot, name) is not None
@@ -47,9 +47,11 @@ class RemoteFiles(ModelFiles):
         """Read from the store the cached files that may have caused the error. False if there are none."""
         for name, file in self._snapshot.files.items():
             cached = self._cache.find(self._snapshot, name)
-            if not cached or not file.algorithm:
+            if not cached or not file.checksum:
                 continue
-            if file.size <= HEADER_LIMIT:
+            if not file.algorithm:  # Only the start knows what it was like when it arrived.
+                self._changed.append(name)
+            elif file.size <= HEADER_LIMIT:
                 found = file.new_hash()
                 found.update(cached.read_bytes())
                 if found.hexdigest() != file.checksum:

@@ -4,16 +4,15 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import TimeoutError as NoAnswer
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from launcher.errors import StokerError
-from launcher.models.file_selection import WEIGHT_ENDINGS
 from launcher.models.model_files import ModelFiles
 from launcher.models.origin import RemoteFile, Snapshot
 from launcher.process.probe import in_background
+from launcher.stores.blob_cache import holds_weights
 from launcher.stores.download_cache import DownloadCache
 from launcher.stores.model_store import ModelStore, Reference, T
 from launcher.stores.remote_files import RemoteFiles
@@ -33,6 +32,8 @@ class RemoteStore(ModelStore):
     title: str  # what messages call it
     default_branch = "main"
     offline_switches = "--offline"  # for messages
+    # False if a name may mean another model at another endpoint, so that "not found" must be believed.
+    has_global_names = True
 
     @abstractmethod
     def connect(self) -> StoreClient:
@@ -41,6 +42,10 @@ class RemoteStore(ModelStore):
     def cache(self, home: Path) -> DownloadCache:
         return DownloadCache(home / "stores" / self.name)
 
+    @property
+    def cache_title(self) -> str:
+        return f"the {self.title.removeprefix('the ')} cache"
+
     def is_offline(self) -> bool:
         """Whether the store's own configuration forbids the network."""
         return False
@@ -48,11 +53,11 @@ class RemoteStore(ModelStore):
     def list_models(self, home: Path) -> Iterator[Reference]:
         cache = self.cache(home)
         for name in cache.model_names():
-            snapshots = list(cache.model_folder(name).glob("snapshots/*/"))
+            snapshots = cache.snapshot_folders(name)
             if not snapshots:
                 continue
             reference = Reference(self, self.scheme + name, name)
-            if not cache.branch_file(name, self.default_branch).exists():
+            if not cache.branch_folder(name, self.default_branch).exists():
                 reference = replace(reference, revision=max(snapshots, key=os.path.getmtime).name)
             yield reference
 
@@ -63,17 +68,20 @@ class RemoteStore(ModelStore):
         cached = self._cached_snapshot(reference, cache)
         listed = None
         if cached and not is_offline:
-            with suppress(Exception):  # Whatever is wrong with the store, the cache may do.
+            try:
                 listed = self._listed_snapshot(reference, TIMEOUT_WHEN_CACHED)
+            except StokerError as error:  # Whatever else is wrong with the store, the cache may do.
+                if error.cause == "model-not-found" and not (self.has_global_names or reference.revision):
+                    raise
 
-        lacking = f"{reference.name} is not in {self.title} cache"
+        lacking = f"{reference.name} is not in {self.cache_title}"
         if cached and not listed:
             try:
                 return reader(RemoteFiles(reference.text, cached, cache, self.connect))
             except StokerError as error:
                 if error.cause not in SIGNS_OF_A_PART:
                     raise
-                lacking = f"There is no whole copy in {self.title} cache ({error.message.rstrip('.')})"
+                lacking = f"There is no whole copy in {self.cache_title} ({error.message.rstrip('.')})"
         if is_offline:
             fix = f"Run `serve prepare {reference.address}` once without {self.offline_switches}."
             raise StokerError("hub-unreachable", f"{lacking}, and the network is off.", fix)
@@ -89,11 +97,8 @@ class RemoteStore(ModelStore):
 
     def _cached_snapshot(self, reference: Reference, cache: DownloadCache) -> Snapshot | None:
         branch = reference.revision or self.default_branch
-        folder = cache.branch_folder(reference.name, branch)
-        on_disk = filter(Path.is_file, folder.rglob("*"))
-        files = {str(file.relative_to(folder)): cache.describe(file) for file in on_disk}
-        has_weights = any(path.endswith((*WEIGHT_ENDINGS, ".gguf")) for path in files)
-        if not has_weights:
+        files = cache.downloaded_files(cache.branch_folder(reference.name, branch))
+        if not any(map(holds_weights, files)):
             return None
         return self._snapshot(reference, cache.revision_of(reference.name, branch), files)
 

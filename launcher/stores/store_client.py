@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import Literal, TypeVar
+from pathlib import Path
+from typing import ClassVar, Literal, TypeVar
 
+from launcher.credentials import redact
 from launcher.errors import StokerError
 from launcher.models.origin import RemoteFile, Snapshot
 
@@ -33,6 +35,7 @@ class StoreClient(ABC):
 
     title: str  # what messages call the store
     endpoint: str
+    fix_for_outage: ClassVar[str] = "Check the network and HTTPS_PROXY, or give a model's folder."
 
     @abstractmethod
     def list_files(self, name: str, branch: str) -> tuple[str, Mapping[str, RemoteFile]]:
@@ -43,6 +46,10 @@ class StoreClient(ABC):
         self, snapshot: Snapshot, path: str, span: range | None
     ) -> AbstractContextManager[RangeReply]:
         """Stream these bytes of a file, or with None all of it."""
+
+    def is_intact(self, snapshot: Snapshot, path: str, arrived: Path) -> bool | None:
+        """Check a file that was listed without a hash. None if the store has no way to tell."""
+        return None
 
     def find_quantizations(self, name: str, owner: str | None) -> list[str]:
         """The names of published quantisations of a model, most used first: by one owner, or by anyone."""
@@ -73,10 +80,11 @@ class StoreUnavailable(StokerError):
     def __init__(
         self, client: StoreClient, reason: str, retry: Retry, asked_pause: float = 0, fix: str | None = None
     ) -> None:
+        reason = redact(reason)
         if asked_pause:
             reason += f", and asks for a pause of {asked_pause:.0f} s"
-        message = f"Cannot reach {client.title} at {client.endpoint}: {reason}."
-        super().__init__("hub-unreachable", message, fix)
+        message = f"Cannot reach {client.title} at {redact(client.endpoint)}: {reason}."
+        super().__init__("hub-unreachable", message, fix or client.fix_for_outage)
         self.reason = reason
         self.retry = retry
         self.asked_pause = asked_pause
@@ -106,6 +114,14 @@ class Backoff:
             raise error
         self._next_pause = min(2 * self._next_pause, LONGEST_PAUSE)
         self.pause(error.reason, seconds)
+
+
+def retry_for(status: int) -> Retry:
+    return "always" if status in (408, 429) or status >= 500 else "never"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).split("\n")[0].rstrip(".") or type(error).__name__
 
 
 def retry_after(header: str) -> int:

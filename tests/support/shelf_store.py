@@ -19,7 +19,7 @@ class ShelfStore(RemoteStore):
     title = "the shelf"
     scheme = "shelf://"
     default_branch = "newest"
-    token = AccessToken("shelf-token", ("SHELF_TOKEN",), "SHELF_TOKEN_FILE")
+    tokens = (AccessToken.held_by("SHELF_TOKEN"),)
 
     def resolve(self, text, revision):
         if not text.startswith(self.scheme):

@@ -56,7 +56,10 @@ def k8s(
         str | None, typer.Option(metavar="NAME", help="The claim that holds a model's folder.")
     ] = None,
     secret: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The Secret with api-key and hf-token.")
+        str | None, typer.Option(metavar="NAME", help="The Secret with api-key and the stores' credentials.")
+    ] = None,
+    service_account: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run as this account, for a cloud's workload identity.")
     ] = None,
 ) -> None:
     """Print Kubernetes manifests that pin the plan for --profile."""
@@ -89,6 +92,7 @@ def k8s(
         cache_claim=cache_claim,
         model_claim=model_claim,
         secret=secret,
+        service_account=service_account,
         max_replicas=max_replicas,
         prometheus=prometheus or PROMETHEUS,
         monitoring=monitoring,

@@ -16,12 +16,13 @@ HEAD = ("Model", "Size", "Fits")
 
 @with_settings("backend", "context", "concurrency", "devices", "strict", "profile")
 def list_models(session: Session) -> None:
-    """List the models in the Hub cache and in Ollama's store, and whether each fits this machine."""
+    """List the downloaded models and those of Ollama and LM Studio, and whether each fits this machine."""
     from launcher.facts.sample_model import sample_facts
     from launcher.stores.table import list_local_models
 
     here = sample_facts(session.settings.with_flags(draft=None, draft_revision=None))
-    described = [_describe(reference, here) for reference in list_local_models(session.settings.home)]
+    found = list_local_models(session.settings.home, session.settings.hub)
+    described = [_describe(reference, here) for reference in found]
 
     def for_people() -> None:
         if described:

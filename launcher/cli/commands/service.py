@@ -54,6 +54,7 @@ def service(
         name=unit or f"stoker-{slug(names[0].rpartition('/')[2]).lower()}",
         description=f"Stoker serving {', '.join(names)}",
         models=model or (),
+        origins=[origin for plan in plans for part in plan.parts for origin in part.model.origins],
         settings=settings,
         is_system=os.geteuid() == 0 if system is None else system,
         stop_seconds=math.ceil(settings.drain_timeout) + STOP_TIMEOUT,

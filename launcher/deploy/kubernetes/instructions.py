@@ -1,14 +1,16 @@
 """What the operator must know and do, besides applying the manifests."""
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 
 from launcher.backend import PythonNeeds
 from launcher.deploy.kubernetes.autoscaler import load_seconds
 from launcher.deploy.kubernetes.placement import labels_of
-from launcher.deploy.kubernetes.pod import API_KEY, sidecar_of, store_secrets
+from launcher.deploy.kubernetes.pod import API_KEY, sidecar_of, store_tokens
 from launcher.deploy.kubernetes.target import Target
 from launcher.planning.plan import Plan
+from launcher.stores.table import DEFAULT_STORE
 from launcher.units import size
 
 
@@ -39,6 +41,11 @@ def _about_the_files(target: Target) -> Iterator[str]:
     for draft in (plan.draft.model.origin for plan in target.plans if plan.draft):
         if not draft.snapshot:
             yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
+    held = _held_in_this_shell(target)
+    for store in target.stores:
+        keys = [token.key for token in store.tokens]
+        if store is not DEFAULT_STORE and not target.service_account and held.keys().isdisjoint(keys):
+            yield f"For a private model in {store.title}, the Secret needs some of: {', '.join(keys)}."
     if target.download_bytes and not target.cache_claim:
         yield f"Each new pod downloads {size(target.download_bytes)} again. --cache-claim keeps it."
     if target.most_replicas * target.plan.setup.nodes > 1:
@@ -83,10 +90,23 @@ def setup_commands(target: Target) -> Iterator[str]:
     flags = [word for pair in given for word in ("--build-arg", pair)]
     yield shlex.join(["docker", "build", *flags, "-t", target.image, "."])
     yield shlex.join(["docker", "push", target.image])
+    # As files, so that no secret is in the process list.
+    printers = {key: f'printf %s "${variable}"' for key, variable in _held_in_this_shell(target).items()}
     if not settings.no_auth:
+        (token,) = DEFAULT_STORE.tokens
+        printers = {
+            API_KEY: "openssl rand -hex 24",
+            token.key: f'printf %s "${token.variables[0]}"',
+        } | printers
+    if printers:
         namespace = ["-n", target.namespace] if target.namespace else []
         kubectl = shlex.join(["kubectl", *namespace, "create", "secret", "generic", target.secret_name])
-        # As files, so that no secret is in the process list.
-        printers = {API_KEY: "openssl rand -hex 24"}
-        printers |= {key: f'printf %s "${variable}"' for variable, key in store_secrets().items()}
         yield kubectl + "".join(f" --from-file={key}=<({printer})" for key, printer in printers.items())
+
+
+def _held_in_this_shell(target: Target) -> dict[str, str]:
+    """The variable that holds each of the pod's credentials here, by its key in the Secret."""
+    holders = {
+        token.key: next(filter(os.environ.get, token.variables), None) for token in store_tokens(target)
+    }
+    return {key: variable for key, variable in holders.items() if variable}

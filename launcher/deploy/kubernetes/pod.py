@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable, Mapping
 
 from launcher.backend import Launch
+from launcher.credentials import LOGIN
 from launcher.deploy.kubernetes import pod_arguments as arguments
 from launcher.deploy.kubernetes.placement import placement
 from launcher.deploy.kubernetes.target import Json, Target
 from launcher.files import digest
 from launcher.planning.fit.shares import HOST, taken_by
 from launcher.planning.plan import Plan
-from launcher.stores.table import access_tokens
+from launcher.stores.model_store import AccessToken
 from launcher.units import GIB, MIB
 
 USER = 10001
@@ -47,7 +48,8 @@ def pod_template(target: Target) -> Json:
             "seccompProfile": {"type": "RuntimeDefault"},
             **({"supplementalGroups": [ASCEND_DEVICE_GROUP]} if plan.setup.device.kind == "npu" else {}),
         },
-        "automountServiceAccountToken": False,
+        **({"serviceAccountName": target.service_account} if target.service_account else {}),
+        "automountServiceAccountToken": False,  # A cloud's workload identity mounts a token of its own.
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": math.ceil(
             ENDPOINT_REMOVAL + target.settings.drain_timeout + stop_seconds + 5
@@ -62,6 +64,9 @@ def pod_template(target: Target) -> Json:
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
     }
     metadata = {"labels": target.labels}
+    if target.service_account:
+        for store in target.stores:
+            metadata["labels"] |= store.identity_labels
     if files:  # With the digest, a change of the files replaces the pods.
         metadata["annotations"] = {"stoker/files": digest(files)}
     return {
@@ -88,9 +93,15 @@ def startup_seconds(target: Target) -> int:
     return math.ceil(2 * starts + target.settings.lock_timeout)
 
 
-def store_secrets() -> dict[str, str]:
-    """The key in the Secret of each store's token, by the variable that holds the token."""
-    return {token.variables[0]: token.key for token in access_tokens()}
+def store_tokens(target: Target) -> list[AccessToken]:
+    """The credentials that the pod takes from the Secret. An endpoint with a login is one."""
+    tokens = [token for store in target.stores for token in store.tokens]
+    with_login = [name for name, value in target.store_variables.items() if LOGIN.search(value)]
+    return tokens + [AccessToken.held_by(name) for name in with_login]
+
+
+def _store_secrets(target: Target) -> dict[str, str]:
+    return {token.variables[0]: token.key for token in store_tokens(target)}
 
 
 def _volumes(target: Target) -> dict[str, tuple[str, Json]]:
@@ -116,11 +127,14 @@ def _stoker_container(
     def reference(key: str) -> Json:
         return {"secretKeyRef": {"name": target.secret_name, "key": key, "optional": key != API_KEY}}
 
+    plain = {variable: value for variable, value in target.store_variables.items() if not LOGIN.search(value)}
+    env = [{"name": variable, "valueFrom": reference(key)} for variable, key in secrets.items()]
+    env += [{"name": variable, "value": _literal([value])[0]} for variable, value in plain.items()]
     return {
         "name": name,
         "image": target.image,
         "args": _literal(args),
-        "env": [{"name": variable, "valueFrom": reference(key)} for variable, key in secrets.items()],
+        "env": env,
         "securityContext": {**RESTRICTED, "readOnlyRootFilesystem": True},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
@@ -136,7 +150,7 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
     args = arguments.prepare_arguments(target, out)
     return {
-        **_stoker_container("prepare", target, args, mounts, store_secrets()),
+        **_stoker_container("prepare", target, args, mounts, _store_secrets(target)),
         "resources": {"requests": {"cpu": "1", **memory, **scratch}, "limits": memory},
     }
 
@@ -159,7 +173,7 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
     args = arguments.attach_arguments(target, SIDECAR_PORT) if sidecar else arguments.serve_arguments(target)
     secrets = {} if target.settings.no_auth else {"STOKER_API_KEY": API_KEY}
     if any(plan.needs_code for plan in target.plans):
-        secrets |= store_secrets()
+        secrets |= _store_secrets(target)
     # With no other replica to turn to, one model's restart must not cut the others off.
     readiness = "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
     gateway_memory = {"memory": _quantity(LAUNCHER_MEMORY)}

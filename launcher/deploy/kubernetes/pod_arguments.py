@@ -71,7 +71,9 @@ def model_reference(plan: Plan) -> str:
     if plan.model.weights.format != "gguf":
         return origin.location
     file = plan.model.weights.files[0]
-    return f"{origin.location}:{file}" if origin.snapshot else str(origin.folder / file)
+    if not origin.snapshot:
+        return str(origin.folder / file)
+    return origin.location if origin.location.endswith(f"/{file}") else f"{origin.location}:{file}"
 
 
 def _has_own_profile(target: Target) -> bool:

@@ -14,6 +14,8 @@ from launcher.files import digest
 from launcher.planning.fit.shares import pool_of
 from launcher.planning.plan import Plan
 from launcher.planning.together import JointPlan
+from launcher.stores.remote_store import RemoteStore
+from launcher.stores.table import stores_of
 
 Json = dict[str, Any]
 
@@ -38,6 +40,7 @@ class Target:
     cache_claim: str | None = None
     model_claim: str | None = None
     secret: str | None = None
+    service_account: str | None = None
     max_replicas: int | None = None  # with an autoscaler
     prometheus: str = PROMETHEUS
     monitoring: bool = False
@@ -45,7 +48,9 @@ class Target:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w][\w./:@-]*", self.image, re.A):
             raise usage_error(f"{self.image!r} is not an image's name.", "Write it like my-team/stoker:1.")
-        for name in filter(None, (self.namespace, self.cache_claim, self.model_claim, self.secret)):
+        for name in filter(
+            None, (self.namespace, self.cache_claim, self.model_claim, self.secret, self.service_account)
+        ):
             if not OBJECT_NAME.fullmatch(name):
                 fix = "Use lower-case letters, digits and dashes."
                 raise usage_error(f"{name!r} is not a Kubernetes name.", fix)
@@ -100,6 +105,21 @@ class Target:
         """What a pod with an empty cache downloads."""
         models = [part.model for plan in self.plans for part in plan.parts]
         return sum(model.weights.stored_bytes for model in models if model.origins[-1].snapshot)
+
+    @property
+    def stores(self) -> list[RemoteStore]:
+        """Those that the pod may download from."""
+        return stores_of(
+            origin for plan in self.plans for part in plan.parts for origin in part.model.origins
+        )
+
+    @property
+    def store_variables(self) -> dict[str, str]:
+        """What leads the pod to the same servers as this shell. A value may hold a login."""
+        has_identity = self.service_account is not None
+        return {
+            name: value for store in self.stores for name, value in store.pod_variables(has_identity).items()
+        }
 
     @property
     def local_folders(self) -> list[Path]:

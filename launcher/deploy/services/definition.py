@@ -12,12 +12,15 @@ from pathlib import Path
 from platformdirs import user_config_path
 
 from launcher.config import Settings
+from launcher.credentials import SECRET_NAME
 from launcher.errors import usage_error
 from launcher.facts.gather import load_backends
 from launcher.flags import options
+from launcher.models.origin import Origin
 from launcher.planning.commands import SECRET
 from launcher.process.kept import python_module
-from launcher.stores.table import STORES, access_tokens
+from launcher.stores.model_store import ModelStore
+from launcher.stores.table import STORES, access_tokens, remote_stores, stores_of
 
 RESTART_SECONDS = 30
 MAY_BE_A_PATH = ("draft", "base", "profile")
@@ -29,7 +32,6 @@ CARRIED = re.compile(
     |(LD_LIBRARY_|PYTHON)?PATH|CC|CXX|(DOCKER|CONTAINER)_HOST""",
     re.X,
 )
-SECRET_NAME = re.compile(r"_(TOKEN|KEY|SECRET|PASSWORD)$", re.I)
 LOGIN_IN_URL = re.compile(r"://[^/\s]+@|^[^/\s:]+:[^/\s]+@")  # A proxy may be written without its scheme.
 
 
@@ -62,9 +64,15 @@ class ServiceDefinition:
 
 
 def describe_service(
-    name: str, description: str, models: Sequence[str], settings: Settings, is_system: bool, stop_seconds: int
+    name: str,
+    description: str,
+    models: Sequence[str],
+    origins: Sequence[Origin],
+    settings: Settings,
+    is_system: bool,
+    stop_seconds: int,
 ) -> ServiceDefinition:
-    """Describe the service. `models` are the MODEL arguments of the command."""
+    """Describe the service. `models` are the MODEL arguments of the command, and `origins` their files."""
     secret_files: dict[str, Path] = {}
     flags = settings.flags()
     flags |= {key: _absolute(flags[key]) for key in MAY_BE_A_PATH if flags.get(key)}
@@ -76,13 +84,16 @@ def describe_service(
         flags["api_key_file"] = secret_files[key_variable] = private_file(name, "key")
     command = _command(models, flags, settings)
 
-    carried = _carried_variables()
+    # A shell often holds a cloud's keys for other work. The service gets them only if it needs them.
+    unused = set(remote_stores()) - set(stores_of(origins))
+    stores = [store for store in STORES if store not in unused]
+    carried = _carried_variables(stores)
     withheld = sorted(key for key, value in carried.items() if _is_secret(key, value))
     variables = {key: value for key, value in carried.items() if key not in withheld}
     variables["STOKER_HOME"] = str(settings.home)
-    for store in STORES:
+    for store in stores:
         variables.update(store.service_variables())
-    for token in access_tokens():
+    for token in (token for store in stores for token in store.tokens):
         holder = next(filter(os.environ.get, token.variables), None)
         if holder:
             secret_files[holder] = private_file(name, token.key)
@@ -112,10 +123,10 @@ def _command(models: Sequence[str], flags: Mapping[str, object], settings: Setti
     return command
 
 
-def _carried_variables() -> dict[str, str]:
+def _carried_variables(stores: Sequence[ModelStore]) -> dict[str, str]:
     """This shell's variables that Stoker, a store or an engine reads. A service starts with none of them."""
     backends, _ = load_backends()
-    prefixes = tuple(prefix for store in STORES for prefix in store.variable_prefixes)
+    prefixes = tuple(prefix for store in stores for prefix in store.variable_prefixes)
     prefixes += tuple(prefix for backend in backends for prefix in backend.variable_prefixes)
     passed_another_way = {"STOKER_API_KEY", "STOKER_CONFIG"}
     for token in access_tokens():

@@ -1,0 +1,27 @@
+"""Keeps credentials out of everything that Stoker prints or logs."""
+
+import os
+import re
+
+from launcher.errors import usage_error
+
+SECRET_NAME = re.compile(r"_(TOKEN|KEY|KEY_ID|KEY_BASE64|SECRET|PASSWORD|CONNECTION_STRING)$", re.I)
+LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+QUERY = re.compile(r"""(://[^\s?"'<>]+)\?[^\s"'<>)]+""")
+SIGNED_QUERY = re.compile(r"://\S*[?&][\w-]*(sig|signature|token|key|credential)=", re.I)
+SHORTEST_SECRET = 8  # A shorter value is likely to be part of ordinary text too.
+
+
+def redact(text: str) -> str:
+    """The text without the logins and queries of URLs, and without the values of secret variables."""
+    for name, value in os.environ.items():
+        if SECRET_NAME.search(name) and len(value.strip()) >= SHORTEST_SECRET:
+            text = text.replace(value.strip(), f"${name}")
+    return QUERY.sub(r"\1", LOGIN.sub("", text))
+
+
+def refuse_credential_in(model: str) -> None:
+    """Refuse a model's URL with a password or a signature. It would be shown as the model's name."""
+    if LOGIN.search(model) or SIGNED_QUERY.search(model):
+        message = "A model's address holds a user name, a password or a signature."
+        raise usage_error(message, "Leave that out of the address, and set the store's own variables.")

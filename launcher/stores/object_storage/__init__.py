@@ -1,0 +1,1 @@
+"""Object storage, read through obstore. `bucket_store.py` has what the clouds share."""
