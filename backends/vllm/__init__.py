@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.backend import (
     GIB,
@@ -12,6 +12,7 @@ from launcher.backend import (
     Launch,
     Layout,
     Memory,
+    Overrides,
     Setup,
     Site,
     StokerError,
@@ -47,13 +48,12 @@ class VllmSupport(Support):
 class Vllm(Backend[VllmSupport]):
     name = "vllm"
     kinds = ("cuda", "rocm")
-    formats = ("safetensors",)
+    formats = ("safetensors", "mistral")
     tasks = ("generate", "embed", "rerank")
     speed = 50
     api = API
     api_for = staticmethod(api_for)
     variable_prefixes = ("VLLM_",)
-    overrides = staticmethod(sizing.read_overrides)
     pace = staticmethod(common.pace_with_graphs)
     explain_flag = staticmethod(flag_hints.explain)
 
@@ -64,7 +64,12 @@ class Vllm(Backend[VllmSupport]):
         named = job.named_environment
         return named is not None and "cpu" in named.packages.get("vllm", "")
 
+    def overrides(self, job: Job) -> Overrides:
+        given = sizing.read_overrides(job)
+        return replace(given, has_own_template=given.has_own_template or prompts.lays_out_chats(job))
+
     def support(self, job: Job) -> VllmSupport:
+        prompts.require_usable_template(job)
         require.capability(job, (7, 5))
         needs_float32 = job.settings.dtype == "float32" or (
             job.model.overflows_float16 and not job.machine.has_bfloat16(job.device)

@@ -151,7 +151,7 @@ class Backend(ABC, Generic[OwnSupport]):
     name: ClassVar[str]  # for --backend
     kinds: ClassVar[tuple[DeviceKind, ...]]  # the kinds of device that it runs on
     # The weight formats that it reads or converts. Pickles count as safetensors. Empty: `support` decides.
-    formats: ClassVar[tuple[Literal["safetensors", "gguf"], ...]] = ()
+    formats: ClassVar[tuple[Literal["safetensors", "gguf", "mistral"], ...]] = ()
     # The models that it runs. "seq2seq" is generation with an encoder-decoder model, such as T5.
     tasks: ClassVar[tuple[Task | Literal["seq2seq"], ...]] = ("generate",)
     speed: ClassVar[int] = 0  # of engines with equally good plans, the highest is chosen

@@ -9,9 +9,11 @@ from launcher.units import Version, dotted
 
 def weight_format(job: Job, formats: Collection[str]) -> None:
     """The weights must be in one of these formats. Planning calls this with `Backend.formats`."""
-    stored = job.model.weights.format.replace("pickle", "safetensors")
-    if stored not in formats:
-        message = f"{job.engine} does not support {stored.replace('gguf', 'GGUF')} files."
+    readable_as = job.model.weights.readable_as
+    if not set(readable_as) & set(formats):
+        stored = readable_as[0]
+        title = {"gguf": "GGUF files", "mistral": "this model in Mistral's own layout"}.get(stored)
+        message = f"{job.engine} does not support {title or f'{stored} files'}."
         raise StokerError("format-unsupported", message, f"{job.suggest_engine(stored)}.")
 
 

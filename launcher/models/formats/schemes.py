@@ -47,7 +47,7 @@ def main_scheme(stored: Quantization) -> Scheme:
 
 
 def cache_scheme(stored: Quantization | None) -> str | None:
-    """The KV cache that the checkpoint asks for, such as "fp8". With a scale for each head, "fp8 per-head"."""
+    """The KV cache that the checkpoint asks for, such as "fp8"; "fp8 per-head" if each head has a scale."""
     options = stored.options if stored else {}
     if algorithm := options.get("kv_cache_quant_algo"):
         return str(algorithm).lower()
