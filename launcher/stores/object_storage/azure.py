@@ -2,14 +2,14 @@
 
 import os
 import shutil
-from datetime import timedelta
 from types import MappingProxyType
 from urllib.parse import quote
 
 from launcher.errors import usage_error
 from launcher.stores.model_store import AccessToken, given_variables
 from launcher.stores.names import with_scheme
-from launcher.stores.object_storage.bucket_store import NO_RETRIES, Bucket, BucketStore, is_true
+from launcher.stores.object_storage.bucket import SIGNATURE_LIFETIME, Bucket
+from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore, is_true
 
 CONNECTION_STRING = AccessToken.held_by("AZURE_STORAGE_CONNECTION_STRING")
 ACCOUNT_KEY = AccessToken.held_by(
@@ -41,7 +41,7 @@ class AzureStore(BucketStore):
         return with_scheme(url or f"{_account()}.blob.{suffix}").rstrip("/")
 
     def open_bucket(self, name: str) -> Bucket:
-        from obstore import store
+        from obstore import sign, store
 
         config: store.AzureConfig = {"account_name": _account(), "endpoint": self.endpoint()}
         has_client = len(given_variables(*IDENTITY_VARIABLES)) == len(IDENTITY_VARIABLES)
@@ -60,15 +60,15 @@ class AzureStore(BucketStore):
         objects = store.AzureStore(
             name, config=config, client_options=self.client_options(), retry_config=NO_RETRIES
         )
-        return Bucket(objects, is_anonymous="skip_signature" in config)
+        is_anonymous = "skip_signature" in config
 
-    def head_url(self, bucket: Bucket, name: str, key: str) -> str | None:
-        """An ETag here is no hash, but the headers have the MD5 that the uploader gave."""
-        import obstore
+        def head_url(key: str) -> str:
+            """An ETag here is no hash, but the headers have the MD5 that the uploader gave."""
+            if is_anonymous or "sas_key" in config:
+                return f"{self.endpoint()}/{name}/{quote(key)}?{_signature()}"
+            return sign(objects, "HEAD", key, SIGNATURE_LIFETIME)
 
-        if bucket.is_anonymous or _signature() or not isinstance(bucket.objects, obstore.store.AzureStore):
-            return f"{self.endpoint()}/{name}/{quote(key)}?{_signature()}"
-        return obstore.sign(bucket.objects, "HEAD", key, timedelta(minutes=5))
+        return Bucket(objects, is_anonymous, head_url)
 
     def pod_variables(self, has_identity: bool) -> dict[str, str]:
         place = {"AZURE_STORAGE_ACCOUNT_NAME": _account(), "AZURE_STORAGE_ENDPOINT": self.endpoint()}

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -20,13 +20,12 @@ from launcher.models.origin import RemoteFile, Snapshot
 from launcher.stores.blob_cache import holds_weights
 from launcher.stores.names import pin
 from launcher.stores.object_storage import object_hashes
+from launcher.stores.object_storage.bucket import Bucket
 from launcher.stores.store_client import RangeReply, StoreClient, StoreUnavailable, first_line, retry_for
 from launcher.units import KIB
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
-
-    from launcher.stores.object_storage.bucket_store import Bucket, BucketStore
 
 MOST_SUBFOLDERS = 64  # A folder with more is taken for a collection of models, and they are not listed.
 CHUNK = 256 * KIB
@@ -37,9 +36,11 @@ SYSTEM_MESSAGE = re.compile(r'(?:message|error): "([^"]+)"')
 
 @dataclass
 class BucketClient(StoreClient):
-    store: "BucketStore"
+    scheme: str
+    open_bucket: Callable[[str], Bucket]
+    credential_advice: str
     fix_for_outage = "Check the network, HTTPS_PROXY and the endpoint, or give a model's folder."
-    _buckets: dict[str, "Bucket"] = field(default_factory=dict)
+    _buckets: dict[str, Bucket] = field(default_factory=dict)
     _opening: threading.Lock = field(default_factory=threading.Lock)
     _mismatches: set[tuple[str, str]] = field(
         default_factory=set
@@ -60,7 +61,7 @@ class BucketClient(StoreClient):
         files = {each["path"].removeprefix(folder).lstrip("/"): _describe(each) for each in objects}
         if not files or (file and file not in files):
             raise self._not_found(name)
-        return pin(self.store.scheme + name, branch, files), files
+        return pin(self.scheme + name, branch, files), files
 
     @contextmanager
     def read_range(self, snapshot: Snapshot, path: str, span: range | None) -> Iterator[RangeReply]:
@@ -89,10 +90,10 @@ class BucketClient(StoreClient):
             self._mismatches.add(mismatch)
         return matches
 
-    def _open(self, bucket: str) -> "Bucket":
+    def _open(self, bucket: str) -> Bucket:
         with self._opening:
             if bucket not in self._buckets:
-                self._buckets[bucket] = self.store.open_bucket(bucket)
+                self._buckets[bucket] = self.open_bucket(bucket)
             return self._buckets[bucket]
 
     def _list(self, bucket: str, folder: str) -> tuple[list["ObjectMeta"], list[str]]:
@@ -106,8 +107,8 @@ class BucketClient(StoreClient):
         from launcher.stores.http_client import session
 
         with suppress(Exception):
-            if url := self.store.head_url(self._open(bucket), bucket, key):
-                return session().head(url).raise_for_status().headers
+            if head_url := self._open(bucket).head_url:
+                return session().head(head_url(key)).raise_for_status().headers
         return {}
 
     @contextmanager
@@ -115,7 +116,7 @@ class BucketClient(StoreClient):
         try:
             yield
         except exceptions.PreconditionError:
-            message = f"{self.store.scheme}{name} has changed since it was planned."
+            message = f"{self.scheme}{name} has changed since it was planned."
             raise StokerError(
                 "download-corrupt", message, "Run this again when its upload has ended."
             ) from None
@@ -134,14 +135,14 @@ class BucketClient(StoreClient):
         bucket = self._buckets.get(_split(name)[0])
         if not bucket:
             message = f"The credentials or the endpoint for {self.title} cannot be used."
-            return StokerError("usage", message, self.store.credential_advice)
+            return StokerError("usage", message, self.credential_advice)
         if "incorrectly configured region" in text or (code and code[1] == "AuthorizationHeaderMalformed"):
-            message = f"The bucket of {self.store.scheme}{name} is in another region."
+            message = f"The bucket of {self.scheme}{name} is in another region."
             return StokerError("model-not-found", message, "Set AWS_REGION to the bucket's region.")
         if status in (400, 401, 403) or "credential" in text.lower().partition("\n")[0]:
             who = "without credentials" if bucket.is_anonymous else "with the credentials that were found"
-            message = f"{self.store.scheme}{name} cannot be read {who}" + (f" ({answer})." if status else ".")
-            return StokerError("model-gated", message, self.store.credential_advice)
+            message = f"{self.scheme}{name} cannot be read {who}" + (f" ({answer})." if status else ".")
+            return StokerError("model-gated", message, self.credential_advice)
         if status == 404 or isinstance(error, FileNotFoundError):
             return self._not_found(name)
         if status:
@@ -150,11 +151,11 @@ class BucketClient(StoreClient):
         return StoreUnavailable(self, reasons[-1], "in a download" if "Connect" in text else "always")
 
     def _not_found(self, name: str) -> StokerError:
-        message = f"{self.title} at {redact(self.endpoint)} has nothing at {self.store.scheme}{name}."
+        message = f"{self.title} at {redact(self.endpoint)} has nothing at {self.scheme}{name}."
         fix = "Check the spelling. Give the folder that holds config.json, or a GGUF file."
         bucket = self._buckets.get(_split(name)[0])
         if bucket and bucket.is_anonymous:
-            fix += f" If it is private: {self.store.credential_advice}"
+            fix += f" If it is private: {self.credential_advice}"
         return StokerError("model-not-found", message, fix)
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 from abc import abstractmethod
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,21 +10,16 @@ from launcher.errors import StokerError, usage_error
 from launcher.stores.blob_cache import BlobCache
 from launcher.stores.model_store import Reference
 from launcher.stores.names import branch_of
+from launcher.stores.object_storage.bucket import Bucket
 from launcher.stores.remote_store import RemoteStore
 from launcher.stores.store_client import TIMEOUT, StoreClient
 
 if TYPE_CHECKING:
-    from obstore.store import ClientConfig, ObjectStore, RetryConfig
+    from obstore.store import ClientConfig, RetryConfig
 
 BUCKET = re.compile(r"[a-z0-9][\w.-]*", re.A | re.I)
 ADDRESS = re.compile(r"(?P<name>.*?)/?(?::(?P<tag>[\w.+-]+|[^:]+\.gguf))?", re.I | re.S)
 NO_RETRIES: "RetryConfig" = {"max_retries": 0}  # Stoker retries by its own rules, and says so.
-
-
-@dataclass(frozen=True)
-class Bucket:
-    objects: "ObjectStore"
-    is_anonymous: bool  # No credentials were found.
 
 
 class BucketStore(RemoteStore):
@@ -46,10 +40,6 @@ class BucketStore(RemoteStore):
     @abstractmethod
     def open_bucket(self, name: str) -> Bucket:
         """Open a bucket with the credentials that the environment gives. Import obstore here."""
-
-    def head_url(self, bucket: Bucket, name: str, key: str) -> str | None:
-        """A URL for a HEAD request, if an object's headers say more about its hash than its ETag does."""
-        return None
 
     def resolve(self, text: str, revision: str | None) -> Reference | None:
         address = ADDRESS.fullmatch(text.strip()[len(self.scheme) :])
@@ -74,7 +64,9 @@ class BucketStore(RemoteStore):
         for variable, value in list(os.environ.items()):
             if variable.startswith(self.variable_prefixes) and not value.strip():
                 os.environ.pop(variable, None)
-        return BucketClient(self.title, self.endpoint(), self)
+        return BucketClient(
+            self.title, self.endpoint(), self.scheme, self.open_bucket, self.credential_advice
+        )
 
     def cache(self, home: Path) -> BlobCache:
         return BlobCache(home / "stores" / self.name)

@@ -3,7 +3,8 @@
 import os
 
 from launcher.stores.model_store import AccessToken, given_variables
-from launcher.stores.object_storage.bucket_store import NO_RETRIES, Bucket, BucketStore
+from launcher.stores.object_storage.bucket import Bucket
+from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore
 
 ACCOUNT_KEY = AccessToken.held_by("GOOGLE_SERVICE_ACCOUNT_KEY")  # the JSON itself
 ACCESS_TOKEN = AccessToken.held_by("GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_BEARER_TOKEN")

@@ -1,14 +1,14 @@
 """Amazon S3, and the servers that speak its protocol."""
 
 import os
-from datetime import timedelta
 from pathlib import Path
 
 from launcher.files import read_user_text
 from launcher.stores.model_store import AccessToken, given_variables
 from launcher.stores.names import with_scheme
 from launcher.stores.object_storage.aws_profile import has_credentials, profile_credentials, read_profile
-from launcher.stores.object_storage.bucket_store import NO_RETRIES, Bucket, BucketStore, is_true
+from launcher.stores.object_storage.bucket import SIGNATURE_LIFETIME, Bucket
+from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore, is_true
 
 KEY_ID = AccessToken.held_by("AWS_ACCESS_KEY_ID")
 SECRET_KEY = AccessToken.held_by("AWS_SECRET_ACCESS_KEY")
@@ -40,7 +40,7 @@ class S3Store(BucketStore):
         return _given_endpoint() or f"https://s3.{region}.{domain}"
 
     def open_bucket(self, name: str) -> Bucket:
-        from obstore import store
+        from obstore import sign, store
 
         config: store.S3Config = {"region": _region() or "us-east-1"}
         if _given_endpoint() or not is_true("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):
@@ -66,15 +66,14 @@ class S3Store(BucketStore):
         objects = store.S3Store(
             name, config=config, client_options=options, retry_config=NO_RETRIES, credential_provider=provider
         )
-        return Bucket(objects, is_anonymous="skip_signature" in config)
+        if "skip_signature" in config:
+            return Bucket(objects, is_anonymous=True)
 
-    def head_url(self, bucket: Bucket, name: str, key: str) -> str | None:
-        """The headers say whether the object is encrypted with a key, in which case its ETag is no hash."""
-        import obstore
+        def head_url(key: str) -> str:
+            """The headers say whether the object is encrypted with a key, which makes its ETag no hash."""
+            return sign(objects, "HEAD", key, SIGNATURE_LIFETIME)
 
-        if bucket.is_anonymous or not isinstance(bucket.objects, obstore.store.S3Store):
-            return None
-        return obstore.sign(bucket.objects, "HEAD", key, timedelta(minutes=5))
+        return Bucket(objects, is_anonymous=False, head_url=head_url)
 
     def pod_variables(self, has_identity: bool) -> dict[str, str]:
         place = {"AWS_ENDPOINT_URL": _given_endpoint(), "AWS_REGION": _region()}
