@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from launcher.config import Settings
+from launcher.config import Hub, Settings
 from launcher.errors import StokerError, usage_error
 from launcher.facts.template_file import read_template_file
 from launcher.models import file_selection
@@ -18,12 +18,12 @@ from launcher.models.formats.transformers_files import read_pretrained
 from launcher.models.model import ChatTemplate, Model
 from launcher.models.model_files import ModelFiles
 from launcher.stores.model_store import Reference
-from launcher.stores.table import DEFAULT_STORE, parse_reference, remote_stores
+from launcher.stores.table import DEFAULT_STORE, hub_of, parse_reference, remote_stores
 
 
 def inspect_model(text: str, settings: Settings) -> list[Model]:
     """Read the model that `text` names; or, from a collection of GGUF files, each of them, best first."""
-    reference = parse_reference(text, settings.revision)
+    reference = parse_reference(text, settings.revision, settings.hub)
     template = read_template_file(settings)
 
     def read_model_or_adapter(source: ModelFiles) -> list[Model] | AdapterFiles:
@@ -48,7 +48,7 @@ def inspect_model(text: str, settings: Settings) -> list[Model]:
     if isinstance(found, list):
         return found
     try:
-        base = _find_base(found, settings)
+        base = _find_base(found, settings, hub_of(reference, settings.hub))
         return base.store.read(base, partial(read_with_base, found), settings.home, settings.offline)
     except StokerError as error:
         raise _about_the_base(error, found, settings.base) from None
@@ -83,11 +83,11 @@ def _reading_configs(source: ModelFiles) -> Iterator[None]:
         raise source.damaged(what, "config-invalid") from error
 
 
-def _find_base(adapter: AdapterFiles, settings: Settings) -> Reference:
-    """An adapter's base model: the one that --base names, or else the one in its config."""
+def _find_base(adapter: AdapterFiles, settings: Settings, hub: Hub) -> Reference:
+    """An adapter's base model: the one that --base names, or else the one on `hub` that its config names."""
     revision = settings.base_revision
     if settings.base:
-        named = parse_reference(settings.base, revision)
+        named = parse_reference(settings.base, revision, settings.hub)
         if named.variant:
             message = f"--base {settings.base} is a GGUF file, which peft cannot merge into."
             raise StokerError("base-mismatch", message, "Give the model with safetensors or PyTorch weights.")
@@ -100,7 +100,7 @@ def _find_base(adapter: AdapterFiles, settings: Settings) -> Reference:
     if os.path.isdir(os.path.expanduser(stated)):
         return parse_reference(stated, revision)
     if ":" not in stated and DEFAULT_STORE.resolve(stated, None):  # With a colon, it is a path on Windows.
-        return parse_reference(stated, revision or str(adapter.config.get("revision") or "") or None)
+        return parse_reference(stated, revision or str(adapter.config.get("revision") or "") or None, hub)
     suggestion = "MODEL"
     for store in remote_stores():
         if cached := store.cache(settings.home).model_in(stated):
