@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.config import Task
-from launcher.models.config_values import as_list
 from launcher.models.origin import Origin
 from launcher.models.pooling import Pooling
 from launcher.models.presets import Presets
+from launcher.models.quantization import Matrix
+from launcher.models.quantization import Quantization as Quantization
 from launcher.models.templates.reasoning import Reasoning, read_reasoning
 from launcher.models.templates.rendering import shows_tools
 from launcher.units import count, size
 from launcher.workers.merging.steps import Merge
 
-GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
 FEWEST_USEFUL_PARAMETERS = 50_000_000
 
 
@@ -83,38 +83,6 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Quantization:
-    method: str  # awq, gptq, fp8, mxfp4, bitsandbytes, ..., or a GGUF type such as Q4_K_M
-    bits: int
-    legacy: bool = False  # bitsandbytes' old lists, inside a pickle
-    options: Mapping[str, Any] = field(default_factory=dict)
-    unreadable: str | None = None  # if no engine reads this format: what shows that it is quantised
-
-    @property
-    def label(self) -> str:
-        return f"{self.bits}bit" if self.method == "bitsandbytes" else self.method
-
-    @property
-    def schemes(self) -> list[Mapping[str, Any]]:
-        return weight_schemes(self.options)
-
-    @property
-    def group_size(self) -> int:
-        """The quantisation group size: how many values share a scale. 1 if each row has its own."""
-        stated = [scheme.get(key) for scheme in (self.options, *self.schemes) for key in GROUP_KEYS]
-        sizes = [size for value in stated for size in as_list(value)]
-        return max([1, *(size for size in sizes if type(size) is int)])
-
-
-def weight_schemes(options: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The weight scheme of each compressed-tensors group; empty for one that only names a preset."""
-    groups = options.get("config_groups")
-    tables = groups.values() if isinstance(groups, dict) else ()
-    schemes = (table.get("weights") if isinstance(table, dict) else None for table in tables)
-    return [scheme if isinstance(scheme, dict) else {} for scheme in schemes]
-
-
-@dataclass(frozen=True)
 class Weights:
     format: Literal["safetensors", "pickle", "gguf", "mistral"]
     files: tuple[str, ...]
@@ -132,11 +100,14 @@ class Weights:
     expert_values: int = 0  # the parameters in the experts of a mixture
     vision_values: int = 0  # the parameters that read images or sound
     has_output_layer: bool = False  # if not, the embedding serves as one
-    embedding_bytes: int = 0  # of a GGUF file
+    embedding_bytes: int = 0  # of a GGUF file, like the next two
+    output_bytes: int = 0
+    expert_bytes: int = 0
     projector: str | None = None  # the GGUF file that reads images
     projector_bytes: int = 0
     layers: int = 0  # of the language model, as the tensors' names count them; 0 if they do not
     prediction_layers: int = 0  # further layers that guess the tokens after the next; they are in the sizes
+    matrices: tuple[Matrix, ...] = ()  # the kinds of linear layer, as far as their names are known
     has_plain_equivalent: bool = False  # in Mistral's layout, and can be copied into transformers'
 
     @property

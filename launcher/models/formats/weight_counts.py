@@ -10,6 +10,7 @@ from typing import Any
 from launcher.errors import StokerError
 from launcher.models.config_values import ConfigValues
 from launcher.models.file_selection import Format
+from launcher.models.formats.matrices import list_matrices
 from launcher.models.formats.pickles import PickleIndex, read_pickle
 from launcher.models.formats.quantization import read_quantization
 from launcher.models.formats.tensors import FLOAT_DTYPES, Tensor, read_safetensors
@@ -74,6 +75,7 @@ def read_weights(
         has_output_layer=any(OUTPUT_LAYER.search(tensor.name) for tensor in tensors),
         layers=_count_layers(tensors, ConfigValues(text_config(config))),
         prediction_layers=len(_prediction_layers(tensors)),
+        matrices=list_matrices(tensors, quantization),
     )
 
 

@@ -149,6 +149,11 @@ def _edits(model: Model, support: Support, setup: Setup, is_converted: bool) -> 
         yield Edit(("torch_dtype",), None, setup.dtype, "this engine reads the dtype from this key alone")
     if not support.flash_attention and not is_converted:
         yield from flash_attention_edits(config, "sdpa" if model.native else "eager")
+    if quantization and quantization.restated:
+        why = f"engines look for it here and in this form, and it is in {quantization.restated}"
+        yield Edit(
+            ("quantization_config",), config.get("quantization_config"), dict(quantization.options), why
+        )
     if quantization and quantization.legacy:
         yield from _loader_edits(model)
         current = {
