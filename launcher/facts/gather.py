@@ -39,7 +39,7 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
     draft = inspect_draft(settings.draft, models[0], settings) if settings.draft else None
     machine = finding_machine.result()
     is_here = to_run or not machine.is_profile or settings.engine_python is not None
-    installed = find_installed(backends, machine, settings) if is_here else ()
+    installed = find_installed(backends, machine, settings, models) if is_here else ()
     facts = Facts(
         tuple(models),
         machine,
@@ -115,9 +115,22 @@ def after_download(facts: Facts, model: Model, was_repaired: bool = False) -> Fa
     model = model.with_origins(*origins)
     if is_draft:
         return replace(facts, draft=model)
+    if model.drafts_by:
+        copies = tuple(_with_drafter(models, model) for models in facts.published)
+        return replace(facts, models=_with_drafter(facts.models, model), published=copies)
     if model.origin.location == facts.models[0].origin.location:
         return replace(facts, models=(model,))
     return replace(facts, published=((model,),))  # The original stays, in case no engine starts this copy.
+
+
+def _with_drafter(models: tuple[Model, ...], drafter: Model) -> tuple[Model, ...]:
+    """The models, with `drafter` in the place of an earlier description of the same files."""
+    return tuple(
+        replace(model, drafter=drafter)
+        if model.drafter and model.drafter.origin.identity == drafter.origin.identity
+        else model
+        for model in models
+    )
 
 
 def _read_from_disk(model: Model, settings: Settings) -> Model:
@@ -171,9 +184,13 @@ def find_machine(settings: Settings, store: ModelStore | None = None) -> Machine
 
 
 def find_installed(
-    backends: tuple[Backend, ...], machine: Machine, settings: Settings
+    backends: tuple[Backend, ...], machine: Machine, settings: Settings, models: Sequence[Model] = ()
 ) -> tuple[Environment, ...]:
-    discovered = (found for backend in backends for found in backend.discover(machine, settings))
+    discovered = (
+        backend.examine(found, models)
+        for backend in backends
+        for found in backend.discover(machine, settings)
+    )
     return (*find_environments(settings), *discovered)
 
 
