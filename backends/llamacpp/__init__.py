@@ -14,6 +14,7 @@ from launcher.backend import (
     Launch,
     Machine,
     Memory,
+    Model,
     Overrides,
     Pace,
     Settings,
@@ -26,9 +27,9 @@ from launcher.backend import (
 )
 from launcher.backend.api import Api
 
-from . import command, drafting, pooling_models, request_limit
+from . import command, drafting, pooling_models, readable, request_limit
 from .api import API, api_for
-from .conversion import convertible, fidelity
+from .conversion import convertible, fidelity, packing
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
 from .install import binary, inventory, source_tree
 from .install.ready_build import ReadyBuild
@@ -73,6 +74,8 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         if converts:
             convertible.require_convertible(job)
         require_slots(job)
+        if not converts:  # First, since no driver or compiler would help.
+            readable.require_readable(job)
         build = _choose_build(job)
         if job.device.kind != "cpu":
             inventory.require_device(build.pick(job), job.device, job.machine)
@@ -83,7 +86,9 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         if converts:
             pooling_models.require_exact(job, is_recent)
             context_limit = fidelity.require_same_model(job, server)
-            quantizes = tuple(QUANTIZED_TYPES) if server.has_quantizer else ("8bit",)
+            # The quantiser would round again what the converter has kept.
+            has_second_pass = server.has_quantizer and not packing.kept_format(job.model)
+            quantizes = tuple(QUANTIZED_TYPES) if has_second_pass else ("8bit",)
         # Builds from before --cache-ram do not turn on flash attention, which an 8-bit cache needs.
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and server.has_flag("--cache-ram")
         most_concurrency = _most_concurrency(job, server)
@@ -158,6 +163,11 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         ours = inventory.find_installs(machine, settings)
         return (*ours, *source_tree.find_source(settings), *binary.find_on_path(machine))
 
+    def examine(self, environment: Environment, models: Sequence[Model]) -> Environment:
+        if isinstance(environment, binary.LlamaServer) and environment.folder is None:
+            return readable.with_answers(environment, models)
+        return environment
+
     def is_stopgap(self, environment: Environment) -> bool:
         return isinstance(environment, binary.LlamaServer) and environment.is_unoptimised
 
@@ -170,6 +180,7 @@ def _most_concurrency(job: Job, server: binary.LlamaServer) -> int | None:
 
 def _notes(job: Job, server: binary.LlamaServer) -> Iterator[Change]:
     yield from pooling_models.notes(job.model)
+    yield from readable.notes(job)
     if job.model.weights.format != "gguf":
         yield from fidelity.notes(job.model)
     if job.model.vision and not convertible.has_projector(job.model):
@@ -191,7 +202,14 @@ def _choose_build(job: Job) -> ReadyBuild | SourceBuild:
         return source_build
     if 0 < fidelity.carried_window(job.model) < (job.settings.context or 0):  # Nor can it keep a window.
         return source_build
-    return ReadyBuild.for_job(job, fallback=source_build) or source_build
+    ready = ReadyBuild.for_job(job, fallback=source_build)
+    if ready is None:
+        return source_build
+    # Heads or a drafter gain enough to be worth a build, unless only the ready one is installed.
+    would_speculate = drafting.own_method(job.model) and not job.settings.no_speculation
+    if would_speculate and (source_build.pick(job) or not ready.pick(job)):
+        return source_build
+    return ready
 
 
 def _for_offloading(build: ReadyBuild | SourceBuild) -> SourceBuild | None:

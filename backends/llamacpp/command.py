@@ -4,7 +4,7 @@ from pathlib import Path
 
 from launcher.backend import MIB, Job, Launch, Model, Setup, Site, options, template_for, write_atomically
 
-from . import drafting, pooling_models, request_limit
+from . import drafting, pooling_models, readable, request_limit
 from .answers import chat_template, sampling
 from .answers.build import RunningBuild
 from .api import running_api
@@ -23,8 +23,9 @@ NO_PREFILL = "--no-prefill-assistant"  # A last assistant message is then follow
 
 def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> Launch:
     model = job.model
-    flags, setup = pooling_models.with_batch(job, setup)
-    cache = KvCache(job, setup, flags)
+    cache = memory.cache_for(job, setup)
+    flags = cache.flags
+    setup = cache.setup
     cache_type = "q8_0" if setup.cache_bits == 8 else None
     alias = site.name.replace(",", "-").lstrip("-") or "model"  # It splits on commas.
     template_file = site.scratch / TEMPLATE_FILE
@@ -49,7 +50,7 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     )
     task = pooling_models.task_flags(job) if model.pooling else ()
     devices = binary.device_ids(server, setup.devices, job.machine)
-    draft = gguf_files(job.draft, site.draft)[0] if job.draft and site.draft else None
+    draft = gguf_files(job.for_draft().model, site.draft)[0] if site.draft else None
     optional: list[str] = []
     for flag, value in _optional_flags(cache, server, devices, draft).items():
         if value is None or value is False or flags.has(flag) or not server.has_flag(flag):
@@ -59,6 +60,7 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     # A GGUF file has lost its generation config, so the tokens that the engine knows by name must stay.
     guesses_end_tokens = not is_patched or model.weights.format == "gguf"
     optional += sampling.end_token_flags(site.rules, not guesses_end_tokens, flags)
+    optional += readable.missing_key_flags(job)
     template = site.rules.template
     if template is None and server.has_flag(NO_PREFILL):
         optional.append(NO_PREFILL)
@@ -118,7 +120,7 @@ def _optional_flags(
         "--fit": "off",
         "--cache-ram": cache.prompt_cache_bytes // MIB,
         "--no-cache-idle-slots": True,  # Idle conversations stay in the cache, where they need no copy.
-        **drafting.flags_for(setup, draft),
+        **drafting.flags_for(job, setup, draft),
         "--ctx-checkpoints": cache.checkpoints,
         "--device": ",".join(devices) or None,
         "--no-mmproj-offload": on_cpu and has_projector(job.model),

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.backend import Job, Setup, Speculation, StokerError
+from launcher.backend import Job, Model, Setup, Speculation, StokerError
 
 from .. import common
-from .server_flags import RUN_THEIR_HEADS, UserFlags
+from .install import features
+from .server_flags import UserFlags, runs_heads
 
 # Builds from before this flag report a log-probability of 0 for every token that they guessed.
 SINCE = "--spec-draft-sampling"
 TYPES = {"ngram": "ngram-simple", "mtp": "draft-mtp", "draft": "draft-simple"}
+DRAFTER_TYPES = {"mtp": "draft-mtp", "eagle3": "draft-eagle3", "dflash": "draft-dflash"}
 LOOKUP_TOKENS = 48  # its default
 VOCABULARY_SLACK = 128
 # With a draft that it cannot use, it says this and serves without.
@@ -36,16 +38,44 @@ def choices(job: Job, is_recent: bool, slots: int) -> tuple[Speculation, ...]:
     if job.draft:
         draft = Speculation("--draft asks for it", ("draft",), flags.draft_tokens, _draft_quantize(job))
         return (draft,) if objection else (_with_lookup(draft, lookup), draft)
-    if job.model.weights.prediction_layers and job.model.text_type in RUN_THEIR_HEADS:
-        heads = Speculation("the model has them", ("mtp",), flags.draft_tokens)
-        return (heads, NO_MEMORY) if objection else (_with_lookup(heads, lookup), heads, lookup, NO_MEMORY)
+    if own := own_method(job.model):
+        own = replace(own, tokens=flags.draft_tokens)
+        return (own, NO_MEMORY) if objection else (_with_lookup(own, lookup), own, lookup, NO_MEMORY)
     return (Speculation(objection),) if objection else (lookup, NO_MEMORY)
 
 
-def flags_for(setup: Setup, draft: Path | None) -> dict[str, object]:
+def own_method(model: Model) -> Speculation | None:
+    """Speculation with what was published for it: the model's prediction heads, or else its drafter."""
+    if model.weights.prediction_layers and runs_heads(model):
+        return Speculation("the model has them", ("mtp",))
+    drafter = model.drafter
+    if drafter and not _against_drafter(drafter, model):
+        return Speculation("it is published with the model", ("draft",))
+    return None
+
+
+def _against_drafter(drafter: Model, model: Model) -> str | None:
+    table = features.read_table()
+    for feature in features.features_of(drafter):
+        if feature not in features.known_features():
+            return f"drafters with the {feature.kind} {feature.name}"
+    if drafter.architecture == model.architecture and not runs_heads(model):
+        return f"the prediction heads of {model.architecture}"
+    is_hidden = model.weights.format == "gguf" and model.architecture not in table["shows hidden states"]
+    if drafter.drafts_by != "mtp" and is_hidden:
+        return f"{drafter.drafts_by} drafters for {model.architecture}"
+    return None
+
+
+def _type_of(method: str, job: Job) -> str:
+    drafts_by = job.for_draft().model.drafts_by if method == "draft" else None
+    return DRAFTER_TYPES[drafts_by] if drafts_by else TYPES[method]
+
+
+def flags_for(job: Job, setup: Setup, draft: Path | None) -> dict[str, object]:
     flags: dict[str, object] = {}
     if setup.speculation.methods and not setup.speculation.by_arguments:
-        flags["--spec-type"] = ",".join(TYPES[method] for method in setup.speculation.methods)
+        flags["--spec-type"] = ",".join(_type_of(method, job) for method in setup.speculation.methods)
     if draft:
         flags["--spec-draft-model"] = draft
         flags["--spec-draft-ngl"] = "0" if setup.device.kind == "cpu" else "all"
@@ -77,7 +107,7 @@ def _as_given(job: Job, flags: UserFlags) -> Speculation:
     if flags.has("--spec-draft-model", "--spec-draft-hf"):
         why = f"{given.why}; the plan does not count that draft's memory"
         given = replace(given, why=why, methods=("custom",), tokens=length)
-    elif job.draft and TYPES["draft"] in types:
+    elif job.draft and _type_of("draft", job) in types:
         given = replace(given, methods=("draft",), tokens=length, draft_quantize=_draft_quantize(job))
     elif TYPES["mtp"] in types:
         given = replace(given, methods=("mtp",), tokens=length)
@@ -90,4 +120,7 @@ def _draft_quantize(job: Job) -> str | None:
     """The draft's precision: eight bits halve its time. Refuses a draft that the server would refuse."""
     rule = f"llamacpp allows a difference of {VOCABULARY_SLACK}"
     draft = common.require_like_vocabulary(job, VOCABULARY_SLACK, rule)
+    if draft.drafts_by and (unsupported := _against_drafter(draft, job.model)):
+        message = f"llamacpp does not support {unsupported}."
+        job.predict_failure("architecture-unsupported", message, "Leave out --draft.")
     return None if draft.weights.format == "gguf" else "8bit"

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from launcher.backend import EngineArguments, Job, Model, Overrides, StokerError
 
+from .install.features import read_table
+
 MOST_SLOTS = 256
 # Its defaults for --ubatch-size, --batch-size and --spec-draft-n-max.
 STEP_TOKENS = 512
@@ -48,11 +50,8 @@ CACHE_BITS = {
     "f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "f8_e4m3": 8,
     "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5,
 }  # fmt: skip
-# The converter keeps their heads and the server runs them; as GGUF files name them, and as config.json does.
-RUN_THEIR_HEADS = """
-    deepseek2 deepseek32 glm-dsa glm4moe qwen35 qwen35moe
-    deepseek_v32 glm4_moe glm4_moe_lite glm_moe_dsa qwen3_5_moe_text qwen3_5_text
-""".split()
+# The converter keeps their heads and the server runs them.
+KEEP_THEIR_HEADS = "deepseek_v32 glm4_moe glm4_moe_lite glm_moe_dsa qwen3_5_moe_text qwen3_5_text".split()
 
 
 class UserFlags(EngineArguments):
@@ -165,11 +164,18 @@ def require_slots(job: Job) -> None:
         raise StokerError("usage", message, f"Use --concurrency {MOST_SLOTS}; further requests wait.")
 
 
+def runs_heads(model: Model) -> bool:
+    """Whether the server can speculate with the prediction heads of a model of this family."""
+    if model.weights.format == "gguf":
+        return model.architecture in read_table()["runs prediction heads"]
+    return model.text_type in KEEP_THEIR_HEADS
+
+
 def prediction_layers(model: Model) -> int:
     """The number of prediction heads. --n-gpu-layers and --tensor-split count them, even if unused."""
     if model.weights.format == "gguf":
         return int(model.config.get("num_nextn_predict_layers", 0))
-    return model.weights.prediction_layers if model.text_type in RUN_THEIR_HEADS else 0
+    return model.weights.prediction_layers if runs_heads(model) else 0
 
 
 def offloaded_layers(flags: UserFlags, model: Model) -> int | None:

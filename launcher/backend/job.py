@@ -58,10 +58,11 @@ class Job:
         return next(named, None)
 
     def for_draft(self) -> "Job":
-        """The draft as a job of its own, for the same engine."""
-        assert self.draft is not None
+        """The draft, or else the model's published drafter, as a job of its own for the same engine."""
+        draft = self.draft or self.model.drafter
+        assert draft is not None
         settings = self.settings.with_flags(backend=self.engine, draft=None, no_speculation=True, name=None)
-        return replace(self, model=self.draft, settings=settings, draft=None)
+        return replace(self, model=draft, settings=settings, draft=None)
 
     def predict_failure(self, cause: str, message: str, fix: str | None = None) -> None:
         """Refuse for a reason that --force may override."""
@@ -79,7 +80,7 @@ class Speculation:
     """Speculative decoding settings."""
 
     why: str = "this engine generates one token at a time"  # the reason that the plan shows
-    # ngram: lookup in the request's own text; mtp: the model's prediction heads; draft: `Job.draft`
+    # ngram: lookup in the request's own text; mtp: the model's prediction heads; draft: `Job.for_draft()`
     methods: tuple[Literal["ngram", "mtp", "draft", "custom"], ...] = ()
     tokens: int = 0  # the most draft tokens in one step, for one request
     draft_quantize: str | None = None  # like `Setup.quantize`, for the draft model

@@ -6,13 +6,14 @@ from functools import partial
 from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.facts.read_model import for_another_model, inspect_model
+from launcher.models.formats.gguf import best_draft
+from launcher.models.formats.gguf_drafters import why_not_for
 from launcher.models.formats.gguf_header import read_header
 from launcher.models.model import Model
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
 from launcher.stores.table import parse_reference
 
-ENOUGH_BITS = 8  # More would only make it slower: the model checks every guess.
 FIRST_COMPARED = 5  # The ids before it mark starts and ends, which fine-tunes rename.
 FILLER = re.compile(r"\[PAD\d+\]")  # a GGUF file's name for a row without a token
 
@@ -24,14 +25,16 @@ def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
         error.message = f"--draft: {error.message}"
         error.fix = error.fix.replace("--revision", "--draft-revision")
         raise
-    draft = next((choice for choice in choices if _bits(choice) <= ENOUGH_BITS), choices[-1])
-    if not settings.force:
-        _require_same_tokens(model, draft, settings)
+    draft = best_draft(choices)
+    if settings.force:
+        return draft
+    if draft.drafts_by and (why := why_not_for(draft, model)):
+        message = f"The drafter {draft.weights.files[0]} was not made for {model.origin.name}: {why}."
+        raise StokerError(
+            "draft-mismatch", message, "Give --draft this model's own drafter, or leave it out."
+        )
+    _require_same_tokens(model, draft, settings)
     return draft
-
-
-def _bits(model: Model) -> int:
-    return model.weights.quantization.bits if model.weights.quantization else 16
 
 
 def _require_same_tokens(model: Model, draft: Model, settings: Settings) -> None:

@@ -109,10 +109,11 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     _check_sizes(job, support, overrides)
     calibration = calibration_for(job, facts)
     check = MemoryCheck(backend, job, support, overrides, calibration)
-    draft_support = _draft_support(backend, job, support)
+    draft_support = _draft_support(backend, job, support.speculations[-1])
     fitter = Fitter(check, layouts, facts.constraints)
     fitted, compromise = fitter.fit()
     setup = speculation.with_speculation(fitted, check)
+    draft_support = draft_support or _draft_support(backend, job, setup.speculation)
     memory = check.memory(setup)
     if memory.kv_cache_min is None:
         one_request = check.memory(replace(setup, concurrency=1, cache_size=0))
@@ -180,8 +181,8 @@ def _support(backend: Backend, job: Job) -> Support:
     )
 
 
-def _draft_support(backend: Backend, job: Job, support: Support) -> Support | None:
-    if "draft" not in support.speculations[-1].methods:
+def _draft_support(backend: Backend, job: Job, chosen: Speculation) -> Support | None:
+    if "draft" not in chosen.methods:
         return None
     draft = job.for_draft()
     try:

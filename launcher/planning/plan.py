@@ -138,14 +138,21 @@ class Plan:
     @property
     def quantization(self) -> str | None:
         stored = self.model.weights.quantization
-        return self.setup.quantize or (stored.label if stored and not self.support.dequantize else None)
+        if stored and not self._is_requantized and not self.support.dequantize:
+            return stored.label
+        return self.setup.quantize
+
+    @property
+    def _is_requantized(self) -> bool:
+        """If not, `Setup.quantize` is only for the weights that the checkpoint has in 16 bits."""
+        return bool(self.backend.requantizations(self.job, self.support))
 
     @property
     def bits(self) -> int:
         """The bits of each weight, as it is served."""
-        if self.setup.quantize:
-            return int(self.setup.quantize[0])
         stored = self.model.weights.quantization
+        if self.setup.quantize and (not stored or self._is_requantized):
+            return int(self.setup.quantize[0])
         return stored.bits if stored else 16
 
     @property
@@ -215,7 +222,11 @@ class Plan:
 
     def describe_speculation(self) -> str:
         speculation = self.setup.speculation
-        names = METHOD_NAMES | ({"draft": f"the draft {self.draft.name}"} if self.draft else {})
+        names = dict(METHOD_NAMES)
+        if self.draft and self.draft.model.drafts_by:
+            names["draft"] = f"the drafter {self.draft.model.weights.files[0]}"
+        elif self.draft:
+            names["draft"] = f"the draft {self.draft.name}"
         methods = " and ".join(names[method] for method in speculation.methods) or "none"
         length = f", guessing up to {speculation.tokens} ahead" if speculation.tokens else ""
         return f"{methods}{length} ({speculation.why})"

@@ -54,7 +54,7 @@ class Remedies:
                 return Retry(changed, f"Trying again as {retry.describe()}{_smaller_cache(retry, plan)}.")
         if error.scope != "engine":
             return None
-        if _uses_heads_unasked(plan):
+        if _speculates_unasked(plan):
             return Retry(facts.constrained(forbids_speculation=True), "Trying again without speculation.")
         return None if remedy else _with_another_install(plan, facts)
 
@@ -92,9 +92,11 @@ def _with_another_install(plan: Plan, facts: Facts) -> Retry | None:
     return Retry(changed, f"Trying again with {needs.summary}.") if needs and needs not in failed else None
 
 
-def _uses_heads_unasked(plan: Plan) -> bool:
+def _speculates_unasked(plan: Plan) -> bool:
+    """Whether it uses the model's heads or its published drafter, and may do without."""
     speculation = plan.setup.speculation
-    return "mtp" in speculation.methods and not (speculation.by_arguments or plan.job.settings.strict)
+    is_published = "mtp" in speculation.methods or (plan.draft is not None and not plan.job.draft)
+    return is_published and not (speculation.by_arguments or plan.job.settings.strict)
 
 
 def _without_engine(error: StokerError, plan: Plan, facts: Facts) -> Facts:

@@ -28,6 +28,7 @@ from ..install import binary
 from ..install.source_tree import SourceDownload
 from .convertible import has_projector
 from .fidelity import carried_keys
+from .packing import kept_format
 from .tensor_fixes import drop_masks, has_prediction_heads
 
 CONVERTED = "model.gguf"
@@ -54,6 +55,8 @@ class GgufConverter:
     def target(self) -> str:
         kind = QUANTIZED_TYPES.get(self.setup.quantize or "") or PLAIN_TYPES[self.setup.dtype].upper()
         model = self.job.model
+        if kept := kept_format(model):
+            kind = f"{kept.name} and {kind}"
         if model.pooling:
             return f"GGUF {kind} to {model.task}"
         # Naming the carried keys also keeps a copy that was made without them from being used again.

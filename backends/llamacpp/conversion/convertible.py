@@ -1,13 +1,12 @@
 """Which checkpoints upstream's converter can read, and what it keeps of them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from launcher.backend import Job, Model, StokerError, require
 
 from ... import common
+from . import packing
 
-UNPACKED_FORMATS = ("float-quantized", "int-quantized", "pack-quantized")  # of compressed-tensors
 ALWAYS_TIED = ("gemma", "gemma2")  # The converter drops their output layer.
 
 
@@ -20,9 +19,8 @@ def has_projector(model: Model) -> bool:
 
 def require_convertible(job: Job) -> None:
     model = job.model
-    stored = model.weights.quantization
-    if stored and not _can_unpack(stored.method, stored.bits, stored.options):
-        message = f"llamacpp does not support {stored.label} checkpoints."
+    if unreadable := packing.unreadable_part(model):
+        message = f"llamacpp does not support {unreadable}."
         raise StokerError("quantization-unsupported", message, "Use a GGUF file of this model.")
     # The converter goes by the language model's own class, if a vision model names one.
     names = {model.architecture, *(model.text_config.get("architectures") or ())}
@@ -36,18 +34,11 @@ def require_convertible(job: Job) -> None:
         raise StokerError("architecture-unsupported", message, "Use --backend llamacpp, for text alone.")
 
 
-def _can_unpack(method: str, bits: int, described: Mapping[str, Any]) -> bool:
-    if method == "compressed-tensors":
-        return described.get("format") in UNPACKED_FORMATS and len(described.get("config_groups") or ()) == 1
-    is_plain_gptq = described.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2")
-    return method == "fp8" or (method == "gptq" and bits in (2, 4, 8) and is_plain_gptq)
-
-
 def requantizations(job: Job, offered: Sequence[str]) -> Sequence[str]:
     """The precisions for a quantised safetensors checkpoint, which must be quantised again. Best first."""
     stored = job.model.weights.quantization
     asked = job.settings.quantize
-    if stored is None or job.model.weights.format == "gguf":
+    if stored is None or job.model.weights.format == "gguf" or packing.kept_format(job.model):
         return ()
     if asked and asked in offered:
         return [asked]

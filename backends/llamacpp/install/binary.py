@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.backend import MIB, Device, DeviceKind, Environment, Machine, command_output
@@ -37,8 +37,15 @@ class LlamaServer(Environment):
     flags: frozenset[str] = frozenset()  # those that its --help lists
     has_quantizer: bool = True
     devices: tuple[ListedDevice, ...] = ()
-    is_ready: bool = False  # conda-forge's build
+    release: int | None = None  # of conda-forge's build
     is_unoptimised: bool = False  # built without this CPU's vector instructions
+    # Of a user's own build: whether it knows each `Feature` that it was asked about.
+    answers: Mapping[tuple[str, str], bool] = field(default_factory=dict)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it is conda-forge's build."""
+        return self.release is not None
 
     def has_flag(self, flag: str) -> bool:
         return flag in self.flags
@@ -139,19 +146,20 @@ def quantizer(path: Path) -> tuple[str, ...]:
 def _lacks_vector_instructions(command: tuple[str, ...], machine: Machine) -> bool:
     """Read in the server's `system_info` line what it was built for."""
     expected = next((text for flag, text in VECTOR_FLAGS.items() if flag in machine.cpu_flags), None)
-    report = re.search(r"system_info:.*", _start_without_model(*command, "--verbose"))
+    report = re.search(r"system_info:.*", start_without_weights(*command, "--verbose"))
     return bool(expected and report and expected not in report[0])
 
 
 def reads_template(executable: Path, template: Path) -> bool:
     """Whether the server's own Jinja can run a template. It would not start with one that it cannot."""
-    output = _start_without_model(*program(executable), "--jinja", "--chat-template-file", str(template))
+    output = start_without_weights(*program(executable), "--jinja", "--chat-template-file", str(template))
     return "chat template is not supported" not in output
 
 
-def _start_without_model(*command: str) -> str:
+def start_without_weights(*command: str, model: str = os.devnull) -> str:
+    """Start a server that cannot load its model, and return what it says."""
     with suppress(OSError, subprocess.TimeoutExpired):
-        command += ("--model", os.devnull, "--host", "127.0.0.1", "--port", "0")
+        command += ("--model", model, "--host", "127.0.0.1", "--port", "0")
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT)
         return (result.stdout + result.stderr).decode(errors="replace")
     return ""

@@ -28,6 +28,7 @@ from .binary import LlamaServer, PlannedServer
 from .source_tree import COMMIT, REVISION
 
 EXECUTABLE = "bin/llama-server"
+OLDEST_READY_RELEASE = 7880
 FIRST_RUN_SECONDS = 120  # Metal compiles its shaders then
 API_NAMES = {"cpu": "this CPU", "cuda": "CUDA", "vulkan": "Vulkan", "mps": "Metal"}
 WITHOUT_VULKAN = re.compile(r"gfx9(08|0a|[45].)")  # AMD's Instinct cards, which Mesa turns away
@@ -44,6 +45,11 @@ class Build(ABC):
 
     @abstractmethod
     def folder_name(self) -> str: ...
+
+    @property
+    def planned_release(self) -> int | None:
+        """The oldest of conda-forge's releases that it may install. None if it is our own source."""
+        return None
 
     @classmethod
     def pick(cls, job: Job) -> LlamaServer | None:
@@ -64,7 +70,7 @@ class Build(ABC):
 
     def server(self, job: Job) -> LlamaServer:
         """The installed server; or else what is known of the one that this build will install."""
-        return self.pick(job) or PlannedServer(Path(), accelerator=self.api, is_ready=self.is_ready)
+        return self.pick(job) or PlannedServer(Path(), accelerator=self.api, release=self.planned_release)
 
     def future_executable(self, home: Path) -> Path:
         return home / "engines" / self.folder_name() / EXECUTABLE
@@ -134,8 +140,15 @@ def _from_record(folder: Path, record: dict[str, Any]) -> LlamaServer:
         folder=folder,
         flags=frozenset(record["features"]),
         devices=binary.list_devices(executable) if api != "cpu" else (),
-        is_ready="-ready-" in folder.name,
+        release=_installed_release(folder) if "-ready-" in folder.name else None,
     )
+
+
+def _installed_release(folder: Path) -> int:
+    """The release of conda-forge's package, from the name of its record."""
+    records = " ".join(path.name for path in folder.glob("conda-meta/llama.cpp-*.json"))
+    found = re.search(r"llama\.cpp-(\d+)-", records)
+    return int(found[1]) if found else OLDEST_READY_RELEASE
 
 
 def native_key(machine: Machine) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 from launcher.backend import GIB, Environment, Job, StokerError, Version, Workspace, install_conda
 
 from ... import common
-from . import inventory
+from ..conversion import packing
+from . import features, inventory
 from .source_build import SourceBuild
 
 NEWEST_RELEASE = 9222  # that the tests serve with; flags and replies change between releases
@@ -42,10 +43,23 @@ class ReadyBuild(inventory.Build):
         if oldest_release is None or (machine.os, machine.arch) not in PLATFORMS:
             return None
         has_failed = any(isinstance(needs, ReadyBuild) for needs in job.failed_installs)
-        knows_model = job.model.model_type in common.architectures("llamacpp-ready")
-        if job.settings.from_source or has_failed or not knows_model:
+        build = cls(machine, api, oldest_release, fallback)
+        if job.settings.from_source or has_failed or not build._knows_model(job):
             return None
-        return cls(machine, api, oldest_release, fallback)
+        return build
+
+    def _knows_model(self, job: Job) -> bool:
+        model = job.model
+        if model.weights.format != "gguf":
+            is_compared = model.model_type in common.architectures("llamacpp-ready")
+            return is_compared and packing.kept_format(model) != packing.NVFP4
+        installed = self.pick(job)
+        release = installed.release if installed and installed.release else self.oldest_release
+        return features.known_features(release).issuperset(features.features_of(model))
+
+    @property
+    def planned_release(self) -> int:
+        return self.oldest_release
 
     @property
     def summary(self) -> str:

@@ -28,7 +28,9 @@ class LayerKind(NamedTuple):
 
 
 class KvCache:
-    def __init__(self, job: Job, setup: Setup, flags: UserFlags) -> None:
+    def __init__(self, job: Job, setup: Setup, flags: UserFlags, room_for_copies: int | None = None) -> None:
+        """`room_for_copies` limits the checkpoints and the prompt cache together, which only save time."""
+        self._room_for_copies = job.machine.memory_total if room_for_copies is None else room_for_copies
         self.job = job
         self.setup = setup
         self.flags = flags
@@ -60,7 +62,8 @@ class KvCache:
             return asked * MIB
         if self.job.model.pooling:
             return 0
-        return min(sum(self.layer_bytes) // 4, self.job.machine.memory_total // 16)
+        left = max(0, self._room_for_copies - self.checkpoint_bytes)
+        return min(sum(self.layer_bytes) // 4, self.job.machine.memory_total // 16, left)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -71,7 +74,7 @@ class KvCache:
             return 0
         device = self.setup.device
         share = 16 if device.kind == "cpu" or device.integrated else 8  # There the weights need it more.
-        room = self.job.machine.memory_total // share
+        room = min(self.job.machine.memory_total // share, self._room_for_copies)
         return min(MOST_CHECKPOINTS * self._checkpoint_of_every_slot(), room)
 
     @property
@@ -90,8 +93,10 @@ class KvCache:
                 cells = min(cells, _padded(kind.window * slots // self.streams + self.flags.step_tokens))
             for layer in layers:
                 sizes[layer] += self._bytes(kind, cells * self.streams)
-        # To take back wrong guesses of its heads, it keeps the state as it was after each.
-        copies = slots * (1 + self.flags.draft_tokens if "mtp" in self.setup.speculation.methods else 1)
+        # To take back wrong guesses of its heads or a drafter, it keeps the state as it was after each.
+        methods = self.setup.speculation.methods
+        takes_back = "mtp" in methods or ("draft" in methods and self.job.for_draft().model.drafts_by)
+        copies = slots * (1 + self.flags.draft_tokens if takes_back else 1)
         for state in shape.states:
             sizes[state.layer] += STATE_BYTES * copies * (state.convolution_values + state.state_values)
         return sizes

@@ -10,6 +10,7 @@ from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 from .. import pooling_models
 from ..conversion.converter import has_second_pass
 from ..conversion.convertible import has_projector
+from ..conversion.packing import NVFP4, kept_format
 from ..server_flags import prediction_layers
 from . import layer_split
 from .kv_cache import KvCache
@@ -17,8 +18,11 @@ from .kv_cache import KvCache
 PROCESS = 60 * MIB
 DEVICE_RUNTIME = 600 * MIB  # measured with CUDA
 HOST_RUNTIME = 512 * MIB
+HOST_MARGIN = 256 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
 SAMPLER_BYTES = 24  # for each slot and each token of the vocabulary
+MOST_STATES_READ = 6  # by a drafter, for each token: EAGLE-3 reads three layers and DFlash about five
+SHARE_THE_CACHE = ("gemma4-assistant",)  # drafters that read the model's own KV cache
 CONVERTER_PROCESS = 700 * MIB
 Q8_0 = 8.5  # bits for each value
 Q6_K = 6.5625
@@ -41,8 +45,19 @@ class Placed(NamedTuple):
 
 
 def serving_memory(job: Job, setup: Setup) -> Memory:
+    return _total_memory(cache_for(job, setup))
+
+
+def cache_for(job: Job, setup: Setup) -> KvCache:
+    """The cache. Where offloaded weights fill the main memory, its copies there get only what is left."""
     flags, setup = pooling_models.with_batch(job, setup)
-    cache = KvCache(job, setup, flags)
+    if not setup.spills:
+        return KvCache(job, setup, flags)
+    needed = _total_memory(KvCache(job, setup, flags, room_for_copies=0)).host
+    return KvCache(job, setup, flags, max(0, job.machine.memory_free - needed - HOST_MARGIN))
+
+
+def _total_memory(cache: KvCache) -> Memory:
     own = _model_memory(cache)
     added = _speculation_memory(cache)
     total = Memory(
@@ -51,7 +66,7 @@ def serving_memory(job: Job, setup: Setup) -> Memory:
         own.overhead + added.overhead,
         own.host + added.host,
     )
-    if setup.device.kind == "cpu":
+    if cache.setup.device.kind == "cpu":
         return replace(total, overhead=total.overhead + total.host, host=0)
     return total
 
@@ -74,11 +89,18 @@ def _speculation_memory(cache: KvCache) -> Memory:
     draft = KvCache(drafting, setup.for_draft(), cache.flags.for_draft)
     compute = _compute_bytes(draft, outputs=setup.concurrency)
     host += SAMPLER_BYTES * shape.vocabulary * setup.concurrency
-    if "mtp" in methods:  # The heads' weights are among the model's.
-        heads = max(1, prediction_layers(cache.job.model)) * draft.widest_layer_bytes
-        return Memory(0, heads, compute, host + 2 * 4 * shape.hidden * cache.flags.batch_tokens)
-    layers, embedding = _weight_bytes(drafting.model, draft.setup)
-    return Memory(layers, sum(draft.layer_bytes), compute, host + embedding + draft.checkpoint_bytes)
+    drafts_by = "mtp" if "mtp" in methods else drafting.model.drafts_by
+    if drafts_by:  # The model's hidden states pass through the host.
+        states = 2 if drafts_by == "mtp" else MOST_STATES_READ
+        host += 4 * states * shape.hidden * cache.flags.batch_tokens
+    # A model's own heads are among its weights.
+    layers, embedding = (0, 0) if "mtp" in methods else _weight_bytes(drafting.model, draft.setup)
+    if drafts_by != "mtp":
+        return Memory(layers, sum(draft.layer_bytes), compute, host + embedding + draft.checkpoint_bytes)
+    heads = max(1, prediction_layers(drafting.model)) * draft.widest_layer_bytes
+    if drafting.model.architecture in SHARE_THE_CACHE:
+        heads = 0
+    return Memory(layers, heads, compute, host + embedding)
 
 
 def _model_memory(cache: KvCache) -> Memory:
@@ -127,7 +149,7 @@ def _device_weights(model: Model, setup: Setup) -> list[int]:
     count = model.shape.layers
     total, _ = _weight_bytes(model, setup)
     output = min(total, _output_bytes(model, setup))
-    experts = (total - output) * min(1, model.weights.expert_values / _values_in_layers(model))
+    experts = min(total - output, _expert_bytes(model, setup))
     dense = min(count - 1, int(model.text_config.get("first_k_dense_replace") or 0))
     first_with_experts = max(dense, setup.cpu_expert_layers)  # --n-cpu-moe counts the dense layers too.
     rest = int(total - output - experts) // count
@@ -158,7 +180,8 @@ def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
     largest = max(weights.largest_values, weights.expert_values // (3 * model.shape.layers))
     first_pass = int(weights.parameters * Q8_0 / 8) if has_second_pass(setup) else 0
     disk = first_pass + sum(_weight_bytes(model, setup)) + _projector_bytes(model, setup)
-    return ConversionCost(CONVERTER_PROCESS + 8 * largest, disk + GIB // 8)
+    held = weights.packed_bytes if kept_format(model) is NVFP4 else 0  # It repacks all of those first.
+    return ConversionCost(CONVERTER_PROCESS + 8 * largest + held, disk + GIB // 8)
 
 
 def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
@@ -172,14 +195,39 @@ def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
     embedding = int(table * embedding_bits) // 8 if weights.has_output_layer else 0
     if model.task == "rerank" and model.text_config.get("type_vocab_size") == 2:
         embedding += int(table * embedding_bits) // 8  # Each token is there twice.
-    return int(_values_in_layers(model) * bits + table * output_bits) // 8, embedding
+    values = _values_in_layers(model)
+    kept_values, kept_bits = _kept(model)
+    kept_values = min(kept_values, values)
+    return int(kept_values * kept_bits + (values - kept_values) * bits + table * output_bits) // 8, embedding
+
+
+def _kept(model: Model) -> tuple[int, float]:
+    """The values that stay in the checkpoint's own 4-bit format, and the bits of each."""
+    kept = kept_format(model)
+    if kept is None:
+        return 0, 0
+    weights = model.weights
+    packed_values = weights.parameters - weights.plain_values
+    # Any bytes beyond those of that format are of values in FP8, which are unpacked.
+    in_fp8 = (8 * weights.packed_bytes - packed_values * kept.bits) / (8 - kept.bits)
+    return packed_values - int(min(max(0, in_fp8), packed_values)), kept.bits
+
+
+def _expert_bytes(model: Model, setup: Setup) -> int:
+    """The experts often have fewer bits than the rest of a layer."""
+    weights = model.weights
+    if weights.format == "gguf":
+        return weights.expert_bytes
+    kept_values, kept_bits = _kept(model)
+    kept_values = min(kept_values, weights.expert_values)
+    return int(kept_values * kept_bits + (weights.expert_values - kept_values) * _bits(model, setup)[0]) // 8
 
 
 def _output_bytes(model: Model, setup: Setup) -> int:
     weights = model.weights
     if weights.format != "gguf":
         return int(_table(model) * _bits(model, setup)[2]) // 8
-    return max(weights.embedding_bytes, int(_table(model) * Q6_K) // 8 if weights.has_output_layer else 0)
+    return weights.output_bytes or weights.embedding_bytes
 
 
 def _table(model: Model) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .config_spellings import add_spellings
+from .packed_weights import adapt_scales, add_side_file
 
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "q8_0": "MOSTLY_Q8_0"}
 NO_SINK = -1e4  # As a logit of attention it gets no weight, and it fits in 16 bits.
@@ -43,12 +44,15 @@ def open_converter(
     gguf = importlib.import_module("gguf")
     config = upstream.ModelBase.load_hparams(source, False)
     add_spellings(config.get("text_config") or config)
+    add_side_file(config, source)
     base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
     base.no_mtp = no_mtp and base.supports_mtp_export
     if window:
         base = with_window(base, gguf)
     converter = base(source, gguf.LlamaFileType[FILE_TYPES[outtype]], outfile, hparams=config, eager=eager)
-    return getattr(converter, "impl", converter)  # Mistral 3's class only chooses another.
+    converter = getattr(converter, "impl", converter)  # Mistral 3's class only chooses another.
+    adapt_scales(converter)
+    return converter
 
 
 def write(converter: Any, rules: dict[str, Any]) -> None:

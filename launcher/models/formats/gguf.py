@@ -1,132 +1,170 @@
 """Models in GGUF files: one file, a split one, or a repository of several precisions."""
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
-from typing import Any
 
 from launcher.config import Task
-from launcher.errors import StokerError, suggest
-from launcher.models.file_selection import SHARD, all_shards, require
-from launcher.models.formats.gguf_header import Header, read_header
+from launcher.errors import StokerError
+from launcher.models.file_selection import all_shards
+from launcher.models.formats.gguf_choice import files_of_one_model, named_file, projector_for, tag_of
+from launcher.models.formats.gguf_drafters import METHODS, drafting_method, why_not_for
+from launcher.models.formats.gguf_files import GgufFile, GgufFiles, Role, gguf_names
+from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_shape import read_gguf_config, read_gguf_shape
+from launcher.models.formats.gguf_tags import ANY_FILE, stem_of, tag_in_name
 from launcher.models.formats.gguf_task import GgufTask, read_gguf_task
 from launcher.models.model import Model, Quantization, Weights
-from launcher.models.model_files import ModelFiles, starts_as_gguf
+from launcher.models.model_files import ModelFiles
 
-TYPE_IN_NAME = re.compile(
-    r"(?<![a-z0-9])(?:(?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])", re.I
-)
-FILE_TYPES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S",
-    12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K",
-    32: "BF16", 38: "MXFP4",
-}  # fmt: skip
-PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-NOT_MODELS = re.compile(r"mmproj|imatrix|^\.", re.I)
+__all__ = ["best_draft", "gguf_names", "has_gguf_model", "read_gguf_models"]
+
+PLAIN = {"F32": "float32", "FP32": "float32", "F16": "float16", "FP16": "float16", "BF16": "bfloat16"}
+F32 = "0"  # the tensor type that every engine reads; it stands for one that was not read
+FEWEST_PLAIN_BITS = 12  # A file with fewer is quantised, as gpt-oss's experts are in its "F16" file.
+ENOUGH_DRAFT_BITS = 8  # More would only make a draft slower: the model checks every guess.
+SMALLEST_SHARE = 1 / 16  # A file with fewer of the model's parameters holds only a piece of it.
 
 
-def gguf_names(source: ModelFiles) -> list[str]:
-    """One name for each model: a split model is listed by its first part."""
-    names = [name for name in source.sizes if name.lower().endswith(".gguf")]
-    if not names and source.is_local and not source.find("config.json"):
-        readable = (name for name in source.sizes if os.access(source.folder / name, os.R_OK))
-        names = [name for name in readable if starts_as_gguf(source.folder / name)]
-    names = [name for name in names if not NOT_MODELS.search(PurePosixPath(name).name)]
-    return sorted({all_shards(source, name)[0] for name in names})
+def has_gguf_model(source: ModelFiles) -> bool:
+    return bool(GgufFiles(source, gguf_names(source)).with_role(Role.MODEL))
 
 
-def read_gguf_models(source: ModelFiles, variant: str | None, task: Task | None = None) -> list[Model]:
-    """A Model for each matching file, largest first. They count as one model, so one header is read."""
-    choices = [
-        list(require(source, all_shards(source, name)).values()) for name in _matching(source, variant)
-    ]
-    choices.sort(key=lambda names: (_type_in_name(names[0]) == "F32", -_total_size(source, names)))
-    sample = next((names for names in choices if all(map(source.is_on_disk, names))), choices[0])
-    header = read_header(source, *sample)
+def read_gguf_models(
+    source: ModelFiles, variant: str | None, task: Task | None = None, as_draft: bool = False
+) -> list[Model]:
+    """A Model for each matching file of one model, largest first. `as_draft` also allows a drafter."""
+    roles = (Role.MODEL, Role.DRAFTER) if as_draft else (Role.MODEL,)
+    if variant and (actual := source.find(variant)):
+        first_part = all_shards(source, actual)[0]
+        files = GgufFiles(source, sorted({first_part, *gguf_names(source)}))
+        chosen = [named_file(files, first_part, roles)]
+    else:
+        files = GgufFiles(source, gguf_names(source))
+        tag = None if (variant or "").lower() == ANY_FILE else variant
+        chosen = files_of_one_model(files, tag, roles)
+    models = list(_read_models(files, chosen, task))
+    most = max(model.weights.parameters for model in models)
+    models = [model for model in models if model.weights.parameters >= SMALLEST_SHARE * most]
+    if as_draft or models[0].task != "generate":
+        return models
+    drafter = _drafter_for(files, models[0])
+    return [replace(model, drafter=drafter) for model in models]
+
+
+def best_draft(choices: list[Model]) -> Model:
+    """Of one model's files, largest first, the one to draft with."""
+    for choice in choices:
+        if choice.weights.quantization and choice.weights.quantization.bits <= ENOUGH_DRAFT_BITS:
+            return choice
+    return choices[-1]
+
+
+def _read_models(files: GgufFiles, chosen: list[GgufFile], task: Task | None) -> Iterator[Model]:
+    """Read one file's header whole. Of the others, the vocabulary and all further parts are skipped."""
+    chosen = sorted(chosen, key=lambda file: (tag_in_name(file.name) == "F32", -file.size))
+    sample = next(filter(files.is_on_disk, chosen), chosen[0])
+    sample_header = files.header(*sample.parts)
+    others = files.first_headers(file for file in chosen if file is not sample)
+    for file in chosen:
+        if file is sample:
+            yield _read_model(files, file, sample_header, task)
+        elif file.name in files.damaged:
+            if files.is_on_disk(file):
+                raise files.damaged[file.name]
+        elif len(file.parts) == 1:
+            yield _read_model(files, file, others[file.name], task)
+        else:
+            header = _completed(others[file.name], file.size, sample_header)
+            yield _read_model(files, file, header, task)
+
+
+def _completed(first_part: Header, size: int, sample: Header) -> Header:
+    """A split file's header. Its further tensors are those of another precision, scaled to fill `size`."""
+    known = {tensor.name for tensor in first_part.tensors}
+    further = [tensor for tensor in sample.tensors if tensor.name not in known]
+    room = size - sum(tensor.stored_bytes for tensor in first_part.tensors)
+    scale = room / max(1, sum(tensor.stored_bytes for tensor in further))
+    scaled = [replace(tensor, dtype=F32, stored_bytes=int(scale * tensor.stored_bytes)) for tensor in further]
+    return replace(first_part, tensors=first_part.tensors + scaled)
+
+
+def _read_model(files: GgufFiles, file: GgufFile, header: Header, task: Task | None) -> Model:
+    source = files.source
     metadata = header.metadata
-    if header.get("vision.block_count") is not None:
-        message = f"{source.name} has its image encoder in the same file, which only Ollama's engine reads."
-        raise StokerError("architecture-unsupported", message, "Serve this model from the Hub.")
+    drafts_by = drafting_method(header)
     try:
-        purpose = read_gguf_task(source.name, header, task)
+        purpose = GgufTask("generate") if drafts_by else read_gguf_task(source.name, header, task)
+        if header.get("block_count") is None:
+            message = f"{source.name}: {file.name} has the architecture {header.kind}, and no language model."
+            raise StokerError("architecture-unsupported", message, "Choose a model for text.")
         config = read_gguf_config(header)
         shape = read_gguf_shape(header)
     except ValueError as error:
         raise source.damaged(f"its GGUF header cannot be used: {error}", "config-invalid") from error
-    shape = replace(shape, context=min(shape.context, purpose.context or shape.context))
-    tokenizer = _own_tokenizer(source, metadata)
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
-    template = "\n".join(text for text in templates if isinstance(text, str)) or None
     default = metadata.get("tokenizer.chat_template")  # or only a name, such as chatml
-    projector = None if purpose.pooling else _projector(source, shape.hidden)
-
-    def model(names: list[str]) -> Model:
-        origin = source.origin({name: name for name in (*names, projector, tokenizer) if name})
-        if source.is_local:
-            part = SHARD.fullmatch(names[0])
-            stem = part["stem"] if part else re.sub(r"(?i)\.(gguf|bin)$", "", names[0])
-            origin = replace(origin, name=source.name_of(stem))
-        return Model(
-            origin,
-            config,
-            config,
-            header.kind,
-            header.kind,
-            shape,
-            _weights(source, names, sample, header, projector),
-            vision=bool(projector),
-            chat_template=template,
-            default_template=default if isinstance(default, str) and "{" in default else None,
-            tool_template=metadata.get("tokenizer.chat_template.tool_use"),
-            task=purpose.task,
-            pooling=purpose.pooling,
-        )
-
-    return list(map(model, choices))
-
-
-def _weights(
-    source: ModelFiles, names: list[str], sample: list[str], header: Header, projector: str | None
-) -> Weights:
-    """Describe the files `names`, from the header of the files `sample`, which may have another type."""
-    stored = _total_size(source, names)
-    file_type = header.metadata.get("general.file_type")
-    stated = FILE_TYPES.get(file_type) if names is sample and isinstance(file_type, int) else None
-    label = stated or _type_in_name(names[0]) or "GGUF"
-    digit = re.search(r"\d", label)
-    bits = int(digit[0]) if digit else 8 * stored // header.parameters
-    # Some repositories have files with prediction heads and files without, under other names.
-    is_like_sample = not _are_several_models([names[0], sample[0]])
-    embedding = sum(tensor.stored_bytes for tensor in header.tensors if tensor.name == "token_embd.weight")
-    prediction_layers = sum(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in header.tensors)
-    return Weights(
-        "gguf",
-        tuple(names),
-        stored,
-        header.parameters,
-        PLAIN.get(label, "float16"),
-        plain_values=0,
-        packed_bytes=stored,
-        quantization=None if label in PLAIN else Quantization(label, bits),
-        expert_values=sum(tensor.values for tensor in header.tensors if "_exps." in tensor.name),
-        has_output_layer=any(tensor.name == "output.weight" for tensor in header.tensors),
-        embedding_bytes=embedding * stored // _total_size(source, sample),
-        projector=projector,
-        projector_bytes=source.sizes[projector] if projector else 0,
-        prediction_layers=prediction_layers if is_like_sample else 0,
+    projector = None if purpose.pooling or drafts_by else projector_for(files, file)
+    needed = (*file.parts, projector, _own_tokenizer(source, header))
+    origin = source.origin({name: name for name in needed if name})
+    if source.is_local:
+        origin = replace(origin, name=source.name_of(stem_of(file.name)))
+    return Model(
+        origin,
+        config,
+        config,
+        header.kind,
+        header.kind,
+        replace(shape, context=min(shape.context, purpose.context or shape.context)),
+        _weights(source, file, header, projector),
+        vision=bool(projector),
+        chat_template="\n".join(text for text in templates if isinstance(text, str)) or None,
+        default_template=default if isinstance(default, str) and "{" in default else None,
+        tool_template=metadata.get("tokenizer.chat_template.tool_use"),
+        task=purpose.task,
+        pooling=purpose.pooling,
+        drafts_by=drafts_by,
     )
 
 
-def _total_size(source: ModelFiles, names: list[str]) -> int:
-    return sum(source.sizes[name] for name in names)
+def _weights(source: ModelFiles, file: GgufFile, header: Header, projector: str | None) -> Weights:
+    tag = tag_of(file.name, header) or "GGUF"
+    bits = 8 * file.size // max(1, header.parameters)
+    quantization = None
+    if tag not in PLAIN or bits < FEWEST_PLAIN_BITS:
+        digit = None if tag in PLAIN else re.search(r"\d", tag)
+        quantization = Quantization(tag, int(digit[0]) if digit else bits)
+    stored_bytes = {tensor.name: tensor.stored_bytes for tensor in header.tensors}
+    experts = [tensor for tensor in header.tensors if "_exps." in tensor.name]
+    return Weights(
+        "gguf",
+        file.parts,
+        file.size,
+        header.parameters,
+        PLAIN.get(tag, "float16"),
+        plain_values=0,
+        packed_bytes=file.size,
+        quantization=quantization,
+        expert_values=sum(tensor.values for tensor in experts),
+        has_output_layer="output.weight" in stored_bytes,
+        embedding_bytes=stored_bytes.get("token_embd.weight", 0),
+        output_bytes=stored_bytes.get("output.weight", 0),
+        expert_bytes=sum(tensor.stored_bytes for tensor in experts),
+        projector=projector,
+        projector_bytes=source.sizes[projector] if projector else 0,
+        prediction_layers=_prediction_layers(header),
+    )
 
 
-def _own_tokenizer(source: ModelFiles, metadata: Mapping[str, Any]) -> str | None:
+def _prediction_layers(header: Header) -> int:
+    stored = sum(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in header.tensors)
+    return min(stored, header.number("nextn_predict_layers"))
+
+
+def _own_tokenizer(source: ModelFiles, header: Header) -> str | None:
     """The tokenizer file beside a model that Stoker converted to embed or rerank."""
-    if GgufTask.KEY not in metadata:
+    if GgufTask.KEY not in header.metadata:
         return None
     if not (found := source.find(GgufTask.TOKENIZER)):
         message = f"{source.name} has no {GgufTask.TOKENIZER}, which was converted with it."
@@ -134,44 +172,18 @@ def _own_tokenizer(source: ModelFiles, metadata: Mapping[str, Any]) -> str | Non
     return found
 
 
-def _matching(source: ModelFiles, variant: str | None) -> list[str]:
-    if variant and (actual := source.find(variant)):
-        return [actual]
-    names = gguf_names(source)
-    matching = [name for name in names if variant is None or _type_in_name(name) == variant.upper()]
-    if not matching:
-        types = {_type_in_name(name) or name for name in names}
-        fix = suggest(variant or "", types) if names else "Leave out what follows the colon."
-        raise StokerError("model-not-found", f"{source.name} has no GGUF file for {variant}.", fix)
-    if _are_several_models(matching) and source.is_local:
-        fix = f"Name one file, such as {source.folder / matching[0]}"
-        raise StokerError("model-not-found", f"{source.folder} holds several models.", fix)
-    return matching
-
-
-def _are_several_models(names: list[str]) -> bool:
-    stems = {TYPE_IN_NAME.sub("", PurePosixPath(name).name.lower()).split("-0000")[0] for name in names}
-    return len(stems) > 1
-
-
-def _projector(source: ModelFiles, hidden: int) -> str | None:
-    """The model's vision projector. A folder may hold other models' too, so there its header must agree."""
-    names = source.projector_names()
-    if names and source.is_local:
-        is_alone = not _are_several_models([name for name in gguf_names(source) if name not in names])
-        names = [name for name in names if is_alone and _projects_to(source, name) == hidden]
-    return min(
-        names, key=lambda name: (not source.is_on_disk(name), _type_in_name(name) != "F16"), default=None
-    )
-
-
-def _projects_to(source: ModelFiles, name: str) -> object:
-    try:
-        return read_header(source, name).metadata.get("clip.vision.projection_dim")
-    except StokerError:
-        return None
-
-
-def _type_in_name(name: str) -> str | None:
-    found = TYPE_IN_NAME.findall(name)
-    return found[-1].upper() if found else None
+def _drafter_for(files: GgufFiles, model: Model) -> Model | None:
+    """The best of the drafters that are published with the model. One that is on the disk comes first."""
+    listed = sorted(files.with_role(Role.DRAFTER), key=lambda file: -file.size)
+    headers = files.first_headers(file for file in listed if len(file.parts) == 1)
+    drafters = []
+    for file in listed:
+        if file.name in headers:
+            with suppress(StokerError):  # The model runs without it.
+                drafters.append(_read_model(files, file, headers[file.name], None))
+    drafters = [drafter for drafter in drafters if not why_not_for(drafter, model)]
+    drafters = [drafter for drafter in drafters if drafter.is_downloaded] or drafters
+    for method in METHODS:
+        if alike := [drafter for drafter in drafters if drafter.drafts_by == method]:
+            return best_draft(alike)
+    return None

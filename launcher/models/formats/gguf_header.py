@@ -1,23 +1,39 @@
 """A GGUF file's header. The gguf package maps the whole file and needs NumPy; this reads from any stream."""
 
+import json
 import math
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
+from launcher.errors import StokerError
 from launcher.models.config_values import as_list
 from launcher.models.formats.tensors import Tensor
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
-from launcher.units import MIB, size
+from launcher.units import KIB, MIB, size
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
 LONGEST_ARRAY_KEPT = 1024  # of longer ones, such as the vocabulary, only the length is kept
-# By tensor type: the values in a block, and its bytes. Enough of them to tell a truncated file.
-BLOCKS = {0: (1, 4), 1: (1, 2), 30: (1, 2), 2: (32, 18), 6: (32, 22), 8: (32, 34)}
-BLOCKS |= {12: (256, 144), 13: (256, 176), 14: (256, 210)}  # the K-quants
+USUAL_ALIGNMENT = 32
+LONGEST_KEY = 2**16
+SMALLEST_READ = 32 * KIB
+LARGEST_READ = MIB // 2
+_TYPES = json.loads(
+    Path(__file__).with_name("gguf_types.json").read_text()
+)  # from scripts/list_gguf_tables.py
+# By the number of a tensor type: its name, the values in a block, and that block's bytes.
+TENSOR_TYPES: dict[str, tuple[str, int, int]] = _TYPES["tensor types"]
+UNKNOWN_TYPE = ("", 8, 1)  # No type takes less than one bit for a value.
+FILE_TYPES: dict[str, str] = _TYPES["file types"]
+
+# The bytes of the long lists of text that were read, by key and length. The files of one model share them.
+ArraySizes = dict[tuple[str, int], int]
 
 
 @dataclass(frozen=True)
@@ -26,10 +42,26 @@ class Header:
 
     metadata: dict[str, Any]
     tensors: list[Tensor]
+    text_arrays: frozenset[str] = frozenset()  # the keys whose value is a list of texts
+    data_start: int = 0  # where the tensors' offsets count from; of a split model, in its first part
 
     @cached_property
     def parameters(self) -> int:
         return sum(tensor.values for tensor in self.tensors)
+
+    @property
+    def tensor_types(self) -> list[str]:
+        """The numbers of the types that its tensors have."""
+        return sorted({tensor.dtype for tensor in self.tensors}, key=int)
+
+    @property
+    def vocabulary(self) -> int:
+        tokens = self.metadata.get("tokenizer.ggml.tokens")
+        if isinstance(tokens, list):
+            return len(tokens)
+        return (
+            max(0, tokens) if isinstance(tokens, int) else self.number("vocab_size")
+        )  # A long list's length.
 
     @property
     def kind(self) -> str:
@@ -57,82 +89,158 @@ class Header:
 
 
 class _HeaderReader:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, array_sizes: ArraySizes, with_vocabulary: bool = False) -> None:
         self._file = file
-        self._data = bytearray()
-        self.position = 0
+        self._array_sizes = array_sizes
+        self._with_vocabulary = with_vocabulary
+        self._data = bytearray()  # what has been read since the last seek
+        self._data_offset = 0
+        self._used = 0  # of `_data`
+        self.text_arrays: set[str] = set()
+        if self.scalar("4s") != b"GGUF" or self.scalar("I") not in (2, 3):
+            raise ValueError("it does not start with GGUF, version 2 or 3")
+        self.tensor_count: int = self.scalar("Q")
+        self._key_count: int = self.scalar("Q")
+
+    @property
+    def position(self) -> int:
+        return self._data_offset + self._used
 
     def advance(self, amount: int) -> int:
-        start = self.position
-        self.position += amount
-        if self.position > len(self._data):
-            if self.position > HEADER_LIMIT:
-                raise ValueError(f"its header is over the limit of {size(HEADER_LIMIT)}")
-            self._data += self._file.read(max(MIB // 2, self.position - len(self._data)))
-            if self.position > len(self._data):
+        """Pass over some bytes, and return where they begin in `_data`."""
+        start = self._used
+        self._used += amount
+        if self._used > len(self._data):
+            self._require_within_limit()
+            ahead = min(max(SMALLEST_READ, len(self._data)), LARGEST_READ)
+            self._data += self._file.read(max(ahead, self._used - len(self._data)))
+            if self._used > len(self._data):
                 raise ValueError("it ends inside its header")
         return start
+
+    def skip(self, amount: int) -> None:
+        """Pass over some bytes without reading them."""
+        self._used += amount
+        if self._used > len(self._data):
+            self._require_within_limit()
+            self._data_offset = self._file.seek(self.position)
+            self._data.clear()
+            self._used = 0
+
+    def _require_within_limit(self) -> None:
+        if self.position > HEADER_LIMIT:
+            raise ValueError(f"its header is over the limit of {size(HEADER_LIMIT)}")
 
     def scalar(self, code: str) -> Any:
         return struct.unpack_from(f"<{code}", self._data, self.advance(struct.calcsize(code)))[0]
 
-    def string(self) -> str:
-        start = self.advance(self.scalar("Q"))
-        return self._data[start : self.position].decode(errors="replace")
+    def string(self, longest: int = HEADER_LIMIT) -> str:
+        length = self.scalar("Q")
+        if length > longest:
+            raise ValueError(f"its header has a text of {size(length)}, over the limit of {size(longest)}")
+        start = self.advance(length)
+        return self._data[start : self._used].decode(errors="replace")
+
+    def each_key(self) -> Iterator[str]:
+        """Each key in turn. The caller reads its `value` before it asks for the next."""
+        return (self.string(LONGEST_KEY) for _ in range(self._key_count))
 
     def tensor(self) -> Tensor:
         """The next tensor's entry. Its offset counts from the end of the header."""
-        name = self.string()
+        name = self.string(LONGEST_KEY)
         shape = tuple(self.scalar("Q") for _ in range(self.scalar("I")))
-        kind = self.scalar("I")
-        block_values, block_bytes = BLOCKS.get(kind, (8, 1))
+        kind = str(self.scalar("I"))
+        _, block_values, block_bytes = TENSOR_TYPES.get(kind, UNKNOWN_TYPE)
         stored_bytes = math.prod(shape) // block_values * block_bytes
-        return Tensor(name, str(kind), shape, stored_bytes, self.scalar("Q"))
+        return Tensor(name, kind, shape, stored_bytes, self.scalar("Q"))
 
-    def value(self, kind: int, is_needed: bool = False) -> Any:
-        """The next value. Of a long array that is not needed, only the length."""
+    def value(self, key: str) -> Any:
+        """The value of the key that was just read. Of a long array that is not needed, only the length."""
+        return self._value(self.scalar("I"), key)
+
+    def _value(self, kind: int, key: str) -> Any:
         if kind != ARRAY:
             return self.string() if kind == STRING else self.scalar(SCALARS[kind])
         kind = self.scalar("I")
         length = self.scalar("Q")
-        if is_needed and kind in SCALARS:
+        is_kept = length <= LONGEST_ARRAY_KEPT or (self._with_vocabulary and key in VOCABULARY_KEYS)
+        if kind == STRING:
+            self.text_arrays.add(key)
+        if is_kept and kind in SCALARS:
             start = self.advance(length * struct.calcsize(SCALARS[kind]))
             return list(struct.unpack_from(f"<{length}{SCALARS[kind]}", self._data, start))
-        if length <= LONGEST_ARRAY_KEPT or is_needed:
-            return [self.value(kind) for _ in range(length)]
-        if kind != STRING:
-            self.advance(length * struct.calcsize(SCALARS[kind]))
-            return length
+        if is_kept:
+            return [self._value(kind, key) for _ in range(length)]
+        if kind == STRING:
+            self._skip_texts(key, length)
+        else:
+            self.skip(length * struct.calcsize(SCALARS[kind]))
+        return length
+
+    def _skip_texts(self, key: str, length: int) -> None:
+        if known := self._array_sizes.get((key, length)):
+            self.skip(known)
+            return
+        start = self.position
         read_length = struct.Struct("<Q").unpack_from
         for _ in range(length):
             self.advance(read_length(self._data, self.advance(8))[0])
-        return length
+        self._array_sizes[key, length] = self.position - start
 
 
-def read_header(source: ModelFiles, *parts: str, with_vocabulary: bool = False) -> Header:
-    """Read the header of one file, or of all the parts of a split model together."""
-    parsed = [_read_part(source, name, with_vocabulary) for name in parts]
-    return Header(parsed[0].metadata, [tensor for part in parsed for tensor in part.tensors])
+def read_start(source: ModelFiles, name: str) -> tuple[Header, int]:
+    """The keys that say what a file holds, and its number of tensors. They come before the vocabulary."""
+    start = Header({}, [])
+    with _open(source, name) as file:
+        reader = _HeaderReader(file, {})
+        for key in reader.each_key():
+            if key.startswith("tokenizer.") and start.get("block_count") is not None:
+                break
+            start.metadata[key] = reader.value(key)
+    return start, reader.tensor_count
 
 
-def _read_part(source: ModelFiles, name: str, with_vocabulary: bool) -> Header:
+def read_header(
+    source: ModelFiles, *parts: str, with_vocabulary: bool = False, array_sizes: ArraySizes | None = None
+) -> Header:
+    """Read the header of one file, or of all the parts of a split model together.
+
+    Lists whose size is in `array_sizes` are not read, and the sizes of the others are added to it.
+    """
+    first = None
+    if array_sizes:
+        with suppress(StokerError):  # This file has other tokens after all, or the next read says what else.
+            first = _read_part(source, parts[0], array_sizes, with_vocabulary)
+    if first is None:
+        found: ArraySizes = {}
+        first = _read_part(source, parts[0], found, with_vocabulary)
+        if array_sizes is not None:
+            array_sizes.update(found)
+    further = [tensor for name in parts[1:] for tensor in _read_part(source, name, {}, False).tensors]
+    return replace(first, tensors=first.tensors + further)
+
+
+@contextmanager
+def _open(source: ModelFiles, name: str) -> Iterator[BinaryIO]:
     source.refuse_lfs_pointer(name)
     try:
         with source.open(name) as file:
-            reader = _HeaderReader(file)
-            if reader.scalar("4s") != b"GGUF" or reader.scalar("I") not in (2, 3):
-                raise ValueError("it does not start with GGUF, version 2 or 3")
-            tensor_count = reader.scalar("Q")
-            key_count = reader.scalar("Q")
-            metadata = {}
-            for _ in range(key_count):
-                key = reader.string()
-                metadata[key] = reader.value(reader.scalar("I"), with_vocabulary and key in VOCABULARY_KEYS)
-            tensors = [reader.tensor() for _ in range(tensor_count)]
+            yield file
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise source.damaged(f"{name} is not a valid GGUF file: {error}") from error
+
+
+def _read_part(source: ModelFiles, name: str, array_sizes: ArraySizes, with_vocabulary: bool) -> Header:
+    with _open(source, name) as file:
+        reader = _HeaderReader(file, array_sizes, with_vocabulary)
+        metadata = {key: reader.value(key) for key in reader.each_key()}
+        tensors = [reader.tensor() for _ in range(reader.tensor_count)]
     least = reader.position + max((tensor.offset + tensor.stored_bytes for tensor in tensors), default=0)
     actual = source.actual_size(name)
     if actual < least:
         raise source.damaged(f"{name} is truncated: it has {actual:,} bytes, and its header says {least:,}")
-    return Header(metadata, tensors)
+    alignment = metadata.get("general.alignment")
+    if not isinstance(alignment, int) or alignment <= 0:
+        alignment = USUAL_ALIGNMENT
+    data_start = -(-reader.position // alignment) * alignment
+    return Header(metadata, tensors, frozenset(reader.text_arrays), data_start)

@@ -3,7 +3,9 @@
 from types import NoneType
 from typing import Any
 
+from launcher.models.formats.gguf_drafters import drafting_method, target_keys
 from launcher.models.formats.gguf_header import Header
+from launcher.models.formats.gguf_ollama import missing_keys, ollama_layout
 from launcher.models.formats.gguf_task import ENCODERS, GgufTask
 from launcher.models.model import LayerCache, RecurrentState, Shape
 from launcher.models.shape import CONTEXT_WHEN_UNSTATED, MOST_LAYERS
@@ -43,12 +45,22 @@ def read_gguf_config(header: Header) -> dict[str, Any]:
     has_types = header.kind == "bert" and header.metadata.get("tokenizer.ggml.token_type_count") == 2
     if has_types and GgufTask.KEY not in header.metadata:
         config["loses_token_types"] = True
+    if drafting_method(header):
+        config |= target_keys(header)
+    # What an engine must know to load the file.
+    config["tensor_types"] = header.tensor_types
+    config["tokenizer"] = header.metadata.get("tokenizer.ggml.model")
+    config["pre_tokenizer"] = header.metadata.get("tokenizer.ggml.pre")
+    config["ollama_layout"] = ollama_layout(header)
+    config["missing_keys"] = missing_keys(header)
     return config
 
 
 def read_gguf_shape(header: Header) -> Shape:
     # The last blocks may predict further tokens. They run only to speculate, with a cache of their own.
     layers = header.number("block_count") - header.number("nextn_predict_layers")
+    if not layers and drafting_method(header):  # It has nothing else.
+        layers = header.number("block_count")
     hidden, heads = header.number("embedding_length"), header.number("attention.head_count")
     if not 0 < layers <= MOST_LAYERS or not hidden:
         raise ValueError("it does not give a usable number of layers and hidden size")
@@ -61,9 +73,7 @@ def read_gguf_shape(header: Header) -> Shape:
     states = tuple(RecurrentState(n, *sizes) for n in range(layers) if _is_recurrent(header, n))
     values = sum(cache.values for cache in caches)
     expanded = header.number("attention.key_length_mla") + header.number("attention.value_length_mla")
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
     scaling = header.get("rope.scaling.type")
-    vocabulary = len(tokens) if isinstance(tokens, list) else tokens  # A long list is kept as its length.
     return Shape(
         layers,
         hidden,
@@ -71,7 +81,7 @@ def read_gguf_shape(header: Header) -> Shape:
         header.number("attention.head_count_kv", heads),
         head_size,
         intermediate=header.number("feed_forward_length") or 4 * hidden,
-        vocabulary=max(0, vocabulary) if isinstance(vocabulary, int) else header.number("vocab_size"),
+        vocabulary=header.vocabulary,
         context=header.number("context_length") or CONTEXT_WHEN_UNSTATED,
         kv_bytes_per_token=2 * values,
         expanded_kv_bytes_per_token=2 * (len(caches) * heads * expanded or values),

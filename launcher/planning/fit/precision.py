@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from launcher.backend import Job, Support
+from launcher.backend import Job, Setup, Support
 from launcher.config import Dtype
 from launcher.errors import StokerError
 from launcher.planning.fit.memory_check import MemoryCheck
@@ -46,6 +46,8 @@ class Precision:
 def precisions(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> list[Precision]:
     """An 8-bit cache loses less than the next step down in the weights, so it is tried first."""
     asked = check.job.settings.cache_bits
+    if check.support.needs_8bit_cache:
+        asked = 8
     if asked == 8 and not check.support.quantizes_cache:
         message = f"{check.job.engine} does not support an 8-bit cache for this model."
         raise StokerError("quantization-unsupported", message, "Leave out --cache-bits.")
@@ -67,18 +69,20 @@ def _of_weights(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> Iterator[Preci
         yield from (Precision(Compromise.REQUANTIZED, dtypes[-1], bits) for bits in requantized)
         return
     offered = [bits for bits in WEIGHT_STEPS if bits in check.support.quantizes]
-    if settings.quantize in WEIGHT_STEPS:
-        if objection := _objection(job, check.support, offered):
-            raise StokerError("quantization-unsupported", objection, "Leave out --quantize.")
-        if not stored:
-            yield Precision(Compromise.NONE, dtypes[-1], settings.quantize)
-            return
+    # A converter that keeps the quantised weights as they are can still quantise the others.
+    as_stored = Setup(job.devices[:1], dtypes[0], job.model.shape.context)
+    can_quantize = not stored or check.backend.converter(job, check.support, as_stored) is not None
+    if can_quantize and settings.quantize in offered:
+        yield Precision(Compromise.NONE, dtypes[-1], settings.quantize)
+        return
+    if settings.quantize in WEIGHT_STEPS and (objection := _objection(job, check.support, offered)):
+        raise StokerError("quantization-unsupported", objection, "Leave out --quantize.")
     yield Precision(Compromise.NONE, dtypes[0])
     if settings.strict:
         return
     if len(dtypes) > 1:
         yield Precision(Compromise.HALF_PRECISION, dtypes[1])
-    if not stored and settings.quantize is None and settings.dtype is None:
+    if can_quantize and settings.quantize is None and settings.dtype is None:
         yield from (Precision(WEIGHT_STEPS[bits], dtypes[-1], bits) for bits in offered)
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from launcher.backend import Change, Layout, Setup
 from launcher.planning.dtype import choose_dtypes
 from launcher.planning.fit import capacity
-from launcher.planning.fit.layouts import choose_layouts
+from launcher.planning.fit.layouts import layouts_for, layouts_if_quantized
 from launcher.planning.fit.memory_check import MemoryCheck, does_not_fit, why_too_large
 from launcher.planning.fit.precision import Compromise, Precision, precisions
 from launcher.planning.plan import Constraints
@@ -32,7 +32,7 @@ class Fitter:
         self._check = check
         self._job = job = check.job
         self._dtypes, self._why_dtype = choose_dtypes(job, check.support, constraints)
-        self._layouts, self._data_parallel = choose_layouts(job, check.support, check.overrides, layouts)
+        self._layouts, self._data_parallel = layouts_for(check, layouts)
         self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
         self._limit = check.support.context_limit
         default = min(self._default_context, self._limit.tokens) if self._limit else self._default_context
@@ -54,14 +54,14 @@ class Fitter:
         return setup, compromise
 
     def _fit_memory(self) -> tuple[Setup, Compromise]:
-        steps = precisions(self._check, self._dtypes)
+        steps = [step for step in precisions(self._check, self._dtypes) if self._layouts_at(step)]
         for layout in self._data_parallel:
             setup = self._setup(layout, steps[0])
             roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * setup.context)
             if self._check.fits(replace(setup, cache_size=roomy)):
                 return setup, steps[0].compromise
         for step in steps:
-            setups = [self._setup(layout, step) for layout in self._layouts]
+            setups = [self._setup(layout, step) for layout in self._layouts_at(step)]
             for setup in setups:
                 if self._check.fits(setup):
                     return setup, step.compromise
@@ -80,6 +80,12 @@ class Fitter:
         if self._job.settings.force:
             return smallest, Compromise.LAYERS_ON_THE_CPU
         raise does_not_fit(self._check, smallest)
+
+    def _layouts_at(self, step: Precision) -> list[Layout]:
+        """Weights that the plan quantises get kernels that may take fewer splits."""
+        if step.quantize is None or self._job.settings.quantize or self._job.model.weights.quantization:
+            return self._layouts
+        return layouts_if_quantized(self._check, step.quantize)
 
     def _least_concurrency(self) -> int:
         """The concurrency to fit with: 1 where each further request takes a window or state of its own."""
@@ -155,16 +161,21 @@ class Fitter:
                 why = too_large(replace(setup, context=default), f"at {default} tokens")
             yield Change("context", default, setup.context, why)
         if setup.quantize:
-            stored = model.weights.quantization
+            is_requantized = self._check.backend.requantizations(self._job, self._check.support)
+            is_rest = model.weights.quantization and not is_requantized
+            stored = None if is_rest else model.weights.quantization
             if settings.quantize:
                 why = "--quantize asks for it"
             elif stored:
                 why = "requantised in a copy, since no engine can run it here as it is"
             else:
                 why = too_large(replace(usable, quantize=None), at_16_bits)
-            yield Change("quantization", stored and stored.label, setup.quantize, why)
+            what = "quantization of the 16-bit weights" if is_rest else "quantization"
+            yield Change(what, stored and stored.label, setup.quantize, why)
         if setup.cache_bits == 8:
             why = too_large(replace(usable, cache_bits=16), at_16_bits)
+            if self._check.support.needs_8bit_cache:
+                why = "the checkpoint asks for it"
             yield Change("cache", "16bit", "8bit", "--cache-bits asks for it" if settings.cache_bits else why)
         if not setup.spills:
             return

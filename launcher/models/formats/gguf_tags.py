@@ -1,0 +1,51 @@
+"""The tags of GGUF files, such as Q4_K_M or UD-Q4_K_XL. As on the Hub, they come from the files' names."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PurePosixPath
+
+from launcher.models.file_selection import SHARD
+
+TAG = re.compile(
+    r"(?<![a-z0-9])(?:ud-)?"
+    r"(?:[it]?q\d(?:_[a-z0-9]{1,3})*|b?f16|fp16|fp?32|f8_e4m3|mxfp4(?:_moe)?|nvfp4|i2_s)"
+    r"(?![a-z0-9])",
+    re.I,
+)
+ANY_FILE = "latest"  # the tag that Ollama writes where none was given
+
+
+def tag_in_name(name: str) -> str | None:
+    """The last tag in a file's path."""
+    found = TAG.findall(name)
+    return found[-1].upper() if found else None
+
+
+def stem_of(name: str) -> str:
+    """A file's name without its folder, its part number and its ending."""
+    base = PurePosixPath(name).name
+    if part := SHARD.fullmatch(base):
+        return part["stem"]
+    return re.sub(r"(?i)\.(gguf|bin)$", "", base)
+
+
+def model_name_in(name: str) -> str:
+    """The letters and digits that the names of a repository and of all its model's files share."""
+    without_tag = TAG.sub("", stem_of(name)).lower()
+    return re.sub(r"gguf|[\W_]", "", without_tag)
+
+
+def names_with_tag(tags: Mapping[str, str], asked: str) -> list[str]:
+    """The files that `asked` names, by the strictest rule that finds any. `tags` has each file's tag."""
+    wanted = asked.upper()
+    as_word = re.compile(rf"(?:^|[-._/]){re.escape(asked)}(?:$|[-./])", re.I)
+    rules: tuple[Callable[[str], object], ...] = (
+        lambda name: stem_of(name).upper() == stem_of(asked).upper(),
+        lambda name: tags[name] == wanted,
+        lambda name: tags[name].removeprefix("UD-").removesuffix("_MOE") == wanted,
+        as_word.search,
+    )
+    for rule in rules:
+        if found := list(filter(rule, tags)):
+            return found
+    return []
