@@ -250,6 +250,7 @@ _ALL = (
         "The tokenizer has no chat template, so chat requests cannot be formatted.",
         "Use /v1/completions, serve the model's instruction-tuned variant, or give a template with "
         "--chat-template.",
+        rank=2,
         varies_by_engine=True,
     ),
     _model(

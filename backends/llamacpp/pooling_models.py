@@ -24,7 +24,7 @@ def require_exact(job: Job, is_recent: bool) -> None:
         return
     require_exact_pooling(job, _difference(model, pooling))
     # Older builds give a head's outputs only when they rerank texts.
-    if (pooling.dense or model.task == "rerank") and not is_recent:
+    if (pooling.dense or not pooling.modes) and not is_recent:
         message = "The installed llamacpp is too old for this model."
         fix = "Take it off PATH, and run `serve install llamacpp --from-source`."
         raise StokerError("architecture-unsupported", message, fix)
@@ -46,7 +46,7 @@ def _difference(model: Model, pooling: Pooling) -> str | None:
         return "a decoder that embeds with attention of its own"
     if model.architecture == "Gemma3TextModel" and not config.get("use_bidirectional_attention"):
         return "a Gemma3TextModel with causal attention"
-    if model.task == "rerank":
+    if not pooling.modes:
         return None if kind in RERANKERS else f"reranking with {model.architecture}"
     return None if _holds_dense(model, pooling) else "this model's dense layers"
 
@@ -92,7 +92,9 @@ def task_flags(job: Job) -> tuple[str, ...]:
     """The flags to embed or rerank. --pooling is needed only if the GGUF header names none."""
     pooling = job.model.pooling
     mode = None
-    if job.model.task == "rerank":
+    if pooling and pooling.scoring:  # The gateway scores the last hidden state.
+        mode = "last"
+    elif job.model.task == "rerank":
         mode = "rank"
     elif pooling and pooling.is_assumed and job.model.weights.format == "gguf":
         mode = POOLING_MODES[pooling.modes[0]]

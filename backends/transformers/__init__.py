@@ -160,7 +160,8 @@ def _task_options(model: Model, setup: Setup) -> dict[str, object]:
     if not model.pooling:
         return {"cache_tokens": setup.cache_tokens, "serial": not batches(model)}
     pooling = {name: value for name, value in asdict(model.pooling).items() if name in WORKER_POOLING}
-    return {"task": model.task, "batch_tokens": setup.batch_tokens, "pooling": json.dumps(pooling)}
+    task = "embed" if model.pooling.scoring else model.task
+    return {"task": task, "batch_tokens": setup.batch_tokens, "pooling": json.dumps(pooling)}
 
 
 def _needs(job: Job, with_bitsandbytes: bool) -> PythonNeeds:

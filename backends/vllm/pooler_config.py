@@ -27,7 +27,8 @@ def require_exact(job: Job, table: str, finds_dense: bool) -> None:
 def _embeds_as_decoder(model: Model, table: str) -> bool:
     """Whether it is a plain decoder that embeds. A model's own code may have changed its attention."""
     generator = model.architecture.removesuffix("Model").removesuffix("ForCausalLM") + "ForCausalLM"
-    return model.task == "embed" and not model.needs_code and generator in common.architectures(table)
+    embeds = model.pooling is not None and bool(model.pooling.modes)
+    return embeds and not model.needs_code and generator in common.architectures(table)
 
 
 def task_options(job: Job) -> tuple[str, ...]:
@@ -35,4 +36,7 @@ def task_options(job: Job) -> tuple[str, ...]:
     config = None
     if job.model.pooling and job.model.pooling.modes:
         config = json.dumps({"seq_pooling_type": common.POOLING_MODES[job.model.pooling.modes[0]].upper()})
-    return (*options(runner="pooling"), *job.arguments.other_options(ALIASES, pooler_config=config))
+    flags = options(runner="pooling")
+    if job.model.pooling and job.model.pooling.scoring:  # The gateway scores the last hidden state.
+        flags += options(convert="embed")
+    return (*flags, *job.arguments.other_options(ALIASES, pooler_config=config))

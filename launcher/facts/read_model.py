@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from launcher.config import Hub, Settings
@@ -13,23 +14,24 @@ from launcher.models import file_selection
 from launcher.models.adapters.adapter import read_merged
 from launcher.models.adapters.adapter_files import AdapterFiles, is_adapter, read_adapter_files
 from launcher.models.contradictions import require_consistent
-from launcher.models.formats.gguf import gguf_names, read_gguf_models
+from launcher.models.formats.gguf import gguf_names, has_gguf_model, read_gguf_models
 from launcher.models.formats.transformers_files import read_pretrained
+from launcher.models.missing_template import with_chat_format
 from launcher.models.model import ChatTemplate, Model
 from launcher.models.model_files import ModelFiles
 from launcher.stores.model_store import Reference
 from launcher.stores.table import DEFAULT_STORE, hub_of, parse_reference, remote_stores
 
 
-def inspect_model(text: str, settings: Settings) -> list[Model]:
+def inspect_model(text: str, settings: Settings, as_draft: bool = False) -> list[Model]:
     """Read the model that `text` names; or, from a collection of GGUF files, each of them, best first."""
     reference = parse_reference(text, settings.revision, settings.hub)
     template = read_template_file(settings)
 
     def read_model_or_adapter(source: ModelFiles) -> list[Model] | AdapterFiles:
         with _reading_configs(source):
-            if reference.variant or (gguf_names(source) and not file_selection.has_other_weights(source)):
-                models = read_gguf_models(source, reference.variant, settings.task)
+            if reference.variant or _is_gguf(source):
+                models = read_gguf_models(source, reference.variant, settings.task, as_draft)
             elif is_adapter(source):
                 return read_adapter_files(source)
             else:
@@ -61,6 +63,12 @@ def for_another_model(settings: Settings, revision: str | None = None) -> Settin
     )
 
 
+def _is_gguf(source: ModelFiles) -> bool:
+    if not gguf_names(source) or file_selection.has_other_weights(source):
+        return False
+    return not is_adapter(source) or has_gguf_model(source)  # An adapter may bring a GGUF copy of itself.
+
+
 def _checked(
     models: list[Model], source: ModelFiles, template: ChatTemplate | None, force: bool
 ) -> list[Model]:
@@ -68,7 +76,9 @@ def _checked(
     if template and models[0].task != "generate":
         message = f"--chat-template is for models that generate, and {source.name} does not."
         raise usage_error(message, "Leave it out.")
-    models = [model.with_template(template) for model in models]
+    models = [replace(model.with_template(template), presets=source.presets()) for model in models]
+    with _reading_configs(source):
+        models = with_chat_format(models, source)
     if not force:
         require_consistent(models[0], source)
     return models

@@ -12,12 +12,14 @@ from launcher.errors import StokerError
 from launcher.files import decode
 from launcher.models.chat_templates import template_for
 from launcher.models.formats.gguf_header import read_header
+from launcher.models.formats.mistral_tokenizer import NAMED_TOKENS, read_vocabulary
 from launcher.models.infill import Infill, find_infill
 from launcher.models.model import Model
 from launcher.models.model_files import ModelFiles
+from launcher.models.presets import Presets
 from launcher.models.templates.prompt import PromptTemplate
 from launcher.models.templates.turn_end import unlisted_turn_end
-from launcher.models.vocabulary import declared_tokens
+from launcher.models.vocabulary import GGUF_MARKER_TYPES, declared_tokens, special_tokens
 
 # What holds where the model says nothing: its own distribution, unchanged.
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -33,7 +35,6 @@ CALL_ENDS = ("<|call|>", "<|calls|>", "<|eom_id|>", "<|observation|>", "<|tool_r
 GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 GGUF_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
 GGUF_TOKEN_KEYS |= {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
-GGUF_MARKER_TYPES = (3, 4)  # control tokens, and those that were added
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class AnswerRules:
     markers: Mapping[str, int] = field(default_factory=dict)  # the special and added tokens, with their ids
     tokenizer: Path | None = None  # the model's tokenizer.json
     plain_markers: Collection[str] = ()  # those that it does not call special, so that a reply shows them
+    presets: Presets = field(default_factory=Presets)
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class _TokenizerFile(TypedDict, total=False):
     added_tokens: list[_AddedToken]
 
 
-def read_answer_rules(model: Model) -> AnswerRules:
-    """Read the rules of a model whose files are on the disk."""
+def read_answer_rules(model: Model, prepared: Path | None = None) -> AnswerRules:
+    """Read the rules of a model whose files are on the disk. `prepared` is the folder that is served."""
     if model.task != "generate":
         return AnswerRules()
     stated = _read_gguf(model) if model.weights.format == "gguf" else _read_pretrained(model)
@@ -86,23 +88,26 @@ def read_answer_rules(model: Model) -> AnswerRules:
     end_tokens |= {
         ids[text]: text for text in CALL_ENDS if text in ids and text in (model.chat_template or "")
     }
+    # An engine may leave a special token out of the text in which it looks for stop strings.
+    end_tokens |= {ids[text]: text for text in model.presets.stops if text in ids}
     return AnswerRules(
         template,
         end_tokens,
-        _sampling(stated.sampling),
+        _sampling({**stated.sampling, **model.presets.defaults}),
         find_infill(ids, stated.special_tokens),
         ids,
-        stated.tokenizer,
+        prepared / "tokenizer.json" if prepared and model.mistral_tokenizer else stated.tokenizer,
         stated.plain_markers,
+        model.presets,
     )
 
 
-def _template(model: Model, special_tokens: Mapping[str, str]) -> PromptTemplate | None:
+def _template(model: Model, named: Mapping[str, str]) -> PromptTemplate | None:
     if supplied := template_for(model):
-        return PromptTemplate(supplied.jinja, special_tokens)
+        return PromptTemplate(supplied.jinja, named)
     if model.default_template is None:
         return None
-    return PromptTemplate(model.default_template, special_tokens, model.tool_template, model.vision)
+    return PromptTemplate(model.default_template, named, model.tool_template, model.vision)
 
 
 def _sampling(stated: Mapping[str, object]) -> dict[str, float]:
@@ -122,18 +127,18 @@ def _read_gguf(model: Model) -> _Stated:
     texts = dict(enumerate(_as_list(metadata.get("tokenizer.ggml.tokens"))))
     types = _as_list(metadata.get("tokenizer.ggml.token_type"))
     markers = {id: texts[id] for id, kind in enumerate(types) if kind in GGUF_MARKER_TYPES and id in texts}
-    special_tokens = {}
+    named = {}
     for name, key in GGUF_TOKEN_KEYS.items():
         id = metadata.get(f"tokenizer.ggml.{key}_token_id")
         if isinstance(id, int) and id in texts:
-            special_tokens[f"{name}_token"] = markers[id] = texts[id]
+            named[f"{name}_token"] = markers[id] = texts[id]
     end_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     end_ids += _as_list(metadata.get("tokenizer.ggml.eos_token_ids"))  # as Ollama writes them
     sampling = {
         name: metadata.get(f"general.sampling.{GGUF_SAMPLING_KEYS.get(name, name)}")
         for name in SAMPLING_RANGES
     }
-    return _Stated(markers, special_tokens, end_ids, sampling)
+    return _Stated(markers, named, end_ids, sampling)
 
 
 def _read_pretrained(model: Model) -> _Stated:
@@ -155,12 +160,15 @@ def _read_pretrained(model: Model) -> _Stated:
     plain = [token["content"] for token in added if not token.get("special")]
     if "added_tokens_decoder" not in settings:  # Only then does transformers read the older file.
         settings |= read("special_tokens_map.json")
+    if model.mistral_tokenizer:
+        markers = dict(read_vocabulary(paths[model.mistral_tokenizer]).special)
+        settings |= NAMED_TOKENS
     end_ids = [
         id
         for table in (generation, model.text_config, model.config)
         for id in _as_list(table.get("eos_token_id"))
     ]
-    return _Stated(markers, _special_tokens(settings), end_ids, generation, tokenizer, plain)
+    return _Stated(markers, special_tokens(settings), end_ids, generation, tokenizer, plain)
 
 
 def _added_tokens(path: Path) -> list[_AddedToken]:
@@ -170,18 +178,6 @@ def _added_tokens(path: Path) -> list[_AddedToken]:
     except (ValidationError, UnicodeError) as error:
         raise StokerError("tokenizer-broken", f"{path} is not a tokenizer's JSON.") from error
     return document.get("added_tokens", [])
-
-
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The variables such as bos_token that a template may read."""
-    extra = settings.get("extra_special_tokens")
-    named = {**settings, **extra} if isinstance(extra, dict) else settings
-    tokens = {}
-    for name, value in named.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
 
 
 def _as_list(value: object) -> list[Any]:

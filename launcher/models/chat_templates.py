@@ -1,25 +1,22 @@
 """Chat templates for models that have none in their files."""
 
+from dataclasses import replace
+
 from launcher.models.model import ChatTemplate, Model
-
-# `text` is a message's content, whether that is a string or a list of parts.
-_FOR_EACH = (
-    "{% for message in messages %}"
-    "{% set text = message.content if message.content is string "
-    "else message.content | map(attribute='text') | join('\n') %}"
-)
-
+from launcher.models.templates.family_formats import FOR_EACH_MESSAGE
 
 PLAIN = ChatTemplate(
     "plain",
-    "{{ bos_token or '' }}" + _FOR_EACH + "{{ message.role | capitalize }}: {{ text + '\n' }}{% endfor %}"
+    "{{ bos_token or '' }}"
+    + FOR_EACH_MESSAGE
+    + "{{ message.role | capitalize }}: {{ text + '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}",
     ("\nUser:", "\nAssistant:"),
     "a base model has none, so chat is laid out as User: and Assistant: lines",
 )
 BARE = ChatTemplate(
     "the texts alone",
-    _FOR_EACH + "{{ text + ('' if loop.last else '\n') }}{% endfor %}",
+    FOR_EACH_MESSAGE + "{{ text + ('' if loop.last else '\n') }}{% endfor %}",
     (),
     "an encoder-decoder reads an instruction as plain text",
 )
@@ -27,7 +24,7 @@ _IN_CODE = "this family keeps its chat format in Python code"
 BY_MODEL_TYPE = {
     "codeshell": ChatTemplate(
         "codeshell",
-        _FOR_EACH
+        FOR_EACH_MESSAGE
         + "{% if message.role == 'user' %}## human:{% elif message.role == 'assistant' %}## assistant: "
         "{% endif %}{{ text }}|<end>|{% endfor %}{% if add_generation_prompt %}## assistant:{% endif %}",
         ("|<end>|", "|end|", "## human:"),
@@ -35,7 +32,7 @@ BY_MODEL_TYPE = {
     ),
     "baichuan": ChatTemplate(
         "baichuan2",
-        _FOR_EACH
+        FOR_EACH_MESSAGE
         + "{% if message.role == 'user' %}<reserved_106>{% elif message.role == 'assistant' %}<reserved_107>"
         "{% endif %}{{ text }}{% endfor %}{% if add_generation_prompt %}<reserved_107>{% endif %}",
         (),
@@ -48,12 +45,14 @@ BAICHUAN_1_VOCABULARY = 64000
 
 def template_for(model: Model) -> ChatTemplate | None:
     """The chat template that Stoker supplies, or None if the model's own is used."""
-    if model.given_template:
-        return model.given_template
+    if known := model.given_template or model.supplied_template:
+        return known
     if model.chat_template or model.task != "generate":
         return None
     if model.is_encoder_decoder:
         return BARE
+    if model.needs_template:
+        return replace(PLAIN, why="--force serves this chat model without its own format")
     template = BY_MODEL_TYPE.get(model.model_type, PLAIN)
     if template.name == "baichuan2" and model.shape.vocabulary == BAICHUAN_1_VOCABULARY:
         jinja = template.jinja.replace("reserved_106", "reserved_102").replace("reserved_107", "reserved_103")

@@ -2,10 +2,9 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping
 from copy import copy
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from launcher.errors import StokerError
@@ -17,7 +16,6 @@ from launcher.units import KIB, MIB, size
 CONFIG_LIMIT = 16 * MIB
 HEADER_LIMIT = 100 * MIB  # as in the safetensors format; also for indexes of shards and pickles
 LFS_POINTER = b"version https://git-lfs"
-PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.I)
 
 
 def starts_as_gguf(path: Path) -> bool:
@@ -74,10 +72,6 @@ class ModelFiles:
     def name_of(self, stem: str) -> str:
         """What to call the model in a GGUF file. `stem` is the file's name without its ending."""
         return self.name if stem == "model" else stem
-
-    def projector_names(self) -> list[str]:
-        """The GGUF files that may hold a model's vision projector."""
-        return [name for name in sorted(self.sizes) if PROJECTOR.fullmatch(PurePosixPath(name).name)]
 
     def is_on_disk(self, name: str) -> bool:
         return True

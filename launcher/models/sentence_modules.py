@@ -8,7 +8,8 @@ from typing import Any
 from launcher.config import Task
 from launcher.errors import StokerError
 from launcher.models.model_files import ModelFiles
-from launcher.models.pooling import Dense, Pooling
+from launcher.models.pooling import Dense, Pooling, TokenScoring
+from launcher.models.templates.rendering import sample_prompt
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -101,15 +102,43 @@ class SentenceModules:
     def reranker(self, config: Mapping[str, Any]) -> Pooling:
         stated = (config.get("sentence_transformers") or {}).get("activation_fn")
         stated = stated or config.get("sbert_ce_default_activation_function")
-        if self.task == "rerank":
+        if self.task == "rerank" and not self.has_prompt:
             if later := self._after_transformer():
                 raise self._unsupported(f"has a {later[0][0]} module")
             prompts, default = self._prompts()
             if default and prompts[default]:
                 raise self._unsupported("is a reranker with a default prompt")
+        if self.task == "rerank":
             stated = self._source.read_json(MODEL_SETTINGS).get("activation_fn") or stated
         activation = self._activation(stated or "torch.nn.Sigmoid", SCORE_ACTIVATIONS)
         return Pooling((), dimensions=1, lower_case=self._lower_case(), activation=activation)
+
+    @property
+    def has_prompt(self) -> bool:
+        """Whether a chat template lays out the input."""
+        return "message" in (self._input_settings().get("modality_config") or {})
+
+    def token_scoring(self, template: str, special_tokens: Mapping[str, str]) -> TokenScoring:
+        """How a reranker scores, if its template makes a prompt of each pair."""
+        given = dict(self._input_settings().get("processing_kwargs") or {})
+        variables = {**special_tokens, **given.pop("chat_template", {})}
+        later = self._listed()[1:]
+        if given or [kind for kind, _ in later] not in ([], ["LogitScore"]):
+            raise self._unsupported("is a reranker with modules or settings other than LogitScore's")
+        pair = [{"role": role, "content": f"Stoker's {role}"} for role in ("query", "document")]
+        prompt = sample_prompt(template, {**variables, "messages": pair, "add_generation_prompt": False})
+        if not all(message["content"] in prompt for message in pair):
+            raise self._unsupported("is a reranker whose chat template leaves out the query or the document")
+        tokens = self._config(later[0][1], input_name="causal_logits") if later else {"true_token_id": 0}
+        prompts, default = self._prompts()
+        return TokenScoring(
+            "its chat template",
+            (template,),
+            yes=int(tokens.get("true_token_id", "")),
+            no=tokens.get("false_token_id"),
+            instruction=prompts.get(default or "", ""),
+            variables=variables,
+        )
 
     @property
     def _kind(self) -> str:
@@ -193,12 +222,12 @@ class SentenceModules:
     def _input_settings(self) -> dict[str, Any]:
         return next(filter(None, map(self._source.read_json, INPUT_SETTINGS)), {}) if self.task else {}
 
-    def _config(self, folder: str, is_required: bool = True) -> dict[str, Any]:
+    def _config(self, folder: str, is_required: bool = True, input_name: str = VECTOR) -> dict[str, Any]:
         name = f"{folder}/config.json"
         if not self._include(name) and is_required:
             raise self._source.damaged(f"{name}, which {MODULES} lists, is missing", "weights-missing")
         config = self._source.read_json(name)
-        if {config.get("module_input_name"), config.get("module_output_name")} - {None, VECTOR}:
+        if {config.get("module_input_name"), config.get("module_output_name")} - {None, input_name}:
             raise self._unsupported(f"applies {folder} to something other than the text's one vector")
         return config
 

@@ -34,7 +34,7 @@ def choose_task(
 ) -> Task:
     able: dict[Task, bool] = {
         "generate": _generates(config, architecture, known),
-        "rerank": _labels(config, architecture) == 1,
+        "rerank": count_labels(config, architecture) == 1,
         "embed": _embeds(config, known, modules),
     }
     possible = [task for task in able if able[task]]
@@ -84,7 +84,7 @@ def _embeds(config: Mapping[str, Any], known: Family, modules: SentenceModules) 
     return known.reads_text or ("AutoModel" in brought and brings_text_head) or modules.task == "embed"
 
 
-def _labels(config: Mapping[str, Any], architecture: str) -> int:
+def count_labels(config: Mapping[str, Any], architecture: str) -> int:
     if not architecture.endswith("ForSequenceClassification"):
         return 0
     return len(config.get("id2label") or ()) or int(config.get("num_labels") or 2)

@@ -1,9 +1,16 @@
 """The tokens in a tokenizer's files. An unknown layout raises one of `UNKNOWN_LAYOUT`."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from launcher.models.model_files import ModelFiles
+from launcher.units import KIB
+
 UNKNOWN_LAYOUT = (TypeError, AttributeError, LookupError, ValueError)
+GGUF_MARKER_TYPES = (3, 4)  # control tokens, and those that were added
+ADDED_TOKEN = re.compile(r'"id":\s*(\d+),\s*"content":\s*("(?:\\.|[^"\\])*")')
 
 
 def ids_by_token(vocabulary: Any) -> Mapping[str, int]:
@@ -16,3 +23,22 @@ def ids_by_token(vocabulary: Any) -> Mapping[str, int]:
 def declared_tokens(tokenizer_config: Mapping[str, Any]) -> dict[int, str]:
     added = tokenizer_config.get("added_tokens_decoder", {})
     return {int(id): entry["content"] for id, entry in added.items()}
+
+
+def added_tokens(source: ModelFiles, name: str) -> dict[int, str]:
+    """The first added tokens of tokenizer.json, by id. They begin the file, so little of it is read."""
+    with source.open(name) as file:
+        start = file.read(128 * KIB).decode(errors="replace")
+    return {int(id): json.loads(text) for id, text in ADDED_TOKEN.findall(start)}
+
+
+def special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The variables such as bos_token that a template may read."""
+    extra = settings.get("extra_special_tokens")
+    named = {**settings, **extra} if isinstance(extra, dict) else settings
+    tokens = {}
+    for name, value in named.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens

@@ -14,7 +14,8 @@ class WatchedFiles:
     """Watches files for writes. A delete or a rename does not count: a mapping keeps the old contents."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
-        self._before = {path.resolve(): path.stat() for path in paths}
+        self.paths = tuple(paths)
+        self._before = {path.resolve(): path.stat() for path in self.paths}
         # Only a device with a major number is surely a disk. A network mount has none, and may hang.
         self._are_on_disks = all(os.major(before.st_dev) for before in self._before.values())
         self._changed: Path | None = None

@@ -12,13 +12,15 @@ from launcher.errors import StokerError, changed_output, during, usage_error
 from launcher.files import decode, digest, write_atomically, write_json
 from launcher.flags import options
 from launcher.models.file_selection import SAFETENSORS_INDEX
+from launcher.models.formats import mistral_layout
+from launcher.models.formats.mistral_tokenizer import TEKKEN
 from launcher.models.model import Model
 from launcher.planning.plan import Plan
 from launcher.planning.recipes.config_edits import Edit, apply_edits
 from launcher.planning.recipes.preparation_tools import conversion_needs
 from launcher.process.kept import worker_command
 from launcher.process.task import run_task
-from launcher.provisioning import publishing
+from launcher.provisioning import from_mistral, publishing
 from launcher.provisioning.float16_range import check_float16_range
 from launcher.provisioning.merge import ON_THE_CPU, merge_adapter
 from launcher.units import MIB
@@ -134,6 +136,7 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
     repaired = draft.with_name("repaired") if converter else draft
     repaired.mkdir(exist_ok=True)
     _link_unchanged(plan, repaired)
+    _write_from_mistral(plan, repaired, workspace)
     unpickled = draft.with_name("base") if plan.model.adapter else repaired
     edits, found = _unpickle(plan, unpickled, workspace, provide) if recipe.unpickle else ((), ())
     if plan.model.adapter:
@@ -149,12 +152,31 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
         assert plan.support.needs is not None
         tools = tuple(map(provide, converter.needs))
         converter.convert(repaired, draft, tools, provide(plan.support.needs), workspace)
+        if plan.model.mistral_tokenizer:  # The gateway tokenizes with it.
+            shutil.copyfile(repaired / "tokenizer.json", draft / "tokenizer.json")
     return _describe(plan, found)
+
+
+def _write_from_mistral(plan: Plan, draft: Path, workspace: Workspace) -> None:
+    model = plan.model
+    if "tokenizer" in plan.recipe.from_mistral:
+        from_mistral.write_tokenizer(model, draft)
+    if "weights" in plan.recipe.from_mistral:
+        title = "Copying into transformers' layout"
+        with workspace.reporter.stage("convert", title, model.weights.stored_bytes) as stage:
+            for written in from_mistral.write_weights(model, draft):
+                workspace.raise_if_cancelled()
+                stage.done += written
+    if model.weights.format != "mistral" or "weights" in plan.recipe.from_mistral:
+        # transformers would prefer that file to tokenizer.json wherever mistral-common is installed.
+        (draft / TEKKEN).unlink(missing_ok=True)
 
 
 def _link_unchanged(plan: Plan, draft: Path) -> None:
     model, recipe = plan.model, plan.recipe
     remade = (*model.weights.files, SAFETENSORS_INDEX) if recipe.unpickle or model.adapter else ()
+    if "weights" in recipe.from_mistral:
+        remade = (*model.weights.files, mistral_layout.INDEX, mistral_layout.PARAMS)
     for name, origin in model.origin_by_file.items():
         if name in remade or (recipe.drop_code and name.endswith(".py")):
             continue
@@ -215,7 +237,8 @@ def _write_configs(plan: Plan, draft: Path, edits: tuple[Edit, ...]) -> None:
         chat_edits.append(Edit(("chat_template",), None, template.jinja, ""))
         chat_edits.append(Edit(("chat_stop",), None, list(template.stops), ""))
     _rewrite(draft / "tokenizer_config.json", (*chat_edits, *without_code))
-    if template and plan.model.given_template:  # These two files win over tokenizer_config.json.
+    # These two files win over tokenizer_config.json, and a processor of images reads only them.
+    if template and (plan.model.given_template or plan.model.supplied_template):
         (draft / "chat_template.json").unlink(missing_ok=True)
         write_atomically(draft / "chat_template.jinja", template.jinja)
 

@@ -248,7 +248,8 @@ class EngineProcess:
 
 
 def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
-    template = plan.recipe.template
+    template = plan.recipe.template or plan.model.supplied_template
+    turn_ends = template.stops if template else plan.model.chat_stops
     return Upstream(
         url=f"http://127.0.0.1:{site.port}",
         key=site.key,
@@ -256,7 +257,7 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         model_name=launch.model_name or site.name,
         backend=plan.backend_name,
         api=launch.api or plan.api,
-        chat_stops=template.stops if template else plan.model.chat_stops,
+        chat_stops=(*turn_ends, *plan.model.presets.stops),
         context=plan.setup.context,
         vocabulary=plan.model.shape.vocabulary,
         takes_images=plan.model.vision,

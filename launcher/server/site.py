@@ -54,7 +54,7 @@ def open_site(plan: Plan, environment: Environment, workspace: Workspace) -> Ite
 
 
 def _rules(plan: Plan) -> AnswerRules:
-    rules = read_answer_rules(plan.model)
+    rules = read_answer_rules(plan.model, plan.model_folder)
     if plan.backend.overrides(plan.job).has_own_template:
         return replace(rules, template=None)
     return rules

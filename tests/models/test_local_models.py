@@ -1,6 +1,5 @@
 """Models that the user already has: GGUF files of any name, Ollama's store, and the Hub cache."""
 
-import json
 import os
 import shutil
 
@@ -64,14 +63,9 @@ def test_an_unknown_name_says_what_the_store_has(store):
     assert error["fix"].startswith("Did you mean llama3:8b?")
 
 
-def test_the_plan_names_what_it_leaves_of_a_modelfile(store):
-    write_stored_model(store, f"{LIBRARY}/pirate/latest", layers=("system", "params", "license"))
-    assert "SYSTEM, PARAMETER" in json.dumps(in_process("plan", "ollama://pirate", *LAPTOP)["changes"])
-
-
 @pytest.mark.parametrize(
     ("stored", "words"),
-    [({"layers": ("adapter",)}, "ADAPTER"), ({"vision.block_count": 27}, "only Ollama's engine")],
+    [({"layers": {"adapter": ""}}, "ADAPTER"), ({"vision.block_count": 27}, "only Ollama's engine")],
 )
 def test_what_would_be_served_wrongly_is_refused(store, stored, words):
     write_stored_model(store, f"{LIBRARY}/odd/latest", **stored)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
@@ -41,6 +42,8 @@ def main(words: list[str]) -> None:
     gguf = importlib.import_module("gguf")
     config = upstream.ModelBase.load_hparams(given.source, False)
     add_spellings(config.get("text_config") or config)
+    if given.facts["pooling"].get("scoring"):  # It is a language model, whatever head it was saved with.
+        config["architectures"] = [config["architectures"][0].replace("SequenceClassification", "CausalLM")]
     base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
     base.no_mtp = given.no_mtp and base.supports_mtp_export
     tokenizer = AutoTokenizer.from_pretrained(given.source, trust_remote_code=False)
@@ -54,18 +57,32 @@ def main(words: list[str]) -> None:
             sentence_transformers_dense_modules=True,
         )
         converter.gguf_writer.add_string(given.facts_key, json.dumps(given.facts))
+        if given.facts["pooling"].get("scoring") and (head := _own_head(given.source)):
+            converter.gguf_writer.add_string("stoker.score_weights", json.dumps(head))
         write(converter, {})
+
+
+def _own_head(folder: Path) -> list[list[float]]:
+    """The weights of a classifier's one layer, for the gateway to apply. Empty if there is none."""
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as tensors:
+            if "score.weight" in list(tensors.keys()):
+                return list(tensors.get_tensor("score.weight").float().tolist())
+    return []
 
 
 def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> Any:
     pooling = facts["pooling"]
-    reranks = facts["task"] == "rerank"
+    reranks = not pooling["modes"]
     dense = pooling["dense"] if base.model_arch == gguf.MODEL_ARCH.BERT else []  # Others have their own way.
     has_two_types = reranks and any(tokenizer.backend_tokenizer.encode("a", "a").type_ids)
     vocabulary = tokenizer.backend_tokenizer.get_vocab_size()
 
     class Converter(base):  # type: ignore[misc]
         model_arch = base.model_arch
+
+        def _is_qwen3_reranker(self) -> bool:
+            return False  # Upstream would add a head and a prompt, which are the gateway's part.
 
         @classmethod
         def filter_tensors(cls, item: Named) -> Any:

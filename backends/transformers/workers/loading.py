@@ -3,6 +3,9 @@
 import argparse
 import importlib.util
 import json
+import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +42,19 @@ def load_model(options: argparse.Namespace) -> Any:
     if options.device == "cpu":
         speed_up_on_cpu(model, dtype)
     return model.eval()
+
+
+def load_processor(folder: Path, model_type: str) -> Any:
+    """What turns a chat with images into the model's inputs."""
+    processor_class = transformers.AutoProcessor
+    pixtral = "transformers.models.pixtral"
+    if model_type == "mistral3" and not importlib.util.find_spec("torchvision"):
+        # Its processor asks for torchvision only to import a function that the Pillow variant has too.
+        with suppress(ModuleNotFoundError):  # transformers 4 has no such variant, and needs none.
+            with_pillow = importlib.import_module(f"{pixtral}.image_processing_pil_pixtral")
+            sys.modules[f"{pixtral}.image_processing_pixtral"] = with_pillow
+            processor_class = importlib.import_module(f"{pixtral}.processing_pixtral").PixtralProcessor
+    return processor_class.from_pretrained(folder, trust_remote_code=False)
 
 
 def _model_class(options: argparse.Namespace, config: dict[str, Any]) -> Any:

@@ -4,8 +4,6 @@ import argparse
 import gc
 from typing import Any
 
-import transformers
-
 from launcher.workers.openai_api.batches import BatchQueue
 from launcher.workers.openai_api.generation_service import TokenService
 from launcher.workers.openai_api.http_server import serve_in_background
@@ -17,6 +15,7 @@ from .batching.packed import PackedModel
 from .batching.scheduler import Scheduler
 from .encoder_decoder import EncoderDecoderRunner
 from .heads import score_head, vector_head
+from .loading import load_processor
 from .pooling_runner import PoolingRunner
 from .serial import SerialRunner, answer_each
 
@@ -24,7 +23,7 @@ from .serial import SerialRunner, answer_each
 def serve_generation(options: argparse.Namespace, model: Any, tokenizer: Any) -> None:
     processor = None
     if options.images:
-        processor = transformers.AutoProcessor.from_pretrained(options.model, trust_remote_code=False)
+        processor = load_processor(options.model, model.config.model_type)
     has_encoder = bool(getattr(model.config, "is_encoder_decoder", False))
     service = make_service(options, tokenizer, _vocabulary(model), processor, has_encoder)
     capacity = max(options.cache_tokens, options.context)

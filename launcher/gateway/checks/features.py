@@ -25,6 +25,7 @@ def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Requ
     """The request without neutral fields that the engine lacks, and with the model's defaults."""
     if request.fields.get("suffix") and not upstream.api.is_known_to_have("suffix"):
         request = filling_the_gap(request, upstream)
+    request = _with_presets(request, upstream)
     missing = upstream.api.missing
     fields = {name: value for name, value in request.fields.items() if name not in missing}
     for feature, param in _features(request):
@@ -40,6 +41,25 @@ def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Requ
         fields |= _thinking_fields(effort, fields, upstream, apis)
     if request.is_chat and upstream.chat_stops:
         fields["stop"] = [*fields.get("stop", ()), *upstream.chat_stops]
+    return replace(request, fields=fields)
+
+
+def _with_presets(request: Request, upstream: Upstream) -> Request:
+    """Add the system prompt, messages and defaults that the model's store keeps for it."""
+    presets = upstream.rules.presets
+    if not presets.place:
+        return request
+    left_out = {*upstream.rules.sampling, *upstream.api.missing}  # The rules hold the former already.
+    fields: dict[str, Any] = {name: value for name, value in presets.defaults.items() if name not in left_out}
+    fields |= request.fields
+    if request.is_chat:
+        first, *later = fields["messages"]
+        opening = list(map(dict, presets.messages))
+        if first["role"] == "system":
+            fields["messages"] = [first, *opening, *later]
+        else:
+            system = [{"role": "system", "content": presets.system}] if presets.system else []
+            fields["messages"] = [*system, *opening, first, *later]
     return replace(request, fields=fields)
 
 

@@ -29,7 +29,7 @@ async def rerank(request: web.Request) -> web.Response:
         most = body.get("max_tokens_per_doc")
         if most and most < limit.tokens:
             read = [await pooler.cut(text, most) for text in documents]
-        scores = await pooler.rerank(body["query"], read, limit)
+        scores = await pooler.rerank(body["query"], read, limit, body.get("instruction"))
         exchange.proxy.metrics.count_usage(Usage(scores.tokens))
     best = sorted(range(len(documents)), key=lambda at: -scores.values[at])[: body.get("top_n") or None]
     results: list[Json] = [{"index": at, "relevance_score": scores.values[at]} for at in best]

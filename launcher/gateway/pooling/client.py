@@ -16,6 +16,7 @@ from launcher.gateway.engine_client import EngineClient, encode
 from launcher.gateway.limits import most_characters
 from launcher.gateway.pooling import vectors
 from launcher.gateway.pooling.lengths import Limit
+from launcher.gateway.pooling.token_scores import TokenScorer
 from launcher.gateway.pooling.vectors import Vector
 from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.upstream import EMBEDDINGS, RERANK
@@ -48,6 +49,8 @@ class PoolingClient:
         self._batcher = self._api.batcher() if self._api else Batcher()
         self._layout: TokenLayout | None = None
         self._special_in_pair: int | None = None
+        scoring = self.pooling.scoring
+        self._scorer = TokenScorer(scoring, self._upstream, tokenizer) if scoring else None
 
     async def embed(self, texts: Sequence[str], prompt: str, limit: Limit) -> Outputs[Vector]:
         texts = [await self._clean(prompt + text, limit, f"input {at}") for at, text in enumerate(texts)]
@@ -70,9 +73,19 @@ class PoolingClient:
             found.values = [vector[: self.pooling.dimensions] for vector in found.values]
         return found
 
-    async def rerank(self, query: str, documents: Sequence[str], limit: Limit) -> Outputs[float]:
+    async def rerank(
+        self, query: str, documents: Sequence[str], limit: Limit, instruction: str | None = None
+    ) -> Outputs[float]:
         query = await self._clean(query, limit, "the query")
         documents = [await self._clean(text, limit, f"document {at}") for at, text in enumerate(documents)]
+        if self._scorer:
+            instruction = instruction and await self._clean(instruction, limit, "the instruction")
+            prompts = await self._scorer.prompts(query, documents, instruction, limit)
+            states = await self.embed_ids(prompts, limit)
+            return self._activated(Outputs(await self._scorer.scores(states.values), states.tokens))
+        if instruction is not None:
+            message = "This model reads no prompt, so it takes no instruction."
+            raise HttpError(400, message, "unsupported_parameter", "instruction")
         if self._api is None:
             return await self._scores(query, documents, _truncation(limit))
         layout = None
@@ -81,9 +94,10 @@ class PoolingClient:
         if layout:
             pairs = await self._join_pairs(layout, query, documents, limit)
             found = await self._vectors_in_batches(pairs, self._api.raw)
-            scores = Outputs([vector[0] for vector in found.values], found.tokens)
-        else:
-            scores = await self._score_texts(query, documents, limit, self._api.raw)
+            return self._activated(Outputs([vector[0] for vector in found.values], found.tokens))
+        return self._activated(await self._score_texts(query, documents, limit, self._api.raw))
+
+    def _activated(self, scores: Outputs[float]) -> Outputs[float]:
         if self.pooling.activation == "Sigmoid":
             scores.values = list(map(_sigmoid, scores.values))
         return scores

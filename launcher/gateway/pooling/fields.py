@@ -52,6 +52,7 @@ class Document(TypedDict):
 class RerankFields(SharedFields, total=False):
     query: Required[str]
     documents: Required[Inputs[str | Document]]
+    instruction: str  # for a model that reads a prompt
     top_n: Count
     return_documents: bool
     max_tokens_per_doc: Positive

@@ -8,8 +8,10 @@ from pydantic import TypeAdapter
 from launcher.config import Task
 from launcher.errors import StokerError, usage_error
 from launcher.models.formats.gguf_header import Header
-from launcher.models.pooling import Pooling
+from launcher.models.formats.output_layer import ENCODINGS, find_output_layer
+from launcher.models.pooling import Pooling, TokenScoring
 from launcher.models.task_choice import EXAMPLES, LACKS
+from launcher.models.token_rerankers import as_pooling, find_scoring
 
 MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
 RANK = 4
@@ -43,6 +45,8 @@ def read_gguf_task(name: str, header: Header, asked: Task | None) -> GgufTask:
     if own is None:
         message = f"{name} is a {header.kind} model, which does not generate text, embed it or rerank."
         raise StokerError("architecture-unsupported", message, "Choose a chat, embedding or reranking model.")
+    if own.task == "generate" and (scoring := _token_scoring(name, header, asked)):
+        return GgufTask("rerank", as_pooling(scoring, header.number("embedding_length")))
     if asked in (None, own.task):
         return own
     is_decoder = header.kind not in ENCODERS and header.get("attention.causal") is not False
@@ -53,6 +57,16 @@ def read_gguf_task(name: str, header: Header, asked: Task | None) -> GgufTask:
     assert asked is not None
     fix = f"Leave out --task, and it will {own.task}; or choose a model such as {EXAMPLES[asked]}."
     raise usage_error(f"--task is {asked}, and {name} is a {header.kind} model that {LACKS[asked]}.", fix)
+
+
+def _token_scoring(name: str, header: Header, asked: Task | None) -> TokenScoring | None:
+    """How a file reranks that was converted as if its model generated."""
+    scoring = find_scoring(f"{name} {header.metadata.get('general.name')}", header.kind, asked)
+    layer = find_output_layer(header.tensors)
+    if scoring and layer and layer.dtype not in ENCODINGS:
+        message = f"{name} scores with {layer.name}, whose tensor type {layer.dtype} Stoker cannot read."
+        raise StokerError("quantization-unsupported", message, "Use a Q4_K_M, Q6_K or Q8_0 file of it.")
+    return scoring
 
 
 def _own_task(header: Header) -> GgufTask | None:

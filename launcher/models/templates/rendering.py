@@ -79,11 +79,8 @@ def _try_contents(template: str) -> str | None:
 
 def _render(template: str, content: Any, variables: Mapping[str, Any]) -> str:
     messages = [{"role": "user", "content": content}]
-    return compile_template(template).render(
-        {**SPECIAL_TOKENS, "tools": None, "documents": None, **variables},
-        messages=messages,
-        add_generation_prompt=True,
-    )
+    usual = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    return compile_template(template).render({**SPECIAL_TOKENS, **usual, **variables})
 
 
 @lru_cache(maxsize=32)

@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.backend import Backend, Change, ConversionCost, Converter, Job, Setup, Support
 from launcher.files import digest, slug
 from launcher.models.chat_templates import template_for
+from launcher.models.formats.mistral_layout import PARAMS
 from launcher.models.model import Adapter, ChatTemplate, Model
 from launcher.planning.recipes.config_edits import Edit, dtype_edits, flash_attention_edits
 from launcher.units import MIB, size
@@ -32,6 +33,9 @@ class Recipe:
     disk_bytes: int = 0
     memory_bytes: int = 0  # that a converter needs
     merge_dtype: str | None = None  # of the tensors that an adapter changes; None without one
+    from_mistral: tuple[
+        str, ...
+    ] = ()  # which of "tokenizer" and "weights" are written from Mistral's formats
 
     @property
     def needs_copy(self) -> bool:
@@ -59,24 +63,23 @@ class Recipe:
             self.converter and self.converter.target,
             self.normalize_files,
             *([self.merge_dtype] if self.merge_dtype else []),
+            *self.from_mistral,
         )
 
 
 def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> Recipe:
     model = job.model
     weights = model.weights
-    template = template_for(model)
+    template = _template(backend, job)
     before = "the model's" if job.settings.chat_template else None
     changes = [Change("chat template", before, template.name, template.why)] if template else []
-    for place, unused in model.origin.unused_settings.items():
-        what = "sampling defaults" if template else "chat template and sampling defaults"
-        why = f"the {what} are the GGUF file's own"
-        changes.append(Change(place, unused, "not used", why))
+    changes += _preset_changes(model)
     if weights.format == "gguf":
         return Recipe(changes=tuple(changes))  # The engine is handed a template; the file stays as it is.
 
     converter = backend.converter(job, support, setup)
-    edits = tuple(_edits(model, support, setup, is_converted=converter is not None))
+    keeps_mistrals_layout = weights.format == "mistral" and "mistral" in backend.formats
+    edits = () if keeps_mistrals_layout else tuple(_edits(model, support, setup, converter is not None))
     has_code = any(name.endswith(".py") for name in model.origin_by_file) or "auto_map" in model.config
     drop_code = support.runs_code_unasked and has_code and not job.settings.trust_remote_code
     file_changes = list(_file_changes(model))
@@ -84,6 +87,18 @@ def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> 
     if weights.format == "pickle":
         unpickled = weights.stored_bytes + 4 * weights.largest_values
         costs.append(ConversionCost(disk=2 * weights.parameters if support.dequantize else unpickled))
+    from_mistral = []
+    if model.mistral_tokenizer:
+        from_mistral.append("tokenizer")
+        changes.append(Change("tokenizer", model.mistral_tokenizer, "tokenizer.json", "engines read that"))
+    if weights.format == "mistral" and not keeps_mistrals_layout:
+        from_mistral.append("weights")
+        costs.append(ConversionCost(disk=weights.stored_bytes))
+        changes.append(
+            Change("layout", "Mistral's", "transformers'", "this engine reads that; no value changes")
+        )
+    # An engine that finds both layouts in one folder may load the other.
+    has_two_layouts = PARAMS in model.origin_by_file and weights.format != "mistral" and not converter
     dtype = None
     if model.adapter:
         # Merge in float32 if the engine runs in it, since 16 bits lose small updates.
@@ -104,12 +119,41 @@ def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> 
         drop_code=drop_code,
         check_float16=setup.dtype == "float16" and weights.dtype != "float16" and not job.settings.force,
         converter=converter,
-        normalize_files=bool(file_changes) or support.isolate,
+        normalize_files=bool(file_changes) or support.isolate or has_two_layouts,
         changes=tuple(changes),
         disk_bytes=sum(cost.disk for cost in costs),
         memory_bytes=max(cost.memory for cost in costs),
         merge_dtype=dtype,
+        from_mistral=tuple(from_mistral),
     )
+
+
+def _template(backend: Backend, job: Job) -> ChatTemplate | None:
+    """The chat template that Stoker supplies. Refuse a chat model whose format nobody knows."""
+    model = job.model
+    if model.needs_template and backend.overrides(job).has_own_template:
+        return None
+    if model.needs_template:
+        message = f"{model.origin.name} has no chat template, although {model.needs_template}."
+        fix = "Give --chat-template FILE, such as the chat_template.jinja of the model that it was made from."
+        job.predict_failure("chat-template-missing", message, fix)
+    return template_for(model)
+
+
+def _preset_changes(model: Model) -> Iterator[Change]:
+    presets = model.presets
+    for place, unused in model.origin.unused_settings.items():
+        yield Change(place, unused, "not used", "Stoker has no such setting, or plans it itself")
+    is_used = presets.template and presets.template in (model.chat_template or "")
+    if presets.is_for_chat and not is_used:
+        why = "Stoker cannot read it" if model.supplied_template else "the model has a chat template"
+        yield Change(presets.place, "its chat format", "not used", why)
+    if described := presets.describe():
+        yield Change("defaults", None, described, f"from {presets.place}")
+    scoring = model.pooling.scoring if model.pooling else None
+    if scoring:
+        why = "assumed from the model's type" if scoring.is_assumed else "this model scores by its next token"
+        yield Change("rerank prompt", None, scoring.name, why)
 
 
 def _file_changes(model: Model) -> Iterator[Change]:

@@ -1,0 +1,115 @@
+"""A chat model without a template gets its family's format, or a refusal that asks for one."""
+
+import json
+
+import pytest
+from support.commands import in_process
+from support.engines import HOME, WITH_ENGINES
+from support.models import EIGHT_B, write_model
+
+from launcher.models.templates.family_formats import FORMATS
+from launcher.models.templates.prompt import PromptTemplate
+
+H100 = ("--profile", "h100")
+TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "Rain?")]
+CHAT = [{"role": role, "content": text} for role, text in TURNS]
+LLAMA_3 = ["<|end_of_text|>", "<|start_header_id|>", "<|eot_id|>"]
+CHATML = ["<|im_start|>", "<|im_end|>"]
+
+
+def without_template(folder, markers=(), end=None, in_tokenizer_json=False, **config):
+    write_model(folder, **config)
+    added = [{"id": id, "content": text} for id, text in enumerate(markers)]
+    settings = {"eos_token": end}
+    if in_tokenizer_json:
+        (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added}, indent=2))
+    else:
+        settings["added_tokens_decoder"] = {token["id"]: token for token in added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def template_of(plan):
+    assert plan["ok"], plan
+    return next((change["to"] for change in plan["changes"] if change["what"] == "chat template"), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "template"),
+    [
+        ("tuned", {"markers": LLAMA_3, "end": "<|eot_id|>"}, "Llama 3"),
+        ("tuned", {"markers": LLAMA_3, "eos_token_id": [0, 2], "in_tokenizer_json": True}, "Llama 3"),
+        ("Llama-3-Instruct-tuned", {"markers": LLAMA_3 + CHATML, "end": "<|im_end|>"}, "ChatML"),
+        ("tuned-chat", {"markers": LLAMA_3, "end": "<|end_of_text|>"}, "Llama 3"),
+        ("Llama-2-13B-chat-GPTQ", {}, "Llama 2"),
+        ("vicuna-7b-v1.5", {}, "Vicuna"),
+        ("gemma-2b-it", {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "Gemma"),
+        ("Qwen3-8B", {**EIGHT_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "ChatML"),
+        ("Qwen3-8B-Base", {**EIGHT_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "plain"),
+        ("Llama-3-8B", {"markers": LLAMA_3, "end": "<|end_of_text|>"}, "plain"),
+        ("bitnet-split", {}, "plain"),
+    ],
+)
+def test_its_end_token_name_and_markers_show_the_format(tmp_path, name, files, template):
+    assert template_of(in_process("plan", without_template(tmp_path / name, **files), *H100)) == template
+
+
+def test_an_unknown_chat_model_is_refused_until_it_has_a_template(tmp_path):
+    folder = without_template(tmp_path / "Novel-7B-Instruct")
+    error = in_process("plan", folder, *H100)["error"]
+    assert (error["cause"], "--chat-template FILE" in error["fix"]) == ("chat-template-missing", True)
+    (file := tmp_path / "own.jinja").write_text("{{ messages }}")
+    assert template_of(in_process("plan", folder, *H100, "--chat-template", file)) == "own.jinja"
+    assert (
+        template_of(in_process("plan", folder, *H100, "--backend", "vllm", "--", "--chat-template", file))
+        is None
+    )
+    assert template_of(in_process("plan", folder, *H100, "--force")) == "plain"
+
+
+def test_a_format_that_only_an_engine_has_leads_to_that_engine(tmp_path):
+    names = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}
+    plan = in_process("plan", without_template(tmp_path / "DeepSeek-V3.2", **EIGHT_B, **names), *H100)
+    assert (plan["backend"], template_of(plan)) == ("vllm", None)
+    assert "chat-template-missing" in [rejection["cause"] for rejection in plan["rejected"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "messages"),
+    [
+        ("ChatML", "Qwen-Qwen2.5-7B-Instruct", CHAT),
+        ("Gemma", "google-gemma-2-2b-it", CHAT[1:]),
+        ("Gemma 4", "google-gemma-4-31B-it", CHAT),
+        ("Phi-3", "microsoft-Phi-3.5-mini-instruct", CHAT),
+        ("Granite", "ibm-granite-granite-4.0", CHAT),
+        ("GLM", "GLM-4.6", CHAT[:2]),
+        ("Mistral v3", "mistralai-Mistral-Nemo-Instruct-2407", CHAT[:2]),
+        ("Mistral v7", "Mistral-Small-3.2-24B-Instruct-2506", CHAT),
+    ],
+)
+def test_a_format_gives_the_prompt_of_the_familys_own_template(llama_server, name, file, messages):
+    own = next(HOME.glob(f"engines/llamacpp-source-*/tree/models/templates/{file}.jinja")).read_text()
+    (family,) = [family for family in FORMATS if family.name == name]
+    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+    prompts = [
+        PromptTemplate(jinja, tokens).render({"messages": messages}) for jinja in (family.jinja(), own)
+    ]
+    assert prompts[0] == prompts[1]
+
+
+def test_a_real_model_that_lost_its_template_answers_as_before(engine_python, smollm, serve, tmp_path):
+    (folder := tmp_path / "tuned").mkdir()
+    for path in smollm.iterdir():
+        (folder / path.name).symlink_to(path)
+    settings = json.loads((smollm / "tokenizer_config.json").read_text())
+    own = PromptTemplate(settings.pop("chat_template"))
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    server = serve(folder, "--backend", "transformers", env=WITH_ENGINES)
+    messages = [CHAT[0], {"role": "user", "content": "What is the capital of France?"}]
+    reply = server.chat(messages=messages, max_tokens=40).json["choices"][0]
+    assert ("Paris" in reply["message"]["content"], reply["finish_reason"]) == (True, "stop")
+    assert (
+        reply["message"]["content"]
+        == server.complete(own.render({"messages": messages}), max_tokens=40)["text"]
+    )
