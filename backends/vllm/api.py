@@ -47,6 +47,8 @@ def api_for(job: Job) -> Api:
     api = replace(API, sampling=_defaults_to_send(job), gets_rendered_chats=prompts.gets_rendered_chats(job))
     if api.gets_rendered_chats:
         api = replace(api, stages=(prompts.SendRenderedChat, *api.stages))
+    if prompts.has_mistral_files(job.model):
+        api = replace(api, stages=(prompts.SendMistralChat, *api.stages))
     is_parsed = job.arguments.has("--tool-call-parser") or bool(parsers.for_tools(job))
     return common.with_tools_if(api, parsers.shows_tools(job) and is_parsed)
 
