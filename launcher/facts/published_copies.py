@@ -19,6 +19,7 @@ from launcher.stores.table import store_of
 FORMAT = 1  # of the records of replacements
 SEARCH_SECONDS = 2
 SECONDS_IN_ALL = 6
+PATIENCE_IF_TRUSTING = 5  # times as long: that user would rather wait than download the original
 MOST_READ = 3  # of the owner's, of each trusted publisher's, and of everyone else's
 
 T = TypeVar("T")
@@ -27,19 +28,20 @@ T = TypeVar("T")
 def find_quantizations(original: Model, settings: Settings) -> tuple[tuple[Model, ...], ...]:
     """The models of each copy: first the one that was served before, then the most downloaded.
 
-    They are only offered, so whatever fails or is slow is left out.
+    The original can be served without them, so whatever fails or is slow is left out.
     """
     snapshot = original.origin.snapshot
     assert snapshot is not None
     started = time.monotonic()
+    patience = PATIENCE_IF_TRUSTING if settings.trusted_publishers else 1
     publishers = (owner_of(snapshot.name), *settings.trusted_publishers)
     searches = [in_background(partial(_search, snapshot, each, publishers)) for each in (*publishers, None)]
     addresses = [recall_replacement(settings.home, snapshot.address)]
-    for found in _finished(searches, started + SEARCH_SECONDS):
+    for found in _finished(searches, started + patience * SEARCH_SECONDS):
         addresses += found
     distinct = dict.fromkeys(filter(None, addresses))
     reads = [in_background(partial(_read_copy, address, original, settings)) for address in distinct]
-    return tuple(filter(None, _finished(reads, started + SECONDS_IN_ALL)))
+    return tuple(filter(None, _finished(reads, started + patience * SECONDS_IN_ALL)))
 
 
 def record_replacement(home: Path, asked: Origin, served: Origin) -> None:

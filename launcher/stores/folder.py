@@ -16,7 +16,8 @@ class FolderStore(ModelStore):
         path = Path(os.path.expanduser(text))
         if not os.path.exists(path):
             folder, _, tag = str(path).rpartition(":")
-            return Reference(self, text, folder, variant=tag) if tag and os.path.isdir(folder) else None
+            has_tag = tag and "://" not in text and os.path.isdir(folder)
+            return Reference(self, text, folder, variant=tag) if has_tag else None
         if path.is_dir():
             return Reference(self, text, str(path))
         if path.suffix.lower() == ".gguf" or starts_as_gguf(path):

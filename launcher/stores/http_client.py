@@ -1,6 +1,5 @@
 """What the clients of HTTP stores share: proxies, redirects, ranges, and what a failure means."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -10,6 +9,7 @@ from urllib.request import getproxies
 import httpx2 as httpx
 
 from launcher.errors import StokerError
+from launcher.stores.proxies import normalize_proxies
 from launcher.stores.store_client import (
     TIMEOUT,
     RangeReply,
@@ -21,21 +21,11 @@ from launcher.stores.store_client import (
 )
 
 MOST_REDIRECTS = 10
-PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
-PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
 
 
 def session() -> httpx.Client:
     """The shared HTTP client, for the proxies that the environment names."""
-    for variable, value in list(os.environ.items()):
-        scheme, has_scheme, rest = value.partition("://")
-        if variable.lower() not in PROXY_VARIABLES or not has_scheme:
-            continue
-        if scheme.lower() == "socks":  # GNOME and several proxy programs write it so.
-            os.environ[variable] = f"socks5://{rest}"
-        elif scheme.lower() not in PROXY_SCHEMES:
-            fix = f"Unset {variable}, or give it an http://, https:// or socks5:// proxy."
-            raise StokerError("hub-unreachable", f"{variable} names an unsupported kind of proxy.", fix)
+    normalize_proxies()
     return _session(frozenset(getproxies().items()))
 
 
@@ -111,6 +101,11 @@ class HttpClient(StoreClient):
             yield
         except (httpx.ReadError, httpx.RemoteProtocolError) as error:  # A reply was cut off.
             raise StoreUnavailable(self, self._at(error.request.url, first_line(error)), "always") from error
+        except (httpx.LocalProtocolError, UnicodeEncodeError):  # Its message would quote the token.
+            message = f"The token for {self.title} holds a character that no token has."
+            raise StokerError("model-gated", message, "Copy it again, as one line.") from None
+        except httpx.InvalidURL:  # So might this, with a part of a password.
+            raise StoreUnavailable(self, "that URL or a proxy's is not valid", "never") from None
         except httpx.TransportError as error:
             reason = self._at(error.request.url, first_line(error))
             raise StoreUnavailable(self, reason, "in a download") from error

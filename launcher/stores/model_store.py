@@ -8,6 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TypeVar
 
+from launcher.errors import usage_error
 from launcher.files import read_user_text
 from launcher.models.model_files import ModelFiles
 
@@ -45,11 +46,16 @@ class AccessToken:
 
     def read(self) -> str:
         """The credential, or "" if none is given."""
-        for variable in self.variables:
-            if value := os.environ.get(variable, "").strip():
-                return value
-        path = os.environ.get(self.file_variable)
-        return read_user_text(Path(path), f"file in {self.file_variable},").strip() if path else ""
+        given = given_variables(*self.variables)
+        if not given and (path := os.environ.get(self.file_variable)):
+            given = {self.file_variable: read_user_text(Path(path), "credential's file").strip()}
+        variable, value = next(iter(given.items()), ("", ""))
+        is_json = value.startswith("{")
+        if not is_json and not (value.isascii() and value.isprintable()):
+            raise usage_error(
+                f"{variable} gives a character that no credential has.", "Copy it again, as one line."
+            )
+        return value
 
 
 class ModelStore(ABC):

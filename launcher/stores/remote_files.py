@@ -1,10 +1,10 @@
 """The files of a remote model: read from the cache where they are downloaded, and otherwise in ranges."""
 
+import functools
 import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, BinaryIO
 
 from launcher.errors import StokerError
@@ -30,7 +30,7 @@ class RemoteFiles(ModelFiles):
         self.fix_for_damage = "Try another --revision, or another copy of the model."
         self._snapshot = snapshot
         self._cache = cache
-        self._connect = connect
+        self._connect = functools.cache(connect)  # A new client may have to ask for credentials again.
         self._changed: list[str] = []  # cached files that the start must check
         self._distrusted: list[str] = []  # those, and large ones that it checks anyway
 
@@ -83,7 +83,7 @@ class _RangedFile(io.RawIOBase):
 
     def __init__(self, client: StoreClient, snapshot: Snapshot, name: str) -> None:
         self._client = client
-        self._read_range = partial(client.read_range, snapshot, name)
+        self._read_range = functools.partial(client.read_range, snapshot, name)
         self._length = snapshot.files[name].size
         self._position = 0
 
@@ -104,7 +104,7 @@ class _RangedFile(io.RawIOBase):
         span = range(self._position, min(self._position + len(buffer), self._length))
         if not span:
             return 0
-        data = self._client.with_retries(partial(self._fetch, span))
+        data = self._client.with_retries(functools.partial(self._fetch, span))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

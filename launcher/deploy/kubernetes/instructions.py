@@ -1,6 +1,7 @@
 """What the operator must know and do, besides applying the manifests."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,8 @@ from launcher.deploy.kubernetes.target import Target
 from launcher.planning.plan import Plan
 from launcher.stores.table import DEFAULT_STORE
 from launcher.units import size
+
+LOOPBACK = re.compile(r"(^|[/@])(localhost|127(\.\d+){3}|\[::1\])([:/]|$)")
 
 
 def caveats(target: Target) -> Iterator[str]:
@@ -41,6 +44,9 @@ def _about_the_files(target: Target) -> Iterator[str]:
     for draft in (plan.draft.model.origin for plan in target.plans if plan.draft):
         if not draft.snapshot:
             yield f"The pod must find the draft at {draft.folder}: put it in the image, or give a Hub id."
+    for variable, value in target.store_variables.items():
+        if LOOPBACK.search(value):
+            yield f"{variable} names this machine's loopback address, which a pod cannot reach."
     held = _held_in_this_shell(target)
     for store in target.stores:
         keys = [token.key for token in store.tokens]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from launcher.backend import Launch
-from launcher.credentials import LOGIN
+from launcher.credentials import has_login
 from launcher.deploy.kubernetes import pod_arguments as arguments
 from launcher.deploy.kubernetes.placement import placement
 from launcher.deploy.kubernetes.target import Json, Target
@@ -96,7 +96,7 @@ def startup_seconds(target: Target) -> int:
 def store_tokens(target: Target) -> list[AccessToken]:
     """The credentials that the pod takes from the Secret. An endpoint with a login is one."""
     tokens = [token for store in target.stores for token in store.tokens]
-    with_login = [name for name, value in target.store_variables.items() if LOGIN.search(value)]
+    with_login = [name for name, value in target.store_variables.items() if has_login(value)]
     return tokens + [AccessToken.held_by(name) for name in with_login]
 
 
@@ -127,7 +127,7 @@ def _stoker_container(
     def reference(key: str) -> Json:
         return {"secretKeyRef": {"name": target.secret_name, "key": key, "optional": key != API_KEY}}
 
-    plain = {variable: value for variable, value in target.store_variables.items() if not LOGIN.search(value)}
+    plain = {variable: value for variable, value in target.store_variables.items() if not has_login(value)}
     env = [{"name": variable, "valueFrom": reference(key)} for variable, key in secrets.items()]
     env += [{"name": variable, "value": _literal([value])[0]} for variable, value in plain.items()]
     return {

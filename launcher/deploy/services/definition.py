@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_config_path
 
 from launcher.config import Settings
-from launcher.credentials import SECRET_NAME
+from launcher.credentials import SECRET_NAME, has_login
 from launcher.errors import usage_error
 from launcher.facts.gather import load_backends
 from launcher.flags import options
@@ -32,7 +32,6 @@ CARRIED = re.compile(
     |(LD_LIBRARY_|PYTHON)?PATH|CC|CXX|(DOCKER|CONTAINER)_HOST""",
     re.X,
 )
-LOGIN_IN_URL = re.compile(r"://[^/\s]+@|^[^/\s:]+:[^/\s]+@")  # A proxy may be written without its scheme.
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,9 @@ def _command(models: Sequence[str], flags: Mapping[str, object], settings: Setti
     named = [model if model in in_tables else _absolute(model) for model in models]
     engine_args = ("--", *settings.engine_args) if settings.has_engine_args_as_flags else ()
     command = [*program(), "run", *named, *options(**flags), *engine_args]
-    if SECRET.search(shlex.join(engine_args)) or any(map(LOGIN_IN_URL.search, command)):
+    # Each MODEL has been checked already, and its tag may follow an @.
+    others = [word for word in command if word not in (*named, settings.draft)]
+    if SECRET.search(shlex.join(engine_args)) or any(map(has_login, others)):
         message = "An argument holds a key or a password, and others can read a service's file."
         raise usage_error(message, "Move it to a settings file that only you can read, and give --config.")
     return command
@@ -154,7 +155,7 @@ def _absolute(text: str) -> str:
 
 def _is_secret(name: str, value: str) -> bool:
     has_secret_flag = SECRET.search(re.sub(r'",\s*"', " ", value))  # STOKER_ENGINE_ARGS is a list in JSON.
-    return bool(SECRET_NAME.search(name) or LOGIN_IN_URL.search(value) or has_secret_flag)
+    return bool(SECRET_NAME.search(name) or has_login(value) or has_secret_flag)
 
 
 def _user_name() -> str:

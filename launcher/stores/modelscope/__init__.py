@@ -20,7 +20,7 @@ INTERNATIONAL_SITE = "https://www.modelscope.ai"
 ENDPOINT_VARIABLES = ("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN")
 PREFERS_INTERNATIONAL = "MODELSCOPE_PREFER_AI_SITE"
 PAGE = re.compile(
-    r"(?:/models)?/(?P<repo>[^/]+/[^/:]+?)(?:\.git)?"
+    r"(?:/models|(?=.*\.git$))/(?P<repo>[^/]+/[^/:]+?)(?:\.git)?"
     r"(?::(?P<tag>.+)|/(?:file/view|resolve|tree)/(?P<revision>[^/]+)/?(?P<file>.*)|/\w*/?)?"
 )
 FORMS = "Write modelscope://OWNER/NAME, or give the address of the model's page."
@@ -36,14 +36,14 @@ class ModelScopeStore(RemoteStore):
 
     def resolve(self, text: str, revision: str | None) -> Reference | None:
         address = text.strip()
-        if address.lower().startswith(ModelScopeStore.scheme):
-            path = "/models/" + address[len(ModelScopeStore.scheme) :]
-        elif self._has_page(address):
+        if self._has_page(address):
             path = split_url(address).path
+        elif address.lower().startswith(self.scheme):
+            path = "/models/" + address[len(self.scheme) :]
         else:
             return None
         page = PAGE.fullmatch(path)
-        if not page or not REPO_ID.fullmatch(page["repo"]) or page["repo"].startswith("models/"):
+        if not page or not REPO_ID.fullmatch(page["repo"]):
             raise StokerError("model-not-found", f"{text} does not name a model on ModelScope.", FORMS)
         file = unquote(page["file"] or "")
         variant = file if file.lower().endswith(".gguf") else page["tag"]
@@ -69,9 +69,7 @@ class ModelScopeStore(RemoteStore):
         return INTERNATIONAL_SITE if is_preferred else CHINESE_SITE
 
     def _has_page(self, address: str) -> bool:
-        """With an endpoint given, the pages of both sites are read from there."""
-        endpoint = _given_endpoint()
-        sites = (CHINESE_SITE, INTERNATIONAL_SITE, redact(endpoint)) if endpoint else (CHINESE_SITE,)
+        sites = (CHINESE_SITE, redact(_given_endpoint()) or CHINESE_SITE)
         return _host_of(address) in map(_host_of, sites)
 
 

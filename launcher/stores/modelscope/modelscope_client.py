@@ -11,6 +11,7 @@ import httpx2 as httpx
 
 from launcher.credentials import redact
 from launcher.errors import StokerError
+from launcher.models.model_files import HEADER_LIMIT
 from launcher.models.origin import RemoteFile, Snapshot, owner_of
 from launcher.stores.blob_cache import SHA256, holds_weights
 from launcher.stores.http_client import HttpClient
@@ -36,7 +37,8 @@ class ModelScopeClient(HttpClient):
             checksum = str(entry.get("Sha256")).lower()
             if not SHA256.fullmatch(checksum) or not isinstance(entry.get("Size"), int):
                 raise StoreUnavailable(self, f"it lists {path} without a checksum or a size", "never")
-            files[path] = RemoteFile(entry["Size"], checksum, "sha256", is_large=holds_weights(path))
+            is_large = holds_weights(path) or entry["Size"] > HEADER_LIMIT
+            files[path] = RemoteFile(entry["Size"], checksum, "sha256", is_large)
         if not files:
             raise _not_found(name, branch_of(branch), "it lists no files")
         return pin(name, branch, files), files

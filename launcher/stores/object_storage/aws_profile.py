@@ -29,12 +29,11 @@ def read_profile() -> dict[str, str]:
     if name != "default" and sections == [None] * len(sections):
         raise usage_error(f"There is no AWS profile {name}.", "Correct AWS_PROFILE, or unset it.")
     profile = {key: value for section in sections if section for key, value in section.items()}
-    # An endpoint for S3 alone is an indented line under `s3 =`.
-    services = config.get(f"services {profile.get('services')}") or profile
-    for line in services.get("s3", "").splitlines():
+    # The settings for S3 alone are indented lines under `s3 =`.
+    services = config.get(f"services {profile.get('services')}", {})
+    for line in f"{profile.get('s3', '')}\n{services.get('s3', '')}".splitlines():
         key, _, value = line.partition("=")
-        if key.strip() == "endpoint_url":
-            profile["endpoint_url"] = value.strip()
+        profile[key.strip()] = value.strip()
     return profile
 
 

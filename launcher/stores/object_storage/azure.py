@@ -66,7 +66,7 @@ class AzureStore(BucketStore):
             """An ETag here is no hash, but the headers have the MD5 that the uploader gave."""
             if is_anonymous or "sas_key" in config:
                 return f"{self.endpoint()}/{name}/{quote(key)}?{_signature()}"
-            return sign(objects, "HEAD", key, SIGNATURE_LIFETIME)
+            return sign(objects, "GET", key, SIGNATURE_LIFETIME)  # The right to read covers HEAD.
 
         return Bucket(objects, is_anonymous, head_url)
 

@@ -147,6 +147,9 @@ class BucketClient(StoreClient):
             return self._not_found(name)
         if status:
             return StoreUnavailable(self, answer, retry_for(status))
+        if "unsupported scheme socks" in text:
+            fix = "Set HTTPS_PROXY to an http:// proxy, or add the server to NO_PROXY."
+            return StoreUnavailable(self, "its library cannot use a SOCKS proxy", "never", fix=fix)
         reasons = SYSTEM_MESSAGE.findall(text) or [first_line(error).rpartition(" - ")[2]]
         return StoreUnavailable(self, reasons[-1], "in a download" if "Connect" in text else "always")
 

@@ -6,11 +6,13 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.credentials import redact
 from launcher.errors import StokerError, usage_error
 from launcher.stores.blob_cache import BlobCache
 from launcher.stores.model_store import Reference
 from launcher.stores.names import branch_of
 from launcher.stores.object_storage.bucket import Bucket
+from launcher.stores.proxies import normalize_proxies
 from launcher.stores.remote_store import RemoteStore
 from launcher.stores.store_client import TIMEOUT, StoreClient
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 BUCKET = re.compile(r"[a-z0-9][\w.-]*", re.A | re.I)
 ADDRESS = re.compile(r"(?P<name>.*?)/?(?::(?P<tag>[\w.+-]+|[^:]+\.gguf))?", re.I | re.S)
+ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/[\w./%-]*)?", re.A | re.I)
 NO_RETRIES: "RetryConfig" = {"max_retries": 0}  # Stoker retries by its own rules, and says so.
 
 
@@ -64,6 +67,10 @@ class BucketStore(RemoteStore):
         for variable, value in list(os.environ.items()):
             if variable.startswith(self.variable_prefixes) and not value.strip():
                 os.environ.pop(variable, None)
+        normalize_proxies()
+        if not ENDPOINT.fullmatch(self.endpoint()):
+            message = f"{redact(self.endpoint())!r} is not a valid endpoint for {self.title}."
+            raise usage_error(message, "Write it without a login, and check the region or the account.")
         return BucketClient(
             self.title, self.endpoint(), self.scheme, self.open_bucket, self.credential_advice
         )

@@ -14,13 +14,15 @@ KEY_ID = AccessToken.held_by("AWS_ACCESS_KEY_ID")
 SECRET_KEY = AccessToken.held_by("AWS_SECRET_ACCESS_KEY")
 SESSION_TOKEN = AccessToken.held_by("AWS_SESSION_TOKEN")
 ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-# Each of these sets obstore on the way to a role: of EKS, of ECS, or of the machine.
+# With one of these, obstore asks for the role of an ECS task, an EKS pod or the machine.
 ROLE_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
     "AWS_EC2_METADATA_SERVICE_ENDPOINT",
 )
-CARRIED_TO_A_POD = ("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "AWS_REQUEST_PAYER", "AWS_EC2_METADATA_DISABLED")
+DEFAULT_REGION = "us-east-1"
+BUCKET_IN_HOST = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
+CARRIED_TO_A_POD = ("AWS_REQUEST_PAYER", "AWS_EC2_METADATA_DISABLED")
 
 
 class S3Store(BucketStore):
@@ -35,16 +37,22 @@ class S3Store(BucketStore):
     )
 
     def endpoint(self) -> str:
-        region = _region() or "us-east-1"
+        region = _region() or DEFAULT_REGION
         domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
         return _given_endpoint() or f"https://s3.{region}.{domain}"
 
     def open_bucket(self, name: str) -> Bucket:
         from obstore import sign, store
 
-        config: store.S3Config = {"region": _region() or "us-east-1"}
-        if _given_endpoint() or not is_true("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):
-            config["aws_endpoint_url_s3"] = self.endpoint()
+        endpoint = self.endpoint()
+        is_virtual = _has_bucket_in_host()
+        if is_virtual and f"://{name}." not in endpoint:
+            endpoint = endpoint.replace("://", f"://{name}.", 1)
+        config: store.S3Config = {
+            "region": _region() or DEFAULT_REGION,
+            "aws_endpoint_url_s3": endpoint,
+            "virtual_hosted_style_request": is_virtual,
+        }
         provider = None
         if KEY_ID.read() or SECRET_KEY.read():
             config["access_key_id"] = KEY_ID.read()
@@ -52,8 +60,7 @@ class S3Store(BucketStore):
             if SESSION_TOKEN.read():
                 config["session_token"] = SESSION_TOKEN.read()
         elif len(given_variables("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN")) == 2:
-            if sts := os.environ.get("AWS_ENDPOINT_URL_STS"):
-                config["sts_endpoint"] = sts
+            pass  # obstore exchanges a web identity by itself.
         elif has_credentials(read_profile()):
             provider = profile_credentials()
         elif not _may_use_a_role():
@@ -77,6 +84,8 @@ class S3Store(BucketStore):
 
     def pod_variables(self, has_identity: bool) -> dict[str, str]:
         place = {"AWS_ENDPOINT_URL": _given_endpoint(), "AWS_REGION": _region()}
+        if _has_bucket_in_host():
+            place[BUCKET_IN_HOST] = "true"
         return {name: value for name, value in place.items() if value} | given_variables(*CARRIED_TO_A_POD)
 
 
@@ -90,6 +99,11 @@ def _given_endpoint() -> str:
 def _region() -> str:
     given = given_variables("AWS_REGION", "AWS_DEFAULT_REGION")
     return next(iter(given.values()), "") or read_profile().get("region", "")
+
+
+def _has_bucket_in_host() -> bool:
+    """Some servers, such as Alibaba's and Tencent's, take a bucket's name only there."""
+    return is_true(BUCKET_IN_HOST) or read_profile().get("addressing_style") == "virtual"
 
 
 def _may_use_a_role() -> bool:
