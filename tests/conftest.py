@@ -23,6 +23,8 @@ pytest_plugins = [
     "support.gpu_engines",
     "support.playback",
     "support.rigs",
+    "support.object_servers",  # Each comes after the plugins that it imports.
+    "support.remote_stores",
     "support.sentence_transformers_reference",
     "support.vulkan",
 ]

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.commands import in_process, run, succeed
 from support.hub import COMMIT
-from support.models import SEVEN_B, write_gguf, write_model, write_safetensors
+from support.models import SEVEN_B, write_adapter, write_gguf, write_model
 
 from launcher.config import load_settings
 from launcher.errors import StokerError
@@ -13,24 +13,6 @@ from launcher.facts.read_model import inspect_model
 from launcher.units import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("home")
-
-
-def write_adapter(folder, base, layers=2, hidden=64, saved=None, **changes):
-    """Of the `attention` modules that write_model makes."""
-    folder.mkdir(exist_ok=True)
-    config = {
-        "peft_type": "LORA",
-        "r": 8,
-        "target_modules": ["attention"],
-        "base_model_name_or_path": str(base),
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(config | changes))
-    shapes = dict(saved or {})
-    for module in (f"model.layers.{layer}.attention" for layer in range(layers)):
-        shapes |= {f"{module}.lora_A.weight": [8, hidden], f"{module}.lora_B.weight": [4 * hidden, 8]}
-    tensors = {f"base_model.model.{name}": ("F32", shape) for name, shape in shapes.items()}
-    write_safetensors(folder / "adapter_model.safetensors", tensors)
-    return folder
 
 
 def inspect(folder, **flags):

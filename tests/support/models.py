@@ -115,6 +115,24 @@ def write_reranker(folder, **changes):
     return write_model(folder, **{**BERT, **head, **changes})
 
 
+def write_adapter(folder, base, layers=2, hidden=64, saved=None, **changes):
+    """Of the `attention` modules that write_model makes."""
+    folder.mkdir(exist_ok=True)
+    config = {
+        "peft_type": "LORA",
+        "r": 8,
+        "target_modules": ["attention"],
+        "base_model_name_or_path": str(base),
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config | changes))
+    shapes = dict(saved or {})
+    for module in (f"model.layers.{layer}.attention" for layer in range(layers)):
+        shapes |= {f"{module}.lora_A.weight": [8, hidden], f"{module}.lora_B.weight": [4 * hidden, 8]}
+    tensors = {f"base_model.model.{name}": ("F32", shape) for name, shape in shapes.items()}
+    write_safetensors(folder / "adapter_model.safetensors", tensors)
+    return folder
+
+
 def with_prediction_head(folder):
     config = json.loads((folder / "config.json").read_text())
     head = {"mtp.layers.0.mlp.weight": ("BF16", [config["intermediate_size"], config["hidden_size"]])}
