@@ -107,11 +107,17 @@ _ALL = (
     ),
     _engine(
         "architecture-unsupported",
-        "This version of the engine does not know the model's architecture.",
-        "Upgrade the engine, or choose another with --backend.",
+        "This version of the engine does not know the model's architecture, or a tensor or key of it.",
+        "Upgrade the engine, or choose another with --backend. If a training tool saved the model, save it "
+        "again under the original's tensor names.",
         rank=11,
     ),
-    _engine("format-unsupported", "The engine does not read this file format.", _ANOTHER_ENGINE, rank=13),
+    _engine(
+        "format-unsupported",
+        "The engine does not read this file format, or this version of it.",
+        "Choose another engine with --backend, or serve another copy of the model.",
+        rank=13,
+    ),
     _engine(
         "draft-unsupported",
         "The engine cannot use this draft model for speculative decoding.",
@@ -221,7 +227,8 @@ _ALL = (
     _model(
         "weights-missing",
         "The model lacks files or tensors that it needs.",
-        "Download the whole model again. If it is only an adapter, `serve ADAPTER` merges it into its base.",
+        "Download the whole model again. If it is only an adapter, `serve ADAPTER` merges it into its base. "
+        "If a GGUF file lacks only its last layer, convert the model again without its prediction heads.",
     ),
     _model(
         "adapter-unsupported",

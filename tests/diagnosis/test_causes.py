@@ -57,6 +57,14 @@ EXAMPLES = {
         "NotImplementedError: gptq quantization is not supported for AutoModel",
         "ValueError: type fp8e4nv not supported in this architecture.",
     ),
+    "format-unsupported": (
+        "gguf_init_from_file: invalid magic characters: 'tjgg', expected 'GGUF'",
+        "Error: supplied file was not in GGUF format",
+    ),
+    "config-invalid": (
+        "StrictDataclassFieldValidationError: Validation error for field 'hidden_size':",
+        "KeyError: \"could not find any of: ['n_layers']\"",
+    ),
     "architecture-unsupported": (
         "ValueError: Unsupported model type toy",
         "ValueError: Model architectures ['ToyForCausalLM'] are not supported for now.",
@@ -139,7 +147,7 @@ def test_every_wording_is_well_formed() -> None:
 
 
 @pytest.mark.skipif(not CASES.exists(), reason="the collected bug reports are not part of a clone")
-@pytest.mark.parametrize("file", ["failures.jsonl", "reports/failures.jsonl"])
+@pytest.mark.parametrize("file", ["failures.jsonl", "reports/failures.jsonl", "reports/failures-2.jsonl"])
 def test_collected_bug_reports(file: str) -> None:
     reports = [json.loads(line) for line in (CASES / file).read_text(encoding="utf-8").splitlines()]
     findings = {report["id"]: diagnose_text(report["log"]) for report in reports}

@@ -140,6 +140,7 @@ SIGNATURES = (
             rocm          hipErrorNoDevice
             vllm          World size * is larger than the number of available GPUs
             vllm          number of required * exceeds the total number of available
+            python        invalid literal for int() with base 10: {MIG|GPU}
         """,
         likely="""
             torch         {No CUDA GPUs are available|No XPU are available|Device string must not be empty}

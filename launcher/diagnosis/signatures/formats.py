@@ -2,7 +2,38 @@
 
 from ..rules import Signature
 
+NO_PLACE_FOR_TENSOR = "KeyError|no module or parameter named|Can not map tensor|does not contain tensor"
+PARTS_OF_QUANTIZED_LAYERS = """
+    qweight qzeros g_idx scales biases absmax quant_map quant_state SCB weight_format weight_packed
+    weight_shape weight_scale weight_global_scale weight_zero_point input_scale input_global_scale
+    activation_scale qscale_weight qscale_act pre_quant_scale weight_offset quantizer trellis q_weight
+    proj_blocks k_scale v_scale
+""".split()
+
 SIGNATURES = (
+    Signature(
+        "format-unsupported",
+        # The loaders go on to call these sound files damaged.
+        decisive="""
+            llama.cpp     invalid magic characters: {tjgg|fmgg|lmgg|algg|ggjt|ggml|PK}
+            report        invalid magic number {67676a74|67676d66|67676d6c}
+            report        config file at * gguf is not a valid JSON file
+        """,
+        clear="""
+            llama.cpp     {GGUFv1 is no longer supported|bad GGUF version}
+            llama.cpp     this GGUF file is version * but this software only supports
+            llama.cpp     mismatch between the host and model endianness
+            llama.cpp     {CLIP cannot be used as main model|expect general.type to be adapter}
+            report        unknown (magic, version) combination
+            ollama        {supplied file was not in GGUF format|unknown tensor format}
+            ollama        {unsupported content type|unsupported model format}
+            report        {contains sharded GGUF|Repository is not GGUF}
+            vllm          {Load format * is not supported|Unknown load_format|Unknown config format}
+        """,
+        generic="""
+            guess         {Incompatible safetensors file|this format is no longer supported}
+        """,
+    ),
     Signature(
         "dtype-unsupported",
         decisive="""
@@ -62,6 +93,8 @@ SIGNATURES = (
             report        type fp8e4nv not supported in this architecture
             triton        {fp8e4nv data type is not supported|Conversion from/to f8e4m3nv is only supported}
             vllm          is not supported for quantization method
+            # A removed type has no block size, and the loader then calls the sound file unreadable.
+            llama.cpp     {of type * REMOVED|not a multiple of block size (0)}
         """,
         clear="""
             vllm          {quantization method|quantization scheme|quant method} * not supported
@@ -85,15 +118,23 @@ SIGNATURES = (
             bitsandbytes  cublasLt ran into an error
             llama.cpp     {has invalid ggml type|unknown tensor type}
             llama.cpp     quantized V cache * requires
+            llama.cpp     {Quant method is not yet supported|Quant format * is not yet supported}
+            llama.cpp     {gptq dequantization is not yet implemented|Can't handle multiple config groups}
+            llama.cpp     {support for * has been removed|is not a valid GGMLQuantizationType}
+            lmdeploy      {no GEMM family accepts format|no GEMM kernel family for|unknown model_format}
+            ollama        missing fp8 scale companion
+            ollama        unknown data type: {I8|I32|U8|U32|F8_E4M3}
+            transformers  Unknown quantization type
         """,
         likely="""
             vllm          No compiled {cutlass_scaled_mm|nvfp4}
             vllm          {Invalid thread config|No * MoE backend supports}
-        """,
+        """
+        # The engine built a plain layer where the checkpoint has a quantised one, or the other way round.
+        + f"vllm {{{NO_PLACE_FOR_TENSOR}}} * {{{'|'.join(PARTS_OF_QUANTIZED_LAYERS)}}}",
         generic="""
             guess         {quantization|awq|gptq|fp8|mxfp4|w4a16} * {not supported|unsupported}
             guess         not support * {quantization|bitsandbytes|fp8}
-            guess         {KeyError|no module or parameter named} * {qweight|weight_scale}
             guess         {weight * qweight does not exist|not implemented for Float8_e4m3fn}
         """,
     ),

@@ -95,6 +95,11 @@ SIGNATURES = (
             tgi           {rope_scaling must be a dictionary with|sharded is not supported for}
             lmdeploy      is not supported by turbomind
             llama.cpp     {wrong number of tensors; expected|error loading model hyperparameters}
+            llama.cpp     {key not found in model|too many tensors created|missing tensor info mapping for}
+            llama.cpp     key * has wrong {type * but expected type|array length}
+            llama.cpp     {Failed to detect model architecture|Architecture * not supported $}
+            lmdeploy      Unsupported rope type
+            vllm          Unparsed {yarn|dsa} config
             ollama        {model may be incompatible with your version of Ollama|unsupported architecture}
             deepspeed     AutoTP not supported for model
         """,
@@ -106,6 +111,26 @@ SIGNATURES = (
         """,
         weak="""
             guess         {Model * is not supported|is not supported. The supported models are}
+            # A tensor for which the engine has no place: a newer variant's, or one under another name.
+            vllm          {There is no module or parameter named|Attempted to load nested weight}
+            python        KeyError: * {weight|bias} $
+            python        KeyError & params_dict
+            llama.cpp     {Can not map tensor|Unprocessed experts}
+            torch         Unexpected key(s) in state_dict & !Missing key(s) in state_dict
+            report        Received * parameters not in model
+        """,
+    ),
+    Signature(
+        "config-invalid",
+        clear="""
+            hub           {StrictDataclassFieldValidationError|StrictDataclassClassValidationError}
+            vllm          {Found conflicts between rope_type|Failed to load mistral * config for model}
+        """,
+        weak="""
+            llama.cpp     could not find any of
+            ollama        {parse config.json|cannot unmarshal * into Go struct field}
+            transformers  Missing required keys in {rope_scaling|rope_parameters}
+            vllm          rope_scaling should have a rope_type key
         """,
     ),
     Signature(
@@ -149,6 +174,10 @@ SIGNATURES = (
     ),
     Signature(
         "tokenizer-broken",
+        decisive="""
+            # transformers knows the model, and has no tokenizer class for its files.
+            transformers  KeyError: class transformers.models * Config & tokenization_auto.py
+        """,
         clear="""
             tokenizers    did not match any variant of untagged enum
             transformers  Tokenizer class * does not exist or is not currently imported
@@ -157,12 +186,21 @@ SIGNATURES = (
             sentencepiece could not parse ModelProto
             llama.cpp     {unknown pre-tokenizer type|error loading model vocabulary|unknown tokenizer}
             llama.cpp     {cannot find tokenizer merges|BPE pre-tokenizer was not recognized}
+            llama.cpp     {cannot find tokenizer vocab|No tokenizer file found in the directory}
+            llama.cpp     {Index out of array bounds for scores|Unknown tokenizer merges format}
+            ollama        {unknown tokenizer format|could not parse tokenizer merges}
+            mistral       No tokenizer file found
+            mistral       {Unknown version: * tekken|Special tokens not found in|Unrecognized tokenizer file}
+            vllm          This model requires --tokenizer-mode mistral
             report        _pad() got an unexpected keyword argument padding_side
             report        object has no attribute sp_model
         """,
         likely="""
             transformers  {Can't load tokenizer for|Unable to load vocabulary from file}
             transformers  to build an AutoTokenizer
+            python        JSONDecodeError & tokenization_auto.py
+            tokenizers    Exception: {EOF while parsing|expected value at line} * column
+            guess         expected str, bytes or os.PathLike object, not NoneType & {vocab_file|merges_file}
             sentencepiece {piece id is out of range|piece must not include null character}
             guess         TypeError: not a string
             llama.cpp     GGML_ASSERT * id_to_token.size() == * token_to_id.size()

@@ -17,7 +17,7 @@ SIGNATURES = (
             llama.cpp     {cudaMalloc failed|aclrtMalloc * failed|can't allocate * of memory on device}
             report        {kIOGPUCommandBufferCallbackErrorOutOfMemory|NvMapMemAllocInternalTagged * error 12}
             vllm          Free memory on device * is less than desired
-            vllm          No available memory for the cache blocks
+            vllm          {No available memory for the cache blocks|exceeds available Mamba cache blocks}
             sglang        {Not enough memory * mem-fraction-static|Loaded weights leave no GPU memory}
             mindie        {warm_up|Warmup failed *} out of memory
             transformers  Some modules are dispatched on the CPU or the disk

@@ -42,12 +42,22 @@ SIGNATURES = (
             transformers  config file at * is not a valid JSON file
             llama.cpp     {data is not within the file bounds|model is corrupted or incomplete}
             llama.cpp     {invalid magic characters|GGUF magic invalid|unexpectedly reached end of file}
-            ollama        {invalid file magic|digest mismatch}
+            llama.cpp     {corrupted model: * tensors expected|found tensors with invalid data}
+            llama.cpp     {duplicate tensor name|tensor * is duplicated|duplicate key * for KV pair}
+            llama.cpp     tensor * has {offset * expected|invalid number of dimensions|invalid data}
+            llama.cpp     {has invalid GGUF type|alignment * is not a power of 2}
+            llama.cpp     encountered {bad_alloc error|length_error} while reading
+            llama.cpp     {failed to read key-value pairs|string length * exceeds}
+            safetensors   {invalid offset for tensor|invalid JSON in header}
+            safetensors   invalid shape, data type, or offset for tensor
+            ollama        {invalid file magic|digest mismatch|offset+size * exceeds file size}
             hub           Consistency check failed: file should be of size
             stoker        The checkpoint has * of the wrong shape
         """,
         likely="""
             llama.cpp     failed to read {magic|tensor data}
+            llama.cpp     gguf_init * failed to read header
+            ollama        failed to read tensor {name|dimensions|shape|kind|offset}
             torch         storage has wrong byte size
             mlx           Invalid json header
         """,
@@ -62,6 +72,13 @@ SIGNATURES = (
             transformers  You set ignore_mismatched_sizes to False
             accelerate    Trying to set a tensor of shape
             vllm          {Attempted to load weight * into parameter|assert * loaded_weight.shape}
+            vllm          Tried to load weights of size * to a parameter of size
+            torch         start * length * exceeds dimension size & {weight_loader|load_weights}
+            torch         must match the {size of tensor|existing size} & {weight_loader|load_weights}
+            torch         shape * is invalid for input of size & {load_weights|load_state_dict|gguf_reader}
+            guess         cannot reshape array of size & {gguf_reader|GGUFReader}
+            report        Expected shape * but received shape * for parameter
+            ollama        Error: {unexpected EOF|EOF} $ & {parsing GGUF|converting model}
             llama.cpp     {tensor * has wrong shape; expected|failed to read tensor info}
         """,
     ),
@@ -76,6 +93,13 @@ SIGNATURES = (
             mindie        Weight file was not found for tensor
             lmdeploy      {failed to locate weight files|no checkpoint tensors found}
             llama.cpp     {failed to load GGUF split|model must be loaded with the first split}
+            llama.cpp     {invalid split count|invalid split file|incomplete model: * skipped}
+            llama.cpp     {Missing or incomplete model files|Mismatch between weight map and model parts}
+            llama.cpp     MTP requires the NextN block
+            vllm          Weight files referenced in index but missing
+            report        Can't find model in directory
+            lmdeploy      Failed to find valid checkpoint under
+            ollama        split GGUF * {is missing shard|is missing first shard|shards, expected}
             mlx           No safetensors found in
         """,
         likely="""
@@ -90,7 +114,9 @@ SIGNATURES = (
             # These also come when the engine expects other names than a sound checkpoint has.
             vllm          weights were not initialized from checkpoint
             tgi           weight * does not exist
-            llama.cpp     missing tensor
+            llama.cpp     {missing tensor|check_tensor_dims: tensor * not found|unable to find tensor}
+            ollama        tensor * weight not found
+            guess         Missing * parameters: $
             torch         Missing key(s) in state_dict
             safetensors   File does not contain tensor
         """,
