@@ -3,6 +3,7 @@
 import json
 
 from launcher.backend import Job, Model, options, require
+from launcher.backend.api import PoolingApi
 
 from .. import common
 
@@ -11,6 +12,11 @@ CONCURRENCY = 256  # It counts each input as a request, and most are short.
 DENSE_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 FATAL_OUTPUT = {"ST projector loading failed": "architecture-unsupported"}
 ALIASES = {"--pooler-config": ("--pooler-config.seq-pooling-type", "--pooler-config.pooling-type")}
+
+
+class VllmPoolingApi(PoolingApi):
+    def classify_route(self) -> str:
+        return "/classify"
 
 
 def require_exact(job: Job, table: str, finds_dense: bool) -> None:
@@ -37,6 +43,7 @@ def task_options(job: Job) -> tuple[str, ...]:
     if job.model.pooling and job.model.pooling.modes:
         config = json.dumps({"seq_pooling_type": common.POOLING_MODES[job.model.pooling.modes[0]].upper()})
     flags = options(runner="pooling")
-    if job.model.pooling and job.model.pooling.scoring:  # The gateway scores the last hidden state.
-        flags += options(convert="embed")
+    if job.model.pooling and (scoring := job.model.pooling.scoring):
+        # The gateway scores the last hidden state. But vLLM would refuse a checkpoint's unused head.
+        flags += options(convert="classify" if scoring.has_own_head else "embed")
     return (*flags, *job.arguments.other_options(ALIASES, pooler_config=config))

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.backend import Job, Model, Site, StokerError, api, options, template_for
+from launcher.backend import Job, Model, Site, StokerError, api, markers_of, options, template_for
 from launcher.backend.api import Events, HttpError, Request
 
 VARIABLE = "stoker_prompt"
@@ -122,9 +122,17 @@ class SendRenderedChat(api.BackendStage):
         variables = fields.get("chat_template_kwargs", {})  # The reasoning parser reads these too.
         fields["chat_template_kwargs"] = {**variables, VARIABLE: await self.engine.render(request)}
         fields.pop("continue_final_message", None)  # The prompt already ends inside that message.
+        if self._hides_thought_markers():
+            fields |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         async with aclosing(self.inner(replace(request, fields=fields))) as events:
             async for event in events:
                 yield event
+
+    def _hides_thought_markers(self) -> bool:
+        """Whether they are special tokens, as Mistral's are, which vLLM would leave out of the reply."""
+        rules = self.engine.rules
+        markers = markers_of(rules.template.jinja) if rules.template else None
+        return bool(markers and markers.closer in rules.markers and markers.closer not in rules.plain_markers)
 
 
 class SendMistralChat(api.BackendStage):

@@ -16,8 +16,8 @@ from launcher.models.templates.rendering import why_not_rendered
 from launcher.models.vocabulary import GGUF_MARKER_TYPES, UNKNOWN_LAYOUT, added_tokens, declared_tokens
 
 CHAT_NAME = re.compile(
-    r"(?<![a-z])(instruct|chat|it|sft|dpo|orpo|rlhf|thinking|hermes|dolphin|orca|tulu|guanaco)(?![a-z])"
-    r"|openchat|openhermes|chatglm"
+    r"(?<![a-z])(instruct|chat|sft|dpo|orpo|rlhf|thinking|hermes|dolphin|orca|tulu|guanaco)(?![a-z])"
+    r"|\db-it(?![a-z])|openchat|openhermes|chatglm"
 )
 BASE_NAME = re.compile(r"(?<![a-z])(base|pt|pretrained)(?![a-z])")
 # These families' chat models have no word for that in their names. Their base models have.
@@ -36,7 +36,7 @@ class _Clues:
 
 def with_chat_format(models: list[Model], source: ModelFiles) -> list[Model]:
     """Give a chat model without a template its format, or mark that it needs one. `models` are its files."""
-    model = models[0]
+    model = next((each for each in models if each.is_downloaded), models[0])
     if model.chat_template or model.task != "generate" or model.is_encoder_decoder:
         return models
     if model.model_type in BY_MODEL_TYPE or model.drafts_by:
@@ -74,13 +74,15 @@ def _why_chat(model: Model, clues: _Clues) -> str | None:
     """What shows that the model was trained to chat, if anything does."""
     if model.presets.is_for_chat:
         return f"{model.presets.place} has a chat format for it"
+    if CHAT_NAME.search(clues.name):
+        return "its name is a chat model's"
     if BASE_NAME.search(clues.name):
         return None
     if model.mistral_tokenizer:
         return f"it has Mistral's {model.mistral_tokenizer}"
     if family := _by_end_token(clues):
         return f"it ends a turn with {family.end}"
-    if CHAT_NAME.search(clues.name) or _by_name(clues):
+    if _by_name(clues):
         return "its name is a chat model's"
     if CHAT_UNLESS_BASE.fullmatch(model.model_type) and not model.is_for_tests:
         return f"it is a {model.model_type} model that is not called a base model"

@@ -25,6 +25,7 @@ class TokenScoring:
     pieces: tuple[str, ...]
     yes: str | int  # a token, or a row of the output layer
     no: str | int | None = None  # None: the score is the logit of yes alone
+    has_own_head: bool = False  # a classifier's layer with one row takes the output layer's place
     instruction: str = ""  # for a request that gives none
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the templates, such as bos_token
     is_assumed: bool = False  # only --task and the model's type point to this format

@@ -136,6 +136,7 @@ class SentenceModules:
             (template,),
             yes=int(tokens.get("true_token_id", "")),
             no=tokens.get("false_token_id"),
+            has_own_head=not later,
             instruction=prompts.get(default or "", ""),
             variables=variables,
         )

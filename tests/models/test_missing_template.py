@@ -47,7 +47,8 @@ def template_of(plan):
         ("Qwen3-8B", {**EIGHT_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "ChatML"),
         ("Qwen3-8B-Base", {**EIGHT_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "plain"),
         ("Llama-3-8B", {"markers": LLAMA_3, "end": "<|end_of_text|>"}, "plain"),
-        ("bitnet-split", {}, "plain"),
+        ("Llama-3-Base-SFT", {"markers": LLAMA_3}, "Llama 3"),
+        ("gpt2-it", {}, "plain"),
     ],
 )
 def test_its_end_token_name_and_markers_show_the_format(tmp_path, name, files, template):

@@ -9,15 +9,19 @@ import sys
 from pathlib import Path
 
 import pytest
+from launcher.backends.llamacpp.answers.chat_template import wrapper
+from launcher.backends.llamacpp.install.binary import reads_template
 from PIL import Image
 from support.commands import in_process
-from support.engines import OUT, WITH_ENGINES, cached_environment, checkpoint, reference_answer
+from support.engines import OUT, WITH_ENGINES, cached_environment, checkpoint, in_torch, reference_answer
 from support.models import tensors_of, write_model, write_safetensors
 from tokenizers import Tokenizer
 
 from launcher.config import Settings
 from launcher.facts.read_model import inspect_model
 from launcher.models.answer_rules import read_answer_rules
+from launcher.models.formats.mistral_tokenizer import ChatVersion
+from launcher.models.templates.mistral import VERSIONS, mistral_template
 from launcher.provisioning.from_mistral import write_tokenizer
 
 TOOLS = "mistral_tools.py"
@@ -120,7 +124,7 @@ def test_the_tokens_are_those_of_mistrals_library(mistral_python, tmp_path, kind
 @pytest.mark.parametrize(
     ("layout", "kind", "engine"),
     [
-        ("mistral", "tekken v7", "transformers"),
+        ("mistral", "tekken v13", "transformers"),
         ("mistral", "v3", "llamacpp"),
         ("transformers", "tekken v3", "llamacpp"),
         ("mistral", "tekken v7", "vllm"),
@@ -158,7 +162,17 @@ def test_a_tiny_model_answers_as_the_libraries_do(
     with_tools = server.chat(**chats[1], max_tokens=2)
     assert with_tools.status == 200, with_tools.text
     assert with_tools.json["usage"]["prompt_tokens"] == len(prompts[1])
+    if kind == "tekken v13":  # A reply of three [THINK] tokens is a thought that the first one opens.
+        thought = server.chat(max_tokens=3, logit_bias={"22": 100}).json["choices"][0]["message"]
+        assert (thought["reasoning_content"], thought["content"] or "") == ("[THINK][THINK]", "")
     assert ("layout" in changes(server.plan)) == (layout == "mistral" and engine != "vllm")
+
+
+@pytest.mark.parametrize("number", VERSIONS)
+def test_llama_cpp_reads_each_template(llama_server, tmp_path, number):
+    """It derives its parser of tool calls from the template."""
+    (file := tmp_path / "chat.jinja").write_text(wrapper(mistral_template(ChatVersion(number, number > 11))))
+    assert reads_template(llama_server, file)
 
 
 def test_a_vision_model_without_a_processor_reads_an_image(mistral_python, engine_python, serve, tmp_path):
@@ -211,6 +225,27 @@ def test_vllm_reads_the_layout_and_others_only_a_plain_model(tmp_path, params, a
     other = in_process("plan", folder, *H100, "--backend", "transformers")
     assert other["ok"] == others_can
     assert others_can or "--backend vllm" in other["error"]["fix"]
+
+
+def test_params_are_read_as_vllm_reads_them(vllm_python, tmp_path):
+    latent = {"kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+    latent["llama_4_scaling"] = {"beta": 0.1, "original_max_position_embeddings": 64}
+    variants = [
+        {"sliding_window": [None, 32]},
+        {"moe": {"num_experts": 4, "num_experts_per_tok": 2}},
+        {**latent, "moe": {"num_experts": 4, "num_shared_experts": 1}},
+        latent,
+        {"model_type": "mamba"},
+        {"vision_encoder": {"hidden_size": 32}, "quantization": {"qformat_weight": "fp8_e4m3"}},
+        {"quantization": {"qformat_weight": "fp8_e4m3", "qscheme_act": "NO_SCALES"}},
+    ]
+    folders = [write_native(tmp_path / str(number), **each) for number, each in enumerate(variants)]
+    for folder, theirs in zip(
+        folders, in_torch(vllm_python, "read_with_vllm", folders, tools=TOOLS), strict=True
+    ):
+        (model,) = inspect_model(str(folder), Settings())
+        for key in ("architectures", "quantization_config", "layer_types", "max_position_embeddings"):
+            assert model.config.get(key) == theirs.get(key), (key, model.config)
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

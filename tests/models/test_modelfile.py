@@ -147,6 +147,7 @@ def test_a_model_is_served_with_the_modelfile_that_the_real_ollama_stored(smollm
     lines += [
         "MESSAGE assistant 1, 2",
         "PARAMETER temperature 0",
+        "PARAMETER repeat_penalty 1",
         "PARAMETER num_predict 12",
         "PARAMETER stop Paris",
     ]

@@ -77,6 +77,17 @@ def test_a_gguf_file_that_was_converted_to_generate_reranks(engine_python, smoll
     assert scores(server) == pytest.approx(expected[0], abs=0.03)
 
 
+def test_a_gguf_file_with_llama_cpps_own_head_reranks(engine_python, smollm, llama_server, serve, tmp_path):
+    folder, expected = tiny_reranker(engine_python, "qwen3", tmp_path)
+    converter = next(HOME.glob("engines/llamacpp-source-*/tree/convert_hf_to_gguf.py"))
+    command = [engine_python, converter, folder, "--outfile", tmp_path / "ranks.gguf", "--outtype", "f32"]
+    subprocess.run(command, check=True, capture_output=True)
+    server = serve(tmp_path / "ranks.gguf", env=WITH_ENGINES)
+    assert (server.plan["task"], prompt_of(server.plan)) == ("rerank", None)
+    assert scores(server) == pytest.approx(expected[0], abs=0.01)
+    assert server.request("/v1/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}).status == 400
+
+
 @pytest.mark.parametrize("kind", ["8", "12", "13", "14", "30"])
 def test_quantised_rows_are_read_as_llama_cpp_reads_them(engine_python, llama_server, tmp_path, kind):
     encoding = ENCODINGS[kind]

@@ -112,6 +112,13 @@ def make_vision_model(folder, vocabulary):
     transformers.Mistral3ForConditionalGeneration(config).save_pretrained(folder)
 
 
+def read_with_vllm(folders):
+    from vllm.transformers_utils.configs.mistral import adapt_config_dict
+
+    params = [json.loads(Path(folder, "params.json").read_text()) for folder in folders]
+    return [adapt_config_dict(each, {}).to_dict() for each in params]
+
+
 def continue_greedily(folder, prompts, count):
     """For each prompt, the log-probabilities of the likeliest continuation's tokens."""
     import torch

@@ -48,6 +48,10 @@ class PoolingApi:
         """The name of the tokenizer beside the weights. If it is missing, `token_routes` count the tokens."""
         return "tokenizer.json"
 
+    def classify_route(self) -> str | None:
+        """The route that gives a decoder's classifier's `probs` for token ids. None: it embeds instead."""
+        return None
+
     def batcher(self) -> Batcher:
         """Called once for each start of the engine."""
         return Batcher()

@@ -81,10 +81,9 @@ class PoolingClient:
         if self._scorer:
             instruction = instruction and await self._clean(instruction, limit, "the instruction")
             prompts = await self._scorer.prompts(query, documents, instruction, limit)
-            states = await self.embed_ids(prompts, limit)
-            return self._activated(Outputs(await self._scorer.scores(states.values), states.tokens))
+            return self._activated(await self._score_prompts(self._scorer, prompts, limit))
         if instruction is not None:
-            message = "This model reads no prompt, so it takes no instruction."
+            message = "This model takes no instruction."
             raise HttpError(400, message, "unsupported_parameter", "instruction")
         if self._api is None:
             return await self._scores(query, documents, _truncation(limit))
@@ -96,6 +95,15 @@ class PoolingClient:
             found = await self._vectors_in_batches(pairs, self._api.raw)
             return self._activated(Outputs([vector[0] for vector in found.values], found.tokens))
         return self._activated(await self._score_texts(query, documents, limit, self._api.raw))
+
+    async def _score_prompts(
+        self, scorer: TokenScorer, prompts: Sequence[Ids], limit: Limit
+    ) -> Outputs[float]:
+        if self._api and scorer.has_own_head and (route := self._api.classify_route()):
+            found = await self._vectors_in_batches(prompts, self._api.raw, route)
+            return Outputs([vector[0] for vector in found.values], found.tokens)
+        states = await self.embed_ids(prompts, limit)
+        return Outputs(await scorer.scores(states.values), states.tokens)
 
     def _activated(self, scores: Outputs[float]) -> Outputs[float]:
         if self.pooling.activation == "Sigmoid":
@@ -168,18 +176,26 @@ class PoolingClient:
                         scores.values[at] = score
         return scores
 
-    async def _vectors_in_batches(self, inputs: Sequence[Ids], fields: Json) -> Outputs[Vector]:
+    async def _vectors_in_batches(
+        self, inputs: Sequence[Ids], fields: Json, route: str = EMBEDDINGS
+    ) -> Outputs[Vector]:
         whole = Outputs[Vector]()
         async with aclosing(self._batcher.batches(list(map(len, inputs)))) as batches:
             async for batch in batches:
-                found = await self._vectors(inputs[batch], fields)
+                found = await self._vectors(inputs[batch], fields, route)
                 whole.values += found.values
                 whole.tokens += found.tokens
         return whole
 
-    async def _vectors(self, inputs: Sequence[str] | Sequence[Ids], fields: Json) -> Outputs[Vector]:
-        reply = await self._client.ask(EMBEDDINGS, {**fields, "input": inputs, "encoding_format": "base64"})
-        found = _read(reply, "data", lambda entry: vectors.decode(entry["embedding"]), len(inputs))
+    async def _vectors(
+        self, inputs: Sequence[str] | Sequence[Ids], fields: Json, route: str = EMBEDDINGS
+    ) -> Outputs[Vector]:
+        key = "probs"
+        if route == EMBEDDINGS:
+            key = "embedding"
+            fields = {**fields, "encoding_format": "base64"}
+        reply = await self._client.ask(route, {**fields, "input": inputs})
+        found = _read(reply, "data", lambda entry: vectors.decode(entry[key]), len(inputs))
         _require_finite(sum(map(sum, found.values)))
         return found
 

@@ -17,6 +17,7 @@ from launcher.models.templates.rendering import compile_template
 class TokenScorer:
     def __init__(self, scoring: TokenScoring, upstream: Upstream, tokenizer: Tokenizer) -> None:
         self._scoring = scoring
+        self.has_own_head = scoring.has_own_head
         self._files = upstream.weights.paths
         self._tokenizer = tokenizer
         self._weights: list[float] | None = None

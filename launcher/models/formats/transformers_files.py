@@ -138,7 +138,7 @@ def _token_scoring(
     if not (scoring and has_own_head):
         return scoring
     # A classifier that was not made from a known reranker reads a plain pair.
-    return None if scoring.is_assumed else replace(scoring, yes=0, no=None)
+    return None if scoring.is_assumed else replace(scoring, yes=0, no=None, has_own_head=True)
 
 
 def _read_config(source: ModelFiles) -> dict[str, Any]:
