@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from launcher.backend import Job
-from launcher.backend.api import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad, PoolingApi, TokenRoutes
+from launcher.backend.api import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad, TokenRoutes
 
 from .. import common
 from . import parsers, prompts
 from .constraints import SendConstraint, SendTools
+from .pooler_config import VllmPoolingApi
 from .reply_end import DropEndLogprob, LimitToContext, SendEndTokens
 
 WAITING = "vllm:num_requests_waiting"
@@ -38,7 +39,7 @@ API = VllmApi(
     stages=(SendConstraint, SendTools, SendEndTokens, DropEndLogprob, LimitToContext),
     gets_rendered_chats=True,
     token_routes=TokenRoutes(),
-    pooling=PoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),
+    pooling=VllmPoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),
     owner="vllm",
 )
 
