@@ -25,10 +25,15 @@ def toolkit_version() -> Version:
 
 
 def build_variables(machine: Machine, devices: Iterable[Device]) -> dict[str, str]:
-    """Variables for torch's kernel builds. They limit the jobs by memory, which ninja itself ignores."""
+    """Variables for torch's kernel builds. They limit the jobs by memory, which ninja itself ignores.
+
+    The list of cards replaces an inherited one. Images set that for the cards of their makers, and in forms
+    that DeepSpeed cannot read, such as 9.0a.
+    """
+    jobs = max(1, min(machine.cores, machine.memory_free // MEMORY_PER_JOB))
     variables = {
-        "MAX_JOBS": str(max(1, min(machine.cores, machine.memory_free // MEMORY_PER_JOB))),
-        "DS_NVCC_THREADS": "1",
+        "MAX_JOBS": os.environ.get("MAX_JOBS", str(jobs)),
+        "DS_NVCC_THREADS": os.environ.get("DS_NVCC_THREADS", "1"),
         "TORCH_CUDA_ARCH_LIST": ";".join(sorted({dotted(device.capability) for device in devices} - {""})),
     }
-    return {name: value for name, value in variables.items() if value and name not in os.environ}
+    return {name: value for name, value in variables.items() if value}

@@ -78,3 +78,10 @@ def test_what_it_would_silently_compute_otherwise_is_refused(tmp_path, config, f
     card = profile(tmp_path, "a10", cuda_toolkit=(13, 0))
     made = in_process("plan", write_model(tmp_path / "model", **config), "--backend", "mii", *card, *flags)
     assert refusal in made["error"]["message"] if refusal else made["ok"]
+
+
+def test_kernels_are_built_for_the_card_whatever_an_image_has_set(serve, mii_python, agent_model, tmp_path):
+    card = on_a_pretended_card(mii_python, tmp_path)
+    env = {"TORCH_CUDA_ARCH_LIST": "9.0a", "MAX_JOBS": "3"}  # DeepSpeed cannot read the first.
+    variables = serve(agent_model, "--backend", "mii", "--concurrency", 1, *card, env=env).engine.environ()
+    assert (variables["TORCH_CUDA_ARCH_LIST"], variables["MAX_JOBS"]) == ("8.6", "3")

@@ -89,6 +89,8 @@ def _load(options: argparse.Namespace) -> Any:
     store = torch.distributed.FileStore("rendezvous", 1)
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     supply_tied_output_layers()
+    # DeepSpeed would first build these while it tries a norm, and report a failed build as a wrong dtype.
+    importlib.import_module("deepspeed.ops.op_builder").InferenceCoreBuilder().load()
     return importlib.import_module("mii.modeling.models").load_model(model_config(options))
 
 

@@ -1,5 +1,6 @@
 """serve locks, and serve guard"""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -51,4 +52,6 @@ def guard(session: Session) -> None:
             session.reporter.warn(
                 f"{mismatch} Building kernels will fail: point CUDA_HOME at a matching toolkit."
             )
-    raise typer.Exit(run_guarded(command, build_variables(machine, machine.accelerators), session))
+    # The user's own variables win here: their program may be building for other cards.
+    variables = build_variables(machine, machine.accelerators) | dict(os.environ)
+    raise typer.Exit(run_guarded(command, variables, session))
