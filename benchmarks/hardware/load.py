@@ -12,7 +12,7 @@ REPLY_TOKENS = 64
 SHORT_PROMPT = 8
 SPARE_TOKENS = 8  # for what a tokenizer or an engine adds to a prompt
 SLOWEST_STEP_TOKENS = 256  # the fewest tokens of a prompt that an engine reads in one step
-ROUNDS = 2  # The second meets the prefix cache.
+ROUNDS = 2  # The second meets the prefix cache, and kernels that are compiled.
 DEADLINE = 3600
 
 
@@ -48,8 +48,14 @@ def run_load(url, plan):
         _, written, seconds = send(count, SHORT_PROMPT, min(REPLY_TOKENS, context // 2))
         return written / seconds
 
-    one_client, all_clients = statistics.median(speed(1) for _ in range(3)), speed(clients)
-    prompt, _, seconds = send(1, context - SPARE_TOKENS - 1, 1)
+    def prompt_speed():
+        read, _, seconds = send(1, context - SPARE_TOKENS - 1, 1)
+        return read / seconds
+
+    # The first round of each may wait while the engine compiles a kernel for its sizes.
+    one_client = statistics.median(speed(1) for _ in range(3))
+    all_clients = max(speed(clients) for _ in range(ROUNDS))
+    prompt = max(prompt_speed() for _ in range(ROUNDS))
     # Replies are long enough that the first is still running when the last prompt has been read.
     each = max(2, min(context, cache // plan["concurrency"]) - SPARE_TOKENS)
     reply = min(each // 2, cache // SLOWEST_STEP_TOKENS + SPARE_TOKENS)
@@ -57,7 +63,7 @@ def run_load(url, plan):
     return {
         "speed": round(one_client, 1),
         "speed_of_all": round(all_clients, 1),
-        "prompt_speed": round(prompt / seconds, 1),
+        "prompt_speed": round(prompt, 1),
         "filled_tokens": read + written,
     }
 
