@@ -162,4 +162,17 @@ VARIANTS = {
     "base": {"rope_theta": 50.0},
     # The kernels of the engines for GPUs take no smaller heads.
     "wide": {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "moe_intermediate_size": 128},
+    "latent": {
+        "hidden_size": 256,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "moe_intermediate_size": 128,
+        "intermediate_size": 256,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+    "recurrent": {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256},
 }
