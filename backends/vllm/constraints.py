@@ -41,4 +41,6 @@ class SendTools(SendPlainTools):
 
     def with_tools(self, request: Request, tools: list[Json]) -> Request:
         variables = {**request.fields.get("chat_template_kwargs", {}), "tools": request.fields["tools"]}
-        return request.changed(tools=tools, chat_template_kwargs=variables)
+        # The arguments of a tool that is not strict could be any JSON, even a string.
+        held = [{**tool, "function": {**tool["function"], "strict": True}} for tool in tools]
+        return request.changed(tools=held, chat_template_kwargs=variables)

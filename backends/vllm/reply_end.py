@@ -40,12 +40,12 @@ class DropEndLogprob(api.BackendStage):
 
 
 class LimitToContext(api.BackendStage):
-    """vLLM refuses a `max_tokens` that the context has no room for. Without one, it fills the context."""
+    """vLLM refuses a `max_tokens` that the context has no room for. Without one, a chat fills the context."""
 
     async def __call__(self, request: Request) -> Events:
         limit = request.fields.get("max_tokens")
-        if limit and self.engine.context and limit >= self.engine.context:
-            request = request.changed(max_tokens=None)  # Left out, it would be 16 in a completion.
+        if request.is_chat and limit and self.engine.context and limit >= self.engine.context:
+            request = request.changed(max_tokens=None)
         try:
             async with aclosing(self.inner(request)) as events:
                 async for event in events:
@@ -55,14 +55,21 @@ class LimitToContext(api.BackendStage):
             # Older releases subtract the prompt, which only they can count if it has images.
             if not (request.fields.get("max_tokens") and _is_about_limit(error)):
                 raise
-        async with aclosing(self._again(request)) as events:
+        async with aclosing(await self._again(request)) as events:
             async for event in events:
                 yield event
 
-    def _again(self, request: Request) -> Events:
-        if request.is_chat or len(request.prompts) == 1:
+    async def _again(self, request: Request) -> Events:
+        if request.is_chat:
             return self.inner(request.changed(max_tokens=None))
-        return self._each_prompt(request)
+        if len(request.prompts) > 1:
+            return self._each_prompt(request)
+        # Older releases fail a completion that has no limit, once they have generated it.
+        prompt_tokens = await self.engine.count_tokens(request)
+        room = None
+        if self.engine.context and prompt_tokens is not None and prompt_tokens < self.engine.context:
+            room = self.engine.context - prompt_tokens
+        return self.inner(request.changed(max_tokens=room))
 
     async def _each_prompt(self, request: Request) -> Events:
         """The limit still holds for the shorter prompts of a list."""
