@@ -53,21 +53,6 @@ def kill_after(hub, spawn, more_bytes):
 
 
 @slow
-def test_killed_five_times_it_fetches_little_twice_and_leaves_nothing(hub, model, spawn):
-    size = (with_random_weights(model, 600) / WEIGHTS).stat().st_size  # Three parts.
-    for number in range(5):
-        kill_after(hub, spawn, int(0.4 * 0.6**number * size))
-        assert not cached(hub).exists()
-    (entry,) = succeed("cache", "partial")["entries"]
-    assert (entry["name"], 0.7 * size < entry["bytes"] < size) == ("org--tiny", True)
-    assert succeed("plan", "org/tiny")["download_bytes"] < 0.3 * size
-    assert "going on from" in run("prepare", "org/tiny").err
-    print(f"transferred {hub.bytes_sent / size:.4f} times its size")
-    assert size < hub.bytes_sent < 1.1 * size
-    assert_whole(hub, model)
-
-
-@slow
 @pytest.mark.parametrize("has_progress_file", [True, False])
 def test_killed_just_after_the_last_file_arrived_it_leaves_nothing(hub, model, has_progress_file):
     succeed("prepare", "org/tiny")

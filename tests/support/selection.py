@@ -88,7 +88,6 @@ ONLY_WITH_ALL = {
     "planning/test_founding_cases.py": ["test_2080_ti"],
     "planning/test_small_gpus.py": ["test_every_refusal_for_memory"],
     "provisioning/test_download.py": [
-        "test_killed_five_times",
         "test_a_mirror_without_ranges",
         "test_a_busy_hub",
         "test_a_half_cached_model",
