@@ -181,6 +181,12 @@ _ALL = (
         "upgrade it. Or choose an engine that compiles nothing with --backend.",
     ),
     _engine(
+        "kernel-download-failed",
+        "The engine could not download the kernels that it fetches at its first start.",
+        "Check the network and HTTPS_PROXY, or choose kernels that come with the engine, as "
+        "`-- --moe-backend triton` does for experts. Or choose another engine with --backend.",
+    ),
+    _engine(
         "weights-shared-tensors",
         "The checkpoint's tensors share storage, which the engine's conversion to safetensors refuses.",
         _PREPARE,

@@ -13,6 +13,7 @@ from .phrases import Finder, MatchedLine, Phrase, spaced_words
 from .reading import read_lines
 from .rules import Rule, Strength, wordings
 from .signatures import HARMLESS, READY, SIGNATURES
+from .tracebacks import without_survived
 
 _EVIDENCE_LINES = 4
 _EVIDENCE_WIDTH = 300
@@ -42,7 +43,7 @@ def diagnose(stream: BinaryIO, echoed: str = "") -> Finding | None:
     earlier = _Matches()
     length = 0
     last_line = b""  # that is not blank
-    for batch in read_lines(stream):
+    for batch in map(without_survived, read_lines(stream)):
         for line in finder.search(batch, length):
             kind = kind_of(line.text)
             is_harmless = not harmless.isdisjoint(line.phrases)

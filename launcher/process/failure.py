@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.causes import ExitCode, find_cause
-from launcher.diagnosis import Finding, diagnose_text
+from launcher.diagnosis import Finding, diagnose_text, fatal_exception
 from launcher.errors import StokerError
 from launcher.process.kept import KeptProcess
 from launcher.process.serving_output import WITHHELD, ServingOutput
@@ -72,7 +72,7 @@ def _error(
 ) -> StokerError:
     exit_code = find_cause(cause).exit_code or ExitCode.ENGINE_FAILED
     message = f"{what}."
-    quoted = list(evidence) or [line[:300] for line in lines[-LAST_LINES:]]
+    quoted = list(evidence) or _last_words(lines)
     if finding and not finding.confirmed and _stops_fallback(finding.cause.id) and not _stops_fallback(cause):
         message = f"{message} A guess from its output: {finding.cause.summary}"
         quoted = [*dict.fromkeys([*finding.evidence, *quoted])]
@@ -84,6 +84,15 @@ def _error(
     error = StokerError(cause, message, None, exit_code, {"log": str(process.log), "evidence": quoted})
     error.returncode = process.wait(0)
     return error
+
+
+def _last_words(lines: Sequence[str]) -> list[str]:
+    """The last lines. Those are often a parent's, so the exception of its child comes before them."""
+    last = list(lines[-LAST_LINES:])
+    exception = fatal_exception(lines)
+    if exception and exception not in last:
+        last.insert(0, exception)
+    return [line[:300] for line in last]
 
 
 def _stops_fallback(cause: str) -> bool:

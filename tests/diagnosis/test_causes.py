@@ -57,6 +57,7 @@ EXAMPLES = {
         "NotImplementedError: gptq quantization is not supported for AutoModel",
         "ValueError: type fp8e4nv not supported in this architecture.",
     ),
+    "kernel-download-failed": ("ValueError: Invalid checksums.txt, no toyMetaInfo.h found",),
     "format-unsupported": (
         "gguf_init_from_file: invalid magic characters: 'tjgg', expected 'GGUF'",
         "Error: supplied file was not in GGUF format",

@@ -42,7 +42,7 @@ def test_a_loose_wording_counts_only_in_an_exception(cause: str, message: str) -
     [
         ("tokenizer-broken", "AttributeError: 'ToyTokenizer' object has no attribute 'vocab'"),
         ("architecture-unsupported", "KeyError: 'Toy2ForCausalLM'"),
-        ("dependency-conflict", "AttributeError: 'ToyConfig' object has no attribute 'rope_theta'"),
+        ("architecture-unsupported", "AttributeError: 'ToyConfig' object has no attribute 'rope_theta'"),
     ],
 )
 def test_a_class_is_known_by_the_end_of_its_name(cause: str, line: str) -> None:

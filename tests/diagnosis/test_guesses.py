@@ -45,3 +45,9 @@ def test_only_a_confirmed_cause_stops_a_fallback(
 def test_explain_says_when_it_guesses(tmp_path: Path, log: str, confirmed: bool) -> None:
     (file := tmp_path / "log").write_text(log)
     assert ("This is a guess" not in run("explain", file).out) == confirmed
+
+
+def test_without_a_known_cause_the_childs_exception_is_quoted_first(tmp_path: Path) -> None:
+    output = "ZeroDivisionError: by zero\n" + "  frame\n" * 20 + "RuntimeError: The process is not alive."
+    evidence = fail(output, "start", "engine-failed", tmp_path / "log").details["evidence"]
+    assert (evidence[0], evidence[-1]) == ("ZeroDivisionError: by zero", output.splitlines()[-1])

@@ -118,6 +118,10 @@ SIGNATURES = (
             llama.cpp     {Can not map tensor|Unprocessed experts}
             torch         Unexpected key(s) in state_dict & !Missing key(s) in state_dict
             report        Received * parameters not in model
+            # The engine reads a key that this config does not have, or spells otherwise.
+            python        AttributeError * Config object has no attribute
+            python        KeyError: {factor|beta_fast|beta_slow|rope_theta|rope_type|mscale} $
+            python        KeyError: {original_max_position_embeddings|low_freq_factor|short_factor} $
         """,
     ),
     Signature(

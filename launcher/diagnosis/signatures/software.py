@@ -23,6 +23,12 @@ SIGNATURES = (
         """,
     ),
     Signature(
+        "kernel-download-failed",
+        clear="""
+            flashinfer    Invalid checksums.txt, no * found
+        """,
+    ),
+    Signature(
         "jit-build-failed",
         clear="""
             triton        Failed to find C compiler
@@ -124,7 +130,6 @@ SIGNATURES = (
             python        got an unexpected keyword argument
             report        Could not run * with arguments
             guess         {0xc0000135|The specified module could not be found}
-            guess         AttributeError * Config object has no attribute
             # A model's own code was written for another release of transformers.
             guess         {AttributeError|TypeError} & transformers_modules * modeling
             torch         Failed to load the backend extension
