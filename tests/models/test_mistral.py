@@ -20,8 +20,7 @@ from tokenizers import Tokenizer
 from launcher.config import Settings
 from launcher.facts.read_model import inspect_model
 from launcher.models.answer_rules import read_answer_rules
-from launcher.models.formats.mistral_tokenizer import ChatVersion
-from launcher.models.templates.mistral import VERSIONS, mistral_template
+from launcher.models.templates.mistral import VERSIONS, ChatVersion, mistral_template
 from launcher.provisioning.from_mistral import write_tokenizer
 
 TOOLS = "mistral_tools.py"

@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.errors import StokerError
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
+from launcher.models.templates.mistral import ChatVersion
 from launcher.units import KIB
 
 TEKKEN = "tekken.json"
@@ -26,15 +27,6 @@ FIRST_SPECIAL_TOKENS = """
 """.split()
 # What the libraries raise for a file that is not what its name says.
 DAMAGED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OSError)
-
-
-@dataclass(frozen=True)
-class ChatVersion:
-    """What a tokenizer's file says about the chat format."""
-
-    number: int
-    thinks: bool = False  # it has the tokens around a thought
-    default_effort: str | None = None
 
 
 @dataclass(frozen=True)

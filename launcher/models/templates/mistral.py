@@ -1,8 +1,7 @@
 """Mistral's chat format as a Jinja template, for each version of its tokenizer."""
 
 import json
-
-from launcher.models.formats.mistral_tokenizer import ChatVersion
+from dataclasses import dataclass
 
 VERSIONS = (1, 2, 3, 7, 11, 13, 15)
 
@@ -83,6 +82,15 @@ RESULT_AS_JSON = """
 [TOOL_RESULTS]{"content": {{ text if is_json else text | tojson
 }}, "call_id": "{{ message.tool_call_id }}"}[/TOOL_RESULTS]
 """
+
+
+@dataclass(frozen=True)
+class ChatVersion:
+    """What a tokenizer's file says about the chat format."""
+
+    number: int
+    thinks: bool = False  # it has the tokens around a thought
+    default_effort: str | None = None
 
 
 def mistral_template(version: ChatVersion) -> str:
