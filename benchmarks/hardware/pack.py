@@ -19,9 +19,9 @@ PACKAGE = ("launcher", "backends", "profiles", "pyproject.toml", "README.md", "L
 CHECK = ("benchmarks/hardware", "scripts/run-gpu-kit", "tests/support/real_shapes.py")
 # The kit uses the machine's own, since they must suit its card and each other.
 MACHINE_HAS = "accelerate huggingface_hub numpy safetensors tokenizers torch transformers triton".split()
-# For llama.cpp, several cards, images, other models than the check's, and MII's own server.
+# For llama.cpp, object storage, several cards, images, other models than the check's, and MII's own server.
 NOT_NEEDED = """py-rattler ray timm torchvision rdkit opencv-python-headless tilelang flash-linear-attention grpcio-tools
-    cmake fastchat asyncio nvidia-cublas-cu12 nvidia-cuda-runtime-cu12 nvidia-curand-cu12 nvidia-nccl-cu12""".split()
+    cmake fastchat asyncio obstore nvidia-cublas-cu12 nvidia-cuda-runtime-cu12 nvidia-curand-cu12 nvidia-nccl-cu12""".split()
 # TurboMind, MII's kernels for experts, and programs that only install or build.
 UNUSED_FILES = (
     "lmdeploy/turbomind/_turbomind*",

@@ -27,7 +27,10 @@ ONLY_WITH_ALL = {
     "backends/test_contracts.py": [EVERY_TEST],
     "backends/test_vllm_contracts.py": [EVERY_TEST],
     "backends/test_hardware_check.py": ["test_it_measures_each", "test_a_wrong_answer", "test_the_kit"],
+    "backends/test_vllm_plugin.py": [EVERY_TEST],
     "models/test_local_models.py": ["the_real_ollama"],
+    "models/test_modelfile.py": ["the_real_ollama"],
+    "diagnosis/test_damaged_models.py": ["test_vllm", "test_the_real_ollama", "test_the_converter"],
     "provisioning/test_merging.py": [EVERY_TEST],
     "process/test_locks.py": ["test_killed_mid_build", "test_a_live_build"],
     # Deployments.
@@ -75,6 +78,22 @@ ONLY_WITH_ALL = {
         "test_the_plan_covers",
     ],
     "backends/test_transformers_worker.py": ["test_the_plan_covers"],
+    "models/test_missing_template.py": ["test_a_real_model"],
+    "models/test_mistral.py": [
+        "-vllm]",
+        "as_vllm_reads",
+        "test_a_vision_model",
+        "tekken v3-llamacpp",
+        "[tekken v3]",
+    ],
+    "models/test_token_rerankers.py": [
+        "-vllm]",
+        "[classifier",
+        "[mxbai",
+        "[bge",
+        "[cross-encoder",
+        "test_a_gguf_file",
+    ],
     "planning/test_published.py": ["test_the_copy_is_served", "test_an_original_that_is_cached"],
     "provisioning/test_conversion.py": [
         "test_old_4bit_lists",

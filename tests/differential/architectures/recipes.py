@@ -173,6 +173,18 @@ VARIANTS = {
         "qk_nope_head_dim": 128,
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
+        # Published configs state these, and vLLM and lmdeploy read them.
+        **{
+            "first_k_dense_replace": 1,
+            "moe_layer_freq": 1,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+        },
     },
-    "recurrent": {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256},
+    "recurrent": {
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+    },
 }
