@@ -12,7 +12,7 @@ import pytest
 from launcher.backends.llamacpp.answers.chat_template import wrapper
 from launcher.backends.llamacpp.install.binary import reads_template
 from PIL import Image
-from support.commands import in_process
+from support.commands import in_process, succeed
 from support.engines import OUT, WITH_ENGINES, cached_environment, checkpoint, in_torch, reference_answer
 from support.models import tensors_of, write_model, write_safetensors
 from tokenizers import Tokenizer
@@ -278,6 +278,21 @@ def test_bad_files_are_refused_in_the_plan(tmp_path, damage, cause, words):
     damage(folder := write_native(tmp_path / "model"))
     error = in_process("plan", folder, *H100)["error"]
     assert (error["cause"], words in error["message"]) == (cause, True), error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_repository_is_planned_from_the_ends_of_its_tokenizer(hub, tmp_path, has_ranges):
+    folder = hub.repos["org/both"] = write_native(write_model(tmp_path / "both"))
+    document = {"config": {"version": "v13"}, "vocab": ["a" * 100] * 50_000, "special_tokens": ["[THINK]"]}
+    (tmp_path / "tekken.json").write_text(json.dumps(document))
+    with_tokenizer_only(folder, tmp_path / "tekken.json")
+    (folder / "consolidated.safetensors").write_bytes(bytes(20_000_000))
+    hub.has_ranges = has_ranges
+    plan = succeed("plan", "org/both", *H100, env=hub.env)
+    assert changes(plan)["chat template"] == "Mistral v13"
+    assert 5_000_000 < plan["download_bytes"] < 7_000_000
+    assert hub.bytes_sent < 1_000_000 or not has_ranges
 
 
 def test_a_base_model_is_not_given_the_chat_format(tmp_path):
