@@ -11,8 +11,6 @@ import re
 import runpy
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from launcher.backends.llamacpp.install import features
@@ -104,13 +102,9 @@ def source_facts(tree):
 
 
 def known_to(server, candidates):
-    assert not any(features.ask(server, Feature(kind, "999")) for kind in features.REFUSALS), (
-        "it knows anything"
-    )
-    candidates = sorted(candidates)
-    with ThreadPoolExecutor(4) as pool:
-        answers = pool.map(partial(features.ask, server), candidates)
-        return {feature for feature, is_known in zip(candidates, answers, strict=True) if is_known}
+    answers = {feature: features.ask(server, feature) for feature in candidates}
+    assert None not in answers.values(), f"{server} gave no answer"
+    return {feature for feature, is_known in answers.items() if is_known}
 
 
 def added_by_each(builds):

@@ -21,9 +21,8 @@ def with_answers(server: LlamaServer, models: Sequence[Model]) -> LlamaServer:
     used = {feature for model in (*models, *drafters) for feature in features.features_of(model)}
     common = features.known_features(OLDEST_READY_RELEASE)  # Each question takes a start of the server.
     doubtful = [feature for feature in used if feature.kind == "architecture" or feature not in common]
-    return replace(
-        server, answers={feature: features.ask(server.executable, feature) for feature in doubtful}
-    )
+    asked = {feature: features.ask(server.executable, feature) for feature in doubtful}
+    return replace(server, answers={feature: known for feature, known in asked.items() if known is not None})
 
 
 def require_readable(job: Job) -> None:

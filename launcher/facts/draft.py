@@ -20,7 +20,7 @@ FILLER = re.compile(r"\[PAD\d+\]")  # a GGUF file's name for a row without a tok
 
 def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
     try:
-        choices = inspect_model(text, for_another_model(settings, settings.draft_revision))
+        choices = inspect_model(text, for_another_model(settings, settings.draft_revision), as_draft=True)
     except StokerError as error:
         error.message = f"--draft: {error.message}"
         error.fix = error.fix.replace("--revision", "--draft-revision")

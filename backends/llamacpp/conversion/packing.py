@@ -38,7 +38,7 @@ def kept_format(model: Model) -> KeptFormat | None:
         return None
     if stored.method == "mxfp4":
         return MXFP4
-    if stored.method.startswith("modelopt") and _algorithms(stored.options) & NVFP4_ALGORITHMS:
+    if stored.method == "modelopt" and _algorithms(stored.options) & NVFP4_ALGORITHMS:
         return NVFP4
     if stored.method == "compressed-tensors" and PACKED_NVFP4 in _formats(stored.options):
         return NVFP4
@@ -121,12 +121,6 @@ def _against_modelopt(options: Options) -> str | None:
     return f"in {min(others)}" if others else None
 
 
-def _against_bitnet(options: Options) -> str | None:
-    if options.get("linear_class", "bitlinear") != "bitlinear":  # Its scale is a factor, not a divisor.
-        return f"of the class {options['linear_class']}"
-    return "with a norm in each linear layer" if options.get("use_rms_norm") else None
-
-
 def _against_blocks(options: Options) -> str | None:
     return None if options.get("weight_block_size") else "that state no weight_block_size"
 
@@ -143,13 +137,12 @@ def _formats(options: Options) -> set[str]:
 
 def _algorithms(options: Options) -> set[str]:
     """The algorithms of a ModelOpt checkpoint: its own, or those of a mixed one's layers."""
-    stated = options.get("quantization") or options
-    return {str(table.get("quant_algo")) for table in _tables(stated.get("quantized_layers")) or [stated]}
+    return {str(table.get("quant_algo")) for table in _tables(options.get("quantized_layers")) or [options]}
 
 
 # For each method in the table: what the converter cannot read about a checkpoint, or None.
 OBJECTIONS: dict[str, Callable[[Options], str | None]] = {
-    "bitnet": _against_bitnet,
+    "bitnet": lambda _: "of ternary weights",  # Its code for them fails on tensors that are read lazily.
     "bsgemm-moe": _against_blocks,
     "compressed-tensors": _against_compressed_tensors,
     "fp8": lambda _: None,

@@ -24,6 +24,7 @@ REFUSALS = {
     "tokenizer": "unknown tokenizer",
     "pre-tokenizer": "unknown pre-tokenizer",
 }
+TRIES = 3  # Some builds may exit before their log is written.
 ROW = 256  # a multiple of every type's block
 SMALLEST_LLAMA = {
     "general.architecture": "llama",
@@ -76,13 +77,21 @@ def known_features(release: int | None = None) -> frozenset[Feature]:
     return frozenset(known)
 
 
-def ask(executable: Path, feature: Feature) -> bool:
-    """Whether a server knows the feature. It is given a file without weights, and says what it lacks."""
+def ask(executable: Path, feature: Feature) -> bool | None:
+    """Whether a server knows the feature; None if it does not say.
+
+    It is given a file without weights, and names the first thing that it cannot load.
+    """
     with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
         file.write(file_with(feature))
         file.flush()
-        output = binary.start_without_weights(*binary.program(executable), model=file.name)
-    return not re.search(REFUSALS[feature.kind], output)
+        for _ in range(TRIES):
+            output = binary.start_without_weights(*binary.program(executable), model=file.name)
+            if re.search(REFUSALS[feature.kind], output):
+                return False
+            if "error loading model" in output:
+                return True
+    return None
 
 
 def file_with(feature: Feature) -> bytes:

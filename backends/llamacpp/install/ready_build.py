@@ -53,6 +53,8 @@ class ReadyBuild(inventory.Build):
         if model.weights.format != "gguf":
             is_compared = model.model_type in common.architectures("llamacpp-ready")
             return is_compared and packing.kept_format(model) != packing.NVFP4
+        if model.pooling and not model.shape.caches:  # Older builds seldom run an encoder's head.
+            return False
         installed = self.pick(job)
         release = installed.release if installed and installed.release else self.oldest_release
         return features.known_features(release).issuperset(features.features_of(model))

@@ -22,7 +22,6 @@ HOST_MARGIN = 256 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
 SAMPLER_BYTES = 24  # for each slot and each token of the vocabulary
 MOST_STATES_READ = 6  # by a drafter, for each token: EAGLE-3 reads three layers and DFlash about five
-SHARE_THE_CACHE = ("gemma4-assistant",)  # drafters that read the model's own KV cache
 CONVERTER_PROCESS = 700 * MIB
 Q8_0 = 8.5  # bits for each value
 Q6_K = 6.5625
@@ -98,8 +97,6 @@ def _speculation_memory(cache: KvCache) -> Memory:
     if drafts_by != "mtp":
         return Memory(layers, sum(draft.layer_bytes), compute, host + embedding + draft.checkpoint_bytes)
     heads = max(1, prediction_layers(drafting.model)) * draft.widest_layer_bytes
-    if drafting.model.architecture in SHARE_THE_CACHE:
-        heads = 0
     return Memory(layers, heads, compute, host + embedding)
 
 

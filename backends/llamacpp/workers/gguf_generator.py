@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .config_spellings import add_spellings
-from .packed_weights import adapt_scales, add_side_file
+from .packed_weights import adapt_scales
 
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "q8_0": "MOSTLY_Q8_0"}
 NO_SINK = -1e4  # As a logit of attention it gets no weight, and it fits in 16 bits.
@@ -44,7 +44,6 @@ def open_converter(
     gguf = importlib.import_module("gguf")
     config = upstream.ModelBase.load_hparams(source, False)
     add_spellings(config.get("text_config") or config)
-    add_side_file(config, source)
     base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
     base.no_mtp = no_mtp and base.supports_mtp_export
     if window:

@@ -1,19 +1,10 @@
 """Lets llama.cpp's converter read quantised checkpoints that only describe themselves differently."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 # Scales for quantised activations and caches, which llama.cpp has no use for. Older builds refuse them.
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 ACTIVATION_SCALES = (".input_scale", ".input_zero_point")
-
-
-def add_side_file(config: dict[str, Any], source: Path) -> None:
-    """Early GPTQ checkpoints have their settings in a file of their own."""
-    side_file = source / "quantize_config.json"
-    if "quantization_config" not in config and side_file.exists():
-        config["quantization_config"] = {"quant_method": "gptq", **json.loads(side_file.read_bytes())}
 
 
 def adapt_scales(converter: Any) -> None:

@@ -10,7 +10,7 @@ from launcher.errors import StokerError
 from launcher.models.file_selection import all_shards
 from launcher.models.formats.gguf_choice import files_of_one_model, named_file, projector_for, tag_of
 from launcher.models.formats.gguf_drafters import METHODS, drafting_method, why_not_for
-from launcher.models.formats.gguf_files import GgufFile, GgufFiles, Role, gguf_names
+from launcher.models.formats.gguf_files import SAMPLED_PARTS, GgufFile, GgufFiles, Role, gguf_names
 from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_shape import read_gguf_config, read_gguf_shape
 from launcher.models.formats.gguf_tags import ANY_FILE, stem_of, tag_in_name
@@ -62,7 +62,7 @@ def best_draft(choices: list[Model]) -> Model:
 
 
 def _read_models(files: GgufFiles, chosen: list[GgufFile], task: Task | None) -> Iterator[Model]:
-    """Read one file's header whole. Of the others, the vocabulary and all further parts are skipped."""
+    """Read one file's header whole. Of the others, the vocabulary and most parts are skipped."""
     chosen = sorted(chosen, key=lambda file: (tag_in_name(file.name) == "F32", -file.size))
     sample = next(filter(files.is_on_disk, chosen), chosen[0])
     sample_header = files.header(*sample.parts)
@@ -73,21 +73,21 @@ def _read_models(files: GgufFiles, chosen: list[GgufFile], task: Task | None) ->
         elif file.name in files.damaged:
             if files.is_on_disk(file):
                 raise files.damaged[file.name]
-        elif len(file.parts) == 1:
+        elif len(file.parts) <= SAMPLED_PARTS:
             yield _read_model(files, file, others[file.name], task)
         else:
             header = _completed(others[file.name], file.size, sample_header)
             yield _read_model(files, file, header, task)
 
 
-def _completed(first_part: Header, size: int, sample: Header) -> Header:
+def _completed(first_parts: Header, size: int, sample: Header) -> Header:
     """A split file's header. Its further tensors are those of another precision, scaled to fill `size`."""
-    known = {tensor.name for tensor in first_part.tensors}
+    known = {tensor.name for tensor in first_parts.tensors}
     further = [tensor for tensor in sample.tensors if tensor.name not in known]
-    room = size - sum(tensor.stored_bytes for tensor in first_part.tensors)
+    room = size - sum(tensor.stored_bytes for tensor in first_parts.tensors)
     scale = room / max(1, sum(tensor.stored_bytes for tensor in further))
     scaled = [replace(tensor, dtype=F32, stored_bytes=int(scale * tensor.stored_bytes)) for tensor in further]
-    return replace(first_part, tensors=first_part.tensors + scaled)
+    return replace(first_parts, tensors=first_parts.tensors + scaled)
 
 
 def _read_model(files: GgufFiles, file: GgufFile, header: Header, task: Task | None) -> Model:
@@ -175,7 +175,7 @@ def _own_tokenizer(source: ModelFiles, header: Header) -> str | None:
 def _drafter_for(files: GgufFiles, model: Model) -> Model | None:
     """The best of the drafters that are published with the model. One that is on the disk comes first."""
     listed = sorted(files.with_role(Role.DRAFTER), key=lambda file: -file.size)
-    headers = files.first_headers(file for file in listed if len(file.parts) == 1)
+    headers = files.first_headers(file for file in listed if len(file.parts) <= SAMPLED_PARTS)
     drafters = []
     for file in listed:
         if file.name in headers:

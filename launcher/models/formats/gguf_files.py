@@ -15,6 +15,7 @@ from launcher.models.formats.gguf_header import ArraySizes, Header, read_header,
 from launcher.models.model_files import ModelFiles, starts_as_gguf
 
 THREADS = 16
+SAMPLED_PARTS = 2
 MOST_TENSORS_IN_A_HEAD = 64
 DAMAGE = ("weights-corrupt", "weights-missing")
 
@@ -75,8 +76,12 @@ class GgufFiles:
         return read_header(self.source, *parts, array_sizes=self._array_sizes)
 
     def first_headers(self, files: Iterable[GgufFile]) -> dict[str, Header]:
-        """The header of each file's first part. A damaged file is left out, and noted in `damaged`."""
-        return self._read_each(self.header, (file.name for file in files))
+        """The header of each file's first two parts, since the first may hold no tensors.
+
+        A damaged file is left out, and noted in `damaged`.
+        """
+        parts = {file.name: file.parts[:SAMPLED_PARTS] for file in files}
+        return self._read_each(lambda name: self.header(*parts[name]), parts)
 
     def _read_each(self, read: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
         with ThreadPoolExecutor(THREADS) as pool:
