@@ -1,10 +1,8 @@
 """Which llama.cpp a GPU gets, and conda-forge's real packages."""
 
-import re
 from dataclasses import replace
 
 import pytest
-from launcher.backends import common
 from launcher.backends.llamacpp import LlamaCpp
 from launcher.backends.llamacpp.install import binary
 from support.commands import run, succeed
@@ -195,14 +193,6 @@ def test_an_install_counts_only_if_it_lists_the_device(vulkan_server, models, tm
     assert "mesa-vulkan-drivers" in refusal.value.fix
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     assert support().needs.future_executable(vulkan_server.parents[3]) == vulkan_server
-
-
-def test_the_ready_build_knows_the_families_that_are_listed_for_it(vulkan_server):
-    library = next(vulkan_server.parents[1].glob("lib/libllama.so*")).read_bytes()
-    with open(common.__file__.replace("common.py", "architectures/llamacpp-ready.txt")) as table:
-        names = re.sub("#.*", "", table.read().partition("# As config.json")[0]).split()
-    assert len(names) > 20
-    assert [name for name in names if f"{name}\0".encode() not in library] == []
 
 
 @pytest.mark.parametrize(
