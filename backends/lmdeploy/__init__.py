@@ -8,6 +8,7 @@ from launcher.backend import (
     GIB,
     Api,
     Backend,
+    Dtype,
     Job,
     Launch,
     Memory,
@@ -15,18 +16,22 @@ from launcher.backend import (
     Overrides,
     Pace,
     PythonNeeds,
+    Scheme,
     Setup,
     Site,
     Support,
     as_dtype,
     require,
+    tensor_parallel_objection,
     worker_command,
 )
 
 from .. import common, harmony
+from ..kernel_tables import kernel_table
+from ..quantized_layers import SIXTEEN_BITS, Kernel, QuantizedLayers, stored_matrices
 from . import parsers
 from .api import AS_PUBLISHED, with_our_worker
-from .window import window_override
+from .config_overrides import hf_overrides
 
 SERVER = Path(__file__).parent / "workers" / "lmdeploy_server.py"
 RUNTIME = GIB  # the CUDA context and captured graphs; an estimate
@@ -35,7 +40,6 @@ FEWEST_BLOCKS = 16
 RESERVED_BLOCKS = 2
 SPARE_STATES = 2
 STEP_TOKENS = 2048
-INT4_SCHEME = {"num_bits": 4, "group_size": 32, "symmetric": True}
 
 
 class Lmdeploy(Backend):
@@ -53,24 +57,29 @@ class Lmdeploy(Backend):
         require.capability(job, (7, 5))
         common.require_room_for_heads(job)
         for name in _class_names(model):
-            require.architecture(job, name, name in common.architectures("lmdeploy"))
-        require.quantization(job, _reads_quantization(job))
+            _require_architecture(job, name)
+        layers = _quantized_layers(job)
+        layers.require_kernels(kernel_table("lmdeploy").where_else)
+        require.quantization(job, _reads_description(model))
         require.compiler(job)
         if job.machine.arch != "x86_64" and not job.named_environment:
             message = f"lmdeploy has no wheel for {job.machine.arch}."
             job.predict_failure("device-unsupported", message, "Give --engine-python a build of it.")
         require.python(job, (3, 10), (3, 13))
         extras = ("lmdeploy", "transformers4" if common.has_old_code(model) else "transformers")
-        is_awq = model.weights.quantization and model.weights.quantization.method == "awq"
         return Support(
             PythonNeeds.from_extras(job, extras, ("lmdeploy>=0.18",), extra_bytes=2 * GIB),
-            dtypes=("float16",) if is_awq else ("bfloat16", "float16"),
+            dtypes=layers.dtypes or SIXTEEN_BITS,
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(model),
             sizes_cache=True,
             most_concurrency=512,
             unusable_bytes=common.wsl_reserve(job),
         )
+
+    def split_objection(self, job: Job, support: Support, devices: int) -> str | None:
+        why = tensor_parallel_objection(job.model, devices, whole_groups=False)
+        return why or _quantized_layers(job).split_objection(devices)
 
     def overrides(self, job: Job) -> Overrides:
         given = job.arguments
@@ -124,7 +133,7 @@ class Lmdeploy(Backend):
             reasoning_parser=reasoning_parser,
             trust_remote_code=settings.trust_remote_code,
             generation_config="lmdeploy",  # No defaults of its own: the gateway sends the model's.
-            hf_overrides=window_override(job.model, setup.context),
+            hf_overrides=hf_overrides(job.model, setup.context),
             disable_fastapi_docs=True,
         )
         program = (*worker_command(site.environment.executable, SERVER), "serve", "api_server")
@@ -132,6 +141,7 @@ class Lmdeploy(Backend):
         # On several GPUs it would ask Ray for 30% of the host's memory, more than a pod's /dev/shm.
         env = {"STOKER_ENGINE_KEY": site.key, "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(GIB)}
         env["STOKER_END_TOKENS"] = common.end_tokens(site) or "[]"
+        env["LMDEPLOY_USE_MODELSCOPE"] = "False"  # It gets a folder, and lacks that package.
         env |= harmony.variables(job)
         parses_reasoning = bool(reasoning_parser) or job.arguments.has("--reasoning-parser")
         return Launch(command, env, stop_seconds=10, parses_reasoning=parses_reasoning)
@@ -147,14 +157,30 @@ def _class_names(model: Model) -> list[str]:
     return [str(brought).rpartition(".")[2] if brought else model.architecture, *inner[:1]]
 
 
-def _reads_quantization(job: Job) -> bool:
-    stored = job.model.weights.quantization
-    if stored is None or stored.method in ("awq", "smooth_quant"):
+def _require_architecture(job: Job, name: str) -> None:
+    table = kernel_table("lmdeploy")
+    require.architecture(job, name, name in common.architectures("lmdeploy"))
+    table.require_architecture(job, name)
+    if name in table.facts["ignores_routing_bias"]:
+        message = f"lmdeploy gives wrong answers for {name}: it chooses experts without the router's bias."
+        job.predict_failure("architecture-unsupported", message, "Use --backend vllm.")
+
+
+def _quantized_layers(job: Job) -> QuantizedLayers:
+    def find_kernel(scheme: Scheme, layer: str, dtype: Dtype) -> Kernel | None:
+        return kernel_table("lmdeploy").kernel(job.device.capability, scheme.name, layer, dtype)
+
+    return QuantizedLayers(job, stored_matrices(job.model), find_kernel)
+
+
+def _reads_description(model: Model) -> bool:
+    """Of compressed-tensors it reads only one group, which must be for every linear layer."""
+    stored = model.weights.quantization
+    if stored is None or stored.method != "compressed-tensors":
         return True
-    if stored.method == "compressed-tensors":
-        is_int4 = all(INT4_SCHEME.items() <= scheme.items() for scheme in stored.schemes)
-        return is_int4 and stored.options.get("format") == "pack-quantized"
-    return stored.method == "fp8" and job.device.capability >= (9, 0)
+    groups = stored.options.get("config_groups")
+    only = groups.get("group_0") if isinstance(groups, dict) and len(groups) == 1 else None
+    return isinstance(only, dict) and only.get("targets") == ["Linear"]
 
 
 def _blocks(job: Job, setup: Setup) -> int:

@@ -24,10 +24,12 @@ from launcher.backend import (
     options,
     parse_version,
     require,
+    tensor_parallel_objection,
 )
 
 from .. import common
-from . import container
+from ..quantized_layers import SIXTEEN_BITS
+from . import container, kernels
 from .api import API
 
 REGISTRY = "ghcr.io"
@@ -43,7 +45,7 @@ NATIVE_TYPES = frozenset(
     mixtral mllama mpt opt paligemma phi phi3 phimoe qwen2 qwen2_vl qwen2_5_vl santacoder starcoder2
     """.split()
 )
-READS = ("gptq", "awq", "marlin", "compressed-tensors", "fp8")
+MULTI_QUERY_TYPES = ("falcon", "gpt_bigcode", "santacoder")
 QUANTIZERS = {"8bit": "bitsandbytes", "4bit": "bitsandbytes-nf4"}
 GIVEN_QUANTIZERS = {name: bits for bits, name in QUANTIZERS.items()}
 GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
@@ -66,20 +68,18 @@ class Tgi(Backend[TgiSupport]):
 
     def support(self, job: Job) -> TgiSupport:
         model = job.model
-        stored = model.weights.quantization
         on_nvidia = job.device.kind == "cuda"
         _require_machine(job)
         is_native = model.model_type in NATIVE_TYPES
         written_for = parse_version(str(model.config.get("transformers_version") or ""))[:2]
         loads_anyway = (model.needs_code or written_for <= BUNDLED_TRANSFORMERS) and not model.vision
         require.architecture(job, model.architecture, is_native or loads_anyway)
-        if stored:
-            has_kernels = stored.method in READS and stored.bits in (4, 8)
-            require.quantization(job, is_native and has_kernels and (on_nvidia or stored.method != "awq"))
-        only_float16 = stored and stored.method in ("gptq", "awq", "marlin")
+        require.quantization(job, is_native)
+        layers = kernels.quantized_layers(job)
+        layers.require_kernels()
         return TgiSupport(
             _image(job),
-            dtypes=("float16",) if only_float16 else ("bfloat16", "float16"),
+            dtypes=layers.dtypes or SIXTEEN_BITS,
             quantizes=tuple(QUANTIZERS) if is_native and on_nvidia else (),
             most_devices=None if is_native else 1,
             flash_attention=True,
@@ -88,6 +88,15 @@ class Tgi(Backend[TgiSupport]):
             sizes_cache=is_native,
             most_concurrency=256 if is_native else None,
         )
+
+    def split_objection(self, job: Job, support: TgiSupport, devices: int) -> str | None:
+        model = job.model
+        keys = model.shape.kv_heads
+        # Other engines copy key heads that are too few. It does so only in its multi-query classes.
+        if keys % devices and not (keys == 1 and model.model_type in MULTI_QUERY_TYPES):
+            return f"{model.shape.heads} heads ({keys} for keys) do not divide among {devices} devices"
+        why = tensor_parallel_objection(model, devices)
+        return why or kernels.quantized_layers(job).split_objection(devices)
 
     def overrides(self, job: Job) -> Overrides:
         given = job.arguments

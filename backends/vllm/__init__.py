@@ -24,20 +24,21 @@ from launcher.backend import (
 )
 
 from .. import common, harmony
+from ..quantized_layers import SIXTEEN_BITS
 from . import (
     flag_hints,
     kernels,
     parallel,
     parsers,
+    plugin,
     pooler_config,
     prompts,
+    quantization,
     releases,
     sizing,
     speculative_config,
 )
 from .api import API, api_for
-
-SIXTEEN_BITS: tuple[Dtype, ...] = ("bfloat16", "float16")  # all that its quantised kernels compute in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,20 +84,24 @@ class Vllm(Backend[VllmSupport]):
         return VllmSupport(
             needs=needs,
             release=release,
-            dtypes=_dtypes(job, needs_float32),
-            quantizes=() if needs_float32 or job.device.kind == "cpu" else ("8bit",),
+            dtypes=_dtypes(job, release, needs_float32),
+            quantizes=("8bit",) if _quantizes_at_load(job, release) and not needs_float32 else (),
             sizes_cache=True,
             most_concurrency=pooler_config.CONCURRENCY if job.model.pooling else 1024,
             unusable_bytes=common.wsl_reserve(job),
             flash_attention=job.device.capability >= (8, 0),
             dequantize=common.has_legacy_weights(job.model),
             notes=kernels.notes(job, release),
-            quantizes_cache=kernels.quantizes_cache(job) and not needs_float32,
+            quantizes_cache=kernels.quantizes_cache(job, release) and not needs_float32,
+            needs_8bit_cache=release.needs_8bit_cache(job),
             speculations=speculative_config.choices(job, release, needs),
         )
 
+    def split_objection(self, job: Job, support: VllmSupport, devices: int) -> str | None:
+        return parallel.split_objection(job, support.release, devices)
+
     def layouts(self, job: Job, support: VllmSupport) -> Sequence[Layout]:
-        return parallel.layouts(job, tensor_parallel=super().layouts(job, support))
+        return parallel.layouts(job, support.release, tensor_parallel=super().layouts(job, support))
 
     def memory(self, job: Job, support: VllmSupport, setup: Setup) -> Memory:
         return sizing.serving_memory(job, setup, support.release, support.dequantize)
@@ -148,15 +153,20 @@ class Vllm(Backend[VllmSupport]):
     def before_start(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> None:
         harmony.supply_vocabulary(job, site)
         prompts.write_files(job, site)
+        plugin.install(site)
 
 
-def _dtypes(job: Job, needs_float32: bool) -> tuple[Dtype, ...]:
-    stored = job.model.weights.quantization
-    if stored and stored.method in ("awq", "gptq") and (job.device.capability < (8, 0) or stored.bits < 4):
-        return ("float16",)
-    if not stored and (needs_float32 or common.has_room_for_heads(job, 4)):
+def _dtypes(job: Job, release: releases.Release, needs_float32: bool) -> tuple[Dtype, ...]:
+    if job.model.weights.quantization:
+        return quantization.layers(job, release.kernels).dtypes or SIXTEEN_BITS
+    has_kernel = job.device.kind != "cuda" or bool(release.attention(job, "float32", 16).ready)
+    if needs_float32 or (has_kernel and common.has_room_for_heads(job, 4)):
         return Support.dtypes
     return SIXTEEN_BITS
+
+
+def _quantizes_at_load(job: Job, release: releases.Release) -> bool:
+    return job.device.kind != "cpu" and bool(quantization.layers(job, release.kernels, "8bit").dtypes)
 
 
 def _variables(job: Job, release: releases.Release, setup: Setup) -> dict[str, str]:
@@ -165,12 +175,10 @@ def _variables(job: Job, release: releases.Release, setup: Setup) -> dict[str, s
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
         "FLASHINFER_WORKSPACE_BASE": str(caches),
-        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # kernels.py says why FlashInfer is avoided.
-        "VLLM_DISABLED_KERNELS": "FlashInferFP8ScaledMMLinearKernel",
+        "VLLM_USE_MODELSCOPE": "False",  # It would import a package that it lacks, although it gets a folder.
+        **kernels.kernel_variables(job, release),
         **harmony.variables(job),
     }
-    if release is releases.FOR_CUDA_12:
-        env |= {"VLLM_USE_FLASHINFER_MOE_FP8": "0", "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16": "0"}
     if setup.nodes == 1:  # Gloo would listen on the address of the host's name, even for one device.
         env["VLLM_HOST_IP"] = "127.0.0.1"
         env["GLOO_SOCKET_IFNAME"] = "lo0" if job.machine.os == "macos" else "lo"

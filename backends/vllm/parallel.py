@@ -3,16 +3,35 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from launcher.backend import Job, Layout, Setup, divides_experts, options
+from launcher.backend import Job, Layout, Setup, divides_experts, options, tensor_parallel_objection
+
+from . import quantization
+from .releases import Release
+
+VOCABULARY_PADDING = 64
 
 
-def layouts(job: Job, tensor_parallel: Sequence[Layout]) -> list[Layout]:
+def split_objection(job: Job, release: Release, devices: int) -> str | None:
+    model = job.model
+    stored = model.weights.quantization
+    layers = quantization.layers(job, release.kernels, job.settings.quantize)
+    if why := tensor_parallel_objection(model, devices, whole_groups=not layers.matrices):
+        return why
+    if devices > 1 and stored and stored.method == "bitsandbytes" and not stored.legacy:
+        return "bitsandbytes weights cannot be divided among devices"
+    vocabulary = model.shape.vocabulary
+    if (vocabulary + -vocabulary % VOCABULARY_PADDING) % devices:
+        return f"vocabulary of {vocabulary} tokens does not divide among {devices} devices"
+    return layers.split_objection(devices)
+
+
+def layouts(job: Job, release: Release, tensor_parallel: Sequence[Layout]) -> list[Layout]:
     offered = list(tensor_parallel)
     if not job.draft:  # A draft model cannot be pipelined.
         offered += _pipelines(job, widths=[layout.devices for layout in tensor_parallel])
     count = len(job.devices)
     # The copies divide the experts' weights among them.
-    if count > 1 and job.settings.nodes == 1 and divides_experts(job.model, count):
+    if count > 1 and job.settings.nodes == 1 and _shares_experts(job, release, count):
         offered.append(Layout(count, copies=count))
     return [replace(layout, nodes=job.settings.nodes) for layout in offered]
 
@@ -23,6 +42,11 @@ def node_options(job: Job, setup: Setup) -> tuple[str, ...]:
     rank = job.settings.node_rank or 0
     leader = job.settings.leader or "127.0.0.1"
     return options(nnodes=setup.nodes, node_rank=rank, master_addr=leader, headless=rank > 0)
+
+
+def _shares_experts(job: Job, release: Release, devices: int) -> bool:
+    experts = quantization.layers(job, release.kernels, job.settings.quantize).only_experts()
+    return divides_experts(job.model, devices) and not experts.split_objection(devices)
 
 
 def _pipelines(job: Job, widths: list[int]) -> Iterator[Layout]:

@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
-from launcher.backend import GIB, Job, PythonNeeds, StokerError, Version, dotted, parse_version, require
+from launcher.backend import (
+    GIB,
+    Job,
+    PythonNeeds,
+    StokerError,
+    Version,
+    cache_scheme,
+    dotted,
+    parse_version,
+    require,
+)
 
 from .. import common
-from . import pooler_config
-
-OLDEST_FOR = {
-    "awq": (7, 5),
-    "gptq": (7, 5),
-    "fp8": (7, 5),
-    "compressed-tensors": (7, 5),
-    "fbgemm_fp8": (8, 0),
-    "mxfp4": (8, 0),
-    "modelopt": (8, 9),
-}
-ON_ROCM = ("fp8", "fbgemm_fp8", "quark")
-MACHETE_GROUPS = (-1, 64, 128)
+from ..kernel_tables import KernelTable, kernel_table
+from . import pooler_config, quantization
+from .attention import Attention, demands, has_own_kernels
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,23 @@ class Release:
     architectures: str
     accepts: str  # the versions in a user's own environment that are treated like this one
     python: tuple[Version, Version]
-    gptq_bits: tuple[int, ...]
     toolchain: Version  # the CUDA that compiled its wheel
     block_tokens: int  # the default for --block-size
     fp8: str  # the value of --quantization for FP8 weights
+    overrides_cache: bool  # --kv-cache-dtype can undo a checkpoint's wish for an FP8 cache
+    oldest_toolkit: Version  # for the kernels that it compiles on first use
+
+    @property
+    def kernels(self) -> KernelTable:
+        return kernel_table(self.architectures)
+
+    def attention(self, job: Job, dtype: str, cache_bits: int) -> Attention:
+        has_flash_2 = not self.is_ahead_of_driver(job)
+        return Attention(job, self.kernels, has_flash_2, self is NEWEST, dtype, cache_bits)
+
+    def needs_8bit_cache(self, job: Job) -> bool:
+        asked = cache_scheme(job.model.weights.quantization) or ""
+        return asked.startswith("fp8") and not self.overrides_cache
 
     def is_ahead_of_driver(self, job: Job) -> bool:
         """Whether the driver is too old for the PTX that FlashAttention 2 and Marlin use after Ada."""
@@ -43,10 +56,11 @@ NEWEST = Release(
     architectures="vllm-0.35",
     accepts=">=0.24",
     python=((3, 11), (3, 14)),
-    gptq_bits=(4, 8),
     toolchain=(13, 2),
     block_tokens=64,
     fp8="fp8_per_tensor",
+    overrides_cache=True,
+    oldest_toolkit=(12, 9),
 )
 FOR_CUDA_12 = Release(
     extra="vllm-cu12",
@@ -54,10 +68,11 @@ FOR_CUDA_12 = Release(
     architectures="vllm-0.19",
     accepts=">=0.11,<0.24",
     python=((3, 10), (3, 13)),
-    gptq_bits=(2, 3, 4, 8),
     toolchain=(12, 9),
     block_tokens=16,
     fp8="fp8",
+    overrides_cache=False,
+    oldest_toolkit=(12, 8),
 )
 
 
@@ -90,13 +105,10 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
     else:
         is_known = model.architecture in common.architectures(release.architectures)
         require.architecture(job, model.architecture, is_known)
-    if stored:
-        has_cuda_kernels = device.capability >= OLDEST_FOR.get(stored.method, (99,))
-        has_kernels = stored.method in ON_ROCM if device.kind == "rocm" else has_cuda_kernels
-        is_plain_gptq = stored.method == "gptq" and (
-            stored.bits not in release.gptq_bits or (release is NEWEST and stored.options.get("sym") is False)
-        )
-        require.quantization(job, has_kernels and not is_plain_gptq)
+    release.kernels.require_architecture(job, model.architecture, like=_listed_as(job, release))
+    quantization.require_kernels(job, release.kernels)
+    if device.kind == "cuda":
+        _require_attention(job, release)
     if release is FOR_CUDA_12 and not device.selector.isdigit():
         message = (
             f"vllm for CUDA 12 does not support a device that has only a UUID, such as {device.selector}."
@@ -106,7 +118,49 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
         _require_driver(job, release)
     require.python(job, *release.python)
     extra = release.extra_for_old_code if common.has_old_code(model) else release.extra
-    return PythonNeeds.from_extras(job, (extra,), (f"vllm{release.accepts}",), extra_bytes=4 * GIB)
+    plugins = ("bitsandbytes",) if stored and stored.method == "bitsandbytes" and not stored.legacy else ()
+    accepts = (f"vllm{release.accepts}", *plugins)
+    return PythonNeeds.from_extras(job, (extra, *plugins), accepts, extra_bytes=4 * GIB)
+
+
+def _listed_as(job: Job, release: Release) -> str:
+    """The architecture's name in the table. Sparse attention that is not listed is taken to be as GLM's."""
+    name = job.model.architecture
+    is_sparse = "index_topk" in job.model.text_config
+    return "GlmMoeDsaForCausalLM" if is_sparse and name not in release.kernels.architectures else name
+
+
+def _require_attention(job: Job, release: Release) -> None:
+    """Refuse a model for which no attention kernel works here, with the cache that it would get."""
+    model = job.model
+    is_8bit = release.needs_8bit_cache(job)
+    if is_8bit and (job.settings.cache_bits == 16 or job.settings.strict):
+        flag = "--strict" if job.settings.strict else "--cache-bits 16"
+        message = f"vllm for CUDA 12 takes the FP8 cache that the checkpoint asks for, which {flag} forbids."
+        job.predict_failure("quantization-unsupported", message, f"Leave out {flag}.")
+    row = release.kernels.architectures.get(_listed_as(job, release), {})
+    if release.kernels.card(job.device.capability) in row.get("with_toolkit", ()):
+        _require_toolkit(job, release, model.architecture)
+    if row or has_own_kernels(model):
+        return
+    attention = release.attention(job, "float16", 8 if is_8bit else 16)
+    needed = [f"heads of {common.widest_head(model)} values", *(d for d in demands(model) if d != "plain")]
+    if is_8bit:
+        needed.append("the FP8 cache that the checkpoint asks for")
+    if not attention.offered:
+        message = f"vllm has no attention kernel on the {job.device.name} for {', '.join(needed)}."
+        job.predict_failure("device-unsupported", message, "Use a GGUF file of this model.")
+    elif not attention.ready:
+        _require_toolkit(job, release, ", ".join(needed))
+
+
+def _require_toolkit(job: Job, release: Release, what: str) -> None:
+    toolkit = job.machine.cuda_toolkit
+    if (toolkit or ()) < release.oldest_toolkit:
+        present = f"this one is {dotted(toolkit)}" if toolkit else "there is none"
+        message = f"vllm compiles its kernels for {what} with a CUDA toolkit, and {present}."
+        fix = f"Install CUDA toolkit {dotted(release.oldest_toolkit)} or newer, and set CUDA_HOME."
+        job.predict_failure("toolkit-mismatch", message, fix)
 
 
 def _require_driver(job: Job, release: Release) -> None:
@@ -127,14 +181,4 @@ def _require_driver(job: Job, release: Release) -> None:
 
 
 def _needs_marlin(job: Job, release: Release) -> bool:
-    stored = job.model.weights.quantization
-    is_hopper = job.device.capability[0] == 9
-    if stored is None or (is_hopper and release is NEWEST):  # There it prefers Humming's kernels.
-        return False
-    if stored.method == "mxfp4":
-        return not is_hopper
-    if stored.method in ("awq", "gptq") or stored.options.get("format") == "pack-quantized":
-        suits_machete = stored.options.get("group_size", 128) in MACHETE_GROUPS
-        return not (is_hopper and suits_machete and not job.model.shape.experts)
-    is_nvfp4 = "fp4" in f"{stored.options.get('format')} {stored.options.get('quant_algo')}".lower()
-    return is_nvfp4 and is_hopper
+    return any(kernel.name == "Marlin" for kernel in quantization.layers(job, release.kernels).kernels)

@@ -19,7 +19,7 @@ from launcher.backend.job import (
     Setup,
     Speculation,
 )
-from launcher.backend.parallelism import Layout, divides_experts
+from launcher.backend.parallelism import Layout, divides_experts, tensor_parallel_objection
 from launcher.backend.protocol import Backend, ContextLimit, Converter, Install, Launch, Needs, Site, Support
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
@@ -35,9 +35,11 @@ from launcher.hardware.toolkit import find_nvcc
 from launcher.models.answer_rules import GGUF_SAMPLING_KEYS, AnswerRules, read_answer_rules
 from launcher.models.chat_templates import template_for
 from launcher.models.formats.gguf_task import GgufTask
+from launcher.models.formats.schemes import cache_scheme, main_scheme
 from launcher.models.formats.tensors import Tensor, list_tensors
 from launcher.models.model import LayerCache, Model, RecurrentState
 from launcher.models.pooling import Dense, Pooling
+from launcher.models.quantization import Matrix, Scheme
 from launcher.models.templates.prompt import PromptTemplate, TemplateRefusal
 from launcher.process.kept import worker_command
 from launcher.process.probe import command_output
@@ -72,6 +74,7 @@ __all__ = [
     "Layout",
     "Machine",
     "Markers",
+    "Matrix",
     "Memory",
     "Model",
     "Needs",
@@ -83,6 +86,7 @@ __all__ = [
     "PythonNeeds",
     "ReasoningParser",
     "RecurrentState",
+    "Scheme",
     "Settings",
     "Setup",
     "Site",
@@ -97,6 +101,7 @@ __all__ = [
     "Workspace",
     "as_dtype",
     "ascend_folders",
+    "cache_scheme",
     "command_output",
     "decode",
     "digest",
@@ -109,6 +114,7 @@ __all__ = [
     "install_conda",
     "install_once",
     "list_tensors",
+    "main_scheme",
     "make_venv",
     "markers_of",
     "options",
@@ -120,6 +126,7 @@ __all__ = [
     "size",
     "slug",
     "template_for",
+    "tensor_parallel_objection",
     "with_ascend_variables",
     "worker_command",
     "write_atomically",

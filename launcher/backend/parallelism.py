@@ -18,8 +18,11 @@ class Layout:
     nodes: int = 1
 
 
-def tensor_parallel_objection(model: Model, devices: int) -> str | None:
-    """Why tensor parallelism over this many devices fails. None if it works."""
+def tensor_parallel_objection(model: Model, devices: int, whole_groups: bool = True) -> str | None:
+    """Why tensor parallelism over this many devices fails. None if it works.
+
+    Without `whole_groups`, quantisation is left to a caller that knows the engine's kernels.
+    """
     shape = model.shape
     if devices == 1:
         return None
@@ -30,6 +33,8 @@ def tensor_parallel_objection(model: Model, devices: int) -> str | None:
         if state.heads % devices:
             return f"{state.heads} recurrent heads do not divide among {devices} devices"
     for what, width, unit in (*_dense_widths(model), *_expert_widths(model)):
+        if not whole_groups:
+            unit = 1
         if width % (devices * unit):
             groups = f" in whole quantisation groups of {unit}" if unit > 1 else ""
             return f"{what} of {width} values does not divide among {devices} devices{groups}"

@@ -90,7 +90,6 @@ class Support:
     needs: Needs | None = None  # what must be installed
     dtypes: tuple[Dtype, ...] = ("bfloat16", "float16", "float32")  # the dtypes that it can compute in
     quantizes: tuple[str, ...] = ()  # the values of --quantize that it supports for 16-bit weights
-    quantizes_rest: bool = False  # `quantizes` is for the 16-bit part of a checkpoint that stays quantised
     quantizes_cache: bool = False  # it can keep the KV cache in 8 bits
     needs_8bit_cache: bool = False  # it follows a checkpoint that asks for one, whatever it is told
     sizes_cache: bool = False  # it follows `Setup.cache_tokens`. False: its cache holds one context
@@ -181,11 +180,15 @@ class Backend(ABC, Generic[OwnSupport]):
         """
         return cast(OwnSupport, Support())
 
+    def split_objection(self, job: Job, support: OwnSupport, devices: int) -> str | None:
+        """Why it cannot divide each layer among so many devices, to follow "The model's". None if it can."""
+        return tensor_parallel_objection(job.model, devices)
+
     def layouts(self, job: Job, support: OwnSupport) -> Sequence[Layout]:
         """The ways to spread the model over `job.devices`, best first. The default uses one node."""
         counts = range(1, len(job.devices) + 1)
         if support.splits_heads:
-            return [Layout(count) for count in counts if not tensor_parallel_objection(job.model, count)]
+            return [Layout(count) for count in counts if not self.split_objection(job, support, count)]
         return [Layout(count) for count in counts if count <= job.model.shape.layers]
 
     def requantizations(self, job: Job, support: OwnSupport) -> Sequence[str]:

@@ -157,14 +157,15 @@ def test_an_older_driver_changes_the_vision_encoder_too_and_the_plan_says_so(pla
         (MIXTRAL, "dgx-spark", {}, "triton"),
         (MIXTRAL, "b200", {"quantize": "8bit"}, "triton"),
         (quantised(MIXTRAL, "fp8", bits=8), "rtx-5090", {}, "triton"),
-        (quantised(GPT_OSS, "mxfp4"), "b200", {}, "marlin"),
+        (quantised(GPT_OSS, "mxfp4"), "b200", {}, "triton"),
         (quantised(MIXTRAL, "awq"), "b200", {}, None),
         (MIXTRAL, "b200", {"engine_args": ("--moe-backend", "flashinfer_trtllm")}, "flashinfer_trtllm"),
-        (MIXTRAL, "h100", {}, None),
+        (MIXTRAL, "h100", {}, "triton"),
+        (MIXTRAL, "a100-80gb", {}, None),
         (LLAMA, "b200", {}, None),
     ],
 )
-def test_experts_on_blackwell_get_kernels_that_need_no_toolkit(plan, config, profile, options, kernels):
+def test_experts_from_hopper_on_get_kernels_that_need_no_toolkit(plan, config, profile, options, kernels):
     made = plan(config, profile, machine={"driver_cuda": (13, 2)}, **options)
     assert (flag(made, "--moe-backend"), made.preview().command.count("--moe-backend")) == (
         kernels,

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launcher.backends.llamacpp.install.binary import LlamaServer
+from support import schemes
 from support.commands import succeed
 from support.models import EIGHT_B, OPT_1_3B, SEVEN_B, SEVENTY_B, write_model
 
@@ -186,7 +187,7 @@ def test_the_older_vllm_is_not_given_a_mig_instance(plan):
 @pytest.mark.parametrize("method", ["awq", "gptq"])
 @pytest.mark.parametrize("machine", [{}, {"driver_cuda": (12, 4), "container_runtime": None}])
 def test_quantised_checkpoints_find_an_engine_with_their_kernels(plan, method, machine):
-    made = plan({**SEVEN_B, "quantization_config": {"quant_method": method, "bits": 4}}, "rtx-3090", machine)
+    made = plan({**SEVEN_B, "quantization_config": getattr(schemes, method)()}, "rtx-3090", machine)
     assert (made.backend_name, made.quantization, made.recipe.needs_copy) == ("vllm", method, False)
     assert made.support.needs.torch.cuda[0] == (12 if machine else 13)
     assert causes(made)["transformers"] == "quantization-unsupported"

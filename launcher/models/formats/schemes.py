@@ -121,6 +121,10 @@ def _fp8(options: Options) -> Scheme:
     return Scheme("fp8", "", 8, "block" if block else "tensor", block, traits)
 
 
+def _smooth_quant(options: Options) -> Scheme:
+    return Scheme("smooth_quant", str(options.get("quant_dtype") or "int8"))
+
+
 def _bitsandbytes(options: Options) -> Scheme:
     bits = 8 if options.get("load_in_8bit") else 4
     return Scheme("bitsandbytes", f"{bits}-bit", bits)
@@ -219,4 +223,5 @@ READERS: dict[str, Callable[[Options], Scheme]] = {
     "fp8": _fp8,
     "bitsandbytes": _bitsandbytes,
     "quark": _quark,
+    "smooth_quant": _smooth_quant,
 }

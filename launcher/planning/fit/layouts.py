@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from launcher.backend import Backend, Job, Layout, Overrides, Support
-from launcher.backend.parallelism import tensor_parallel_objection
+from launcher.backend import Backend, Job, Layout, Support
 from launcher.errors import StokerError, usage_error
 from launcher.planning.fit.memory_check import MemoryCheck
 
@@ -17,27 +16,23 @@ def offered_layouts(backend: Backend, job: Job, support: Support) -> list[Layout
     return [layout for layout in offered if layout.devices <= _most_devices(job, support)]
 
 
-def layouts_for(check: MemoryCheck, offered: list[Layout]) -> tuple[list[Layout], list[Layout]]:
-    """The layouts to fit the job with, best first; and the data-parallel ones, which need spare memory."""
-    return choose_layouts(check.job, check.support, check.overrides, offered)
-
-
 def layouts_if_quantized(check: MemoryCheck, quantize: str) -> list[Layout]:
     """The layouts for weights that the plan itself would quantise, since their kernels take fewer splits."""
     job = replace(check.job, settings=check.job.settings.with_flags(quantize=quantize))
     offered = offered_layouts(check.backend, job, check.support)
     try:
-        return choose_layouts(job, check.support, check.overrides, offered)[0]
+        return layouts_for(replace(check, job=job), offered)[0]
     except StokerError:
         return []
 
 
-def choose_layouts(
-    job: Job, support: Support, overrides: Overrides, offered: list[Layout]
-) -> tuple[list[Layout], list[Layout]]:
+def layouts_for(check: MemoryCheck, offered: list[Layout]) -> tuple[list[Layout], list[Layout]]:
     """The layouts to fit the job with, best first; and the data-parallel ones, which need spare memory."""
+    job = check.job
+    support = check.support
+    overrides = check.overrides
     if overrides.tensor_parallel or overrides.pipeline_parallel or overrides.data_parallel:
-        return [_from_arguments(job, overrides, _most_devices(job, support))], []
+        return [_from_arguments(check, _most_devices(job, support))], []
     single = [layout for layout in offered if layout.copies == 1]
     if job.settings.devices is None:
         return (single if job.settings.nodes == 1 else single[-1:]), []
@@ -49,7 +44,7 @@ def choose_layouts(
         message = f"{job.engine} can use only {single[-1].devices} of these devices."
         raise StokerError("parallel-indivisible", message, "Give fewer --devices.")
     counts = " or ".join(str(layout.devices) for layout in single)
-    message = f"The model's {tensor_parallel_objection(job.model, asked)}."
+    message = f"The model's {check.backend.split_objection(job, support, asked)}."
     raise StokerError("parallel-indivisible", message, f"Give --devices {counts} of them.")
 
 
@@ -59,7 +54,9 @@ def _most_devices(job: Job, support: Support) -> int:
     return min(len(job.devices), support.most_devices or len(job.devices))
 
 
-def _from_arguments(job: Job, overrides: Overrides, most: int) -> Layout:
+def _from_arguments(check: MemoryCheck, most: int) -> Layout:
+    job = check.job
+    overrides = check.overrides
     settings = job.settings
     width = overrides.tensor_parallel or 1
     copies = overrides.data_parallel or 1
@@ -71,6 +68,6 @@ def _from_arguments(job: Job, overrides: Overrides, most: int) -> Layout:
         there = f"--devices names {most}" if settings.devices else f"{job.engine} can use {most} here"
         message = f"The arguments after `--` ask for {count} devices, and {there}."
         raise StokerError("parallel-indivisible", message, "Make them agree, or leave the split to the plan.")
-    if why := tensor_parallel_objection(job.model, width):
+    if why := check.backend.split_objection(job, check.support, width):
         job.predict_failure("parallel-indivisible", f"The model's {why}.", "Leave the split to the plan.")
     return Layout(count, stages, copies, settings.nodes)

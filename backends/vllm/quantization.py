@@ -1,0 +1,51 @@
+"""What vLLM does with quantised weights, by the tables from each release's own code."""
+
+from launcher.backend import Dtype, Job, Matrix, Scheme, cache_scheme, require
+
+from ..kernel_tables import KernelTable
+from ..quantized_layers import Kernel, QuantizedLayers, matrices_at_load, stored_matrices
+
+AT_LOAD = Scheme("fp8 at load")
+PLAIN = Scheme("16-bit", bits=16)
+
+
+def layers(job: Job, table: KernelTable, quantize: str | None = None) -> QuantizedLayers:
+    """The layers for which it chooses a kernel on an NVIDIA card. `quantize` is as in `Setup`."""
+
+    def find_kernel(scheme: Scheme, layer: str, dtype: Dtype) -> Kernel | None:
+        return table.kernel(job.device.capability, scheme.name, layer, dtype)
+
+    matrices = stored_matrices(job.model)
+    if quantize == "8bit" and not matrices:
+        matrices = matrices_at_load(job.model, AT_LOAD)
+    return QuantizedLayers(job, matrices if job.device.kind == "cuda" else (), find_kernel)
+
+
+def require_kernels(job: Job, table: KernelTable) -> None:
+    stored = job.model.weights.quantization
+    if stored is None or stored.legacy:
+        return
+    if job.device.kind != "cuda":
+        require.quantization(job, job.device.kind == "rocm" and stored.method in table.facts["on_rocm"])
+    if stored.method == "bitsandbytes":  # Its loader needs a list of each class's joined layers.
+        require.quantization(job, job.model.architecture in table.facts["bitsandbytes"])
+    layers(job, table).require_kernels(table.where_else)
+    asked = cache_scheme(stored)
+    if asked and stored.method == "compressed-tensors" and not asked.startswith("fp8"):
+        message = f"vllm does not support the {asked} KV cache that the checkpoint asks for."
+        job.predict_failure("quantization-unsupported", message)
+
+
+def experts_option(job: Job, table: KernelTable, quantize: str | None) -> str | None:
+    """The value of --moe-backend, where vLLM would take FlashInfer's kernels as soon as it finds any nvcc."""
+    if not job.model.shape.experts:
+        return None
+    experts = layers(job, table, quantize).only_experts()
+    if not experts.matrices:
+        experts = QuantizedLayers(job, (Matrix("experts", "experts", scheme=PLAIN),), experts.find_kernel)
+    if listed := [kernel.option for kernel in experts.kernels if kernel.option]:
+        return listed[0]
+    # The tables are for one way of routing, and FlashInfer has floating-point kernels for others.
+    has_integers = any(matrix.scheme and "int" in matrix.scheme.values for matrix in experts.matrices)
+    is_triton = {kernel.name for kernel in experts.kernels} == {"Triton"}
+    return "triton" if is_triton and not has_integers and job.device.capability >= (9, 0) else None
