@@ -22,6 +22,8 @@ CHAT_NAME = re.compile(
 BASE_NAME = re.compile(r"(?<![a-z])(base|pt|pretrained)(?![a-z])")
 # These families' chat models have no word for that in their names. Their base models have.
 CHAT_UNLESS_BASE = re.compile(r"gpt.?oss|qwen3.*|deepseek_v(32|4.*)|kimi_k3")
+# Their owners publish a program in place of a template. An older family's markers must not stand in for it.
+FORMAT_IS_A_PROGRAM = re.compile(r"deepseek_v(32|4.*)|kimi_k3")
 # llama.cpp begins a text with the first token for these tokenizers, unless the header says otherwise.
 ADD_FIRST_TOKEN = ("llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 
@@ -62,6 +64,8 @@ def _with_format(model: Model, clues: _Clues, source: ModelFiles) -> Model:
             model, ChatTemplate(f"Mistral v{version.number}", mistral_template(version), (), why)
         )
     if family := _family_format(model, clues):
+        if clues.adds_first_token and not family.start:  # Models that share a format differ in this.
+            family = replace(family, has_bos=True)
         return _supplied(model, ChatTemplate(family.name, family.jinja(clues.markers), family.stops, why))
     return replace(model, needs_template=evidence)
 
@@ -90,6 +94,8 @@ def _why_chat(model: Model, clues: _Clues) -> str | None:
 
 
 def _family_format(model: Model, clues: _Clues) -> FamilyFormat | None:
+    if FORMAT_IS_A_PROGRAM.fullmatch(model.model_type):
+        return None
     if family := _by_end_token(clues) or _by_name(clues):
         return family
     for family in FORMATS:
@@ -144,4 +150,5 @@ def _read_pretrained(model: Model, source: ModelFiles) -> _Clues:
     named = settings.get("eos_token")
     ends = [named.get("content") if isinstance(named, dict) else named, *map(tokens.get, end_ids)]
     name = _name(model.origin.name, model.adapter and model.adapter.base.name)
-    return _Clues(name, set(tokens.values()), [end for end in ends if isinstance(end, str)])
+    end_tokens = [end for end in ends if isinstance(end, str)]
+    return _Clues(name, set(tokens.values()), end_tokens, settings.get("add_bos_token") is True)

@@ -7,6 +7,8 @@ from support.commands import in_process
 from support.engines import HOME, WITH_ENGINES
 from support.models import EIGHT_B, write_model
 
+from launcher.config import Settings
+from launcher.facts.read_model import inspect_model
 from launcher.models.templates.family_formats import FORMATS
 from launcher.models.templates.prompt import PromptTemplate
 
@@ -14,6 +16,7 @@ H100 = ("--profile", "h100")
 TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "Rain?")]
 CHAT = [{"role": role, "content": text} for role, text in TURNS]
 LLAMA_3 = ["<|end_of_text|>", "<|start_header_id|>", "<|eot_id|>"]
+DEEPSEEK = ["<｜User｜>", "<｜Assistant｜>"]  # noqa: RUF001
 CHATML = ["<|im_start|>", "<|im_end|>"]
 
 
@@ -42,6 +45,12 @@ def template_of(plan):
         ("Llama-3-Instruct-tuned", {"markers": LLAMA_3 + CHATML, "end": "<|im_end|>"}, "ChatML"),
         ("tuned-chat", {"markers": LLAMA_3, "end": "<|end_of_text|>"}, "Llama 3"),
         ("Llama-2-13B-chat-GPTQ", {}, "Llama 2"),
+        ("chinese-alpaca-2-7b", {}, "Llama 2"),
+        ("Nous-Hermes-Llama2-13b", {}, "Alpaca"),
+        ("openchat_3.5-AWQ", {}, "OpenChat"),
+        ("deepseek-coder-6.7B-instruct-GPTQ", {}, "DeepSeek Coder"),
+        ("DeepSeek-V3.1-AWQ", {"markers": DEEPSEEK}, "DeepSeek V3.1"),
+        ("Phi-4-mini-instruct", {"markers": ["<|user|>", "<|assistant|>", "<|end|>"]}, "Phi-4-mini"),
         ("vicuna-7b-v1.5", {}, "Vicuna"),
         ("gemma-2b-it", {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "Gemma"),
         ("Qwen3-8B", {**EIGHT_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "ChatML"),
@@ -70,7 +79,8 @@ def test_an_unknown_chat_model_is_refused_until_it_has_a_template(tmp_path):
 
 def test_a_format_that_only_an_engine_has_leads_to_that_engine(tmp_path):
     names = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}
-    plan = in_process("plan", without_template(tmp_path / "DeepSeek-V3.2", **EIGHT_B, **names), *H100)
+    folder = without_template(tmp_path / "DeepSeek-V3.2", DEEPSEEK, **EIGHT_B, **names)
+    plan = in_process("plan", folder, *H100)
     assert (plan["backend"], template_of(plan)) == ("vllm", None)
     assert "chat-template-missing" in [rejection["cause"] for rejection in plan["rejected"]]
 
@@ -84,6 +94,10 @@ def test_a_format_that_only_an_engine_has_leads_to_that_engine(tmp_path):
         ("Phi-3", "microsoft-Phi-3.5-mini-instruct", CHAT),
         ("Granite", "ibm-granite-granite-4.0", CHAT),
         ("GLM", "GLM-4.6", CHAT[:2]),
+        ("GLM 4.7", "GLM-4.7-Flash", CHAT),
+        ("harmony", "openai-gpt-oss-120b", CHAT),
+        ("Kimi K2", "moonshotai-Kimi-K2", CHAT),
+        ("DeepSeek V3.1", "deepseek-ai-DeepSeek-V4", CHAT),  # The collection's V3.1 is llama.cpp's own edit.
         ("Mistral v3", "mistralai-Mistral-Nemo-Instruct-2407", CHAT[:2]),
         ("Mistral v7", "Mistral-Small-3.2-24B-Instruct-2506", CHAT),
     ],
@@ -96,6 +110,16 @@ def test_a_format_gives_the_prompt_of_the_familys_own_template(llama_server, nam
         PromptTemplate(jinja, tokens).render({"messages": messages}) for jinja in (family.jinja(), own)
     ]
     assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize(("adds_first", "start"), [(True, "<s><|im_start|>"), (False, "<|im_start|>")])
+def test_a_prompt_begins_with_the_first_token_if_the_tokenizer_adds_one(tmp_path, adds_first, start):
+    folder = without_template(tmp_path / "tuned", CHATML, "<|im_end|>")
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"add_bos_token": adds_first}))
+    (model,) = inspect_model(str(folder), Settings())
+    prompt = PromptTemplate(model.chat_template, {"bos_token": "<s>"}).render({"messages": CHAT})
+    assert prompt.startswith(start)
 
 
 def test_a_real_model_that_lost_its_template_answers_as_before(engine_python, smollm, serve, tmp_path):

@@ -23,7 +23,7 @@ class FamilyFormat:
     markers: tuple[str, ...] = ()  # its special tokens
     end: str | None = None  # an end token that only a model with this format has
     has_bos: bool = True
-    start: str = ""
+    start: str = ""  # before the first turn; {} is today's date
     opening: str | None = None  # of the reply. None: as the assistant's turn begins
     last_answer: str | None = None  # the assistant's turn at the very end, if that differs
     system_is_in_user: bool = False  # the system prompt begins the first user's message
@@ -41,11 +41,12 @@ class FamilyFormat:
         if self.system_is_in_user:
             system = "{% set chat.system = " + _filled(self.system, "text") + " %}"
             user_text = "chat.system ~ text"
+        start = _filled(self.start, "strftime_now('%Y-%m-%d')") if "{}" in self.start else _quoted(self.start)
         opening = self.assistant.partition("{}")[0] if self.opening is None else self.opening
         return "".join(
             [
                 "{{ bos_token or '' }}" if self.has_bos else "",
-                "{{ " + _quoted(self.start) + " }}{% set chat = namespace(system='') %}",
+                "{{ " + start + " }}{% set chat = namespace(system='') %}",
                 FOR_EACH_MESSAGE,
                 "{% if message.role == 'system' and loop.first %}" + system,
                 "{% elif message.role == 'user' %}{{ " + _filled(self.user, user_text) + " }}",
@@ -95,10 +96,34 @@ FORMATS = (
         "### Instruction:\n{}\n\n",
         "### Response:\n{}\n\n",
         "{}\n\n",
-        names="alpaca|wizardcoder",
+        names=r"(?<!chinese-)alpaca|wizardcoder|nous-hermes-(llama-?2|13b)",
         stops=("\n### Instruction:",),
     ),
     FamilyFormat("Zephyr", *_turns("<|ROLE|>\n{}</s>\n"), names="zephyr-7b|tinyllama.*chat-v1"),
+    FamilyFormat(
+        "OpenChat",
+        "GPT4 Correct User: {}<|end_of_turn|>",
+        "GPT4 Correct Assistant: {}<|end_of_turn|>",
+        "{}<|end_of_turn|>",
+        names=r"openchat.?3\.5|starling-lm",
+        opening="GPT4 Correct Assistant:",
+        stops=("<|end_of_turn|>",),
+    ),
+    FamilyFormat(
+        "DeepSeek Coder",
+        "### Instruction:\n{}\n",
+        "### Response:\n{}\n<|EOT|>\n",
+        "{}",
+        names=r"deepseek-coder-[\d.]+b-instruct",
+        stops=("<|EOT|>",),
+    ),
+    FamilyFormat(
+        "DeepSeek V3.1",
+        "<｜User｜>{}",
+        "<｜Assistant｜></think>{}<｜end▁of▁sentence｜>",
+        "{}",
+        names=r"deepseek-?v3\.1",
+    ),
     FamilyFormat(
         "DeepSeek",
         "<｜User｜>{}",
@@ -113,6 +138,14 @@ FORMATS = (
         markers=("<|im_start|>", "<|im_sep|>"),
         end="<|im_end|>",
         has_bos=False,
+    ),
+    FamilyFormat(
+        "Kimi K2",
+        *_turns("<|im_ROLE|>ROLE<|im_middle|>{}<|im_end|>"),
+        markers=("<|im_user|>", "<|im_middle|>"),
+        end="<|im_end|>",
+        has_bos=False,
+        stops=("<|im_end|>",),
     ),
     FamilyFormat(
         "ChatML",
@@ -142,7 +175,7 @@ FORMATS = (
         "[INST] {} [/INST]",
         " {} </s><s>",
         "<<SYS>>\n{}\n<</SYS>>\n\n",
-        names=r"(?<!code)llama-?2.*chat|codellama-(7|13|34)b-instruct",
+        names=r"(?<!code)llama-?2.*chat|codellama-(7|13|34)b-instruct|chinese-alpaca-2",
         opening="",
         last_answer=" {} </s>",
         system_is_in_user=True,
@@ -174,10 +207,22 @@ FORMATS = (
         markers=("<|start|>", "<|channel|>", "<|return|>"),
         end="<|return|>",
         has_bos=False,
-        start="<|start|>system<|message|>Reasoning: medium\n\n# Valid channels: analysis, commentary, final. "
-        "Channel must be included for every message.<|end|>",
+        start="<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n"
+        "Knowledge cutoff: 2024-06\nCurrent date: {}\n\nReasoning: medium\n\n"
+        "# Valid channels: analysis, commentary, final. Channel must be included for every message.<|end|>",
         opening="<|start|>assistant",
         last_answer="<|start|>assistant<|channel|>final<|message|>{}<|return|>",
+    ),
+    FamilyFormat(
+        "GLM 4.7",
+        "<|user|>{}",
+        "<|assistant|></think>{}",
+        "<|system|>{}",
+        names=r"glm-?4\.7",
+        has_bos=False,
+        start="[gMASK]<sop>",
+        opening="<|assistant|><think>",
+        stops=("<|user|>",),
     ),
     FamilyFormat(
         "GLM",
@@ -197,6 +242,13 @@ FORMATS = (
         start="[gMASK]sop",
         opening="<|assistant|>",
         stops=("<|user|>",),
+    ),
+    FamilyFormat(
+        "Phi-4-mini",
+        *_turns("<|ROLE|>{}<|end|>"),
+        names=r"phi-?4-(mini|multimodal)",
+        has_bos=False,
+        stops=("<|end|>",),
     ),
     FamilyFormat(
         "Phi-3",
