@@ -3,7 +3,10 @@
 from launcher.config.records import Dtype, Hub, ModelSettings, Policy, ServerSettings, Tag, Task, as_dtype
 from launcher.config.settings import FLAGS, FORMAT, Settings, is_service_link, load_settings, tagged
 
-FORMS = "Give a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, its URL, a model's folder or a GGUF file."
+FORMS = (
+    "Give a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, its URL, a model's folder, a GGUF file, "
+    "or an address that begins with modelscope://, s3://, gs://, az://, lmstudio:// or ollama://."
+)
 LAUNCHD_VARIABLE = "STOKER_UNDER_LAUNCHD"
 
 __all__ = [

@@ -45,9 +45,10 @@ def _find_model(asked: str) -> str:
     """A model's whole name. As in `lms ls`, it may be given in lower case, without its publisher or -GGUF."""
     names = _model_names()
     exact = [name for name in names if name.lower() == asked.lower()]
-    found = exact or [name for name in names if _short_name(name) == _short_name(asked)]
-    if "/" in asked and not exact:
-        found = [name for name in found if name.lower().startswith(asked.lower().partition("/")[0] + "/")]
+    alike = [name for name in names if _short_name(name) == _short_name(asked)]
+    if "/" in asked:
+        alike = [name for name in alike if name.lower().startswith(asked.lower().partition("/")[0] + "/")]
+    found = exact or alike or _from_catalog(asked, names)
     if len(found) == 1:
         return found[0]
     if found:
@@ -57,6 +58,21 @@ def _find_model(asked: str) -> str:
         fix = "Download one in LM Studio, or give the path of the model's folder."
         raise StokerError("model-not-found", f"LM Studio has no models in {_models_folder()}.", fix)
     raise StokerError("model-not-found", f"LM Studio's folder has no {asked}.", suggest(asked, names))
+
+
+def _from_catalog(asked: str, names: list[str]) -> list[str]:
+    """The downloads that a name in LM Studio's catalog, such as openai/gpt-oss-20b, stands for."""
+    sources = set()
+    for manifest in _home().glob("hub/models/*/*/manifest.json"):
+        owner, model = manifest.parts[-3:-1]
+        if asked.lower() not in (f"{owner}/{model}".lower(), model.lower()):
+            continue
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            for dependency in json.loads(decode(manifest.read_bytes()))["dependencies"]:
+                sources |= {f"{source['user']}/{source['repo']}".lower() for source in dependency["sources"]}
+    downloaded = [name for name in names if name.lower() in sources]
+    # The others are for MLX.
+    return [name for name in downloaded if any((_models_folder() / name).glob("*.gguf"))] or downloaded
 
 
 def _short_name(name: str) -> str:

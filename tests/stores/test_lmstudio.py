@@ -45,6 +45,20 @@ def test_a_file_is_read_in_place(nobody, name):
     assert f"lmstudio://{name}" in in_process("service", f"lmstudio://{name}")["text"]
 
 
+@pytest.mark.parametrize("name", ["maker/tiny", "Maker/Tiny@f16", "tiny"])
+def test_a_name_from_its_catalog_leads_to_the_gguf_download(nobody, name):
+    folder = fill(nobody / ".lmstudio/models")
+    (mlx := folder.with_name("Tiny-1B-MLX-4bit")).mkdir()
+    (mlx / "model.safetensors").touch()
+    repositories = (mlx.name, folder.name, "Tiny-1B-MLX-8bit")
+    dependencies = [{"sources": [{"user": "lmstudio-community", "repo": each}]} for each in repositories]
+    (entry := nobody / ".lmstudio/hub/models/maker/tiny").mkdir(parents=True)
+    (entry / "manifest.json").write_text(json.dumps({"dependencies": dependencies}))
+    assert str(folder) in str(in_process("plan", f"lmstudio://{name}")["command"])
+    (entry / "manifest.json").write_text("[")
+    assert in_process("plan", f"lmstudio://{name}")["error"]["cause"] == "model-not-found"
+
+
 def test_a_wrong_or_ambiguous_name_gets_the_right_ones(nobody):
     assert "has no models in" in in_process("plan", "lmstudio://tiny")["error"]["message"]
     fill(nobody / ".lmstudio/models")

@@ -228,3 +228,9 @@ def test_a_folder_takes_a_tag_too_and_is_never_taken_for_a_scheme(home, tmp_path
     write_gguf(tmp_path / "tiny-F16.gguf", 0.001)
     write_gguf(tmp_path / "tiny-BF16.gguf", 0.002)
     assert in_process("plan", f"{tmp_path}:f16")["model"]["name"] == "tiny-F16"
+
+
+@pytest.mark.parametrize("hub", ["huggingface", "modelscope"])
+def test_the_short_scheme_means_hugging_face(hub):
+    found = parse_reference("hf://org/tiny-GGUF:Q8_0", hub=hub)
+    assert (found.store.name, found.name, found.variant) == ("hub", "org/tiny-GGUF", "Q8_0")

@@ -195,6 +195,9 @@ def test_quantisations_are_found_by_their_names(modelscope, tmp_path):
         ("https://www.modelscope.cn/Qwen/Qwen3-0.6B.git", "https://modelscope.cn", None, None),
         ("https://modelscope.cn/models/Qwen/Qwen3-0.6B/resolve/v1/a/b.gguf", "https://modelscope.cn", "v1", "a/b.gguf"),
         ("https://modelscope.cn/models/Qwen/Qwen3-0.6B/file/view/master/b.gguf?status=2", "https://modelscope.cn", "master", "b.gguf"),
+        ("https://modelscope.cn/models/Qwen/Qwen3-0.6B/file/view/master?fileName=a%2Fb.gguf&status=2", "https://modelscope.cn", "master", "a/b.gguf"),
+        ("modelscope.cn/Qwen/Qwen3-0.6B:q8_0", "https://modelscope.cn", None, "q8_0"),
+        ("modelscope://Qwen/Qwen3-0.6B/b.gguf", "https://modelscope.cn", None, "b.gguf"),
         ("https://modelscope.ai/models/Qwen/Qwen3-0.6B", "https://www.modelscope.ai", None, None),
     ],
 )  # fmt: skip
@@ -217,7 +220,14 @@ def test_the_variables_that_choose_the_site(nobody, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", ["modelscope://", "modelscope://org", "modelscope://../x", "modelscope.cn/datasets/a/b"]
+    "text",
+    [
+        "modelscope://",
+        "modelscope://org",
+        "modelscope://../x",
+        "modelscope.cn/datasets/a/b",
+        "modelscope://a/b/Q8_0",
+    ],
 )
 def test_an_address_that_names_no_model(nobody, text):
     with pytest.raises(StokerError, match="does not name a model on ModelScope"):

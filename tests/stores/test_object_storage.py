@@ -385,3 +385,14 @@ def test_an_endpoint_that_cannot_be_used(nobody, monkeypatch, endpoint):
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     message = in_process("plan", "s3://bucket/tiny")["error"]["message"]
     assert ("not a valid endpoint" in message, "sesame" in message) == (True, False)
+
+
+@pytest.mark.parametrize("tag", [None, "Q4_K_M"])
+def test_a_time_in_a_folders_name_is_no_tag(tag):
+    found = parse_reference("s3://runs/2026-01-01T10:30:00" + (f":{tag}" if tag else ""))
+    assert (found.name, found.variant) == ("runs/2026-01-01T10:30:00", tag)
+
+
+@pytest.mark.parametrize("text", ["gcs://models/tiny", "https://models.s3.amazonaws.com/tiny"])
+def test_another_spelling_of_a_bucket_is_told_the_right_ones(text):
+    assert "s3://, gs://, az://" in in_process("plan", text)["error"]["fix"]

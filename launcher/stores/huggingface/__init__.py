@@ -16,6 +16,7 @@ from launcher.stores.store_client import StoreClient
 
 HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 ENDPOINT = "https://huggingface.co"
+SHORT_SCHEME = re.compile(r"^hf://", re.I)  # as the `hf` command and KServe write it
 PAGE = re.compile(
     r"/(?P<repo>.+?)(?::(?P<tag>.+?))?(?:/(?:tree|blob|resolve)/(?P<revision>[^/]+)(?P<file>/.*)?)?/?"
 )
@@ -55,7 +56,7 @@ class HuggingFaceStore(RemoteStore):
         return given_variables("HF_ENDPOINT")
 
     def _resolve_url(self, text: str, revision: str | None) -> Reference:
-        url = split_url(text)
+        url = split_url(SHORT_SCHEME.sub(f"{ENDPOINT}/", text.strip()))
         mirror = split_url(redact(_endpoint()))
         if url.netloc.lower() not in (*HOSTS, mirror.netloc):
             fix = FORMS

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from launcher.credentials import redact
 from launcher.errors import StokerError
@@ -19,9 +19,12 @@ CHINESE_SITE = "https://modelscope.cn"
 INTERNATIONAL_SITE = "https://www.modelscope.ai"
 ENDPOINT_VARIABLES = ("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN")
 PREFERS_INTERNATIONAL = "MODELSCOPE_PREFER_AI_SITE"
+# Git and Ollama leave /models out.
 PAGE = re.compile(
-    r"(?:/models|(?=.*\.git$))/(?P<repo>[^/]+/[^/:]+?)(?:\.git)?"
-    r"(?::(?P<tag>.+)|/(?:file/view|resolve|tree)/(?P<revision>[^/]+)/?(?P<file>.*)|/\w*/?)?"
+    r"(?:/models)?/(?!(?:models|datasets|studios|collections|organization|profile)/)"
+    r"(?P<repo>[^/]+/[^/:]+?)(?:\.git)?"
+    r"(?::(?P<tag>.+)|/(?:file/view|resolve|tree)/(?P<revision>[^/]+)/?(?P<file>.*)"
+    r"|/(?P<bare_file>.+\.gguf)|/[a-z]*/?)?"
 )
 FORMS = "Write modelscope://OWNER/NAME, or give the address of the model's page."
 
@@ -37,7 +40,10 @@ class ModelScopeStore(RemoteStore):
     def resolve(self, text: str, revision: str | None) -> Reference | None:
         address = text.strip()
         if self._has_page(address):
-            path = split_url(address).path
+            url = split_url(address)
+            path = url.path
+            if named := parse_qs(url.query).get("fileName"):  # as a file's page has it
+                path = f"{path.rstrip('/')}/{named[0]}"
         elif address.lower().startswith(self.scheme):
             path = "/models/" + address[len(self.scheme) :]
         else:
@@ -45,7 +51,7 @@ class ModelScopeStore(RemoteStore):
         page = PAGE.fullmatch(path)
         if not page or not REPO_ID.fullmatch(page["repo"]):
             raise StokerError("model-not-found", f"{text} does not name a model on ModelScope.", FORMS)
-        file = unquote(page["file"] or "")
+        file = unquote(page["file"] or page["bare_file"] or "")
         variant = file if file.lower().endswith(".gguf") else page["tag"]
         return Reference(self, text, page["repo"], one_revision(revision, page["revision"]), variant)
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig, RetryConfig
 
 BUCKET = re.compile(r"[a-z0-9][\w.-]*", re.A | re.I)
-ADDRESS = re.compile(r"(?P<name>.*?)/?(?::(?P<tag>[\w.+-]+|[^:]+\.gguf))?", re.I | re.S)
+# A tag begins with a letter, since a folder's name may end in a time of day.
+ADDRESS = re.compile(r"(?P<name>.*?)/?(?::(?P<tag>[a-z][\w.+-]*|[^:]+\.gguf))?", re.I | re.S)
 ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/[\w./%-]*)?", re.A | re.I)
 NO_RETRIES: "RetryConfig" = {"max_retries": 0}  # Stoker retries by its own rules, and says so.
 
