@@ -16,7 +16,7 @@ H100 = ("--profile", "h100")
 TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "Rain?")]
 CHAT = [{"role": role, "content": text} for role, text in TURNS]
 LLAMA_3 = ["<|end_of_text|>", "<|start_header_id|>", "<|eot_id|>"]
-DEEPSEEK = ["<｜User｜>", "<｜Assistant｜>"]  # noqa: RUF001
+DEEPSEEK = ["<｜User｜>", "<｜Assistant｜>"]
 CHATML = ["<|im_start|>", "<|im_end|>"]
 
 
