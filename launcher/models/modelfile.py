@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.chat_formats.reasoning_parser import KNOWN_MARKERS
 from launcher.models.presets import Presets
 from launcher.models.templates.go_template import to_jinja
 
@@ -25,6 +26,8 @@ PARAMETERS = {
     "num_predict": ("max_tokens", 1, 2**31 - 1),
 }
 WHOLE_NUMBERS = ("top_k", "seed", "num_predict")
+# The Hub makes a stop string of each marker in a template. These would end a reply before its answer.
+REASONING_MARKERS = {text for markers in KNOWN_MARKERS for text in (markers.opener, markers.closer)}
 NO_FORMAT = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")  # as Ollama gives a base model
 
 
@@ -37,7 +40,9 @@ class Modelfile:
 def read_modelfile(layers: Mapping[str, str]) -> Modelfile:
     """`layers` has the text of some of `TEXT_LAYERS`. One of the wrong form raises a built-in error."""
     parameters = dict(json.loads(layers.get("params", "{}")) or {})
-    stops = tuple(filter(None, map(str, parameters.pop("stop", None) or ())))
+    listed_stops = list(filter(None, map(str, parameters.pop("stop", None) or ())))
+    stops = tuple(stop for stop in listed_stops if stop.strip() not in REASONING_MARKERS)
+    unused_stops = [f"stop {stop.strip()}" for stop in listed_stops if stop not in stops]
     context = int(parameters.pop("num_ctx", 0))
     defaults = _take_defaults(parameters)
     listed = json.loads(layers.get("messages", "[]")) or ()
@@ -60,7 +65,7 @@ def read_modelfile(layers: Mapping[str, str]) -> Modelfile:
         defaults,
         context if context > 0 else None,
     )
-    return Modelfile(presets, tuple(parameters))
+    return Modelfile(presets, (*parameters, *unused_stops))
 
 
 def _take_defaults(parameters: dict[str, Any]) -> dict[str, float]:

@@ -64,6 +64,14 @@ def test_the_plan_says_what_is_used_and_what_is_not(store):
     assert (plan["context"], changes("--context", 4096)[0]["context"]) == (2048, 4096)
 
 
+def test_a_reply_does_not_stop_where_its_reasoning_begins(store):
+    stops = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]  # as a pull from hf.co has them
+    write_stored_model(store, PLACE, layers={"params": {"stop": stops}, "template": CHATML})
+    listed = changes()[1]
+    assert ("defaults", None, "2 stop strings") in listed
+    assert ("Ollama's Modelfile", "stop <think>, stop </think>", "not used") in listed
+
+
 @pytest.mark.parametrize(
     "template", ["{{ .Prompt }}", "{{ if .Suffix }}<{{ .Prompt }}|{{ .Suffix }}>{{ end }}"]
 )
