@@ -17,6 +17,7 @@ TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user"
 CHAT = [{"role": role, "content": text} for role, text in TURNS]
 LLAMA_3 = ["<|end_of_text|>", "<|start_header_id|>", "<|eot_id|>"]
 DEEPSEEK = ["<｜User｜>", "<｜Assistant｜>"]
+PHI = ["<|user|>", "<|assistant|>", "<|end|>"]
 CHATML = ["<|im_start|>", "<|im_end|>"]
 
 
@@ -50,7 +51,9 @@ def template_of(plan):
         ("openchat_3.5-AWQ", {}, "OpenChat"),
         ("deepseek-coder-6.7B-instruct-GPTQ", {}, "DeepSeek Coder"),
         ("DeepSeek-V3.1-AWQ", {"markers": DEEPSEEK}, "DeepSeek V3.1"),
-        ("Phi-4-mini-instruct", {"markers": ["<|user|>", "<|assistant|>", "<|end|>"]}, "Phi-4-mini"),
+        ("Phi-4-mini-instruct", {"markers": PHI}, "Phi-4-mini"),
+        ("tuned", {"markers": PHI, "end": "<|end|>"}, "Phi-3"),
+        ("tuned", {"markers": [*PHI, "<|/tool|>"], "end": "<|end|>"}, "Phi-4-mini"),
         ("vicuna-7b-v1.5", {}, "Vicuna"),
         ("gemma-2b-it", {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "Gemma"),
         ("Qwen3-8B", {**EIGHT_B, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "ChatML"),

@@ -247,6 +247,8 @@ FORMATS = (
         "Phi-4-mini",
         *_turns("<|ROLE|>{}<|end|>"),
         names=r"phi-?4-(mini|multimodal)",
+        markers=("<|user|>", "<|assistant|>", "<|end|>", "<|/tool|>"),
+        end="<|end|>",
         has_bos=False,
         stops=("<|end|>",),
     ),
@@ -255,6 +257,7 @@ FORMATS = (
         *_turns("<|ROLE|>\n{}<|end|>\n"),
         names=r"phi-?3.*instruct",
         markers=("<|user|>", "<|assistant|>", "<|end|>"),
+        end="<|end|>",
         has_bos=False,
     ),
     FamilyFormat(
