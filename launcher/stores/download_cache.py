@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import ClassVar
 from urllib.parse import quote, unquote
 
+from launcher.errors import usage_error
 from launcher.files import digest, write_atomically
 from launcher.models.origin import RemoteFile, Snapshot
 from launcher.units import MIB
 
 UNFINISHED = "stoker-partial-1"  # the folder of a model's partial files; the number is their format
+LONGEST_NAME = 255  # bytes, of a folder on the usual file systems
 PART_BYTES = 256 * MIB
 PART_PROGRESS = struct.Struct("<Q")
 
@@ -54,7 +56,13 @@ class DownloadCache:
     is_ours: ClassVar[bool] = True  # False if another program lists and removes the finished downloads
 
     def model_folder(self, name: str) -> Path:
-        return self.root / f"model={quote(name, safe='')}"
+        """Letters beyond ASCII are not escaped, which would make them three times as long."""
+        escaped = "".join(quote(letter, safe="") if letter.isascii() else letter for letter in name)
+        folder = f"model={escaped}"
+        if len(os.fsencode(folder)) > LONGEST_NAME:
+            message = f"The address {name} is too long to be the name of its folder in the cache."
+            raise usage_error(message, "Copy the model to a shorter address, or to a folder on this machine.")
+        return self.root / folder
 
     def model_in(self, path: str) -> str | None:
         """The name of the model whose folder is part of this path, which may be another machine's."""

@@ -396,3 +396,14 @@ def test_a_time_in_a_folders_name_is_no_tag(tag):
 @pytest.mark.parametrize("text", ["gcs://models/tiny", "https://models.s3.amazonaws.com/tiny"])
 def test_another_spelling_of_a_bucket_is_told_the_right_ones(text):
     assert "s3://, gs://, az://" in in_process("plan", text)["error"]["fix"]
+
+
+@on("s3")
+def test_a_folder_of_models_names_them_and_long_names_are_kept(remote, tmp_path):
+    name = "微调" * 20
+    with_random_weights(write_model(tmp_path / "runs" / name), 2)
+    runs = remote.publish("runs", tmp_path / "runs")
+    assert f"{runs}/{name}." in in_process("plan", runs)["error"]["fix"]
+    assert in_process("prepare", f"{runs}/{name}", *ONE_ENGINE)["ok"]
+    assert [model["reference"] for model in in_process("list")["models"]] == [f"{runs}/{name}"]
+    assert "is too long" in in_process("plan", f"{runs}/{name * 2}")["error"]["message"]

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -13,7 +13,7 @@ import obstore
 from obstore import exceptions
 
 from launcher.credentials import redact
-from launcher.errors import StokerError
+from launcher.errors import StokerError, some_of
 from launcher.files import digest
 from launcher.models.file_selection import SHARD
 from launcher.models.origin import RemoteFile, Snapshot
@@ -61,6 +61,9 @@ class BucketClient(StoreClient):
         files = {each["path"].removeprefix(folder).lstrip("/"): _describe(each) for each in objects}
         if not files or (file and file not in files):
             raise self._not_found(name)
+        if inner := _inner_models(files):
+            fix = f"Name one of those in it: {some_of([f'{self.scheme}{name}/{each}' for each in inner])}."
+            raise StokerError("model-not-found", f"{self.scheme}{name} is a folder of models.", fix)
         return pin(self.scheme + name, branch, files), files
 
     @contextmanager
@@ -154,7 +157,9 @@ class BucketClient(StoreClient):
         return StoreUnavailable(self, reasons[-1], "in a download" if "Connect" in text else "always")
 
     def _not_found(self, name: str) -> StokerError:
-        message = f"{self.title} at {redact(self.endpoint)} has nothing at {self.scheme}{name}."
+        message = (
+            f"{self.title} at {redact(self.endpoint)} has no folder or GGUF file at {self.scheme}{name}."
+        )
         fix = "Check the spelling. Give the folder that holds config.json, or a GGUF file."
         bucket = self._buckets.get(_split(name)[0])
         if bucket and bucket.is_anonymous:
@@ -182,6 +187,14 @@ def _belongs_to(gguf: str, name: str) -> bool:
     return name == gguf or bool(
         "mmproj" in name.lower() or (ours and other and ours["stem"] == other["stem"])
     )
+
+
+def _inner_models(paths: Collection[str]) -> list[str]:
+    """The subfolders that hold a model, if the folder itself is none."""
+    has_own = any("/" not in path and (holds_weights(path) or path == "modules.json") for path in paths)
+    if has_own or "config.json" in paths or any(path.lower().endswith(".gguf") for path in paths):
+        return []
+    return sorted(os.path.dirname(path) for path in paths if path.endswith("/config.json"))
 
 
 def _describe(meta: "ObjectMeta") -> RemoteFile:
