@@ -1,5 +1,6 @@
 """Keeps credentials out of everything that Stoker prints or logs."""
 
+import logging
 import os
 import re
 
@@ -18,6 +19,15 @@ def redact(text: str) -> str:
         if SECRET_NAME.search(name) and len(value.strip()) >= SHORTEST_SECRET:
             text = text.replace(value.strip(), f"${name}")
     return QUERY.sub(r"\1", LOGIN.sub("", text))
+
+
+def redact_record(record: logging.LogRecord) -> bool:
+    """A filter for a library's logger. It changes only the records with a login or a signature in a URL."""
+    message = record.getMessage()
+    if LOGIN.search(message) or SIGNED_QUERY.search(message):
+        record.msg = redact(message)
+        record.args = ()
+    return True
 
 
 def has_login(value: str) -> bool:

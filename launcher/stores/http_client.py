@@ -1,5 +1,6 @@
 """What the clients of HTTP stores share: proxies, redirects, ranges, and what a failure means."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -8,6 +9,7 @@ from urllib.request import getproxies
 
 import httpx2 as httpx
 
+from launcher.credentials import redact_record
 from launcher.errors import StokerError
 from launcher.stores.proxies import normalize_proxies
 from launcher.stores.store_client import (
@@ -21,6 +23,9 @@ from launcher.stores.store_client import (
 )
 
 MOST_REDIRECTS = 10
+
+# httpx logs each URL whole, and a program that calls Stoker from Python may keep that log.
+logging.getLogger(httpx.__name__).addFilter(redact_record)
 
 
 def session() -> httpx.Client:

@@ -15,6 +15,7 @@ from support.object_servers import free_ports, running
 from support.remote_stores import on, set_variables
 from support.rigs import require_rig
 
+import launcher
 from launcher.stores import huggingface
 from launcher.stores.table import parse_reference
 
@@ -234,3 +235,12 @@ def test_a_folder_takes_a_tag_too_and_is_never_taken_for_a_scheme(home, tmp_path
 def test_the_short_scheme_means_hugging_face(hub):
     found = parse_reference("hf://org/tiny-GGUF:Q8_0", hub=hub)
     assert (found.store.name, found.name, found.variant) == ("hub", "org/tiny-GGUF", "Q8_0")
+
+
+@on("hub")
+def test_a_program_that_logs_everything_logs_no_password(remote, tiny, monkeypatch, caplog):
+    address = remote.publish("tiny", tiny)
+    monkeypatch.setenv("HF_ENDPOINT", os.environ["HF_ENDPOINT"].replace("://", "://me:open-sesame@"))
+    with caplog.at_level("DEBUG"), suppress(launcher.StokerError):
+        launcher.plan(address, profile="h100")
+    assert ("/api/models/org/tiny" in caplog.text, "open-sesame" in caplog.text) == (True, False)
