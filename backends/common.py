@@ -84,6 +84,15 @@ def require_room_for_heads(job: Job, in_float32: bool = False) -> None:
         job.predict_failure("device-unsupported", message, "Use a GGUF file of this model.")
 
 
+def require_8bit_cache_allowed(job: Job) -> None:
+    """For an engine that always takes the FP8 cache which a checkpoint asks for."""
+    asked = job.settings.cache_bits
+    if asked == 16 or (job.settings.strict and asked is None):
+        flag = "--cache-bits 16" if asked else "--strict"
+        message = f"{job.engine} would take the FP8 cache that the checkpoint asks for, which {flag} forbids."
+        job.predict_failure("quantization-unsupported", message, f"Leave out {flag}.")
+
+
 def require_exact_pooling(job: Job, own_difference: str | None) -> None:
     """Refuse what llama.cpp and vLLM would compute differently from sentence-transformers."""
     pooling = job.model.pooling

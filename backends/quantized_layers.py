@@ -140,34 +140,46 @@ def _from_config(model: Model, scheme: Scheme) -> tuple[Matrix, ...]:
 
 def _misfit(model: Model, matrix: Matrix, kernel: Kernel, devices: int) -> str | None:
     """Why the kernel does not take a device's part of the matrix."""
-    shape = model.shape
+    is_expert = matrix.split == "experts"
+    if is_expert:
+        matrix = _last_of_an_expert(model, matrix)
     split = matrix.split if devices > 1 else "whole"
-    if matrix.split == "experts":
-        hidden = model.text_config.get("moe_latent_size")
-        whole = (
-            hidden if type(hidden) is int else shape.hidden,
-            shape.expert_intermediate or shape.intermediate,
-        )
-        split = "rows" if devices > 1 else "whole"
-        parts = [whole[0]]
-    else:
-        whole = (sum(matrix.outputs), matrix.inputs)
-        parts = _outputs_on_device(model, matrix, devices if split == "columns" else 1)
-    inputs = whole[1] // devices if split == "rows" else whole[1]
-    name = "expert layer" if matrix.split == "experts" else matrix.name
-    described = f"{name} of {whole[0]} x {whole[1]} values"
-    among = f"does not divide among {devices} devices" if devices > 1 else "does not divide"
-    group = matrix.scheme.group if matrix.scheme and matrix.split == "rows" else 0
-    if split == "rows" and group and inputs % group:
-        return f"{described} {among} in whole quantisation groups of {group}"
-    checks = [(sum(parts), kernel.tiles.get(split))]
-    if matrix.split == "columns" and len(parts) > 1:  # On one device, the last part may end within a block.
-        checks += [(part, kernel.tiles.get("parts")) for part in (parts if devices > 1 else parts[:-1])]
-    for outputs, tiles in checks:
-        if tiles is not None and not any(outputs % tile[0] == 0 and inputs % tile[1] == 0 for tile in tiles):
-            sizes = " or ".join(f"{tile[0]} x {tile[1]}" for tile in tiles)
-            return f"{described} {among} in whole tiles of the {kernel.name} kernel ({sizes or 'none'})"
+    parts = _outputs_on_device(model, matrix, devices if split == "columns" else 1)
+    inputs = matrix.inputs // devices if split == "rows" else matrix.inputs
+    unfit = _unfit_tiles(kernel.tiles.get(split), [sum(parts)], inputs)
+    if unfit is None and matrix.split == "columns" and len(parts) > 1:
+        # On one device, the last part may end within a block.
+        unfit = _unfit_tiles(kernel.tiles.get("parts"), parts if devices > 1 else parts[:-1], inputs)
+
+    among = f" among {devices} devices" if devices > 1 else ""
+    start = f"{matrix.name} of {sum(matrix.outputs)} x {matrix.inputs} values does not divide{among}"
+    group = matrix.scheme.group if matrix.scheme else 0
+    cuts_group = split == "rows" and group and inputs % group
+    if cuts_group and (unfit is not None or not is_expert):  # Some kernels for experts make smaller groups.
+        return f"{start} in whole quantisation groups of {group}"
+    if unfit is not None:
+        sizes = " or ".join(f"{tile[0]} x {tile[1]}" for tile in unfit) or "none"
+        return f"{start} in whole tiles of the {kernel.name} kernel ({sizes})"
     return None
+
+
+def _unfit_tiles(tiles: tuple[Tile, ...] | None, parts: list[int], inputs: int) -> tuple[Tile, ...] | None:
+    """The tiles, if a part with so many outputs is a whole number of none of them."""
+    if tiles is None:
+        return None
+    for outputs in parts:
+        if not any(outputs % tile[0] == 0 and inputs % tile[1] == 0 for tile in tiles):
+            return tiles
+    return None
+
+
+def _last_of_an_expert(model: Model, experts: Matrix) -> Matrix:
+    """The matrix by whose shape the tables list the tiles of experts."""
+    shape = model.shape
+    latent = model.text_config.get("moe_latent_size")
+    outputs = latent if type(latent) is int else shape.hidden
+    inputs = shape.expert_intermediate or shape.intermediate
+    return Matrix("expert layer", "rows", inputs, (outputs,), experts.scheme)
 
 
 def _outputs_on_device(model: Model, matrix: Matrix, devices: int) -> list[int]:
@@ -175,9 +187,9 @@ def _outputs_on_device(model: Model, matrix: Matrix, devices: int) -> list[int]:
     outputs = list(matrix.outputs)
     keys = shape.kv_heads * shape.head_size
     is_joined_qkv = outputs == [shape.heads * shape.head_size + 2 * keys]
-    if is_joined_qkv:
+    if is_joined_qkv and matrix.split == "columns":
         outputs = [outputs[0] - 2 * keys, keys, keys]
     parts = [part // devices for part in outputs]
-    if (matrix.is_qkv or is_joined_qkv) and outputs[1] == keys:
+    if (matrix.is_qkv or is_joined_qkv) and outputs[1:] == [keys, keys] and keys:
         parts[1:] = [part // min(devices, shape.kv_heads) for part in outputs[1:]]
     return parts

@@ -77,10 +77,15 @@ class Tgi(Backend[TgiSupport]):
         require.quantization(job, is_native)
         layers = kernels.quantized_layers(job)
         layers.require_kernels()
+        needs_8bit_cache = kernels.needs_8bit_cache(job)
+        if needs_8bit_cache:
+            common.require_8bit_cache_allowed(job)
         return TgiSupport(
             _image(job),
             dtypes=layers.dtypes or SIXTEEN_BITS,
             quantizes=tuple(QUANTIZERS) if is_native and on_nvidia else (),
+            quantizes_cache=needs_8bit_cache,
+            needs_8bit_cache=needs_8bit_cache,
             most_devices=None if is_native else 1,
             flash_attention=True,
             dequantize=common.has_legacy_weights(model),

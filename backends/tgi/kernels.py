@@ -5,17 +5,28 @@ This is read from its source: its code runs only in its image, on a GPU.
 
 from functools import partial
 
-from launcher.backend import Dtype, Job, Scheme
+from launcher.backend import Dtype, Job, Scheme, cache_scheme
 
 from ..quantized_layers import Kernel, QuantizedLayers, parse_tiles, stored_matrices
 
 MARLIN = Kernel("Marlin", dict.fromkeys(("whole", "rows", "columns"), parse_tiles("64x128 128x64")))
 MARLIN_GROUPS = (0, 32, 64, 128)
+FLASHINFER_HEADS = (64, 128, 256)
+WITHOUT_FLASHINFER = ("falcon", "deepseek_v2")
 ANY_SHAPE = Kernel("its own", {})
 
 
 def quantized_layers(job: Job) -> QuantizedLayers:
     return QuantizedLayers(job, stored_matrices(job.model), partial(_kernel, job))
+
+
+def needs_8bit_cache(job: Job) -> bool:
+    """Wherever it attends with FlashInfer, it takes the FP8 cache that compressed-tensors asks for."""
+    model = job.model
+    stored = model.weights.quantization
+    is_asked = stored is not None and stored.method == "compressed-tensors" and cache_scheme(stored) == "fp8"
+    suits_model = model.shape.head_size in FLASHINFER_HEADS and model.model_type not in WITHOUT_FLASHINFER
+    return is_asked and suits_model and job.device.kind == "cuda"
 
 
 def _kernel(job: Job, scheme: Scheme, layer: str, dtype: Dtype) -> Kernel | None:

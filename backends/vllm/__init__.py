@@ -166,7 +166,8 @@ def _dtypes(job: Job, release: releases.Release, needs_float32: bool) -> tuple[D
 
 
 def _quantizes_at_load(job: Job, release: releases.Release) -> bool:
-    return job.device.kind != "cpu" and bool(quantization.layers(job, release.kernels, "8bit").dtypes)
+    has_kernels = bool(quantization.layers(job, release.kernels, "8bit").dtypes)
+    return job.device.kind != "cpu" and (has_kernels or job.settings.force)
 
 
 def _variables(job: Job, release: releases.Release, setup: Setup) -> dict[str, str]:

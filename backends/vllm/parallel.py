@@ -19,6 +19,8 @@ def split_objection(job: Job, release: Release, devices: int) -> str | None:
         return why
     if devices > 1 and stored and stored.method == "bitsandbytes" and not stored.legacy:
         return "bitsandbytes weights cannot be divided among devices"
+    if 0 < model.shape.experts < devices:
+        return f"{model.shape.experts} experts are fewer than the {devices} devices"
     vocabulary = model.shape.vocabulary
     if (vocabulary + -vocabulary % VOCABULARY_PADDING) % devices:
         return f"vocabulary of {vocabulary} tokens does not divide among {devices} devices"
@@ -27,13 +29,15 @@ def split_objection(job: Job, release: Release, devices: int) -> str | None:
 
 def layouts(job: Job, release: Release, tensor_parallel: Sequence[Layout]) -> list[Layout]:
     offered = list(tensor_parallel)
-    if not job.draft:  # A draft model cannot be pipelined.
+    has_pipelines = job.model.architecture not in release.kernels.facts["without_pipelines"]
+    if has_pipelines and not job.draft:  # A draft model cannot be pipelined.
         offered += _pipelines(job, widths=[layout.devices for layout in tensor_parallel])
     count = len(job.devices)
     # The copies divide the experts' weights among them.
     if count > 1 and job.settings.nodes == 1 and _shares_experts(job, release, count):
         offered.append(Layout(count, copies=count))
-    return [replace(layout, nodes=job.settings.nodes) for layout in offered]
+    nodes = job.settings.nodes if has_pipelines else 1  # Each node is a stage.
+    return [replace(layout, nodes=nodes) for layout in offered]
 
 
 def node_options(job: Job, setup: Setup) -> tuple[str, ...]:

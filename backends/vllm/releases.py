@@ -134,10 +134,8 @@ def _require_attention(job: Job, release: Release) -> None:
     """Refuse a model for which no attention kernel works here, with the cache that it would get."""
     model = job.model
     is_8bit = release.needs_8bit_cache(job)
-    if is_8bit and (job.settings.cache_bits == 16 or job.settings.strict):
-        flag = "--strict" if job.settings.strict else "--cache-bits 16"
-        message = f"vllm for CUDA 12 takes the FP8 cache that the checkpoint asks for, which {flag} forbids."
-        job.predict_failure("quantization-unsupported", message, f"Leave out {flag}.")
+    if is_8bit:
+        common.require_8bit_cache_allowed(job)
     row = release.kernels.architectures.get(_listed_as(job, release), {})
     if release.kernels.card(job.device.capability) in row.get("with_toolkit", ()):
         _require_toolkit(job, release, model.architecture)

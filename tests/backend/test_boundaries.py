@@ -28,7 +28,6 @@ SET_BY_ONE = {
     "Launch.pid_command",
     "Api.extra_routes",
     "Launch.api",
-    "Support.needs_8bit_cache",
 }
 
 

@@ -6,6 +6,7 @@ SWEEP=1000 tries that many plans on each release.
 import itertools
 import os
 import random
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from support.contracts import real_engine
 from support.gpu_engines import as_installed
 from support.kernel_tables import RELEASES, ask_on_cards, dtypes_on
 from support.models import write_model
-from support.quantized_models import WIDTHS, write_quantized
+from support.quantized_models import WIDTHS, without_router, write_quantized
 
 from launcher.backend import Environment, StokerError
 from launcher.config import Settings
@@ -34,6 +35,7 @@ RETRIED = (
     "gptq int4 group=128 act-order",
     "fp8 block=128",
     "modelopt NVFP4",
+    "bitsandbytes 4-bit",
     "awq int4 group=128",
 )
 SWEPT = {
@@ -55,6 +57,8 @@ SWEPT = {
     "ModelOpt FP8": schemes.modelopt("FP8", cache="FP8"),
     "ModelOpt NVFP4": schemes.modelopt("NVFP4"),
 }
+# It builds these, and then loads the wrong scales or has to compile its attention.
+FAILS_LATER = "whole quantisation groups|FP8 cache"
 # Its methods that no published checkpoint of ours takes: they quantise while loading, or need further packages.
 NOT_SERVED = """
     online fp8_per_tensor fp8_per_block fp8_per_channel int8_per_channel_weight_only nvfp4_per_token nvfp4_weight_only lut_b_moe
@@ -104,13 +108,16 @@ def swept_cases(table, folder):
     drawn = random.Random(0).choices(possible, k=SWEEP)
     for card, (width, scheme, devices) in zip(itertools.cycle(CARDS), sorted(chosen) + drawn):
         file = "hf_quant_config.json" if "ModelOpt" in scheme else None
-        model = write_quantized(folder / f"{width} {scheme}", WIDTHS[width], SWEPT[scheme], file)
+        description = without_router(SWEPT[scheme]) if "num_experts" in WIDTHS[width] else SWEPT[scheme]
+        model = write_quantized(folder / f"{width} {scheme}", WIDTHS[width], description, file)
         options = {"quantize": "8bit"} if scheme == "at load" else {}
         options["engine_args"] = ("-tp", str(devices))
         ours = forced = None
         try:
             ours = plan(table, model, card, devices, **options)
-        except StokerError:
+        except StokerError as refusal:
+            if re.search(FAILS_LATER, refusal.message):
+                continue
             forced = plan(table, model, card, devices, force=True, **options)
         cases[card].append((f"{width}, {scheme}, {devices} of {card}", ours, forced))
     return cases
@@ -127,7 +134,12 @@ def vllm_python(table, folder, engine_python):
 
 def starts(made, has_toolkit):
     launch = made.preview()
-    return ["starts", launch.command, dict(launch.env), has_toolkit]
+    command = [
+        *launch.command[:4],
+        made.model.origin.folder,
+        *launch.command[5:],
+    ]  # A copy would differ only in its dtype.
+    return ["starts", command, dict(launch.env), has_toolkit]
 
 
 def retries(table, card):
@@ -243,12 +255,7 @@ def test_each_plan_starts_with_the_planned_cache_and_kernels_that_need_no_toolki
 def test_what_we_refuse_fails_there_too(verdicts):
     forced = {name: verdict for found in verdicts.values() for name, *_, verdict in found["cases"] if verdict}
     assert forced
-    needs_toolkit = {name for name, verdict in forced.items() if "FLASHINFER" in str(verdict).upper()}
-    assert {
-        name: verdict
-        for name, verdict in forced.items()
-        if isinstance(verdict, list) and name not in needs_toolkit
-    } == {}
+    assert {name: verdict for name, verdict in forced.items() if isinstance(verdict, list)} == {}
 
 
 def test_lmdeploy_takes_the_kernels_and_tiles_of_the_table(engine_python):

@@ -351,3 +351,31 @@ def test_heads_that_triton_does_not_take_get_other_attention(plan):
 
 def test_lmdeploy_is_not_given_experts_that_it_routes_wrongly(refusal):
     assert "router's bias" in refusal(WIDTHS["GLM-Air"], None, "h100", "lmdeploy")
+
+
+def test_tgi_takes_the_checkpoints_cache_and_the_plan_says_so(plan, refusal):
+    assert [
+        plan(LLAMA, each, "a10", "tgi").setup.cache_bits for each in (WITH_FP8_CACHE, schemes.packed())
+    ] == [8, 16]
+    assert "--strict" in refusal(LLAMA, WITH_FP8_CACHE, "a10", "tgi", strict=True)
+
+
+def test_a_class_without_pipeline_stages_is_not_given_any(plan, refusal):
+    assert split(plan({**LLAMA, "num_hidden_layers": 32, "intermediate_size": 2**17}, None, "h100:3")) == (
+        1,
+        3,
+    )
+    whole = {**LLAMA, "architectures": ["IQuestLoopCoderForCausalLM"]}
+    assert refusal(whole, None, "h100:3").startswith("parallel-indivisible")
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({**MIXTURE, "num_experts": 2}, "2 experts are fewer"),
+        (dense("llama", "LlamaForCausalLM", 3072, 24, 24, 128, 6144), "vocabulary of 32000"),
+    ],
+)
+def test_vllm_also_divides_the_experts_and_the_vocabulary(refusal, config, words):
+    devices = 4 if "num_experts" in config else 3
+    assert words in refusal(config, None, f"h100:{devices}", engine_args=("-tp", str(devices)))

@@ -175,11 +175,11 @@ def architecture_rows(python, table, documents):
 def vllm_table(python, table, kernels):
     names = sorted(common.architectures(table))
     calls = {card: [attention_call(card)] for card in CARDS}
-    calls["9.0"] += [["facts"], ["with_own_kernels", names]]
+    calls["9.0"] += [["facts"], ["with_own_kernels", names], ["without_pipelines", names]]
     has_bitsandbytes = kernels["9.0"]["bitsandbytes 4-bit"]["method"]
     calls["9.0"].append(["loads_bitsandbytes", names if has_bitsandbytes else []])
     answers = ask_on_cards(python, table, calls)
-    _, facts, documents, bitsandbytes = answers["9.0"]
+    _, facts, documents, without_pipelines, bitsandbytes = answers["9.0"]
     # By the name in a checkpoint, the methods that it takes for it.
     methods = {}
     for by_scheme in kernels.values():
@@ -194,6 +194,7 @@ def vllm_table(python, table, kernels):
         "on_rocm": [name for name, own in methods.items() if set(own) & set(facts["on_rocm"])],
         "compiled_on_use": facts["compiled_on_use"],
         "bitsandbytes": bitsandbytes,
+        "without_pipelines": without_pipelines,
     }
     attends = attention_rows({card: answers[card][0] for card in CARDS})
     return [head, *kernel_rows(kernels), *attends, *architecture_rows(python, table, documents)]

@@ -39,13 +39,13 @@ WIDTHS = {
     "Qwen2.5-7B": dense("qwen2", "Qwen2ForCausalLM", 3584, 28, 4, 128, 18944),
     "Qwen2.5-72B": dense("qwen2", "Qwen2ForCausalLM", 8192, 64, 8, 128, 29568),
     "Qwen3-30B-A3B": dense(
-        "qwen3_moe", "Qwen3MoeForCausalLM", 2048, 32, 4, 128, 6144, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=768,
+        "qwen3_moe", "Qwen3MoeForCausalLM", 2048, 32, 4, 128, 6144, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=768,
     ),
     "GLM-Air": dense(
-        "glm4_moe", "Glm4MoeForCausalLM", 4096, 96, 8, 128, 10944, **MIXTURE, n_routed_experts=4, n_shared_experts=1, moe_intermediate_size=1408,
+        "glm4_moe", "Glm4MoeForCausalLM", 4096, 96, 8, 128, 10944, **MIXTURE, n_routed_experts=8, n_shared_experts=1, moe_intermediate_size=1408,
     ),
     "DeepSeek-Lite": dense(
-        "deepseek_v3", "DeepseekV3ForCausalLM", 2048, 16, 16, 64, 10944, **MIXTURE, **LATENT, n_routed_experts=4, n_shared_experts=2,
+        "deepseek_v3", "DeepseekV3ForCausalLM", 2048, 16, 16, 64, 10944, **MIXTURE, **LATENT, n_routed_experts=8, n_shared_experts=2,
         moe_intermediate_size=1408,
     ),
 }  # fmt: skip
@@ -91,6 +91,18 @@ def _packed(description, outputs, inputs):
     if "fp4" in json.dumps(description).lower():
         return "weight" if method == "modelopt" else "weight_packed", "U8", [outputs, inputs // 2]
     return "weight", "I8" if description.get("format") == "int-quantized" else "F8_E4M3", [outputs, inputs]
+
+
+def without_router(description):
+    """The description of a mixture, whose routers keep 16 bits."""
+    if not description:
+        return description
+    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(8)]
+    if "quantization" in description:
+        return {**description, "quantization": {**description["quantization"], "exclude_modules": routers}}
+    if description["quant_method"] == "auto-round":
+        return {**description, "extra_config": {name: {"bits": 16} for name in routers}}
+    return {**description, **dict.fromkeys(("ignore", "ignored_layers", "modules_to_not_convert"), routers)}
 
 
 def write_quantized(folder, config, description, file=None, plain=()):

@@ -26,6 +26,23 @@ LATENT = {**HOST, "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForC
 OWN_KERNELS = re.compile(
     r"device_capability|deep_gemm|Indexer|flashinfer|tilelang|cutedsl|flash_?mla|DiffKV|GatedDelta|KimiDelta|LinearAttention|Mamba\w*Mixer"
 )
+KIMI = {
+    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "mla_use_nope": True, "num_hidden_layers": 2,
+    "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "head_dim": 128, "num_heads": 32, "short_conv_kernel_size": 4},
+}  # fmt: skip
+# What a config class has no usable default for.
+COMPLETIONS = {
+    "deepseek_v2": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
+    "kimi_linear": KIMI,
+    "kimi_k3": {"text_config": KIMI},
+    "qwen4_exp": {"text_config": {"output_gate_type": "sigmoid"}},
+    "step5": {"sparse_config": {"enabled": True}, "head_dim": 128, "num_attention_heads": 32, "num_attention_groups": 4, "num_key_value_heads": 4, "num_hidden_layers": 2},
+    "mimo_v2_flash": {
+        "num_hidden_layers": 2, "hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 0], "layernorm_epsilon": 1e-5,
+        "swa_num_attention_heads": 64, "swa_num_key_value_heads": 8, "swa_head_dim": 192, "swa_v_head_dim": 128,
+        "sliding_window_size": 128, "add_swa_attention_sink_bias": True,
+    },
+}  # fmt: skip
 DEMANDS = {
     "plain": {},
     "sinks": {"has_sink": True},
@@ -46,10 +63,18 @@ def _try(config, kind, devices, outputs, inputs):
     with first_worker(config, devices):
         layer = build_layer(config, kind, devices, *whole)
         held = {name: weight.numel() for name, weight in layer.named_parameters()}
+        if kind != "parts" and "qweight" in held and "scales" in held and layer.scales.dim() == 2:
+            _check_groups(layer, config.quant_config)
         kernel = None if kind == "parts" else run_layer(layer)  # Only building looks at each part.
     if devices > 1 and kind not in ("columns", "parts"):
         _check_cover(config, kind, whole, held)
     return kernel
+
+
+def _check_groups(layer, method):
+    """It builds a layer without the scales of a last, partial group, and such a checkpoint does not load."""
+    group = getattr(method, "group_size", -1)
+    assert group == -1 or layer.input_size % group == 0, "the last group is partial"
 
 
 def _check_cover(config, kind, shape, held):
@@ -215,7 +240,7 @@ def starts(command, variables, has_toolkit):
 
 
 def _default_config(architecture):
-    """A config.json that leaves all but the depth to the defaults of the architecture's config class."""
+    """A config.json that leaves what it can to the defaults of the architecture's config class."""
     from transformers.models.auto import modeling_auto
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
@@ -231,7 +256,11 @@ def _default_config(architecture):
     ]
     stem = architecture.partition("For")[0].lower().replace("_", "")
     types += [key for key in _CONFIG_REGISTRY if key.replace("_", "") == stem]
-    return types and {"model_type": types[0], "architectures": [architecture]}
+    return types and {
+        "model_type": types[0],
+        "architectures": [architecture],
+        **COMPLETIONS.get(types[0], {}),
+    }
 
 
 def with_own_kernels(names):
@@ -269,3 +298,12 @@ def loads_bitsandbytes(names):
 
     classes = {name: ModelRegistry._try_load_model_cls(name) for name in names}
     return sorted(name for name, found in classes.items() if hasattr(found, "packed_modules_mapping"))
+
+
+def without_pipelines(names):
+    """Those of these architectures that it cannot divide into pipeline stages."""
+    from vllm.model_executor.models.interfaces import supports_pp
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    classes = {name: ModelRegistry._try_load_model_cls(name) for name in names}
+    return sorted(name for name, found in classes.items() if found and not supports_pp(found))

@@ -114,6 +114,8 @@ def first_worker(config, devices):
 
 def run_layer(layer):
     """Prepares a quantised layer's weights, runs it if it is linear, and returns the name of its kernel."""
+    if "deepgemm" in kernel_name(layer).lower().replace("_", ""):  # That hollow package prepares the weights.
+        return kernel_name(layer)
     method = layer.quant_method
     method.process_weights_after_loading(layer)
     is_bitsandbytes = "BitsAndBytes" in type(method).__name__  # Only its loader makes its scales.

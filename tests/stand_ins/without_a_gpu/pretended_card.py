@@ -134,6 +134,8 @@ def pretend(capability, cuda):
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda *_: None
+    torch.cuda._is_compiled = lambda: True
+    torch.cuda._device_count_nvml = torch.cuda.device_count
     torch.cuda.Stream = torch.cuda.Event = torch.Event = hollow("stream")
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor.to(META)
@@ -148,6 +150,17 @@ class CudaIsMeta(TorchFunctionMode):
             options["device"] = _meta_for_cuda(options["device"])
         if function is torch.Tensor.to:
             arguments = tuple(map(_meta_for_cuda, arguments))
+        if (
+            function is torch.Tensor.new_tensor and options.get("dtype") == torch.int64
+        ):  # sizes, which are read again
+            return torch.tensor(arguments[1], device="cpu")
+        if (
+            function is torch.Tensor.repeat_interleave
+            and torch.is_tensor(arguments[1])
+            and not arguments[1].is_meta
+        ):
+            options["output_size"] = int(arguments[1].sum())
+            arguments = (arguments[0], arguments[1].to(META))
         return function(*arguments, **options)
 
 

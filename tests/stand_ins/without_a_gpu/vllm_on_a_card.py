@@ -111,7 +111,11 @@ def prepare():
     pretended_card.hollow_out(
         "triton_kernels", "torchvision", "cuda", "cutlass", "quack", "tilelang", "humming.kernel"
     )
-    pretended_card.hollow_out("flashinfer", "flashinfer_cubin", "torchcodec")
+    pretended_card.hollow_out("flashinfer", "flashinfer_cubin", "torchcodec", "bitsandbytes")
+    import bitsandbytes.nn
+
+    bitsandbytes.__version__ = "1"
+    bitsandbytes.nn.Int8Params = lambda data, **_: torch.nn.Parameter(data, requires_grad=False)
     if IS_NEWEST:  # The older wheel has no DeepGEMM.
         pretended_card.hollow_out("vllm.third_party.deep_gemm")
     torch.library.register_fake = _register_fake
