@@ -16,7 +16,7 @@ from launcher.planning.fit import capacity, speculation
 from launcher.planning.fit.layouts import offered_layouts
 from launcher.planning.fit.memory_check import DoesNotFit, MemoryCheck
 from launcher.planning.fit.precision import Compromise
-from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT, Fitter
+from launcher.planning.fit.search import Fitter, default_context
 from launcher.planning.overrides import with_overrides
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.recipes.preparation_tools import missing_tools
@@ -197,7 +197,7 @@ def _draft_support(backend: Backend, job: Job, chosen: Speculation) -> Support |
 def _check_sizes(job: Job, support: Support, overrides: Overrides) -> None:
     settings = job.settings
     share = overrides.memory_share or 0
-    context = settings.context or min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
+    context = settings.context or default_context(job)
     limit = support.context_limit
     if limit and (settings.context or 0) > limit.tokens:
         message = f"--context is {settings.context}, and past {limit.tokens} tokens {limit.why}."

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from launcher.backend import Change, Layout, Setup
+from launcher.backend import Change, Job, Layout, Setup
 from launcher.planning.dtype import choose_dtypes
 from launcher.planning.fit import capacity
 from launcher.planning.fit.layouts import layouts_for, layouts_if_quantized
@@ -27,13 +27,19 @@ CONTEXTS_IN_A_COPY = 4  # With room for fewer, the devices do better to share on
 NEGLIGIBLE = 128 * MIB
 
 
+def default_context(job: Job) -> int:
+    """The context to aim for without --context. The model's store may keep one for it."""
+    preset = None if job.model.pooling else job.model.presets.context
+    return min(job.model.shape.context, preset or LONGEST_DEFAULT_CONTEXT)
+
+
 class Fitter:
     def __init__(self, check: MemoryCheck, layouts: list[Layout], constraints: Constraints) -> None:
         self._check = check
         self._job = job = check.job
         self._dtypes, self._why_dtype = choose_dtypes(job, check.support, constraints)
         self._layouts, self._data_parallel = layouts_for(check, layouts)
-        self._default_context = min(job.model.shape.context, LONGEST_DEFAULT_CONTEXT)
+        self._default_context = default_context(job)
         self._limit = check.support.context_limit
         default = min(self._default_context, self._limit.tokens) if self._limit else self._default_context
         # With the cache's size given, a shorter context would save nothing.
