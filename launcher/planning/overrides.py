@@ -18,8 +18,5 @@ def with_overrides(job: Job, overrides: Overrides) -> tuple[Job, tuple[Change, .
         for name, value in values.items()
         if asked[name] not in (None, value)
     ]
-    preset = job.model.presets.context
-    if preset and not job.settings.context and not job.model.pooling:
-        values.setdefault("context", min(preset, job.model.shape.context))
     # Not validated: the engine's limits apply to its own arguments, and not ours.
     return replace(job, settings=job.settings.model_copy(update=values)), tuple(changes)

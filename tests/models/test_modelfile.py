@@ -64,6 +64,13 @@ def test_the_plan_says_what_is_used_and_what_is_not(store):
     assert (plan["context"], changes("--context", 4096)[0]["context"]) == (2048, 4096)
 
 
+def test_a_context_that_does_not_fit_is_shortened(store):
+    write_stored_model(store, PLACE, 4, layers={"params": {"num_ctx": 256000}}, context_length=262144)
+    plan, listed = changes()
+    assert ("context", 256000, plan["context"]) in listed
+    assert in_process("plan", "ollama://tuned", "--profile", "h200")["context"] == 256000
+
+
 def test_a_reply_does_not_stop_where_its_reasoning_begins(store):
     stops = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]  # as a pull from hf.co has them
     write_stored_model(store, PLACE, layers={"params": {"stop": stops}, "template": CHATML})
