@@ -157,7 +157,10 @@ class Vllm(Backend[VllmSupport]):
 
 
 def _dtypes(job: Job, release: releases.Release, needs_float32: bool) -> tuple[Dtype, ...]:
-    if job.model.weights.quantization:
+    stored = job.model.weights.quantization
+    if stored and stored.method in ("awq", "gptq") and job.device.kind == "rocm":
+        return ("float16",)  # Marlin, which also has bfloat16, is only for NVIDIA.
+    if stored:
         return quantization.layers(job, release.kernels).dtypes or SIXTEEN_BITS
     has_kernel = job.device.kind != "cuda" or bool(release.attention(job, "float32", 16).ready)
     if needs_float32 or (has_kernel and common.has_room_for_heads(job, 4)):

@@ -46,8 +46,7 @@ class Attention:
     @property
     def option(self) -> str | None:
         """The value of --attention-backend. None where vLLM's own choice works, or is the only one."""
-        model = self.job.model
-        if has_own_kernels(model) or model.architecture in self.table.architectures or not self.ready:
+        if has_own_kernels(self.job.model, self.table) or not self.ready:
             return None
         own_choices = [offer[0] for offer in self._offers()]
         # It looks at more than the tables list, and would take FlashInfer before Triton or on a B200.
@@ -84,9 +83,18 @@ class Attention:
         return self.has_flash_2 and self.cache_bits == 16
 
 
-def has_own_kernels(model: Model) -> bool:
-    """Whether its attention is sparse, or it has none. The table of architectures then says where it runs."""
-    return "index_topk" in model.text_config or not model.shape.heads
+def listed_as(model: Model, table: KernelTable) -> str:
+    """The architecture's name in the table: its own, its language model's, or GLM's for sparse attention."""
+    name = model.architecture
+    for listed in (name, name.replace("ForConditionalGeneration", "ForCausalLM")):
+        if listed in table.architectures:
+            return listed
+    return "GlmMoeDsaForCausalLM" if "index_topk" in model.text_config else name
+
+
+def has_own_kernels(model: Model, table: KernelTable) -> bool:
+    """Whether it has no attention, or the table of architectures says where it runs."""
+    return listed_as(model, table) in table.architectures or not model.shape.heads
 
 
 def demands(model: Model) -> list[str]:

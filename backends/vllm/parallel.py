@@ -19,8 +19,6 @@ def split_objection(job: Job, release: Release, devices: int) -> str | None:
         return why
     if devices > 1 and stored and stored.method == "bitsandbytes" and not stored.legacy:
         return "bitsandbytes weights cannot be divided among devices"
-    if 0 < model.shape.experts < devices:
-        return f"{model.shape.experts} experts are fewer than the {devices} devices"
     vocabulary = model.shape.vocabulary
     if (vocabulary + -vocabulary % VOCABULARY_PADDING) % devices:
         return f"vocabulary of {vocabulary} tokens does not divide among {devices} devices"

@@ -17,7 +17,7 @@ from launcher.backend import (
 from .. import common
 from ..kernel_tables import KernelTable, kernel_table
 from . import pooler_config, quantization
-from .attention import Attention, demands, has_own_kernels
+from .attention import Attention, demands, has_own_kernels, listed_as
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
     else:
         is_known = model.architecture in common.architectures(release.architectures)
         require.architecture(job, model.architecture, is_known)
-    release.kernels.require_architecture(job, model.architecture, like=_listed_as(job, release))
+    release.kernels.require_architecture(job, model.architecture, like=listed_as(model, release.kernels))
     quantization.require_kernels(job, release.kernels)
     if device.kind == "cuda":
         _require_attention(job, release)
@@ -123,23 +123,16 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
     return PythonNeeds.from_extras(job, (extra, *plugins), accepts, extra_bytes=4 * GIB)
 
 
-def _listed_as(job: Job, release: Release) -> str:
-    """The architecture's name in the table. Sparse attention that is not listed is taken to be as GLM's."""
-    name = job.model.architecture
-    is_sparse = "index_topk" in job.model.text_config
-    return "GlmMoeDsaForCausalLM" if is_sparse and name not in release.kernels.architectures else name
-
-
 def _require_attention(job: Job, release: Release) -> None:
     """Refuse a model for which no attention kernel works here, with the cache that it would get."""
     model = job.model
     is_8bit = release.needs_8bit_cache(job)
     if is_8bit:
         common.require_8bit_cache_allowed(job)
-    row = release.kernels.architectures.get(_listed_as(job, release), {})
+    row = release.kernels.architectures.get(listed_as(model, release.kernels), {})
     if release.kernels.card(job.device.capability) in row.get("with_toolkit", ()):
         _require_toolkit(job, release, model.architecture)
-    if row or has_own_kernels(model):
+    if has_own_kernels(model, release.kernels):
         return
     attention = release.attention(job, "float16", 8 if is_8bit else 16)
     needed = [f"heads of {common.widest_head(model)} values", *(d for d in demands(model) if d != "plain")]

@@ -369,13 +369,15 @@ def test_a_class_without_pipeline_stages_is_not_given_any(plan, refusal):
     assert refusal(whole, None, "h100:3").startswith("parallel-indivisible")
 
 
+def test_vllm_also_divides_the_vocabulary(refusal):
+    config = dense("llama", "LlamaForCausalLM", 3072, 24, 24, 128, 6144)
+    assert "vocabulary of 32000" in refusal(config, None, "h100:3", engine_args=("-tp", "3"))
+
+
 @pytest.mark.parametrize(
-    ("config", "words"),
-    [
-        ({**MIXTURE, "num_experts": 2}, "2 experts are fewer"),
-        (dense("llama", "LlamaForCausalLM", 3072, 24, 24, 128, 6144), "vocabulary of 32000"),
-    ],
+    "architecture", ["Step5ForCausalLM", "Step5ForConditionalGeneration", "HYV4FlashForCausalLM"]
 )
-def test_vllm_also_divides_the_experts_and_the_vocabulary(refusal, config, words):
-    devices = 4 if "num_experts" in config else 3
-    assert words in refusal(config, None, f"h100:{devices}", engine_args=("-tp", str(devices)))
+def test_an_architecture_with_kernels_for_some_cards_is_refused_on_the_others(plan, refusal, architecture):
+    config = {**LLAMA, "architectures": [architecture]}
+    assert plan(config, None, "h100").backend_name == "vllm"
+    assert "only on compute capability 9.0 or 10.0" in refusal(config, None, "rtx-5090")

@@ -153,6 +153,9 @@ def _tokenizer(markers):
 def _options(command):
     options = parser().parse_args([*command[3:], "--skip-tokenizer-init", "--enforce-eager"])
     options.model = options.tokenizer = options.model_tag  # Only a start writes the tokenizer's folder.
+    options.moe_backend = (
+        "auto"  # Experts keep no cache, and this platform has only a CPU's kernels for them.
+    )
     return options
 
 

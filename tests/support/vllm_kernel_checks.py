@@ -36,7 +36,8 @@ COMPLETIONS = {
     "kimi_linear": KIMI,
     "kimi_k3": {"text_config": KIMI},
     "qwen4_exp": {"text_config": {"output_gate_type": "sigmoid"}},
-    "step5": {"sparse_config": {"enabled": True}, "head_dim": 128, "num_attention_heads": 32, "num_attention_groups": 4, "num_key_value_heads": 4, "num_hidden_layers": 2},
+    "step5": {"sparse_config": {"enabled": True}, "use_head_wise_attn_gate": True, "use_moe_router_bias": True, "need_fp32_gate": True,
+        "head_dim": 192, "num_attention_heads": 32, "num_attention_groups": 4, "num_key_value_heads": 4, "num_hidden_layers": 2},
     "mimo_v2_flash": {
         "num_hidden_layers": 2, "hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 0], "layernorm_epsilon": 1e-5,
         "swa_num_attention_heads": 64, "swa_num_key_value_heads": 8, "swa_head_dim": 192, "swa_v_head_dim": 128,

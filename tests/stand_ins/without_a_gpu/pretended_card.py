@@ -134,8 +134,6 @@ def pretend(capability, cuda):
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda *_: None
-    torch.cuda._is_compiled = lambda: True
-    torch.cuda._device_count_nvml = torch.cuda.device_count
     torch.cuda.Stream = torch.cuda.Event = torch.Event = hollow("stream")
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor.to(META)

@@ -124,6 +124,8 @@ def prepare():
 
 def pretend(capability):
     pretended_card.pretend(capability, "13.0" if IS_NEWEST else "12.8")
+    torch.cuda._is_compiled = lambda: True  # It then counts the cards as follows.
+    torch.cuda._device_count_nvml = torch.cuda.device_count
     torch.ops._C = torch.ops._moe_C = CompiledOperators(capability)
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
