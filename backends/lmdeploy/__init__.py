@@ -164,6 +164,11 @@ def _require_architecture(job: Job, name: str) -> None:
     if name in table.facts["ignores_routing_bias"]:
         message = f"lmdeploy gives wrong answers for {name}: it chooses experts without the router's bias."
         job.predict_failure("architecture-unsupported", message, "Use --backend vllm.")
+    # transformers drops the first key while it reads a config that lacks the second, as published ones do.
+    needed = {"full_attention_interval", "layer_types"}
+    if job.model.text_type == "qwen3_next" and not needed <= job.model.text_config.keys():
+        message = f"lmdeploy cannot read this config of {name}: it needs {' and '.join(sorted(needed))}."
+        job.predict_failure("architecture-unsupported", message, "Use --backend vllm.")
 
 
 def _quantized_layers(job: Job) -> QuantizedLayers:

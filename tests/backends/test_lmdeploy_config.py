@@ -4,6 +4,7 @@ import json
 
 import pytest
 from launcher.backends.lmdeploy.config_overrides import hf_overrides
+from support.commands import in_process
 from support.models import write_model
 
 from launcher.config import load_settings
@@ -27,3 +28,18 @@ def test_a_gemma_3_without_scaled_positions_gets_a_factor_of_one(tmp_path, rope,
     folder = write_model(tmp_path, **GEMMA_3, **rope)
     (model,) = gather_facts(str(folder), load_settings({"profile": "h100"}), to_run=False).models
     assert json.loads(hf_overrides(model, context=256) or "{}") == expected
+
+
+def test_a_qwen3_next_as_it_is_published_is_refused(tmp_path):
+    published = {
+        "model_type": "qwen3_next",
+        "architectures": ["Qwen3NextForCausalLM"],
+        "full_attention_interval": 4,
+    }
+    plan = in_process(
+        "plan", write_model(tmp_path, **published), "--backend", "lmdeploy", "--profile", "h100"
+    )
+    assert (plan["error"]["cause"], "layer_types" in plan["error"]["message"]) == (
+        "architecture-unsupported",
+        True,
+    )

@@ -381,3 +381,8 @@ def test_an_architecture_with_kernels_for_some_cards_is_refused_on_the_others(pl
     config = {**LLAMA, "architectures": [architecture]}
     assert plan(config, None, "h100").backend_name == "vllm"
     assert "only on compute capability 9.0 or 10.0" in refusal(config, None, "rtx-5090")
+
+
+def test_lmdeploy_needs_each_joined_fp8_matrix_to_be_whole_blocks(refusal):
+    narrow_keys = dense("llama", "LlamaForCausalLM", 576, 9, 3, 64, 1536)
+    assert "whole tiles" in refusal(narrow_keys, schemes.fp8(block=128), "h100", "lmdeploy")

@@ -80,6 +80,10 @@ def _layer_entry(description, dtype, layer, known):
     splits = {"whole": (kind, 1), "rows": (kind, DEVICES)}
     if layer == "linear":
         splits["columns"] = ("columns", DEVICES)
+        splits["parts"] = (
+            "parts",
+            DEVICES,
+        )  # Its loader cuts joined scales at whole blocks, on one device too.
     if kernel not in known:
         known[kernel] = {}
         for split, tried in splits.items():
