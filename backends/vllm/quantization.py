@@ -1,12 +1,16 @@
 """What vLLM does with quantised weights, by the tables from each release's own code."""
 
-from launcher.backend import Dtype, Job, Matrix, Scheme, cache_scheme, require
+import re
+
+from launcher.backend import Dtype, Job, Matrix, Model, Scheme, cache_scheme, require
 
 from ..kernel_tables import KernelTable
 from ..quantized_layers import Kernel, QuantizedLayers, matrices_at_load, stored_matrices
 
 AT_LOAD = Scheme("fp8 at load")
 PLAIN = Scheme("16-bit", bits=16)
+PARTS_OF_JOINED_LAYERS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+NUMBERED_LAYER = re.compile(r"\.\d+(\.|$)")
 
 
 def layers(job: Job, table: KernelTable, quantize: str | None = None) -> QuantizedLayers:
@@ -29,11 +33,34 @@ def require_kernels(job: Job, table: KernelTable) -> None:
         require.quantization(job, job.device.kind == "rocm" and stored.method in table.facts["on_rocm"])
     if stored.method == "bitsandbytes":  # Its loader needs a list of each class's joined layers.
         require.quantization(job, job.model.architecture in table.facts["bitsandbytes"])
+        if what := _unloadable_bitsandbytes(job.model):
+            message = f"vllm does not support bitsandbytes weights {what}."
+            job.predict_failure("quantization-unsupported", message)
     layers(job, table).require_kernels(table.where_else)
     asked = cache_scheme(stored)
     if asked and stored.method == "compressed-tensors" and not asked.startswith("fp8"):
         message = f"vllm does not support the {asked} KV cache that the checkpoint asks for."
         job.predict_failure("quantization-unsupported", message)
+
+
+def _unloadable_bitsandbytes(model: Model) -> str | None:
+    """The trait of a bitsandbytes checkpoint that its loader would fail on. None if there is none."""
+    stored = model.weights.quantization
+    options = stored.options if stored else {}
+    storage = options.get("bnb_4bit_quant_storage") or "uint8"
+    if storage != "uint8":
+        return f"that are stored as {storage}"
+    has_packed_experts = any(matrix.split == "experts" and matrix.scheme for matrix in model.weights.matrices)
+    if (
+        model.shape.experts and not has_packed_experts
+    ):  # It never leaves experts out, whatever the config says.
+        return "whose experts are not quantised one by one"
+    skipped = options.get("llm_int8_skip_modules")
+    for name in map(str, skipped if isinstance(skipped, list) else ()):
+        # It looks for these names among its own layers, which it joins and, beside an encoder, renames.
+        if name.endswith(PARTS_OF_JOINED_LAYERS) or (model.vision and NUMBERED_LAYER.search(name)):
+            return f"that keep {name} in 16 bits"
+    return None
 
 
 def experts_option(job: Job, table: KernelTable, quantize: str | None) -> str | None:

@@ -18,6 +18,12 @@ from launcher.planning.planner import make_plan
 
 LLAMA = WIDTHS["Llama-8B"]
 MIXTURE = WIDTHS["Qwen3-30B-A3B"]
+WITH_IMAGES = {
+    **WIDTHS["Qwen2.5-7B"],
+    "model_type": "qwen2_vl",
+    "architectures": ["Qwen2VLForConditionalGeneration"],
+    "vision_config": {"hidden_size": 1280},
+}
 WITH_FP8_CACHE = {**schemes.packed(), "kv_cache_scheme": schemes.FP8_CACHE}
 OLD_DRIVER = {"driver_cuda": (12, 9)}
 
@@ -319,12 +325,52 @@ def test_a_description_of_any_form_gets_a_plan_or_a_refusal(tmp_path, value):
         assert made["ok"] or made["error"]["cause"] == "quantization-unsupported", made
 
 
-def test_bitsandbytes_gets_the_release_that_reads_it_and_whole_layers(tmp_path):
-    folder = write_quantized(tmp_path, LLAMA, schemes.bitsandbytes(4))
+def write_bitsandbytes(folder, config=LLAMA, **options):
+    write_quantized(folder, config, schemes.bitsandbytes(4) | options)
     flat = {f"model.layers.{n}.mlp.up_proj.weight": ("U8", [2**28, 1]) for n in range(8)}
     write_safetensors(
         folder / "model.safetensors", flat | {"model.embed_tokens.weight": ("BF16", [32000, 4096])}
     )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "why"),
+    [
+        (LLAMA, {"bnb_4bit_quant_storage": "uint8", "llm_int8_skip_modules": ["model.layers.1.mlp"]}, None),
+        (LLAMA, {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp.down_proj"]}, None),
+        (LLAMA, {"bnb_4bit_quant_storage": "bfloat16"}, "stored as bfloat16"),
+        (LLAMA, {"llm_int8_skip_modules": ["model.layers.1.mlp.up_proj"]}, "keep model.layers.1.mlp.up_proj"),
+        (WITH_IMAGES, {"llm_int8_skip_modules": ["lm_head", "visual"]}, None),
+        (WITH_IMAGES, {"llm_int8_skip_modules": ["model.layers.1.mlp"]}, "keep model.layers.1.mlp"),
+    ],
+)
+def test_bitsandbytes_that_vllm_cannot_load_goes_to_transformers(tmp_path, config, options, why):
+    made = in_process("plan", write_bitsandbytes(tmp_path, config, **options), "--profile", "a10")
+    assert made["backend"] == ("transformers" if why else "vllm")
+    if why:
+        assert any(why in rejection["why"] for rejection in made["rejected"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "backend"),
+    [
+        ("0.up_proj.weight", ("U8", [2**20, 1]), "vllm"),
+        ("gate_up_proj", ("BF16", [8, 1536, 2048]), "transformers"),
+    ],
+)
+def test_vllm_takes_bitsandbytes_only_with_quantised_experts(tmp_path, name, tensor, backend):
+    folder = write_quantized(tmp_path, MIXTURE, schemes.bitsandbytes(4))
+    tensors = {"model.embed_tokens.weight": ("BF16", [32000, 2048])}
+    for layer in range(8):
+        tensors[f"model.layers.{layer}.self_attn.q_proj.weight"] = ("U8", [2**22, 1])
+        tensors[f"model.layers.{layer}.mlp.experts.{name}"] = tensor
+    write_safetensors(folder / "model.safetensors", tensors)
+    assert in_process("plan", folder, "--profile", "a10")["backend"] == backend
+
+
+def test_bitsandbytes_gets_the_release_that_reads_it_and_whole_layers(tmp_path):
+    folder = write_bitsandbytes(tmp_path)
     made = in_process("plan", folder, "--profile", "a10", "--backend", "vllm")
     assert {"vllm==0.19.1", "bitsandbytes"} <= {pin.partition("==0.5")[0] for pin in made["pins"]}
     refused = in_process("plan", folder, "--profile", "a10:2", "--backend", "vllm", "--", "-tp", "2")
