@@ -1,7 +1,7 @@
 """Tells a chat model without a chat template from a base model, and finds its format."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from launcher.models.chat_templates import BY_MODEL_TYPE
@@ -24,6 +24,7 @@ BASE_NAME = re.compile(r"(?<![a-z])(base|pt|pretrained)(?![a-z])")
 CHAT_UNLESS_BASE = re.compile(r"gpt.?oss|qwen3.*|deepseek_v(32|4.*)|kimi_k3")
 # Their owners publish a program in place of a template. An older family's markers must not stand in for it.
 FORMAT_IS_A_PROGRAM = re.compile(r"deepseek_v(32|4.*)|kimi_k3")
+NO_CHAT_FORMAT = ("raw", "plain")  # what a base model's config states
 # llama.cpp begins a text with the first token for these tokenizers, unless the header says otherwise.
 ADD_FIRST_TOKEN = ("llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 
@@ -34,6 +35,7 @@ class _Clues:
     markers: Collection[str]  # the special tokens; empty if the files that are at hand do not list them
     end_tokens: Collection[str]
     adds_first_token: bool = False
+    stated_format: str | None = None  # the name by which the model's own code looks up its chat format
 
 
 def with_chat_format(models: list[Model], source: ModelFiles) -> list[Model]:
@@ -82,6 +84,8 @@ def _why_chat(model: Model, clues: _Clues) -> str | None:
         return "its name is a chat model's"
     if BASE_NAME.search(clues.name):
         return None
+    if clues.stated_format:
+        return f"its config names the chat format {clues.stated_format}"
     if model.mistral_tokenizer:
         return f"it has Mistral's {model.mistral_tokenizer}"
     if family := _by_end_token(clues):
@@ -96,7 +100,7 @@ def _why_chat(model: Model, clues: _Clues) -> str | None:
 def _family_format(model: Model, clues: _Clues) -> FamilyFormat | None:
     if FORMAT_IS_A_PROGRAM.fullmatch(model.model_type):
         return None
-    if family := _by_end_token(clues) or _by_name(clues):
+    if family := _by_stated_format(clues) or _by_end_token(clues) or _by_name(clues):
         return family
     for family in FORMATS:
         if clues.markers and family.markers and set(family.markers) <= set(clues.markers):
@@ -104,6 +108,10 @@ def _family_format(model: Model, clues: _Clues) -> FamilyFormat | None:
         if not clues.markers and re.fullmatch(family.types, model.model_type):
             return family
     return None
+
+
+def _by_stated_format(clues: _Clues) -> FamilyFormat | None:
+    return next((family for family in FORMATS if clues.stated_format in family.aliases), None)
 
 
 def _by_end_token(clues: _Clues) -> FamilyFormat | None:
@@ -151,4 +159,13 @@ def _read_pretrained(model: Model, source: ModelFiles) -> _Clues:
     ends = [named.get("content") if isinstance(named, dict) else named, *map(tokens.get, end_ids)]
     name = _name(model.origin.name, model.adapter and model.adapter.base.name)
     end_tokens = [end for end in ends if isinstance(end, str)]
-    return _Clues(name, set(tokens.values()), end_tokens, settings.get("add_bos_token") is True)
+    adds_first = settings.get("add_bos_token") is True
+    return _Clues(name, set(tokens.values()), end_tokens, adds_first, _stated_format(model, defaults))
+
+
+def _stated_format(model: Model, defaults: Mapping[str, object]) -> str | None:
+    """InternVL names its format in its config, and the first Qwen in its generation config."""
+    for stated in (model.config.get("template"), defaults.get("chat_format")):
+        if isinstance(stated, str) and re.fullmatch(r"[\w.-]+", stated) and stated not in NO_CHAT_FORMAT:
+            return stated.lower()
+    return None

@@ -61,6 +61,9 @@ def template_of(plan):
         ("Llama-3-8B", {"markers": LLAMA_3, "end": "<|end_of_text|>"}, "plain"),
         ("Llama-3-Base-SFT", {"markers": LLAMA_3}, "Llama 3"),
         ("gpt2-it", {}, "plain"),
+        ("InternVL2-4B", {"template": "phi3-chat"}, "Phi-3"),
+        ("InternVL2-40B", {"template": "Hermes-2"}, "ChatML"),
+        ("InternVL3-8B-Pretrained", {"template": "internvl2_5"}, "plain"),
     ],
 )
 def test_its_end_token_name_and_markers_show_the_format(tmp_path, name, files, template):
@@ -78,6 +81,18 @@ def test_an_unknown_chat_model_is_refused_until_it_has_a_template(tmp_path):
         is None
     )
     assert template_of(in_process("plan", folder, *H100, "--force")) == "plain"
+
+
+@pytest.mark.parametrize(("stated", "template"), [("chatml", "ChatML"), ("raw", "plain")])
+def test_the_generation_config_may_name_the_format(tmp_path, stated, template):
+    folder = without_template(tmp_path / "tuned")
+    (folder / "generation_config.json").write_text(json.dumps({"chat_format": stated}))
+    assert template_of(in_process("plan", folder, *H100)) == template
+
+
+def test_a_config_that_names_an_unknown_format_is_refused(tmp_path):
+    error = in_process("plan", without_template(tmp_path / "tuned", template="novel_v2"), *H100)["error"]
+    assert (error["cause"], "novel_v2" in error["message"]) == ("chat-template-missing", True)
 
 
 def test_a_format_that_only_an_engine_has_leads_to_that_engine(tmp_path):

@@ -20,6 +20,7 @@ class FamilyFormat:
     system: str
     names: str = ""  # a pattern for the names of models that have this format
     types: str = ""  # a pattern for the model types whose owner's chat models have it
+    aliases: tuple[str, ...] = ()  # what a model's config may call it, in lower case
     markers: tuple[str, ...] = ()  # its special tokens
     end: str | None = None  # an end token that only a model with this format has
     has_bos: bool = True
@@ -89,6 +90,7 @@ FORMATS = (
         "ASSISTANT: {}</s>",
         "{} ",
         names="vicuna|wizardlm",
+        aliases=("vicuna_v1.1",),
         opening="ASSISTANT:",
     ),
     FamilyFormat(
@@ -151,6 +153,7 @@ FORMATS = (
         "ChatML",
         *_turns("<|im_start|>ROLE\n{}<|im_end|>\n"),
         types="qwen.*|internlm2|lfm2.*",
+        aliases=("chatml", "hermes-2", "internlm2-chat", "internvl2_5"),
         markers=("<|im_start|>", "<|im_end|>"),
         end="<|im_end|>",
         has_bos=False,
@@ -256,9 +259,11 @@ FORMATS = (
         "Phi-3",
         *_turns("<|ROLE|>\n{}<|end|>\n"),
         names=r"phi-?3.*instruct",
+        aliases=("phi3-chat",),
         markers=("<|user|>", "<|assistant|>", "<|end|>"),
         end="<|end|>",
         has_bos=False,
+        stops=("<|end|>",),  # A model that is built on Phi-3 may have another end token.
     ),
     FamilyFormat(
         "Granite",
