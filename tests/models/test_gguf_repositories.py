@@ -231,6 +231,22 @@ def test_a_folder_of_several_models_asks_which_and_keeps_their_files_apart(folde
     )
 
 
+@pytest.mark.parametrize("name", ["Model-Q4_K_M-imat", "Model.i1-Q4_K_M", "Model-imatrix-Q4_K_M"])
+def test_a_file_made_with_an_importance_matrix_is_the_same_model(tmp_path, name):
+    folder = tmp_path / "Model-GGUF"
+    write_model_file(folder / "Model-F16.gguf", weights="F16", layers=32, hidden=4096)
+    write_model_file(folder / f"{name}.gguf", layers=32, hidden=4096)
+    assert file_of(plan(folder)) == "Model-F16.gguf"
+    assert file_of(plan(folder, "--profile", "rtx-4060-laptop")) == f"{name}.gguf"
+
+
+@pytest.mark.parametrize(("in_name", "asked"), [("fp16", "F16"), ("F16", "fp16")])
+def test_both_spellings_of_a_float_tag_find_the_file(folder, in_name, asked):
+    write_model_file(folder / f"m-{in_name}.gguf", weights="F16")
+    write_model_file(folder / "m-BF16.gguf", weights="BF16")
+    assert file_of(plan(f"{folder}:{asked}")) == f"m-{in_name}.gguf"
+
+
 def test_another_models_projector_is_left_out(folder):
     write_projector(folder / "mmproj-F16.gguf", hidden=2048)
     assert file_of(plan(write_model_file(folder / "m.gguf")), "--mmproj") is None

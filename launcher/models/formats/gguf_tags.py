@@ -12,6 +12,8 @@ TAG = re.compile(
     r"(?![a-z0-9])",
     re.I,
 )
+# These words say how a file was quantised, not which model it holds.
+IMPORTANCE_MATRIX_WORD = re.compile(r"(?<![a-z0-9])(?:imatrix|imat|i1)(?![a-z0-9])")
 ANY_FILE = "latest"  # the tag that Ollama writes where none was given
 
 
@@ -32,7 +34,7 @@ def stem_of(name: str) -> str:
 def model_name_in(name: str) -> str:
     """The letters and digits that the names of a repository and of all its model's files share."""
     without_tag = TAG.sub("", stem_of(name)).lower()
-    return re.sub(r"gguf|[\W_]", "", without_tag)
+    return re.sub(r"gguf|[\W_]", "", IMPORTANCE_MATRIX_WORD.sub("", without_tag))
 
 
 def names_with_tag(tags: Mapping[str, str], asked: str) -> list[str]:
@@ -43,6 +45,7 @@ def names_with_tag(tags: Mapping[str, str], asked: str) -> list[str]:
         lambda name: stem_of(name).upper() == stem_of(asked).upper(),
         lambda name: tags[name] == wanted,
         lambda name: tags[name].removeprefix("UD-").removesuffix("_MOE") == wanted,
+        lambda name: tags[name].replace("FP", "F") == wanted.replace("FP", "F"),  # FP16 is F16.
         as_word.search,
     )
     for rule in rules:
