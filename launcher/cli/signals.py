@@ -14,8 +14,12 @@ def interrupt_on_stop_signals() -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
+    _, interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    if number == signal.SIGALRM and not interval:
+        return  # It was already on its way when the request was raised.
     # An exception inside the import machinery can be swallowed with its lock held, and then threads deadlock.
     if any("importlib._bootstrap" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)):
-        signal.setitimer(signal.ITIMER_REAL, RETRY_SECONDS)
+        # It repeats, since Python misses a signal that comes just before a blocking call.
+        signal.setitimer(signal.ITIMER_REAL, RETRY_SECONDS, RETRY_SECONDS)
     else:
         raise KeyboardInterrupt

@@ -224,7 +224,8 @@ def test_a_stop_signal_during_an_import_is_raised_after_it(tmp_path):
     program = (
         "from launcher.cli.signals import *; interrupt_on_stop_signals(); import slow, time; time.sleep(600)"
     )
-    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (result.stdout, result.stderr.split()[-1]) == ("whole\n", "KeyboardInterrupt")
 
 
