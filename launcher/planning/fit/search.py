@@ -60,14 +60,16 @@ class Fitter:
         return setup, compromise
 
     def _fit_memory(self) -> tuple[Setup, Compromise]:
-        steps = [step for step in precisions(self._check, self._dtypes) if self._layouts_at(step)]
+        offered = precisions(self._check, self._dtypes)
+        layouts = {step: self._layouts_at(step) for step in offered}
+        steps = [step for step in offered if layouts[step]]
         for layout in self._data_parallel:
             setup = self._setup(layout, steps[0])
             roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * setup.context)
             if self._check.fits(replace(setup, cache_size=roomy)):
                 return setup, steps[0].compromise
         for step in steps:
-            setups = [self._setup(layout, step) for layout in self._layouts_at(step)]
+            setups = [self._setup(layout, step) for layout in layouts[step]]
             for setup in setups:
                 if self._check.fits(setup):
                     return setup, step.compromise
