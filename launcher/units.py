@@ -6,7 +6,27 @@ KIB = 1024
 MIB = 1024**2
 GIB = 1024**3
 
+BYTES_BY_UNIT = {"TiB": 1024**4, "GiB": GIB, "TB": 10**12, "GB": 10**9, "MiB": MIB, "MB": 10**6}
+BYTES_BY_UNIT |= {"KiB": KIB, "KB": 10**3, "B": 1}
+
 Version = tuple[int, ...]
+
+
+class Bytes(int):
+    """A size that a user gave. As text it is exact, so that it can be given again in a flag."""
+
+    def __str__(self) -> str:
+        unit = next(unit for unit, each in BYTES_BY_UNIT.items() if self % each == 0)
+        return f"{self // BYTES_BY_UNIT[unit]}{unit}"
+
+
+def parse_size(text: str) -> Bytes | None:
+    """The bytes in "12GiB", "8.5 GB" or "12G"; None for any other text. G is GB, and Gi is GiB."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) *((?:[kmgt]i?)?)b?", text.strip().lower(), re.A)
+    if not found:
+        return None
+    each = next(each for unit, each in BYTES_BY_UNIT.items() if unit.lower() == f"{found[2]}b")
+    return Bytes(round(float(found[1]) * each))
 
 
 def size(amount: float) -> str:

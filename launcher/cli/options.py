@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from launcher.planning.plan import Facts
 
 HEADINGS = (Tag.PLANNING, Tag.SERVING, Tag.DEADLINE)
-METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL", "hub": "NAME"}
+METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL", "hub": "NAME", "max_memory": "SIZE"}
 METAVARS_BY_TYPE = {tuple: "LIST", float: "SECONDS", Path: "FILE", int: "N"}
 
 ModelsArgument = Annotated[

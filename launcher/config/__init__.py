@@ -1,6 +1,16 @@
 """What the user asked for: the settings of the server, of each model, and the policy."""
 
-from launcher.config.records import Dtype, Hub, ModelSettings, Policy, ServerSettings, Tag, Task, as_dtype
+from launcher.config.records import (
+    Dtype,
+    Hub,
+    ModelSettings,
+    Policy,
+    Preference,
+    ServerSettings,
+    Tag,
+    Task,
+    as_dtype,
+)
 from launcher.config.settings import FLAGS, FORMAT, Settings, is_service_link, load_settings, tagged
 
 FORMS = (
@@ -10,6 +20,6 @@ FORMS = (
 LAUNCHD_VARIABLE = "STOKER_UNDER_LAUNCHD"
 
 __all__ = [
-    "FLAGS", "FORMAT", "Dtype", "Hub", "ModelSettings", "Policy", "ServerSettings", "Settings", "Tag",
-    "Task", "as_dtype", "is_service_link", "load_settings", "tagged",
+    "FLAGS", "FORMAT", "Dtype", "Hub", "ModelSettings", "Policy", "Preference", "ServerSettings", "Settings",
+    "Tag", "Task", "as_dtype", "is_service_link", "load_settings", "tagged",
 ]  # fmt: skip

@@ -7,16 +7,28 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from platformdirs import user_cache_path
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SecretStr,
+    field_validator,
+)
 from pydantic_settings import NoDecode
 
 from launcher.errors import usage_error
 from launcher.files import read_user_text
+from launcher.units import MIB, Bytes, parse_size
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "rerank"]
 Hub = Literal["huggingface", "modelscope"]
+Preference = Literal["balanced", "speed", "throughput", "quality"]
 
+LEAST_MAX_MEMORY = Bytes(16 * MIB)
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "auto": None}
 DTYPE_ALIASES |= {"fp32": "float32", "float": "float32"}
 
@@ -54,6 +66,13 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _memory_size(value: object) -> Bytes:
+    amount = parse_size(str(value))
+    if amount is None or amount < LEAST_MAX_MEMORY:
+        raise ValueError(f"Give a size of {LEAST_MAX_MEMORY} or more with its unit, such as 12GiB or 8.5GB")
+    return amount
+
+
 def _absolute(path: Path) -> Path:
     # Not resolved: a virtual environment's python is a link, and its target is another environment.
     return Path(os.path.abspath(os.path.expanduser(path)))
@@ -65,6 +84,7 @@ MayBePath = BeforeValidator(_path_as_text)
 OtherModel = Annotated[str, Field(min_length=1), MayBePath]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+MemorySize = Annotated[int, PlainValidator(_memory_size)]
 PLANNING, SERVING, DEADLINE, ONE_MODEL, GENERATION = Tag
 
 
@@ -76,6 +96,11 @@ class ModelSettings(_Record):
     """Which model to serve, and how. Each of the [[models]] may have its own."""
 
     model: Annotated[str | None, MayBePath] = _setting(None, "The model, if the command names none.")
+    prefer: Annotated[Preference | None, AnyCase] = _setting(
+        None,
+        "balanced, speed, throughput or quality. Default: quality on a data-centre card, else balanced.",
+        PLANNING,
+    )
     backend: Annotated[str | None, AnyCase] = _setting(None, "Use this engine, or refuse.", PLANNING)
     dtype: Annotated[Dtype | None, AnyCase] = _setting(None, "bfloat16, float16 or float32.", PLANNING)
     context: int | None = _setting(
@@ -92,7 +117,7 @@ class ModelSettings(_Record):
     )
     quantize: Annotated[Literal["8bit", "6bit", "5bit", "4bit", "none"] | None, AnyCase] = _setting(
         None,
-        "8bit, 6bit, 5bit, 4bit or none. Default: only when the model would not fit.",
+        "8bit, 6bit, 5bit, 4bit or none. Default: as --prefer and the memory decide.",
         PLANNING,
         GENERATION,
     )
@@ -101,6 +126,9 @@ class ModelSettings(_Record):
     )
     devices: Annotated[tuple[int, ...] | None, NoDecode, CommaSeparated] = _setting(
         None, "Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them.", PLANNING
+    )
+    max_memory: MemorySize | None = _setting(
+        None, "The most memory to take of each device, such as 12GiB.", PLANNING
     )
     hub: Annotated[Hub, AnyCase] = _setting(
         "huggingface", "Where a plain OWNER/NAME comes from: huggingface or modelscope.", PLANNING

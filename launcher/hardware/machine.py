@@ -15,6 +15,9 @@ ROCM_WITHOUT_BFLOAT16 = re.compile(r"gfx(8..|90[0-6c]|10..)")
 # Jetsons and the GB10; and the GPUs inside AMD's processors.
 INTEGRATED_CAPABILITIES = ((5, 3), (6, 2), (7, 2), (8, 7), (11, 0), (12, 1))
 INTEGRATED_GFX = re.compile(r"gfx(90[29c]|103[3567]|1103|115.)")
+# Cards that are sold for a laptop, a desktop or a workstation; and words that mark a server's variant.
+PERSONAL_CARD = re.compile(r"GeForce|TITAN|Quadro|Radeon|Laptop|\b(RTX|GTX|Arc|MX ?\d+|T\d{3,4})\b", re.I)
+SERVER_VARIANT = re.compile(r"Server|Instinct|Data Center|\bMI\d|\bV\d{3}\b", re.I)
 
 # The first pattern that matches a chip's name gives its family. "910B" alone is not a 910B1.
 ASCEND_FAMILIES = {
@@ -46,6 +49,14 @@ class Device:
     def is_integrated_chip(self) -> bool:
         is_apu = bool(INTEGRATED_GFX.fullmatch(self.gfx))
         return self.kind == "mps" or is_apu or self.capability in INTEGRATED_CAPABILITIES
+
+    @property
+    def is_for_data_centres(self) -> bool:
+        """Whether this is a server's accelerator. An NVIDIA or AMD card that is not known counts as one."""
+        if SERVER_VARIANT.search(self.name):
+            return self.kind != "cpu"
+        is_personal = self.kind in ("cpu", "mps", "vulkan") or self.integrated
+        return not (is_personal or PERSONAL_CARD.search(self.name))
 
     @property
     def ascend_family(self) -> str | None:
