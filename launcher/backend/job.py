@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from launcher.backend.arguments import EngineArguments
-from launcher.config import Dtype, Settings
+from launcher.config import Dtype, Preference, Settings
 from launcher.errors import StokerError
 from launcher.hardware.machine import Device, DeviceKind, Machine
 from launcher.models.model import Model
@@ -45,6 +45,15 @@ class Job:
     @property
     def device(self) -> Device:
         return self.devices[0]
+
+    @property
+    def preference(self) -> Preference:
+        """What the plan is for: --prefer, or the default for these devices."""
+        if self.settings.prefer:
+            return self.settings.prefer
+        # An engine that falls back to the CPU keeps the preference of the machine's cards.
+        cards = self.machine.accelerators if self.device.kind == "cpu" else self.devices
+        return "quality" if any(card.is_for_data_centres for card in cards) else "balanced"
 
     @property
     def arguments(self) -> EngineArguments:
