@@ -251,6 +251,7 @@ class Plan:
             "schema": SCHEMA,
             "name": self.name,
             "task": self.task,
+            "prefer": self.job.preference,
             "backend": self.backend_name,
             "reason": self.reason,
             "device": setup.device.kind,

@@ -78,6 +78,7 @@ def k8s(
         raise usage_error("--prometheus is for the autoscaler.", "Give --max-replicas too, or neither.")
     in_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}
     listed = [each.with_flags(**in_a_pod) for each in listed_models(model, session.settings)]
+    listed = [each.with_flags(prefer=each.settings.prefer or "quality") for each in listed]
     if len(listed) > 1 and (attached := next((each for each in listed if each.settings.attach), None)):
         message = f"{attached.name} is attached, and a pod serves only the engines that it starts."
         raise usage_error(message, "Name the other models in the command, or remove its `attach`.")

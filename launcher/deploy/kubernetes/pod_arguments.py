@@ -112,6 +112,7 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
         "draft": plan.draft and model_reference(plan.draft),
         "draft_revision": plan.draft and plan.draft.model.origin.revision,
         "no_speculation": settings.no_speculation,
+        "prefer": plan.job.preference,
         "backend": plan.backend_name,
         "dtype": setup.dtype,
         "context": setup.context,
