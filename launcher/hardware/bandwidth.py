@@ -31,7 +31,7 @@ TABLE = """
 """
 ENTRIES = [(set(words), int(rate) * 10**9) for *words, rate in map(str.split, TABLE.upper().split(","))]
 # What a CPU reaches: each core reads only so fast, and larger machines have more memory channels.
-CORE, DESKTOP, SERVER_CORE, SERVER = 6e9, 45e9, 3e9, 200e9
+CORE, DESKTOP, SERVER_CORE, SERVER = 12e9, 45e9, 3e9, 200e9
 
 
 def bandwidth(machine: Machine, device: Device) -> float | None:
