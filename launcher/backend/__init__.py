@@ -19,6 +19,7 @@ from launcher.backend.job import (
     Setup,
     Speculation,
 )
+from launcher.backend.knobs import Knob, thread_counts
 from launcher.backend.parallelism import Layout, divides_experts, tensor_parallel_objection
 from launcher.backend.protocol import Backend, ContextLimit, Converter, Install, Launch, Needs, Site, Support
 from launcher.backend.python.installer import download_source, make_venv
@@ -69,6 +70,7 @@ __all__ = [
     "GgufTask",
     "Install",
     "Job",
+    "Knob",
     "Launch",
     "LayerCache",
     "Layout",
@@ -127,6 +129,7 @@ __all__ = [
     "slug",
     "template_for",
     "tensor_parallel_objection",
+    "thread_counts",
     "with_ascend_variables",
     "worker_command",
     "write_atomically",

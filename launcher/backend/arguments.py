@@ -69,6 +69,17 @@ class EngineArguments:
             raise usage_error(message, f"Write, say, {flags[0]} {example}.")
         return text
 
+    def without(self, *flags: str) -> tuple[str, ...]:
+        """The words, less these flags and their values."""
+        kept = []
+        words = iter(self.words)
+        for word in words:
+            if _flag_in(word) not in flags:
+                kept.append(word)
+            elif "=" not in word:
+                next(words, None)
+        return tuple(kept)
+
     def other_options(self, aliases: Mapping[str, tuple[str, ...]], /, **values: object) -> tuple[str, ...]:
         """Like `options`, without the flags that the user gave, under their own name or an alias."""
         ours = [name for name in values if not self.has(flag_of(name), *aliases.get(flag_of(name), ()))]

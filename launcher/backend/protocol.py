@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from launcher.backend.api import Api
 from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup, Speculation
+from launcher.backend.knobs import Knob
 from launcher.backend.parallelism import Layout, tensor_parallel_objection
 from launcher.config import Dtype, Settings, Task
 from launcher.errors import StokerError
@@ -208,6 +209,10 @@ class Backend(ABC, Generic[OwnSupport]):
     def pace(self, job: Job, setup: Setup) -> Pace | None:
         """The figures for the plan's speed estimate. None: the plan gives no estimate."""
         return None
+
+    def knobs(self, job: Job, support: OwnSupport, setup: Setup) -> Sequence[Knob]:
+        """The engine's flags that `serve tune` should try for this setup, the most important first."""
+        return ()
 
     def install_for(self, job: Job, support: OwnSupport, setup: Setup) -> Install:
         """What to install for the chosen setup. Its `needs` replace `support.needs` from then on."""

@@ -1,6 +1,8 @@
 """The tokens a second that one client can expect. Each token reads the active weights once."""
 
 from dataclasses import dataclass
+from statistics import median
+from typing import Literal
 
 from launcher.backend import Backend, Job, Setup, Support
 from launcher.hardware.bandwidth import bandwidth
@@ -8,16 +10,39 @@ from launcher.hardware.bandwidth import bandwidth
 BELOW = 0.7  # the ends of the range, as multiples of the estimate
 ABOVE = 1.35
 ALL_REDUCE_SECONDS = 50e-6  # for each layer under tensor parallelism
+SOURCE_NOTES = {"estimated": "", "scaled": ", going by a similar run", "measured": ", as measured here"}
 
 
 @dataclass(frozen=True)
 class Speed:
     low: float
     high: float
+    # scaled: the estimate, corrected by what another setup of the model showed on this engine
+    source: Literal["estimated", "scaled", "measured"] = "estimated"
+
+    def describe(self) -> str:
+        return f"{self} tokens a second for one client{SOURCE_NOTES[self.source]}"
+
+    def to_json(self) -> dict[str, float]:
+        return {"low": self.low, "high": self.high}
 
     def __str__(self) -> str:
         digits = 0 if self.low >= 3 else 1
         return f"{self.low:.{digits}f} to {self.high:.{digits}f}"
+
+
+@dataclass(frozen=True)
+class MeasuredSpeed:
+    """What single clients got from one setup of a model, in tokens a second."""
+
+    setup: str  # a digest of all that its speed depends on
+    family: str  # likewise, without the precision
+    samples: tuple[float, ...]  # oldest first
+    estimate: float | None = None  # the lower end of the estimate for that setup
+
+    @property
+    def rate(self) -> float:
+        return median(self.samples)
 
 
 def estimate_speed(backend: Backend, job: Job, support: Support, setup: Setup) -> Speed | None:
