@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from launcher.units import Version, dotted, size
+from launcher.units import GIB, Version, dotted, size
 
 DeviceKind = Literal["cpu", "cuda", "rocm", "npu", "mps", "vulkan"]  # vulkan: a GPU of any other maker
 
@@ -17,6 +17,7 @@ INTEGRATED_CAPABILITIES = ((5, 3), (6, 2), (7, 2), (8, 7), (11, 0), (12, 1))
 INTEGRATED_GFX = re.compile(r"gfx(90[29c]|103[3567]|1103|115.)")
 # Cards that are sold for a laptop, a desktop or a workstation; and words that mark a server's variant.
 PERSONAL_CARD = re.compile(r"GeForce|TITAN|Quadro|Radeon|Laptop|\b(RTX|GTX|Arc|MX ?\d+|T\d{3,4})\b", re.I)
+LAPTOP_CHIP = re.compile(r"Laptop|Max-Q|Mobile|\bMX ?\d|\bRX \d{3,4}[MS]\b|\bArc.* A\d{3}M\b", re.I)
 SERVER_VARIANT = re.compile(r"Server|Instinct|Data Center|\bMI\d|\bV\d{3}\b", re.I)
 
 # The first pattern that matches a chip's name gives its family. "910B" alone is not a 910B1.
@@ -44,6 +45,12 @@ class Device:
     partition: bool = False  # a MIG instance: a process can use only one
     integrated: bool = False  # its memory is part of the host's
     bandwidth: int = 0  # of its memory, in bytes a second; 0: as its name suggests
+    memory_withheld: int = 0  # free too, but beyond --max-memory or this model's share
+
+    @property
+    def memory_unused(self) -> int:
+        """All that is free, as the driver reports it."""
+        return self.memory_free + self.memory_withheld
 
     @property
     def is_integrated_chip(self) -> bool:
@@ -101,10 +108,25 @@ class Machine:
     unusable: tuple[Problem, ...] = ()  # accelerators that are present but cannot be used
     vulkan_driver: bool = True  # for AMD's or Intel's GPUs
     efficiency_cores: int = 0  # They help a compiler, and would slow a model down.
+    memory_withheld: int = 0  # as for a `Device`
+    in_cluster: bool = False  # a node that serves many people, whatever its cards are
 
     @property
     def host(self) -> Device:
-        return Device("cpu", self.cpu, self.memory_total, self.memory_free)
+        withheld = self.memory_withheld
+        return Device("cpu", self.cpu, self.memory_total, self.memory_free, memory_withheld=withheld)
+
+    def shares_with_desktop(self, device: Device) -> bool:
+        """Whether a desktop and its programs probably have no other memory than this device's."""
+        return device.kind == "cpu" or device.integrated or self.wsl or bool(LAPTOP_CHIP.search(device.name))
+
+    def margin(self, device: Device) -> int:
+        """The memory to leave free on this device, for other programs and for errors of the estimate."""
+        if device.integrated:
+            return max(GIB, device.memory_total // 4)
+        if self.shares_with_desktop(device):
+            return max(GIB, min(device.memory_total // 4, 4 * GIB))
+        return max(GIB, device.memory_total // (25 if device.is_for_data_centres else 12))
 
     def has_bfloat16(self, device: Device) -> bool:
         match device.kind:
@@ -135,7 +157,7 @@ class Machine:
         return None
 
     def describe(self) -> str:
-        host = f"{self.cores} cores, {size(self.memory_free)} of {size(self.memory_total)} RAM free"
+        host = f"{self.cores} cores, {size(self.host.memory_unused)} of {size(self.memory_total)} RAM free"
         if not self.accelerators:
             return f"{self.cpu}, {host}"
         groups = [list(alike) for _, alike in groupby(self.accelerators, lambda d: (d.name, d.memory_total))]
@@ -144,8 +166,8 @@ class Machine:
 
 def _describe_alike(cards: list[Device]) -> str:
     first = cards[0]
-    least = size(min(card.memory_free for card in cards))
-    most = size(max(card.memory_free for card in cards))
+    least = size(min(card.memory_unused for card in cards))
+    most = size(max(card.memory_unused for card in cards))
     name = first.name if len(cards) == 1 else f"{len(cards)} x {first.name}"
     free = least if least == most else f"{least} to {most}"
     shared = ", shared with the CPU" if first.integrated else ""

@@ -30,7 +30,7 @@ def ranked_plan(facts: Facts) -> Plan:
             plans.append(_plan_for(model, facts))
         except StokerError as error:
             refusal = error
-        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.BARELY_USABLE_CONTEXT):
+        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.THIN_MARGIN):
             break
     if not plans:
         assert refusal is not None

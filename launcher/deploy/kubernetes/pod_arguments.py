@@ -121,6 +121,7 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
         "concurrency": setup.concurrency,
         "cache_tokens": setup.cache_tokens if plan.support.sizes_cache else None,
         "devices": tuple(n for n, pool in enumerate(target.accelerators) if pool in used) or None,
+        "max_memory": settings.max_memory and str(settings.max_memory),
         "nodes": setup.nodes if setup.nodes > 1 else None,
         "name": plan.name,
         "trust_remote_code": settings.trust_remote_code,

@@ -20,10 +20,11 @@ class Compromise(IntEnum):
     SIX_BITS = 6
     FIVE_BITS = 7
     FOUR_BITS = 8
-    BARELY_USABLE_CONTEXT = 9
-    REQUANTIZED = 10
-    EXPERTS_ON_THE_CPU = 11
-    LAYERS_ON_THE_CPU = 12
+    THIN_MARGIN = 9  # less memory stays free for the desktop than `Machine.margin`
+    BARELY_USABLE_CONTEXT = 10
+    REQUANTIZED = 11
+    EXPERTS_ON_THE_CPU = 12
+    LAYERS_ON_THE_CPU = 13
     ON_THE_CPU = 20  # added to the others
 
 
