@@ -27,7 +27,8 @@ from launcher.hardware.machine import Machine
 from launcher.models.model import Model
 from launcher.planning.calibration import Calibration
 from launcher.planning.recipes.recipe import Recipe
-from launcher.planning.speed import Speed
+from launcher.planning.speed import MeasuredSpeed, Speed
+from launcher.planning.tuning import Tuning
 
 SCHEMA = 1
 METHOD_NAMES = {"ngram": "n-gram lookup", "mtp": "prediction heads", "custom": "the engine's own method"}
@@ -78,6 +79,8 @@ class Facts:
     draft: Model | None = None  # the one that --draft names
     share: Mapping[str, int] = field(default_factory=dict)  # among several models: see shares.py
     process_limits: tuple[int, ...] = ()  # a condition of the calibrations
+    tunings: tuple[Tuning, ...] = ()  # what `serve tune` chose, newest first
+    speeds: tuple[MeasuredSpeed, ...] = ()  # what single clients got on this machine
 
     @property
     def name(self) -> str:
@@ -114,6 +117,7 @@ class Plan:
     calibration: Calibration = field(default_factory=Calibration)  # as much of it as applies now
     draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
     faster: "Plan | None" = None  # with an engine whose install waits for a download that is long enough
+    tuning: Tuning | None = None  # as much of it as applies now
 
     @property
     def backend_name(self) -> str:
@@ -217,7 +221,7 @@ class Plan:
         if setup.concurrency > 1:
             requests = f"{setup.concurrency} requests at once share"
         copies = f", in each of {setup.copies} copies" if setup.copies > 1 else ""
-        speed = f"; {self.speed} tokens a second for one client" if self.speed else ""
+        speed = f"; {self.speed.describe()}" if self.speed else ""
         return f"{requests} a cache of {setup.cache_tokens} tokens{copies}{speed}"
 
     def describe_speculation(self) -> str:
@@ -266,7 +270,9 @@ class Plan:
             "dimensions": pooling.dimensions if pooling and self.task == "embed" else None,
             "data_parallel": setup.copies,
             "pipeline_parallel": setup.stages,
-            "speed": self.speed and asdict(self.speed),
+            "speed": self.speed and self.speed.to_json(),
+            "speed_source": self.speed and self.speed.source,
+            "tuning": self.tuning and self.tuning.to_json(),
             "speculation": {
                 "methods": list(setup.speculation.methods),
                 "tokens": setup.speculation.tokens,

@@ -72,6 +72,7 @@ def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
         "Warning": list(plan.warnings),
         "Model": [plan.model.describe()],
         "Engine": [f"{plan.describe()} ({plan.reason})"],
+        "Tuned": [plan.tuning.describe()] if plan.tuning else [],
         "Capacity": [plan.describe_capacity()],
         "Drafting": [plan.describe_speculation()] if plan.setup.speculation.methods or verbose else [],
         "Memory": _memory_lines(plan, available),
