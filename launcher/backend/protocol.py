@@ -49,6 +49,7 @@ class Install:
     options: tuple[str, ...] = ()  # the flags with which `serve install` installs it
     # Above 0: it is installed only on request, as a last resort, or during a download at least this long.
     least_download_seconds: float = 0
+    build_seconds: float = 0  # the time to compile it, besides its download
 
 
 class Converter(Protocol):
@@ -106,6 +107,8 @@ class Support:
     isolate: bool = False  # the model's folder must hold the model's files and nothing else
     runs_code_unasked: bool = False  # it always runs a model's code, so untrusted code is removed
     notes: tuple[Change, ...] = ()  # further changes for the plan to list
+    fast_quantize: str | None = None  # the one of `quantizes` that the device also computes in, as with FP8
+    start_seconds: float = 10  # roughly what a first start takes, besides reading the weights
 
 
 @dataclass(frozen=True)
