@@ -50,6 +50,7 @@ class Install:
     # Above 0: it is installed only on request, as a last resort, or during a download at least this long.
     least_download_seconds: float = 0
     build_seconds: float = 0  # the time to compile it, besides its download
+    tip: str = ""  # one sentence for the plan, on what another install of the engine would add
 
 
 class Converter(Protocol):
@@ -109,6 +110,7 @@ class Support:
     notes: tuple[Change, ...] = ()  # further changes for the plan to list
     fast_quantize: str | None = None  # the one of `quantizes` that the device also computes in, as with FP8
     start_seconds: float = 10  # roughly what a first start takes, besides reading the weights
+    offload_steps: tuple[int, ...] = ()  # values of `Setup.step_tokens` for experts on the CPU, best first
 
 
 @dataclass(frozen=True)
