@@ -114,6 +114,7 @@ class Setup:
     copies: int = 1  # data parallel: each copy has its own devices and cache
     speculation: Speculation = Speculation()
     batch_tokens: int = 0  # to embed or rerank: the tokens in a forward pass, unless one input has more
+    step_tokens: int = 0  # to generate: the tokens of prompts in a forward pass. 0: the backend's default
 
     @property
     def cache_tokens(self) -> int:
@@ -206,10 +207,11 @@ class Pace:
 
 @dataclass(frozen=True)
 class ConversionCost:
-    """The bytes of main memory and of disk that a converter needs at its peak."""
+    """The bytes of main memory and of disk that a converter needs at its peak, and roughly its time."""
 
     memory: int = 0
     disk: int = 0
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
