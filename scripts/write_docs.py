@@ -48,7 +48,7 @@ CASE_LINES = ("Model", "Engine", "Changes", "Rejected")
 ON_A_GPU = (
     "meta-llama--Meta-Llama-3.1-8B",
     "--profile rtx-3090",
-    ("Machine", "Model", "Engine", "Capacity", "Memory", "Install", "Fallback"),
+    ("Machine", "Model", "Engine", "Capacity", "Memory", "Changes", "Install", "Wait", "Prefer"),
 )
 
 
@@ -123,6 +123,8 @@ def sample_plan(sample, flags, labels, python, scratch):
     """The plan for a sample model, with only the lines under these labels."""
     name = sample.partition("--")[2]
     subprocess.run([python, ROOT.parent / "shared/cases/hollow.py", sample, scratch / name], check=True)
+    if "Rejected" in labels:
+        flags += " -v"
     entries = re.split(r"^(?=\S)", serve("plan", name, *flags.split(), cwd=scratch), flags=re.M)
     output = "".join(entry for entry in entries if entry.startswith(labels))
     return f"```console\n$ serve plan {name} {flags}\n{output}```"

@@ -132,7 +132,7 @@ def _metavar(annotation: Any) -> str | None:
 
 def _common_options() -> Iterable[inspect.Parameter]:
     yield _keyword("as_json", Annotated[bool, typer.Option("--json", help="Print one JSON document.")], False)
-    verbose = typer.Option("--verbose", "-v", help="Show the output of engines and installers.")
+    verbose = typer.Option("--verbose", "-v", help="Show a plan's details, and the engine's own output.")
     yield _keyword("verbose", Annotated[bool, verbose], False)
     config = typer.Option("--config", metavar="FILE", help="Read settings from this TOML file.")
     yield _keyword("config", Annotated[Path | None, config], None)

@@ -12,13 +12,14 @@ from launcher.hardware.machine import Device, Machine
 from launcher.models.model import Model
 from launcher.planning.calibration import Calibration
 from launcher.planning.dtype import UnusableDtype
+from launcher.planning.first_answer import NETWORK, READING, FirstAnswer, conversion_seconds, install_seconds
 from launcher.planning.fit import capacity, speculation
 from launcher.planning.fit.layouts import offered_layouts
 from launcher.planning.fit.memory_check import DoesNotFit, MemoryCheck
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.search import Fitter, default_context
 from launcher.planning.overrides import with_overrides
-from launcher.planning.plan import Facts, Plan
+from launcher.planning.plan import Aim, Facts, Plan
 from launcher.planning.recipes.preparation_tools import missing_tools
 from launcher.planning.recipes.recipe import write_recipe
 from launcher.planning.speed import estimate_speed
@@ -33,6 +34,7 @@ DEVICE_NAMES = {
     "vulkan": "a GPU that only Vulkan drives",
 }
 ONLY_TO_GENERATE = ("cache_tokens", "cache_bits", "draft")
+SPARE_DISK = 2 * GIB  # A copy that is made only for speed must not fill the disk.
 
 
 class OtherDevice(StokerError):
@@ -68,21 +70,21 @@ def job_for(engine: str, model: Model, facts: Facts) -> Job:
     )
 
 
-def plan_with(backend: Backend, model: Model, facts: Facts) -> Plan:
+def plan_with(backend: Backend, model: Model, facts: Facts, aim: Aim | None = None) -> Plan:
     """The backend's plan on the best devices; or else on the CPU, where the settings allow that."""
     job = job_for(backend.name, model, facts)
     try:
-        return _plan_on(backend, job, facts)
+        return _plan_on(backend, job, facts, aim)
     except StokerError as error:
         must_stay = job.settings.strict or job.settings.devices
         if must_stay or job.device.kind == "cpu" or "cpu" not in backend.kinds:
             raise
-        return _plan_on_cpu(backend, job, facts, error)
+        return _plan_on_cpu(backend, job, facts, aim, error)
 
 
-def _plan_on_cpu(backend: Backend, job: Job, facts: Facts, on_device: StokerError) -> Plan:
+def _plan_on_cpu(backend: Backend, job: Job, facts: Facts, aim: Aim | None, on_device: StokerError) -> Plan:
     try:
-        plan = _plan_on(backend, replace(job, devices=(job.machine.host,)), facts)
+        plan = _plan_on(backend, replace(job, devices=(job.machine.host,)), facts, aim)
     except StokerError as on_cpu:
         if job.device.kind not in backend.kinds or on_cpu.cause == "usage":
             raise
@@ -96,7 +98,7 @@ def _plan_on_cpu(backend: Backend, job: Job, facts: Facts, on_device: StokerErro
     return replace(plan, compromise=plan.compromise + Compromise.ON_THE_CPU, changes=(moved, *plan.changes))
 
 
-def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
+def _plan_on(backend: Backend, job: Job, facts: Facts, aim: Aim | None) -> Plan:
     if not backend.runs_on(job):
         message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
@@ -110,7 +112,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     calibration = calibration_for(job, facts)
     check = MemoryCheck(backend, job, support, overrides, calibration)
     draft_support = _draft_support(backend, job, support.speculations[-1])
-    fitter = Fitter(check, layouts, facts.constraints)
+    fitter = Fitter(check, layouts, facts.constraints, aim or Aim())
     fitted, compromise = fitter.fit()
     setup = speculation.with_speculation(fitted, check)
     draft_support = draft_support or _draft_support(backend, job, setup.speculation)
@@ -129,14 +131,15 @@ def _plan_on(backend: Backend, job: Job, facts: Facts) -> Plan:
     if draft_support:
         plan = speculation.with_draft(plan, draft_support)
     unprepared = [part for part in plan.parts if part.model_folder.name not in facts.prepared]
-    plan = replace(plan, to_install=_missing(plan, unprepared))
+    plan = replace(plan, to_install=_missing(plan, unprepared), aim=aim)
     for part in unprepared:
         _check_conversion(part)
     _check_disk(plan, unprepared)
     _check_installs(plan, facts)
     speed = estimate_speed(backend, job, support, setup)
     warnings = (*capacity.warnings(job, setup), *plan.warnings)
-    return replace(plan, speed=speed, warnings=warnings, calibration=calibration)
+    first_answer = _first_answer(plan, unprepared)
+    return replace(plan, speed=speed, warnings=warnings, calibration=calibration, first_answer=first_answer)
 
 
 def calibration_for(job: Job, facts: Facts) -> Calibration:
@@ -225,6 +228,16 @@ def _missing(plan: Plan, unprepared: list[Plan]) -> tuple[Needs, ...]:
     return (*missing, *missing_tools(job, [part.recipe for part in unprepared], missing))
 
 
+def _first_answer(plan: Plan, unprepared: list[Plan]) -> FirstAnswer:
+    return FirstAnswer(
+        download=plan.download_bytes / NETWORK,
+        install=install_seconds(plan.to_install),
+        build=0 if plan.environment else plan.install.build_seconds,
+        conversion=sum(conversion_seconds(part.recipe) for part in unprepared),
+        start=plan.support.start_seconds + plan.memory.weights * len(plan.setup.devices) / READING,
+    )
+
+
 def _check_installs(plan: Plan, facts: Facts) -> None:
     settings = plan.job.settings
     if not plan.to_install:
@@ -238,7 +251,7 @@ def _check_installs(plan: Plan, facts: Facts) -> None:
         raise StokerError("engine-not-installed", message, f"{install}, or run this once without {flag}.")
     if facts.constraints.forbids_installs:
         raise StokerError("engine-not-installed", f"{plan.backend_name} is not installed.", f"{install}.")
-    if plan.awaits_install_request and not settings.backend:
+    if plan.awaits_install_request and not settings.backend and not plan.aim:
         message = f"{plan.backend_name} is not installed, and takes minutes to build."
         raise StokerError("engine-not-installed", message, f"{install}.")
 
@@ -262,6 +275,8 @@ def _check_disk(plan: Plan, unprepared: list[Plan]) -> None:
         "the engine": sum(needs.disk_bytes for needs in plan.to_install),
         "the prepared copy": sum(part.recipe.disk_bytes for part in unprepared),
     }
+    if plan.aim and ours["the prepared copy"]:
+        ours["other programs"] = SPARE_DISK
     download = {"the download": plan.download_bytes}
     if machine.download_disk_free is None:
         disks = [(download | ours, machine.disk_free)]

@@ -26,12 +26,18 @@ from launcher.flags import options
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
 from launcher.planning.calibration import Calibration
+from launcher.planning.first_answer import FirstAnswer
 from launcher.planning.recipes.recipe import Recipe
 from launcher.planning.speed import MeasuredSpeed, Speed
 from launcher.planning.tuning import Tuning
 
 SCHEMA = 1
 METHOD_NAMES = {"ngram": "n-gram lookup", "mtp": "prediction heads", "custom": "the engine's own method"}
+
+
+def is_requantized(backend: Backend, job: Job, support: Support) -> bool:
+    """Whether quantised weights are rounded again. If not, `Setup.quantize` is only for those in 16 bits."""
+    return bool(backend.requantizations(job, support))
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,18 @@ class Constraints:
     exceeds_float16: str | None = None  # the name of a tensor with values beyond its range
     forbids_speculation: bool = False
     forbids_installs: bool = False
+    forbids_aims: bool = False  # A plan that --prefer chose has failed, so take the one that loses the least.
     # By model identity and backend. Unlike the calibrations of earlier runs, these may cost precision.
     memory_limits: Mapping[tuple[str, str], Calibration] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What --prefer asks of a plan for the sake of speed, although the memory does not force it."""
+
+    quantize: str | None = None
+    least_devices: int = 1
+    why: str = ""  # the reason that the plan gives for its precision
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,8 @@ class Plan:
     draft: "Plan | None" = None  # how the draft is prepared; the same engine runs both
     faster: "Plan | None" = None  # with an engine whose install waits for a download that is long enough
     tuning: Tuning | None = None  # as much of it as applies now
+    aim: Aim | None = None  # None for an engine's plan that loses the least
+    first_answer: FirstAnswer = field(default_factory=FirstAnswer)
 
     @property
     def backend_name(self) -> str:
@@ -148,8 +166,7 @@ class Plan:
 
     @property
     def _is_requantized(self) -> bool:
-        """If not, `Setup.quantize` is only for the weights that the checkpoint has in 16 bits."""
-        return bool(self.backend.requantizations(self.job, self.support))
+        return is_requantized(self.backend, self.job, self.support)
 
     @property
     def bits(self) -> int:
@@ -228,7 +245,10 @@ class Plan:
         speculation = self.setup.speculation
         names = dict(METHOD_NAMES)
         if self.draft and self.draft.model.drafts_by:
-            names["draft"] = f"the drafter {self.draft.model.weights.files[0]}"
+            weights = self.draft.model.weights
+            names["draft"] = (
+                f"the drafter {weights.files[0] if weights.format == 'gguf' else self.draft.name}"
+            )
         elif self.draft:
             names["draft"] = f"the draft {self.draft.name}"
         methods = " and ".join(names[method] for method in speculation.methods) or "none"
@@ -286,6 +306,7 @@ class Plan:
             "install": [{"what": needs.summary, "bytes": needs.disk_bytes} for needs in self.to_install],
             "pins": list(needs.all_pins) if isinstance(needs, PythonNeeds) else [],
             "download_bytes": self.download_bytes,
+            "first_answer": self.first_answer.to_json(),
             "lacks": self.lacks,
             "fallbacks": list(self.fallbacks),
             "model": self.model.to_json(),
@@ -296,7 +317,7 @@ class Plan:
                 "host": 0 if setup.device.kind == "cpu" else self.memory.host,
                 "shared_with_host": setup.device.integrated,
             },
-            "conversion": asdict(self.conversion),
+            "conversion": {"memory": self.conversion.memory, "disk": self.conversion.disk},
             "changes": [change.to_json() for change in self.changes],
             "warnings": list(self.warnings),
             "advice": [*self.warnings, *self.advice],

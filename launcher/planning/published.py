@@ -3,7 +3,6 @@
 Only the owner's is taken unasked, or a trusted publisher's. Anyone else's is offered.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +16,7 @@ from launcher.planning.calibrated import best_plan
 from launcher.planning.commands import command_line
 from launcher.planning.fit.precision import WEIGHT_STEPS, Compromise
 from launcher.planning.plan import Facts, Plan
+from launcher.planning.preference import may_stand_in, rate
 from launcher.planning.ranking import FEWEST_GOOD_BITS
 from launcher.units import size
 
@@ -49,18 +49,21 @@ def plan_with_published(facts: Facts) -> Plan:
     try:
         plan = best_plan(facts)
     except StokerError:
-        if taken := _trusted_plan(facts, math.inf):
+        if taken := _trusted_plan(facts, None):
             return taken
         raise
     if not plan.setup.quantize:
         return plan
-    no_worse = max(plan.compromise, Compromise.REDUCED_CONTEXT)
-    if taken := _trusted_plan(facts, no_worse):
+    if taken := _trusted_plan(facts, plan):
         return taken
     for offer, command in offers(facts):
-        if offer.compromise <= no_worse:
+        if _is_no_worse(offer, plan):
             return replace(plan, advice=(*plan.advice, _tip(plan, offer, command)))
     return plan
+
+
+def _is_no_worse(copy: Plan, own: Plan) -> bool:
+    return copy.compromise <= max(own.compromise, Compromise.REDUCED_CONTEXT) and may_stand_in(copy, own)
 
 
 def _tip(plan: Plan, offer: Plan, command: str) -> str:
@@ -102,14 +105,18 @@ def as_replacement(plan: Plan, asked: str) -> Plan:
     )
 
 
-def _trusted_plan(facts: Facts, most_compromise: float) -> Plan | None:
+def _trusted_plan(facts: Facts, own: Plan | None) -> Plan | None:
+    """The plan with a trusted copy. `own` is the one that would quantise the model here, if there is any."""
     origin = facts.models[0].origin
     if not may_replace(facts.settings) or not origin.download_bytes:
         return None
     trusted = [models for models in facts.published if is_trusted(models[0], origin.name, facts.settings)]
     plans = _plans(replace(facts, published=tuple(trusted)))
-    good = [plan for plan in plans if plan.compromise <= most_compromise and plan.bits >= FEWEST_GOOD_BITS]
-    best = min(good, key=lambda plan: (bool(plan.model.origin.download_bytes), _loss(plan)), default=None)
+    good = [plan for plan in plans if plan.bits >= FEWEST_GOOD_BITS and (not own or _is_no_worse(plan, own))]
+    if facts.settings.prefer == "speed":
+        best = max(good, key=rate, default=None)
+    else:
+        best = min(good, key=lambda plan: (bool(plan.model.origin.download_bytes), _loss(plan)), default=None)
     return best and as_replacement(best, origin.name)
 
 

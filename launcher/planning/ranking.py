@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from launcher.backend import Backend, Change
 from launcher.causes import ExitCode, find_cause
@@ -10,43 +10,69 @@ from launcher.config import Settings
 from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
+from launcher.planning.first_answer import duration
 from launcher.planning.fit.capacity import usual_concurrency
 from launcher.planning.fit.memory_check import DoesNotFit
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT
 from launcher.planning.plan import Facts, Plan, Rejection
+from launcher.planning.preference import READABLE_SPEED, preferred_plan, rate, serves_many
+from launcher.planning.variants import OBSTACLES, Variants
 from launcher.units import size
 
 FEWEST_GOOD_BITS = 4
-CLEARLY_FASTER = 2
+MUCH_FASTER = 2
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    """What the engines make of one model's files, each with as little loss as the memory allows."""
+
+    best: Plan
+    others: list[Plan]  # best first
+    on_request: list[Plan]  # of engines that take too long to install unasked
+    rejected: list[Rejection]
 
 
 def ranked_plan(facts: Facts) -> Plan:
-    """The best plan. Of several GGUF files, take the best that leaves a usable context, down to 4 bits."""
-    plans = []
-    refusal = None
-    for model in facts.models:
-        try:
-            plans.append(_plan_for(model, facts))
-        except StokerError as error:
-            refusal = error
-        if facts.settings.strict or (plans and plans[-1].compromise < Compromise.THIN_MARGIN):
-            break
-    if not plans:
-        assert refusal is not None
-        raise refusal
-    # The files get smaller, and so leave more room: the last that is good enough is the best.
-    good = [plan for plan in plans if plan.bits >= FEWEST_GOOD_BITS]
-    choices = [*reversed(good), *plans]
-    plan = next((plan for plan in choices if plan.compromise < Compromise.LAYERS_ON_THE_CPU), choices[0])
+    """The best plan: the one that loses the least, or a faster variant of it, as --prefer says."""
+    ranking = _of_the_best_file(facts)
+    first = ranking.best
+    others = [*ranking.others, *ranking.on_request]
+    variants = Variants(first, others, _backends_for_variants(ranking, facts), facts.with_flags(force=False))
+    chosen = first if facts.constraints.forbids_aims else preferred_plan(variants)
+    plan = _explained(chosen, ranking, facts)
+    if variants.obstacle and rate(plan) < READABLE_SPEED and variants.bits_of(plan) > FEWEST_GOOD_BITS:
+        tip = f"Fewer bits would be faster, but {variants.obstacle.message}"
+        plan = replace(plan, advice=(*plan.advice, tip))
     if plan.model is facts.models[0]:
         return plan
-    best_file = facts.models[0].weights.files[0]
-    smaller = Change("file", best_file, plan.model.weights.files[0], "the best one that fits")
+    why = plan.aim.why if plan.aim else "the best one that fits; --strict forbids this"
+    smaller = Change("file", facts.models[0].weights.files[0], plan.model.weights.files[0], why)
     return replace(plan, changes=(smaller, *plan.changes))
 
 
-def _plan_for(model: Model, facts: Facts) -> Plan:
+def _of_the_best_file(facts: Facts) -> _Ranking:
+    """Of several GGUF files, take the best that leaves a usable context, down to 4 bits."""
+    rankings = []
+    refusal = None
+    for model in facts.models:
+        try:
+            rankings.append(_ranking_for(model, facts))
+        except StokerError as error:
+            refusal = error
+        if facts.settings.strict or (rankings and rankings[-1].best.compromise < Compromise.THIN_MARGIN):
+            break
+    if not rankings:
+        assert refusal is not None
+        raise refusal
+    # The files get smaller, and so leave more room: the last that is good enough is the best.
+    good = [each for each in rankings if each.best.bits >= FEWEST_GOOD_BITS]
+    choices = [*reversed(good), *rankings]
+    return next((each for each in choices if each.best.compromise < Compromise.LAYERS_ON_THE_CPU), choices[0])
+
+
+def _ranking_for(model: Model, facts: Facts) -> _Ranking:
     _check_request(model, facts)
     # --force is for one engine: the one that was named, or else the one that came nearest.
     unforced = facts if facts.settings.backend else facts.with_flags(force=False)
@@ -65,18 +91,66 @@ def _plan_for(model: Model, facts: Facts) -> Plan:
             plans = list(_plans_if_named(_nearest_first(rejected, facts), model, facts))[:1]
         if not plans:
             raise _refusal(rejected, facts)
-        rejected = [rejection for rejection in rejected if rejection.backend != plans[0].backend_name]
-    best, *others = sorted(plans, key=lambda p: (p.compromise, bool(p.to_install), _slowness(p, plans)))
-    fastest = _fastest_installable(best, [*others, *on_request])
-    is_pinned = best.job.settings.engine_args or best.job.settings.engine_python  # They are meant for `best`.
-    if fastest is not best and fastest.awaits_install_request and best.download_bytes and not is_pinned:
-        best = replace(best, faster=fastest)
+    best, *others = sorted(plans, key=lambda plan: _rank(plan, plans))
+    return _Ranking(best, others, on_request, rejected)
+
+
+def _rank(plan: Plan, plans: list[Plan]) -> tuple[object, ...]:
+    """A sort key. For many clients, a faster engine is worth its install and a small loss."""
+    if serves_many(plan.job):
+        return _loss(plan), _slowness(plan, plans), plan.compromise, bool(plan.to_install)
+    return _loss(plan), bool(plan.to_install), _slowness(plan, plans)
+
+
+def _loss(plan: Plan) -> int:
+    """The plan's compromise. For many clients, the small ones count as equal."""
+    if not serves_many(plan.job):
+        return plan.compromise
+    bearable = Compromise.REDUCED_CONTEXT if plan.job.preference == "quality" else Compromise.EIGHT_BITS
+    return max(plan.compromise, bearable)
+
+
+def _backends_for_variants(ranking: _Ranking, facts: Facts) -> list[Backend]:
+    """The engines that may take the place of the best one. With fewer bits, they need less disk."""
+    best = ranking.best
+    if _is_pinned(best):
+        return [best.backend]
+    names = {plan.backend_name for plan in (best, *ranking.others, *ranking.on_request)}
+    names |= {rejection.backend for rejection in ranking.rejected if rejection.cause in OBSTACLES}
+    backends = [backend for backend in _allowed_backends(facts) if backend.name in names]
+    if not serves_many(best.job):
+        return backends
+    return [
+        backend for backend in backends if backend.speed_for(best.job) >= best.backend.speed_for(best.job)
+    ]
+
+
+def _is_pinned(plan: Plan) -> bool:
+    """Whether some settings are meant for this plan's engine."""
+    settings = plan.job.settings
+    return bool(settings.engine_args or settings.engine_python or settings.image)
+
+
+def _explained(plan: Plan, ranking: _Ranking, facts: Facts) -> Plan:
+    """The plan with its reason, tips and fallbacks."""
+    others = [other for other in (ranking.best, *ranking.others) if other.backend is not plan.backend]
+    fastest = plan
+    if plan is ranking.best:
+        fastest = _fastest_installable(plan, [*others, *ranking.on_request])
+    if (
+        fastest is not plan
+        and fastest.awaits_install_request
+        and plan.download_bytes
+        and not _is_pinned(plan)
+    ):
+        plan = replace(plan, faster=fastest)
+    is_same_engine = plan.backend is ranking.best.backend
     return replace(
-        best,
-        reason=_reason(best, others, facts.settings),
-        advice=tuple(_advice(best, fastest, facts)),
-        fallbacks=() if facts.settings.strict else tuple(plan.backend_name for plan in others),
-        rejected=tuple(rejected),
+        plan,
+        reason=_reason(ranking.best, others, facts.settings) if is_same_engine else "faster for one client",
+        advice=tuple(_advice(plan, fastest, facts)),
+        fallbacks=() if facts.settings.strict else tuple(other.backend_name for other in others),
+        rejected=tuple(rejection for rejection in ranking.rejected if rejection.backend != plan.backend_name),
     )
 
 
@@ -87,8 +161,8 @@ def _rejection(backend: Backend, error: StokerError) -> Rejection:
 
 def _slowness(plan: Plan, plans: list[Plan]) -> tuple[bool, int]:
     """A sort key. The speed estimate counts only if it differs clearly; otherwise `Backend.speed` does."""
-    speeds = [other.speed.high for other in plans if other.speed and other.compromise == plan.compromise]
-    is_clearly_slower = bool(plan.speed and plan.speed.high * CLEARLY_FASTER < max(speeds))
+    speeds = [other.speed.high for other in plans if other.speed and _loss(other) == _loss(plan)]
+    is_clearly_slower = bool(plan.speed and plan.speed.high * MUCH_FASTER < max(speeds))
     return is_clearly_slower, -plan.backend.speed_for(plan.job)
 
 
@@ -178,7 +252,7 @@ def _idle_devices(plan: Plan) -> str | None:
     settings = job.settings.with_flags(devices=numbers, backend=plan.backend_name)
     facts = Facts((plan.model,), job.machine, settings, (), job.environments, draft=job.draft)
     with suppress(StokerError):
-        wider = plan_with(plan.backend, plan.model, facts).setup
+        wider = plan_with(plan.backend, plan.model, facts, plan.aim).setup
         gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"
         if wider.copies > 1 or wider.cache_tokens > plan.setup.cache_tokens:
             return f"{idle}: --devices {','.join(map(str, numbers))} gives {gain}."
@@ -193,6 +267,14 @@ def _fastest_installable(best: Plan, others: list[Plan]) -> Plan:
 def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
     if fastest.backend_name != best.backend_name:
         yield f"{fastest.backend_name} would be faster: serve install {fastest.backend_name}"
+    if best.first_answer.build and not facts.settings.no_speculation:
+        with suppress(StokerError):
+            plain = plan_with(best.backend, best.model, facts.with_flags(no_speculation=True), best.aim)
+            if not plain.first_answer.build:
+                saved = duration(best.first_answer.build)
+                yield f"The engine is built only for speculative decoding: --no-speculation saves {saved}."
+    if best.install.tip:
+        yield best.install.tip
     if best.faster:
         length = f"{best.faster.install.least_download_seconds:.0f} s"
         yield f"If the download takes {length} or more, `serve` installs {fastest.backend_name} meanwhile."

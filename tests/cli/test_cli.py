@@ -114,10 +114,13 @@ def test_the_rank_comes_from_the_controller(monkeypatch, tiny):
 
 
 def test_the_plan_for_people(tiny):
-    lines = run("plan", tiny, "--profile", "rtx-3060-laptop").out.splitlines()
-    assert {"Machine", "Model", "Engine", "Memory", "Install", "Rejected", "Command"} <= {
-        line[:9].strip() for line in lines
-    }
+    def labels(*flags):
+        lines = run("plan", tiny, "--profile", "rtx-3060-laptop", *flags).out.splitlines()
+        return {line[:9].strip() for line in lines}
+
+    short = labels()
+    assert {"Machine", "Model", "Engine", "Memory", "Install", "Wait", "Prefer"} <= short
+    assert {"Fallback", "Rejected", "Command"} <= labels("-v") - short
 
 
 @pytest.mark.slow

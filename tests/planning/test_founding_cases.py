@@ -110,7 +110,7 @@ def test_3090(hollow):
     widened = plan(hollow("CodeShell"), "rtx-3090", TRUST, "--backend", "tgi")
     assert (widened["quantization"], "dequantised" in json.dumps(widened["changes"])) == (None, True)
     assert plan(hollow("AWQ"), "rtx-3090")["backend"] == "vllm"
-    llama = plan(hollow("Llama-3.1"), "rtx-3090")
+    llama = plan(hollow("Llama-3.1"), "rtx-3090", "--prefer", "quality")
     assert (llama["dtype"], llama["quantization"], llama["context"]) == ("bfloat16", None, 32768)
 
 

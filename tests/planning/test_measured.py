@@ -109,7 +109,7 @@ def test_speed(shared, sample, tmp_path):
         kind = kind.replace("gfx1100", "gfx1151") if row["card"] in ("Strix Halo", "Radeon 780M") else kind
         card = f'[[accelerator]]\n{kind}\nname = "{row["card"]}"\nmemory = "400 GiB"\n'
         (profile := tmp_path / "card.toml").write_text(host + card)
-        quantize = f"{bits}bit" if converts else None
+        quantize = f"{bits}bit" if converts else "none"
         speed = launcher.plan(
             model, profile=profile, backend=backend, quantize=quantize, context=2048, force=True
         ).speed

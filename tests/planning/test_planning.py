@@ -145,16 +145,14 @@ def test_the_build_of_torch_follows_the_machine(plan, profile, torch):
 
 def test_an_installed_engine_is_used_and_a_faster_one_is_mentioned(plan):
     installed = Environment(Path("python"), {"torch": "2.10.0", "transformers": "4.57.6"}, "cuda", (12, 8))
-    made = plan(SEVEN_B, "rtx-3090", environments=(installed,))
+    made = plan(SEVEN_B, "rtx-3090", environments=(installed,), prefer="quality")
     assert (made.backend_name, made.to_install, made.advice[0]) == (
         "transformers",
         (),
         "vllm would be faster: serve install vllm",
     )
-    assert (
-        plan(SEVEN_B, "rtx-3090", environments=(replace(installed, accelerator="cpu"),)).backend_name
-        == "vllm"
-    )
+    for_cpu = replace(installed, accelerator="cpu")
+    assert plan(SEVEN_B, "rtx-3090", environments=(for_cpu,), prefer="quality").backend_name == "vllm"
 
 
 def test_a_cpu_build_of_llama_cpp_wins_on_a_cpu_and_never_over_a_gpu(plan):

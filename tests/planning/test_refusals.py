@@ -130,7 +130,8 @@ def test_a_gguf_is_refused_with_the_reason_of_the_engine_that_reads_it(models, f
 
 
 def test_engines_for_other_devices_share_a_line(models):
-    lines = run("plan", models["tiny"], "--profile", "cpu-16gb").out.partition("Rejected ")[2].splitlines()
+    printed = run("plan", models["tiny"], "--profile", "cpu-16gb", "-v").out
+    lines = printed.partition("Rejected ")[2].splitlines()
     assert [line.strip() for line in lines[:2]] == [
         "llamacpp is not installed, and takes minutes to build.",
         "For other kinds of device: mindie, vllm, lmdeploy, tgi, mii.",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from launcher.planning.together import JointPlan
 
 BAR_WIDTH = 40
+DETAILS = ("Lacks", "Convert", "Fallback", "Rejected", "Command")  # shown only with -v
 
 
 @with_settings(*FLAGS)
@@ -25,6 +26,7 @@ def plan(
     detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False,
 ) -> None:
     """Say what `run` would do with the same flags, and why. Downloads no weights, and starts nothing."""
+    from launcher.cli.other_choices import choice_lines
     from launcher.cli.survey import plan_for_every_profile
     from launcher.config.model_list import listed_models, without_attached
     from launcher.facts.gather import gather_each
@@ -35,8 +37,16 @@ def plan(
     if means_all(session.settings.profile):
         plan_for_every_profile(session, listed)
         return
-    made = plan_together(gather_each(listed, to_run=False), session.settings)
-    session.answer(made.to_json(), lambda: _show(made, session.reporter.verbose))
+    every = gather_each(listed, to_run=False)
+    made = plan_together(every, session.settings)
+
+    def for_people() -> None:
+        _show(made, session.reporter.verbose)
+        show(labelled("Prefer", "\n".join(choice_lines(made, every, session.settings))))
+        if not session.reporter.verbose:
+            show(labelled("More", "-v adds the other engines, what this one lacks, and its command."))
+
+    session.answer(made.to_json(), for_people)
 
 
 def _show(made: "JointPlan", verbose: bool) -> None:
@@ -83,13 +93,14 @@ def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
         "Convert": [f"{size(conversion.memory)} of RAM and {size(conversion.disk)} of disk, once"]
         if conversion.memory
         else [],
+        "Wait": [f"a first answer {plan.first_answer.describe()}"],
         "Fallback": [", ".join(plan.fallbacks)] if plan.fallbacks else [],
         "Rejected": rejection_lines([rejection.to_json() for rejection in plan.rejected]),
         "Tip": list(plan.advice),
         "Command": [shlex.join(plan.preview().command)],
     }
     for label, lines in sections.items():
-        if lines:
+        if lines and (verbose or label not in DETAILS):
             show(labelled(label, "\n".join(lines)))
 
 

@@ -1,10 +1,18 @@
 """Chooses among a backend's layouts by --devices, --nodes and the engine's own arguments."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from launcher.backend import Backend, Job, Layout, Support
 from launcher.errors import StokerError, usage_error
 from launcher.planning.fit.memory_check import MemoryCheck
+
+
+class Layouts(NamedTuple):
+    """The ways to spread a job, best first."""
+
+    single: list[Layout]  # to fit it with
+    data_parallel: list[Layout]  # taken only if there is memory to spare
 
 
 def offered_layouts(backend: Backend, job: Job, support: Support) -> list[Layout]:
@@ -16,30 +24,35 @@ def offered_layouts(backend: Backend, job: Job, support: Support) -> list[Layout
     return [layout for layout in offered if layout.devices <= _most_devices(job, support)]
 
 
-def layouts_if_quantized(check: MemoryCheck, quantize: str) -> list[Layout]:
+def layouts_if_quantized(check: MemoryCheck, quantize: str) -> Layouts:
     """The layouts for weights that the plan itself would quantise, since their kernels take fewer splits."""
     job = replace(check.job, settings=check.job.settings.with_flags(quantize=quantize))
     offered = offered_layouts(check.backend, job, check.support)
     try:
-        return layouts_for(replace(check, job=job), offered)[0]
+        return layouts_for(replace(check, job=job), offered)
     except StokerError:
-        return []
+        return Layouts([], [])
 
 
-def layouts_for(check: MemoryCheck, offered: list[Layout]) -> tuple[list[Layout], list[Layout]]:
-    """The layouts to fit the job with, best first; and the data-parallel ones, which need spare memory."""
+def layouts_for(check: MemoryCheck, offered: list[Layout]) -> Layouts:
+    """The fewest devices come first. `throughput` uses all of them, in as many copies as they hold."""
     job = check.job
     support = check.support
     overrides = check.overrides
     if overrides.tensor_parallel or overrides.pipeline_parallel or overrides.data_parallel:
-        return [_from_arguments(check, _most_devices(job, support))], []
+        return Layouts([_from_arguments(check, _most_devices(job, support))], [])
     single = [layout for layout in offered if layout.copies == 1]
+    # A copy does nothing for one client, and `speed` would rather have the devices share each layer.
+    copied = [layout for layout in offered if layout.copies > 1 and job.preference != "speed"]
+    copied.sort(key=lambda layout: (-layout.devices, -layout.copies))
     if job.settings.devices is None:
-        return (single if job.settings.nodes == 1 else single[-1:]), []
+        if job.preference == "throughput" and support.splits_heads:
+            return Layouts(single[-1:], copied)
+        return Layouts(single if job.settings.nodes == 1 else single[-1:], [])
     asked = len(job.devices)
     exact = [layout for layout in single if layout.devices == asked]
     if exact:
-        return exact, [layout for layout in offered if layout.devices == asked and layout.copies > 1]
+        return Layouts(exact, [layout for layout in copied if layout.devices == asked])
     if asked > _most_devices(job, support) or not support.splits_heads:
         message = f"{job.engine} can use only {single[-1].devices} of these devices."
         raise StokerError("parallel-indivisible", message, "Give fewer --devices.")

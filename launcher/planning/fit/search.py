@@ -11,12 +11,13 @@ from dataclasses import replace
 from functools import partial
 
 from launcher.backend import Change, Job, Layout, Setup
+from launcher.errors import StokerError
 from launcher.planning.dtype import choose_dtypes
 from launcher.planning.fit import capacity
-from launcher.planning.fit.layouts import layouts_for, layouts_if_quantized
+from launcher.planning.fit.layouts import Layouts, layouts_for, layouts_if_quantized
 from launcher.planning.fit.memory_check import MemoryCheck, does_not_fit, why_too_large
 from launcher.planning.fit.precision import Compromise, Precision, precisions
-from launcher.planning.plan import Constraints
+from launcher.planning.plan import Aim, Constraints, is_requantized
 from launcher.units import MIB
 
 LONGEST_DEFAULT_CONTEXT = 32768
@@ -34,11 +35,13 @@ def default_context(job: Job) -> int:
 
 
 class Fitter:
-    def __init__(self, check: MemoryCheck, layouts: list[Layout], constraints: Constraints) -> None:
+    def __init__(self, check: MemoryCheck, layouts: list[Layout], constraints: Constraints, aim: Aim) -> None:
+        self._aim = aim
         self._check = check
         self._job = job = check.job
         self._dtypes, self._why_dtype = choose_dtypes(job, check.support, constraints)
-        self._layouts, self._data_parallel = layouts_for(check, layouts)
+        self._uses_every_device = job.preference == "throughput"
+        self._layouts = layouts_for(check, layouts)
         self._default_context = default_context(job)
         self._limit = check.support.context_limit
         default = min(self._default_context, self._limit.tokens) if self._limit else self._default_context
@@ -61,15 +64,20 @@ class Fitter:
 
     def _fit_memory(self) -> tuple[Setup, Compromise]:
         offered = precisions(self._check, self._dtypes)
-        layouts = {step: self._layouts_at(step) for step in offered}
-        steps = [step for step in offered if layouts[step]]
-        for layout in self._data_parallel:
+        layouts = {
+            step: self._layouts_at(step) for step in offered if self._aim.quantize in (None, step.quantize)
+        }
+        steps = [step for step in layouts if layouts[step].single]
+        if not steps:
+            raise StokerError("quantization-unsupported", f"{self._job.engine} cannot run it that way.")
+        for layout in layouts[steps[0]].data_parallel:
             setup = self._setup(layout, steps[0])
-            roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * setup.context)
+            context = min(setup.context, USABLE_CONTEXT) if self._uses_every_device else setup.context
+            roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * context)
             if self._check.fits(replace(setup, cache_size=roomy)):
                 return setup, steps[0].compromise
         for step in steps:
-            setups = [self._setup(layout, step) for layout in layouts[step]]
+            setups = [self._setup(layout, step) for layout in layouts[step].single]
             for setup in setups:
                 if self._check.fits(setup):
                     return setup, step.compromise
@@ -89,11 +97,13 @@ class Fitter:
             return smallest, Compromise.LAYERS_ON_THE_CPU
         raise does_not_fit(self._check, smallest)
 
-    def _layouts_at(self, step: Precision) -> list[Layout]:
+    def _layouts_at(self, step: Precision) -> Layouts:
         """Weights that the plan quantises get kernels that may take fewer splits."""
-        if step.quantize is None or self._job.settings.quantize or self._job.model.weights.quantization:
-            return self._layouts
-        return layouts_if_quantized(self._check, step.quantize)
+        layouts = self._layouts
+        if step.quantize and not self._job.settings.quantize and not self._job.model.weights.quantization:
+            layouts = layouts_if_quantized(self._check, step.quantize)
+        wide_enough = [layout for layout in layouts.single if layout.devices >= self._aim.least_devices]
+        return layouts._replace(single=wide_enough)
 
     def _least_concurrency(self) -> int:
         """The concurrency to fit with: 1 where each further request takes a window or state of its own."""
@@ -147,7 +157,7 @@ class Fitter:
         too_large = partial(why_too_large, self._check)
         model = self._job.model
         settings = self._job.settings
-        first = self._setup(self._layouts[0], Precision(Compromise.NONE, self._dtypes[0]))
+        first = self._setup(self._layouts.single[0], Precision(Compromise.NONE, self._dtypes[0]))
         usable = replace(setup, context=self._usable, cpu_layers=0, cpu_expert_layers=0)
         at_16_bits = f"at 16 bits and {self._usable} tokens"
         if setup.dtype != model.weights.dtype:
@@ -156,10 +166,13 @@ class Fitter:
             elif setup.quantize:
                 why = "what is not quantised needs only 16 bits"
             else:
-                why = too_large(replace(usable, dtype="float32"), "in float32")
+                why = too_large(replace(usable, dtype="float32"), "in float32") + "; --strict forbids this"
             yield Change("dtype", model.weights.dtype, setup.dtype, why)
         if len(setup.devices) > len(first.devices):
-            yield Change("devices", len(first.devices), len(setup.devices), too_large(first, "on one device"))
+            why = too_large(replace(first, quantize=self._aim.quantize), "on one device")
+            if self._aim.least_devices > 1:
+                why = "they share each layer, for speed; --devices names others"
+            yield Change("devices", len(first.devices), len(setup.devices), why)
         default = self._default_context
         if setup.context < default and not settings.context:
             why = "--cache-tokens holds no more"
@@ -169,19 +182,21 @@ class Fitter:
                 why = too_large(replace(setup, context=default), f"at {default} tokens")
             yield Change("context", default, setup.context, why)
         if setup.quantize:
-            is_requantized = self._check.backend.requantizations(self._job, self._check.support)
-            is_rest = model.weights.quantization and not is_requantized
+            is_rounded_twice = is_requantized(self._check.backend, self._job, self._check.support)
+            is_rest = model.weights.quantization and not is_rounded_twice
             stored = None if is_rest else model.weights.quantization
             if settings.quantize:
                 why = "--quantize asks for it"
+            elif self._aim.quantize:
+                why = f"requantised in a copy: {self._aim.why}" if stored else self._aim.why
             elif stored:
-                why = "requantised in a copy, since no engine can run it here as it is"
+                why = "requantised in a copy, since no engine can run it here as it is; --strict forbids this"
             else:
-                why = too_large(replace(usable, quantize=None), at_16_bits)
+                why = f"{too_large(replace(usable, quantize=None), at_16_bits)}; --strict forbids this"
             what = "quantization of the 16-bit weights" if is_rest else "quantization"
             yield Change(what, stored and stored.label, setup.quantize, why)
         if setup.cache_bits == 8:
-            why = too_large(replace(usable, cache_bits=16), at_16_bits)
+            why = f"{too_large(replace(usable, cache_bits=16), at_16_bits)}; --cache-bits 16 forbids this"
             if self._check.support.needs_8bit_cache:
                 why = "the checkpoint asks for it"
             yield Change("cache", "16bit", "8bit", "--cache-bits asks for it" if settings.cache_bits else why)

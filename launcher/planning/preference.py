@@ -1,0 +1,134 @@
+"""The rules of --prefer: when a plan gives up bits, or changes its engine, to be faster.
+
+They use the speed estimate alone, never a measurement, so that a plan is the same at each start.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from launcher.backend import Job
+from launcher.planning.fit.capacity import PERSONAL_CONCURRENCY
+from launcher.planning.plan import Plan
+from launcher.planning.speed import estimate_speed
+from launcher.planning.variants import AS_PUBLISHED, Variants
+
+# Tokens a second for one client.
+READABLE_SPEED = 20  # `balanced` takes fewer than 8 bits only below this.
+FAST_ALREADY = 60  # From here on it keeps the bits, unless 4 bits would be over twice as fast.
+FAST_BY_ANY_MEASURE = 100  # From here on it keeps them even then.
+# Ratios of speeds.
+CLEARLY_FASTER = 1.3
+NOTICEABLY_FASTER = 1.05
+SMALLEST_TO_QUANTIZE = 10**9  # parameters; smaller models lose the most from it
+BITS_BELOW_EIGHT = (6, 5, 4)
+MOST_IN_A_SMALL_BATCH = 16  # Up to so many requests, reading the weights still takes most of a step.
+# Bytes a second, to compare plans on a chip whose bandwidth is not known.
+USUAL_BANDWIDTH = 400 * 10**9
+USUAL_INTEGRATED_BANDWIDTH = 100 * 10**9
+
+
+def serves_many(job: Job) -> bool:
+    """Whether engines are ranked by their speed under load."""
+    return job.preference == "throughput" or (job.settings.asked_concurrency or 0) > PERSONAL_CONCURRENCY
+
+
+def preferred_plan(variants: Variants) -> Plan:
+    """The plan that the preference in force chooses. An embedder or a reranker always keeps its bits."""
+    first = variants.first
+    rule = RULES.get(first.job.preference)
+    # An engine without an estimate cannot be compared. But if it quantises as it loads, it is slow.
+    is_comparable = rate(first) or first.setup.quantize
+    return rule(variants) if rule and is_comparable and not first.model.pooling else first
+
+
+def rate(plan: Plan) -> float:
+    """The middle of the plan's estimate, in tokens a second. 0 if its engine gives none."""
+    speed = plan.speed
+    if speed is None:
+        usual = USUAL_INTEGRATED_BANDWIDTH if plan.setup.device.integrated else USUAL_BANDWIDTH
+        devices = tuple(replace(device, bandwidth=usual) for device in plan.setup.devices)
+        speed = estimate_speed(plan.backend, plan.job, plan.support, replace(plan.setup, devices=devices))
+    return (speed.low + speed.high) / 2 if speed else 0
+
+
+def _balanced(variants: Variants) -> Plan:
+    best = first = variants.first
+    if first.model.weights.parameters < SMALLEST_TO_QUANTIZE or rate(first) >= FAST_BY_ANY_MEASURE:
+        return first
+    half_of_four_bits = max(map(rate, _worth_the_wait(variants, 4)), default=0) / 2
+
+    def best_at(bits: int) -> Plan | None:
+        plans = _worth_the_wait(variants, bits)
+        fastest = max(map(rate, plans), default=0)
+        enough = min(fastest, max(fastest / CLEARLY_FASTER, half_of_four_bits, READABLE_SPEED))
+        good = [plan for plan in plans if rate(plan) >= enough > 0]
+        return min(good, key=lambda plan: _cost(plan, first), default=None)
+
+    bits = variants.bits_of(first)
+    if bits < AS_PUBLISHED:
+        best = best_at(bits) or first
+    elif eight_bits := best_at(8):
+        is_wanted = rate(first) < FAST_ALREADY and rate(eight_bits) >= CLEARLY_FASTER * rate(first)
+        if is_wanted or rate(first) < min(half_of_four_bits, rate(eight_bits)):
+            best = eight_bits
+    for fewer in BITS_BELOW_EIGHT:
+        if rate(best) >= READABLE_SPEED:
+            break
+        plan = best_at(fewer)
+        if plan and rate(plan) > NOTICEABLY_FASTER * rate(best):
+            best = plan
+    return best
+
+
+def _worth_the_wait(variants: Variants, bits: int) -> list[Plan]:
+    """An engine that takes minutes to build, while another could start, is only for a model that is slow."""
+    is_slow = rate(variants.first) < READABLE_SPEED
+    return [plan for plan in variants.at(bits) if is_slow or not plan.awaits_install_request]
+
+
+def _cost(plan: Plan, first: Plan) -> tuple[bool, bool, bool, int, float]:
+    """A sort key for plans that are all fast enough."""
+    has_less_context = plan.setup.context < first.setup.context
+    devices = len(plan.setup.devices)
+    return has_less_context, bool(plan.download_bytes), bool(plan.to_install), devices, -rate(plan)
+
+
+def _speed(variants: Variants) -> Plan:
+    first = variants.first
+    every_bits = {variants.bits_of(first), 8, *BITS_BELOW_EIGHT}
+    plans = [first, *(plan for bits in sorted(every_bits) for plan in variants.at(bits))]
+    fastest = max(map(rate, plans))
+    level = [plan for plan in plans if rate(plan) * NOTICEABLY_FASTER >= fastest]
+    return min(level, key=lambda plan: (plan is not first, -variants.bits_of(plan), _cost(plan, first)))
+
+
+def _throughput(variants: Variants) -> Plan:
+    first = variants.first
+    fast_quantize = first.support.fast_quantize
+    if fast_quantize and not first.quantization:
+        plans = variants.at(int(fast_quantize[0]))
+        return next((plan for plan in plans if plan.backend is first.backend), first)
+    return _balanced(variants) if first.setup.concurrency <= MOST_IN_A_SMALL_BATCH else first
+
+
+RULES: dict[str, Callable[[Variants], Plan]] = {
+    "balanced": _balanced,
+    "speed": _speed,
+    "throughput": _throughput,
+}
+
+
+def may_stand_in(copy: Plan, own: Plan) -> bool:
+    """Whether a published quantisation serves the preference as well as the one that `own` would make."""
+    preference = own.job.preference
+    if serves_many(own.job) and copy.backend.speed_for(copy.job) < own.backend.speed_for(own.job):
+        return False
+    if preference == "quality":
+        return True
+    if preference == "speed":
+        return rate(copy) * CLEARLY_FASTER >= rate(own)
+    if own.aim and copy.bits < 8 <= own.bits:
+        return False
+    if not copy.download_bytes:  # It has been served before.
+        return 2 * rate(copy) >= rate(own)
+    return rate(copy) * CLEARLY_FASTER >= rate(own)
