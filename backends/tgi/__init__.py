@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.backend import (
     GIB,
     Backend,
+    Device,
     Environment,
     Job,
     Launch,
@@ -165,8 +166,6 @@ class Tgi(Backend[TgiSupport]):
     def _arguments(self, job: Job, support: TgiSupport, setup: Setup, model: str) -> tuple[str, ...]:
         """The flags, under names that every tag accepts. It gets no API key, because it would log that."""
         total = self.memory(job, support, setup).total
-        wanted = total + min(total // 20, GIB // 2)
-        share = min(min(wanted, device.memory_free) / device.memory_total for device in setup.devices)
         # A flag that is given twice is fatal.
         return job.arguments.other_options(
             {"--max-input-length": ("--max-input-tokens",)},
@@ -180,9 +179,18 @@ class Tgi(Backend[TgiSupport]):
             max_batch_prefill_tokens=setup.context,
             max_concurrent_requests=5 * setup.concurrency + 256,
             max_stop_sequences=20,
-            cuda_memory_fraction=f"{min(1, share + 0.005):.2f}",
+            cuda_memory_fraction=f"{min(_memory_share(job, device, total) for device in setup.devices):.3f}",
             trust_remote_code=job.settings.trust_remote_code,
         )
+
+
+def _memory_share(job: Job, device: Device, planned: int) -> float:
+    """--cuda-memory-fraction, which its cache fills. It is a little above the plan, where there is room."""
+    wanted = planned + min(planned // 20, GIB // 2)
+    if not device.is_for_data_centres:
+        wanted = max(planned, min(wanted, device.memory_unused - job.machine.margin(device)))
+    thousandths = 1000 * min(wanted, device.memory_free) // device.memory_total
+    return thousandths / 1000
 
 
 def _image(job: Job) -> container.Image:

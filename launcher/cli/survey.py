@@ -25,6 +25,7 @@ LOSSES = {  # the largest that a plan makes
     Compromise.REDUCED_CONTEXT: "context",
     Compromise.BARELY_USABLE_CONTEXT: "context",
     Compromise.DEQUANTIZED: "memory",
+    Compromise.THIN_MARGIN: "margin",
     Compromise.EIGHT_BIT_CACHE: "cache bits",
     Compromise.EXPERTS_ON_THE_CPU: "part CPU",
     Compromise.LAYERS_ON_THE_CPU: "part CPU",

@@ -2,7 +2,8 @@
 
 Each model is planned alone, on a copy of the machine on which only its share is free. The small ones go
 first, and the largest gets the rest. If any then needs a compromise, the small ones are limited to less and
-less memory, and the split with the lowest total cost wins.
+less memory, and the split with the lowest total cost wins. The margin and the command's --max-memory are for
+all the models together, so both are outside the shares.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from launcher.config import Settings
@@ -18,7 +20,7 @@ from launcher.config.model_list import require_distinct
 from launcher.errors import StokerError
 from launcher.hardware.machine import Device, Machine
 from launcher.planning.commands import command_line
-from launcher.planning.fit import capacity, shares
+from launcher.planning.fit import limit, margin, shares
 from launcher.planning.fit.shares import HOST, Amounts
 from launcher.planning.plan import SCHEMA, Facts, Plan
 from launcher.planning.planner import MOST_COMMANDS, make_plan
@@ -64,22 +66,60 @@ def share_out(every: Sequence[Facts], settings: Settings) -> list[Facts]:
         return list(every)
     every = [replace(facts, machine=every[0].machine) for facts in every]
     require_distinct([facts.name for facts in every])
-    shared = _shared(every)
+    shared = _shared(every, settings.max_memory)
     if not shared:
         raise _refusal(every, settings)
     _require_disk(shared)
     return shared
 
 
-def _shared(every: Sequence[Facts]) -> list[Facts] | None:
+def _shared(every: Sequence[Facts], max_memory: int | None) -> list[Facts] | None:
     order = sorted(range(len(every)), key=lambda index: every[index].models[0].weights.stored_bytes)
     small_first = [every[index] for index in order]
-    fitted = _least_loss(small_first, list(map(_plan_alone, small_first)))
-    if fitted:
+    if max_memory is None:
+        shared = _divide(small_first, shares.free_in(every[0].machine))
+    else:
+        shared = _divide_within(max_memory, small_first)
+    return shared and [shared[order.index(index)] for index in range(len(every))]
+
+
+def _divide_within(max_memory: int, small_first: list[Facts]) -> list[Facts] | None:
+    """Beside a card, main memory is limited only if the models that run on the CPU would take too much."""
+    machine = small_first[0].machine
+    models = [facts.models[0] for facts in small_first]
+    everywhere = limit.amounts_within(max_memory, machine, models, on_host=True)
+    if not all(card.integrated for card in machine.accelerators):
+        on_cards = limit.amounts_within(max_memory, machine, models, on_host=False)
+        shared = _divide(small_first, shares.free_in(shares.limited(machine, on_cards)))
+        devices = [(plan.setup.device, plan) for plan in map(plan_with_published, shared or ())]
+        in_main_memory = (plan for device, plan in devices if device.kind == "cpu" or device.integrated)
+        if sum(shares.taken_by(plan)[HOST] for plan in in_main_memory) <= everywhere[HOST]:
+            return shared
+    return _divide(small_first, shares.free_in(shares.limited(machine, everywhere)))
+
+
+def _divide(small_first: list[Facts], allowed: Amounts) -> list[Facts] | None:
+    """Each model's facts with its share of `allowed`, and with the widest margin that costs little."""
+    machine = small_first[0].machine
+    alone = list(map(_plan_alone, small_first))
+    margins = shares.margins_in(machine)
+    personal = {pool for pool, device in shares.pools(machine).items() if not device.is_for_data_centres}
+    if any(card.is_for_data_centres for card in machine.accelerators):
+        personal.discard(HOST)
+    free = shares.free_in(machine)
+
+    def attempt(part: float) -> tuple[list[Facts], margin.Loss] | None:
+        kept = Counter({pool: int(part * margins[pool]) for pool in personal})
+        room = allowed & (free - kept)
         with suppress(StokerError):
-            shared = _with_spare(small_first, fitted)
-            return [shared[order.index(index)] for index in range(len(every))]
-    return None
+            if fitted := _least_loss(small_first, alone, room):
+                shared = _with_spare(small_first, fitted, room, roomy=allowed & (free - margins))
+                return shared, margin.Loss.of(fitted)
+        return None
+
+    first = next(iter(shares.pools(machine).values()))
+    result = margin.with_widest_margin(attempt, itemgetter(1), first) if personal else attempt(1)
+    return result[0] if result else None
 
 
 def _plan_alone(facts: Facts) -> Plan:
@@ -96,26 +136,25 @@ def _within(facts: Facts, share: Amounts) -> Facts:
     return replace(facts, machine=shares.limited(facts.machine, whole), share=whole)
 
 
-def _limits(machine: Machine) -> Iterator[Amounts]:
+def _limits(machine: Machine, free: Amounts) -> Iterator[Amounts]:
     """Falling limits on each accelerator's memory, or on main memory if there is no accelerator."""
-    free = shares.free_in(machine)
     kept = Counter({HOST: free[HOST]}) if machine.accelerators else Counter()
     for step in range(STEPS, -1, -1):
         yield Counter({pool: amount * step // STEPS for pool, amount in free.items()}) | kept
 
 
-def _least_loss(small_first: list[Facts], alone: list[Plan]) -> list[Plan] | None:
+def _least_loss(small_first: list[Facts], alone: list[Plan], room: Amounts) -> list[Plan] | None:
     """The cheapest plans whose least needs fit together. `_with_spare` then sizes their caches."""
     best: list[Plan] | None = None
     held: list[Amounts] = []
-    for limit in _limits(small_first[0].machine):
-        if held and all(need <= limit for need in held):
+    for most in _limits(small_first[0].machine, room):
+        if held and all(need <= most for need in held):
             continue  # This limit would change nothing.
         plans: list[Plan] = []
-        free = shares.free_in(small_first[0].machine)
+        free = room.copy()
         with suppress(StokerError):
             for facts in small_first:
-                share = free if facts is small_first[-1] else free & limit
+                share = free if facts is small_first[-1] else free & most
                 plans.append(plan_with_published(_within(facts, share)))
                 free -= shares.needed_by(plans[-1])
         held = list(map(shares.needed_by, plans[: len(small_first) - 1]))
@@ -132,17 +171,18 @@ def _loss(plans: list[Plan]) -> tuple[int, float]:
     return compromises, -sum(math.log(plan.setup.context) for plan in plans)
 
 
-def _with_spare(small_first: list[Facts], fitted: list[Plan]) -> list[Facts]:
-    """Divide spare memory equally among the KV caches, and pass unused parts on."""
-    machine = small_first[0].machine
+def _with_spare(small_first: list[Facts], fitted: list[Plan], room: Amounts, roomy: Amounts) -> list[Facts]:
+    """Divide spare memory equally among the KV caches, and pass unused parts on.
+
+    The models may need all of `room`, but their caches grow only within `roomy`, which has the whole margin.
+    """
     needs = list(map(shares.needed_by, fitted))
     wishes = [shares.taken_by(plan) - need for plan, need in zip(fitted, needs, strict=True)]
-    margins = {pool: capacity.margin(machine, device) for pool, device in shares.pools(machine).items()}
-    free = shares.free_in(machine)
+    free = roomy | (room & sum(needs, Counter()))
     offered: list[Amounts] = []
     taken: list[Amounts] = []
     for index, facts in enumerate(small_first):
-        spare = free - sum(needs[index:], Counter()) - Counter(margins)
+        spare = free - sum(needs[index:], Counter())
         takers = Counter(pool for wish in wishes[index:] for pool in wish)
         parts = Counter({pool: amount // max(1, takers[pool]) for pool, amount in spare.items()})
         later = zip(needs[index + 1 :], wishes[index + 1 :], strict=True)
@@ -150,6 +190,8 @@ def _with_spare(small_first: list[Facts], fitted: list[Plan]) -> list[Facts]:
         taken.append(shares.taken_by(plan_with_published(_within(facts, offered[-1]))))
         free -= taken[-1]
     # A later plan, after a failure, must not count on what the others have taken since.
+    if any(facts.settings.max_memory for facts in small_first):  # Nor may two count on the same rest.
+        free = Counter({pool: amount // len(small_first) for pool, amount in free.items()})
     return [
         _within(facts, its_offer & (free + its_take))
         for facts, its_offer, its_take in zip(small_first, offered, taken, strict=True)
@@ -171,7 +213,9 @@ def _require_disk(shared: list[Facts]) -> None:
 
 
 def _refusal(every: Sequence[Facts], settings: Settings) -> StokerError:
-    lines = [f"These models do not fit together: {every[0].machine.describe()}."]
+    larger = _larger_limit(every, settings)
+    within = f" within --max-memory {settings.max_memory}" if larger else ""
+    lines = [f"These models do not fit together{within}: {every[0].machine.describe()}."]
     numbers = []
     for facts in every:
         plan = _plan_alone(facts)
@@ -181,30 +225,46 @@ def _refusal(every: Sequence[Facts], settings: Settings) -> StokerError:
         down_to = f", or {size(least)} as {smallest.describe()}" if least < whole else ""
         lines.append(f"{facts.name} needs {size(whole)} as {plan.describe()}{down_to}.")
         numbers.append({"name": facts.name, "needs": whole, "needs_at_least": least})
-    commands = list(islice(_commands_that_plan(every, settings), MOST_COMMANDS))
+    commands = list(islice(_commands_that_plan(every, settings, larger), MOST_COMMANDS))
     fix = "Leave one out, or use a smaller or quantised model."
     if commands:
         fix += f" This would work: {commands[0]}"
     return StokerError("out-of-memory", "\n".join(lines), fix, details={"models": numbers}, commands=commands)
 
 
-def _commands_that_plan(every: Sequence[Facts], settings: Settings) -> Iterator[str]:
-    """Commands whose models fit together: with a flag left out, or else with a model left out."""
+def _larger_limit(every: Sequence[Facts], settings: Settings) -> int | None:
+    """The least --max-memory within which the models fit together, if that is why they do not."""
+
+    def works(max_memory: int) -> bool:
+        return bool(_shared([facts.with_flags(max_memory=max_memory) for facts in every], max_memory))
+
+    if settings.max_memory is None:
+        return None
+    return limit.least_that_works(settings.max_memory, every[0].machine, works)
+
+
+def _commands_that_plan(
+    every: Sequence[Facts], settings: Settings, larger_limit: int | None
+) -> Iterator[str]:
+    """Commands whose models fit together: with more memory, a flag left out, or else a model left out."""
 
     def command(kept: Sequence[Facts], settings: Settings) -> str:
         return command_line([f.settings.name or f.models[0].origin.reference for f in kept], settings)
 
+    if larger_limit:
+        yield command(every, settings.with_flags(max_memory=larger_limit))
     given = [flag for flag in COSTLY_FLAGS if flag in settings.flags()]
     choices = [[flag] for flag in given]
     if len(given) > 1:
         choices.append(given)
     for flags in choices:
         with suppress(StokerError):
-            if _shared([replace(facts, settings=facts.settings.without_flags(*flags)) for facts in every]):
+            freer = [replace(facts, settings=facts.settings.without_flags(*flags)) for facts in every]
+            if _shared(freer, settings.max_memory):
                 yield command(every, settings.without_flags(*flags))
     for left_out in reversed(every):
         kept = [facts for facts in every if facts is not left_out]
-        if _shared(kept):
+        if _shared(kept, settings.max_memory):
             yield command(kept, settings)
 
 
@@ -212,9 +272,9 @@ def _smallest(facts: Facts, plan: Plan) -> Plan:
     """The last plan that stays on the same kind of device, as the memory shrinks."""
     plans = [plan]
     with suppress(StokerError):
-        for limit in _limits(facts.machine):
-            if not shares.needed_by(plans[-1]) <= limit:
-                plans.append(plan_with_published(_within(facts, limit)))
+        for most in _limits(facts.machine, shares.free_in(facts.machine)):
+            if not shares.needed_by(plans[-1]) <= most:
+                plans.append(plan_with_published(_within(facts, most)))
     return min(
         (each for each in plans if each.setup.device.kind == plan.setup.device.kind), key=_on_its_devices
     )

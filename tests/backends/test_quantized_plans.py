@@ -227,7 +227,7 @@ def test_a_split_that_is_asked_for_is_refused_with_the_tile(refusal):
 def test_weights_that_the_plan_quantises_get_a_split_that_their_kernel_takes(plan):
     large = {**WIDTHS["Qwen2.5-72B"], "num_hidden_layers": 72}
     made = [plan(large, None, "rtx-3090:4", machine=driver, devices=None) for driver in (OLD_DRIVER, {})]
-    assert [(each.setup.quantize, split(each)) for each in made] == [("8bit", (1, 3)), ("8bit", (4, 1))]
+    assert [(each.setup.quantize, split(each)) for each in made] == [("8bit", (2, 2)), ("8bit", (4, 1))]
 
 
 def test_a_layer_that_no_tile_fits_is_refused_even_on_one_device(refusal):

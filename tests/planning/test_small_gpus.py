@@ -18,7 +18,8 @@ def plan(*arguments):
 
 
 def card(folder, free, memory="64 GiB", more=""):
-    accelerator = f'kind = "vulkan"\nname = "GPU"\nmemory = "{free}"\nmemory_free = "{free}"\n{more}'
+    """A server's card, of which fitting may take all that is free."""
+    accelerator = f'kind = "vulkan"\nname = "Server GPU"\nmemory = "{free}"\nmemory_free = "{free}"\n{more}'
     (folder / "card.toml").write_text(f'cores = 8\nmemory = "{memory}"\n[[accelerator]]\n{accelerator}')
     return "--profile", folder / "card.toml"
 
@@ -63,7 +64,7 @@ def test_a_quantised_checkpoint_is_requantised_only_as_a_last_step(tmp_path):
     config = {"quantization_config": {"quant_method": "gptq", "bits": 8}, "torch_dtype": "float16"}
     model = write_model(tmp_path / "gptq", **(EIGHT_B | config))
     assert plan(model, "--profile", "rtx-3090")["quantization"] == "gptq"
-    assert plan(model, "--profile", "rtx-4060-laptop")["quantization"] == "6bit"
+    assert plan(model, "--profile", "rtx-4060-laptop")["quantization"] == "5bit"
     assert not plan(model, "--profile", "rtx-4060-laptop", "--strict")["ok"]
 
 

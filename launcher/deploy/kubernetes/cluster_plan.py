@@ -17,7 +17,8 @@ MOST_NODES = 16
 
 def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
     """Plan the pod's models. A sidecar engine is passed over if the launcher must start and stop it."""
-    machine = every[0].machine
+    machine = replace(every[0].machine, in_cluster=True)
+    every = [replace(facts, machine=machine) for facts in every]
     if machine.os != "linux":
         message = f"The profile {machine.name} is not a Linux machine."
         raise usage_error(message, "`serve profiles` lists others.")

@@ -1,11 +1,10 @@
 """Spends the memory that a fitted setup leaves on more requests at once, and on a larger cache or batch."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.backend import Device, Job, Machine, Setup, Support
+from launcher.backend import Job, Setup, Support
 from launcher.planning.fit.memory_check import MemoryCheck
 from launcher.units import GIB
 
@@ -14,29 +13,21 @@ PERSONAL_CONCURRENCY = 8
 CONCURRENCY_BY_MEMORY = {0: PERSONAL_CONCURRENCY, 10: 32, 20: 64, 38: 256, 128: 512}
 TYPICAL_REQUEST_TOKENS = 1024  # A default concurrency leaves each request this much of the cache.
 CPU_REQUEST_TOKENS = 2048  # A CPU cannot keep many long requests going, so its cache stays small.
-LEAST_MARGIN = GIB // 2  # Serving several requests at all is worth more than the rest of the margin.
+PERSONAL_REQUEST_TOKENS = 4096  # One person seldom has several long requests at once.
+PERSONAL_CACHE_BYTES = 4 * GIB  # unless one context needs more
+LEAST_MARGIN = GIB // 2  # A server's card keeps only this, if that lets it take several requests at all.
 CACHE_STEP = 256
 MOST_CACHE_TOKENS = 2**31
 # To embed or rerank. Larger batches are no faster, so the rest of the memory is left alone.
 CPU_BATCH_TOKENS = 2048
 ACCELERATOR_BATCH_TOKENS = 16384
 SMALLEST_BATCH_TOKENS = 256
-LAPTOP_CHIP = re.compile(r"Laptop|Max-Q|Mobile|\bMX ?\d|\bRX \d{3,4}[MS]\b|\bArc.* A\d{3}M\b", re.I)
-DESKTOP_CARD = re.compile(r"GeForce|TITAN|Radeon|\bArc\b", re.I)
 
 
-def is_personal(machine: Machine, device: Device) -> bool:
-    """Whether the device probably shares its memory with a desktop and its programs."""
-    return device.kind == "cpu" or device.integrated or machine.wsl or bool(LAPTOP_CHIP.search(device.name))
-
-
-def margin(machine: Machine, device: Device) -> int:
-    """The memory to leave free when the KV cache grows beyond one request."""
-    if device.integrated:
-        return max(GIB, device.memory_total // 4)
-    if is_personal(machine, device):
-        return max(GIB, min(device.memory_total // 4, 4 * GIB))
-    return max(GIB, device.memory_total // (12 if DESKTOP_CARD.search(device.name) else 25))
+def is_for_one_person(job: Job) -> bool:
+    """Whether the plan is for somebody's own machine, which has other uses for its memory."""
+    is_for_many = job.preference == "throughput" or job.settings.asked_concurrency or job.machine.in_cluster
+    return not (is_for_many or job.device.is_for_data_centres)
 
 
 def usual_concurrency(support: Support) -> int:
@@ -48,7 +39,7 @@ def default_concurrency(job: Job, support: Support) -> int:
     most = support.most_concurrency or PERSONAL_CONCURRENCY
     if job.model.pooling:  # A request holds no memory of its own, however small the device is.
         return most
-    if is_personal(job.machine, job.device):
+    if is_for_one_person(job) or job.machine.shares_with_desktop(job.device):
         return usual_concurrency(support)
     gibibytes = job.device.memory_total / GIB
     return min(most, max(count for least, count in CONCURRENCY_BY_MEMORY.items() if gibibytes >= least))
@@ -74,20 +65,30 @@ def _with_batch(fitted: Setup, check: MemoryCheck) -> Setup:
 def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
     job = check.job
     is_sized_by_engine = check.overrides.cache_bytes or check.overrides.memory_share
-    each = min(fitted.context, CPU_REQUEST_TOKENS) if fitted.device.kind == "cpu" else fitted.context
-    spare = 0 if is_sized_by_engine else max(margin(job.machine, device) for device in fitted.devices)
+    spare = 0 if is_sized_by_engine else max(map(job.machine.margin, fitted.devices))
     for concurrency in _concurrencies(fitted, check):
         setup = replace(fitted, concurrency=concurrency)
         kept = spare if concurrency > PERSONAL_CONCURRENCY else min(spare, LEAST_MARGIN)
         if setup != fitted and not check.fits(setup, kept):
             continue
         if check.support.sizes_cache and not job.settings.cache_tokens:
-            wanted = MOST_CACHE_TOKENS if is_sized_by_engine else concurrency * each
+            wanted = MOST_CACHE_TOKENS if is_sized_by_engine else _wanted_cache(job, setup)
             setup = _largest_cache(setup, wanted, check, spare)
         has_enough = setup.cache_tokens >= concurrency * min(setup.context, TYPICAL_REQUEST_TOKENS)
         if has_enough or concurrency <= max(fitted.concurrency, PERSONAL_CONCURRENCY):
             return setup
     raise AssertionError("The last concurrency is the fitted one.")
+
+
+def _wanted_cache(job: Job, setup: Setup) -> int:
+    """The tokens of the default cache, if the memory allows them."""
+    each = setup.context
+    if setup.device.kind == "cpu":
+        each = min(each, CPU_REQUEST_TOKENS)
+    if not is_for_one_person(job):
+        return setup.concurrency * each
+    most = PERSONAL_CACHE_BYTES // max(1, job.model.shape.kv_bytes_per_token)
+    return min(setup.concurrency * min(each, PERSONAL_REQUEST_TOKENS), most // CACHE_STEP * CACHE_STEP)
 
 
 def warnings(job: Job, setup: Setup) -> Iterator[str]:

@@ -26,14 +26,26 @@ def free_in(machine: Machine) -> Amounts:
     return Counter({pool: device.memory_free for pool, device in pools(machine).items()})
 
 
+def margins_in(machine: Machine) -> Amounts:
+    """The margin of each pool. An integrated GPU's is also that of main memory, which holds its models."""
+    margins = Counter({pool: machine.margin(device) for pool, device in pools(machine).items()})
+    if machine.accelerators and all(card.integrated for card in machine.accelerators):
+        margins[HOST] = machine.margin(machine.accelerators[0])
+    return margins
+
+
 def limited(machine: Machine, share: Mapping[str, int]) -> Machine:
-    """The machine as one of several models sees it: no more is free than its share."""
+    """The machine as a model with this share sees it: no more is free, and the rest is withheld."""
 
-    def free(device: Device) -> int:
-        return max(0, min(device.memory_free, share.get(pool_of(device), device.memory_free)))
+    def limit(device: Device) -> Device:
+        free = max(0, min(device.memory_free, share.get(pool_of(device), device.memory_free)))
+        return replace(device, memory_free=free, memory_withheld=device.memory_unused - free)
 
-    cards = tuple(replace(card, memory_free=free(card)) for card in machine.accelerators)
-    return replace(machine, memory_free=free(machine.host), accelerators=cards)
+    host = limit(machine.host)
+    cards = tuple(map(limit, machine.accelerators))
+    return replace(
+        machine, memory_free=host.memory_free, memory_withheld=host.memory_withheld, accelerators=cards
+    )
 
 
 def taken_by(plan: Plan) -> Amounts:
