@@ -128,7 +128,7 @@ class ModelSettings(_Record):
         None, "Use exactly these accelerators, such as 0,1, as `serve doctor` numbers them.", PLANNING
     )
     max_memory: MemorySize | None = _setting(
-        None, "The most memory to take of each device, such as 12GiB.", PLANNING
+        None, "The most memory to take of each device, such as 12GiB. Several models share it.", PLANNING
     )
     hub: Annotated[Hub, AnyCase] = _setting(
         "huggingface", "Where a plain OWNER/NAME comes from: huggingface or modelscope.", PLANNING

@@ -1,6 +1,7 @@
 """One backend's best plan for a model, or its reason for having none."""
 
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
 from launcher.backend import Backend, Change, Job, Needs, Overrides, Speculation, Support, require
@@ -13,8 +14,9 @@ from launcher.models.model import Model
 from launcher.planning.calibration import Calibration
 from launcher.planning.dtype import UnusableDtype
 from launcher.planning.first_answer import NETWORK, READING, FirstAnswer, conversion_seconds, install_seconds
-from launcher.planning.fit import capacity, speculation
+from launcher.planning.fit import capacity, margin, speculation
 from launcher.planning.fit.layouts import offered_layouts
+from launcher.planning.fit.limit import room_to_convert, within_limit
 from launcher.planning.fit.memory_check import DoesNotFit, MemoryCheck
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.search import Fitter, default_context
@@ -103,6 +105,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts, aim: Aim | None) -> Plan:
         message = f"{job.engine} does not support {DEVICE_NAMES[job.device.kind]}."
         raise OtherDevice("device-unsupported", message, "Choose another --backend.")
     _check_task(backend, job)
+    job = within_limit(job)
     overrides = backend.overrides(job)
     job, overridden = with_overrides(job, overrides)
     support, unheeded = speculation.as_asked(job, _support(backend, job), facts.constraints)
@@ -112,8 +115,9 @@ def _plan_on(backend: Backend, job: Job, facts: Facts, aim: Aim | None) -> Plan:
     calibration = calibration_for(job, facts)
     check = MemoryCheck(backend, job, support, overrides, calibration)
     draft_support = _draft_support(backend, job, support.speculations[-1])
-    fitter = Fitter(check, layouts, facts.constraints, aim or Aim())
-    fitted, compromise = fitter.fit()
+    fitter_for = partial(Fitter, layouts=layouts, constraints=facts.constraints, aim=aim or Aim())
+    check, fitted, compromise = margin.fit_with_margin(check, lambda trial: fitter_for(trial).fit())
+    fitter = fitter_for(check)
     setup = speculation.with_speculation(fitted, check)
     draft_support = draft_support or _draft_support(backend, job, setup.speculation)
     memory = check.memory(setup)
@@ -137,7 +141,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts, aim: Aim | None) -> Plan:
     _check_disk(plan, unprepared)
     _check_installs(plan, facts)
     speed = estimate_speed(backend, job, support, setup)
-    warnings = (*capacity.warnings(job, setup), *plan.warnings)
+    warnings = (*capacity.warnings(job, setup), *margin.warnings(check, setup), *plan.warnings)
     first_answer = _first_answer(plan, unprepared)
     return replace(plan, speed=speed, warnings=warnings, calibration=calibration, first_answer=first_answer)
 
@@ -261,7 +265,7 @@ def _check_conversion(plan: Plan) -> None:
     unmappable = plan.model.weights.unmappable_bytes
     unpickling = unmappable + GIB // 2 if unmappable else 0
     needed = max(unpickling, plan.recipe.memory_bytes)
-    free = plan.job.machine.memory_free
+    free = room_to_convert(plan.job)
     if needed > free:
         what = "this old pickle" if needed == unpickling else f"this model for {plan.backend_name}"
         message = f"Converting {what} needs {size(needed)} of RAM, and {size(free)} is free."

@@ -11,6 +11,7 @@ from launcher.hardware.profiles import built_in, load_profile
 from launcher.planning import published
 from launcher.planning.calibrated import best_plan
 from launcher.planning.commands import command_line
+from launcher.planning.fit.limit import least_that_works
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.plan import Facts, Plan
 
@@ -31,6 +32,9 @@ def make_plan(facts: Facts, *, finds_larger: bool = True) -> Plan:
 def _add_commands(error: StokerError, facts: Facts, finds_larger: bool) -> None:
     model, asked = facts.models[0].origin.reference, facts.settings
     working = _alternatives_that_plan(facts)
+    if larger_limit := _with_a_larger_limit(facts):
+        error.fix = f"--max-memory {asked.max_memory} is too little for this model."
+        working.insert(0, larger_limit)
     offers = published.offers(facts)[: max(1, MOST_COMMANDS - len(working))]
     working = working[: MOST_COMMANDS - len(offers)]
     error.commands = [command_line(model, settings) for settings, _ in working] + [line for _, line in offers]
@@ -44,6 +48,20 @@ def _add_commands(error: StokerError, facts: Facts, finds_larger: bool) -> None:
     elif finds_larger and error.cause in published.MEMORY_CAUSES and (larger := _on_a_larger_machine(facts)):
         error.commands = [command_line(model, larger)]
         error.fix += f" The smallest machine that holds it: {error.commands[0]}"
+
+
+def _with_a_larger_limit(facts: Facts) -> tuple[Settings, str] | None:
+    """The settings with the least --max-memory that plans, and their engine, if the limit is the cause."""
+    engines = {}
+
+    def works(max_memory: int) -> bool:
+        with suppress(StokerError):
+            engines[max_memory] = best_plan(facts.with_flags(max_memory=max_memory)).backend_name
+        return max_memory in engines
+
+    too_little = facts.settings.max_memory
+    least = too_little and least_that_works(too_little, facts.machine, works)
+    return (facts.settings.with_flags(max_memory=least), engines[least]) if least else None
 
 
 def _on_a_larger_machine(facts: Facts) -> Settings | None:
@@ -91,7 +109,7 @@ def _other_settings(facts: Facts) -> Iterator[Settings]:
     trusting = asked.with_flags(trust_remote_code=asked.trust_remote_code or facts.models[0].needs_code)
     yield trusting
     groups = [("no_install", "offline"), ("context",), ("dtype",), ("devices",), ("cache_bits",)]
-    groups += [("cache_tokens",), ("concurrency",), ("draft", "draft_revision")]
+    groups += [("cache_tokens",), ("concurrency",), ("draft", "draft_revision"), ("max_memory",)]
     yield from (asked.without_flags(*group) for group in groups)
     yield from (asked.with_flags(quantize=bits) for bits in ("8bit", "4bit"))
     last_groups = [("quantize",), ("backend", "engine_python"), ("strict",)]

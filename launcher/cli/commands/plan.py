@@ -111,6 +111,8 @@ def _memory_lines(plan: "Plan", available: str) -> list[str]:
     scale = BAR_WIDTH / max(plan.available, memory.total)
     bar = "".join(label[0] * max(1, round(amount * scale)) for label, amount in parts.items())
     each = " on each device" if plan.setup.shares * plan.setup.copies > 1 else ""
+    if plan.job.settings.max_memory and plan.setup.device.memory_withheld:
+        available = "within --max-memory" if available == "free" else available
     if plan.setup.device.integrated:
         each = f", and {size(memory.host)} of the same memory for the host"
     return [
