@@ -33,7 +33,7 @@ def with_calibrations(facts: Facts) -> Facts:
 
 def remember(home: Path, model: Model, machine: Machine, engine: str, calibration: Calibration) -> None:
     path = _path(home, model, machine, engine)
-    record = {"format": FORMAT, "model": model.origin.name, "engine": engine, "machine": _chips(machine)}
+    record = {"format": FORMAT, "model": model.origin.name, "engine": engine, "machine": chips(machine)}
     with suppress(OSError):  # A full disk is no reason to stop a server.
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, record | asdict(calibration))
@@ -48,11 +48,11 @@ def recall(home: Path, model: Model, machine: Machine, engine: str) -> Calibrati
     return Calibration(**numbers, conditions=str(record.get("conditions") or ""))
 
 
-def _chips(machine: Machine) -> list[str]:
+def chips(machine: Machine) -> list[str]:
     devices = (*machine.accelerators, machine.host)
     return [*(f"{d.name}, {d.memory_total} bytes" for d in devices), *filter(None, [machine.driver])]
 
 
 def _path(home: Path, model: Model, machine: Machine, engine: str) -> Path:
-    key = digest(model.origin.identity, engine, _chips(machine))
+    key = digest(model.origin.identity, engine, chips(machine))
     return home / FOLDER / f"{slug(model.origin.name)}-{slug(engine)}-{key}.json"

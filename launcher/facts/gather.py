@@ -12,6 +12,7 @@ from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError, during
 from launcher.facts.calibrations import with_calibrations
 from launcher.facts.draft import inspect_draft
+from launcher.facts.learned import with_learned
 from launcher.facts.published_copies import find_quantizations, recall_replacement
 from launcher.facts.read_model import for_another_model, inspect_model
 from launcher.hardware.detect import detect
@@ -51,11 +52,11 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
         replaces=replaces,
         draft=draft,
     )
-    facts = with_calibrations(facts) if is_here else facts
+    facts = with_learned(with_calibrations(facts)) if is_here else facts
     if replaces or not published.could_help(facts):
         return facts
     facts = replace(facts, published=find_quantizations(models[0], settings))
-    return with_calibrations(facts) if is_here else facts
+    return with_learned(with_calibrations(facts)) if is_here else facts
 
 
 def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
@@ -92,7 +93,7 @@ def facts_of_local_model(listed: Reference, here: Facts) -> Facts:
     facts = replace(here, models=tuple(models)).with_flags(revision=listed.revision)
     if facts.machine.is_profile:  # As in `serve plan`, it stands for a fresh machine.
         return replace(facts, environments=())
-    return with_calibrations(facts)
+    return with_learned(with_calibrations(facts))
 
 
 def refresh_facts(facts: Facts) -> Facts:

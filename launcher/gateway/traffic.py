@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from launcher.gateway.lone_replies import LoneReplies
 from launcher.units import MIB
 
 TELLING_REFUSALS = 3  # One 4xx is the client's mistake. A run of them may be the engine's.
@@ -17,6 +18,7 @@ class Traffic:
     waiting: int = 0  # for the engine, as opposed to for a slow client
     answers: int = 0  # rises whenever the engine sends anything, even an error
     progress_time: float = 0  # when it last finished a reply, or went on with a stream
+    lone_replies: LoneReplies = field(default_factory=LoneReplies)
     _failures: int = 0  # replies with a 5xx, since the last that succeeded
     _refusals: int = 0  # with a 4xx, likewise
     _error_time: float = 0

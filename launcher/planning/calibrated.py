@@ -9,11 +9,19 @@ from launcher.errors import StokerError
 from launcher.planning.candidate import calibration_for
 from launcher.planning.fit.search import SHORTEST_CONTEXT
 from launcher.planning.fit.shares import least_memory
+from launcher.planning.measured import with_measured_speed
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.ranking import ranked_plan
+from launcher.planning.tuned import tuned_plan
 
 
 def best_plan(facts: Facts) -> Plan:
+    """The best plan, with all that this machine has shown: memory, the tuner's choice, and speed."""
+    plan = tuned_plan(_calibrated_plan(facts), facts, _calibrated_plan)
+    return with_measured_speed(plan, facts.speeds)
+
+
+def _calibrated_plan(facts: Facts) -> Plan:
     plan = ranked_plan(facts)
     if not any(calibration.changes_plans for calibration in facts.calibrations.values()):
         return plan

@@ -10,6 +10,8 @@ from launcher.hardware.bandwidth import bandwidth
 BELOW = 0.7  # the ends of the range, as multiples of the estimate
 ABOVE = 1.35
 ALL_REDUCE_SECONDS = 50e-6  # for each layer under tensor parallelism
+# scaled: the estimate, corrected by what another precision of the model showed on this engine
+Source = Literal["estimated", "scaled", "measured"]
 SOURCE_NOTES = {"estimated": "", "scaled": ", going by a similar run", "measured": ", as measured here"}
 
 
@@ -17,8 +19,11 @@ SOURCE_NOTES = {"estimated": "", "scaled": ", going by a similar run", "measured
 class Speed:
     low: float
     high: float
-    # scaled: the estimate, corrected by what another setup of the model showed on this engine
-    source: Literal["estimated", "scaled", "measured"] = "estimated"
+    source: Source = "estimated"
+
+    @classmethod
+    def around(cls, rate: float, share: float, source: Source) -> "Speed":
+        return cls(_rounded((1 - share) * rate), _rounded((1 + share) * rate), source)
 
     def describe(self) -> str:
         return f"{self} tokens a second for one client{SOURCE_NOTES[self.source]}"
@@ -65,4 +70,8 @@ def estimate_speed(backend: Backend, job: Job, support: Support, setup: Setup) -
     seconds += on_cpu / (bandwidth(job.machine, job.machine.host) or 1) + pace.seconds_per_token
     seconds += shape.layers * (pace.seconds_per_layer + (ALL_REDUCE_SECONDS if ways > 1 else 0))
     rate = 1 / max(seconds, pace.least_seconds)
-    return Speed(float(f"{BELOW * rate:.3g}"), float(f"{ABOVE * rate:.3g}"))
+    return Speed(_rounded(BELOW * rate), _rounded(ABOVE * rate))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.backend.installs import RECORD
-from launcher.facts import calibrations
+from launcher.facts import calibrations, learned
 from launcher.files import folder_size
 from launcher.provisioning.publishing import MANIFEST, remove_abandoned_drafts
 from launcher.stores.table import remote_stores
@@ -19,6 +19,8 @@ KINDS = {
     "builds/*/": "kernels",
     "packages": "downloads",
     calibrations.FOLDER: "calibrations",
+    f"{learned.TUNINGS}/*": "tunings",
+    f"{learned.SPEEDS}/*": "speeds",
 }
 UNFINISHED = "partial"
 DOWNLOADED = "weights"  # in a cache that no other program manages

@@ -166,9 +166,12 @@ class EngineProcess:
             if silent_seconds > self._settings.start_timeout:  # A stuck GPU keeps a core spinning.
                 raise self._stuck(f"was busy for {silent_seconds:.0f} s without an answer", "stalled")
 
+    def processes(self) -> list[psutil.Process]:
+        return [*self.process.members(), *self._outside()]
+
     def resident_bytes(self) -> int:
         total = 0
-        for member in (*self.process.members(), *self._outside()):
+        for member in self.processes():
             with suppress(psutil.Error):
                 total += member.memory_info().rss
         return total

@@ -49,4 +49,4 @@ def _measure(engine: EngineProcess, is_alone: bool) -> int:
     if not is_alone:  # A card's free memory does not say which model took the rest.
         return 0
     free = {card.selector: card.memory_free for card in detect_accelerators(plan.job.machine).accelerators}
-    return max(d.memory_free - free.get(d.selector, d.memory_free) for d in plan.setup.devices)
+    return max(d.memory_unused - free.get(d.selector, d.memory_unused) for d in plan.setup.devices)

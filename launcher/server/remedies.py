@@ -29,8 +29,14 @@ class Remedies:
 
     def after(self, error: StokerError, plan: Plan, facts: Facts) -> Retry | None:
         """What to try next, or None if nothing is left."""
+        if error.phase in ("prepare", "start") and (untuned := _without_tuning(plan, facts)):
+            return untuned
         if error.phase == "start":
             retry = self._on_the_same_engine(error, plan, facts)
+            if retry:
+                return retry
+        if error.scope == "engine" and error.phase != "install":
+            retry = _with_least_loss(plan, facts)
             if retry:
                 return retry
         if error.scope != "engine" or facts.settings.backend or facts.settings.strict:
@@ -63,6 +69,9 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[Retry]
     """What to try after a failed sanity check. The model is the likelier cause, so nothing is installed."""
     if plan.model.is_for_tests or plan.setup.nodes > 1:
         return
+    if untuned := _without_tuning(plan, facts):
+        yield untuned
+        return
     facts = facts.constrained(forbids_installs=True)
     changed = _apply(Remedy.SAFER_DTYPE, doubt.cause, plan, facts)
     safer = _plan(changed)
@@ -72,11 +81,31 @@ def after_doubt(doubt: StokerError, plan: Plan, facts: Facts) -> Iterator[Retry]
     )
     if safer and is_alike and safer.setup.dtype != plan.setup.dtype and not safer.quantization:
         yield Retry(changed, f"Trying again as {safer.describe()}.")
+    if plan.model.weights.format != "gguf" and (retry := _with_least_loss(plan, facts)):
+        yield retry
     if not facts.settings.backend and not facts.settings.strict:
         changed = _without_engine(doubt, plan, facts)
         following = _plan(changed)
         if following and following.model.is_downloaded:
             yield Retry(changed, f"Trying {following.backend_name} instead.")
+
+
+def _without_tuning(plan: Plan, facts: Facts) -> Retry | None:
+    if not plan.tuning or not (plan.tuning.choice.flags or plan.tuning.choice.knobs):
+        return None
+    forget = "`serve cache --clean tunings` forgets them"
+    return Retry(replace(facts, tunings=()), f"Trying again without the tuned settings. {forget}.")
+
+
+def _with_least_loss(plan: Plan, facts: Facts) -> Retry | None:
+    """If the plan gave up bits only for speed, the plan that keeps them."""
+    if not plan.aim:
+        return None
+    changed = facts.constrained(forbids_aims=True)
+    retry = _plan(changed)
+    if not retry or retry.awaits_install_request:
+        return None
+    return Retry(changed, f"Trying again as {retry.describe()}.")
 
 
 def _with_another_install(plan: Plan, facts: Facts) -> Retry | None:

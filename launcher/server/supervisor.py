@@ -9,10 +9,12 @@ from launcher.facts.gather import gather_facts
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.planning.plan import Facts, Plan
+from launcher.process.other_load import OtherLoad
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements, weights
 from launcher.server.engine import EngineProcess
 from launcher.server.runner import ModelRunner, Ready, ServerContext
+from launcher.server.speed_notes import SpeedNotes
 from launcher.server.starts import Starter
 from launcher.workspace import Workspace
 
@@ -62,19 +64,27 @@ class Supervisor(ModelRunner):
 
     def _serve(self, engine: EngineProcess) -> StokerError | None:
         """Serve until the engine fails, and return why; or until the model is unloaded."""
+        speeds = SpeedNotes(engine.plan, self.proxy.traffic.lone_replies, OtherLoad(engine.processes()))
+
+        def is_done() -> bool:
+            speeds.update()
+            return self._try_to_unload()
+
         self._open(
             Ready(engine.plan, engine.process.pid, engine.doubt), engine.upstream, engine.plan.to_json()
         )
         self.wanted.clear()
         since = self.server.clock.now()
         try:
-            engine.watch(self.proxy.traffic, self._liveness(), is_done=self._try_to_unload)
+            engine.watch(self.proxy.traffic, self._liveness(), is_done)
         except StokerError as error:
             self._close(error.message)
             measurements.note_failure(error, engine.plan)
             if self.server.clock.now() - since > STABLE_SECONDS:
                 self._failures = 0
             return error
+        finally:
+            speeds.close()
         self._failures = 0
         return None
 

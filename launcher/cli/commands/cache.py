@@ -17,7 +17,7 @@ def cache(
     names: Annotated[list[str] | None, typer.Argument(help="Only these entries, or these kinds.")] = None,
     clean: Annotated[bool, typer.Option("--clean", help="Remove those that are not in use.")] = False,
 ) -> None:
-    """List prepared models, engines, downloads and memory calibrations, with their sizes."""
+    """List prepared models, engines, downloads, tunings and measurements, with their sizes."""
     from launcher.provisioning.cleanup import DOWNLOADED, KINDS, UNFINISHED, list_entries, remove
 
     entries = list(list_entries(session.settings.home))

@@ -48,6 +48,7 @@ class SendToEngine:
                 now = time.monotonic()
                 tokens = data.count(b"\n\n")  # Engines send one in each chunk.
                 self.load.note_tokens(request.progress, tokens)
+                self.client.traffic.lone_replies.note_tokens(now, tokens)
                 if last_read:
                     self.metrics.between_tokens.observe((now - last_read) / tokens * choices)
                 for part, is_only_text in _split(data, is_first=last_read is None):

@@ -33,6 +33,7 @@ class Track:
                         usage = event
                     yield event
             self.load.learn(progress, usage)
+            self.client.traffic.lone_replies.note_success(request, usage)
             if self.metrics:
                 self.metrics.count_usage(usage)
 
@@ -40,6 +41,7 @@ class Track:
     def tracking(self, progress: RequestProgress) -> Iterator[None]:
         """Count a request while the engine has it, and tell the supervisor how it ended."""
         self.load.add(progress)
+        self.client.traffic.lone_replies.begin()
         try:
             yield
         except HttpError as error:
@@ -47,6 +49,7 @@ class Track:
             raise
         finally:
             self.load.remove(progress)
+            self.client.traffic.lone_replies.end()
         if self.client.upstream.weights.have_changed():
             raise HttpError(503, "The model's weights were overwritten during this reply.", "engine_failed")
         self.client.traffic.note_success(progress.arrived)
