@@ -14,8 +14,8 @@ from pathlib import Path
 import copying
 import report
 import shapes
-from gauge import Gauge, leaving_free
 from load import DEADLINE, check_answers, run_load
+from small_card import leaving_free
 
 import launcher
 from launcher.cli.checkup import engine_states
@@ -23,6 +23,7 @@ from launcher.config import load_settings
 from launcher.errors import StokerError, during, usage_error
 from launcher.facts.sample_model import sample_facts
 from launcher.planning.ranking import require_known_backend
+from launcher.tuning.gauge import Gauge
 from launcher.units import GIB, parse_version
 
 PASSED_ON = ("context", "concurrency", "quantize", "devices", "engine_python", "profile", "force")

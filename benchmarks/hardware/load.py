@@ -1,12 +1,11 @@
 """Requests that check a server's answers, time it, and fill its cache."""
 
-import asyncio
 import random
 import statistics
-import time
 
-import aiohttp
 import copying
+
+from launcher.tuning.client import send
 
 REPLY_TOKENS = 64
 SHORT_PROMPT = 8
@@ -21,9 +20,8 @@ def check_answers(url):
     answers = copying.questions()
     bodies = [{"prompt": prompt, "max_tokens": copying.REPLY_TOKENS, "temperature": 0} for prompt in answers]
     for _ in range(ROUNDS):
-        replies = asyncio.run(_post_all(f"{url}/v1/completions", bodies))
-        for answer, reply in zip(answers.values(), replies, strict=True):
-            if (text := reply["choices"][0]["text"]) != answer:
+        for answer, text in zip(answers.values(), send(url, bodies, DEADLINE).texts, strict=True):
+            if text != answer:
                 raise RuntimeError(f"It answered {text!r}, and the right answer is {answer!r}.")
     return ROUNDS * len(answers)
 
@@ -33,24 +31,19 @@ def run_load(url, plan):
     dice, context, cache = random.Random(0), plan["context"], plan["cache_tokens"]
     clients = plan["concurrency"] * plan["data_parallel"]
 
-    def send(count, prompt_tokens, reply_tokens):
+    def send_digits(count, prompt_tokens, reply_tokens):
         # Random digits: each is one token, and no prompt is found in a prefix cache.
         prompts = ["".join(dice.choices("0123456789", k=prompt_tokens)) for _ in range(count)]
         bodies = [{"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0} for prompt in prompts]
-        started = time.monotonic()
-        usages = [reply["usage"] for reply in asyncio.run(_post_all(f"{url}/v1/completions", bodies))]
-        read, written = (
-            sum(usage[key] for usage in usages) for key in ("prompt_tokens", "completion_tokens")
-        )
-        return read, written, time.monotonic() - started
+        return send(url, bodies, DEADLINE)
 
     def speed(count):
-        _, written, seconds = send(count, SHORT_PROMPT, min(REPLY_TOKENS, context // 2))
-        return written / seconds
+        timing = send_digits(count, SHORT_PROMPT, min(REPLY_TOKENS, context // 2))
+        return timing.written / timing.seconds
 
     def prompt_speed():
-        read, _, seconds = send(1, context - SPARE_TOKENS - 1, 1)
-        return read / seconds
+        timing = send_digits(1, context - SPARE_TOKENS - 1, 1)
+        return timing.read / timing.seconds
 
     # The first round of each may wait while the engine compiles a kernel for its sizes.
     one_client = statistics.median(speed(1) for _ in range(3))
@@ -59,22 +52,10 @@ def run_load(url, plan):
     # Replies are long enough that the first is still running when the last prompt has been read.
     each = max(2, min(context, cache // plan["concurrency"]) - SPARE_TOKENS)
     reply = min(each // 2, cache // SLOWEST_STEP_TOKENS + SPARE_TOKENS)
-    read, written, _ = send(clients, each - reply, reply)
+    filling = send_digits(clients, each - reply, reply)
     return {
         "speed": round(one_client, 1),
         "speed_of_all": round(all_clients, 1),
         "prompt_speed": round(prompt, 1),
-        "filled_tokens": read + written,
+        "filled_tokens": filling.read + filling.written,
     }
-
-
-async def _post_all(url, bodies):
-    async def post(session, body):
-        async with session.post(url, json=body) as reply:
-            if reply.status != 200:
-                raise RuntimeError(f"HTTP {reply.status}: {await reply.text()}")
-            return await reply.json()
-
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(DEADLINE)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        return await asyncio.gather(*(post(session, body) for body in bodies))

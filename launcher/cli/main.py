@@ -28,6 +28,7 @@ from launcher.cli.commands import (
     run,
     servers,
     service,
+    tune,
 )
 from launcher.cli.init import act_as_init
 from launcher.cli.options import Invocation
@@ -38,10 +39,11 @@ from launcher.errors import StokerError, during, usage_error
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
 OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
-WITH_A_MODEL = ("run", "plan", "prepare", "pull", "k8s", "service")
+WITH_A_MODEL = ("run", "plan", "tune", "prepare", "pull", "k8s", "service")
 COMMANDS = {
     "run": run.run,
     "plan": plan.plan,
+    "tune": tune.tune,
     "prepare": prepare.prepare,
     "pull": prepare.prepare,
     "list": list_models.list_models,

@@ -12,6 +12,7 @@ from support.engines import WITH_ENGINES, cached_environment, layered_environmen
 from support.gpu_engines import KERNELS, TRITON
 
 from launcher.hardware.profiles import load_profile
+from launcher.tuning import gauge
 from launcher.units import GIB
 
 CHECK = ROOT / "benchmarks/hardware"
@@ -133,9 +134,7 @@ def test_shapes_suit_the_machine(modules, profile, names):
     assert list(shapes.choose(load_profile(profile)).values()) == names
 
 
-def test_a_cards_peak_is_what_it_gave_out_since_the_start(modules, monkeypatch):
-    import gauge
-
+def test_a_cards_peak_is_what_it_gave_out_since_the_start(monkeypatch):
     machine, taken = replace(load_profile("mi300x:3"), is_profile=False), [5 * GIB, 0, 0]
 
     def detect(*_):

@@ -1,0 +1,1 @@
+"""`serve tune`, and the measuring code that it shares with the hardware check."""
