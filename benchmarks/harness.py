@@ -37,8 +37,9 @@ def question(text, tokens=TOKENS):
 
 
 @contextmanager
-def launched(command, url, model, env=None):
-    """Yields the process, and the seconds from its start to its first answer."""
+def launched(command, url, model, env=None, probe=None):
+    """Yields the process, and the seconds from its start to its first answer. `probe` is a route and a body."""
+    route, body = probe or ("/v1/chat/completions", {"model": model, **question("Hi", 1)})
     started = time.monotonic()
     # Linux shares the cores out by session, and `serve` starts its engine in a new one.
     apart = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
@@ -47,8 +48,7 @@ def launched(command, url, model, env=None):
     def answers():
         assert process.poll() is None, f"{command} exited"
         with suppress(OSError):
-            body, headers = {"model": model, **question("Hi", 1)}, {"Content-Type": "application/json"}
-            return commands.request(f"{url}/v1/chat/completions", body, headers).status == 200
+            return commands.request(url + route, body, {"Content-Type": "application/json"}).status == 200
 
     try:
         commands.eventually(answers, timeout=600)
@@ -91,9 +91,9 @@ def post_all(url, bodies, headers=None):
     return asyncio.run(everything())
 
 
-def tokens_per_second(url, model, clients, headers=None, first=0):
+def tokens_per_second(url, model, clients, headers=None, first=0, tokens=TOKENS):
     topics = (TOPICS[first:] + TOPICS)[:clients]
-    bodies = [{"model": model, **question(f"Write a long essay about {topic}.")} for topic in topics]
+    bodies = [{"model": model, **question(f"Write a long essay about {topic}.", tokens)} for topic in topics]
     replies, seconds = post_all(f"{url}/v1/chat/completions", bodies, headers)
     return sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds
 
@@ -113,7 +113,8 @@ def summary(values, digits=1):
 
 
 def ratio(ours, theirs):
-    return statistics.median(ours) / statistics.median(theirs)
+    """The median of the ratios of runs that took turns. One side may have left out the last runs."""
+    return statistics.median(mine / other for mine, other in zip(ours, theirs, strict=False))
 
 
 def verdict(value, target, at_most=False):

@@ -7,6 +7,7 @@ from collections import namedtuple
 from harness import commands, engines
 from launcher.backends.llamacpp.install import source_tree
 
+from launcher.files import digest
 from launcher.server.site import free_port
 
 Server = namedtuple("Server", "command url model env", defaults=[None])
@@ -34,21 +35,23 @@ def on_free_port(*command):
     return Server([*command, "--port", port], f"http://127.0.0.1:{port}", "any")
 
 
-def ollama(gguf, **variables):
-    url, name = f"http://127.0.0.1:{free_port()}", gguf.parent.name[-12:]
+def ollama(weights, *create_flags, **variables):
+    """`weights` is a GGUF file, or a checkpoint's folder for Ollama to convert."""
+    url, name = f"http://127.0.0.1:{free_port()}", digest([str(weights), *create_flags])
     env = {"OLLAMA_HOST": url, "OLLAMA_MODELS": str(commands.CACHE / "ollama"), "OLLAMA_NO_CLOUD": "1"}
     env["OLLAMA_KEEP_ALIVE"] = "1h"  # It would unload the model while the others take their turns.
-    _import_into_ollama(gguf, name, {**os.environ, **env})
+    _import_into_ollama(weights, name, create_flags, {**os.environ, **env})
     return Server(["ollama", "serve"], url, name, env | variables)
 
 
-def _import_into_ollama(gguf, name, env):
+def _import_into_ollama(weights, name, flags, env):
     recipe = commands.CACHE / "Modelfile"
-    recipe.write_text(f'FROM {gguf}\nTEMPLATE """{CHATML}"""\nSYSTEM {SYSTEM}\n')
+    recipe.write_text(f'FROM {weights}\nTEMPLATE """{CHATML}"""\nSYSTEM {SYSTEM}\n')
     quiet = {"env": env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(["ollama", "serve"], **quiet) as daemon:
         try:
             commands.eventually(lambda: not subprocess.run(["ollama", "list"], **quiet).returncode)
-            subprocess.run(["ollama", "create", name, "-f", recipe], check=True, **quiet)
+            if subprocess.run(["ollama", "show", name], **quiet).returncode:
+                subprocess.run(["ollama", "create", name, "-f", recipe, *flags], check=True, **quiet)
         finally:
             daemon.terminate()

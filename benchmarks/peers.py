@@ -51,13 +51,22 @@ WORK = {
     "busy": workloads.percent_beside_a_busy_core,
 }
 CASES = {
-    "360M": Case("360M", (), {"conversations": 3, "edit": 3, "prose": 12, "eight": 3, "long": 1, "busy": 1}),
+    "360M": Case("360M", (), {"conversations": 3, "edit": 9, "prose": 12, "eight": 3, "long": 5, "busy": 9}),
     "4bit": Case("360M", ("--quantize", "4bit"), {"conversations": 1, "edit": 1, "prose": 12, "eight": 3}),
 }
 BARE, TUNED, OLLAMA, TUNED_OLLAMA = "llama-server", "llama-server, tuned", "Ollama", "Ollama, tuned"
-TORCH = "transformers serve"  # It reads no GGUF file, and is too slow for the longer work.
+TORCH = "transformers serve"  # It reads no GGUF file.
+# A peer that is many times slower gets fewer runs.
+FEWER_RUNS = {
+    TORCH: {"conversations": 0, "edit": 0, "prose": 4, "eight": 1, "long": 0, "busy": 0},
+    BARE: {"busy": 1},
+    TUNED: {"long": 1, "busy": 1},
+    OLLAMA: {"long": 1, "busy": 1},
+    TUNED_OLLAMA: {"long": 1, "busy": 1},
+}
+TIMES = ("conversations", "long")  # For these, less is better.
 TUNING = "--parallel 8 --kv-unified --no-cache-idle-slots --spec-type ngram-simple".split()
-# The work, the peers whose best counts, and the ratio to reach. For the conversations, less is better.
+# The work, the peers whose best counts, and the ratio to reach.
 TARGETS = {
     "360M": [
         ("conversations", (BARE, TUNED, OLLAMA, TUNED_OLLAMA), 0.7),
@@ -68,6 +77,7 @@ TARGETS = {
         ("prose", (BARE,), 0.95),
         ("prose", (OLLAMA, TUNED_OLLAMA), 1.1),
         ("prose", (TORCH,), 2.5),
+        ("long", (BARE,), 1.05),
     ],
     "4bit": [("prose", (BARE,), 0.95)],
 }
@@ -103,7 +113,7 @@ def measure(case):
         for work, repeats in case.repeats.items():
             for seed in range(repeats):
                 for name, server in contenders.items():
-                    if name != TORCH or (work in ("prose", "eight") and 3 * seed < repeats):
+                    if seed < FEWER_RUNS.get(name, {}).get(work, repeats):
                         results[name][work].append(WORK[work](server.url, server.model, seed))
             note(work, {name: result[work] for name, result in results.items()})
         for name, process in processes.items():
@@ -126,12 +136,14 @@ def figures(results):
 def verdicts(results, targets):
     ours, rows = results["serve"], []
     for work, peers, target in targets:
-        is_time = work == "conversations"
+        is_time = work in TIMES
         value, best = (max if is_time else min)((ratio(ours[work], results[p][work]), p) for p in peers)
-        rows.append([TITLES[work].partition(",")[0], best, verdict(value, target, at_most=is_time)])
+        rows.append([TITLES[work].rpartition(", ")[0], best, verdict(value, target, at_most=is_time)])
     if ours["busy"]:
         later = statistics.median(ours["first"]) - statistics.median(results[BARE]["first"])
-        rows.append(["Beside a busy core", "its idle speed", verdict(ratio(ours["busy"], [100]), 0.4)])
+        rows.append(
+            ["Beside a busy core", "its idle speed", verdict(statistics.median(ours["busy"]) / 100, 0.4)]
+        )
         rows.append(["First answer, seconds later", BARE, verdict(later, 1.5, at_most=True)])
     return table(["`serve`", "Against", "Ratio (target)"], *rows)
 

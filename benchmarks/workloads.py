@@ -30,6 +30,7 @@ CODE = '''def summarise_orders(orders, tax_rate):
     return report
 '''
 EDIT_TOKENS = 256
+SHORT_REPLY_TOKENS = 32
 
 
 def rules(seed, count):
@@ -84,17 +85,17 @@ def first_token_seconds(url, model, messages):
 
 
 def percent_beside_a_busy_core(url, model, seed):
-    """Of one client's speed on the idle machine. The client pauses first, as a person would."""
-    idle = tokens_per_second(url, model, 1, first=seed)
+    """Of a short reply's speed on the idle machine. The other program starts 0, 0.25 or 1 s before it."""
+    idle = tokens_per_second(url, model, 1, first=seed % 8, tokens=SHORT_REPLY_TOKENS)
     with busy_core():
-        time.sleep(1)
-        return 100 * tokens_per_second(url, model, 1, first=seed + 1) / idle
+        time.sleep((0, 0.25, 1)[seed % 3])
+        return 100 * tokens_per_second(url, model, 1, first=(seed + 1) % 8, tokens=SHORT_REPLY_TOKENS) / idle
 
 
 @contextmanager
 def busy_core():
-    """Another program, in a session of its own, that never waits."""
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as program:
+    """Another program, in the client's session, that never waits."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
         try:
             yield
         finally:
