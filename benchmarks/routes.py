@@ -18,10 +18,12 @@ from support.sentence_transformers_reference import MINILM, MS_MARCO
 ENGINES = ("llamacpp", "transformers")
 PEER = "llama-server"
 ROUNDS = {"small": 31, "large": 7, "long reply": 5}
+PAUSE_SECONDS = 0.02  # The threads of the server that had the last turn spin for a while.
 
 
 def milliseconds(url, body):
     encoded = json.dumps(body).encode()
+    time.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
     reply = commands.request(url, encoded, {"Content-Type": "application/json"})
     elapsed = time.perf_counter() - started
