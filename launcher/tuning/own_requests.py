@@ -24,12 +24,9 @@ class OwnRequest:
 
     def body(self, seed: str, most_tokens: int) -> Json:
         """The request, greedy and cut short. The seed in front keeps an earlier round out of the cache."""
-        asked = [self.fields[name] for name in LENGTH_FIELDS if type(self.fields.get(name)) is int]
+        lengths = [most_tokens, *filter(None, (_length(self.fields.get(name)) for name in LENGTH_FIELDS))]
         body = {name: value for name, value in self.fields.items() if name not in REPLACED_FIELDS}
-        body |= {
-            "max_tokens": min([most_tokens, *(tokens for tokens in asked if tokens > 0)]),
-            "temperature": 0,
-        }
+        body |= {"max_tokens": min(lengths), "temperature": 0}
         if "messages" not in body:
             return body | {"prompt": f"{seed} {body['prompt']}"}
         first, *others = body["messages"]
@@ -106,3 +103,11 @@ def _is_conversation(value: Any) -> bool:
 
 def _not_a_request(where: str, what: str) -> StokerError:
     return usage_error(f"The request on {where} {what}.", FORMS)
+
+
+def _length(value: Any) -> int:
+    """Exports write 20 as 20.0 or "20" too. 0 for anything that sets no limit."""
+    try:
+        return max(0, int(float(value)))
+    except (TypeError, ValueError, OverflowError):
+        return 0

@@ -161,6 +161,8 @@ def _store(outcome: Outcome, facts: Facts) -> Tuning:
         **choice.knobs,
     }
     summary = describe_differences(kept, settings_of(untuned), choice) or "no other setting was better"
+    if outcome.gain > 1 and not outcome.champions[0].choice.knobs:
+        summary += f": {outcome.gain:.2f} times as fast"
     tuning = Tuning(choice, time.time(), summary, question_of(untuned, facts), target_of(winner.plan))
     learned.remember_tuning(winner.plan, tuning)
     for candidate in outcome.timed:

@@ -25,6 +25,7 @@ def bodies(tmp_path, data):
         "\r\n\r\n".join(["", *LINES, ""]).encode("utf-8-sig"),
         "\r\n".join(LINES).encode("utf-16"),
         b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
+        "\n".join(LINES).replace(": 5,", ': "5.0",'),
         ",\n".join([*LINES, ""]),
         json.dumps([CHAT, COMPLETION], indent=2),
         "\n".join(json.dumps(request, indent=2) for request in (CHAT, COMPLETION)),

@@ -95,7 +95,7 @@ def _show(outcome: "Outcome", document: dict[str, Any]) -> None:
         return
     kept = "the plan stays: nothing that it may use was faster beyond the noise"
     if len(outcome.champions) > 1:
-        kept = f"{rows[document['winner']]['label']}: {outcome.gain:.2f} times the speed of row 1"
+        kept = f"{rows[document['winner']]['label']}: {outcome.gain:.2f} times the speed of row 1, over all workloads"
     show(labelled("Result", f"{kept}\nLater plans use this. `serve cache --clean tunings` forgets it."))
     for name in outcome.replaced_arguments:
         show(labelled("Tip", f"Leave out your own setting of {name}: a plan never replaces it."))
