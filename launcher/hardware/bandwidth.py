@@ -32,12 +32,15 @@ TABLE = """
 ENTRIES = [(set(words), int(rate) * 10**9) for *words, rate in map(str.split, TABLE.upper().split(","))]
 # What a CPU reaches: each core reads only so fast, and larger machines have more memory channels.
 CORE, DESKTOP, SERVER_CORE, SERVER = 12e9, 45e9, 3e9, 200e9
+ZEN_CORE = 21e9  # AMD's since Zen 4: they have AVX-512 with bfloat16, and unlike Intel's no AMX
 
 
 def bandwidth(machine: Machine, device: Device) -> float | None:
     """Bytes a second. None for a chip that is not known, or for a part of one."""
     if device.kind == "cpu":
-        return min(CORE * machine.cores, max(DESKTOP, SERVER_CORE * machine.cores), SERVER)
+        is_zen = "avx512_bf16" in machine.cpu_flags and "amx_bf16" not in machine.cpu_flags
+        core = ZEN_CORE if is_zen else CORE
+        return min(core * machine.cores, max(DESKTOP, SERVER_CORE * machine.cores), SERVER)
     if device.partition:
         return None
     name = set(re.findall(r"[A-Z0-9]+", device.name.upper()))
