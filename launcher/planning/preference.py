@@ -52,38 +52,46 @@ def rate(plan: Plan) -> float:
 
 
 def _balanced(variants: Variants) -> Plan:
-    best = first = variants.first
+    first = variants.first
     if first.model.weights.parameters < SMALLEST_TO_QUANTIZE or rate(first) >= FAST_BY_ANY_MEASURE:
         return first
-    half_of_four_bits = max(map(rate, _worth_the_wait(variants, 4)), default=0) / 2
+    bits = _balanced_bits(variants)
+    fastest = _fastest_at(variants, bits)
+    # An engine that is somewhat slower will do, unless it falls short of a mark that the fastest reaches.
+    marks = [fastest / CLEARLY_FASTER, _fastest_at(variants, 4) / 2, READABLE_SPEED]
+    enough = max(mark for mark in marks if mark <= fastest)
+    good = [plan for plan in _worth_the_wait(variants, bits) if rate(plan) >= enough]
+    if not fastest or (bits == AS_PUBLISHED and any(plan is first for plan in good)):
+        return first
+    return min(good, key=lambda plan: _cost(plan, first))
 
-    def best_at(bits: int) -> Plan | None:
-        plans = _worth_the_wait(variants, bits)
-        fastest = max(map(rate, plans), default=0)
-        enough = min(fastest, max(fastest / CLEARLY_FASTER, half_of_four_bits, READABLE_SPEED))
-        good = [plan for plan in plans if rate(plan) >= enough > 0]
-        return min(good, key=lambda plan: _cost(plan, first), default=None)
 
-    bits = variants.bits_of(first)
-    if bits < AS_PUBLISHED:
-        best = best_at(bits) or first
-    elif eight_bits := best_at(8):
-        is_wanted = rate(first) < FAST_ALREADY and rate(eight_bits) >= CLEARLY_FASTER * rate(first)
-        if is_wanted or rate(first) < min(half_of_four_bits, rate(eight_bits)):
-            best = eight_bits
+def _balanced_bits(variants: Variants) -> int:
+    """It goes by the fastest engine at each precision, so installing one does not change the answer."""
+    bits = variants.bits_of(variants.first)
+    speed = _fastest_at(variants, bits)
+    if bits > 8 and speed < FAST_BY_ANY_MEASURE:
+        at_eight = _fastest_at(variants, 8)
+        is_clearly_faster = speed < FAST_ALREADY and at_eight >= CLEARLY_FASTER * speed
+        if at_eight > speed and (is_clearly_faster or 2 * speed < _fastest_at(variants, 4)):
+            bits = 8
+            speed = at_eight
     for fewer in BITS_BELOW_EIGHT:
-        if rate(best) >= READABLE_SPEED:
-            break
-        plan = best_at(fewer)
-        if plan and rate(plan) > NOTICEABLY_FASTER * rate(best):
-            best = plan
-    return best
+        if speed < READABLE_SPEED and _fastest_at(variants, fewer) > NOTICEABLY_FASTER * speed:
+            bits = fewer
+            speed = _fastest_at(variants, fewer)
+    return bits
+
+
+def _fastest_at(variants: Variants, bits: int) -> float:
+    return max(map(rate, _worth_the_wait(variants, bits)), default=0)
 
 
 def _worth_the_wait(variants: Variants, bits: int) -> list[Plan]:
     """An engine that takes minutes to build, while another could start, is only for a model that is slow."""
-    is_slow = rate(variants.first) < READABLE_SPEED
-    return [plan for plan in variants.at(bits) if is_slow or not plan.awaits_install_request]
+    first = variants.first
+    is_slow = rate(first) < READABLE_SPEED
+    return [plan for plan in variants.at(bits) if is_slow or plan is first or not plan.awaits_install_request]
 
 
 def _cost(plan: Plan, first: Plan) -> tuple[bool, bool, bool, int, float]:
@@ -99,7 +107,7 @@ def _speed(variants: Variants) -> Plan:
     plans = [first, *(plan for bits in sorted(every_bits) for plan in variants.at(bits))]
     fastest = max(map(rate, plans))
     level = [plan for plan in plans if rate(plan) * NOTICEABLY_FASTER >= fastest]
-    return min(level, key=lambda plan: (plan is not first, -variants.bits_of(plan), _cost(plan, first)))
+    return min(level, key=lambda plan: (plan is not first, len(plan.setup.devices), -rate(plan)))
 
 
 def _throughput(variants: Variants) -> Plan:
@@ -108,6 +116,9 @@ def _throughput(variants: Variants) -> Plan:
     if fast_quantize and not first.quantization:
         plans = variants.at(int(fast_quantize[0]))
         return next((plan for plan in plans if plan.backend is first.backend), first)
+    if first.setup.device.kind == "cpu":  # A batch is bound by computing there, and fewer bits do not help.
+        plans = _worth_the_wait(variants, variants.bits_of(first))
+        return max([first, *plans], key=lambda plan: plan.backend.speed_for(plan.job))
     return _balanced(variants) if first.setup.concurrency <= MOST_IN_A_SMALL_BATCH else first
 
 
@@ -125,10 +136,8 @@ def may_stand_in(copy: Plan, own: Plan) -> bool:
         return False
     if preference == "quality":
         return True
-    if preference == "speed":
-        return rate(copy) * CLEARLY_FASTER >= rate(own)
-    if own.aim and copy.bits < 8 <= own.bits:
+    if preference != "speed" and own.aim and copy.bits < 8 <= own.bits:
         return False
-    if not copy.download_bytes:  # It has been served before.
+    if preference != "speed" and not copy.download_bytes:  # It has been served before.
         return 2 * rate(copy) >= rate(own)
     return rate(copy) * CLEARLY_FASTER >= rate(own)

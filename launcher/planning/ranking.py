@@ -144,10 +144,12 @@ def _explained(plan: Plan, ranking: _Ranking, facts: Facts) -> Plan:
         and not _is_pinned(plan)
     ):
         plan = replace(plan, faster=fastest)
-    is_same_engine = plan.backend is ranking.best.backend
+    reason = "faster under load" if serves_many(plan.job) else "faster for one client"
+    if plan.backend is ranking.best.backend:
+        reason = _reason(ranking.best, others, facts.settings)
     return replace(
         plan,
-        reason=_reason(ranking.best, others, facts.settings) if is_same_engine else "faster for one client",
+        reason=reason,
         advice=tuple(_advice(plan, fastest, facts)),
         fallbacks=() if facts.settings.strict else tuple(other.backend_name for other in others),
         rejected=tuple(rejection for rejection in ranking.rejected if rejection.backend != plan.backend_name),
@@ -161,9 +163,13 @@ def _rejection(backend: Backend, error: StokerError) -> Rejection:
 
 def _slowness(plan: Plan, plans: list[Plan]) -> tuple[bool, int]:
     """A sort key. The speed estimate counts only if it differs clearly; otherwise `Backend.speed` does."""
-    speeds = [other.speed.high for other in plans if other.speed and _loss(other) == _loss(plan)]
-    is_clearly_slower = bool(plan.speed and plan.speed.high * MUCH_FASTER < max(speeds))
+    fastest = max(_speed_of_all_copies(other) for other in plans if _loss(other) == _loss(plan))
+    is_clearly_slower = 0 < _speed_of_all_copies(plan) * MUCH_FASTER < fastest
     return is_clearly_slower, -plan.backend.speed_for(plan.job)
+
+
+def _speed_of_all_copies(plan: Plan) -> float:
+    return plan.speed.high * plan.setup.copies if plan.speed else 0
 
 
 def _check_request(model: Model, facts: Facts) -> None:

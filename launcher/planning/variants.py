@@ -34,6 +34,8 @@ class Variants:
         self._own_plans = {plan.backend_name: plan for plan in (*others, first)}
         self._backends = backends
         self._facts = facts
+        takes_more = first.job.preference in ("speed", "throughput")
+        self._most_devices = len(first.job.devices if takes_more else first.setup.devices)
         self._made: dict[int, list[Plan]] = {}
 
     def bits_of(self, plan: Plan) -> int:
@@ -43,7 +45,7 @@ class Variants:
         return AS_PUBLISHED if plan.model is self._facts.models[0] else plan.bits
 
     def at(self, bits: int) -> list[Plan]:
-        """The plans with these bits that give up nothing else of weight."""
+        """The plans with these bits that give up nothing else that matters."""
         if bits not in self._made:
             plans = (plan for backend in self._backends for plan in self._on(backend, bits))
             self._made[bits] = list(filter(self._is_acceptable, plans))
@@ -86,10 +88,10 @@ class Variants:
                     self.obstacle = error
 
     def _wider(self, plan: Plan, aim: Aim) -> list[Aim]:
-        """Tensor parallelism over more devices. Only `speed` takes more of them than the first plan does."""
-        job = plan.job
-        most = len(job.devices) if job.preference == "speed" else len(self.first.setup.devices)
-        counts = range(len(plan.setup.devices) + 1, most + 1) if plan.support.splits_heads else ()
+        """Aims for tensor parallelism over more devices."""
+        counts = (
+            range(len(plan.setup.devices) + 1, self._most_devices + 1) if plan.support.splits_heads else ()
+        )
         return [replace(aim, least_devices=count) for count in counts if count % 2 == 0]
 
     def _smaller_file(self, bits: int) -> Model | None:
@@ -117,7 +119,9 @@ class Variants:
         first = self.first
         if plan is first:
             return True
-        if plan.support.dequantize or plan.setup.context < min(first.setup.context, USABLE_CONTEXT):
+        if plan.support.dequantize or len(plan.setup.devices) > self._most_devices:
+            return False
+        if plan.setup.context < min(first.setup.context, USABLE_CONTEXT):
             return False
         left_device = plan.compromise >= Compromise.ON_THE_CPU
         if left_device and first.compromise < Compromise.ON_THE_CPU:

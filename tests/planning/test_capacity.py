@@ -138,7 +138,7 @@ def test_quantisation_groups_that_do_not_divide_lead_to_pipeline_stages(plan):
 
 @pytest.mark.parametrize("backend", [None, "llamacpp", "transformers"])
 def test_three_cards_hold_what_two_would_quantise(plan, backend):
-    made = plan(TWENTY_SEVEN_B, "rtx-3090:3", backend=backend)
+    made = plan(TWENTY_SEVEN_B, "rtx-3090:3", backend=backend, prefer="quality")
     assert (len(made.setup.devices), made.quantization) == (3, None)
 
 
@@ -230,7 +230,7 @@ def test_a_limit_ends_when_much_more_memory_is_free(facts):
 
 
 def test_the_speed_follows_bandwidth_and_bits(plan):
-    slow, fast = plan(EIGHT_B, "rtx-3090").speed, plan(EIGHT_B, "h100").speed
+    slow, fast = plan(EIGHT_B, "rtx-3090", prefer="quality").speed, plan(EIGHT_B, "h100").speed
     assert slow.low < 46 < slow.high <= 2 * slow.low  # as measured on that card
     assert fast.low > slow.high
     assert plan(EIGHT_B, "rtx-3090", quantize="4bit").speed.low > slow.high

@@ -35,7 +35,7 @@ def layouts_if_quantized(check: MemoryCheck, quantize: str) -> Layouts:
 
 
 def layouts_for(check: MemoryCheck, offered: list[Layout]) -> Layouts:
-    """The fewest devices come first. `throughput` uses all of them, in as many copies as they hold."""
+    """The fewest devices come first, and the most copies. Copies need --devices, or `throughput`."""
     job = check.job
     support = check.support
     overrides = check.overrides
@@ -46,9 +46,8 @@ def layouts_for(check: MemoryCheck, offered: list[Layout]) -> Layouts:
     copied = [layout for layout in offered if layout.copies > 1 and job.preference != "speed"]
     copied.sort(key=lambda layout: (-layout.devices, -layout.copies))
     if job.settings.devices is None:
-        if job.preference == "throughput" and support.splits_heads:
-            return Layouts(single[-1:], copied)
-        return Layouts(single if job.settings.nodes == 1 else single[-1:], [])
+        wants_copies = job.preference == "throughput"
+        return Layouts(single if job.settings.nodes == 1 else single[-1:], copied if wants_copies else [])
     asked = len(job.devices)
     exact = [layout for layout in single if layout.devices == asked]
     if exact:

@@ -40,7 +40,7 @@ class Fitter:
         self._check = check
         self._job = job = check.job
         self._dtypes, self._why_dtype = choose_dtypes(job, check.support, constraints)
-        self._uses_every_device = job.preference == "throughput"
+        self._uses_every_device = job.preference == "throughput" and check.support.splits_heads
         self._layouts = layouts_for(check, layouts)
         self._default_context = default_context(job)
         self._limit = check.support.context_limit
@@ -78,7 +78,7 @@ class Fitter:
                 return setup, steps[0].compromise
         for step in steps:
             setups = [self._setup(layout, step) for layout in layouts[step].single]
-            for setup in setups:
+            for setup in reversed(setups) if self._uses_every_device else setups:
                 if self._check.fits(setup):
                     return setup, step.compromise
             if shortened := self._shorten(setups, self._usable):
@@ -172,6 +172,8 @@ class Fitter:
             why = too_large(replace(first, quantize=self._aim.quantize), "on one device")
             if self._aim.least_devices > 1:
                 why = "they share each layer, for speed; --devices names others"
+            elif self._uses_every_device:
+                why = "--prefer throughput uses them all; --devices names fewer"
             yield Change("devices", len(first.devices), len(setup.devices), why)
         default = self._default_context
         if setup.context < default and not settings.context:
