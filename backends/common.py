@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from launcher.backend import MIB, Api, Job, Model, Pace, Setup, Site, StokerError, parse_version
+from launcher.backend import MIB, Api, Device, Job, Model, Pace, Setup, Site, StokerError, parse_version
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
 MOST_HEAD_BYTES_ON_TURING = 512
+MOST_CLIENTS_TO_GUESS_FOR = 32
 WSL_RESERVE = 700 * MIB
 POOLING_MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}  # as llama.cpp and vLLM name them
 
@@ -67,6 +68,13 @@ def wsl_reserve(job: Job) -> int:
     return WSL_RESERVE if job.machine.wsl and job.device.kind == "cuda" else 0
 
 
+def computes_in_fp8(device: Device) -> bool:
+    """Whether the card multiplies FP8 values. Older ones only store them, and widen them for each step."""
+    if device.kind == "rocm":
+        return device.gfx.startswith(("gfx94", "gfx95", "gfx12"))
+    return device.kind == "cuda" and device.capability >= (8, 9)
+
+
 def widest_head(model: Model) -> int:
     return max(model.shape.head_size, int(model.text_config.get("global_head_dim") or 0))
 
@@ -113,6 +121,17 @@ def require_like_vocabulary(job: Job, slack: int, rule: str) -> Model:
         sizes = f"{draft.shape.vocabulary} tokens and the model {job.model.shape.vocabulary}"
         raise StokerError("draft-mismatch", f"The draft {draft.origin.name} has {sizes}; {rule}.")
     return draft
+
+
+def draft_lengths(draft: Model, usual: int) -> list[int]:
+    """The tokens that a draft may guess in a step: what it was made for, then fewer, to save memory."""
+    longest = draft.drafter_facts.tokens or usual
+    return sorted({longest, max(longest // 2, min(longest, usual)), min(longest, usual)}, reverse=True)
+
+
+def expects_many_clients(job: Job) -> bool:
+    """Whether batches will be so large that checking a guess for every request costs more than it saves."""
+    return job.preference == "throughput" or (job.settings.asked_concurrency or 0) > MOST_CLIENTS_TO_GUESS_FOR
 
 
 def pace_with_graphs(job: Job, setup: Setup) -> Pace:

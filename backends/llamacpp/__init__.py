@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.backend import (
@@ -11,6 +11,7 @@ from launcher.backend import (
     Environment,
     Install,
     Job,
+    Knob,
     Launch,
     Machine,
     Memory,
@@ -29,18 +30,20 @@ from launcher.backend.api import Api
 
 from . import command, drafting, pooling_models, readable, request_limit
 from .api import API, api_for
-from .conversion import convertible, fidelity, packing
+from .conversion import convertible, drafters, fidelity, packing
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
 from .install import binary, inventory, source_tree
 from .install.ready_build import ReadyBuild
 from .install.source_build import SourceBuild
-from .server_flags import read_overrides, require_slots
+from .knobs import knobs_for
+from .server_flags import UserFlags, read_overrides, require_slots
 from .sizing import layer_split, memory
 
 HEAD_SIZES_FOR_8_BIT_CACHE = (64, 128, 256)  # Its flash attention has kernels for these.
 # Each slot has its own window or state, and one thread samples for all, so more seldom pays.
 MOST_CONCURRENCY = {"cuda": 32, "rocm": 16, "mps": 16, "vulkan": 16}
 STACKED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))  # the NVIDIA cards with HBM
+OFFLOAD_STEPS = (2048, 1024)  # --ubatch-size with experts on the CPU
 LEAST_HIDDEN_SHARE = 2 / 3  # of a build's time, which a download must cover
 
 
@@ -71,6 +74,9 @@ class LlamaCpp(Backend[LlamaCppSupport]):
     def support(self, job: Job) -> LlamaCppSupport:
         shape = job.model.shape
         converts = job.model.weights.format != "gguf"
+        if converts and job.model.drafts_by:
+            drafters.require_convertible(job)
+            return LlamaCppSupport(needs=_choose_build(job), runs_code_unasked=True)
         if converts:
             convertible.require_convertible(job)
         require_slots(job)
@@ -93,6 +99,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         has_kernels = shape.head_size in HEAD_SIZES_FOR_8_BIT_CACHE and server.has_flag("--cache-ram")
         most_concurrency = _most_concurrency(job, server)
         slots = job.settings.asked_concurrency or most_concurrency or job.settings.concurrency
+        given = UserFlags(job.settings.engine_args)
         return LlamaCppSupport(
             needs=build,
             quantizes=quantizes,
@@ -103,7 +110,9 @@ class LlamaCpp(Backend[LlamaCppSupport]):
             most_concurrency=most_concurrency,
             runs_code_unasked=True,  # Upstream's converter runs the model's code.
             notes=tuple(_notes(job, server)),
-            speculations=drafting.choices(job, is_recent, slots),
+            speculations=drafting.choices(job, server, slots),
+            offload_steps=() if given.has("--ubatch-size") else OFFLOAD_STEPS,
+            start_seconds=2,
         )
 
     def requantizations(self, job: Job, support: LlamaCppSupport) -> Sequence[str]:
@@ -130,18 +139,23 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         is_tuned = device.kind == "cuda" or device.integrated
         return Pace(0.85 if is_tuned else 0.6, seconds_per_token=1.9e-3)
 
+    def knobs(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Sequence[Knob]:
+        return list(knobs_for(job, setup, support.needs.server(job)))
+
     def install_for(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Install:
         build = support.needs
         if setup.spills:
             build = _for_offloading(build) or build
         if isinstance(build, ReadyBuild):
-            return Install(build)
+            server = build.server(job)
+            return Install(build, tip=drafting.what_our_build_adds(job, server) if server.is_ready else "")
+        install = Install(build, build_seconds=60 * build.minutes())
         if setup.device.kind != "cpu":
-            return Install(build, options=("--from-source",))
+            return replace(install, options=("--from-source",))
         if job.model.weights.format == "gguf":
-            return Install(build)
+            return install
         # Another engine runs safetensors on a CPU at once, so the user is not made to wait for a build.
-        return Install(build, least_download_seconds=60 * build.minutes() * LEAST_HIDDEN_SHARE)
+        return replace(install, least_download_seconds=install.build_seconds * LEAST_HIDDEN_SHARE)
 
     def converter(self, job: Job, support: LlamaCppSupport, setup: Setup) -> GgufConverter | None:
         if job.model.weights.format == "gguf":
@@ -198,16 +212,18 @@ def _choose_build(job: Job) -> ReadyBuild | SourceBuild:
         if ready := ReadyBuild.for_job(job, fallback=None):
             return ready
         raise
-    if job.draft:  # A ready build may be too old for speculative decoding.
-        return source_build
-    if 0 < fidelity.carried_window(job.model) < (job.settings.context or 0):  # Nor can it keep a window.
+    if 0 < fidelity.carried_window(job.model) < (job.settings.context or 0):  # A ready build keeps no window.
         return source_build
     ready = ReadyBuild.for_job(job, fallback=source_build)
     if ready is None:
         return source_build
+    can_draft = drafting.can_draft(job, ready.server(job))
+    if job.draft:
+        reads_draft = ReadyBuild.for_job(job.for_draft(), fallback=None) is not None
+        return ready if can_draft and reads_draft else source_build
     # Heads or a drafter gain enough to be worth a build, unless only the ready one is installed.
-    would_speculate = drafting.own_method(job.model) and not job.settings.no_speculation
-    if would_speculate and (source_build.pick(job) or not ready.pick(job)):
+    would_lose = drafting.own_method(job) and not can_draft and not job.settings.no_speculation
+    if would_lose and (source_build.pick(job) or not ready.pick(job)):
         return source_build
     return ready
 

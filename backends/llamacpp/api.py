@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,11 @@ from launcher.backend import GgufTask, Job, PromptTemplate, api
 from launcher.backend.api import Ask, HttpError, Json, TokenLayout
 
 from .. import common
+from . import drafting
 from .admission import Claim, KvAdmission
 from .answers.build import RunningBuild
 from .answers.chat_template import wrapped_chat
+from .answers.drafted_tokens import JoinScoredStreams, RescoreDrafts, SkipDrafts
 from .answers.logprobs import ShapeLogprobs
 from .answers.prompts import DropEcho, SendPrompt
 from .answers.sampling import SampleAndStop, defaults_to_send
@@ -180,9 +182,15 @@ def running_api(
     tools = (SendTools,) if template else ()  # Otherwise the prompt would show what that makes of them.
     prompt = partial(SendPrompt, build=build)
     sample = partial(SampleAndStop, build=build)
+    stages: tuple[Callable[[api.Stage, api.RunningEngine], api.Stage], ...]
+    stages = (constrain, *middle, prompt, *tools, echo, sample)
+    if build.speculates and drafting.is_by_request(server):
+        stages = (*stages, SkipDrafts)
+    elif build.speculates and not server.has_flag(drafting.SINCE):
+        stages = (JoinScoredStreams, *stages, RescoreDrafts)
     return replace(
         common.with_tools_if(planned, has_parsers),
         strict_tools="plain" if template else "none",
-        stages=(constrain, *middle, prompt, *tools, echo, sample),
+        stages=stages,
         token_routes=WrapperTokenRoutes(template) if template else planned.token_routes,
     )

@@ -15,6 +15,7 @@ from .install import binary
 from .server_flags import prediction_layers
 from .sizing import memory
 from .sizing.kv_cache import KvCache
+from .threads import spin_variables
 
 ALL_LAYERS = 999
 TEMPLATE_FILE = "chat.jinja"
@@ -65,8 +66,9 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     if template is None and server.has_flag(NO_PREFILL):
         optional.append(NO_PREFILL)
     parses_replies = has_parsers and not (template and chat_template.has_plain_replies(template))
-    build = RunningBuild(is_patched, guesses_end_tokens, has_projector(model), parses_replies)
-    env = {"LLAMA_API_KEY": site.key}
+    speculates = bool(setup.speculation.methods)
+    build = RunningBuild(is_patched, guesses_end_tokens, has_projector(model), parses_replies, speculates)
+    env = {"LLAMA_API_KEY": site.key, **spin_variables(job, setup)}
     if devices and not devices[0].startswith("Vulkan") and not flags.has("--device"):
         env["GGML_DISABLE_VULKAN"] = "1"  # A build may have Vulkan too, which sees every card.
     return Launch(

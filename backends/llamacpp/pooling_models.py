@@ -67,10 +67,8 @@ def _holds_dense(model: Model, pooling: Pooling) -> bool:
 
 
 def with_batch(job: Job, setup: Setup) -> tuple[UserFlags, Setup]:
-    """The user's flags and the setup. A model that embeds or reranks adds its batch sizes to both."""
+    """The user's flags and the setup, with the model's batch sizes added to both."""
     flags = UserFlags(job.settings.engine_args)
-    if not job.model.pooling:
-        return flags, setup
     is_decoder = bool(job.model.shape.caches or job.model.shape.states)
     fastest = STEP_TOKENS if setup.device.kind == "cpu" else BATCH_TOKENS
     whole = max(setup.context, min(setup.batch_tokens, fastest))

@@ -72,7 +72,7 @@ def limit_flags(job: Job, setup: Setup, server: LlamaServer) -> dict[str, object
 def _length_key(job: Job) -> str | None:
     """The header's key for the context length, if overriding it changes nothing else."""
     model = job.model
-    name = _architecture(model)
+    name = gguf_architecture(model)
     # Scaled RoPE starts from that length, unless the header gives the original one.
     scales_from_it = model.shape.rope_scaling in ("yarn", "longrope") or name in WITH_LONG_ROPE
     if scales_from_it and not original_context(model):
@@ -91,7 +91,8 @@ def _would_change_rope(job: Job) -> bool:
     )
 
 
-def _architecture(model: Model) -> str | None:
+def gguf_architecture(model: Model) -> str | None:
+    """The architecture in the model's GGUF header. None for a checkpoint that `CONVERTED_AS` lacks."""
     if model.weights.format == "gguf":
         return model.architecture
     # The converter goes by the language model's own class, if a vision model names one.

@@ -1,6 +1,7 @@
 """lmdeploy's PyTorch engine."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from launcher.backend import (
     Backend,
     Dtype,
     Job,
+    Knob,
     Launch,
     Memory,
     Model,
@@ -75,6 +77,7 @@ class Lmdeploy(Backend):
             sizes_cache=True,
             most_concurrency=512,
             unusable_bytes=common.wsl_reserve(job),
+            start_seconds=30,
         )
 
     def split_objection(self, job: Job, support: Support, devices: int) -> str | None:
@@ -97,6 +100,9 @@ class Lmdeploy(Backend):
 
     def pace(self, job: Job, setup: Setup) -> Pace:
         return common.pace_with_graphs(job, setup)
+
+    def knobs(self, job: Job, support: Support, setup: Setup) -> Sequence[Knob]:
+        return [Knob.of("batch", ("--max-prefill-token-num",), job.arguments, STEP_TOKENS, (8192, 2048))]
 
     def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
         model = job.model

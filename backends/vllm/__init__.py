@@ -9,6 +9,7 @@ from launcher.backend import (
     Backend,
     Dtype,
     Job,
+    Knob,
     Launch,
     Layout,
     Memory,
@@ -70,6 +71,8 @@ class Vllm(Backend[VllmSupport]):
         return replace(given, has_own_template=given.has_own_template or prompts.lays_out_chats(job))
 
     def support(self, job: Job) -> VllmSupport:
+        if job.model.drafts_by:  # The job of the model that it drafts for has checked it.
+            return VllmSupport(release=releases.NEWEST, flash_attention=True)
         prompts.require_usable_template(job)
         require.capability(job, (7, 5))
         needs_float32 = job.settings.dtype == "float32" or (
@@ -81,11 +84,14 @@ class Vllm(Backend[VllmSupport]):
         if job.device.kind == "rocm" and not needs.pick(job):
             message = "vllm has no wheel for ROCm that Stoker can install."
             raise StokerError("device-unsupported", message, "Give --engine-python a ROCm build of vLLM.")
+        quantizes = _quantizes_at_load(job, release) and not needs_float32
         return VllmSupport(
             needs=needs,
             release=release,
             dtypes=_dtypes(job, release, needs_float32),
-            quantizes=("8bit",) if _quantizes_at_load(job, release) and not needs_float32 else (),
+            quantizes=("8bit",) if quantizes else (),
+            fast_quantize="8bit" if quantizes and common.computes_in_fp8(job.device) else None,
+            start_seconds=90,  # It compiles the model, and captures graphs.
             sizes_cache=True,
             most_concurrency=pooler_config.CONCURRENCY if job.model.pooling else 1024,
             unusable_bytes=common.wsl_reserve(job),
@@ -106,12 +112,20 @@ class Vllm(Backend[VllmSupport]):
     def memory(self, job: Job, support: VllmSupport, setup: Setup) -> Memory:
         return sizing.serving_memory(job, setup, support.release, support.dequantize)
 
+    def knobs(self, job: Job, support: VllmSupport, setup: Setup) -> Sequence[Knob]:
+        if job.model.vision:  # It sizes its steps for the largest image.
+            return ()
+        sizes = [size for size in (8192, 2048) if size >= setup.concurrency * (2 + setup.speculation.tokens)]
+        planned = sizing.step_tokens(job, setup)
+        return [Knob.of("batch", ("--max-num-batched-tokens",), job.arguments, planned, sizes)]
+
     def launch(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> Launch:
         model = job.model
         memory = self.memory(job, support, setup)
         parser = None if model.pooling else parsers.for_tools(job)
         reasoning_parser = parsers.for_reasoning(job, site)
         installed = parse_version(site.environment.packages.get("vllm", ""))
+        version = installed or support.release.version
         arguments = options(
             host="127.0.0.1",
             port=site.port,
@@ -124,7 +138,7 @@ class Vllm(Backend[VllmSupport]):
             default_chat_template_kwargs=reasoning_parser and parsers.template_defaults(model),
             enforce_eager=job.device.kind == "cpu",  # It would compile C++ for minutes.
             disable_uvicorn_access_log=True,
-            speculative_config=speculative_config.for_setup(setup, site.draft),
+            speculative_config=speculative_config.for_setup(job, setup, site.draft, version),
         )
         arguments += job.arguments.other_options(
             {"--enable-prompt-tokens-details": ("--no-enable-prompt-tokens-details",)},
@@ -135,8 +149,10 @@ class Vllm(Backend[VllmSupport]):
         if model.pooling:
             arguments += pooler_config.task_options(job)
         arguments += sizing.sizing_options(job, setup, memory)
-        if job.device.kind == "cuda" and (not installed or installed >= (0, 19)):
+        if job.device.kind == "cuda" and version >= (0, 19):
             arguments += kernels.kernel_options(job, support.release, setup)
+        if version >= (0, 19):
+            arguments += parallel.throughput_options(job, setup)
         arguments += parallel.node_options(job, setup)
         env = {"VLLM_API_KEY": site.key, **_variables(job, support.release, setup)}
         if job.device.kind == "cpu":

@@ -16,7 +16,7 @@ from launcher.backend import (
 
 from .. import common
 from ..kernel_tables import KernelTable, kernel_table
-from . import pooler_config, quantization
+from . import drafters, pooler_config, quantization
 from .attention import Attention, demands, has_own_kernels, listed_as
 
 
@@ -36,6 +36,10 @@ class Release:
     @property
     def kernels(self) -> KernelTable:
         return kernel_table(self.architectures)
+
+    @property
+    def version(self) -> Version:
+        return parse_version(self.architectures.removeprefix("vllm-"))
 
     def attention(self, job: Job, dtype: str, cache_bits: int) -> Attention:
         has_flash_2 = not self.is_ahead_of_driver(job)
@@ -106,6 +110,7 @@ def _needs(job: Job, release: Release) -> PythonNeeds:
         is_known = model.architecture in common.architectures(release.architectures)
         require.architecture(job, model.architecture, is_known)
     release.kernels.require_architecture(job, model.architecture, like=listed_as(model, release.kernels))
+    drafters.require_known(job, release.architectures)
     quantization.require_kernels(job, release.kernels)
     if device.kind == "cuda":
         _require_attention(job, release)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from launcher.backend import GIB, MIB, Job, Memory, Model, Overrides, Setup, as_dtype
 
 from .. import common
-from . import releases
+from . import parallel, releases
 from .paged_cache import cache_bytes
 
 DEVICE_CONTEXT = 850 * MIB  # CUDA's, and its libraries' workspaces
@@ -20,6 +20,7 @@ LATENT_WORKSPACE = 384 * MIB
 GRAPHS = 460 * MIB  # from 256 sequences on
 GRAPHS_PER_LAYER = 15 * MIB
 GRAPHS_FOR_EXPERTS = 300 * MIB
+EAGLE3_STATES = 3
 MARLIN_TILE = 64
 MXFP4_PADDING = 0.12
 # With a fixed cache it only checks that this share is free, so a true one could only make the start fail.
@@ -63,16 +64,19 @@ def read_overrides(job: Job) -> Overrides:
 
 
 def serving_memory(job: Job, setup: Setup, release: releases.Release, dequantize: bool) -> Memory:
-    step = _step_tokens(job, setup)
+    step = step_tokens(job, setup)
     if job.model.pooling:  # A decoder holds a whole batch in its cache.
         setup = replace(setup, cache_size=setup.largest_pass)
     cache = cache_bytes(_with_draft_layers(job, setup), setup, step, release)
     offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
     weights = _weight_bytes(job.model, setup, dequantize)  # with those of its prediction heads
-    overhead = _runtime_bytes(job, setup) + _activation_bytes(job.model, setup, step)
+    overhead = _runtime_bytes(job, setup) + _activation_bytes(job, setup, step)
     if job.draft and "draft" in setup.speculation.methods:
         weights += _weight_bytes(job.draft, setup.for_draft(), dequantize=False)
         overhead += GRAPHS_PER_LAYER * job.draft.shape.layers
+        if job.draft.drafts_by:  # The hidden states that it reads are kept, and then joined.
+            states = len(job.draft.drafter_facts.read_layers) or EAGLE3_STATES
+            overhead += (2 * states + 1) * step * job.model.shape.hidden * setup.value_bytes
     host = setup.copies * GIB + len(setup.devices) * (3 * GIB + min(weights, offloaded))
     if job.device.kind == "cpu":  # Its two processes are in the same memory as the model.
         overhead += GIB // 2
@@ -89,7 +93,7 @@ def sizing_options(job: Job, setup: Setup, memory: Memory) -> tuple[str, ...]:
         max_model_len=setup.context,
         max_num_seqs=setup.concurrency,
         # It raises its own default to hold the largest image.
-        max_num_batched_tokens=None if job.model.vision else _step_tokens(job, setup),
+        max_num_batched_tokens=None if job.model.vision else step_tokens(job, setup),
         kv_cache_dtype="fp8" if setup.cache_bits == 8 else None,
         kv_cache_memory_bytes=memory.kv_cache or NOMINAL_CACHE,
         gpu_memory_utilization=NOMINAL_SHARE,
@@ -118,18 +122,20 @@ def _given_cache_bytes(job: Job) -> int | None:
     return job.arguments.number("--kv-cache-memory-bytes", "--kv-cache-memory")
 
 
-def _step_tokens(job: Job, setup: Setup) -> int:
+def step_tokens(job: Job, setup: Setup) -> int:
     """The most tokens in one forward pass: --max-num-batched-tokens."""
     if given := job.arguments.number("--max-num-batched-tokens"):
         return given
     if job.model.pooling:
         return max(setup.largest_pass, setup.concurrency)
     is_large = setup.device.memory_total >= 70 * GIB and setup.device.kind != "cpu"
+    # This mode doubles vLLM's default, which our flag would replace.
+    factor = 2 if parallel.performance_mode(job) == "throughput" else 1
     if job.model.vision and setup.device.memory_total >= 160 * GIB:
-        return 16384
+        return factor * 16384
     if job.model.vision:
-        return 8192 if is_large else 2560
-    usual = 8192 if is_large and setup.concurrency >= 64 else 2048
+        return factor * (8192 if is_large else 2560)
+    usual = factor * (8192 if is_large and setup.concurrency >= 64 else 2048)
     draft_tokens = setup.speculation.tokens and setup.speculation.tokens + 1  # A draft takes one more slot.
     return max(usual, setup.concurrency * (1 + draft_tokens))
 
@@ -173,12 +179,16 @@ def _runtime_bytes(job: Job, setup: Setup) -> int:
     return total
 
 
-def _activation_bytes(model: Model, setup: Setup, step: int) -> int:
+def _activation_bytes(job: Job, setup: Setup, step: int) -> int:
     """The forward pass or the sampler, whichever is larger; the experts' workspace stays through both."""
+    model = job.model
     shape = model.shape
     forward = common.forward_bytes(model, setup, step)
     rows = 0 if model.pooling else setup.concurrency * (1 + setup.speculation.tokens)
     sampler = int(common.SAMPLER_BYTES * rows * shape.vocabulary)
-    width = (shape.expert_intermediate or shape.intermediate) // setup.tensor_parallel
+    width = shape.expert_intermediate or shape.intermediate
+    if not parallel.is_expert_parallel(job, len(setup.devices) // setup.stages):
+        width //= setup.tensor_parallel * setup.copies
     per_expert = (max(2 * width, shape.hidden) + max(width, shape.hidden)) * setup.value_bytes
-    return max(forward, sampler) + (step * shape.active_experts * per_expert if shape.experts else 0)
+    routed = step * setup.copies  # Each device's experts get the tokens of all copies.
+    return max(forward, sampler) + (routed * shape.active_experts * per_expert if shape.experts else 0)

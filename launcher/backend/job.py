@@ -41,6 +41,7 @@ class Job:
     draft: Model | None = None  # the model that --draft names
     failed_installs: tuple[object, ...] = ()  # the `Needs` whose engines did not start in this run
     peers: Mapping[str, Collection[str]] = field(default_factory=dict)  # each backend's kinds and formats
+    drafts_for: Model | None = None  # in a draft's own job, the model that is served
 
     @property
     def device(self) -> Device:
@@ -71,7 +72,7 @@ class Job:
         draft = self.draft or self.model.drafter
         assert draft is not None
         settings = self.settings.with_flags(backend=self.engine, draft=None, no_speculation=True, name=None)
-        return replace(self, model=draft, settings=settings, draft=None)
+        return replace(self, model=draft, settings=settings, draft=None, drafts_for=self.model)
 
     def predict_failure(self, cause: str, message: str, fix: str | None = None) -> None:
         """Refuse for a reason that --force may override."""
@@ -94,6 +95,8 @@ class Speculation:
     tokens: int = 0  # the most draft tokens in one step, for one request
     draft_quantize: str | None = None  # like `Setup.quantize`, for the draft model
     by_arguments: bool = False  # the user's arguments after `--` decide it
+    model_tokens: int = 0  # with ngram beside heads or a draft: the most tokens that those guess
+    needs_one_copy: bool = False  # the engine cannot do it with data parallelism
 
 
 @dataclass(frozen=True)

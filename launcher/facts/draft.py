@@ -6,8 +6,8 @@ from functools import partial
 from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.facts.read_model import for_another_model, inspect_model
+from launcher.models.drafters import why_not_for
 from launcher.models.formats.gguf import best_draft
-from launcher.models.formats.gguf_drafters import why_not_for
 from launcher.models.formats.gguf_header import read_header
 from launcher.models.model import Model
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
@@ -29,11 +29,13 @@ def inspect_draft(text: str, model: Model, settings: Settings) -> Model:
     if settings.force:
         return draft
     if draft.drafts_by and (why := why_not_for(draft, model)):
-        message = f"The drafter {draft.weights.files[0]} was not made for {model.origin.name}: {why}."
+        name = draft.weights.files[0] if draft.weights.format == "gguf" else draft.origin.name
+        message = f"The drafter {name} was not made for {model.origin.name}: {why}."
         raise StokerError(
             "draft-mismatch", message, "Give --draft this model's own drafter, or leave it out."
         )
-    _require_same_tokens(model, draft, settings)
+    if draft.weights.format == "gguf" or not draft.drafts_by:  # A drafter's checkpoint has no tokenizer.
+        _require_same_tokens(model, draft, settings)
     return draft
 
 

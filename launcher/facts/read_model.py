@@ -14,6 +14,7 @@ from launcher.models import file_selection
 from launcher.models.adapters.adapter import read_merged
 from launcher.models.adapters.adapter_files import AdapterFiles, is_adapter, read_adapter_files
 from launcher.models.contradictions import require_consistent
+from launcher.models.formats.drafter_checkpoints import drafter_kind, read_drafter
 from launcher.models.formats.gguf import gguf_names, has_gguf_model, read_gguf_models
 from launcher.models.formats.transformers_files import read_pretrained
 from launcher.models.missing_template import with_chat_format
@@ -34,6 +35,8 @@ def inspect_model(text: str, settings: Settings, as_draft: bool = False) -> list
                 models = read_gguf_models(source, reference.variant, settings.task, as_draft)
             elif is_adapter(source):
                 return read_adapter_files(source)
+            elif source.find("config.json") and drafter_kind(source.read_json("config.json")):
+                return [read_drafter(source, as_draft)]
             else:
                 models = [read_pretrained(source, settings.task)]
         if settings.base or settings.base_revision:

@@ -51,7 +51,7 @@ class Tokenizer:
 
     async def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
         if self._text_routes:
-            return [await self._text_routes.encode(self._ask, text, add_special_tokens) for text in texts]
+            return [await self._text_routes.encode(self.ask, text, add_special_tokens) for text in texts]
         thread = _long_texts if any(len(text) >= LONG_TEXT for text in texts) else None
         encode = partial(_encode_with, await self.file(), texts, add_special_tokens)
         return await asyncio.get_running_loop().run_in_executor(thread, encode)
@@ -85,7 +85,7 @@ class Tokenizer:
         if vocabulary and max(tokens, default=0) >= vocabulary:
             raise HttpError(400, f"tokens must be ids below {vocabulary}.", param="tokens")
         if self._text_routes:
-            return await self._text_routes.decode(self._ask, tokens)
+            return await self._text_routes.decode(self.ask, tokens)
         return str(await asyncio.to_thread((await self.file()).decode, tokens, skip_special_tokens=False))
 
     async def encode_chat(self, request: Request) -> list[int]:
@@ -93,7 +93,7 @@ class Tokenizer:
             return await self.encode(await self.render(request), add_special_tokens=False)
         if not self._routes:
             raise unsupported("the token ids of these messages", self._upstream, self._able, "messages")
-        return await self._routes.encode_chat(self._ask, self._prompt_fields(request))
+        return await self._routes.encode_chat(self.ask, self._prompt_fields(request))
 
     async def render(self, request: Request) -> str:
         """A chat's prompt as text, or "" if the engine does not show its prompts."""
@@ -101,7 +101,7 @@ class Tokenizer:
             render = self._template.render_resumed if request.is_resumed else self._template.render
             with refusing_messages():
                 return await asyncio.to_thread(render, request.fields)
-        return await self._routes.render_chat(self._ask, self._prompt_fields(request)) if self._routes else ""
+        return await self._routes.render_chat(self.ask, self._prompt_fields(request)) if self._routes else ""
 
     async def count(self, request: Request) -> int | None:
         """The tokens of a request's first prompt. None if only generating would show them."""
@@ -112,7 +112,7 @@ class Tokenizer:
             return len(await self.encode(prompt) if isinstance(prompt, str) else prompt)
         if self._template and not request.media_parts:
             return len(await self.encode_chat(request))
-        return await self._routes.count_chat(self._ask, self._prompt_fields(request), request.media_parts > 0)
+        return await self._routes.count_chat(self.ask, self._prompt_fields(request), request.media_parts > 0)
 
     async def can_continue(self, request: Request) -> bool:
         """Whether a reply to this chat can be prefilled. Some engines would begin a new turn instead."""
@@ -128,7 +128,8 @@ class Tokenizer:
         body = self._upstream.request_body(request)
         return {name: value for name, value in body.items() if name in IN_THE_PROMPT}
 
-    async def _ask(self, route: str, body: dict[str, Any], key: str) -> Any:
+    async def ask(self, route: str, body: dict[str, Any], key: str) -> Any:
+        """Post to a route of the engine, and return one field of its reply."""
         reply = await self._client.ask(route, body)
         if key not in reply:
             raise HttpError(502, f"The engine's reply to {route} has no {key}.", "engine_failed")

@@ -19,6 +19,8 @@ from launcher.workers.merging.steps import Merge
 
 FEWEST_USEFUL_PARAMETERS = 50_000_000
 
+DraftingMethod = Literal["mtp", "eagle3", "dflash"]
+
 
 @dataclass(frozen=True)
 class LayerCache:
@@ -144,6 +146,16 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class DrafterFacts:
+    """What a drafter's files say about its use. 0 and empty mean unstated."""
+
+    target_hidden: int = 0  # the hidden size of the model that it was made for
+    target_layers: int = 0
+    read_layers: tuple[int, ...] = ()  # it reads the inputs of these layers of that model
+    tokens: int = 0  # that it was made to guess in a step
+
+
+@dataclass(frozen=True)
 class Model:
     origin: Origin
     config: Mapping[str, Any]
@@ -171,7 +183,8 @@ class Model:
     adapter: Adapter | None = None
     drafter: "Model | None" = None  # published beside it, for speculative decoding
     # Set if this is a drafter, which reads another model's hidden states and cannot generate alone.
-    drafts_by: Literal["mtp", "eagle3", "dflash"] | None = None
+    drafts_by: DraftingMethod | None = None
+    drafter_facts: DrafterFacts = DrafterFacts()
 
     @property
     def origins(self) -> tuple[Origin, ...]:

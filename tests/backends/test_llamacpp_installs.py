@@ -162,7 +162,7 @@ def retried(model, profile, cause):
 def test_a_ready_build_that_does_not_start_gives_way_to_the_source(models, cause):
     first, second = retried(models["8B"], "arc-b580", cause)
     assert (first.install.options, second.install.options) == ((), ("--from-source",))
-    assert (first.setup.speculation.methods, second.setup.speculation.methods) == ((), ("ngram",))
+    assert ("--from-source` would add" in first.install.tip, second.install.tip) == (True, "")
     assert second.describe() == first.describe()
     assert "serve install llamacpp --quantize 4bit --from-source" in str(
         run("plan", models["70B"], "--profile", "rtx-3090", "--no-install", "--json").error["fix"]
@@ -174,7 +174,9 @@ def test_a_ready_build_that_does_not_start_gives_way_to_the_source(models, cause
 )
 def test_what_a_shorter_context_saves_is_not_spent_again(models, model, profile):
     first, second = retried(models[model], profile, "out-of-memory")
-    assert second.setup == replace(first.setup, context=first.setup.context // 2)
+    assert second.setup.cache_tokens <= first.setup.cache_tokens
+    halved = replace(first.setup, context=first.setup.context // 2, cache_size=second.setup.cache_size)
+    assert second.setup == halved
 
 
 def test_an_install_counts_only_if_it_lists_the_device(vulkan_server, models, tmp_path, monkeypatch):

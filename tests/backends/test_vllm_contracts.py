@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,9 +13,12 @@ from launcher.backends.vllm.api import API
 from launcher.backends.vllm.releases import FOR_CUDA_12, NEWEST
 from launcher.backends.vllm.reply_end import LIMIT_TOO_LARGE
 from support.cache_shapes import CACHE_SHAPES
+from support.commands import ROOT
 from support.contracts import ask, real_engine
+from support.drafter_models import LAYOUTS, write_drafter
 from support.models import (
     SEVEN_B,
+    TINY,
     with_prediction_head,
     write_embedder,
     write_model,
@@ -62,6 +67,13 @@ def commands_to_parse(release, folder):
         plan(release, text, profile="b200"),
         plan(release, write_model(folder / "vision", **VISION), profile="rtx-5090"),
         plan(release, write_model(folder / "experts", **MIXTRAL), profile="b200"),
+        plan(
+            release,
+            folder / "experts",
+            profile="h100:4",
+            prefer="throughput",
+            engine_args=("-dp", "2", "-tp", "2"),
+        ),
     ]
 
 
@@ -122,12 +134,23 @@ def caches_to_size(release, folder):
     small = {**CACHE_SHAPES["LlamaForCausalLM"], "num_hidden_layers": 4, "num_key_value_heads": 4}
     draft = write_model(folder / "draft", **small, torch_dtype="bfloat16")
     plans["draft"] = plan(release, folder / "LlamaForCausalLM", profile="h100", draft=str(draft))
+    llama = TINY | CACHE_SHAPES["LlamaForCausalLM"] | {"torch_dtype": "bfloat16"}
+    for layout in (name for name in LAYOUTS if release is NEWEST or "eagle3" in name):
+        drafter = write_drafter(folder / layout, layout, llama)
+        plans[layout] = plan(release, folder / "LlamaForCausalLM", profile="h100", draft=str(drafter))
+    experts = write_model(folder / "experts", **MIXTRAL)
+    plans["throughput"] = plan(
+        release, experts, profile="h100:2", prefer="throughput", engine_args=("-tp", "2")
+    )
     if release is NEWEST:
         config = {**CACHE_SHAPES[HEADED], "architectures": [HEADED], "torch_dtype": "bfloat16"}
         headed = with_prediction_head(write_model(folder / "headed", **config))
         plans |= {
             f"heads, {n}": plan(release, headed, **SETUPS[n]) for n in ("one request", "short requests")
         }
+        plans["heads, many requests"] = plan(release, headed, profile="h100")
+        drafter = write_drafter(folder / "for-hybrid", "dflash", config)
+        plans["dflash, hybrid"] = plan(release, headed, profile="h100", draft=str(drafter))
     return plans
 
 
@@ -195,6 +218,16 @@ def test_it_knows_our_architectures_and_parsers(release, verdicts):
     assert reasoning <= set(known["reasoning_parsers"])
     assert common.architectures(release.architectures) <= set(known["architectures"])
     assert {"gemma4", "glm4_moe_lite"} <= set(known["model_types"])  # transformers 4 has neither
+
+
+def test_the_table_of_drafters_is_that_of_its_code(release, verdicts):
+    known = verdicts["known"]
+    command = [sys.executable, ROOT / "scripts/list_vllm_drafters.py", known["package"]]
+    listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    table = common.architectures(f"{release.architectures}-drafters")
+    assert set(listed.partition("\n")[2].split()) == table
+    shows = known["shows_hidden_states"]
+    assert shows == {name: f"model:{name}" in table for name in shows}
 
 
 def test_the_parser_that_we_choose_reads_the_call_that_the_template_writes(release, verdicts):

@@ -1,9 +1,12 @@
-"""The real llama.cpp speculates with each kind of drafter that a repository publishes beside its model."""
+"""The real engines speculate with each kind of drafter: published beside a GGUF file, or as a checkpoint."""
 
+import json
+import re
 import shutil
 
 import pytest
 from support.commands import Server
+from support.drafter_models import LAYOUTS, drafter_config, drafter_shapes
 from support.engines import WITH_ENGINES
 from support.miniatures import made_by
 
@@ -48,3 +51,50 @@ def test_a_drafter_that_the_engine_cannot_load_is_dropped(pair, home, tmp_path):
     drafter.write_bytes(drafter.read_bytes().replace(b"blk.0.attn_q.weight", b"blk.0.attn_x.weight"))
     speculation, logprobs, guessed = reply(folder)
     assert (speculation["why"], len(logprobs), guessed) == ("the start with it failed", 12, 0)
+
+
+MINIATURE = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "torch_dtype": "float32",
+    "tie_word_embeddings": True,
+    "num_hidden_layers": 6,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 49408,
+    "max_position_embeddings": 512,
+}
+REPEATED = {**REQUEST, "prompt": [260] * 8}  # The smaller vocabularies have this token.
+
+
+@pytest.fixture(scope="module")
+def checkpoints(engine_python, smollm):
+    configs = {layout: drafter_config(layout, MINIATURE) for layout in LAYOUTS}
+    drafters = {layout: (config, drafter_shapes(layout, config)) for layout, config in configs.items()}
+    described = json.dumps({"model": MINIATURE, "drafters": drafters})
+    return made_by("drafter_checkpoints.py", engine_python, smollm, described)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_llamacpp_converts_a_checkpoint_whose_guesses_then_hold(checkpoints, llama_server, home, layout):
+    """The arguments leave out the lookup, which would guess this reply too."""
+    alone = ("--", "--spec-type", f"draft-{layout.partition('-')[0]}")
+    flags = ("--backend", "llamacpp", "--context", 128, "--draft", checkpoints / layout, *alone)
+    with Server(checkpoints / "model", *flags, env=WITH_ENGINES) as server:
+        answer = server.request("/v1/completions", REPEATED).json
+    assert answer["choices"][0]["text"] == " the" * 12
+    assert answer["timings"]["draft_n_accepted"] == answer["timings"]["draft_n"] >= 6
+
+
+@pytest.mark.parametrize("layout", ["eagle3-llama", "eagle3-speculators", "dflash"])
+def test_vllm_guesses_with_a_checkpoint(checkpoints, vllm_python, home, layout):
+    flags = ("--engine-python", vllm_python, "--context", 128, "--draft", checkpoints / layout)
+    with Server(checkpoints / "model", "--backend", "vllm", *flags, env=WITH_ENGINES) as server:
+        answer = server.request("/v1/completions", REPEATED).json
+        metrics = server.request("/metrics").text
+    assert answer["choices"][0]["text"] == " the" * 12
+    (accepted,) = re.findall(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)", metrics, re.M)
+    assert float(accepted) >= 6

@@ -6,7 +6,8 @@ from itertools import pairwise
 import pytest
 from support.cache_shapes import CACHE_SHAPES
 from support.commands import in_process
-from support.models import EIGHT_B, with_prediction_head, write_model
+from support.drafter_models import LAYOUTS, write_drafter
+from support.models import EIGHT_B, TINY, with_prediction_head, write_model
 
 from launcher.config import Settings
 from launcher.errors import StokerError
@@ -28,7 +29,20 @@ def with_tokens(folder, tokens):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
+    eight = TINY | EIGHT_B
     return {
+        **{layout: write_drafter(root / layout, layout, eight) for layout in LAYOUTS},
+        "for-2B": write_drafter(root / "for-2B", "eagle3", TINY | SMALL),
+        "for-36-layers": write_drafter(root / "for-36", "dflash", eight | {"num_hidden_layers": 36}),
+        "for-fewer-tokens": write_drafter(root / "for-fewer", "eagle3", eight | {"vocab_size": 32000}),
+        "eagle3.1": write_drafter(root / "eagle3.1", "eagle3", eight, fc_norm=True),
+        "dspark": write_drafter(
+            root / "dspark", "dflash-speculators", eight, speculators_model_type="dspark"
+        ),
+        "garbled": write_drafter(root / "garbled", "dflash", eight, dflash_config=[1]),
+        "gemma2": write_model(
+            root / "gemma2", **EIGHT_B, model_type="gemma2", architectures=["Gemma2ForCausalLM"]
+        ),
         "8B": with_tokens(write_model(root / "8B", **EIGHT_B), "abcdefgh"),
         "small": with_tokens(write_model(root / "small", **SMALL), "ABCdefgh"),
         "foreign": with_tokens(write_model(root / "foreign", **SMALL), "abcdefhg"),
@@ -64,11 +78,29 @@ def values(made, flag):
         ("hybrid", [], []),
         ("headed", ["mtp"], ["draft-mtp"]),
         ("headed --no-speculation", [], []),
+        ("headed --prefer throughput", [], []),
     ],
 )
 def test_what_llamacpp_guesses(plan, line, methods, types):
     made = plan(f"--backend llamacpp --from-source {line}")
     assert (made["speculation"]["methods"], values(made, "--spec-type")) == (methods, types)
+
+
+@pytest.mark.parametrize(
+    ("profile", "line", "is_ready", "methods"),
+    [
+        ("rtx-3090", "8B", True, ["ngram"]),
+        ("apple-m4-48gb", "8B", True, ["ngram"]),
+        ("rx-7900xtx", "8B --draft small", True, ["draft", "ngram"]),
+        ("rtx-3090", "8B --draft small", False, ["draft", "ngram"]),  # It may get an older release.
+    ],
+)
+def test_the_ready_build_guesses_what_it_can(plan, profile, line, is_ready, methods):
+    made = plan(f"--backend llamacpp {line}", profile)
+    assert ("conda-forge's llama.cpp" in made["install"][0]["what"], made["speculation"]["methods"]) == (
+        is_ready,
+        methods,
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,6 +118,38 @@ def test_what_vllm_guesses(plan, line, methods, configured):
     found = [json.loads(text)["method"] for text in values(made, "--speculative-config")]
     assert (made["speculation"]["methods"], found) == (methods, configured)
     assert "--enable-prompt-tokens-details" in made["command"]
+
+
+def vllms_config(made):
+    (text,) = values(made, "--speculative-config")
+    return json.loads(text)
+
+
+@pytest.mark.parametrize(
+    ("layout", "tokens"),
+    [("eagle3-llama", 3), ("eagle3-speculators", 4), ("dflash", 15), ("dflash-speculators", 7)],
+)
+def test_a_drafter_guesses_as_many_tokens_as_it_was_made_for(plan, layout, tokens):
+    method = layout.partition("-")[0]
+    config = vllms_config(plan(f"8B --draft {layout}"))
+    assert (config["method"], config["num_speculative_tokens"]) == (method, tokens)
+    made = plan(f"8B --backend llamacpp --draft {layout}")
+    assert values(made, "--spec-type") == [f"draft-{method},ngram-simple"]
+    assert values(made, "--spec-draft-n-max") == [str(tokens)]
+
+
+def test_heads_guess_less_as_the_load_grows(plan):
+    config = vllms_config(plan("headed"))
+    assert config["num_speculative_tokens_per_batch_size"][:2] == [[1, 32, 3], [33, 128, 1]]
+    config = vllms_config(plan("8B --draft dflash"))
+    assert config["num_speculative_tokens_per_batch_size"] == [[1, 32, 15], [33, 128, 5], [129, 256, 0]]
+    copies = plan("headed --devices 0,1", "h100:2")
+    assert (copies["data_parallel"], vllms_config(copies)) == (
+        2,
+        {"method": "mtp", "num_speculative_tokens": 1},
+    )
+    for flags in ("--prefer throughput", "--concurrency 64"):
+        assert plan(f"headed {flags}")["speculation"]["methods"] == []
 
 
 @pytest.mark.parametrize(("backend", "bytes_per_value"), [("llamacpp", 1), ("vllm", 2)])
@@ -112,6 +176,15 @@ def test_the_default_costs_no_bits_context_or_requests(plan, profile):
         ("8B --draft narrow", "draft-mismatch", "32000 tokens"),
         ("8B --draft padded --backend vllm", "draft-mismatch", "needs them equal"),
         ("8B --draft small --backend transformers", "draft-unsupported", "transformers"),
+        ("8B --draft for-2B", "draft-mismatch", "hidden states of 2048 values, not 4096"),
+        ("8B --draft for-36-layers", "draft-mismatch", "36 layers, not 32"),
+        ("8B --draft for-fewer-tokens", "draft-mismatch", "32000 tokens, not 128256"),
+        ("8B --draft eagle3.1 --backend llamacpp", "draft-unsupported", "fc_norm"),
+        ("8B --draft dspark", "draft-unsupported", "of the kind dspark"),
+        ("8B --draft garbled", "config-invalid", "wrong kind"),
+        ("gemma2 --draft eagle3 --backend vllm", "draft-unsupported", "drafters for Gemma2ForCausalLM"),
+        ("gemma2 --draft eagle3 --backend llamacpp", "architecture-unsupported", "drafters for Gemma2"),
+        ("eagle3", "architecture-unsupported", "cannot generate alone"),
         ("8B --draft small --no-speculation", "usage", "--no-speculation"),
         ("8B --draft-revision main", "usage", "no draft"),
         ("8B --draft ./absent", "model-not-found", "--draft: "),

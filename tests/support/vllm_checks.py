@@ -74,11 +74,17 @@ def parses(command):
 def knows():
     from transformers import CONFIG_MAPPING
     from vllm.envs import environment_variables
+    from vllm.model_executor.models.interfaces import supports_eagle3
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
+    sample = [f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Gemma2", "GptOss", "Falcon")]
     return {
+        "package": vllm.__path__[0],
+        "shows_hidden_states": {
+            name: supports_eagle3(ModelRegistry._try_load_model_cls(name)) for name in sample
+        },
         "architectures": list(ModelRegistry.get_supported_archs()),
         "model_types": list(CONFIG_MAPPING.keys()),
         "reasoning_parsers": ReasoningParserManager.list_registered(),

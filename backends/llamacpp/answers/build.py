@@ -9,6 +9,7 @@ class RunningBuild:
     guesses_end_tokens: bool  # it also ends a reply at tokens that it knows by name
     has_projector: bool
     parses_replies: bool  # the template's replies have a form that only the engine can take apart
+    speculates: bool
 
     @property
     def reads_ids(self) -> bool:

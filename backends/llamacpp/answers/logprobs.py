@@ -35,7 +35,7 @@ class _Logprobs:
         self._offset = 0
 
     def shape(self, delta: Delta) -> None:
-        entries = [entry for entry in _entries(delta) if entry["id"] not in self._ends]
+        entries = [entry for entry in engine_entries(delta) if entry["id"] not in self._ends]
         for entry in entries:  # Upstream gives no text to a token that might begin a stop string.
             same = (other for other in entry["top_logprobs"] if other["id"] == entry["id"])
             own = next(same, entry)
@@ -76,6 +76,6 @@ def _described(entry: Json) -> Json:
     return {"token": text, "logprob": max(entry["logprob"], LOWEST_LOGPROB), "bytes": entry["bytes"]}
 
 
-def _entries(delta: Delta) -> list[Json]:
+def engine_entries(delta: Delta) -> list[Json]:
     """As the engine sent them, which is in a chat's form on both routes."""
     return list((delta.choice.get("logprobs") or {}).get("content") or ())

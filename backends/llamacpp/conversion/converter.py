@@ -21,11 +21,13 @@ from launcher.backend import (
     read_answer_rules,
     run_task,
     worker_command,
+    write_atomically,
 )
 
 from ... import common
 from ..install import binary
 from ..install.source_tree import SourceDownload
+from . import drafters
 from .convertible import has_projector
 from .fidelity import carried_keys
 from .packing import kept_format
@@ -36,6 +38,7 @@ PROJECTOR = "mmproj-model.gguf"
 PLAIN_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 QUANTIZED_TYPES = {"8bit": "Q8_0", "6bit": "Q6_K", "5bit": "Q5_K_M", "4bit": "Q4_K_M"}
 GENERATOR_WORKER = Path(__file__).parents[1] / "workers" / "gguf_generator.py"
+DRAFTER_WORKER = Path(__file__).parents[1] / "workers" / "gguf_drafter.py"
 POOLING_WORKER = Path(__file__).parents[1] / "workers" / "gguf_pooling.py"
 
 
@@ -59,6 +62,8 @@ class GgufConverter:
             kind = f"{kept.name} and {kind}"
         if model.pooling:
             return f"GGUF {kind} to {model.task}"
+        if model.drafts_by and (drafted := self.job.drafts_for):
+            return f"GGUF {kind} for {drafted.shape.layers} {drafted.text_type} layers"
         # Naming the carried keys also keeps a copy that was made without them from being used again.
         parts = carried_keys(model, self.setup.context)
         if has_projector(model):
@@ -96,6 +101,12 @@ class GgufConverter:
             facts = GgufTask(model.task, model.pooling, model.shape.context).to_json()
             converter = worker_command(python, POOLING_WORKER)
             converter += options(tokenizer=out / GgufTask.TOKENIZER, facts=facts, facts_key=GgufTask.KEY)
+        elif model.drafts_by and (drafted := self.job.drafts_for):
+            target = source / "target"
+            target.mkdir(exist_ok=True)
+            write_atomically(target / "config.json", json.dumps(drafters.target_config(drafted)))
+            write_atomically(source / "config.json", json.dumps(drafters.plain_config(model)))
+            converter = (*worker_command(python, DRAFTER_WORKER), *options(target=target))
         else:
             keeps_window = "sliding_window" in carried_keys(model, self.setup.context)
             converter = worker_command(python, GENERATOR_WORKER)

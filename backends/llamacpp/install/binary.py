@@ -22,6 +22,7 @@ VENDORS = {"cuda": "NVIDIA", "rocm": "AMD|Radeon"}
 VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
 END_TOKENS_FLAG = "--end-tokens"  # It stands for patches 0007 to 0010, whose request fields no --help lists.
 NOT_IN_READY_BUILDS = ("--kv-unified-per-slot", "--spec-draft-sampling", END_TOKENS_FLAG)
+NEW_SPECULATION_RELEASE = 9222  # the first of conda-forge's with flags such as --spec-draft-n-max
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,14 @@ class PlannedServer(LlamaServer):
     """A server that is not installed yet, and so cannot be asked."""
 
     def has_flag(self, flag: str) -> bool:
-        return not (self.is_ready and flag in NOT_IN_READY_BUILDS)
+        if self.release is None:
+            return True
+        if (
+            flag.startswith(("--spec-draft-", "--spec-ngram-simple-"))
+            and self.release < NEW_SPECULATION_RELEASE
+        ):
+            return False
+        return flag not in NOT_IN_READY_BUILDS
 
 
 def find_on_path(machine: Machine) -> Iterator[LlamaServer]:

@@ -55,6 +55,8 @@ class ReadyBuild(inventory.Build):
             return is_compared and packing.kept_format(model) != packing.NVFP4
         if model.pooling and not model.shape.caches:  # Older builds seldom run an encoder's head.
             return False
+        if model.config["has_merged_gates"]:  # as newer converters write Qwen3.5
+            return False
         installed = self.pick(job)
         release = installed.release if installed and installed.release else self.oldest_release
         return features.known_features(release).issuperset(features.features_of(model))

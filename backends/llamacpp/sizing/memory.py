@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from launcher.backend import GIB, MIB, ConversionCost, Job, Memory, Model, Setup
 
-from .. import pooling_models
 from ..conversion.converter import has_second_pass
 from ..conversion.convertible import has_projector
 from ..conversion.packing import NVFP4, kept_format
+from ..planned_flags import planned_flags
 from ..server_flags import prediction_layers
 from . import layer_split
 from .kv_cache import KvCache
@@ -18,11 +18,14 @@ from .kv_cache import KvCache
 PROCESS = 60 * MIB
 DEVICE_RUNTIME = 600 * MIB  # measured with CUDA
 HOST_RUNTIME = 512 * MIB
-HOST_MARGIN = 256 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
 SAMPLER_BYTES = 24  # for each slot and each token of the vocabulary
 MOST_STATES_READ = 6  # by a drafter, for each token: EAGLE-3 reads three layers and DFlash about five
 CONVERTER_PROCESS = 700 * MIB
+# Measured with SmolLM2-1.7B.
+CONVERTER_START_SECONDS = 8
+CONVERTED_BYTES_PER_SECOND = 200e6
+QUANTIZED_VALUES_PER_SECOND = 24e6  # on each core
 Q8_0 = 8.5  # bits for each value
 Q6_K = 6.5625
 # Bits in the layers, and in the input embedding. K-quants need rows that are a multiple of 256; the third
@@ -49,11 +52,13 @@ def serving_memory(job: Job, setup: Setup) -> Memory:
 
 def cache_for(job: Job, setup: Setup) -> KvCache:
     """The cache. Where offloaded weights fill the main memory, its copies there get only what is left."""
-    flags, setup = pooling_models.with_batch(job, setup)
+    flags, setup = planned_flags(job, setup)
     if not setup.spills:
         return KvCache(job, setup, flags)
     needed = _total_memory(KvCache(job, setup, flags, room_for_copies=0)).host
-    return KvCache(job, setup, flags, max(0, job.machine.memory_free - needed - HOST_MARGIN))
+    machine = job.machine
+    room = min(machine.memory_free, machine.host.memory_unused - machine.margin(machine.host))
+    return KvCache(job, setup, flags, max(0, room - needed))
 
 
 def _total_memory(cache: KvCache) -> Memory:
@@ -178,7 +183,10 @@ def conversion_cost(job: Job, setup: Setup) -> ConversionCost:
     first_pass = int(weights.parameters * Q8_0 / 8) if has_second_pass(setup) else 0
     disk = first_pass + sum(_weight_bytes(model, setup)) + _projector_bytes(model, setup)
     held = weights.packed_bytes if kept_format(model) is NVFP4 else 0  # It repacks all of those first.
-    return ConversionCost(CONVERTER_PROCESS + 8 * largest + held, disk + GIB // 8)
+    seconds = CONVERTER_START_SECONDS + weights.stored_bytes / CONVERTED_BYTES_PER_SECOND
+    if has_second_pass(setup):
+        seconds += weights.parameters / (QUANTIZED_VALUES_PER_SECOND * job.machine.cores)
+    return ConversionCost(CONVERTER_PROCESS + 8 * largest + held, disk + GIB // 8, seconds)
 
 
 def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
@@ -189,6 +197,8 @@ def _weight_bytes(model: Model, setup: Setup) -> tuple[int, int]:
         embedding = weights.embedding_bytes if weights.has_output_layer else 0
         return weights.stored_bytes - embedding, embedding
     bits, embedding_bits, output_bits = _bits(model, setup)
+    if model.drafts_by:  # Its tables are the model's, or for fewer tokens.
+        return int(weights.parameters * bits) // 8, 0
     embedding = int(table * embedding_bits) // 8 if weights.has_output_layer else 0
     if model.task == "rerank" and model.text_config.get("type_vocab_size") == 2:
         embedding += int(table * embedding_bits) // 8  # Each token is there twice.

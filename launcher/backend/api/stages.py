@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from launcher.backend.api.events import Delta, Events, edit_deltas
 from launcher.backend.api.request import Request
+from launcher.backend.api.token_routes import Ask
 from launcher.chat_formats.markers import MarkerSearch
 from launcher.models.answer_rules import AnswerRules
 
@@ -25,6 +26,7 @@ class RunningEngine:
     rules: AnswerRules
     decode: Callable[[list[int]], Awaitable[str]]
     render: Callable[[Request], Awaitable[str]]  # a chat's prompt, or "" if it is not known
+    ask: Ask  # for the engine's other routes
 
 
 class BackendStage:

@@ -54,6 +54,7 @@ class Pipeline:
             upstream.rules,
             tokenizer.decode,
             tokenizer.render,
+            tokenizer.ask,
         )
 
         # From the engine outwards: each stage wraps the one before.

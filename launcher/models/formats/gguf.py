@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from launcher.config import Task
 from launcher.errors import StokerError
+from launcher.models.drafters import why_not_for
 from launcher.models.file_selection import all_shards
 from launcher.models.formats.gguf_choice import files_of_one_model, named_file, projector_for, tag_of
-from launcher.models.formats.gguf_drafters import METHODS, drafting_method, why_not_for
+from launcher.models.formats.gguf_drafters import METHODS, drafting_method, read_drafter_facts
 from launcher.models.formats.gguf_files import SAMPLED_PARTS, GgufFile, GgufFiles, Role, gguf_names
 from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_shape import read_gguf_config, read_gguf_shape
@@ -101,6 +102,7 @@ def _read_model(files: GgufFiles, file: GgufFile, header: Header, task: Task | N
             raise StokerError("architecture-unsupported", message, "Choose a model for text.")
         config = read_gguf_config(header)
         shape = read_gguf_shape(header)
+        drafter_facts = read_drafter_facts(header)
     except ValueError as error:
         raise source.damaged(f"its GGUF header cannot be used: {error}", "config-invalid") from error
     templates = (text for key, text in metadata.items() if key.startswith("tokenizer.chat_template"))
@@ -125,6 +127,7 @@ def _read_model(files: GgufFiles, file: GgufFile, header: Header, task: Task | N
         task=purpose.task,
         pooling=purpose.pooling,
         drafts_by=drafts_by,
+        drafter_facts=drafter_facts,
     )
 
 

@@ -3,7 +3,7 @@
 from types import NoneType
 from typing import Any
 
-from launcher.models.formats.gguf_drafters import drafting_method, target_keys
+from launcher.models.formats.gguf_drafters import drafting_method
 from launcher.models.formats.gguf_header import Header
 from launcher.models.formats.gguf_ollama import missing_keys, ollama_layout
 from launcher.models.formats.gguf_task import ENCODERS, GgufTask
@@ -45,12 +45,12 @@ def read_gguf_config(header: Header) -> dict[str, Any]:
     has_types = header.kind == "bert" and header.metadata.get("tokenizer.ggml.token_type_count") == 2
     if has_types and GgufTask.KEY not in header.metadata:
         config["loses_token_types"] = True
-    if drafting_method(header):
-        config |= target_keys(header)
+    config["has_rope_sections"] = header.get("rope.dimension_sections") is not None
     # What an engine must know to load the file.
     config["tensor_types"] = header.tensor_types
     config["tokenizer"] = header.metadata.get("tokenizer.ggml.model")
     config["pre_tokenizer"] = header.metadata.get("tokenizer.ggml.pre")
+    config["has_merged_gates"] = any(".ssm_beta_alpha." in tensor.name for tensor in header.tensors)
     config["ollama_layout"] = ollama_layout(header)
     config["missing_keys"] = missing_keys(header)
     return config

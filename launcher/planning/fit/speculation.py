@@ -10,6 +10,8 @@ from launcher.planning.plan import Constraints, Plan
 from launcher.planning.recipes.recipe import write_recipe
 
 LARGEST_USEFUL_DRAFT = 1 / 3  # of the model's parameters
+# A recurrent model keeps a state for each guess of each request. These many requests must stay.
+ENOUGH_CONCURRENCY = {"speed": 1, "balanced": 4, "quality": 64}
 
 
 def as_asked(job: Job, support: Support, constraints: Constraints) -> tuple[Support, tuple[Change, ...]]:
@@ -30,14 +32,19 @@ def as_asked(job: Job, support: Support, constraints: Constraints) -> tuple[Supp
 
 
 def with_speculation(fitted: Setup, check: MemoryCheck) -> Setup:
-    """Add capacity, and the best optional speculation. That may take spare cache, but no concurrency."""
+    """Add capacity, and the best optional speculation. That may take spare cache, and some concurrency."""
     plain = capacity.with_capacity(fitted, check)
     margin = capacity.LEAST_MARGIN if check.fits(plain, capacity.LEAST_MARGIN) else 0
     for speculation in check.support.speculations[:-1]:
+        if speculation.needs_one_copy and fitted.copies > 1:
+            continue
+        enough = plain.concurrency
+        if speculation.methods != ("ngram",):  # Heads or a draft speed up every reply.
+            enough = min(enough, ENOUGH_CONCURRENCY.get(check.job.preference, enough))
         trial = replace(fitted, speculation=speculation)
         if check.fits(trial, margin):
             setup = capacity.with_capacity(trial, check)
-            if setup.concurrency >= plain.concurrency:
+            if setup.concurrency >= enough:
                 return setup
     return plain
 

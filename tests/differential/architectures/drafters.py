@@ -1,6 +1,6 @@
 """Saves a miniature and a drafter for it as a GGUF repository, both written by llama.cpp's own converter.
 
-Run it with the transformers engine's Python: drafters.py SMOLLM OUT SOURCE_TREE METHOD
+Run it with the transformers engine's Python: drafters.py SMOLLM OUT SOURCE_TREE METHOD [unmerged]
 """
 
 import importlib
@@ -76,7 +76,7 @@ def dflash(weights, config, folder):
     save(layer, config | own, folder)
 
 
-def main(smollm, out, tree, method):
+def main(smollm, out, tree, method, layout=None):
     torch.set_num_threads(1)
     sys.dont_write_bytecode = True  # The source tree is checked against its list of files.
     sys.path[:0] = [tree, f"{tree}/gguf-py"]
@@ -92,7 +92,8 @@ def main(smollm, out, tree, method):
         config = miniatures.whole_config(family, miniatures.text_config(f"{family}+wide", vocabulary))
         miniatures.save(miniatures.build(config), config, target)
         globals()[method](load_file(target / "model.safetensors"), config, drafter)
-        convert(target, Path(out, "tiny-F32.gguf"), no_mtp=method == "heads")
+        as_older_builds_read = {"_SHARED_INPUT_MERGES": ()} if layout == "unmerged" else {}
+        convert(target, Path(out, "tiny-F32.gguf"), no_mtp=method == "heads", **as_older_builds_read)
         convert(drafter, Path(out, "extra/small-F32.gguf"), target, mtp_only=method == "heads")
 
 
