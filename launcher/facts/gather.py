@@ -139,7 +139,8 @@ def _read_from_disk(model: Model, settings: Settings) -> Model:
     origin = model.origin
     base_revision = model.adapter and model.adapter.base.revision
     pinned = settings.with_flags(offline=True, revision=origin.revision, base_revision=base_revision)
-    return inspect_model(origin.snapshot.address if origin.snapshot else origin.reference, pinned)[0]
+    reference = origin.snapshot.address if origin.snapshot else origin.reference
+    return inspect_model(reference, pinned, as_draft=bool(model.drafts_by))[0]
 
 
 def _has_changed(model: Model) -> bool:
