@@ -19,6 +19,7 @@ from launcher.planning.fit.layouts import offered_layouts
 from launcher.planning.fit.limit import room_to_convert, within_limit
 from launcher.planning.fit.memory_check import DoesNotFit, MemoryCheck
 from launcher.planning.fit.precision import Compromise
+from launcher.planning.fit.prompt_steps import with_larger_steps
 from launcher.planning.fit.search import Fitter, default_context
 from launcher.planning.overrides import with_overrides
 from launcher.planning.plan import Aim, Facts, Plan
@@ -118,6 +119,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts, aim: Aim | None) -> Plan:
     fitter_for = partial(Fitter, layouts=layouts, constraints=facts.constraints, aim=aim or Aim())
     check, fitted, compromise = margin.fit_with_margin(check, lambda trial: fitter_for(trial).fit())
     fitter = fitter_for(check)
+    fitted = with_larger_steps(fitted, check)
     setup = speculation.with_speculation(fitted, check)
     draft_support = draft_support or _draft_support(backend, job, setup.speculation)
     memory = check.memory(setup)

@@ -287,6 +287,7 @@ class Plan:
             "concurrency": setup.concurrency,
             "cache_tokens": 0 if pooling else setup.cache_tokens,
             "batch_tokens": setup.batch_tokens,
+            "step_tokens": setup.step_tokens,
             "dimensions": pooling.dimensions if pooling and self.task == "embed" else None,
             "data_parallel": setup.copies,
             "pipeline_parallel": setup.stages,

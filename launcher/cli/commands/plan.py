@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from launcher.planning.together import JointPlan
 
 BAR_WIDTH = 40
-DETAILS = ("Lacks", "Convert", "Fallback", "Rejected", "Command")  # shown only with -v
+DETAILS = ("Prompts", "Lacks", "Convert", "Fallback", "Rejected", "Command")  # shown only with -v
 
 
 @with_settings(*FLAGS)
@@ -78,6 +78,7 @@ def _place(device: "Device", machine: "Machine") -> str:
 
 def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
     download, conversion = plan.download_bytes, plan.conversion
+    step = plan.setup.step_tokens
     sections = {
         "Warning": list(plan.warnings),
         "Model": [plan.model.describe()],
@@ -87,6 +88,7 @@ def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
         "Drafting": [plan.describe_speculation()] if plan.setup.speculation.methods or verbose else [],
         "Memory": _memory_lines(plan, available),
         "Changes": list(map(str, plan.changes)),
+        "Prompts": [f"are read {step} tokens at a time"] if step else [],
         "Lacks": [", ".join(plan.lacks)] if plan.lacks else [],
         "Install": [f"{needs.summary}, about {size(needs.disk_bytes)}" for needs in plan.to_install],
         "Download": [size(download)] if download else [],
