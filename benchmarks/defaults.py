@@ -50,7 +50,7 @@ def main():
     peers = {name: ollama(without_links(folder), *flags) for name, flags in IMPORTS.items()}
     with ExitStack() as running:
         ours = running.enter_context(commands.Server(folder))
-        precisions = [ours.plan["quantize"] or ours.plan["dtype"]]
+        precisions = [ours.plan["quantization"] or ours.plan["dtype"]]
         for peer in peers.values():
             running.enter_context(launched(*peer))
             shown = commands.request(f"{peer.url}/api/show", {"model": peer.model}).json

@@ -108,7 +108,9 @@ def peak_of_tree(process):
 
 
 def summary(values, digits=1):
-    """The median, and the range."""
+    """The median, and the range if there are several values."""
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 

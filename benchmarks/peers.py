@@ -122,11 +122,8 @@ def measure(case):
 
 
 def figures(results):
-    def cell(values):
-        return summary(values) if values[1:] else f"{values[0]:.1f}" if values else "-"
-
     rows = (
-        [title, *(cell(result[work]) for result in results.values())]
+        [title, *(summary(result[work]) if result[work] else "-" for result in results.values())]
         for work, title in TITLES.items()
         if results["serve"][work]
     )
