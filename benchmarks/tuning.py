@@ -59,8 +59,9 @@ def judge(engine):
     with tempfile.TemporaryDirectory() as home:
         env = {**engines.WITH_ENGINES, "STOKER_HOME": home}
         command = (smollm("135M"), "--backend", engine, "--quantize", "none")
-        found = commands.succeed("tune", *command, "--budget", BUDGET, "--", *POOR, env=env)
+        found = commands.run("tune", *command, "--budget", BUDGET, "--json", "--", *POOR, env=env).json
         note(found)
+        assert found["ok"]
         plan = commands.succeed("plan", *command, env=env)
         middle = (plan["speed"]["low"] + plan["speed"]["high"]) / 2
         with commands.Server(*command, env=env) as tuned:
