@@ -160,7 +160,7 @@ def _store(outcome: Outcome, facts: Facts) -> Tuning:
         **{knob.name: knob.choices[0] for knob in knobs_of(winner.plan)},
         **choice.knobs,
     }
-    summary = describe_differences(kept, settings_of(untuned), choice) or "no other setting was better"
+    summary = describe_differences(kept, settings_of(untuned), choice) or "the usual settings were the best"
     if outcome.gain > 1 and not outcome.champions[0].choice.knobs:
         summary += f": {outcome.gain:.2f} times as fast"
     tuning = Tuning(choice, time.time(), summary, question_of(untuned, facts), target_of(winner.plan))

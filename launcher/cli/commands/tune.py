@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 SHORTEST_BUDGET = 10
-VERDICTS = {"first": "", "won": "won", "lost": "lost", "open": "within the noise", "failed": "failed"}
+VERDICTS = {"first": "", "won": "won", "lost": "lost", "open": "undecided", "failed": "failed"}
 
 
 @with_settings(*FLAGS)
