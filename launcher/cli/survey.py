@@ -106,6 +106,8 @@ def _loss(plan: Plan) -> str:
     if plan.compromise >= Compromise.ON_THE_CPU and plan.job.machine.accelerators:
         return "all CPU"
     compromise = Compromise(plan.compromise % Compromise.ON_THE_CPU)
+    if plan.aim and compromise < Compromise.THIN_MARGIN:
+        return "for speed"
     is_smaller_copy = any(change.what in ("model", "file") for change in plan.changes)
     if is_smaller_copy and compromise < Compromise.BARELY_USABLE_CONTEXT:
         return "precision"

@@ -44,7 +44,7 @@ def _spread(facts: Facts) -> Plan:
         if refusal.cause == "out-of-memory" and (spread := _on_several_nodes(facts)):
             return spread
         raise
-    if _loses_precision(single, facts):
+    if single.job.preference == "quality" and _loses_precision(single, facts):
         return _on_several_nodes(facts) or single
     return single
 
