@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from launcher.backend import (
@@ -10,8 +11,10 @@ from launcher.backend import (
     MIB,
     Backend,
     Change,
+    Environment,
     Install,
     Job,
+    Knob,
     Launch,
     Memory,
     Model,
@@ -29,7 +32,9 @@ from launcher.backend import (
 
 from .. import common
 from .api import WORKER_API, api_for
-from .memory import batch_bytes, batches, cache_bytes, step_bytes
+from .knobs import knobs_for
+from .memory import batch_bytes, batches, cache_bytes, reads_in_chunks, step_bytes
+from .workers.sizes import KEPT_IMAGE_BYTES, STEP_TOKENS
 
 SERVER = Path(__file__).parent / "workers" / "transformers_server.py"
 PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
@@ -39,6 +44,7 @@ VISION_ENCODER = GIB
 MOST_CONCURRENCY = {"cpu": 8, "mps": 8, "cuda": 32, "rocm": 32, "npu": 32}
 REQUESTS_IN_A_BATCH = 64  # to embed or rerank, where a request may be one short text
 OLDEST_TORCH_FOR_5 = (2, 6)
+OLDEST_FOR_CHUNKS = (5, 27)  # the release of transformers on which they were checked
 WORKER_POOLING = ("modes", "dense", "normalize", "dimensions", "includes_prompt", "activation")
 DEVICE_VARIABLES = {
     # torch would hand some products to Triton, and the last resort must run without a compiler.
@@ -48,7 +54,12 @@ DEVICE_VARIABLES = {
 }
 
 
-class Transformers(Backend):
+@dataclass(frozen=True)
+class TransformersSupport(Support):
+    release: tuple[int, ...] = ()  # of transformers, as it is installed or pinned
+
+
+class Transformers(Backend[TransformersSupport]):
     name = "transformers"
     kinds = ("cpu", "cuda", "rocm", "mps", "npu")
     formats = ("safetensors",)
@@ -56,7 +67,7 @@ class Transformers(Backend):
     api_for = staticmethod(api_for)
     tasks = ("generate", "seq2seq", "embed", "rerank")
 
-    def support(self, job: Job) -> Support:
+    def support(self, job: Job) -> TransformersSupport:
         model, settings = job.model, job.settings
         if not model.native and not model.needs_code and not settings.engine_python:
             message = f"transformers does not support {model.model_type!r}, and the model brings no code."
@@ -80,7 +91,7 @@ class Transformers(Backend):
         needs = _needs(job, with_bitsandbytes=bool(stored) and has_bitsandbytes)
         found = needs.pick(job)
         has_flash_attention = found is not None and "flash-attn" in found.packages
-        return Support(
+        return TransformersSupport(
             needs,
             flash_attention=has_flash_attention and job.device.capability >= (8, 0),
             quantizes=quantizes if has_bitsandbytes else (),
@@ -89,10 +100,15 @@ class Transformers(Backend):
             notes=notes,
             sizes_cache=batches(model),
             most_concurrency=_most_concurrency(job),
+            release=_release(needs, found),
         )
 
-    def install_for(self, job: Job, support: Support, setup: Setup) -> Install:
+    def install_for(self, job: Job, support: TransformersSupport, setup: Setup) -> Install:
         return Install(_needs(job, with_bitsandbytes=True) if setup.quantize else support.needs)
+
+    def knobs(self, job: Job, support: TransformersSupport, setup: Setup) -> Sequence[Knob]:
+        has_steps = not job.model.pooling and _step_tokens(job, support) is not None
+        return [knob for knob in knobs_for(job, setup) if has_steps or knob.name != "batch"]
 
     def pace(self, job: Job, setup: Setup) -> Pace | None:
         """Fitted to SmolLM2 on a CPU, to OPT on an H200, and to published figures for Llama."""
@@ -103,11 +119,15 @@ class Transformers(Backend):
             return Pace(0.9, seconds_per_layer=0.3e-3, unread_bytes=unread)
         return Pace(0.8, least_seconds=0.75e-3 * job.model.shape.layers, unread_bytes=unread)
 
-    def memory(self, job: Job, support: Support, setup: Setup) -> Memory:
+    def memory(self, job: Job, support: TransformersSupport, setup: Setup) -> Memory:
         model = job.model
         on_cpu = setup.device.kind == "cpu"
         cache = 0 if model.pooling else cache_bytes(model, setup)
-        step = batch_bytes(model, setup) if model.pooling else step_bytes(model, setup)
+        step = (
+            batch_bytes(model, setup)
+            if model.pooling
+            else step_bytes(model, setup, _step_tokens(job, support))
+        )
         largest = model.weights.largest_values
         overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step
         if setup.quantize or model.weights.quantization:
@@ -118,11 +138,11 @@ class Transformers(Backend):
         if setup.shares > 1:
             overhead += largest * setup.value_bytes  # whole layers never split evenly
         if model.vision and model.native:
-            overhead += VISION_ENCODER
+            overhead += VISION_ENCODER + KEPT_IMAGE_BYTES
         weights = setup.weight_bytes(model, support.dequantize)
         return Memory(weights, cache, overhead, host=2 * GIB + 4 * largest)
 
-    def launch(self, job: Job, support: Support, setup: Setup, site: Site) -> Launch:
+    def launch(self, job: Job, support: TransformersSupport, setup: Setup, site: Site) -> Launch:
         model, settings, kind = job.model, job.settings, setup.device.kind
         arguments = options(
             name=site.name,
@@ -134,6 +154,7 @@ class Transformers(Backend):
             concurrency=setup.concurrency,
             quantize=setup.quantize,
             **_task_options(model, setup),
+            in_chunks=_is_serial_in_chunks(job, support),
             images=model.vision and model.native,
             allow_image_urls=settings.allow_image_urls,
             model_code=model.needs_code and not model.native,
@@ -156,6 +177,20 @@ def _most_concurrency(job: Job) -> int:
     return MOST_CONCURRENCY[job.device.kind] if batches(job.model) else 1
 
 
+def _step_tokens(job: Job, support: TransformersSupport) -> int | None:
+    """The most tokens of a prompt in one forward pass. None if prompts are read whole."""
+    if batches(job.model) or _is_serial_in_chunks(job, support):
+        return job.arguments.number("--step-tokens") or STEP_TOKENS
+    return None
+
+
+def _is_serial_in_chunks(job: Job, support: TransformersSupport) -> bool:
+    model = job.model
+    if model.pooling or model.is_encoder_decoder or batches(model) or not reads_in_chunks(model):
+        return False
+    return support.release >= OLDEST_FOR_CHUNKS
+
+
 def _task_options(model: Model, setup: Setup) -> dict[str, object]:
     if not model.pooling:
         return {"cache_tokens": setup.cache_tokens, "serial": not batches(model)}
@@ -175,6 +210,12 @@ def _needs(job: Job, with_bitsandbytes: bool) -> PythonNeeds:
     if with_bitsandbytes or (job.device.kind != "cpu" and len(job.devices) > 1):
         accepts += ("accelerate",)
     return PythonNeeds.from_extras(job, (extra, *optional), accepts)
+
+
+def _release(needs: PythonNeeds, found: Environment | None) -> tuple[int, ...]:
+    if found:
+        return parse_version(found.packages.get("transformers", ""))
+    return parse_version(next((pin for pin in needs.all_pins if pin.startswith("transformers==")), ""))
 
 
 def _has_bitsandbytes(job: Job) -> bool:

@@ -4,7 +4,8 @@ import math
 
 from launcher.backend import MIB, Model, Setup
 
-from .workers.sizes import STEP_TOKENS, WIDENED_VALUES
+from .. import common
+from .workers.sizes import WIDENED_VALUES
 
 # These rescale every position by the longest sequence in a step, so one request would change another.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
@@ -19,6 +20,7 @@ WITH_FUSED_ATTENTION = frozenset(
     "bert camembert distilbert electra eurobert modernbert nomic_bert roberta xlm-roberta".split()
 )
 SCORE_BYTES = 14  # for each head and each pair of tokens, in up to three copies
+LARGEST_IMAGE_BLOCK = 1280  # tokens that attend both ways, and so make a chunk longer: Gemma 4's
 TEXT_AND_REPLIES = 64 * MIB  # the tokenizer's work, and the requests that wait
 
 
@@ -32,6 +34,13 @@ def batches(model: Model) -> bool:
         and shape.rope_scaling not in LENGTH_DEPENDENT_ROPE
         and model.text_type not in UNBATCHED
     )
+
+
+def reads_in_chunks(model: Model) -> bool:
+    """Whether a model that is not batched gives the same answers when its prompt is read in chunks."""
+    known = common.architectures("transformers-chunks")
+    is_known = model.model_type in known and model.text_type in known
+    return model.native and is_known and model.shape.rope_scaling not in LENGTH_DEPENDENT_ROPE
 
 
 def cache_bytes(model: Model, setup: Setup) -> int:
@@ -52,17 +61,19 @@ def cache_bytes(model: Model, setup: Setup) -> int:
     return whole * _most_layers(model, setup) // shape.layers
 
 
-def step_bytes(model: Model, setup: Setup) -> int:
-    """The bytes of the largest forward pass: a chunk of a prompt in a batch, and otherwise a whole one."""
+def step_bytes(model: Model, setup: Setup, step_tokens: int | None) -> int:
+    """The bytes of the largest forward pass: `step_tokens` of a prompt, or without those a whole one."""
     shape = model.shape
     # One layer's keys and values are copied, to move them or to add a token.
     copy = setup.context * max((cache.values for cache in shape.caches), default=0) * setup.value_bytes
-    if not batches(model):
+    if step_tokens is None:
         return copy + setup.context * _bytes_per_prompt_token(model, setup)
-    tokens = max(STEP_TOKENS, setup.concurrency)
+    if not batches(model):
+        return copy + _chunk_bytes(model, setup, step_tokens)
+    tokens = max(step_tokens, setup.concurrency)
     groups = shape.heads // max(1, shape.kv_heads)
     is_widened = setup.device.kind == "cpu" and setup.dtype == "float16"  # Attention is then in float32.
-    mask = STEP_TOKENS * setup.context * ((groups + 1) * (4 if is_widened else setup.value_bytes) + 3)
+    mask = step_tokens * setup.context * ((groups + 1) * (4 if is_widened else setup.value_bytes) + 3)
     if is_widened:
         values = copy // setup.value_bytes
         copy += 4 * min(values, max(WIDENED_VALUES, values // max(1, shape.kv_heads)))
@@ -103,6 +114,23 @@ def _layer_values(model: Model) -> int:
     experts = shape.experts if model.text_type == "llama4_text" else shape.active_experts  # It runs them all.
     in_experts = experts * (3 * (shape.expert_intermediate or shape.intermediate) + 2 * shape.hidden)
     return max(3 * shape.intermediate, in_experts) + 6 * shape.hidden
+
+
+def _chunk_bytes(model: Model, setup: Setup, step_tokens: int) -> int:
+    """The bytes of the last chunk of the longest prompt, for a model that is not batched."""
+    shape = model.shape
+    has_blocks = model.vision and model.text_type.startswith("gemma")
+    tokens = min(setup.context, step_tokens + (LARGEST_IMAGE_BLOCK if has_blocks else 0))
+    per_pair = 3 + setup.value_bytes  # a mask for each kind of layer, and the one that the kernel takes
+    if model.text_type in WITH_PLAIN_ATTENTION or setup.device.kind in ("mps", "npu"):
+        per_pair += SCORE_BYTES * shape.heads
+    per_token = _layer_values(model) * setup.value_bytes + _scan_bytes(model) + per_pair * setup.context
+    # With a mask, a layer's keys and values are repeated for each head of its queries.
+    widest = max((cache.values for cache in shape.caches), default=0)
+    repeated = setup.context * widest * shape.heads // max(1, shape.kv_heads)
+    # A sliding layer keeps a whole chunk beside its window.
+    beside_windows = step_tokens * sum(cache.values for cache in shape.caches if cache.window)
+    return tokens * per_token + (repeated + beside_windows) * setup.value_bytes
 
 
 def _bytes_per_prompt_token(model: Model, setup: Setup) -> int:

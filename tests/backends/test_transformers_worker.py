@@ -83,6 +83,9 @@ def found(engine_python):
         "reading": ("reading", small("llama"), 2**20),  # 2 GiB
         "two devices": ("logits_on_two_devices", small("llama")),
         "threads": ("threads_on_one_core", small("llama", 1)),
+        "leaving": ("leaving", HYBRID),
+        "kernel": ("kernel_between_steps", small("llama", 1)),
+        "tiles": ("widened_tiles",),
         "savings": ("savings", small("llama", 2)),
         **{
             f"crowd {seed}": ("crowd", SLIDING | {"tie_word_embeddings": False}, 400, seed) for seed in (0, 1)
@@ -123,8 +126,20 @@ def test_one_at_a_time_the_last_conversation_goes_on_where_that_is_safe(found, k
     assert (cached, is_right or kind == "rescaled") == (ALONE[kind][1], True)
 
 
+def test_a_prompt_is_read_no_further_once_its_client_has_left(found):
+    assert found["leaving"] == [2, True]
+
+
+def test_the_kernel_for_single_tokens_is_not_left_on_for_the_vision_encoder(found):
+    assert found["kernel"] == [False, True]
+
+
 def test_float16_attention_is_computed_in_float32_by_both_runners(found):
     assert found["widened"] == [["torch.float32", pytest.approx(0, abs=0.03)]] * 2
+
+
+def test_the_tiles_of_an_image_are_widened_one_at_a_time(found):
+    assert found["tiles"] == [["torch.float32"] * 3, pytest.approx(0, abs=0.002)]
 
 
 def test_threads_that_wait_for_a_core_are_dropped(found):
@@ -143,30 +158,44 @@ KINDS = {
         "deepseek_v3", kv_lora_rank=32, q_lora_rank=32, first_k_dense_replace=4, n_routed_experts=0
     )
     | {"num_key_value_heads": 4},
-    "plain attention": small("gemma2", 2, head_dim=32, sliding_window=64, dtype="bfloat16"),
+    "plain attention": small(
+        "gpt_oss", 2, head_dim=32, sliding_window=64, num_local_experts=4, num_experts_per_tok=2
+    ),
     "sliding, alone": small(
         "mistral", 16, sliding_window=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0}
     )
     | {"num_key_value_heads": 4},
     "delta rule": small("qwen3_5_text", head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4)
     | {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    "mamba 1": small(
+        "jamba", 2, attn_layer_period=2, attn_layer_offset=1, num_experts=1, num_experts_per_tok=1
+    ),
     "mamba 2": small("bamba", 2, mamba_n_heads=4, mamba_d_head=64, mamba_d_state=128, attn_layer_indices=[1]),
 }
 
 
 def test_the_plan_covers_what_each_kind_of_layer_allocates(engine_python, home, tmp_path):
     context, cache = 1024, 16384
-    measured = in_worker(engine_python, "peaks", [[config, context, cache] for config in KINDS.values()])
-    ratios, profile = {}, tmp_path / "cpu.toml"
+    plans, profile = {}, tmp_path / "cpu.toml"
     profile.write_text('cores = 2\nmemory = "16 GiB"\ncpu_flags = ["avx2", "avx512_bf16"]')
-    for (name, config), (is_batched, peak) in zip(KINDS.items(), measured, strict=True):
+    for name, config in KINDS.items():
         folder = write_model(tmp_path / name)
         (folder / "config.json").write_text(json.dumps(config))
-        sizes = ("--context", context, "--cache-tokens", cache if is_batched else context)
-        made = plan(folder, *sizes, "--dtype", config["dtype"], profile=profile)
+        flags = ("--context", context, "--dtype", config["dtype"])
+        plans[name] = plan(folder, *flags, "--cache-tokens", cache, profile=profile)
+        if not plans[name]["ok"]:  # It is not batched.
+            plans[name] = plan(folder, *flags, profile=profile)
+    cases = [[KINDS[name], context, cache, "--in-chunks" in made["command"]] for name, made in plans.items()]
+    ratios = {}
+    for (name, made), (is_batched, peak) in zip(
+        plans.items(), in_worker(engine_python, "peaks", cases), strict=True
+    ):
         assert ("--serial" not in made["command"]) == is_batched, name
         ratios[name] = (made["memory"]["kv_cache"] + made["memory"]["overhead"] - PROCESS) / peak
-    assert all(1 <= ratio < 2 for ratio in ratios.values()), ratios
+    in_chunks = {name for name, made in plans.items() if "--in-chunks" in made["command"]}
+    assert in_chunks == {"plain attention", "delta rule", "mamba 2"}
+    most = dict.fromkeys(KINDS, 2) | {"plain attention": 3, "mamba 1": 3}
+    assert all(1 <= ratio < most[name] for name, ratio in ratios.items()), str(ratios)
 
 
 @pytest.mark.parametrize("flag", ["--context", "--cache-tokens", "--concurrency"])
@@ -176,3 +205,13 @@ def test_memory_grows_with_each_setting(home, tmp_path, flag):
     settings = [base | {flag: base[flag] * times} for times in (1, 2, 8)]
     totals = [plan(folder, *sum(each.items(), ()), profile="h100")["memory"]["total"] for each in settings]
     assert totals == sorted(set(totals))
+
+
+def test_a_large_vision_model_keeps_its_bits_on_desktop_cards(home, tmp_path):
+    text = shape("gemma3_text", 62, 5376, 32, 16, 21504, 262208, 131072, head_dim=128, sliding_window=1024)
+    outer = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    folder = write_model(tmp_path / "model", **(text | {"torch_dtype": "bfloat16"}))
+    (folder / "config.json").write_text(json.dumps(outer | {"dtype": "bfloat16"}))
+    made = plan(folder, "--prefer", "quality", profile="rtx-3090:4")
+    assert (made["quantization"], "--in-chunks" in made["command"]) == (None, True)
+    assert made["memory"]["overhead"] < 6 * 2**30

@@ -139,9 +139,9 @@ def batch_peaks(cases):
 
 
 def peaks(cases):
-    """For each config, context and cache: whether it batches, and the most bytes in tensors besides weights."""
+    """For each config, context, cache and way to read: whether it batches, and the most bytes in tensors besides weights."""
     found = []
-    for config, context, capacity in cases:
+    for config, context, capacity, in_chunks in cases:
         model = build(config)
         gc.collect()  # Or the last model's bytes would be taken off this one's.
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -152,7 +152,9 @@ def peaks(cases):
             if packed:
                 read_in_chunks(packed, 0, context)
             else:
-                SerialRunner(model).answer(request([5] * (context - 2), 2))
+                SerialRunner(model, STEP_TOKENS if in_chunks else None).answer(
+                    request([5] * (context - 2), 2)
+                )
         found.append([packed is not None, peak_of(profile)])
         if packed:
             packed.cache.discard()
@@ -272,6 +274,47 @@ def widened(config):
         found.append([dtypes[-1], max(error_of(each, exact) for each in sent)])
     attention.scaled_dot_product_attention = torch.nn.functional.scaled_dot_product_attention = kernel
     return found
+
+
+def widened_tiles():
+    """The dtype of each call for three tiles in float16, and the worst error."""
+    query, key, value = torch.randn(3, 3, 4, 20, 16).half()
+    kernel, dtypes = attention.scaled_dot_product_attention, []
+    attention.scaled_dot_product_attention = lambda rows, *more, **options: (
+        dtypes.append(str(rows.dtype)) or kernel(rows, *more, **options)
+    )
+    output = attention._widened_if_unmasked(query, key, value, attn_mask=None, scale=0.3)
+    attention.scaled_dot_product_attention = kernel
+    return [
+        dtypes,
+        float((output - kernel(query.float(), key.float(), value.float(), scale=0.3)).abs().max()),
+    ]
+
+
+def leaving(config):
+    """The forward passes that a client costs who leaves after the second chunk; and the next one's error."""
+    model, alone, passes = build(config), build(config), []
+    runner, gone, later = SerialRunner(model, 8), request(range(100, 180)), request(range(100, 150))
+
+    def note(*_):
+        passes.append(None)
+        gone.ended = len(passes) >= 2
+
+    with model.register_forward_hook(note):
+        runner.answer(gone)
+    runner.answer(later)
+    return [len(passes), error_of(later, alone) < 1e-4]
+
+
+def kernel_between_steps(config):
+    """Whether oneDNN is on during a single token's step, and after it, when a vision encoder would run."""
+    linear.multiplies_natively, natively = lambda _: True, linear.multiplies_natively
+    model, during = build(config), []
+    linear.speed_up_on_cpu(model, torch.bfloat16)
+    linear.multiplies_natively = natively
+    model.lm_head.register_forward_hook(lambda *_: during.append(torch.backends.mkldnn.enabled))
+    model(input_ids=torch.tensor([[5]]))
+    return [*during, torch.backends.mkldnn.enabled]
 
 
 def threads_on_one_core(config):

@@ -31,15 +31,18 @@ def attention(rows: Any, keys: Any, values: Any, mask: Any, scale: float | None,
     return scaled_dot_product_attention(rows, keys, values, mask, scale=scale)
 
 
-def widen_single_tokens(model: Any) -> None:
-    """Patch torch's kernel to use float32 for single tokens. A whole prompt would need too much memory."""
+def widen_unmasked(model: Any) -> None:
+    """Patch torch's kernel to use float32 where it needs no mask: for single tokens, and for images."""
     if attention_dtype(model.device, model.dtype) != model.dtype:
-        torch.nn.functional.scaled_dot_product_attention = _widened_if_single
+        torch.nn.functional.scaled_dot_product_attention = _widened_if_unmasked
 
 
-def _widened_if_single(query: Any, key: Any, value: Any, *more: Any, **options: Any) -> Any:
-    is_single = query.dtype == torch.float16 and query.dim() == 4 and query.shape[0] == query.shape[2] == 1
-    if not is_single or more or options.get("attn_mask") is not None or options.get("is_causal"):
+def _widened_if_unmasked(query: Any, key: Any, value: Any, *more: Any, **options: Any) -> Any:
+    has_mask = more or options.get("attn_mask") is not None or options.get("is_causal")
+    if has_mask or query.dtype != torch.float16 or query.dim() != 4:
         return scaled_dot_product_attention(query, key, value, *more, **options)
+    if len(query) > 1:  # the tiles of an image
+        tiles = zip(query.split(1), key.split(1), value.split(1), strict=True)
+        return torch.cat([_widened_if_unmasked(*tile, **options) for tile in tiles])
     rows = query.float().reshape(1, key.shape[1], -1, query.shape[-1])
     return attention(rows, key, value, None, options.get("scale")).reshape(*query.shape[:3], -1).half()

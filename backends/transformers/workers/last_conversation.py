@@ -14,6 +14,7 @@ RESCALED_FROM = {
     "su": "original_max_position_embeddings",
 }
 MASK_CELLS_PER_HIDDEN_VALUE = 3
+CACHE_NAMES = ("cache", "past_key_values")  # the newer first
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Past:
     cache: dict[str, Any] = field(default_factory=dict)  # under the name that the model takes it by
 
     def take_from(self, output: Any, tokens: list[int]) -> None:
-        self.cache = {name: output[name] for name in ("past_key_values", "cache") if name in output}
+        self.cache = cache_in(output)
         self.tokens = list(tokens) if self.cache else []
 
     def cut(self, length: int) -> bool:
@@ -36,13 +37,18 @@ class Past:
         return True
 
 
-def continued(past: Past, tokens: list[int], config: Any) -> Past:
+def cache_in(output: Any) -> dict[str, Any]:
+    """The cache in a model's output, under one name. Some releases of transformers give it two."""
+    return next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
+
+
+def continued(past: Past, tokens: list[int], config: Any, in_chunks: bool) -> Past:
     """The part of the last request's cache that these tokens can reuse. It may be empty."""
     length = common_length(past.tokens, tokens[:-1])
     width = getattr(config, "hidden_size", 0)
     # Going on needs a mask, which must fit in what the plan has for the tokens that are not read again.
     has_room = (len(tokens) - length) * len(tokens) <= MASK_CELLS_PER_HIDDEN_VALUE * width * length
-    is_safe = has_room and not _rescales(config, max(len(tokens), len(past.tokens)))
+    is_safe = (in_chunks or has_room) and not _rescales(config, max(len(tokens), len(past.tokens)))
     return past if length >= FEWEST_REUSED_TOKENS and is_safe and past.cut(length) else Past()
 
 

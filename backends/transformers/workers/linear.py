@@ -23,6 +23,7 @@ def speed_up_on_cpu(model: Any, dtype: Any) -> None:
         # Without oneDNN, a recurrent layer's convolution is computed one channel at a time.
         if not any(isinstance(module, torch.nn.Conv1d) and module.groups > 1 for module in model.modules()):
             model.register_forward_pre_hook(_choose_kernel, with_kwargs=True)
+            model.register_forward_hook(_restore_kernel, always_call=True)
         return
     layers = [module for module in model.modules() if type(module) is torch.nn.Linear]
     scratch = torch.empty(max([BLOCK_VALUES, *(layer.in_features for layer in layers)]))
@@ -38,6 +39,11 @@ def multiplies_natively(dtype: Any) -> bool:
 def _choose_kernel(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
     tokens = keywords.get("input_ids")
     torch.backends.mkldnn.enabled = tokens is None or tokens.numel() >= ROWS_WORTH_ONEDNN
+
+
+def _restore_kernel(*_: Any) -> None:
+    """Turn oneDNN on again. A vision encoder runs outside the model's forward pass, and needs it."""
+    torch.backends.mkldnn.enabled = True
 
 
 def _multiply(weight: Any, bias: Any, scratch: Any, inputs: Any) -> Any:

@@ -3,19 +3,33 @@
 import inspect
 import traceback
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationConfig, cache_utils
 
 from launcher.workers.openai_api.sequence import Sequence, WaitingQueue
 
-from .attention import widen_single_tokens
+from .attention import widen_unmasked
+from .chunked_prefill import Abandoned, ChunkedPrefill
+from .image_features import ImageEncoder, PromptImages
 from .last_conversation import Past, continued
 from .sampler import extend
 from .trial import are_alike, trial_tokens
 
 Choose = Callable[[Any], tuple[int, bool]]  # from logits: the next token, and whether it is the last
+# `generate` would encode all the images at once if it saw these.
+PIXELS = ("pixel_values", "pixel_attention_mask", "pixel_values_images", "image_patches")
+
+
+class Reading(NamedTuple):
+    """What goes with a prompt's tokens."""
+
+    image_inputs: dict[str, Any]  # from the processor, for the whole prompt
+    images: PromptImages | None = None  # if they are encoded one at a time
+    is_wanted: Callable[[], bool] = lambda: True
 
 
 def answer_each(queue: WaitingQueue, answer: Callable[[Sequence], None]) -> None:
@@ -55,30 +69,45 @@ def forced_choice(choose: Choose) -> dict[str, Any]:
 
 
 class SerialRunner:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, step_tokens: int | None = None) -> None:
+        """Without `step_tokens`, each prompt is read whole."""
         self._model = model
         self._is_native = type(model).__module__.startswith("transformers.")
         self._accepted = inspect.signature(model.forward).parameters
         model.generation_config = GenerationConfig()  # Its penalties would be applied on top of ours.
         _keep_only_windows()
-        widen_single_tokens(model)
+        widen_unmasked(model)
         self._last = Past()
+        self._prefill = ChunkedPrefill(model, step_tokens) if step_tokens else None
         self._continues = self._can_continue()
+        if not self._continues:
+            self._prefill = None
+        can_encode = self._prefill and ImageEncoder.is_possible(model)
+        self._encoder = ImageEncoder(model, self._moved) if can_encode else None
 
     def answer(self, sequence: Sequence) -> None:
+        prompt = sequence.prompt
         # A prompt that is being scored is shown one token at a time.
         tokens = sequence.tokens[: sequence.known]
-        images = sequence.prompt.image_inputs
-        keeps = self._continues and not images  # Different images have the same tokens.
-        past = continued(self._last, tokens, self._model.config.get_text_config()) if keeps else Past()
+        images = PromptImages(self._encoder, prompt) if self._encoder and prompt.images else None
+        is_whole = bool(prompt.image_inputs) and images is None
+        keeps = self._continues and not is_whole
+        past = Past()
+        if keeps:
+            marked = images.marked(tokens) if images else tokens
+            past = continued(self._last, marked, self._model.config.get_text_config(), bool(self._prefill))
         self._last = Past()  # The plan has room for one cache.
         sequence.begin_at(len(past.tokens))
         steps = max(1, sequence.max_tokens) + len(sequence.tokens) - len(tokens)
-        self._extend(tokens, past, choose_for(sequence), steps, images)
+        reading = Reading(prompt.image_inputs, images, is_wanted=lambda: not sequence.ended)
+        try:
+            self._extend(tokens, past, choose_for(sequence), steps, reading)
+        except Abandoned:
+            return
         if not sequence.ended:
             sequence.finish("stop")
         if keeps and not sequence.failed:
-            self._last = past
+            self._last = Past(images.marked(past.tokens), past.cache) if images else past
 
     def _can_continue(self) -> bool:
         """Test whether a cache can be reused. Some recurrent layers lose their state on several tokens."""
@@ -92,7 +121,7 @@ class SerialRunner:
             reason = "a trial gave other logits than the whole prompt"
         except Exception as error:  # A model's own code may raise anything.
             reason = repr(error)
-        print(f"Conversations are read from their start: {reason}", flush=True)
+        print(f"Conversations are read whole, from their start: {reason}", flush=True)
         return False
 
     def _logits_after(self, tokens: list[int], past: Past) -> Any:
@@ -102,12 +131,10 @@ class SerialRunner:
             seen.append(logits)
             return tokens[0], True
 
-        self._extend(tokens, past, note, 1, {})
+        self._extend(tokens, past, note, 1, Reading({}))
         return seen[0]
 
-    def _extend(
-        self, tokens: list[int], past: Past, choose: Choose, steps: int, images: dict[str, Any]
-    ) -> None:
+    def _extend(self, tokens: list[int], past: Past, choose: Choose, steps: int, reading: Reading) -> None:
         """Prefill the tokens that `past` lacks, then decode. `past` is updated with all of them."""
         if not self._is_native:
             self._decode(list(tokens), past, choose)
@@ -115,15 +142,21 @@ class SerialRunner:
         # `generate` knows each family's cache and positions.
         row = self._tensor(tokens)
         inputs = {"attention_mask": torch.ones_like(row)}
-        inputs |= {name: self._moved(value) for name, value in images.items()}
-        output = self._model.generate(
-            input_ids=row,
-            max_new_tokens=steps,
-            return_dict_in_generate=True,
-            **forced_choice(choose),
-            **inputs,
-            **past.cache,
-        )
+        for name, value in reading.image_inputs.items():
+            if not (reading.images and name in PIXELS):
+                inputs[name] = self._moved(value)
+        with ExitStack() as stack:
+            if self._prefill and (reading.images or not reading.image_inputs):
+                stack.enter_context(self._prefill.after(past, reading.images, reading.is_wanted))
+            else:
+                inputs |= past.cache
+            output = self._model.generate(
+                input_ids=row,
+                max_new_tokens=steps,
+                return_dict_in_generate=True,
+                **forced_choice(choose),
+                **inputs,
+            )
         past.take_from(output, output["sequences"][0, :-1].tolist())
 
     def _decode(self, tokens: list[int], past: Past, choose: Choose) -> None:
@@ -152,6 +185,7 @@ class SerialRunner:
         return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
 
 
+@cache
 def _keep_only_windows() -> None:
     """Patch sliding layers to copy their window. As a view it keeps the whole prompt's cache alive."""
     sliding = cache_utils.DynamicSlidingWindowLayer

@@ -30,9 +30,12 @@ def serve_generation(options: argparse.Namespace, model: Any, tokenizer: Any) ->
     batched = None if options.serial else PackedModel.if_possible(model, options.context, capacity)
     if batched:
         _listen(service, options.port, "batching")
-        Scheduler(batched, capacity, options.concurrency, batched.cache).run(service.queue)
+        Scheduler(batched, capacity, options.concurrency, batched.cache, options.step_tokens).run(
+            service.queue
+        )
     else:
-        runner = EncoderDecoderRunner(model) if has_encoder else SerialRunner(model)
+        step_tokens = options.step_tokens if options.in_chunks else None
+        runner = EncoderDecoderRunner(model) if has_encoder else SerialRunner(model, step_tokens)
         _listen(service, options.port, "one request at a time")
         answer_each(service.queue, runner.answer)
 

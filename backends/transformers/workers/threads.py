@@ -31,8 +31,20 @@ def follow_free_cores(model: Any) -> None:
 
     if os.environ.get("STOKER_ADAPT_THREADS"):  # The launcher chose their number, not the user.
         count = ThreadCount(torch.get_num_threads(), torch.set_num_threads)
-        model.register_forward_pre_hook(lambda *_: count.before_step())
-        model.register_forward_hook(lambda *_: count.after_step())
+        for module in (model, *_vision_layers(model)):
+            module.register_forward_pre_hook(lambda *_: count.before_step())
+            module.register_forward_hook(lambda *_: count.after_step())
+
+
+def _vision_layers(model: Any) -> list[Any]:
+    """The layers outside the language model. They run before its forward pass, and for much longer."""
+    import torch
+
+    if not hasattr(model.config, "vision_config"):
+        return []
+    in_decoder = set(model.get_decoder().modules())
+    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return [layer for stack in stacks if stack not in in_decoder for layer in stack]
 
 
 def waited_seconds() -> dict[int, float]:
@@ -71,12 +83,14 @@ class ThreadCount:
             self._open_window()
 
     def after_step(self) -> None:
-        self._computed += self._clock() - self._began
+        now = self._clock()
+        self._computed += now - self._began
+        self._began = now  # A step may be inside another.
         if self._computed < WINDOW_SECONDS or self._count == 1:
             return
         before, computed = self._waited, self._computed
         self._open_window()
-        waiting = sum(now - before.get(task, 0) for task, now in self._waited.items()) / computed
+        waiting = sum(total - before.get(task, 0) for task, total in self._waited.items()) / computed
         if waiting > HARMLESS_WAITING:
             self._count = max(1, self._count - math.ceil(waiting - HARMLESS_WAITING))
             self._retry = self._clock() + self._pause

@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+from .sizes import STEP_TOKENS
 from .threads import follow_free_cores, shorten_spinning
 
 
@@ -27,6 +28,8 @@ def main(arguments: list[str]) -> None:
     from .loading import load_model
     from .task_loops import serve_generation, serve_pooling
 
+    if options.threads:
+        torch.set_num_threads(options.threads)
     if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and so for each token.
     tokenizer = load_tokenizer(options.model, options.trust_remote_code)
@@ -60,6 +63,14 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--task", choices=("generate", "embed", "rerank"), default="generate")
     parser.add_argument("--pooling", type=json.loads)
     parser.add_argument("--batch-tokens", type=int, default=0)
-    for switch in ("--serial", "--images", "--allow-image-urls", "--model-code"):
+    parser.add_argument("--step-tokens", type=_positive, default=STEP_TOKENS)
+    parser.add_argument("--threads", type=_positive)
+    for switch in ("--serial", "--in-chunks", "--images", "--allow-image-urls", "--model-code"):
         parser.add_argument(switch, action="store_true")
     return parser.parse_args(arguments)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

@@ -1,10 +1,13 @@
 """The images in a chat request."""
 
 import base64
+import hashlib
 import io
 import math
 import os
+import re
 import urllib.request
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .parameters import ApiError
@@ -14,6 +17,68 @@ MOST_PIXELS = 40_000_000
 MOST_PIXELS_READ = 2**24  # by any model that we know
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 FETCH_TIMEOUT = 15
+FOR_THE_TEXT = re.compile(r"input_ids|position_ids|\w*token_type_ids|(cross_)?attention_mask")
+
+
+@dataclass(frozen=True)
+class ProcessedImage:
+    """What a model's processor makes of one image, or of several that cannot be told apart."""
+
+    tokens: list[int]  # of a prompt that has only this image
+    inputs: dict[str, Any]  # for the vision encoder
+    digest: bytes  # of the inputs
+
+    @classmethod
+    def of(cls, processed: dict[str, Any]) -> "ProcessedImage":
+        inputs = {name: value for name, value in processed.items() if not FOR_THE_TEXT.fullmatch(name)}
+        return cls(processed["input_ids"][0].tolist(), inputs, _digest(inputs))
+
+    def without_values(self) -> "ProcessedImage":
+        """The same with only the tensors' shapes, which take no memory."""
+        shapes = {name: getattr(value, "shape", None) for name, value in self.inputs.items()}
+        return replace(self, inputs=shapes)
+
+
+def separate(together: dict[str, Any], alone: list[ProcessedImage]) -> list[ProcessedImage]:
+    """Each image's part of what the processor made of them all. `alone` has the shapes of each by itself.
+
+    Some processors pad or tile an image differently beside others. Then the images stay together.
+    """
+    images = []
+    used: dict[str, int] = {}
+    for image in alone:
+        inputs = {}
+        for name, shape in image.inputs.items():
+            start = used.get(name, 0)
+            if shape is None or name not in together or start + shape.numel() > together[name].numel():
+                return [ProcessedImage.of(together)]
+            used[name] = start + shape.numel()
+            inputs[name] = together[name].reshape(-1)[start : used[name]].view(shape)
+        images.append(replace(image, inputs=inputs))
+    is_all = all(together[name].numel() == count for name, count in used.items())
+    if images and is_all and all(_digest(image.inputs) == image.digest for image in images):
+        return images
+    return [ProcessedImage.of(together)]
+
+
+def _digest(inputs: dict[str, Any]) -> bytes:
+    import torch
+
+    digest = hashlib.sha256()
+
+    def add(value: Any) -> None:
+        if torch.is_tensor(value):
+            digest.update(repr(value.shape).encode())
+            digest.update(value.contiguous().reshape(-1).view(torch.uint8).numpy())
+        elif isinstance(value, list | tuple):
+            digest.update(repr(len(value)).encode())
+            for item in value:
+                add(item)
+        else:
+            digest.update(repr(value.tolist() if hasattr(value, "tolist") else value).encode())
+
+    add(list(inputs.items()))
+    return digest.digest()
 
 
 def load_image(url: str, may_fetch: bool) -> Any:

@@ -12,7 +12,7 @@ from launcher.grammars.compiler import arguments_schema
 from launcher.grammars.plain_schemas import plain_arguments
 
 from .detokenizer import INCOMPLETE
-from .images import load_image
+from .images import ProcessedImage, load_image, separate
 from .parameters import ApiError, Body, require_known
 
 TEMPLATE_ARGUMENTS = frozenset(
@@ -49,7 +49,8 @@ class Prompt:
     tokens: list[int]
     echo: str | None = None
     tools: Tools | None = None
-    image_inputs: dict[str, Any] = field(default_factory=dict)
+    image_inputs: dict[str, Any] = field(default_factory=dict)  # all that the processor made, but the tokens
+    images: tuple[ProcessedImage, ...] = ()  # the same, image by image
     reasoning: Markers | None = None  # if the reply may think
     is_thinking: bool = False  # the prompt has opened the reasoning
 
@@ -154,18 +155,20 @@ class PromptBuilder:
                 raise ApiError(f"The model could not take the images: {error}", "messages") from error
 
         with self._large_input:
-            images, counted = [], 0
+            images, each_alone, counted = [], [], 0
             for url in urls:
                 images.append(load_image(url, self._may_fetch))
                 if len(urls) > 1:  # One at a time first: a small file can become a thousand tokens.
                     alone = [{"role": "user", "content": [{"type": "image"}]}]
                     shown = self._templated.apply_chat_template(alone, tokenize=False)
-                    counted += len(process(shown, images[-1:])["input_ids"][0])
-                    counted -= len(self.tokenizer.encode(shown))
+                    each_alone.append(ProcessedImage.of(process(shown, images[-1:])).without_values())
+                    counted += len(each_alone[-1].tokens) - len(self.tokenizer.encode(shown))
                     if counted > most_tokens:
                         raise too_long(f"over {counted}", most_tokens)
             inputs = process(text, images)
-        return replace(prompt, tokens=inputs.pop("input_ids")[0].tolist(), image_inputs=inputs)
+            separated = tuple(separate(inputs, each_alone))
+        tokens = inputs.pop("input_ids")[0].tolist()
+        return replace(prompt, tokens=tokens, image_inputs=inputs, images=separated)
 
     def _message(self, message: dict[str, Any], urls: list[str]) -> dict[str, Any]:
         content = message.get("content") or ""

@@ -68,12 +68,18 @@ class _Running:
 
 class Scheduler:
     def __init__(
-        self, model: BatchingModel, capacity: int, concurrency: int, cache: ReusableCache | None = None
+        self,
+        model: BatchingModel,
+        capacity: int,
+        concurrency: int,
+        cache: ReusableCache | None = None,
+        step_tokens: int = STEP_TOKENS,
     ) -> None:
         self._model = model
         self._capacity = capacity
         self._concurrency = concurrency
         self._cache = cache
+        self._step_tokens = step_tokens
         self._running: list[_Running] = []
         self._idle = IdlePrefixes(cache.cut if cache else lambda sequence_id, _: model.release(sequence_id))
 
@@ -165,7 +171,7 @@ class Scheduler:
 
     def _step(self) -> None:
         # The shortest go first, so a long prompt slows the others but does not stop them.
-        budget = max(STEP_TOKENS, len(self._running))
+        budget = max(self._step_tokens, len(self._running))
         scoring_budget = self._model.most_scored_tokens
         ready = [running for running in self._running if not running.awaited]
         batch = []
