@@ -240,7 +240,7 @@ def _first_answer(plan: Plan, unprepared: list[Plan]) -> FirstAnswer:
         install=install_seconds(plan.to_install),
         build=0 if plan.environment else plan.install.build_seconds,
         conversion=sum(conversion_seconds(part.recipe) for part in unprepared),
-        start=plan.support.start_seconds + plan.memory.weights * len(plan.setup.devices) / READING,
+        start=plan.support.start_seconds + plan.memory.weights * plan.setup.shares / READING,
     )
 
 

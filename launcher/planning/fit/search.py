@@ -25,6 +25,7 @@ USABLE_CONTEXT = 8192
 SHORTEST_CONTEXT = 2048
 CONTEXT_STEP = 256
 CONTEXTS_IN_A_COPY = 4  # With room for fewer, the devices do better to share one copy.
+TOKENS_FOR_A_BATCH = 64 * 1024  # For throughput, each copy must hold 64 usual requests.
 NEGLIGIBLE = 128 * MIB
 
 
@@ -72,8 +73,9 @@ class Fitter:
             raise StokerError("quantization-unsupported", f"{self._job.engine} cannot run it that way.")
         for layout in layouts[steps[0]].data_parallel:
             setup = self._setup(layout, steps[0])
-            context = min(setup.context, USABLE_CONTEXT) if self._uses_every_device else setup.context
-            roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * context)
+            roomy = max(setup.cache_size, CONTEXTS_IN_A_COPY * setup.context)
+            if self._uses_every_device:
+                roomy = setup.cache_size or TOKENS_FOR_A_BATCH
             if self._check.fits(replace(setup, cache_size=roomy)):
                 return setup, steps[0].compromise
         for step in steps:
