@@ -128,6 +128,10 @@ class Transformers(Backend[TransformersSupport]):
             if model.pooling
             else step_bytes(model, setup, _step_tokens(job, support))
         )
+        if model.vision and model.native:
+            # With chunks, an image is encoded between two forward passes, not during one.
+            in_chunks = _is_serial_in_chunks(job, support)
+            step = max(step, VISION_ENCODER) + KEPT_IMAGE_BYTES if in_chunks else step + VISION_ENCODER
         largest = model.weights.largest_values
         overhead = (PROCESS if on_cpu else DEVICE_RUNTIME[setup.device.kind]) + step
         if setup.quantize or model.weights.quantization:
@@ -135,10 +139,10 @@ class Transformers(Backend[TransformersSupport]):
             overhead += 12 * layer if on_cpu else 4 * layer  # one layer, dequantised
         if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
             overhead += 4 * largest
-        if setup.shares > 1:
-            overhead += largest * setup.value_bytes  # whole layers never split evenly
-        if model.vision and model.native:
-            overhead += VISION_ENCODER + KEPT_IMAGE_BYTES
+        if _splits_evenly(job, support, setup):
+            overhead += model.weights.parameters // model.shape.layers * setup.value_bytes  # one more layer
+        elif setup.shares > 1:
+            overhead += largest * setup.value_bytes  # transformers' own split is less even
         weights = setup.weight_bytes(model, support.dequantize)
         return Memory(weights, cache, overhead, host=2 * GIB + 4 * largest)
 
@@ -155,6 +159,8 @@ class Transformers(Backend[TransformersSupport]):
             quantize=setup.quantize,
             **_task_options(model, setup),
             in_chunks=_is_serial_in_chunks(job, support),
+            even_split=_splits_evenly(job, support, setup),
+            most_allocated=_most_allocated(job, setup),
             images=model.vision and model.native,
             allow_image_urls=settings.allow_image_urls,
             model_code=model.needs_code and not model.native,
@@ -189,6 +195,24 @@ def _is_serial_in_chunks(job: Job, support: TransformersSupport) -> bool:
     if model.pooling or model.is_encoder_decoder or batches(model) or not reads_in_chunks(model):
         return False
     return support.release >= OLDEST_FOR_CHUNKS
+
+
+def _splits_evenly(job: Job, support: TransformersSupport, setup: Setup) -> bool:
+    """Whether the worker places the layers itself. The embedding must be well within one device's share."""
+    model = job.model
+    weights = model.weights
+    is_plain = model.native and not (setup.quantize or weights.quantization)
+    is_decoder = not (model.pooling or model.is_encoder_decoder)
+    has_room = (weights.largest_values + weights.vision_values) * setup.shares < weights.parameters
+    return setup.shares > 1 and is_plain and is_decoder and has_room and support.release >= OLDEST_FOR_CHUNKS
+
+
+def _most_allocated(job: Job, setup: Setup) -> int | None:
+    """What torch may hold of each card under --max-memory, beside the runtime's own."""
+    kind = setup.device.kind
+    if not job.settings.max_memory or kind not in ("cuda", "rocm"):
+        return None
+    return max(1, min(device.memory_free for device in setup.devices) - DEVICE_RUNTIME[kind])
 
 
 def _task_options(model: Model, setup: Setup) -> dict[str, object]:

@@ -68,6 +68,13 @@ def test_the_common_length_of_two_prompts(one, other, shared):
 SLIDING = small("qwen2", 2, use_sliding_window=True, sliding_window=24, max_window_layers=1)
 HYBRID = small("lfm2", 2, layer_types=["conv", "full_attention"], initializer_range=0.1)
 RESCALED = small("llama", 2, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+GEMMA_27B = {
+    "model_type": "gemma3",
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "text_config": shape(
+        "gemma3_text", 62, 5376, 32, 16, 21504, 262208, 131072, head_dim=128, sliding_window=1024
+    ),
+}
 ALONE = {
     "plain": ([small("llama", 2)], [0, 43, 30, 0]),
     "sliding": ([SLIDING], [0, 43, 0, 0]),
@@ -86,6 +93,8 @@ def found(engine_python):
         "leaving": ("leaving", HYBRID),
         "kernel": ("kernel_between_steps", small("llama", 1)),
         "tiles": ("widened_tiles",),
+        "split": ("split_in_three", GEMMA_27B),
+        "loaded": ("loaded_by_our_map", small("llama")),
         "savings": ("savings", small("llama", 2)),
         **{
             f"crowd {seed}": ("crowd", SLIDING | {"tie_word_embeddings": False}, 400, seed) for seed in (0, 1)
@@ -144,6 +153,11 @@ def test_the_tiles_of_an_image_are_widened_one_at_a_time(found):
 
 def test_threads_that_wait_for_a_core_are_dropped(found):
     assert found["threads"] == 1
+
+
+def test_no_device_gets_more_than_one_layer_beyond_its_share(found):
+    excess, is_tied = found["split"]
+    assert (0 <= excess <= 1, is_tied, found["loaded"]) == (True, True, [[0, 1], True])
 
 
 def test_a_model_on_two_devices(found):
@@ -207,11 +221,11 @@ def test_memory_grows_with_each_setting(home, tmp_path, flag):
     assert totals == sorted(set(totals))
 
 
-def test_a_large_vision_model_keeps_its_bits_on_desktop_cards(home, tmp_path):
-    text = shape("gemma3_text", 62, 5376, 32, 16, 21504, 262208, 131072, head_dim=128, sliding_window=1024)
-    outer = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
-    folder = write_model(tmp_path / "model", **(text | {"torch_dtype": "bfloat16"}))
-    (folder / "config.json").write_text(json.dumps(outer | {"dtype": "bfloat16"}))
-    made = plan(folder, "--prefer", "quality", profile="rtx-3090:4")
-    assert (made["quantization"], "--in-chunks" in made["command"]) == (None, True)
-    assert made["memory"]["overhead"] < 6 * 2**30
+def test_a_large_vision_model_keeps_its_bits_on_three_desktop_cards(home, tmp_path):
+    folder = write_model(tmp_path / "model", **(GEMMA_27B["text_config"] | {"torch_dtype": "bfloat16"}))
+    (folder / "config.json").write_text(json.dumps(GEMMA_27B | {"dtype": "bfloat16"}))
+    made = plan(folder, "--prefer", "quality", profile="rtx-3090:3")
+    assert (made["quantization"], made["context"] >= 8192) == (None, True)
+    assert {"--in-chunks", "--even-split"} <= set(made["command"])
+    limited = plan(folder, "--max-memory", "40GiB", profile="h100:2")["command"]
+    assert 39 * 2**30 < int(limited[limited.index("--most-allocated") + 1]) < 40 * 2**30

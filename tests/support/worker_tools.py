@@ -6,6 +6,7 @@ import json
 import os
 import random
 import sys
+import tempfile
 from array import array
 from itertools import accumulate, count
 from pathlib import Path
@@ -14,10 +15,12 @@ from types import SimpleNamespace
 import psutil
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.utils import check_device_map
 from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoModelForTextEncoding,
 )
@@ -32,8 +35,10 @@ sys.meta_path.insert(0, BarePackageFinder(ROOT / "backends"))
 from stoker_backend.transformers.workers import attention, linear
 from stoker_backend.transformers.workers.batching.packed import PackedModel
 from stoker_backend.transformers.workers.batching.scheduler import STEP_TOKENS, Chunk, Scheduler
+from stoker_backend.transformers.workers.device_map import even_device_map
 from stoker_backend.transformers.workers.encoder_decoder import EncoderDecoderRunner
 from stoker_backend.transformers.workers.heads import vector_head
+from stoker_backend.transformers.workers.loading import _placement
 from stoker_backend.transformers.workers.pooling_runner import PoolingRunner
 from stoker_backend.transformers.workers.serial import SerialRunner
 from stoker_backend.transformers.workers.threads import follow_free_cores
@@ -289,6 +294,36 @@ def widened_tiles():
         dtypes,
         float((output - kernel(query.float(), key.float(), value.float(), scale=0.3)).abs().max()),
     ]
+
+
+def split_in_three(config):
+    """With a large vocabulary on the meta device: the fullest device's excess over a third, in layers."""
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config))
+    device_map = even_device_map(model, 3)
+    check_device_map(model, device_map)
+    held = [0, 0, 0]
+    for name, weight in model.named_parameters():
+        held[next(device for part, device in device_map.items() if f"{name}.".startswith(f"{part}."))] += (
+            weight.numel()
+        )
+    layer = sum(weight.numel() for weight in model.get_decoder().layers[0].parameters())
+    is_tied = device_map["lm_head"] == device_map["model.language_model.embed_tokens"]
+    return [(max(held) - sum(held) / 3) / layer, is_tied]
+
+
+def loaded_by_our_map(config):
+    """Whether transformers loads a checkpoint by our map's names, with the CPU for each device."""
+    model, tokens = build(config), torch.tensor([[5, 6, 7]])
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        options = SimpleNamespace(devices=2, even_split=True, model=folder)
+        device_map = _placement(options, AutoModelForCausalLM)["device_map"]
+        loaded = AutoModelForCausalLM.from_pretrained(folder, device_map=dict.fromkeys(device_map, "cpu"))
+        return [
+            sorted(set(device_map.values())),
+            torch.allclose(loaded(tokens).logits, model(tokens).logits, atol=1e-5),
+        ]
 
 
 def leaving(config):

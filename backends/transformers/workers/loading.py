@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from .device_map import even_device_map
 from .linear import speed_up_on_cpu
 
 # They give their decoder the same text, and sentence-transformers pools what comes out of that.
@@ -22,13 +23,15 @@ def load_model(options: argparse.Namespace) -> Any:
         importlib.import_module("torch_npu")
     dtype = getattr(torch, options.dtype)
     config = json.loads((options.model / "config.json").read_bytes())
-    model, report = _model_class(options, config).from_pretrained(
+    model_class = _model_class(options, config)
+    _limit_allocator(options)
+    model, report = model_class.from_pretrained(
         options.model,
         dtype=dtype,
         trust_remote_code=options.model_code,
         use_safetensors=True,
         output_loading_info=True,
-        **_placement(options),
+        **_placement(options, model_class),
         **_quantization(options.quantize, dtype),
     )
     _require_whole(model, report, unused=("pooler.",) if options.task == "embed" else ())
@@ -79,10 +82,22 @@ def _encoder_class(config: dict[str, Any]) -> Any:
     return getattr(transformers, f"{family}EncoderModel", None)
 
 
-def _placement(options: argparse.Namespace) -> dict[str, Any]:
+def _limit_allocator(options: argparse.Namespace) -> None:
+    """Make torch free its spare blocks at the limit. Otherwise it keeps them until the card is full."""
+    if options.most_allocated and options.device == "cuda":
+        for index in range(options.devices):
+            total = torch.cuda.get_device_properties(index).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, options.most_allocated / total), index)
+
+
+def _placement(options: argparse.Namespace, model_class: Any) -> dict[str, Any]:
     if options.devices == 1:
         # A device map needs accelerate, which the user's own environment may lack.
         return {"device_map": {"": options.device}} if importlib.util.find_spec("accelerate") else {}
+    if options.even_split:
+        with torch.device("meta"):
+            empty = model_class.from_config(transformers.AutoConfig.from_pretrained(options.model))
+        return {"device_map": even_device_map(empty, options.devices)}
     # With only the cards listed, nothing is quietly moved to the CPU or the disk.
     free = {index: getattr(torch, options.device).mem_get_info(index)[0] for index in range(options.devices)}
     return {"device_map": "balanced", "max_memory": free}

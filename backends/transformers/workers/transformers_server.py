@@ -64,8 +64,16 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--pooling", type=json.loads)
     parser.add_argument("--batch-tokens", type=int, default=0)
     parser.add_argument("--step-tokens", type=_positive, default=STEP_TOKENS)
+    parser.add_argument("--most-allocated", type=_positive, help="bytes on each card")
     parser.add_argument("--threads", type=_positive)
-    for switch in ("--serial", "--in-chunks", "--images", "--allow-image-urls", "--model-code"):
+    for switch in (
+        "--serial",
+        "--in-chunks",
+        "--even-split",
+        "--images",
+        "--allow-image-urls",
+        "--model-code",
+    ):
         parser.add_argument(switch, action="store_true")
     return parser.parse_args(arguments)
 
