@@ -20,7 +20,8 @@ NO_MEMORY = "crash:MemoryError"
 
 
 def facts_for(model, home, profile, **options):
-    return gather_facts(str(model), Settings(profile=profile, home=home, **options), to_run=True)
+    settings = Settings(profile=profile, home=home, prefer="quality", **options)
+    return gather_facts(str(model), settings, to_run=True)
 
 
 @pytest.mark.parametrize("backend", ["vllm", "llamacpp", None])
