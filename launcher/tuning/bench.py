@@ -25,7 +25,6 @@ LONGEST_REQUEST = 0.2  # of the budget; a challenger that needs more has hung, o
 MOST_CLIENTS = 32
 MOST_OWN_REQUESTS = 32
 SCREENING = 0.08  # of the budget, in which the user's requests are tried
-FEWEST_PROSE_SAMPLES = 5
 FIRST_MOVES = 4
 QUICK_TO_CONVERT = 2 * GIB
 SIZING_REPLY = 12
@@ -71,7 +70,7 @@ class Bench:
 
     def finish(self, winner: Candidate) -> None:
         """Later plans state the winner's speed, so it needs enough timings."""
-        while len(winner.speeds[PROSE]) < FEWEST_PROSE_SAMPLES:
+        while len(winner.speeds[PROSE]) < FEWEST_SAMPLES:
             self.measure(winner, PROSE, len(winner.speeds[PROSE]))
 
     @property

@@ -33,6 +33,11 @@ class Outcome:
         return [candidate for candidate in self._rows() if candidate.speeds]
 
     @property
+    def has_compared(self) -> bool:
+        """False if the time ran out before the first duel had a result."""
+        return len(self._rows()) > 1 or not self.untried
+
+    @property
     def gain(self) -> float:
         """The winner's speed, as a multiple of the first plan's."""
         return math.prod(duel.lead or 1 for duel in self.duels if duel.verdict == "won")

@@ -33,8 +33,8 @@ from launcher.tuning.workloads import PROSE
 from launcher.workspace import Workspace
 
 LONGEST_COUNTED_SETUP = 0.5  # of the budget; a longer download, install or first conversion is not counted
-ENDING_SECONDS = 1.5  # to stop the engines, besides this share of the budget:
-ENDING_SHARE = 0.03
+ENDING_SECONDS = 12  # to stop engines that are in the middle of a request
+MOST_ENDING_SHARE = 0.12  # of the budget
 MOST_DISTURBED = 0.3  # of the timings
 
 
@@ -58,14 +58,17 @@ def tune(
             )
             began = time.monotonic()
         held.close()  # Each start holds what it uses, and this copy may lose.
-        deadline = began + budget * (1 - ENDING_SHARE) - ENDING_SECONDS
+        deadline = began + budget - min(ENDING_SECONDS, MOST_ENDING_SHARE * budget)
         candidates = Candidates(facts, plan, only)
         kept = candidates.first
         try:
             outcome = _search(candidates, workspace, copies, own, budget, deadline)
             if not outcome.is_interrupted:
-                outcome = replace(outcome, tuning=_store(outcome, facts))
                 kept = outcome.winner
+                for each in outcome.timed:
+                    learned.remember_speeds(each.plan, each.speeds[PROSE], replaces_earlier=True)
+                if outcome.has_compared:  # Otherwise it would replace an earlier result with none.
+                    outcome = replace(outcome, tuning=_store(outcome, facts))
         finally:
             copies.remove(candidates.every, keeping=[kept])
     return replace(outcome, seconds=time.monotonic() - began)
@@ -147,7 +150,7 @@ def _search(
 
 
 def _store(outcome: Outcome, facts: Facts) -> Tuning:
-    """Store the winner for the command without the user's own values for knobs, and every speed."""
+    """Store the winner for the command without the user's own values for knobs."""
     first = outcome.champions[0].plan
     winner = outcome.winner
     plain = replace(facts, published=()).with_flags(engine_args=other_arguments(first))
@@ -165,6 +168,4 @@ def _store(outcome: Outcome, facts: Facts) -> Tuning:
         summary += f": {outcome.gain:.2f} times as fast"
     tuning = Tuning(choice, time.time(), summary, question_of(untuned, facts), target_of(winner.plan))
     learned.remember_tuning(winner.plan, tuning)
-    for candidate in outcome.timed:
-        learned.remember_speeds(candidate.plan, candidate.speeds[PROSE], replaces_earlier=True)
     return tuning

@@ -90,12 +90,16 @@ def _show(outcome: "Outcome", document: dict[str, Any]) -> None:
         show(labelled("Answers", f"top token: how often it is that of {reference}, at {positions} positions"))
     if outcome.untried:
         show(labelled("Untried", f"{', '.join(outcome.untried)}: a larger --budget has time for them"))
-    if not outcome.tuning:
+    if outcome.is_interrupted:
         show(labelled("Stopped", "on request; nothing is stored"))
+        return
+    if not outcome.tuning:
+        show(labelled("Result", "the time ran out before a comparison, so only the plan's speed is stored"))
         return
     kept = "the plan stays: nothing that it may use was faster beyond the noise"
     if len(outcome.champions) > 1:
-        kept = f"{rows[document['winner']]['label']}: {outcome.gain:.2f} times the speed of row 1, over all workloads"
+        label = rows[document["winner"]]["label"]
+        kept = f"{label}: {outcome.gain:.2f} times the speed of row 1, over all workloads"
     show(labelled("Result", f"{kept}\nLater plans use this. `serve cache --clean tunings` forgets it."))
     for name in outcome.replaced_arguments:
         show(labelled("Tip", f"Leave out your own setting of {name}: a plan never replaces it."))
