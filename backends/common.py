@@ -12,6 +12,7 @@ SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; meas
 VISION_ENCODER = 768 * MIB
 MOST_HEAD_BYTES_ON_TURING = 512
 MOST_CLIENTS_TO_GUESS_FOR = 32
+EAGLE3_STATES = 3
 WSL_RESERVE = 700 * MIB
 POOLING_MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}  # as llama.cpp and vLLM name them
 
@@ -127,6 +128,15 @@ def draft_lengths(draft: Model, usual: int) -> list[int]:
     """The tokens that a draft may guess in a step: what it was made for, then fewer, to save memory."""
     longest = draft.drafter_facts.tokens or usual
     return sorted({longest, max(longest // 2, min(longest, usual)), min(longest, usual)}, reverse=True)
+
+
+def hidden_state_bytes(draft: Model, setup: Setup, tokens: int) -> int:
+    """The model's hidden states that a drafter reads in a step. They are kept, and then joined."""
+    if not draft.drafts_by:
+        return 0
+    facts = draft.drafter_facts
+    states = len(facts.read_layers) or EAGLE3_STATES
+    return (2 * states + 1) * tokens * facts.target_hidden * setup.value_bytes
 
 
 def expects_many_clients(job: Job) -> bool:

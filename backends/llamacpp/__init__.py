@@ -50,6 +50,7 @@ LEAST_HIDDEN_SHARE = 2 / 3  # of a build's time, which a download must cover
 @dataclass(frozen=True)
 class LlamaCppSupport(Support):
     needs: ReadyBuild | SourceBuild
+    offloads_on_recent_build: bool = False
 
 
 class LlamaCpp(Backend[LlamaCppSupport]):
@@ -112,6 +113,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
             notes=tuple(_notes(job, server)),
             speculations=drafting.choices(job, server, slots),
             offload_steps=() if given.has("--ubatch-size") else OFFLOAD_STEPS,
+            offloads_on_recent_build=(_for_offloading(build) or build).server(job).has_flag(drafting.SINCE),
             start_seconds=2,
         )
 
@@ -125,7 +127,9 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return layer_split.offloads(job, setup, build.server(job))
 
     def memory(self, job: Job, support: LlamaCppSupport, setup: Setup) -> Memory:
-        return memory.serving_memory(job, setup)
+        return memory.serving_memory(
+            job, setup, limits_logits=setup.spills and support.offloads_on_recent_build
+        )
 
     def pace(self, job: Job, setup: Setup) -> Pace:
         """Fitted to published speeds. Its kernels do not keep up with the largest cards' stacked memory."""

@@ -20,7 +20,6 @@ LATENT_WORKSPACE = 384 * MIB
 GRAPHS = 460 * MIB  # from 256 sequences on
 GRAPHS_PER_LAYER = 15 * MIB
 GRAPHS_FOR_EXPERTS = 300 * MIB
-EAGLE3_STATES = 3
 MARLIN_TILE = 64
 MXFP4_PADDING = 0.12
 # With a fixed cache it only checks that this share is free, so a true one could only make the start fail.
@@ -74,9 +73,7 @@ def serving_memory(job: Job, setup: Setup, release: releases.Release, dequantize
     if job.draft and "draft" in setup.speculation.methods:
         weights += _weight_bytes(job.draft, setup.for_draft(), dequantize=False)
         overhead += GRAPHS_PER_LAYER * job.draft.shape.layers
-        if job.draft.drafts_by:  # The hidden states that it reads are kept, and then joined.
-            states = len(job.draft.drafter_facts.read_layers) or EAGLE3_STATES
-            overhead += (2 * states + 1) * step * job.model.shape.hidden * setup.value_bytes
+        overhead += common.hidden_state_bytes(job.draft, setup, step)
     host = setup.copies * GIB + len(setup.devices) * (3 * GIB + min(weights, offloaded))
     if job.device.kind == "cpu":  # Its two processes are in the same memory as the model.
         overhead += GIB // 2

@@ -138,11 +138,10 @@ def caches_to_size(release, folder):
     for layout in (name for name in LAYOUTS if release is NEWEST or "eagle3" in name):
         drafter = write_drafter(folder / layout, layout, llama)
         plans[layout] = plan(release, folder / "LlamaForCausalLM", profile="h100", draft=str(drafter))
-    experts = write_model(folder / "experts", **MIXTRAL)
-    plans["throughput"] = plan(
-        release, experts, profile="h100:2", prefer="throughput", engine_args=("-tp", "2")
-    )
     if release is NEWEST:
+        experts = write_model(folder / "experts", **MIXTRAL)
+        split = {"prefer": "throughput", "engine_args": ("-tp", "2")}
+        plans["expert parallel"] = plan(release, experts, profile="h100:2", **split)
         config = {**CACHE_SHAPES[HEADED], "architectures": [HEADED], "torch_dtype": "bfloat16"}
         headed = with_prediction_head(write_model(folder / "headed", **config))
         plans |= {

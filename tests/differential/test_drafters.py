@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+from urllib.request import urlopen
 
 import pytest
 from support.commands import Server
 from support.drafter_models import LAYOUTS, drafter_config, drafter_shapes
 from support.engines import WITH_ENGINES
 from support.miniatures import made_by
+
+from launcher.backend import EngineArguments
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +61,7 @@ MINIATURE = {
     "architectures": ["Qwen3ForCausalLM"],
     "torch_dtype": "float32",
     "tie_word_embeddings": True,
-    "num_hidden_layers": 6,
+    "num_hidden_layers": 8,
     "hidden_size": 128,
     "intermediate_size": 256,
     "num_attention_heads": 2,
@@ -89,12 +92,21 @@ def test_llamacpp_converts_a_checkpoint_whose_guesses_then_hold(checkpoints, lla
     assert answer["timings"]["draft_n_accepted"] == answer["timings"]["draft_n"] >= 6
 
 
+def accepted_tokens(server):
+    """From the metrics of the engine that this server has started."""
+    port = EngineArguments(tuple(server.engine.cmdline())).text("--port")
+    with urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+        counts = re.findall(
+            r"^\w+:spec_decode_num_accepted_tokens_total\S* (\S+)", reply.read().decode(), re.M
+        )
+    return sum(map(float, counts))
+
+
 @pytest.mark.parametrize("layout", ["eagle3-llama", "eagle3-speculators", "dflash"])
 def test_vllm_guesses_with_a_checkpoint(checkpoints, vllm_python, home, layout):
     flags = ("--engine-python", vllm_python, "--context", 128, "--draft", checkpoints / layout)
     with Server(checkpoints / "model", "--backend", "vllm", *flags, env=WITH_ENGINES) as server:
         answer = server.request("/v1/completions", REPEATED).json
-        metrics = server.request("/metrics").text
+        accepted = accepted_tokens(server)
     assert answer["choices"][0]["text"] == " the" * 12
-    (accepted,) = re.findall(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)", metrics, re.M)
-    assert float(accepted) >= 6
+    assert accepted >= 6

@@ -21,6 +21,7 @@ HOST_RUNTIME = 512 * MIB
 VISION_ENCODER = 384 * MIB  # an estimate
 SAMPLER_BYTES = 24  # for each slot and each token of the vocabulary
 MOST_STATES_READ = 6  # by a drafter, for each token: EAGLE-3 reads three layers and DFlash about five
+WIDEST_MATRIX_SHARE = 0.43  # of a layer's three; Q4_K_M gives one of them six bits
 CONVERTER_PROCESS = 700 * MIB
 # Measured with SmolLM2-1.7B.
 CONVERTER_START_SECONDS = 8
@@ -46,8 +47,9 @@ class Placed(NamedTuple):
     cache: int
 
 
-def serving_memory(job: Job, setup: Setup) -> Memory:
-    return _total_memory(cache_for(job, setup))
+def serving_memory(job: Job, setup: Setup, limits_logits: bool) -> Memory:
+    """`limits_logits`: the build has rows of logits only for the slots' tokens, and not for a whole step."""
+    return _total_memory(cache_for(job, setup), limits_logits)
 
 
 def cache_for(job: Job, setup: Setup) -> KvCache:
@@ -61,8 +63,11 @@ def cache_for(job: Job, setup: Setup) -> KvCache:
     return KvCache(job, setup, flags, max(0, room - needed))
 
 
-def _total_memory(cache: KvCache) -> Memory:
-    own = _model_memory(cache)
+def _total_memory(cache: KvCache, limits_logits: bool = False) -> Memory:
+    outputs = 0 if cache.job.model.pooling else cache.flags.step_tokens
+    if limits_logits:
+        outputs = min(outputs, cache.setup.concurrency * (1 + cache.setup.speculation.tokens))
+    own = _model_memory(cache, outputs)
     added = _speculation_memory(cache)
     total = Memory(
         own.weights + added.weights,
@@ -105,11 +110,11 @@ def _speculation_memory(cache: KvCache) -> Memory:
     return Memory(layers, heads, compute, host + embedding)
 
 
-def _model_memory(cache: KvCache) -> Memory:
+def _model_memory(cache: KvCache, outputs: int) -> Memory:
     model = cache.job.model
     setup = cache.setup
     layers, embedding = _weight_bytes(model, setup)
-    overhead = _compute_bytes(cache, outputs=0 if model.pooling else cache.flags.step_tokens)
+    overhead = _compute_bytes(cache, outputs)
     if has_projector(model):
         overhead += _projector_bytes(model, setup) + VISION_ENCODER
     host = PROCESS + cache.prompt_cache_bytes + cache.checkpoint_bytes
@@ -171,8 +176,16 @@ def _compute_bytes(cache: KvCache, outputs: int) -> int:
         return step + mask + cache.widening_bytes
     # Older builds also keep the mask in float32. Several devices work on four steps at once.
     step += 2 * mask * (4 if len(cache.setup.devices) > 1 else 1)
+    step += _copied_bytes(cache.job.model, cache.setup)
     # The same buffer holds a step's activations, and then its logits.
     return max(step, 4 * outputs * (shape.vocabulary + shape.hidden)) + mask + cache.widening_bytes
+
+
+def _copied_bytes(model: Model, setup: Setup) -> int:
+    """To read a prompt, the device gets a copy of each matrix of experts that is on the CPU, in turn."""
+    if not setup.spills:
+        return 0
+    return int(WIDEST_MATRIX_SHARE * _expert_bytes(model, setup)) // model.shape.layers
 
 
 def conversion_cost(job: Job, setup: Setup) -> ConversionCost:

@@ -131,6 +131,8 @@ def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> 
 def _template(backend: Backend, job: Job) -> ChatTemplate | None:
     """The chat template that Stoker supplies. Refuse a chat model whose format nobody knows."""
     model = job.model
+    if model.drafts_by:
+        return None
     if model.needs_template and backend.overrides(job).has_own_template:
         return None
     if model.needs_template:
