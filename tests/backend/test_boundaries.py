@@ -28,6 +28,9 @@ SET_BY_ONE = {
     "Launch.pid_command",
     "Api.extra_routes",
     "Launch.api",
+    # The planner chooses among what these offer. So far only one engine has FP8 at load, and one offloads.
+    "Support.fast_quantize",
+    "Support.offload_steps",
 }
 
 
