@@ -11,7 +11,7 @@ from harness import commands, engines, launched, note, publish, ratio, smollm, s
 from peer_servers import Server, ollama
 from peers import TIMES, TITLES, WORK
 
-REPEATS = {"prose": 9, "edit": 3, "eight": 1, "conversations": 1}
+REPEATS = {"prose": 9, "edit": 3}
 IMPORTS = {"Ollama's import": (), "Ollama's 4-bit import": ("--quantize", "q4_K_M")}
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.backend.api import Api, HttpError, Request, refusing_messages
 from launcher.files import decode
@@ -25,6 +25,12 @@ _long_texts = ThreadPoolExecutor(1, "long-texts")
 MOST_TOKENS_FROM_A_CUT = 16  # that a cut through a word or a special token adds
 
 
+class _Encoded(NamedTuple):
+    text: str
+    add_special_tokens: bool
+    ids: tuple[int, ...]
+
+
 class Tokenizer:
     def __init__(self, client: EngineClient, apis: Mapping[str, Api]) -> None:
         self._client = client
@@ -36,6 +42,7 @@ class Tokenizer:
         self._template = self._upstream.rules.template if renders_here else None
         self._able = [name for name, api in apis.items() if api.token_routes]
         self._continues: bool | None = None
+        self._last_encoded: _Encoded | None = None
         self._file: Any = None
         self._loading = asyncio.Lock()
 
@@ -46,7 +53,12 @@ class Tokenizer:
         return bool(self._routes or self.has_pooling_file or (path and path.is_file()))
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The last text is remembered, because one stage counts a prompt and the next one sends it."""
+        last = self._last_encoded
+        if last and last.text == text and last.add_special_tokens == add_special_tokens:
+            return list(last.ids)
         (ids,) = await self.encode_batch([text], add_special_tokens)
+        self._last_encoded = _Encoded(text, add_special_tokens, tuple(ids))
         return ids
 
     async def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
