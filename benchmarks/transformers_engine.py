@@ -38,7 +38,6 @@ def peer_command(model, port):
     ]
     torch = next(engines.site_packages(engines.install("transformers")).glob("torch-*.dist-info")).stem
     wanted = [
-        "--compile-bytecode",
         torch.replace("-", "=="),
         *(pin for pin in pins if not pin.startswith("torch")),
     ]

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from dataclasses import replace
 
 import pytest
 from launcher.backends.llamacpp import api as llamacpp
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from launcher.backend import AnswerRules, PromptTemplate
 from launcher.backend.api import Api, BackendStage, RawText, edit_deltas
+from launcher.gateway import tokens
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.upstream import Upstream
 from launcher.server.sanity.generation import NotSane, find_doubts
@@ -101,8 +103,26 @@ def with_word_tokenizer(folder):
 def test_half_of_a_surrogate_pair_is_refused_before_the_gateway_tokenizes_it(rig, tmp_path):
     rig.add(llamacpp.API, **with_word_tokenizer(tmp_path))
     chat = rig.post(messages=[{"role": "user", "content": "cut \ud83d"}])
-    tokens = request(rig.gateway.url + "/tokenize", {"prompt": "cut \ud83d"})
-    assert [(reply.status, "surrogate" in reply.text) for reply in (chat, tokens)] == [(400, True)] * 2
+    ids = request(rig.gateway.url + "/tokenize", {"prompt": "cut \ud83d"})
+    assert [(reply.status, "surrogate" in reply.text) for reply in (chat, ids)] == [(400, True)] * 2
+
+
+def test_a_prompt_that_is_counted_and_then_sent_is_tokenized_once(rig, tmp_path, monkeypatch):
+    class CountAndSend(BackendStage):
+        async def __call__(self, request):
+            count = await self.engine.count_tokens(request)
+            ids = await self.engine.encode(await self.engine.render(request), False)
+            seen.append((count, ids))
+            async for event in self.inner(request):
+                yield event
+
+    seen, tokenized, encode = [], [], tokens._encode_with
+    monkeypatch.setattr(tokens, "_encode_with", lambda *given: tokenized.extend(given[1]) or encode(*given))
+    api = replace(llamacpp.API, stages=(CountAndSend,))
+    rig.add(api, texts("a"), texts("b"), **with_word_tokenizer(tmp_path))
+    for text in ("one two", "three"):
+        assert rig.post(messages=[{"role": "user", "content": text}]).status == 200
+    assert (seen, tokenized) == ([(2, [1, 2]), (1, [3])], ["one two", "three"])
 
 
 @pytest.mark.parametrize("pieces", [("one", " two", " three"), ("one", " two three"), ("one two three",)])
