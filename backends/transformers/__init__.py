@@ -38,6 +38,7 @@ from .workers.sizes import KEPT_IMAGE_BYTES, STEP_TOKENS
 
 SERVER = Path(__file__).parent / "workers" / "transformers_server.py"
 PROCESS = 540 * MIB  # Python, torch and transformers: the most seen on a CPU; it varies by 100 MiB
+PROCESS_GROWTH = 384 * MIB  # beyond that, under a full load: up to 310 MiB was seen. A limit must cover it.
 DEVICE_RUNTIME = {"cuda": 800 * MIB, "rocm": GIB, "npu": 2 * GIB, "mps": 600 * MIB}  # estimates
 VISION_ENCODER = GIB
 # A CPU is busy with a few requests. A card mostly waits for Python, which costs the same for many.
@@ -46,6 +47,13 @@ REQUESTS_IN_A_BATCH = 64  # to embed or rerank, where a request may be one short
 OLDEST_TORCH_FOR_5 = (2, 6)
 OLDEST_FOR_CHUNKS = (5, 27)  # the release of transformers on which they were checked
 WORKER_POOLING = ("modes", "dense", "normalize", "dimensions", "includes_prompt", "activation")
+# oneDNN keeps a kernel for each length of a step, and malloc keeps the large blocks that were freed.
+WITHOUT_GROWTH = {
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
+    "MALLOC_MMAP_THRESHOLD_": str(4 * MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
+}
 DEVICE_VARIABLES = {
     # torch would hand some products to Triton, and the last resort must run without a compiler.
     "cuda": {"TORCH_DISABLE_NATIVE_JIT": "1"},
@@ -139,6 +147,8 @@ class Transformers(Backend[TransformersSupport]):
             overhead += 12 * layer if on_cpu else 4 * layer  # one layer, dequantised
         if on_cpu and (setup.quantize or setup.dtype != model.weights.dtype):
             overhead += 4 * largest
+        if on_cpu and job.settings.max_memory:
+            overhead += PROCESS_GROWTH
         if _splits_evenly(job, support, setup):
             overhead += model.weights.parameters // model.shape.layers * setup.value_bytes  # one more layer
         elif setup.shares > 1:
@@ -172,6 +182,8 @@ class Transformers(Backend[TransformersSupport]):
         env = {**common.worker_variables(site), **DEVICE_VARIABLES.get(kind, {})}
         if kind == "cpu" and "OMP_NUM_THREADS" not in os.environ:
             env["STOKER_ADAPT_THREADS"] = "1"  # The worker may use fewer while other programs are busy.
+        if kind == "cpu" and settings.max_memory:
+            env |= WITHOUT_GROWTH
         if kind == "npu":
             command = with_ascend_variables(command)
         return Launch(command, env, parses_reasoning=True)
