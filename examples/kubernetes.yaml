@@ -70,6 +70,8 @@ spec:
         args:
         - prepare
         - /models/my-7b
+        - --prefer
+        - quality
         - --backend
         - vllm
         - --dtype
@@ -133,6 +135,8 @@ spec:
         args:
         - run
         - /models/my-7b
+        - --prefer
+        - quality
         - --backend
         - vllm
         - --dtype
