@@ -17,7 +17,7 @@ from launcher.facts.calibrations import chips
 from launcher.files import digest, read_record, slug, write_json
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
-from launcher.planning.measured import measurement_of
+from launcher.planning.measured import FEWEST_SAMPLES, measurement_of
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.speed import MeasuredSpeed
 from launcher.planning.tuning import TUNABLE, Tuning
@@ -46,10 +46,10 @@ def remember_tuning(plan: Plan, tuning: Tuning) -> None:
 
 
 def remember_speeds(plan: Plan, samples: Sequence[float], replaces_earlier: bool = False) -> None:
-    """Add tokens a second that single clients got. Only the latest are kept."""
+    """Add tokens a second that single clients got. Only the latest are kept. Too few replace nothing."""
     speed = measurement_of(plan, ())
     path = _path(SPEEDS, plan, speed.setup)
-    earlier = None if replaces_earlier else _read_speed(path)
+    earlier = None if replaces_earlier and len(samples) >= FEWEST_SAMPLES else _read_speed(path)
     every = [*(earlier.samples if earlier else ()), *(float(f"{sample:.4g}") for sample in samples)]
     with suppress(OSError):  # A full disk is no reason to stop a server.
         _write(path, plan, asdict(replace(speed, samples=tuple(every[-SAMPLES_KEPT:]))))

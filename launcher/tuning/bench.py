@@ -62,16 +62,8 @@ class Bench:
         """Start the first candidate, and size the workloads by its speed."""
         self._run(self._first)
         self._is_doubtful = bool(self._engines.doubt(self._first))
-        self.measure(self._first, PROSE, 0)
-
-    @property
-    def finishing_seconds(self) -> float:
-        return min(FEWEST_SAMPLES * self._sizes.reply / self._first.speeds[PROSE][0], self._budget / 10)
-
-    def finish(self, winner: Candidate) -> None:
-        """Later plans state the winner's speed, so it needs enough timings."""
-        while len(winner.speeds[PROSE]) < FEWEST_SAMPLES:
-            self.measure(winner, PROSE, len(winner.speeds[PROSE]))
+        for round_number in range(1, FEWEST_SAMPLES):  # It may have no challenger.
+            self.measure(self._first, PROSE, -1 - round_number)
 
     @property
     def weights(self) -> Mapping[str, float]:
@@ -127,6 +119,9 @@ class Bench:
             self._in_play.append(candidate)
         if self._engines.ensure_running(candidate, self._warm_up):
             self._others = OtherLoad(self._engines.processes())
+            # A win takes only two rounds, and later plans need a third timing to state the winner's speed.
+            if not candidate.speeds.get(PROSE):
+                self.measure(candidate, PROSE, -1)
 
     def _warm_up(self, candidate: Candidate) -> None:
         if not self.workloads:
@@ -136,7 +131,8 @@ class Bench:
         others = [other for other in self._in_play if other.top_tokens]
         is_new_kind = all(_kind(other) != _kind(candidate) for other in others)
         # Checking its answers warms it up too. A start of its own for that would cost more than this does.
-        if is_new_kind or not self._engines.fit_together([self._first, candidate]):
+        takes_turns = not self._engines.fit_together([self._first, candidate])
+        if candidate.copied_share is None and (is_new_kind or takes_turns):
             self._note_answers(candidate)
         else:
             self._ask(candidate, workloads.long_prompts(self._sizes.prompt, 0, "Warm-up."))

@@ -1,7 +1,7 @@
 """The ways to serve a model that are worth timing on this machine."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from launcher.planning.measured import knobs_of, measurement_of, precision_diges
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.ranking import FEWEST_GOOD_BITS
 from launcher.planning.tuned import chosen_facts, gives_up_room
-from launcher.planning.tuning import Choice
+from launcher.planning.tuning import Choice, Tuning
 
 ENGINE = "engine"
 PRECISION = "precision"
@@ -75,8 +75,8 @@ def describe_differences(ours: Mapping[str, str], theirs: Mapping[str, str], cho
 class Candidates:
     """Plans each candidate once. None needs an install or a download, or goes against the user's flags."""
 
-    def __init__(self, facts: Facts, first: Plan, only: Collection[str]) -> None:
-        """`first` is the plan of the user's command. If `only` names any settings, the others stay."""
+    def __init__(self, facts: Facts, first: Plan, only: Collection[str], stored: Sequence[Tuning]) -> None:
+        """`first` is the untuned plan of the user's command. If `only` names settings, the others stay."""
         downloaded = tuple(model for model in facts.models if model.is_downloaded)
         is_listed = any(model.origin.identity == first.model.origin.identity for model in downloaded)
         self._facts = replace(facts, models=downloaded if is_listed else (first.model,), published=())
@@ -86,13 +86,14 @@ class Candidates:
         given = {knob.name: knob.value for knob in knobs_of(first) if knob.is_given}
         self.first = Candidate(Choice(first.model.origin.identity, {}, given), facts, first)
         self._known[measurement_of(first, ()).setup] = self.first
+        self.earlier = self._chosen_earlier(stored)
 
     @property
     def every(self) -> list[Candidate]:
         return list(self._known.values())
 
     def next_to(self, champion: Candidate) -> list[tuple[str, Candidate]]:
-        """Those that differ from it in one setting, with the largest likely gains first."""
+        """The earlier result; then those that differ from it in one setting, largest likely gain first."""
         if champion not in self._moves:
             found: dict[Candidate, str] = {}
             for setting, choice in self._choices(champion):
@@ -103,8 +104,18 @@ class Candidates:
                     and self._is_worth_timing(candidate, champion, setting)
                 ):
                     found.setdefault(candidate, f"{setting} {candidate.settings.get(setting)}")
+            if self.earlier and self.earlier is not champion:
+                found = {self.earlier: "the earlier result"} | found
             self._moves[champion] = [(move, candidate) for candidate, move in found.items()]
         return self._moves[champion]
+
+    def _chosen_earlier(self, stored: Sequence[Tuning]) -> Candidate | None:
+        """What the user's command would start today, if a stored tuning changes that."""
+        tuning = None
+        with suppress(StokerError):
+            tuning = best_plan(replace(self._facts, tunings=tuple(stored))).tuning if stored else None
+        earlier = self._plan(tuning.choice) if tuning else None
+        return None if earlier is self.first else earlier
 
     def _choices(self, champion: Candidate) -> Iterator[tuple[str, Choice]]:
         choice = champion.choice

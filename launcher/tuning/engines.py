@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,7 @@ from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.planning.fit import shares
 from launcher.planning.fit.limit import room_beside_margins
+from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server.engine import EngineProcess, running_engine
 from launcher.tuning import client
@@ -41,8 +42,9 @@ class Engines:
     """Requests take the way that a client's would. On the way out, all engines end."""
 
     def __init__(self, workspace: Workspace, first: Candidate, deadline: float) -> None:
-        self.deadline = deadline
+        self._deadline = deadline
         self._first = first
+        self._room = room_beside_margins(first.plan.job)
         self._key = secrets.token_urlsafe()
         private = {"host": "127.0.0.1", "port": 0, "api_key": self._key, "api_key_file": None}
         self._workspace = Workspace(
@@ -65,7 +67,7 @@ class Engines:
 
     @property
     def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+        return self._deadline - time.monotonic()
 
     def processes(self) -> list[psutil.Process]:
         return [process for running in self._running.values() for process in running.engine.processes()]
@@ -74,17 +76,16 @@ class Engines:
         return self._running[candidate].engine.doubt
 
     def fit_together(self, candidates: Sequence[Candidate]) -> bool:
-        taken = sum((shares.taken_by(each.plan) for each in candidates), Counter[str]())
-        return taken <= room_beside_margins(self._first.plan.job)
+        return _taken_by(each.plan for each in candidates) <= self._room
 
     def ensure_running(self, candidate: Candidate, warm_up: Callable[[Candidate], None]) -> bool:
         """Start its engine, unless that runs. Returns whether it did. The warm-up shows its peak memory."""
         if candidate in self._running:
             return False
-        for other in list(self._running):
-            if not self.fit_together([*self._running, candidate]):
-                self.stop(other)
         plan = candidate.plan
+        for other in list(self._running):
+            if not can_start_beside(plan, [each.plan for each in self._running], self._room):
+                self.stop(other)
         with Gauge(plan.job.machine, plan.to_json()) as gauge:
             self._start(candidate)
             gauge.pid = self._running[candidate].engine.process.pid
@@ -168,3 +169,14 @@ class Engines:
             engine = resources.enter_context(running_engine(plan, environment, workspace, lambda _: None))
         self._start_seconds[plan.backend_name] = time.monotonic() - began
         return engine
+
+
+def can_start_beside(plan: Plan, running: Iterable[Plan], room: shares.Amounts) -> bool:
+    """A conversion ends before its engine starts, but it may need more memory than the engine."""
+    conversions = [part.recipe.memory_bytes for part in plan.parts if not part.model_folder.exists()]
+    needed = shares.taken_by(plan) | Counter({shares.HOST: max(conversions, default=0)})
+    return _taken_by(running) + needed <= room
+
+
+def _taken_by(plans: Iterable[Plan]) -> shares.Amounts:
+    return sum(map(shares.taken_by, plans), Counter[str]())

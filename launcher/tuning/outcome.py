@@ -21,6 +21,7 @@ class Outcome:
     workloads: Sequence[str]
     untried: Sequence[str]  # for lack of time
     is_interrupted: bool
+    earlier: Candidate | None  # what a stored tuning chose, if not the plan that it began with
     tuning: Tuning | None = None  # once it is stored
     seconds: float = 0
 
@@ -34,7 +35,9 @@ class Outcome:
 
     @property
     def has_compared(self) -> bool:
-        """False if the time ran out before the first duel had a result."""
+        """False if the time ran out before the first duel had a result, or the earlier choice a verdict."""
+        if self.earlier:
+            return any(duel.challenger is self.earlier and duel.verdict != "open" for duel in self.duels)
         return len(self._rows()) > 1 or not self.untried
 
     @property
@@ -57,7 +60,7 @@ class Outcome:
 
     @property
     def proved_knobs(self) -> dict[str, str]:
-        """The winner's unusual knobs. One that the user set counts only if it beat the usual value."""
+        """The winner's knobs that beat the usual value or the user's. Later plans tell the user of those."""
         given = self.champions[0].choice.knobs
         beaten = {
             duel.move for duel in self.duels if duel.verdict == "lost" and (duel.lead or 1) * LEAST_LEAD < 1
@@ -65,9 +68,9 @@ class Outcome:
         proved = {}
         for knob in knobs_of(self.winner.plan):
             usual = knob.choices[0]
-            if knob.value != usual and (
-                given.get(knob.name) != knob.value or f"{knob.name} {usual}" in beaten
-            ):
+            is_as_given = given.get(knob.name) == knob.value
+            beat_the_usual = knob.value != usual and (not is_as_given or f"{knob.name} {usual}" in beaten)
+            if beat_the_usual or knob.name in self.replaced_arguments:
                 proved[knob.name] = knob.value
         return proved
 

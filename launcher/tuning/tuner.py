@@ -51,7 +51,8 @@ def tune(
     with workspace.lock(workspace.folder("locks") / "tuning", "tuning a model"), ExitStack() as held:
         _warn_of_servers(workspace)
         copies = PreparedCopies(home)
-        facts, plan = _prepared_plan(model, workspace, held, only)
+        gathered = gather_facts(model, workspace.settings, to_run=True)
+        facts, plan = _prepared_plan(replace(gathered, tunings=(), speeds=()), workspace, held, only)
         if time.monotonic() - began > LONGEST_COUNTED_SETUP * budget:
             workspace.reporter.fact(
                 "Budget", f"the {budget:g} s count from now, since the model is ready only now"
@@ -59,15 +60,15 @@ def tune(
             began = time.monotonic()
         held.close()  # Each start holds what it uses, and this copy may lose.
         deadline = began + budget - min(ENDING_SECONDS, MOST_ENDING_SHARE * budget)
-        candidates = Candidates(facts, plan, only)
+        candidates = Candidates(facts, plan, only, gathered.tunings)
         kept = candidates.first
         try:
             outcome = _search(candidates, workspace, copies, own, budget, deadline)
             if not outcome.is_interrupted:
-                kept = outcome.winner
                 for each in outcome.timed:
                     learned.remember_speeds(each.plan, each.speeds[PROSE], replaces_earlier=True)
                 if outcome.has_compared:  # Otherwise it would replace an earlier result with none.
+                    kept = outcome.winner
                     outcome = replace(outcome, tuning=_store(outcome, facts))
         finally:
             copies.remove(candidates.every, keeping=[kept])
@@ -83,10 +84,9 @@ def _warn_of_servers(workspace: Workspace) -> None:
 
 
 def _prepared_plan(
-    model: str, workspace: Workspace, held: ExitStack, only: Collection[str]
+    gathered: Facts, workspace: Workspace, held: ExitStack, only: Collection[str]
 ) -> tuple[Facts, Plan]:
     """The untuned plan of the user's command, with all that it needs on the disk."""
-    gathered = replace(gather_facts(model, workspace.settings, to_run=True), tunings=(), speeds=())
     provisioner = Provisioner(gathered, workspace, held)
     plan = provisioner.plan_and_announce()
     if plan.task != "generate":
@@ -124,10 +124,7 @@ def _search(
         search = Search(bench, first)
         try:
             bench.begin()
-            engines.deadline -= bench.finishing_seconds
             search.run()
-            engines.deadline = deadline
-            bench.finish(search.champion)
         except OutOfTime:
             if not first.speeds.get(PROSE):
                 message = f"{budget:g} s were not enough to start and time {first.plan.describe()}."
@@ -146,7 +143,9 @@ def _search(
         reporter.warn(
             "Other programs kept the CPU busy. The result suits that load, and not an idle machine."
         )
-    return Outcome(search.champions, search.duels, list(bench.workloads), search.untried(), is_interrupted)
+    workloads = list(bench.workloads)
+    untried = search.untried()
+    return Outcome(search.champions, search.duels, workloads, untried, is_interrupted, candidates.earlier)
 
 
 def _store(outcome: Outcome, facts: Facts) -> Tuning:

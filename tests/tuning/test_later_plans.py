@@ -15,10 +15,17 @@ from launcher.errors import StokerError
 from launcher.facts import learned
 from launcher.facts.gather import gather_facts
 from launcher.planning.calibrated import best_plan
+from launcher.planning.fit import shares
+from launcher.planning.measured import knobs_of
 from launcher.planning.planner import make_plan
 from launcher.planning.tuned import chosen_facts, question_of, target_of
 from launcher.planning.tuning import Choice, Tuning
 from launcher.server.remedies import Remedies
+from launcher.tuning import tuner
+from launcher.tuning.candidates import Candidate, Candidates
+from launcher.tuning.engines import can_start_beside
+from launcher.tuning.outcome import Outcome
+from launcher.tuning.search import Duel
 
 PROFILE = "apple-m4-48gb"
 
@@ -91,6 +98,47 @@ def test_the_users_own_argument_wins_over_the_tuned_one(facts_for):
     plan = make_plan(facts_for(engine_args=("-ub", "256")))
     assert plan.job.settings.engine_args == ("-ub", "256")
     assert "`serve tune` chose batch 2048, and you set 256." in plan.advice
+
+
+def outcome_of(facts, knobs, verdict):
+    """One duel, between the user's plan and that with these knobs."""
+    first = Candidates(facts, best_plan(facts), (), ()).first
+    choice = replace(first.choice, knobs=knobs)
+    chosen = chosen_facts(choice, facts, best_plan, replaces_given=True)
+    other = Candidate(choice, chosen, best_plan(chosen))
+    champions = [first, other] if verdict == "won" else [first]
+    return Outcome(champions, [Duel("batch", first, other, [0.2], verdict)], [], [], False, None)
+
+
+def test_a_plan_tells_the_user_that_the_usual_value_beat_theirs(facts_for):
+    poor = {"engine_args": ("-ub", "32")}
+    (usual,) = [knob.value for knob in knobs_of(make_plan(facts_for())) if knob.name == "batch"]
+    tuner._store(outcome_of(facts_for(**poor), {"batch": usual}, "won"), facts_for(**poor))
+    assert f"`serve tune` chose batch {usual}, and you set 32." in make_plan(facts_for(**poor)).advice
+    assert make_plan(facts_for()).tuning.summary == "the usual settings were the best"
+
+
+@pytest.mark.parametrize(("verdict", "is_replaced"), [("open", False), ("lost", True), ("won", True)])
+def test_an_earlier_result_is_replaced_only_after_its_verdict(facts_for, verdict, is_replaced):
+    outcome = outcome_of(facts_for(), {"batch": "2048"}, verdict)
+    assert replace(outcome, earlier=outcome.duels[0].challenger).has_compared == is_replaced
+
+
+def test_a_conversion_needs_room_beside_the_engines_that_run(facts_for):
+    plan = make_plan(facts_for())
+    room = shares.taken_by(plan) + shares.taken_by(plan)
+    greedy = replace(plan, recipe=replace(plan.recipe, memory_bytes=room[shares.HOST]))
+    assert can_start_beside(replace(plan, recipe=replace(plan.recipe, memory_bytes=0)), [plan], room)
+    assert not can_start_beside(greedy, [plan], room)
+    greedy.model_folder.mkdir(parents=True)
+    assert can_start_beside(greedy, [plan], room)
+
+
+def test_too_few_timings_do_not_replace_a_measured_speed(facts_for):
+    plan = make_plan(facts_for())
+    learned.remember_speeds(plan, [50, 50, 50])
+    learned.remember_speeds(plan, [20], replaces_earlier=True)
+    assert make_plan(facts_for()).speed.source == "measured"
 
 
 def test_it_ends_when_the_model_changes(facts_for, model):

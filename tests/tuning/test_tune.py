@@ -12,6 +12,7 @@ from support.commands import SERVE, TIMEOUT, eventually, is_alive, run, scripted
 from support.engines import WITH_ENGINES
 
 from launcher.tuning import answers
+from launcher.units import MIB
 
 SECRET = "the password is swordfish"
 
@@ -61,12 +62,29 @@ def test_a_budget_ends_a_start_that_hangs(home, tiny):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_the_engines_and_stores_nothing(home, tiny, spawn):
+def test_a_winner_that_starts_in_turns_is_stored_and_outlives_a_narrower_run(home, tiny):
+    env = scripted("slow:0.3", "healthy")
+    memory = succeed("plan", tiny, env=env)["memory"]["total"]
+    command = (tiny, "--max-memory", f"{memory * 3 // 2 // MIB + 128}MiB")
+    found = succeed("tune", *command, env=env)
+    assert [(row["verdict"], row["rounds"] < 2) for row in found["candidates"]] == [
+        ("first", True),
+        ("won", True),  # Side by side, it would take two rounds.
+    ]
+    plan = succeed("plan", *command, env=env)
+    assert (plan["backend"], plan["speed_source"]) == ("fallback", "measured")
+    succeed("tune", *command, "--only", "speculation", env=env)
+    assert succeed("plan", *command, env=env)["backend"] == "fallback"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_request_to_stop_ends_the_engines_and_stores_nothing(home, tiny, spawn, stop):
     env = {**os.environ, **scripted("healthy", "hang")}
     process = spawn(SERVE, "tune", tiny, env=env, stdout=subprocess.PIPE, text=True)
     eventually((home / "fallback-starts").exists)
     children = psutil.Process(process.pid).children(recursive=True)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(stop)
     assert "nothing is stored" in process.communicate(timeout=TIMEOUT)[0]
     assert process.returncode == 130
     assert not any(map(is_alive, children))

@@ -94,7 +94,8 @@ def _show(outcome: "Outcome", document: dict[str, Any]) -> None:
         show(labelled("Stopped", "on request; nothing is stored"))
         return
     if not outcome.tuning:
-        show(labelled("Result", "the time ran out before a comparison, so only the plan's speed is stored"))
+        rest = "the earlier result stays" if outcome.earlier else "only the plan's speed is stored"
+        show(labelled("Result", f"the time ran out before a verdict, so {rest}"))
         return
     kept = "the plan stays: nothing that it may use was faster beyond the noise"
     if len(outcome.champions) > 1:

@@ -126,6 +126,8 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("recite") is True:
             word, count = " ".join(f"{it['role']}:{it['content']}" for it in body["messages"]), 1
         usage = {"prompt_tokens": 3, "completion_tokens": count}
+        if act == "slow" and count > 8:
+            time.sleep(float(detail))
         if body.get("block") is True:
             waiting_for_ever()
         if "fills_queue" in body:
