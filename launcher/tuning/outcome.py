@@ -11,7 +11,7 @@ from launcher.planning.tuned import gives_up_room
 from launcher.planning.tuning import Tuning
 from launcher.tuning.answers import agreement
 from launcher.tuning.candidates import Candidate
-from launcher.tuning.search import LEAST_LEAD, Duel
+from launcher.tuning.search import Duel
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Outcome:
     untried: Sequence[str]  # for lack of time
     is_interrupted: bool
     earlier: Candidate | None  # what a stored tuning chose, if not the plan that it began with
+    is_disturbed: bool = False  # by other programs
     tuning: Tuning | None = None  # once it is stored
     seconds: float = 0
 
@@ -62,9 +63,7 @@ class Outcome:
     def proved_knobs(self) -> dict[str, str]:
         """The winner's knobs that beat the usual value or the user's. Later plans tell the user of those."""
         given = self.champions[0].choice.knobs
-        beaten = {
-            duel.move for duel in self.duels if duel.verdict == "lost" and (duel.lead or 1) * LEAST_LEAD < 1
-        }
+        beaten = {duel.move for duel in self.duels if duel.is_surely_slower}
         proved = {}
         for knob in knobs_of(self.winner.plan):
             usual = knob.choices[0]
@@ -82,6 +81,7 @@ class Outcome:
             "prefer": self.winner.plan.job.preference,
             "seconds": round(self.seconds, 1),
             "interrupted": self.is_interrupted,
+            "disturbed": self.is_disturbed,
             "workloads": list(self.workloads),
             "candidates": [self._row(candidate, rows) for candidate in rows],
             "winner": list(rows).index(self.winner),

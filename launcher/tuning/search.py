@@ -19,6 +19,7 @@ LEAST_NOISE = 0.015  # A few rounds may agree by chance.
 T_VALUES = {2: 63.7, 3: 9.92, 4: 5.84, 5: 4.6, 6: 4.03, 7: 3.71, 8: 3.5, 10: 3.25, 12: 3.11}
 SURELY_BEHIND = 2  # in standard errors; a wrong loss costs less than a wrong win
 FAR_BEHIND = 0.85  # Such a setting is not tried again beside a new champion.
+HOPELESS = 0.4  # One round is enough to lose by so much.
 # Where two engines do not fit together, they take turns at starting. Drift then hits each one differently.
 ROUNDS_IN_A_START = 2
 LEADS_BEYOND_DRIFT = {2: 1.6, 3: 1.35}  # by the number of starts
@@ -76,6 +77,12 @@ class Duel(Generic[C]):
     @property
     def lead(self) -> float | None:
         return math.exp(fmean(self.log_ratios)) if self.log_ratios else None
+
+    @property
+    def is_surely_slower(self) -> bool:
+        """Whether the champion's lead is beyond the noise. A single start loses by less than that."""
+        needed = LEAST_LEAD if len(self.log_ratios) > 1 else LEADS_BEYOND_DRIFT[2]
+        return self.verdict == "lost" and (self.lead or 1) * needed < 1
 
 
 class Search(Generic[C]):
@@ -169,6 +176,9 @@ class Search(Generic[C]):
                 speeds = {each: self._arena.measure(each, workload, self._rounds) for each in order}
                 log_ratio += weight * math.log(speeds[duel.challenger] / speeds[duel.champion])
             duel.log_ratios.append(log_ratio)
+            if max(duel.log_ratios) < math.log(HOPELESS) + min(0, self._log_needed(duel)):
+                duel.verdict = "lost"
+                return
             if len(duel.log_ratios) >= FEWEST_ROUNDS:
                 self._judge_rounds(duel)
                 is_behind = fmean(duel.log_ratios) < self._log_needed(duel) - math.log(LEAST_LEAD)

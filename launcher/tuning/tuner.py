@@ -145,7 +145,9 @@ def _search(
         )
     workloads = list(bench.workloads)
     untried = search.untried()
-    return Outcome(search.champions, search.duels, workloads, untried, is_interrupted, candidates.earlier)
+    return Outcome(
+        search.champions, search.duels, workloads, untried, is_interrupted, candidates.earlier, is_disturbed
+    )
 
 
 def _store(outcome: Outcome, facts: Facts) -> Tuning:
@@ -157,14 +159,19 @@ def _store(outcome: Outcome, facts: Facts) -> Tuning:
         plain = replace(plain, models=(first.model,))
     untuned = best_plan(plain) if first.job.settings.engine_args else first
     choice = replace(winner.choice, knobs=outcome.proved_knobs)
-    kept = {
-        **winner.settings,
-        **{knob.name: knob.choices[0] for knob in knobs_of(winner.plan)},
-        **choice.knobs,
-    }
-    summary = describe_differences(kept, settings_of(untuned), choice) or "the usual settings were the best"
+    kept = {**_usual_settings(winner.plan), **choice.knobs}
+    summary = (
+        describe_differences(kept, _usual_settings(untuned), choice) or "the usual settings were the best"
+    )
     if outcome.gain > 1 and not outcome.champions[0].choice.knobs:
         summary += f": {outcome.gain:.2f} times as fast"
+    if outcome.is_disturbed:
+        summary += "; the CPU was busy then, so tune again when it is idle"
     tuning = Tuning(choice, time.time(), summary, question_of(untuned, facts), target_of(winner.plan))
     learned.remember_tuning(winner.plan, tuning)
     return tuning
+
+
+def _usual_settings(plan: Plan) -> dict[str, str]:
+    """With no knob set by the user, whether after `--` or in a variable such as OMP_NUM_THREADS."""
+    return settings_of(plan) | {knob.name: knob.choices[0] for knob in knobs_of(plan)}

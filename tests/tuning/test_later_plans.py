@@ -118,6 +118,24 @@ def test_a_plan_tells_the_user_that_the_usual_value_beat_theirs(facts_for):
     assert make_plan(facts_for()).tuning.summary == "the usual settings were the best"
 
 
+def test_a_value_from_a_variable_is_named_once_it_has_won(facts_for, monkeypatch):
+    command = {"profile": "cpu-16gb", "backend": "transformers"}
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    facts = facts_for(**command)
+    usual = knobs_of(best_plan(facts))[0].choices[0]
+    outcome = outcome_of(facts, {"threads": usual}, "lost")
+    duel = replace(outcome.duels[0], move=f"threads {usual}", log_ratios=[-1])
+    tuner._store(replace(outcome, duels=[duel]), facts)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert make_plan(facts_for(**command)).tuning.summary == "threads 1"
+
+
+def test_a_plan_says_that_its_tuning_was_disturbed(facts_for):
+    outcome = outcome_of(facts_for(), {"batch": "2048"}, "won")
+    tuner._store(replace(outcome, is_disturbed=True), facts_for())
+    assert "the CPU was busy" in make_plan(facts_for()).tuning.summary
+
+
 @pytest.mark.parametrize(("verdict", "is_replaced"), [("open", False), ("lost", True), ("won", True)])
 def test_an_earlier_result_is_replaced_only_after_its_verdict(facts_for, verdict, is_replaced):
     outcome = outcome_of(facts_for(), {"batch": "2048"}, verdict)

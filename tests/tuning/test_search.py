@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from launcher.tuning.search import LEAST_LEAD, OutOfTime, Search, Unusable
+from launcher.tuning.search import LEAST_LEAD, Duel, OutOfTime, Search, Unusable
 
 THREADS = {1: 0.3, 2: 0.55, 4: 0.9, 6: 1.0, 8: 0.8}
 BATCHES = {128: 0.85, 512: 0.92, 2048: 1.0}
@@ -104,6 +104,17 @@ def test_a_crash_of_the_first_candidate_ends_the_search():
         searched(NoisyMachine(0, crashes={POOR: 2}))
 
 
+def test_a_hopeless_challenger_gets_one_round():
+    search = searched(NoisyMachine(0, lambda candidate: 1 if candidate == POOR else 0.2))
+    assert {(duel.verdict, len(duel.log_ratios)) for duel in search.duels} == {("lost", 1)}
+
+
+@pytest.mark.parametrize(("leads", "is_sure"), [([0.87], False), ([0.5], True), ([0.87] * 3, True)])
+def test_one_slower_start_does_not_prove_the_champion_faster(leads, is_sure):
+    duel = Duel("threads 2", POOR, (2, 128), list(map(math.log, leads)), "lost")
+    assert duel.is_surely_slower == is_sure
+
+
 def test_when_time_is_up_an_unproved_lead_is_not_taken():
     search = searched(NoisyMachine(0, timings=8))
     assert (search.champion, search.is_complete) == (POOR, False)
@@ -117,4 +128,5 @@ def test_the_preference_can_forbid_a_move_or_demand_it(needed, expected):
     machine.moves = lambda _: [("precision", (1, 2048))]
     machine.needed_lead = lambda *_: needed
     search = searched(machine, start=(6, 2048))
-    assert (search.champion, len(search.duels[0].log_ratios)) == (expected, 2)
+    assert search.champion == expected
+    assert len(search.duels[0].log_ratios) <= 2
