@@ -80,11 +80,20 @@ def test_a_servers_card_gives_no_bits_or_context_for_a_margin(plan):
 def test_the_margin_shrinks_before_the_context_is_cramped_or_layers_are_offloaded(plan, tmp_path):
     plans = [plan(f"8B --profile {desktop(tmp_path, free)}") for free in range(7400, 5600, -150)]
     for made in plans:
-        assert left(made) >= GIB // 4
+        assert left(made) >= (GIB // 4 if made["context"] >= 8192 else GIB // 8)
         assert bool(made["warnings"]) == (left(made) < GIB)
         if made["context"] < 8192 or made["cpu_layers"]:
             assert made["memory"]["available"] < 6400 * MIB
     assert any(made["warnings"] and made["context"] >= 8192 and not made["cpu_layers"] for made in plans)
+
+
+def test_the_margin_shrinks_to_an_eighth_for_a_context_of_4096_tokens(plan, tmp_path):
+    smallest = "--context 4096 --cache-tokens 4096 --quantize 4bit --cache-bits 8"
+    needed = plan(f"8B --profile {desktop(tmp_path, 12000)} {smallest}")
+    free = needed["memory"]["total"] // MIB + 160
+    made = plan(f"8B --profile {desktop(tmp_path, free)}")
+    assert (made["context"] >= 4096, made["cpu_layers"]) == (True, 0)
+    assert 128 * MIB <= left(made) < 256 * MIB
 
 
 def test_the_margin_never_causes_a_refusal_or_changes_what_was_asked_for(plan, tmp_path):

@@ -1,7 +1,8 @@
 """Keeps memory free for the desktop on a personal device, as far as the model still runs well.
 
 The whole margin is worth a shorter context and fewer bits. It is not worth a context that is barely usable,
-or an offload to the CPU: it shrinks to a quarter to avoid those, and to nothing to avoid a refusal.
+or an offload to the CPU: it shrinks to a quarter to avoid those, to an eighth to avoid a context
+under 4096 tokens, and to nothing to avoid a refusal.
 On a small card it also shrinks to nothing before whole layers go to the CPU.
 """
 
@@ -44,6 +45,11 @@ class Loss(NamedTuple):
         short = (each.setup.context < grade for each in results for grade in CONTEXT_GRADES)
         return cls(sum(severe), sum(short), sum(each.setup.cpu_layers for each in results))
 
+    @property
+    def is_cramped(self) -> bool:
+        """Whether a context is below every grade, or several are short."""
+        return self.short_contexts >= len(CONTEXT_GRADES)
+
     def is_near(self, least: "Loss") -> bool:
         """Layers on the CPU take most of a token's time, so twice as many nearly halve the speed."""
         is_alike = self.compromise == least.compromise and self.short_contexts == least.short_contexts
@@ -65,6 +71,10 @@ def with_widest_margin(
     elif device.memory_total <= SMALL_CARD and all(loss(result).cpu_layers for result in results):
         thinnest = filter(None, map(attempt, THINNEST_PARTS))
         results += [result for result in thinnest if not loss(result).cpu_layers]
+    elif min(map(loss, results)).is_cramped:
+        thinner = attempt(THINNEST_PARTS[0])
+        if thinner is not None and not loss(thinner).is_cramped:
+            results.append(thinner)
     least = min(map(loss, results))
     return next(result for result in results if loss(result).is_near(least))
 
