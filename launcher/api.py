@@ -46,6 +46,8 @@ class Plan:
     speculation: Mapping[str, Any] | None = None
     task: str = "generate"
     name: str = ""
+    prefer: str = "quality"
+    first_answer: Mapping[str, int] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dict(self._document)
