@@ -21,8 +21,13 @@ def choice_lines(made: JointPlan, every: Sequence[Facts], settings: Settings) ->
         if [preference] != in_force:
             outcome = _outcome([facts.with_flags(prefer=preference) for facts in every], settings)
             choices.setdefault(SAME if outcome == _describe(made) else outcome, []).append(preference)
-    lines = [f"--prefer {' or '.join(names)}: {outcome}" for outcome, names in choices.items()]
+    lines = [f"--prefer {_either(names)}: {outcome}" for outcome, names in choices.items()]
     return [" and ".join(in_force) + (", the default here" if is_default else ""), *lines]
+
+
+def _either(names: Sequence[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _outcome(every: Sequence[Facts], settings: Settings) -> str:

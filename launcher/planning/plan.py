@@ -74,6 +74,7 @@ class Aim:
 
     quantize: str | None = None
     least_devices: int = 1
+    most_devices: int | None = None
     why: str = ""  # the reason that the plan gives for its precision
 
 
@@ -184,6 +185,13 @@ class Plan:
     def lacks(self) -> list[str]:
         """The ways to shape a generation that the engine cannot honour."""
         return sorted(self.api.missing) if self.task == "generate" else []
+
+    @property
+    def abilities(self) -> set[str]:
+        """Which of "images" and "tools" a request may have. Neither is given up for speed."""
+        is_text_only = any(note.what == "images" for note in self.support.notes)
+        able = {"images": self.model.vision and not is_text_only, "tools": "tools" not in self.api.missing}
+        return {name for name, is_able in able.items() if is_able}
 
     @property
     def model_folder(self) -> Path:

@@ -14,7 +14,7 @@ from launcher.planning.variants import AS_PUBLISHED, Variants
 
 # Tokens a second for one client.
 READABLE_SPEED = 20  # `balanced` takes fewer than 8 bits only below this.
-FAST_ALREADY = 60  # From here on it keeps the bits, unless 4 bits would be over twice as fast.
+FAST_ALREADY = 50  # From here on it keeps the bits, unless 4 bits would be over twice as fast.
 FAST_BY_ANY_MEASURE = 100  # From here on it keeps them even then.
 # Ratios of speeds.
 CLEARLY_FASTER = 1.3
@@ -132,6 +132,8 @@ RULES: dict[str, Callable[[Variants], Plan]] = {
 def may_stand_in(copy: Plan, own: Plan) -> bool:
     """Whether a published quantisation serves the preference as well as the one that `own` would make."""
     preference = own.job.preference
+    if own.abilities - copy.abilities:
+        return False
     if serves_many(own.job) and copy.backend.speed_for(copy.job) < own.backend.speed_for(own.job):
         return False
     if preference == "quality":

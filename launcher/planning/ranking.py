@@ -145,7 +145,7 @@ def _explained(plan: Plan, ranking: _Ranking, facts: Facts) -> Plan:
     ):
         plan = replace(plan, faster=fastest)
     reason = "faster under load" if serves_many(plan.job) else "faster for one client"
-    if plan.backend is ranking.best.backend:
+    if plan is ranking.best or not others:
         reason = _reason(ranking.best, others, facts.settings)
     return replace(
         plan,

@@ -1,4 +1,4 @@
-"""The plans that --prefer chooses among: other engines, fewer bits, smaller GGUF files and more devices."""
+"""The plans that --prefer chooses among: other engines, fewer bits, smaller GGUF files and other splits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from launcher.backend import Backend
 from launcher.errors import StokerError
 from launcher.models.model import Model
 from launcher.planning.candidate import plan_with
+from launcher.planning.fit.capacity import is_for_one_person
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.search import USABLE_CONTEXT
 from launcher.planning.plan import Aim, Facts, Plan
@@ -54,26 +55,27 @@ class Variants:
     def _on(self, backend: Backend, bits: int) -> Iterator[Plan]:
         own = self._own_plans.get(backend.name)
         model = self.first.model
-        if bits == self.bits_of(self.first) and own and self.bits_of(own) == bits:
+        if own and bits == self.bits_of(own) == self.bits_of(self.first):
             yield own
-            yield from self._attempts(backend, model, self._wider(own, Aim()))
+            yield from self._attempts(backend, model, self._other_splits(own, Aim()))
+            if model.weights.format != "gguf":
+                return
         if not self._may_lower_precision():
             return
         if model.weights.format == "gguf":
             if file := self._smaller_file(bits):
                 yield from self._attempts(backend, file, [Aim(why=self._why(bits))])
-        elif bits <= self.bits_of(self.first) and self._can_quantize(backend, bits):
+        elif bits <= self.bits_of(self.first) and self._can_quantize(own, bits):
             aim = Aim(f"{bits}bit", why=self._why(bits))
             for plan in self._attempts(backend, model, [aim]):
                 yield plan
-                yield from self._attempts(backend, model, self._wider(plan, aim))
+                yield from self._attempts(backend, model, self._other_splits(plan, aim))
 
-    def _can_quantize(self, backend: Backend, bits: int) -> bool:
-        """Whether it may offer these bits, and its own plan does not have them already."""
-        own = self._own_plans.get(backend.name)
+    def _can_quantize(self, own: Plan | None, bits: int) -> bool:
+        """Whether an engine may offer these bits, going by its own plan. That has the most that fit."""
         if own is None:
             return bits < AS_PUBLISHED
-        return f"{bits}bit" in own.support.quantizes and self.bits_of(own) > bits
+        return f"{bits}bit" in own.support.quantizes and self.bits_of(own) >= bits
 
     def _may_lower_precision(self) -> bool:
         settings = self._facts.settings
@@ -87,12 +89,16 @@ class Variants:
                 if error.cause in OBSTACLES:
                     self.obstacle = error
 
-    def _wider(self, plan: Plan, aim: Aim) -> list[Aim]:
-        """Aims for tensor parallelism over more devices."""
-        counts = (
-            range(len(plan.setup.devices) + 1, self._most_devices + 1) if plan.support.splits_heads else ()
-        )
-        return [replace(aim, least_devices=count) for count in counts if count % 2 == 0]
+    def _other_splits(self, plan: Plan, aim: Aim) -> list[Aim]:
+        """Aims for tensor parallelism: over more devices, or over fewer in place of a pipeline."""
+        if not plan.support.splits_heads:
+            return []
+        used = len(plan.setup.devices)
+        counts = range(used + 1, self._most_devices + 1)
+        aims = [replace(aim, least_devices=count) for count in counts if count % 2 == 0]
+        if plan.setup.stages > 1 and is_for_one_person(plan.job):
+            aims.append(replace(aim, most_devices=used - 1))
+        return aims
 
     def _smaller_file(self, bits: int) -> Model | None:
         """Of the smaller files with these bits: one that is on the disk, or of the usual type."""
@@ -121,6 +127,8 @@ class Variants:
             return True
         if plan.support.dequantize or len(plan.setup.devices) > self._most_devices:
             return False
+        if first.abilities - plan.abilities:
+            return False
         if plan.setup.context < min(first.setup.context, USABLE_CONTEXT):
             return False
         left_device = plan.compromise >= Compromise.ON_THE_CPU
@@ -129,4 +137,8 @@ class Variants:
         compromise = plan.compromise % Compromise.ON_THE_CPU
         if compromise == Compromise.REQUANTIZED:  # Rounding twice must gain something.
             return plan.bits < first.bits or first.compromise >= Compromise.REQUANTIZED
-        return compromise <= max(first.compromise % Compromise.ON_THE_CPU, Compromise.FOUR_BITS)
+        bearable = Compromise.FOUR_BITS
+        # An engine that quantises as it loads has no estimate, and is too slow to be worth the whole margin.
+        if first.setup.quantize and not first.speed and plan.speed and plan.bits == 4:
+            bearable = Compromise.THIN_MARGIN
+        return compromise <= max(first.compromise % Compromise.ON_THE_CPU, bearable)

@@ -74,6 +74,12 @@ def test_2080_ti(hollow, home):
     internvl, profile = hollow("InternVL2"), ("--profile", "rtx-2080ti")
     assert run("plan", internvl, *profile, "--json").error["cause"] == "remote-code-required"
     assert plan(internvl, "rtx-2080ti", TRUST, "--backend", "lmdeploy")["dtype"] == "float16"
+    made = plan(internvl, "rtx-2080ti", TRUST)
+    assert (made["dtype"], made["quantization"], "text only" in str(made["changes"])) == (
+        "float16",
+        None,
+        False,
+    )
     assert (
         run(
             "plan", internvl, *profile, TRUST, "--backend", "lmdeploy", "--dtype", "bfloat16", "--json"

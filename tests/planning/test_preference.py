@@ -9,6 +9,7 @@ from support.commands import in_process, run, succeed
 from support.gguf_files import write_drafter, write_model_file
 from support.models import EIGHT_B, SEVEN_B, SEVENTY_B, write_embedder, write_model
 
+import launcher
 from launcher.backend import Environment
 from launcher.config import Settings
 from launcher.errors import StokerError
@@ -146,12 +147,39 @@ def test_a_loss_for_speed_names_its_reason_and_the_flag_that_undoes_it(plan):
     assert why(plan("32B", "rtx-3090")).endswith("is free; --strict forbids this")
 
 
+def test_a_choice_for_speed_is_not_explained_by_the_memory(plan):
+    assert plan("8B", "rtx-3090", max_memory="18GiB").reason == "faster for one client"
+
+
 def test_many_clients_get_the_engine_that_is_fastest_under_load(plan):
     assert outcome(plan("8B", "rtx-3090", concurrency=2)) == ("llamacpp", "8bit")
     assert outcome(plan("8B", "rtx-3090", concurrency=32)) == ("vllm", "8bit")
     installed = (Environment(Path("python"), {"torch": "2.10.0", "transformers": "4.57.6"}, "cuda", (12, 8)),)
     assert plan("8B", "l40s", environments=installed).backend_name == "transformers"
     assert plan("8B", "l40s", environments=installed, concurrency=64).backend_name == "vllm"
+
+
+def write_vision_model(folder, model_type, architecture):
+    text = EIGHT_B | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    kind = {"model_type": model_type, "architectures": [architecture]}
+    return write_model(folder, **EIGHT_B | kind, text_config=text, vision_config={"hidden_size": 64})
+
+
+@pytest.mark.parametrize("prefer", ["balanced", "speed"])
+def test_images_are_not_given_up_for_speed(tmp_path, prefer):
+    model = write_vision_model(tmp_path, "llava_next", "LlavaNextForConditionalGeneration")
+    command = ("plan", model, "--profile", "rtx-3090", "--prefer", prefer)
+    assert "text only" in str(in_process(*command, "--backend", "llamacpp")["changes"])
+    made = in_process(*command)
+    assert (made["backend"], "text only" in str(made["changes"])) == ("vllm", False)
+
+
+def test_a_published_copy_without_a_projector_does_not_stand_in(hub, models, tmp_path):
+    hub.repos["org/model"] = write_vision_model(tmp_path, "llava", "LlavaForConditionalGeneration")
+    hub.repos["org/model-GGUF"] = models["gguf"]
+    hub.tags["org/model-GGUF"] = ["base_model:quantized:org/model"]
+    made = succeed("plan", "org/model", "--profile", "rtx-3090", env=hub.env)
+    assert (made["model"]["name"], made["quantization"]) == ("org/model", "8bit")
 
 
 def test_arguments_for_the_engine_keep_it(plan):
@@ -251,6 +279,21 @@ def test_several_cards(plan, name, profile, prefer, expected):
     assert (len(setup.devices), setup.copies) == expected
 
 
+@pytest.mark.parametrize("name", ["24B", "32B"])
+def test_a_third_card_does_not_slow_the_default(plan, name):
+    two, three = (plan(name, f"rtx-3090:{count}") for count in (2, 3))
+    assert (outcome(three), three.setup.stages, three.speed) == (outcome(two), 1, two.speed)
+
+
+def test_a_thinner_margin_is_better_than_quantising_while_loading(tmp_path):
+    # Falcon-7B's widths do not divide into llama.cpp's 4-bit blocks, so bitsandbytes' copy is smaller.
+    shape = dense(32, 4544, 12118, 71) | {"num_key_value_heads": 1, "vocab_size": 65024}
+    model = write_model(tmp_path, **shape | {"max_position_embeddings": 2048})
+    command = ("plan", model, "--profile", "rtx-4060-laptop")
+    assert in_process(*command, "--prefer", "quality")["backend"] == "transformers"
+    assert in_process(*command)["backend"] == "llamacpp"
+
+
 def test_throughput_leaves_out_a_card_that_is_full(plan):
     *free, last = load_profile("a100-80gb:4").accelerators
     cards = (*free, replace(last, memory_free=GIB))
@@ -291,7 +334,13 @@ def test_the_plan_shows_the_other_choices_as_they_would_be(models):
     assert lines[1].startswith("--prefer speed: llamacpp on cuda, 4bit weights")
     assert f"{speed['low']:.0f} to {speed['high']:.0f} tokens/s, first answer in " in lines[1]
     small = run("plan", models["0.5B"], "--profile", "h100", "--quantize", "none", "--backend", "vllm").out
-    assert "--prefer balanced or speed or throughput: the same plan" in small
+    assert "--prefer balanced, speed or throughput: the same plan" in small
+
+
+def test_the_python_api_takes_and_shows_the_preference(models):
+    made = launcher.plan(models["8B"], profile="rtx-3090", prefer="speed")
+    assert (made.prefer, made.quantization) == ("speed", "4bit")
+    assert made.first_answer["conversion_seconds"] > 0
 
 
 def test_the_time_to_a_first_answer_counts_only_what_is_left(facts):

@@ -104,8 +104,8 @@ class Fitter:
         layouts = self._layouts
         if step.quantize and not self._job.settings.quantize and not self._job.model.weights.quantization:
             layouts = layouts_if_quantized(self._check, step.quantize)
-        wide_enough = [layout for layout in layouts.single if layout.devices >= self._aim.least_devices]
-        return layouts._replace(single=wide_enough)
+        counts = range(self._aim.least_devices, (self._aim.most_devices or len(self._job.devices)) + 1)
+        return layouts._replace(single=[layout for layout in layouts.single if layout.devices in counts])
 
     def _least_concurrency(self) -> int:
         """The concurrency to fit with: 1 where each further request takes a window or state of its own."""
