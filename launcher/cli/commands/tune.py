@@ -116,6 +116,6 @@ def _cells(number: int, row: dict[str, Any], document: dict[str, Any]) -> list[s
         *speeds,
         size(row["peak_memory"]) if row["peak_memory"] else "-",
         "" if agreement is None else f"{agreement:.0%}",
-        f"{row['lead'] - 1:+.0%} on {row['against'] + 1}" if row["lead"] else "",
+        f"{round(100 * (row['lead'] - 1)):+}% on {row['against'] + 1}" if row["lead"] else "",
         "chosen" if number == document["winner"] and document["tuning"] else verdict,
     ]
