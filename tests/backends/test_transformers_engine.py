@@ -266,7 +266,9 @@ def test_a_prompt_is_scored_as_by_the_model_itself(server, engine_python, smollm
 
 
 def test_a_stream_that_is_not_read_waits_while_others_are_served(serve, agent_model):
-    server = serve(agent_model, *ON_TRANSFORMERS, "--dtype", "float32", env=WITH_ENGINES)
+    # Each chunk repeats the name. A long one fills the sockets' buffers well before a slow reader is dropped.
+    flags = ("--dtype", "float32", "--name", "m" * 20_000)
+    server = serve(agent_model, *ON_TRANSFORMERS, *flags, env=WITH_ENGINES)
     engine = psutil.Process(server.ready["engine_pid"])
     endless = {"prompt": "la", "max_tokens": 8000, "logprobs": 20, "n": 4, "extra_body": {"ignore_eos": True}}
     with server.client.completions.create(model="m", stream=True, temperature=0, **endless):
