@@ -9,8 +9,9 @@ from collections import namedtuple
 # `peers_route` and `peers_body` are the same work for llama-server, if it spells that differently.
 Case = namedtuple("Case", "route size body peers_route peers_body", defaults=[None, None])
 
-SOURCE = inspect.getsource(argparse)[:60_000]
-PIECES = textwrap.wrap(SOURCE, 300)
+ROUND = "<round>"  # is replaced by the round's number, so that a large prompt ends differently each time
+SOURCE = inspect.getsource(argparse)[:60_000] + ROUND
+PIECES = textwrap.wrap(SOURCE.removesuffix(ROUND), 300)
 LINE = "What does this function return?"
 TOOLS = 40
 TURNS = 100
@@ -30,7 +31,8 @@ def functions():
 
 def calls():
     """An agent's history: each call's id, tool, arguments and result."""
-    return [(f"call_{n}", f"tool_{n % TOOLS}", {"path": f"{n}.py"}, PIECES[n]) for n in range(TURNS)]
+    results = [*PIECES[: TURNS - 1], ROUND]
+    return [(f"call_{n}", f"tool_{n % TOOLS}", {"path": f"{n}.py"}, results[n]) for n in range(TURNS)]
 
 
 def openai_history():
@@ -87,7 +89,7 @@ def generating():
     yield tgi_case("/generate_stream", "long reply", LINE, LONG_REPLY)
     gap = {"input_prefix": PIECES[0], "input_suffix": PIECES[1]}
     files = [{"filename": f"{number}.py", "text": text} for number, text in enumerate(PIECES[:TURNS])]
-    yield from three_sizes("/infill", gap, {**gap, "input_extra": files}, "n_predict")
+    yield from three_sizes("/infill", gap, {**gap, "input_extra": files, "prompt": ROUND}, "n_predict")
     for route, small, large in (
         ("/v1/responses/input_tokens", {"input": LINE}, responses_history()),
         ("/v1/messages/count_tokens", chat, anthropic_history()),

@@ -21,8 +21,8 @@ ROUNDS = {"small": 31, "large": 7, "long reply": 5}
 PAUSE_SECONDS = 0.02  # The threads of the server that had the last turn spin for a while.
 
 
-def milliseconds(url, body):
-    encoded = json.dumps(body).encode()
+def milliseconds(url, body, number):
+    encoded = json.dumps(body).replace(route_requests.ROUND, str(number)).encode()
     time.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
     reply = commands.request(url, encoded, {"Content-Type": "application/json"})
@@ -37,8 +37,8 @@ def row(case, urls):
     if case.peers_route:
         requests[PEER] = (urls[PEER] + case.peers_route, case.peers_body)
     _, *rounds = (
-        {name: milliseconds(*request) for name, request in requests.items()}
-        for _ in range(1 + ROUNDS[case.size])
+        {name: milliseconds(*request, number) for name, request in requests.items()}
+        for number in range(1 + ROUNDS[case.size])
     )
     times = [f"{statistics.median(each[name] for each in rounds):.1f}" for name in urls]
     against_peer = statistics.median(each["llamacpp"] / each[PEER] for each in rounds)

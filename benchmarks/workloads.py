@@ -86,6 +86,7 @@ def first_token_seconds(url, model, messages):
 
 def percent_beside_a_busy_core(url, model, seed):
     """Of a short reply's speed on the idle machine. The other program starts 0, 0.25 or 1 s before it."""
+    time.sleep(1)  # An engine that met the busy program in the last run counts its free cores again.
     idle = tokens_per_second(url, model, 1, first=seed % 8, tokens=SHORT_REPLY_TOKENS)
     with busy_core():
         time.sleep((0, 0.25, 1)[seed % 3])
