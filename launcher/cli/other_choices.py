@@ -16,11 +16,12 @@ def choice_lines(made: JointPlan, every: Sequence[Facts], settings: Settings) ->
     """The preference in force, and then a line for each other outcome."""
     in_force = list(dict.fromkeys(plan.job.preference for plan in made.plans))
     is_default = not any(plan.job.settings.prefer for plan in made.plans)
+    current = _describe(made)
     choices: dict[str, list[str]] = {}
     for preference in get_args(Preference):
         if [preference] != in_force:
             outcome = _outcome([facts.with_flags(prefer=preference) for facts in every], settings)
-            choices.setdefault(SAME if outcome == _describe(made) else outcome, []).append(preference)
+            choices.setdefault(SAME if outcome == current else outcome, []).append(preference)
     lines = [f"--prefer {_either(names)}: {outcome}" for outcome, names in choices.items()]
     return [" and ".join(in_force) + (", the default here" if is_default else ""), *lines]
 

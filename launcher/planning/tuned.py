@@ -78,8 +78,9 @@ def _applicable(untuned: Plan, facts: Facts) -> Iterator[Tuning]:
         engine = tuning.choice.flags.get("backend", untuned.backend_name)
         if tuning.question == question and (engine == untuned.backend_name or not facts.settings.engine_args):
             yield tuning
+    target = target_of(untuned)
     for tuning in tunings:
-        if tuning.target == target_of(untuned) and tuning.choice.knobs:
+        if tuning.target == target and tuning.choice.knobs:
             knobs = replace(tuning.choice, flags={})
             yield replace(tuning, choice=knobs, summary=knobs.describe_knobs())
 
