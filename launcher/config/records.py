@@ -156,6 +156,7 @@ class ModelSettings(_Record):
     idle_unload: Seconds | None = _setting(
         None, "Unload a model after this many seconds without a request. The next one loads it.", SERVING
     )
+    pin: bool = _setting(False, "Load the model at the start, and never unload it to make room.", SERVING)
     attach: str | None = _setting(None, "Serve the engine that already runs at this URL.", SERVING, ONE_MODEL)
     stall_timeout: Seconds = _setting(
         120, "Seconds without progress after which a step is stopped.", DEADLINE
@@ -216,6 +217,11 @@ class ServerSettings(_Record):
     )
     host: str = _setting("127.0.0.1", "Address to listen on.", SERVING, min_length=1)
     port: int = _setting(8000, "Port to listen on; 0 takes a free one.", SERVING, ge=0, le=65535)
+    on_demand: bool = _setting(
+        False, "Also serve every model of `serve list`. A request loads it, and idle ones make room.", SERVING
+    )
+    allow_pull: bool = _setting(False, "Let clients download models, through /api/pull.", SERVING)
+    allow_delete: bool = _setting(False, "Let clients delete downloads, through /api/delete.", SERVING)
     api_key: SecretStr | None = _setting(None, "The key that clients must send.")
     api_key_file: AbsolutePath | None = _setting(
         None, "Read the key that clients must send from here.", SERVING
