@@ -2,6 +2,7 @@
 
 import inspect
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -125,8 +126,18 @@ class EngineProcess:
         self._output = ServingOutput(self.process.lines.copy(), self._code, logs_prompts)
         self.process.redact = self._output.redact
 
-    def watch(self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool]) -> None:
-        """Return once `is_done`. Raise if the engine dies first, or stops working on its requests."""
+    def watch(
+        self,
+        traffic: Traffic,
+        liveness: Liveness,
+        is_done: Callable[[], bool],
+        woken: threading.Event | None = None,
+    ) -> None:
+        """Return once `is_done`. Raise if the engine dies first, or stops working on its requests.
+
+        Set `woken` to have `is_done` asked at once. Set it also after cancelling the workspace.
+        """
+        woken = woken or threading.Event()
         self._traffic = traffic
         clock = Stopwatch()
         unanswered = unhealthy = 0.0  # in seconds
@@ -134,7 +145,9 @@ class EngineProcess:
         health = probe.in_background(self._poll_health_while_serving)
         is_healthy = True
         while not is_done():
-            self._workspace.pause(0.25)
+            woken.wait(0.25)
+            woken.clear()
+            self._workspace.raise_if_cancelled()
             if changed := self.upstream.weights.first_changed():  # First: it may be why the engine died.
                 raise overwritten(changed)
             self._require_alive(wait=0)
