@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 HEADINGS = (Tag.PLANNING, Tag.SERVING, Tag.DEADLINE)
 METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL", "hub": "NAME", "max_memory": "SIZE"}
+METAVARS |= {"state_memory": "SIZE", "state_folder": "FOLDER", "state_folder_size": "SIZE"}
 METAVARS_BY_TYPE = {tuple: "LIST", float: "SECONDS", Path: "FILE", int: "N"}
 
 ModelsArgument = Annotated[

@@ -73,6 +73,10 @@ def _memory_size(value: object) -> Bytes:
     return amount
 
 
+def _memory_size_or_zero(value: object) -> Bytes:
+    return Bytes(0) if parse_size(str(value)) == 0 else _memory_size(value)
+
+
 def _absolute(path: Path) -> Path:
     # Not resolved: a virtual environment's python is a link, and its target is another environment.
     return Path(os.path.abspath(os.path.expanduser(path)))
@@ -85,6 +89,7 @@ OtherModel = Annotated[str, Field(min_length=1), MayBePath]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 MemorySize = Annotated[int, PlainValidator(_memory_size)]
+MemorySizeOrZero = Annotated[int, PlainValidator(_memory_size_or_zero)]
 PLANNING, SERVING, DEADLINE, ONE_MODEL, GENERATION = Tag
 
 
@@ -222,6 +227,15 @@ class ServerSettings(_Record):
     )
     allow_pull: bool = _setting(False, "Let clients download models, through /api/pull.", SERVING)
     allow_delete: bool = _setting(False, "Let clients delete downloads, through /api/delete.", SERVING)
+    state_memory: MemorySizeOrZero | None = _setting(
+        None, "Main memory for unloaded models' conversations, or 0. Default: an eighth of it.", SERVING
+    )
+    state_folder: AbsolutePath | None = _setting(
+        None, "Keep those conversations here instead, also across restarts. They hold prompts.", SERVING
+    )
+    state_folder_size: MemorySize | None = _setting(
+        None, "The most to keep in --state-folder. Default: 16GiB.", SERVING
+    )
     api_key: SecretStr | None = _setting(None, "The key that clients must send.")
     api_key_file: AbsolutePath | None = _setting(
         None, "Read the key that clients must send from here.", SERVING
@@ -229,6 +243,9 @@ class ServerSettings(_Record):
     no_auth: bool = _setting(False, "Listen beyond loopback without a key.", SERVING)
     allow_origin: Annotated[tuple[str, ...], NoDecode, CommaSeparated] = _setting(
         (), "Web origins that may call the server (CORS), separated by commas.", SERVING
+    )
+    allow_host: Annotated[tuple[str, ...], NoDecode, CommaSeparated] = _setting(
+        (), "More names by which clients may reach a server on loopback, separated by commas.", SERVING
     )
     allow_image_urls: bool = _setting(False, "Fetch the image URLs and paths that clients name.", SERVING)
     log_prompts: bool = _setting(False, "Log all the engine's output, which may quote clients.", SERVING)
