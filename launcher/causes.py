@@ -381,6 +381,14 @@ _ALL = (
         "Give --out a new folder.",
     ),
     _host("request-refused", "The server refused a request from `serve chat`.", "Try again shortly."),
+    _host(
+        "model-in-use", "A running engine or download uses the model's files.", "Stop it with `serve stop`."
+    ),
+    _host(
+        "model-not-ours",
+        "The model's files belong to the user or to another program, so Stoker does not remove them.",
+        "Remove them with the program that fetched them.",
+    ),
     _host("server-not-found", "No such server is running.", "`serve ps` lists the servers."),
     _host("usage", "A flag, setting or profile is wrong.", "See `serve --help`.", exit_code=ExitCode.USAGE),
 )
