@@ -57,11 +57,12 @@ async def ready(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
     proxies = [router.find(request.query["model"])] if "model" in request.query else router.proxies
     if not proxies:
-        return web.json_response({"ok": False, "stage": "no model"}, status=503)
+        is_ready = router.on_demand and not router.is_draining
+        return web.json_response({"ok": is_ready, "stage": "no model"}, status=200 if is_ready else 503)
     is_decisive = "any" in request.query  # The first model with this readiness decides.
     deciding = next((proxy for proxy in proxies if proxy.accepts_requests == is_decisive), proxies[0])
     document: dict[str, Any] = {"ok": deciding.accepts_requests, "stage": deciding.stage}
-    if len(proxies) > 1:
+    if router.routes_by_name and "model" not in request.query:
         document["models"] = {
             proxy.name: {"ok": proxy.accepts_requests, "stage": proxy.stage} for proxy in proxies
         }
@@ -72,7 +73,7 @@ async def ready(request: web.Request) -> web.Response:
 async def metrics(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
     await asyncio.gather(*(proxy.update_gauges(router.metrics.of(proxy.name)) for proxy in router.proxies))
-    page = router.metrics.render([proxy.name for proxy in router.proxies])
+    page = router.metrics.render([proxy.name for proxy in router.proxies], router.routes_by_name)
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
@@ -93,7 +94,7 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
             route = resource.canonical if resource else "other"
             router = request.app[ROUTER]
             # An only model's series have no label, so its requests and the unrouted ones are one series.
-            model = request[ROUTED_TO].name if ROUTED_TO in request and len(router.proxies) > 1 else NO_MODEL
+            model = request[ROUTED_TO].name if ROUTED_TO in request and router.routes_by_name else NO_MODEL
             router.metrics.requests.labels(model, route, status).inc()
             request.app[REPORTER].request(REQUEST_ID.get(), route, status, time.monotonic() - started)
 
@@ -112,7 +113,7 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
         frames = "".join(traceback.format_tb(bug.__traceback__))
         request.app[REPORTER].warn(f"A request failed inside Stoker:\n{frames}{type(bug).__name__}")
         error = HttpError(500, "The request failed inside Stoker; its log has the details.")
-    return dialects.dialect_for(request.path).error_response(error)
+    return await dialects.dialect_for(request.path).error_response(request, error)
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -32,8 +32,8 @@ class Metrics:
             )
         return self._families[name]
 
-    def render(self, models: Collection[str]) -> bytes:
-        return generate_latest(_Page(self._registry, models))
+    def render(self, models: Collection[str], shows_names: bool) -> bytes:
+        return generate_latest(_Page(self._registry, models, shows_names))
 
 
 class ModelMetrics:
@@ -91,14 +91,15 @@ class ModelMetrics:
 
 @dataclass
 class _Page:
-    """The series of the models that are served now. With one model, only `plan_info` shows its name."""
+    """The series of the models that are served now. Without `shows_names`, only `plan_info` has one."""
 
     registry: CollectorRegistry
     models: Collection[str]
+    shows_names: bool
 
     def collect(self) -> Iterator[Metric]:
         for family in self.registry.collect():
-            shows_model = len(self.models) > 1 or family.name == "stoker_plan"
+            shows_model = self.shows_names or family.name == "stoker_plan"
             family.samples = [
                 each for each in family.samples if each.labels["model"] in (NO_MODEL, *self.models)
             ]

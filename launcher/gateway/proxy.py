@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,9 @@ from launcher.config import Task
 from launcher.gateway.checks.features import adapt
 from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.engine_client import REQUEST_ID, EngineClient
+from launcher.gateway.load_queue import Heartbeat, LoadQueue
 from launcher.gateway.metrics import ModelMetrics
+from launcher.gateway.model_card import ModelCard
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.pipeline import Pipeline
 from launcher.gateway.traffic import Traffic
@@ -59,15 +61,22 @@ class EngineProxy:
         self.concurrency = workspace.settings.concurrency
         self.may_fetch = workspace.settings.allow_image_urls
         self.task: Task | None = None  # until the model's files are read
+        self.card: ModelCard | None = None  # once it has a plan
         self.traffic = Traffic()
+        self.queue = LoadQueue()
         self.created = int(time.time())
         self.plan: Mapping[str, Any] = {}
         self.upstream: Upstream | None = None  # of the latest start, even if that engine has ended
         self.is_draining = False
         self.state = ModelState.STARTING
-        self.ensure_ready: Callable[[], None] = lambda: None  # the manager's, which loads the model
+        self.is_pinned = workspace.settings.pin
+        self.must_unload = False  # as soon as its running requests have ended
+        self.ensure_ready: Callable[[], None] = lambda: None  # the runner's, which loads the model
+        self.wake_runner: Callable[[], None] = lambda: None  # which then sees whether to unload it
+        self._usual_idle_limit = workspace.settings.idle_unload or math.inf
+        self._idle_limit = self._usual_idle_limit
         self._pipeline: Pipeline | None = None  # while it is ready
-        self._reload_ended = asyncio.Event()
+        self._loads_on_request = False  # so requests wait for it, and do not get 503
         self._last_used = time.monotonic()
 
     @property
@@ -75,13 +84,14 @@ class EngineProxy:
         return self.state is ModelState.READY
 
     @property
-    def _awaits_reload(self) -> bool:
-        is_reloading = self.state is ModelState.STARTING and self.upstream is not None
-        return is_reloading or self.state is ModelState.UNLOADED
+    def context(self) -> int | None:
+        if self.upstream:
+            return self.upstream.context
+        return self.card.context if self.card else None
 
     @property
     def _can_answer(self) -> bool:
-        return self.is_loaded or self._awaits_reload
+        return self.is_loaded or self._loads_on_request
 
     @property
     def accepts_requests(self) -> bool:
@@ -90,6 +100,19 @@ class EngineProxy:
     @property
     def idle_seconds(self) -> float:
         return 0 if self.traffic.in_flight else time.monotonic() - self._last_used
+
+    @property
+    def seconds_to_expiry(self) -> float:
+        """How much longer the model stays loaded if no request comes."""
+        return math.inf if self.is_pinned else self._idle_limit - self.idle_seconds
+
+    @property
+    def is_expired(self) -> bool:
+        return not self.traffic.in_flight and self.seconds_to_expiry <= 0
+
+    def keep_alive(self, seconds: float) -> None:
+        """Replace --idle-unload until the model is unloaded. It may still leave to make room."""
+        self._idle_limit = seconds
 
     @property
     def queue_limit(self) -> int:
@@ -105,28 +128,40 @@ class EngineProxy:
             return "ready"
         if current := self.reporter.current:
             return current.name
-        if self._awaits_reload:
-            return "unloaded"
+        if self._loads_on_request:
+            return "failed" if self.state is ModelState.FAILED else "unloaded"
         return "plan" if self.state is ModelState.STARTING else "restart"
 
-    def require_accepting(self, even_in_a_drain: bool = False) -> Upstream:
-        """Returns what is known of the engine, and does not load it."""
-        if not (self._can_answer if even_in_a_drain else self.accepts_requests) or not self.upstream:
+    def require_accepting(self, even_in_a_drain: bool = False) -> None:
+        if not (self._can_answer if even_in_a_drain else self.accepts_requests):
             raise self._not_ready()
-        return self.upstream
 
-    async def pipeline(self) -> Pipeline:
-        """The way to the engine. An unloaded model is loaded first."""
-        if self._awaits_reload:
-            self.ensure_ready()
-            await self._reload_ended.wait()
-        if self._pipeline is None:
-            raise self._not_ready()
-        return self._pipeline
+    @asynccontextmanager
+    async def answering(self, heartbeat: Heartbeat | None = None) -> AsyncIterator[Pipeline]:
+        """Yield the way to the engine, and keep the model loaded meanwhile. An unloaded one is loaded."""
+        self.require_accepting(even_in_a_drain=True)
+        try:
+            async with self.queue.turn(self.ensure_ready, heartbeat) as pipeline:
+                yield pipeline
+        finally:
+            if self.queue.is_held and not self.queue.answering:
+                self.wake_runner()
+
+    async def request_unload(self) -> None:
+        """Unload the model once its running requests have ended, and wait for that."""
+        pipeline = self._pipeline
+        if pipeline:
+            self.must_unload = True
+            self.wake_runner()
+        while pipeline and self._pipeline is pipeline and self.must_unload:
+            await asyncio.sleep(0.02)
 
     def require_task(self, task: Task) -> None:
-        if self.upstream and not self.upstream.serves(task):
-            raise self.wrong_task(self.upstream.task, task)
+        if self.upstream:
+            if not self.upstream.serves(task):
+                raise self.wrong_task(self.upstream.task, task)
+        elif self.task and (self.task == "generate") != (task == "generate"):
+            raise self.wrong_task(self.task, task)
 
     def wrong_task(self, its: Task, asked: Task) -> HttpError:
         message = f"The task of {self.name} is to {its}, not to {asked}: use {ROUTES[its]}."
@@ -144,7 +179,10 @@ class EngineProxy:
         finally:
             self._last_used = time.monotonic()
             self.traffic.in_flight -= 1
-            self.metrics.duration.observe(self._last_used - started)
+            if self.upstream:
+                self.metrics.duration.observe(self._last_used - started)
+            if self.is_expired:
+                self.wake_runner()
 
     async def update_gauges(self, metrics: ModelMetrics) -> None:
         metrics.describe_state(
@@ -165,7 +203,7 @@ class EngineProxy:
     ) -> None:
         self.metrics = metrics
         if self.state in (ModelState.RESTARTING, ModelState.FAILED):
-            self.metrics.restarts.inc()
+            metrics.restarts.inc()
         self.traffic.note_success(time.monotonic())  # The sanity check has just passed.
         client = EngineClient(upstream, self.traffic, most_connections)
         self._pipeline = Pipeline(client, plan, self.apis, metrics)
@@ -175,13 +213,30 @@ class EngineProxy:
         self.concurrency = self._pipeline.slots or self.concurrency
         self._last_used = time.monotonic()
         self.state = ModelState.READY
-        self._reload_ended.set()
+        self._loads_on_request = False
+        self.queue.open(self._pipeline)
 
     async def close(self, failure: str) -> None:
-        """End the running and the waiting requests with this message."""
+        """End the running and the waiting requests with this message, and refuse new ones."""
         self.state = ModelState.RESTARTING
-        self._reload_ended.set()
+        self._loads_on_request = False
+        self.queue.refuse_waiting(HttpError(503, failure, "not_ready"))
         await self._disconnect(failure)
+
+    async def stand_by(self, failure: str) -> None:
+        """End the running requests with this message. The others wait, and have the model loaded."""
+        self.state = ModelState.UNLOADED
+        self._loads_on_request = True
+        if self.queue.waiting:
+            self.ensure_ready()
+        await self._disconnect(failure)
+
+    async def fail_load(self, error: HttpError) -> None:
+        """End the waiting requests with this error. The next request tries again."""
+        self.state = ModelState.FAILED
+        self._loads_on_request = True
+        self._idle_limit = self._usual_idle_limit
+        self.queue.refuse_waiting(error)
 
     def oldest_arrival(self) -> float:
         pipeline = self._pipeline
@@ -192,17 +247,25 @@ class EngineProxy:
             await self._pipeline.probe()
 
     async def unload(self) -> bool:
-        """False if a request has come meanwhile."""
-        if self.traffic.in_flight or not self._pipeline:
+        """Make new requests wait, and disconnect from the engine. False while it is still answering."""
+        self.queue.hold()
+        if self.queue.answering:
             return False
-        self.state = ModelState.UNLOADED
-        self._reload_ended.clear()
-        await self._disconnect("The model was unloaded.")
+        await self.stand_by("The model was unloaded.")
         return True
+
+    async def stay_loaded(self) -> None:
+        """Take back an `unload` that had to wait."""
+        if self._pipeline:
+            self.queue.open(self._pipeline)
 
     async def _disconnect(self, message: str) -> None:
         pipeline = self._pipeline
         self._pipeline = None
+        self.queue.hold()
+        self.must_unload = False
+        if not self.queue.waiting:
+            self._idle_limit = self._usual_idle_limit
         if pipeline:
             await pipeline.client.close(message)
 

@@ -3,25 +3,34 @@
 import operator
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from aiohttp import web
 
 from launcher.backend.api import HttpError
 from launcher.config import Task
+from launcher.errors import some_of
 from launcher.gateway.http.body import read_body
+from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.limits import LARGEST_BODY, largest_body
 from launcher.gateway.metrics import Metrics
-from launcher.gateway.proxy import EngineProxy, Exchange
+from launcher.gateway.model_admin import ModelAdmin
+from launcher.gateway.proxy import SHORTEST_QUEUE, EngineProxy, Exchange
 from launcher.units import KIB, MIB
 
 SMALL_BODY = 512 * KIB  # always has room
 BODY_BYTES_FOR_EACH_RUNNING = 4 * MIB
 NO_NAMES = (None, "", "tgi")  # TGI's clients send that word in place of a name.
+HOW_TO_ADD = "On its machine, `serve load MODEL` downloads and adds one."
 
 
 class Router:
-    def __init__(self, proxies: Sequence[EngineProxy] = ()) -> None:
+    def __init__(self, proxies: Sequence[EngineProxy] = (), on_demand: bool = False) -> None:
+        self.on_demand = on_demand
         self.proxies = proxies  # replaced whole, by the manager's thread
+        self.admin = ModelAdmin()  # replaced by the manager's
         self.metrics = Metrics()
         self.is_draining = False
         self.unrouted = 0  # requests whose body, which names the model, is still arriving
@@ -32,9 +41,14 @@ class Router:
     def in_flight(self) -> int:
         return self.unrouted + sum(proxy.traffic.in_flight for proxy in self.proxies)
 
+    @property
+    def routes_by_name(self) -> bool:
+        """False if the server is for one model, which answers to any name."""
+        return self.on_demand or len(self.proxies) != 1
+
     def find(self, name: object, task: Task | None = None) -> EngineProxy:
         """The model of this name. Any name reaches an only model, and with no name the task may be enough."""
-        if len(self.proxies) == 1:
+        if not self.routes_by_name:
             return self.proxies[0]
         if name in NO_NAMES:
             choices = [[each for each in self.proxies if task and each.task == task]]
@@ -44,14 +58,15 @@ class Router:
         for found in choices:
             if len(found) == 1:
                 return found[0]
-        if any(proxy.task is None for proxy in self.proxies):  # Its name is not final yet, either.
+        if any(proxy.task is None and not proxy.accepts_requests for proxy in self.proxies):
+            # Its name is not final yet, either.
             raise HttpError(503, "The server is not ready: plan.", "not_ready")
         if not self.proxies:
-            raise HttpError(404, "This server has no model.", "model_not_found", "model")
-        known = ", ".join(proxy.name for proxy in self.proxies)
+            raise HttpError(404, f"This server has no model. {HOW_TO_ADD}", "model_not_found", "model")
+        known = some_of([proxy.name for proxy in self.proxies])
         if name in NO_NAMES:
             raise HttpError(400, f"Say which `model` this is for: {known}.", "model_required", "model")
-        message = f"There is no model {str(name)[:200]!r} here. This server has: {known}."
+        message = f"There is no model {str(name)[:200]!r} here. This server has: {known}. {HOW_TO_ADD}"
         raise HttpError(404, message, "model_not_found", "model")
 
     @contextmanager
@@ -67,7 +82,7 @@ class Router:
             self._body_bytes += size - held
             held = size
             if size > SMALL_BODY and self._body_bytes > size:
-                running = sum(proxy.concurrency for proxy in self.proxies)
+                running = sum(proxy.concurrency for proxy in self.proxies if proxy.is_loaded)
                 if self._body_bytes > max(LARGEST_BODY, BODY_BYTES_FOR_EACH_RUNNING * running):
                     raise HttpError(429, "Too many large requests are waiting.", "overloaded")
 
@@ -77,12 +92,12 @@ class Router:
             self._body_bytes -= held
 
     async def read_unrouted(self, request: web.Request, hold: Callable[[int], None]) -> dict[str, object]:
-        if self.unrouted >= sum(proxy.queue_limit for proxy in self.proxies):
+        if self.unrouted >= max(SHORTEST_QUEUE, sum(proxy.queue_limit for proxy in self.proxies)):
             raise HttpError(429, "Too many requests are arriving at once.", "overloaded")
-        limits = [largest_body(each.upstream) if each.upstream else LARGEST_BODY for each in self.proxies]
+        limit = max(map(_body_limit, self.proxies), default=LARGEST_BODY)
         self.unrouted += 1
         try:
-            return await read_body(request, max(limits), hold)
+            return await read_body(request, limit, hold)
         finally:
             self.unrouted -= 1
 
@@ -91,24 +106,71 @@ ROUTER = web.AppKey("router", Router)
 ROUTED_TO = web.RequestKey("routed_to", EngineProxy)
 
 
+async def find_model(request: web.Request, name: object, task: Task | None = None) -> EngineProxy:
+    """As `Router.find`, but it also finds a model that has just come to this machine, and describes it."""
+    router = request.app[ROUTER]
+    if not router.on_demand:
+        return router.find(name, task)
+    admin = router.admin
+    if name in NO_NAMES:
+        await admin.refresh()
+    elif not any(proxy.name == name for proxy in router.proxies):
+        await admin.discover()
+    proxy = router.find(name, task)
+    await admin.describe(proxy)
+    return proxy
+
+
+@dataclass(frozen=True)
+class Routed:
+    """A request that has found its model, which may be unloaded."""
+
+    request: web.Request
+    body: dict[str, Any]
+    proxy: EngineProxy
+    task: Task | None
+
+    @asynccontextmanager
+    async def exchange(self, streams_in: Dialect | None = None) -> AsyncIterator[Exchange]:
+        """Wait until the model is loaded. Meanwhile a stream gets the heartbeats of its dialect."""
+        beat = streams_in.heartbeat(self.request.path, self.body) if streams_in else None
+        heartbeat = partial(streams_in.send, self.request, beat) if streams_in and beat else None
+        async with self.proxy.answering(heartbeat) as pipeline:
+            if self.task:
+                self.proxy.require_task(self.task)  # Only a loaded model shows all that it can do.
+            # Generations are tracked where they are sent: one request may make several.
+            with pipeline.tracking_pooling() if self.task in ("embed", "rerank") else nullcontext():
+                yield Exchange(self.body, pipeline, self.proxy)
+
+
 @asynccontextmanager
-async def exchange_for(request: web.Request, task: Task | None = "generate") -> AsyncIterator[Exchange]:
+async def route(request: web.Request, task: Task | None = "generate") -> AsyncIterator[Routed]:
     """Read a request, find its model, and count it as in flight. With no task, any model will do."""
     router = request.app[ROUTER]
     with router.room_for_a_body() as hold:
         # With one model, a request is refused before its body costs anything.
-        body = await router.read_unrouted(request, hold) if len(router.proxies) > 1 else None
-        request[ROUTED_TO] = proxy = router.find(body.get("model") if body else None, task)
-        upstream = proxy.require_accepting(even_in_a_drain=request.protocol in router.connected_before_drain)
+        body = await router.read_unrouted(request, hold) if router.routes_by_name else None
+        request[ROUTED_TO] = proxy = await find_model(request, body.get("model") if body else None, task)
+        proxy.require_accepting(even_in_a_drain=request.protocol in router.connected_before_drain)
         if task:
             proxy.require_task(task)
         with proxy.count_in_flight():
             if body is None:
-                body = await read_body(request, largest_body(upstream), hold)
-            pipeline = await proxy.pipeline()
-            # Generations are tracked where they are sent: one request may make several.
-            with pipeline.tracking_pooling() if task in ("embed", "rerank") else nullcontext():
-                yield Exchange(body, pipeline, proxy)
+                body = await read_body(request, _body_limit(proxy), hold)
+            yield Routed(request, body, proxy, task)
+
+
+@asynccontextmanager
+async def exchange_for(
+    request: web.Request, task: Task | None = "generate", streams_in: Dialect | None = None
+) -> AsyncIterator[Exchange]:
+    """Route a request, and wait for its model. A route that can stream names its dialect."""
+    async with route(request, task) as routed, routed.exchange(streams_in) as exchange:
+        yield exchange
+
+
+def _body_limit(proxy: EngineProxy) -> int:
+    return largest_body(proxy.upstream) if proxy.upstream else LARGEST_BODY
 
 
 def _is_same_in_any_case(ours: str, asked: str) -> bool:

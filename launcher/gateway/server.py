@@ -20,6 +20,7 @@ from launcher.errors import StokerError, usage_error
 from launcher.gateway.app import make_app
 from launcher.gateway.http.access import Access, is_loopback
 from launcher.gateway.http.connections import Connections, most_connections, raise_file_limit
+from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
 from launcher.gateway.upstream import Upstream
@@ -38,7 +39,7 @@ class Gateway:
 
     def __init__(self, workspace: Workspace) -> None:
         settings = workspace.settings
-        self._router = Router()
+        self.router = Router(on_demand=settings.on_demand)
         self._workspace = workspace
         key = settings.key()
         family, address = _resolve(settings.host, settings.port)
@@ -52,82 +53,84 @@ class Gateway:
         access = Access(key, settings.allow_origin, settings.host if is_private else None)
         raise_file_limit()
         self._clients = Connections()
-        app = make_app(self._router, access, self._clients, workspace.reporter)
+        app = make_app(self.router, access, self._clients, workspace.reporter)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
         self._loop = uvloop.new_event_loop()
 
     def __enter__(self) -> "Gateway":
         threading.Thread(target=self._loop.run_forever, name="gateway", daemon=True).start()
-        self._listener = self._run(self._start())
+        self._listener = self.run(self._start())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._close_all()
         self._loop.call_soon_threadsafe(self._listener.close)
-        self._run(self._runner.cleanup())
+        self.run(self._runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def add_model(self, proxy: EngineProxy) -> None:
-        self._router.proxies = (*self._router.proxies, proxy)
+        self.router.proxies = (*self.router.proxies, proxy)
 
     def remove_model(self, proxy: EngineProxy) -> None:
-        self._router.proxies = tuple(other for other in self._router.proxies if other is not proxy)
+        self.router.proxies = tuple(other for other in self.router.proxies if other is not proxy)
         self.close(proxy, f"{proxy.name} was removed from the server.")
 
     def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
         async def on_our_thread() -> None:  # Metrics are registered on first use, without a lock.
-            metrics = self._router.metrics.of(proxy.name)
+            metrics = self.router.metrics.of(proxy.name)
             metrics.describe_start(plan, sanity)
-            connections = most_connections() // max(1, len(self._router.proxies)) or 1
+            others = [other for other in self.router.proxies if other is not proxy]
+            connections = most_connections() // (1 + sum(map(_holds_memory, others))) or 1
             await proxy.open(upstream, plan, connections, metrics)
 
-        self._run(on_our_thread())
+        self.run(on_our_thread())
 
     def close(self, proxy: EngineProxy, failure: str) -> None:
-        self._run(proxy.close(failure))
+        self.run(proxy.close(failure))
 
-    def unload(self, proxy: EngineProxy) -> bool:
-        return self._run(proxy.unload())
+    def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
+        """Run a coroutine, such as a proxy's, on the gateway's thread."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def probe(self, proxy: EngineProxy) -> "Future[None]":
-        """Send the engine a small request of our own, in the way of a client's."""
-        return asyncio.run_coroutine_threadsafe(proxy.probe(), self._loop)
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a short coroutine on the gateway's thread, and wait for its result."""
+        return self.submit(work).result(timeout=30)
 
     def drain(self) -> None:
         """Refuse new clients, and give the running requests --drain-timeout to finish.
 
         A load balancer moves only new connections, so one that is open already gets one more request.
         """
-        self._run(self._begin_drain())
+        self.run(self._begin_drain())
         if not self._is_drained():
-            title = f"Finishing {self._router.in_flight} requests (Ctrl-C again stops at once)"
+            title = f"Finishing {self.router.in_flight} requests (Ctrl-C again stops at once)"
             with self._workspace.reporter.stage("drain", title) as stage:
                 while not self._is_drained() and stage.elapsed < self._workspace.settings.drain_timeout:
                     time.sleep(0.02)
-        self._run(self._close_idle_connections())
+        self.run(self._close_idle_connections())
         self._close_all()
 
     async def _begin_drain(self) -> None:
-        self._router.connected_before_drain = set(self._connections())
-        self._router.is_draining = True
-        for proxy in self._router.proxies:
+        self.router.connected_before_drain = set(self._connections())
+        self.router.is_draining = True
+        for proxy in self.router.proxies:
             proxy.is_draining = True
 
     async def _close_idle_connections(self) -> None:
         """The engines take seconds to end, and meanwhile a request on one of these would be refused."""
-        if not self._router.in_flight:
+        if not self.router.in_flight:
             for connection in self._connections():
                 connection.force_close()
 
     def _is_drained(self) -> bool:
-        is_quiet = all(proxy.idle_seconds > NEXT_REQUEST_SECONDS for proxy in self._router.proxies)
-        return not self._router.in_flight and (is_quiet or not self._connections())
+        is_quiet = all(proxy.idle_seconds > NEXT_REQUEST_SECONDS for proxy in self.router.proxies)
+        return not self.router.in_flight and (is_quiet or not self._connections())
 
     def _connections(self) -> list[web.RequestHandler]:
         return self._runner.server.connections if self._runner.server else []
 
     def _close_all(self) -> None:
-        for proxy in self._router.proxies:
+        for proxy in self.router.proxies:
             self.close(proxy, "The server is stopping.")
 
     async def _start(self) -> asyncio.AbstractServer:
@@ -136,8 +139,9 @@ class Gateway:
         accept = partial(self._clients.accept, self._runner.server)
         return await self._loop.create_server(accept, sock=self._socket, backlog=socket.SOMAXCONN)
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=30)
+
+def _holds_memory(proxy: EngineProxy) -> bool:
+    return proxy.state not in (ModelState.UNLOADED, ModelState.FAILED)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

@@ -38,7 +38,7 @@ class Liveness:
         quiet_seconds = time.monotonic() - max(self._probe_time, self._traffic.progress_time)
         if is_in_doubt and not self._probe and quiet_seconds > PROBE_EVERY:
             self._probe_time = time.monotonic()
-            self._probe = self._gateway.probe(self._proxy)
+            self._probe = self._gateway.submit(self._proxy.probe())
         return self._failed_probes >= FAILED_PROBES
 
     def _has_failed(self, probe: "Future[None]", says_it_is_healthy: bool) -> bool:

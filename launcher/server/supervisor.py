@@ -95,7 +95,7 @@ class Supervisor(ModelRunner):
         why = "to make room for another model"
         if self.proxy.idle_seconds > limit:
             why = f"after {limit:g} s without a request"
-        if not self.gateway.unload(self.proxy):
+        if not self.gateway.run(self.proxy.unload()):
             return False
         self.workspace.reporter.fact("Unloaded", f"{why}; the next request loads it")
         return True

@@ -39,7 +39,7 @@ DIALECT = Dialect(routes, format_error, named_sse_event)
 
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
-    async with exchange_for(request) as exchange:
+    async with exchange_for(request, streams_in=DIALECT) as exchange:
         asked = await exchange.parse_request(as_chat(exchange.body))
         streams = asked.streams
         if asked.fields.get("continue_final_message"):  # Some engines repeat the prefill unless they stream.

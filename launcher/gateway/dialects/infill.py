@@ -51,7 +51,7 @@ DIALECT = Dialect(routes, format_error)
 
 @routes.post("/infill")
 async def infill(request: web.Request) -> web.StreamResponse:
-    async with exchange_for(request) as exchange:
+    async with exchange_for(request, streams_in=DIALECT) as exchange:
         body = {name: value for name, value in exchange.body.items() if value is not None}
         upstream = exchange.pipeline.upstream
         validate(body, FIELDS)

@@ -12,7 +12,7 @@ from launcher.gateway.dialects.openai_reply import OpenAiReply
 from launcher.gateway.dialects.openai_tools import with_custom_calls, with_functions_only
 from launcher.gateway.http.dialect import Dialect
 from launcher.gateway.proxy import EngineProxy
-from launcher.gateway.routing import ROUTER, exchange_for
+from launcher.gateway.routing import ROUTER, exchange_for, find_model
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -29,6 +29,7 @@ DIALECT = Dialect(routes, format_error)
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
+    await request.app[ROUTER].admin.refresh()
     proxies = request.app[ROUTER].proxies
     if proxies and not any(proxy.accepts_requests for proxy in proxies):
         proxies[0].require_accepting()  # Clients wait for a server on this route.
@@ -37,7 +38,7 @@ async def list_models(request: web.Request) -> web.Response:
 
 @routes.get("/v1/models/{name:.+}")
 async def show_model(request: web.Request) -> web.Response:
-    proxy = request.app[ROUTER].find(request.match_info["name"])
+    proxy = await find_model(request, request.match_info["name"])
     proxy.require_accepting()
     return web.json_response(_model(proxy))
 
@@ -45,7 +46,7 @@ async def show_model(request: web.Request) -> web.Response:
 @routes.post(CHAT)
 @routes.post(COMPLETIONS)
 async def generate(request: web.Request) -> web.StreamResponse:
-    async with exchange_for(request) as exchange:
+    async with exchange_for(request, streams_in=DIALECT) as exchange:
         fields, custom_tools = with_functions_only(exchange.body)
         asked = await exchange.parse_request(fields, "messages" if request.path == CHAT else "prompt")
         reply = OpenAiReply(asked, exchange.proxy.name, exchange.pipeline.upstream.backend)
@@ -59,5 +60,5 @@ def _model(proxy: EngineProxy) -> dict[str, Any]:
     described = {"id": proxy.name, "object": "model", "created": proxy.created, "owned_by": "stoker"}
     created = datetime.fromtimestamp(proxy.created, timezone.utc).isoformat()
     for_anthropic = {"type": "model", "display_name": proxy.name, "created_at": created}
-    context = proxy.upstream and proxy.upstream.context
+    context = proxy.context
     return {**described, **for_anthropic, "task": proxy.task, "stage": proxy.stage, "max_model_len": context}

@@ -23,14 +23,20 @@ FORGOTTEN = {"role": "assistant", "content": "[This part of the conversation is 
 REFERENCE_TYPES = ("item_reference", None)
 STORE = web.AppKey("responses", ResponseStore)
 
+
+def _failed(error: HttpError) -> Json:
+    """The event that ends a stream which has had only heartbeats."""
+    return ResponsesReply("", {}, ClientTools(), lambda _: None).fail(error)
+
+
 routes = web.RouteTableDef()
-DIALECT = Dialect(routes, format_error, named_sse_event)
+DIALECT = Dialect(routes, format_error, named_sse_event, stream_error=_failed)
 
 
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
     store = request.app[STORE]
-    async with exchange_for(request) as exchange:
+    async with exchange_for(request, streams_in=DIALECT) as exchange:
         body = exchange.body
         items = _items(body, store)
         tools = ClientTools()

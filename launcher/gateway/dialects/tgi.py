@@ -10,11 +10,11 @@ from aiohttp import web
 
 from launcher.backend.api import Delta, HttpError, Json, Request, Usage, parsed
 from launcher.chat_formats.markers import MarkerSearch
-from launcher.gateway.http.dialect import Dialect
+from launcher.gateway.http.dialect import SSE_COMMENT, Dialect
 from launcher.gateway.limits import LONGEST_STOP
 from launcher.gateway.pipeline import Pipeline
 from launcher.gateway.proxy import Exchange
-from launcher.gateway.routing import ROUTER, exchange_for
+from launcher.gateway.routing import exchange_for, find_model
 from launcher.gateway.upstream import Upstream
 
 ERRORS = {
@@ -42,8 +42,16 @@ def format_error(error: HttpError) -> tuple[int, Json]:
     return status, {"error": error.message, "error_type": kind}
 
 
+def _streams(path: str, body: Json) -> bool:
+    return path == "/generate_stream" or (path == "/" and bool(body.get("stream")))
+
+
+def _heartbeat(path: str, body: Json) -> bytes | None:
+    return SSE_COMMENT if _streams(path, body) else None
+
+
 routes = web.RouteTableDef()
-DIALECT = Dialect(routes, format_error)
+DIALECT = Dialect(routes, format_error, heartbeat=_heartbeat)
 
 
 @dataclass(frozen=True)
@@ -76,9 +84,9 @@ class _Generation:
 
 @routes.get("/info")
 async def info(request: web.Request) -> web.Response:
-    proxy = request.app[ROUTER].find(request.query.get("model"), "generate")
-    upstream = proxy.require_accepting()
-    context = upstream.context
+    proxy = await find_model(request, request.query.get("model"), "generate")
+    proxy.require_accepting()
+    context = proxy.context
     return web.json_response(
         {
             "model_id": proxy.name,
@@ -91,7 +99,7 @@ async def info(request: web.Request) -> web.Response:
             "max_total_tokens": context,
             "validation_workers": 1,
             "max_client_batch_size": 1,
-            "router": f"stoker ({upstream.backend})",
+            "router": f"stoker ({proxy.upstream.backend})" if proxy.upstream else "stoker",
             "version": version("stoker"),
         }
     )
@@ -101,10 +109,10 @@ async def info(request: web.Request) -> web.Response:
 @routes.post("/generate")
 @routes.post("/generate_stream")
 async def generate(request: web.Request) -> web.StreamResponse:
-    async with exchange_for(request) as exchange:
+    async with exchange_for(request, streams_in=DIALECT) as exchange:
         generation = _read(exchange.body)
         async with aclosing(_generate(generation, exchange)) as tokens:
-            if request.path == "/generate_stream" or (request.path == "/" and exchange.body.get("stream")):
+            if _streams(request.path, exchange.body):
                 return await DIALECT.stream(request, _render(generation, tokens))
             async for _ in tokens:
                 pass

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -14,6 +14,8 @@ from launcher.units import KIB
 
 SLOW_READER_TIMEOUT = 60
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+SSE_COMMENT = b": waiting for the model\n\n"
+STREAM = web.RequestKey("stream", web.StreamResponse)
 
 
 class ClientGone(Exception):
@@ -30,21 +32,33 @@ def named_sse_event(document: Json) -> bytes:
     return f"event: {document['type']}\ndata: {json.dumps(document)}\n\n".encode()
 
 
+def comment_if_streaming(path: str, body: Json) -> bytes | None:
+    return SSE_COMMENT if body.get("stream") is True else None
+
+
 @dataclass(frozen=True)
 class Dialect:
     routes: Sequence[web.AbstractRouteDef]
     format_error: Callable[[HttpError], tuple[int, Json]]  # gives the status and the body
     frame: Callable[[Json], bytes] = sse_event  # encodes one document of a stream
     stream_type: str = "text/event-stream"
+    # For a request's path and body: bytes that keep its stream alive, or None if it does not stream.
+    heartbeat: Callable[[str, Json], bytes | None] = comment_if_streaming
+    stream_error: Callable[[HttpError], Json] | None = None  # if a stream's is not `format_error`'s body
 
     def owns(self, path: str) -> bool:
         """Whether a path is one of its routes, or lies below one."""
         paths = (route.path for route in self.routes if isinstance(route, web.RouteDef))
         return any(path == own or path.startswith(f"{own}/") for own in paths)
 
-    def error_response(self, error: HttpError) -> web.Response:
+    async def error_response(self, request: web.Request, error: HttpError) -> web.StreamResponse:
+        """The error as the reply's status; or as the last document, if the stream has begun."""
         status, document = self.format_error(error)
-        return web.json_response(document, status=status, headers=ERROR_HEADERS.get(status))
+        if STREAM not in request:
+            return web.json_response(document, status=status, headers=ERROR_HEADERS.get(status))
+        with suppress(ClientGone):
+            await self.send(request, self.frame(self.stream_error(error) if self.stream_error else document))
+        return request[STREAM]
 
     async def stream(
         self,
@@ -54,21 +68,34 @@ class Dialect:
     ) -> web.StreamResponse:
         """Send each document framed, and bytes as they are.
 
-        An error before the first document becomes the reply's status. A later one ends the stream, with the
-        document of `on_error`, or else of `format_error`.
+        An error is raised, for `error_response`. After the first document, `on_error` may word it instead.
         """
-        headers = {"Content-Type": self.stream_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response = web.StreamResponse(headers=headers)
+        has_begun = False
         try:
             async with aclosing(documents):
                 async for each in documents:
-                    await _send(request, response, each if isinstance(each, bytes) else self.frame(each))
+                    has_begun = True
+                    await self.send(request, each if isinstance(each, bytes) else self.frame(each))
         except HttpError as error:
-            if not response.prepared:
+            if not has_begun:
                 raise
             last = on_error(error) if on_error else self.format_error(error)[1]
-            await _send(request, response, self.frame(last))
-        return response
+            await self.send(request, self.frame(last))
+        return self._stream_of(request)
+
+    async def send(self, request: web.Request, events: bytes) -> None:
+        """Write to the request's stream. The first write begins it, with the status 200."""
+        await _send(request, self._stream_of(request), events)
+
+    def _stream_of(self, request: web.Request) -> web.StreamResponse:
+        if STREAM not in request:
+            headers = {
+                "Content-Type": self.stream_type,
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",
+            }
+            request[STREAM] = web.StreamResponse(headers=headers)
+        return request[STREAM]
 
 
 async def _send(request: web.Request, response: web.StreamResponse, events: bytes) -> None:
