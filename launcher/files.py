@@ -95,6 +95,15 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
+def file_stamp(path: Path) -> tuple[object, ...]:
+    """A value that changes when the file does, or appears or disappears."""
+    try:
+        status = path.stat()
+    except OSError:
+        return (str(path),)
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
 def slug(text: str) -> str:
     """A name that is safe in any path, command line or engine config."""
     return re.sub(r"[^A-Za-z0-9_.]+", "-", text)[-60:].strip("-._") or "model"

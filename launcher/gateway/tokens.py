@@ -1,18 +1,20 @@
 """Tokenizes with the model's tokenizer.json, or else on the engine's own routes."""
 
 import asyncio
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.backend.api import Api, HttpError, Request, refusing_messages
-from launcher.files import decode
+from launcher.files import decode, file_stamp
 from launcher.gateway.checks.features import unsupported
 from launcher.gateway.engine_client import EngineClient, as_utf8
+from launcher.gateway.upstream import Upstream
 
 # The fields of a chat that a template may read.
 IN_THE_PROMPT = frozenset(
@@ -23,6 +25,8 @@ IN_THE_PROMPT = frozenset(
 LONG_TEXT = 16_384
 _long_texts = ThreadPoolExecutor(1, "long-texts")
 MOST_TOKENS_FROM_A_CUT = 16  # that a cut through a word or a special token adds
+TOKENIZERS_KEPT = 4
+_reading = threading.Lock()  # so that two threads never parse the same file
 
 
 class _Encoded(NamedTuple):
@@ -154,20 +158,31 @@ class Tokenizer:
         return self._file
 
     def _read_file(self) -> Any:
-        from tokenizers import Tokenizer as FileTokenizer
-
-        path = self._upstream.pooling_tokenizer or self._upstream.tokenizer
         try:
-            tokenizer = FileTokenizer.from_str(decode(Path(str(path)).read_bytes()))
+            return read_tokenizer(self._upstream)
         except Exception:  # The library raises nothing narrower.
             what = "tokenizing without a readable tokenizer.json of the model"
             raise unsupported(what, self._upstream, self._able) from None
-        markers = self._upstream.rules.markers  # Some are declared only in tokenizer_config.json.
-        undeclared = [text for text in markers if tokenizer.token_to_id(text) is None]
-        tokenizer.add_special_tokens(sorted(undeclared, key=markers.__getitem__))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+
+
+def read_tokenizer(upstream: Upstream) -> Any:
+    """The model's `tokenizers.Tokenizer`. The latest few are kept, for models that are loaded again."""
+    path = Path(str(upstream.pooling_tokenizer or upstream.tokenizer))
+    markers = upstream.rules.markers
+    with _reading:
+        return _parse_tokenizer(path, file_stamp(path), tuple(sorted(markers, key=markers.__getitem__)))
+
+
+@lru_cache(maxsize=TOKENIZERS_KEPT)
+def _parse_tokenizer(path: Path, stamp: object, markers: tuple[str, ...]) -> Any:
+    from tokenizers import Tokenizer as FileTokenizer
+
+    tokenizer = FileTokenizer.from_str(decode(path.read_bytes()))
+    # Some markers are declared only in tokenizer_config.json.
+    tokenizer.add_special_tokens([text for text in markers if tokenizer.token_to_id(text) is None])
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _encode_with(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import TimeoutError as NoAnswer
 from concurrent.futures import wait
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -109,10 +109,16 @@ def _metal_limit(memory: int) -> int:
 
 
 def _container_runtime() -> Literal["docker", "podman"] | None:
-    # The docker client is often installed without a daemon that it may talk to.
-    if probe.command_output("docker", "version", "--format", "{{.Server.Version}}").strip():
+    docker = shutil.which("docker")
+    if docker and _has_daemon(docker):
         return "docker"
     return "podman" if shutil.which("podman") else None
+
+
+@cache
+def _has_daemon(docker: str) -> bool:
+    """The client is often installed without a daemon that it may talk to. It is slow, so it is asked once."""
+    return bool(probe.command_output(docker, "version", "--format", "{{.Server.Version}}").strip())
 
 
 def _free_on_other_disk(home: Path, hub_cache: Path) -> int | None:

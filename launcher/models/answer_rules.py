@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
 
 from launcher.errors import StokerError
-from launcher.files import decode
+from launcher.files import decode, file_stamp
 from launcher.models.chat_templates import template_for
 from launcher.models.formats.gguf_header import read_header
 from launcher.models.formats.mistral_tokenizer import NAMED_TOKENS, read_vocabulary
@@ -35,6 +36,9 @@ CALL_ENDS = ("<|call|>", "<|calls|>", "<|eom_id|>", "<|observation|>", "<|tool_r
 GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 GGUF_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
 GGUF_TOKEN_KEYS |= {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
+FILES_KEPT = (
+    32  # What was read from a vocabulary is kept by its file's stamp, for a model that is loaded again.
+)
 
 
 @dataclass(frozen=True)
@@ -122,8 +126,15 @@ def _sampling(stated: Mapping[str, object]) -> dict[str, float]:
 
 
 def _read_gguf(model: Model) -> _Stated:
-    source = ModelFiles(model.origin.reference, model.origin.name, model.origin.folder, {})
-    metadata = read_header(source, model.weights.files[0], with_vocabulary=True).metadata
+    origin = model.origin
+    file = model.weights.files[0]
+    return _read_gguf_file(origin.name, origin.folder, file, file_stamp(origin.folder / file))
+
+
+@lru_cache(maxsize=FILES_KEPT)
+def _read_gguf_file(model_name: str, folder: Path, file: str, stamp: object) -> _Stated:
+    source = ModelFiles(model_name, model_name, folder, {})
+    metadata = read_header(source, file, with_vocabulary=True).metadata
     texts = dict(enumerate(_as_list(metadata.get("tokenizer.ggml.tokens"))))
     types = _as_list(metadata.get("tokenizer.ggml.token_type"))
     markers = {id: texts[id] for id, kind in enumerate(types) if kind in GGUF_MARKER_TYPES and id in texts}
@@ -155,7 +166,7 @@ def _read_pretrained(model: Model) -> _Stated:
     generation = read("generation_config.json")
     markers = {id: text for text, id in read("added_tokens.json").items()} | declared_tokens(settings)
     tokenizer = paths.get("tokenizer.json")
-    added = _added_tokens(tokenizer) if tokenizer else []
+    added = _added_tokens(tokenizer, file_stamp(tokenizer)) if tokenizer else []
     markers |= {token["id"]: token["content"] for token in added}
     plain = [token["content"] for token in added if not token.get("special")]
     if "added_tokens_decoder" not in settings:  # Only then does transformers read the older file.
@@ -171,7 +182,8 @@ def _read_pretrained(model: Model) -> _Stated:
     return _Stated(markers, special_tokens(settings), end_ids, generation, tokenizer, plain)
 
 
-def _added_tokens(path: Path) -> list[_AddedToken]:
+@lru_cache(maxsize=FILES_KEPT)
+def _added_tokens(path: Path, stamp: object) -> list[_AddedToken]:
     """Read them without making Python objects of the whole vocabulary."""
     try:
         document = TypeAdapter(_TokenizerFile).validate_json(decode(path.read_bytes()))

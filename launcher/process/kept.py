@@ -145,8 +145,7 @@ class KeptProcess:
             return
         self._launcher_pipe.close()
         self._keeper.send_signal(signal.SIGCONT)
-        with suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(self._stop_timeout)
+        keeper.await_exit(self._keeper, self._stop_timeout)
         keeper.end_session(self._keeper.pid)  # In case the keeper itself was killed.
         self._keeper.kill()
         with suppress(subprocess.TimeoutExpired):  # An interrupted wait can leave Popen's lock held.

@@ -17,6 +17,7 @@ import psutil
 from launcher import workers
 from launcher.backend import Environment, Launch, Site
 from launcher.errors import StokerError
+from launcher.gateway.tokens import read_tokenizer
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
@@ -33,6 +34,7 @@ from launcher.report import Stage
 from launcher.server import readiness
 from launcher.server.liveness import Liveness
 from launcher.server.sanity import generation as sanity
+from launcher.server.sanity.sound_starts import check_start
 from launcher.server.site import build_folder, engine_variables, open_site
 from launcher.server.weights import overwritten, watch_weights
 from launcher.workers.importing import package_root
@@ -74,11 +76,12 @@ class EngineProcess:
         self, plan: Plan, site: Site, builds: Path, builder: Builder | None, workspace: Workspace
     ) -> None:
         self.plan = plan
+        self.site = site
         self.doubt: StokerError | None = None  # what it failed at in the sanity check
         self._builder = builder
         self._workspace = workspace
         self._settings = workspace.settings
-        self._launch = launch = plan.launch(site)
+        self.launch = launch = plan.launch(site)
         self._stacks = StackDumper(site.scratch / "stacks")
         self._locks = LockWatch(builds, workspace, self._stacks, builder)
         self._watchdog = Watchdog(self._outside)
@@ -105,11 +108,12 @@ class EngineProcess:
     def await_ready(self, stage: Stage) -> None:
         if self._settings.is_follower:
             return  # Only the first node has a port; it answers once all the others have joined.
-        limit = self._settings.start_timeout
+        if self.upstream.api.gets_rendered_chats and self.upstream.rules.tokenizer:
+            probe.in_background(partial(read_tokenizer, self.upstream))  # Every chat will need it.
         while not self._await(probe.in_background(self._poll_health_while_starting), stage, "loading"):
             pass
         try:
-            check = partial(sanity.find_doubts, self.upstream, limit, needs_chat=not self._settings.force)
+            check = partial(check_start, self.plan, self.upstream)
             doubts = self._await(probe.in_background(check), stage, "first answer")
         except sanity.NotSane as failure:
             self._require_alive(wait=0.5)
@@ -217,7 +221,8 @@ class EngineProcess:
         if readiness.is_healthy(self.upstream, HEALTH_TIMEOUT):
             return True
         # Poll slowly once the engine is idle, or its replies would count as progress.
-        time.sleep(max(0, (0.02 if self._watchdog.idle_seconds < 0.6 else 0.5) + started - time.monotonic()))
+        pause = 0.01 if self._watchdog.idle_seconds < 0.6 else 0.5
+        time.sleep(max(0, pause + started - time.monotonic()))
         return False
 
     def _poll_health_while_serving(self) -> bool:
@@ -248,15 +253,15 @@ class EngineProcess:
     def _on_line(self, line: str) -> None:
         self._watchdog.note_line(line)
         self._workspace.reporter.engine_output(line)
-        for text, cause in self._launch.fatal_output.items():
+        for text, cause in self.launch.fatal_output.items():
             if text in line:
                 self._fatal = line, cause
 
     def _outside(self) -> list[psutil.Process]:
         """The engine's processes that are not our descendants, such as those in a container."""
         with suppress(psutil.Error, ValueError):
-            if self._launch.pid_command and not self._outside_root:
-                pid = int(probe.command_output(*self._launch.pid_command))
+            if self.launch.pid_command and not self._outside_root:
+                pid = int(probe.command_output(*self.launch.pid_command))
                 self._outside_root = psutil.Process(pid) if pid else None
             if self._outside_root:
                 return [self._outside_root, *self._outside_root.children(recursive=True)]

@@ -65,6 +65,13 @@ def members(leader: int) -> Iterator[int]:
             yield pid
 
 
+def await_exit(child: "subprocess.Popen[bytes]", seconds: float) -> None:
+    """Wait for a child that is about to end. `Popen.wait` would notice that up to 50 ms late."""
+    deadline = time.monotonic() + seconds
+    while child.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
 def end_session(leader: int) -> None:
     deadline = time.monotonic() + 10  # A process inside a stuck driver call cannot be killed.
     while (left := list(members(leader))) and time.monotonic() < deadline:
@@ -101,10 +108,10 @@ def _is_running(child: "subprocess.Popen[bytes]") -> bool:
 
 
 def _ask_to_stop(child: "subprocess.Popen[bytes]", number: int, grace: float) -> None:
-    with suppress(OSError, subprocess.TimeoutExpired):
+    with suppress(OSError):
         os.killpg(child.pid, number)
         os.killpg(child.pid, signal.SIGCONT)
-        child.wait(grace)
+        await_exit(child, grace)
 
 
 def _in_child() -> None:

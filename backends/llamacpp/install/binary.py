@@ -23,6 +23,7 @@ VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
 END_TOKENS_FLAG = "--end-tokens"  # It stands for patches 0007 to 0010, whose request fields no --help lists.
 NOT_IN_READY_BUILDS = ("--kv-unified-per-slot", "--spec-draft-sampling", END_TOKENS_FLAG)
 NEW_SPECULATION_RELEASE = 9222  # the first of conda-forge's with flags such as --spec-draft-n-max
+_template_answers: dict[object, bool] = {}  # for a model that is loaded again
 
 
 @dataclass(frozen=True)
@@ -160,8 +161,12 @@ def _lacks_vector_instructions(command: tuple[str, ...], machine: Machine) -> bo
 
 def reads_template(executable: Path, template: Path) -> bool:
     """Whether the server's own Jinja can run a template. It would not start with one that it cannot."""
-    output = start_without_weights(*program(executable), "--jinja", "--chat-template-file", str(template))
-    return "chat template is not supported" not in output
+    modified = executable.stat().st_mtime_ns if executable.exists() else None
+    question = (executable, modified, template.read_bytes())
+    if question not in _template_answers:
+        output = start_without_weights(*program(executable), "--jinja", "--chat-template-file", str(template))
+        _template_answers[question] = "chat template is not supported" not in output
+    return _template_answers[question]
 
 
 def start_without_weights(*command: str, model: str = os.devnull) -> str:

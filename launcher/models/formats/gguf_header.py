@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -169,6 +170,8 @@ class _HeaderReader:
         if is_kept and kind in SCALARS:
             start = self.advance(length * struct.calcsize(SCALARS[kind]))
             return list(struct.unpack_from(f"<{length}{SCALARS[kind]}", self._data, start))
+        if is_kept and kind == STRING:
+            return self._texts(length)
         if is_kept:
             return [self._value(kind, key) for _ in range(length)]
         if kind == STRING:
@@ -182,10 +185,27 @@ class _HeaderReader:
             self.skip(known)
             return
         start = self.position
-        read_length = struct.Struct("<Q").unpack_from
-        for _ in range(length):
-            self.advance(read_length(self._data, self.advance(8))[0])
+        self._ends_of_texts(length)
         self._array_sizes[key, length] = self.position - start
+
+    def _texts(self, count: int) -> list[str]:
+        starts = [self._used, *self._ends_of_texts(count)]
+        data = self._data
+        return [data[start + 8 : end].decode(errors="replace") for start, end in pairwise(starts)]
+
+    def _ends_of_texts(self, count: int) -> list[int]:
+        """Pass over texts, and return where each ends in `_data`. The loop is tight: there may be 500,000."""
+        read_length = struct.Struct("<Q").unpack_from
+        data = self._data
+        end = self._used
+        ends = []
+        for _ in range(count):
+            if end + 8 > len(data):
+                self.advance(end + 8 - self._used)
+            end += 8 + read_length(data, end)[0]
+            ends.append(end)
+        self.advance(end - self._used)
+        return ends
 
 
 def read_start(source: ModelFiles, name: str) -> tuple[Header, int]:

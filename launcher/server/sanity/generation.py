@@ -26,6 +26,7 @@ from launcher.server.sanity.embedding import find_pooling_doubts
 LEAST_PROBABILITY = 0.08
 ALTERNATIVES = 5
 NOT_A_NUMBER = re.compile(r"\bnan\b", re.I)
+GREETING = "Hello"
 CHAT_TOKENS = 96
 NOT_IMPLEMENTED = 501
 
@@ -103,6 +104,17 @@ def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[st
         raise NotSane("engine-failed", f"no valid reply: {type(error).__name__}: {error}") from error
 
 
+def short_answer(upstream: Upstream, timeout: float) -> str | None:
+    """The shortest greedy text that the model gives. None if that fails: `find_doubts` then says why."""
+    if upstream.task != "generate":
+        return None
+    with suppress(NotSane, HttpError, *BAD_REPLY):
+        # A reply's first token may have no text, as the one that opens the reasoning.
+        text = _chat(upstream, GREETING, 1, timeout)
+        return text if text.strip() else _complete(upstream, TRIALS[-1], timeout).get("text")
+    return None
+
+
 def doubtful(message: str, doubts: list[str], **details: str) -> StokerError:
     evidence = {**details, "evidence": doubts}
     return StokerError("sanity-doubtful", message, None, ExitCode.ENGINE_FAILED, evidence, phase="start")
@@ -153,7 +165,7 @@ def _find_doubts_in_rewriting(upstream: Upstream, timeout: float, needs_chat: bo
 def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | None:
     """Returns a refusal that is no fault, such as for a context shorter than the template."""
     try:
-        _chat(upstream, "Hello", 1, timeout)
+        _chat(upstream, GREETING, 1, timeout)
     except _Refused as refusal:
         is_template = "template" in str(refusal).lower()
         if needs_chat if is_template else refusal.is_failure:
