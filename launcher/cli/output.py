@@ -11,18 +11,20 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, TextIO
 
+from launcher.cli.progress import Progress
 from launcher.errors import StokerError
 from launcher.report import Reporter, Stage
-from launcher.units import size
 
 if TYPE_CHECKING:
     from rich.live import Live
+    from rich.text import Text
 
     from launcher.process.logs import LogWriter
 
 CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HEARTBEAT_SECONDS = 10
 LABEL_WIDTH = 9
+NARROW_TERMINAL = 60  # columns; below it, live lines have no room for the labels' indent
 
 
 def write(stream: TextIO, text: str) -> None:
@@ -52,12 +54,6 @@ def rejection_lines(rejected: Sequence[dict[str, Any]]) -> list[str]:
     reasons = [(engine["backend"], engine["why"]) for engine in rejected if not engine["for_other_devices"]]
     lines = [why if name in why else f"{name}: {why}" for name, why in reasons]
     return [*lines, f"For other kinds of device: {', '.join(others)}."] if others else lines
-
-
-def progress(stage: Stage) -> str:
-    amount = size if stage.unit == "bytes" else str
-    done = f"{amount(min(stage.done, stage.total))} of {amount(stage.total)}" if stage.total else ""
-    return ", ".join(filter(None, [done, stage.detail[:60], f"{stage.elapsed:.0f} s"]))
 
 
 class PlainReporter(Reporter):
@@ -93,7 +89,7 @@ class PlainReporter(Reporter):
             self.say("Log", log)
 
     def describe_stages(self) -> str:
-        return "; ".join(f"{stage.title}: {progress(stage)}" for stage in list(self.stages))
+        return "; ".join(f"{stage.title}: {Progress(stage).describe()}" for stage in list(self.stages))
 
     def stage_started(self, stage: Stage) -> None:
         self.say("...", stage.title)
@@ -116,8 +112,9 @@ class PlainReporter(Reporter):
             self.log.write(f"{CONTROL_CODES.sub('', text)}\n".encode(errors="backslashreplace"))
 
     def _heartbeat(self, stage: Stage, ended: threading.Event) -> None:
+        progress = Progress(stage)
         while not ended.wait(HEARTBEAT_SECONDS):
-            self.say("...", f"{stage.title}: {progress(stage)}")
+            self.say("...", f"{stage.title}: {progress.describe()}")
 
 
 class JsonReporter(PlainReporter):
@@ -139,7 +136,7 @@ class JsonReporter(PlainReporter):
 
 
 class TerminalReporter(PlainReporter):
-    """Colour, and a live line for each running stage."""
+    """Colour, and live lines for each running stage."""
 
     STYLES = (("Error", "bold red"), ("Warning", "yellow"), ("Ready", "bold green"), ("Fix", "bold"))
 
@@ -150,6 +147,7 @@ class TerminalReporter(PlainReporter):
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._live: Live | None = None
         self._changing_live = threading.Lock()
+        self._shown: dict[int, Progress] = {}
 
     def say(self, label: str, text: str) -> None:
         from rich.text import Text
@@ -163,6 +161,7 @@ class TerminalReporter(PlainReporter):
     def stage_started(self, stage: Stage) -> None:
         from rich.live import Live
 
+        self._shown[id(stage)] = Progress(stage)
         with self._changing_live, suppress(OSError):
             if self._live is None:
                 self._live = Live(
@@ -171,6 +170,7 @@ class TerminalReporter(PlainReporter):
                 self._live.start()
 
     def stage_ended(self, stage: Stage, succeeded: bool) -> None:
+        del self._shown[id(stage)]
         with self._changing_live, suppress(OSError):
             if self._live and not self.stages:
                 live, self._live = self._live, None
@@ -181,18 +181,31 @@ class TerminalReporter(PlainReporter):
     def _render(self) -> Any:
         from rich.console import Group
 
-        return Group(*map(self._render_stage, list(self.stages)))
+        return Group(*(line for progress in list(self._shown.values()) for line in self._lines(progress)))
 
-    def _render_stage(self, stage: Stage) -> Any:
+    def _lines(self, progress: Progress) -> list["Text"]:
+        """No line may wrap: the next refresh would not erase all of it."""
         from rich.text import Text
 
-        filled = min(20, 20 * stage.done // stage.total) if stage.total else 0
-        bar = f"{'━' * filled}{'╌' * (20 - filled)} " if stage.total else ""
+        stage = progress.stage
+        width = self._console.width - 1
+        indent = LABEL_WIDTH if width >= NARROW_TERMINAL else 2
         spinner = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"[int(stage.elapsed * 4) % 10]
-        status = CONTROL_CODES.sub("", progress(stage))
-        return Text.assemble(
-            (spinner.ljust(LABEL_WIDTH), "cyan"), f"{stage.title} ", (bar, "cyan"), (status, "dim")
-        )
+        title = Text.assemble((spinner.ljust(indent), "cyan"), _on_one_line(stage.title))
+        if stage.total:
+            bar, figures = progress.bar_line(width - indent)
+            lines = [title, Text.assemble(" " * indent, (bar, "cyan"), (figures, "dim"))]
+            if stage.detail:
+                lines.append(Text(" " * indent + _on_one_line(stage.detail), "dim"))
+        else:
+            lines = [title.append(f" {_on_one_line(progress.describe())}", "dim")]
+        for line in lines:
+            line.truncate(width, overflow="ellipsis")
+        return lines
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(CONTROL_CODES.sub("", text).split())
 
 
 def show_logged_warnings(reporter: Reporter) -> None:
