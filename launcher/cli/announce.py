@@ -4,13 +4,13 @@ import json
 import os
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from launcher.cli.options import Session
+from launcher.errors import some_of
 from launcher.files import decode
-from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import ROUTES
 from launcher.server.manager import ModelManager
 from launcher.server.notify import Notifier
@@ -35,52 +35,61 @@ class Announcer:
     def on_change(self) -> None:
         with suppress(OSError):  # A full disk is no reason to stop a server.
             self.entry.update(list(map(_as_served, self.manager.runners)))
-        states = ", ".join(
-            f"{runner.proxy.name}: {runner.proxy.state.value}" for runner in self.manager.runners
-        )
-        self.notifier.summary = f"{self.url} ({states})"
-        if not self.session.invocation.has_answered and all(
-            runner.last_start for runner in self.manager.runners
-        ):
+        runners = self.manager.runners
+        loaded = [runner for runner in runners if runner.last_start or not runner.has_started]
+        states = ", ".join(f"{runner.proxy.name}: {runner.proxy.state.value}" for runner in loaded)
+        self.notifier.summary = f"{self.url} ({states or 'no model is loaded'})"
+        if not self.session.invocation.has_answered and all(runner.has_started for runner in runners):
             self._say_ready()
             self.notifier.ready()
 
     def _say_ready(self) -> None:
-        models = list(map(_to_json, self.manager.runners))
-        caveat = " (sanity: doubtful)" if any(model["sanity"] != "ok" for model in models) else ""
-        self.session.reporter.fact("Ready", f"{self.url}/v1{caveat}")
-        self.session.reporter.fact("Try", "\n".join(map(self._curl_line, self.manager.runners)))
-        document = {"url": self.url, "pid": os.getpid(), **models[0]}
+        reporter = self.session.reporter
+        runners = self.manager.runners
+        models = [runner.to_json() for runner in runners]
+        caveat = " (sanity: doubtful)" if any(model["sanity"] == "doubtful" for model in models) else ""
+        if self.session.settings.on_demand:
+            names = some_of([runner.proxy.name for runner in runners])
+            reporter.fact("Models", names or "none yet; `serve load MODEL` downloads and adds one")
+            runners = tuple(runner for runner in runners if runner.proxy.task)[:1]
+        reporter.fact("Ready", f"{self.url}/v1{caveat}")
+        reporter.fact("Try", "\n".join(map(self._curl_line, runners)) or self._curl("/v1/models"))
+        first = models[0] if models else dict.fromkeys(("name", "engine_pid", "sanity", "plan"))
+        document = {"url": self.url, "pid": os.getpid(), **first}
         self.session.answer({**document, "models": models}, lambda: None, one_line=True)
 
-    def _curl_line(self, runner: ModelRunner) -> str:
+    def _curl(self, path: str) -> str:
         settings = self.session.settings
-        task = runner.proxy.task or "generate"
         authorization = ""
         if settings.api_key_file:
             authorization = f' -H "Authorization: Bearer $({_key_reader(settings.api_key_file)})"'
         elif settings.key():
             authorization = ' -H "Authorization: Bearer $STOKER_API_KEY"'
-        name = {"model": runner.proxy.name} if len(self.manager.runners) > 1 else {}
+        return f"curl {shlex.quote(self.url + path)}{authorization}"
+
+    def _curl_line(self, runner: ModelRunner) -> str:
+        task = runner.proxy.task or "generate"
+        name = {"model": runner.proxy.name} if self.manager.gateway.router.routes_by_name else {}
         body = json.dumps(name | SAMPLE_REQUESTS[task], ensure_ascii=False)
-        return f"curl {shlex.quote(self.url + ROUTES[task])}{authorization} -d {shlex.quote(body)}"
+        return f"{self._curl(ROUTES[task])} -d {shlex.quote(body)}"
 
 
 def _as_served(runner: ModelRunner) -> ServedModel:
+    proxy = runner.proxy
     ready = runner.last_start
-    backend = ready.plan.backend_name if ready and ready.plan else runner.workspace.settings.backend
-    pid = ready.engine_pid if ready and runner.proxy.state is ModelState.READY else None
-    log = runner.logs[-1] if runner.logs else None
-    return ServedModel(
-        runner.proxy.name, runner.proxy.state.value, backend, pid, log, runner.proxy.task, runner.logs[:-1]
+    served = ServedModel(
+        proxy.name,
+        proxy.state.value,
+        ready.plan.backend_name if ready and ready.plan else runner.workspace.settings.backend,
+        engine_pid=ready.engine_pid if ready and proxy.is_loaded else None,
+        engine_log=runner.logs[-1] if runner.logs else None,
+        task=proxy.task,
+        earlier_logs=runner.logs[:-1],
     )
-
-
-def _to_json(runner: ModelRunner) -> dict[str, Any]:
-    ready = runner.last_start
-    assert ready is not None
-    plan = ready.plan and ready.plan.to_json()
-    return {"name": runner.proxy.name, "engine_pid": ready.engine_pid, "sanity": ready.sanity, "plan": plan}
+    if card := proxy.card:
+        served = replace(served, context=card.context, digest=card.digest)
+        served = replace(served, calls_tools=card.calls_tools, takes_images=card.takes_images)
+    return served
 
 
 def _key_reader(file: Path) -> str:

@@ -12,6 +12,8 @@ from launcher.flags import flag_of
 from launcher.report import Reporter
 
 MOST_MODELS = 32
+# Given for the whole command, these are for the models that it names, and not for those that come later.
+FOR_NAMED_MODELS = (*tagged(Tag.ONE_MODEL), "pin", "task", "chat_template", "draft", "draft_revision")
 EXAMPLE = 'In a settings file, write [[models]] and then model = "..." and its settings, for each model.'
 
 
@@ -27,6 +29,11 @@ class ListedModel:
         return self.settings.name or self.model
 
     @property
+    def waits_for_a_request(self) -> bool:
+        """Whether it is loaded on demand, and not at the start."""
+        return self.settings.on_demand and not (self.settings.pin or self.settings.attach)
+
+    @property
     def has_generation_options(self) -> bool:
         without = self.without_generation_options
         if self.settings.model_fields_set != without.model_fields_set:
@@ -38,31 +45,52 @@ class ListedModel:
         return replace(self, settings=self.settings.with_flags(**flags), without_generation_options=without)
 
 
-def listed_models(named: Sequence[str] | None, settings: Settings) -> list[ListedModel]:
+def listed_models(
+    named: Sequence[str] | None, settings: Settings, may_be_empty: bool = False
+) -> list[ListedModel]:
     """The models that the command names, or else those of the settings. Each gets its [[models]] table."""
-    entries = [Layer(f"entry {n} of [[models]]", table) for n, table in enumerate(settings.models, 1)]
-    for entry in entries:
-        _check_entry(entry)
+    entries = _tables(settings)
     if not named and settings.model:
         if entries:
             raise usage_error("The settings have both `model` and [[models]].", "Keep one of them.")
         named = [settings.model]
     if named:
         entries = [_entry_for(text, entries) for text in named]
-    if not entries:
+    if not entries and not may_be_empty:
         raise usage_error("MODEL is missing.", f"{FORMS} A settings file can name it too, as `model`.")
-    is_alone = len(entries) == 1
-    if not is_alone:
+    if len(entries) != 1:
         _check_shared(settings, len(entries))
-    listed = []
-    for entry in entries:
-        own = settings.for_entry(entry)
-        for text in filter(None, (str(entry.values["model"]), own.draft, own.base)):
-            refuse_credential_in(text)
-        without = settings.for_entry(entry, ignoring=tagged(Tag.GENERATION))
-        listed.append(ListedModel(str(entry.values["model"]), own, without, is_alone))
+    if settings.on_demand and settings.nodes > 1:
+        raise usage_error("--nodes spreads one model, and --on-demand serves many.", "Give only one of them.")
+    is_alone = len(entries) == 1 and not settings.on_demand
+    listed = [_listed(entry, settings, is_alone) for entry in entries]
     require_distinct([each.name for each in listed])
     return listed
+
+
+def added_model(model: str, settings: Settings, distrusts: bool = False) -> ListedModel:
+    """A model that the server's command did not name. It has its [[models]] table, if there is one.
+
+    If it `distrusts` the model, only that table can allow the model's own code.
+    """
+    ignoring = (*FOR_NAMED_MODELS, "trust_remote_code") if distrusts else FOR_NAMED_MODELS
+    return _listed(_entry_for(model, _tables(settings)), settings, is_alone=False, ignoring=ignoring)
+
+
+def _tables(settings: Settings) -> list[Layer]:
+    entries = [Layer(f"entry {n} of [[models]]", table) for n, table in enumerate(settings.models, 1)]
+    for entry in entries:
+        _check_entry(entry)
+    return entries
+
+
+def _listed(entry: Layer, settings: Settings, is_alone: bool, ignoring: Sequence[str] = ()) -> ListedModel:
+    model = str(entry.values["model"])
+    own = settings.for_entry(entry, ignoring)
+    for text in filter(None, (model, own.draft, own.base)):
+        refuse_credential_in(text)
+    without = settings.for_entry(entry, (*ignoring, *tagged(Tag.GENERATION)))
+    return ListedModel(model, own, without, is_alone)
 
 
 def without_attached(listed: list[ListedModel], reporter: Reporter) -> list[ListedModel]:
@@ -79,8 +107,9 @@ def without_attached(listed: list[ListedModel], reporter: Reporter) -> list[List
 
 
 def require_distinct(names: Sequence[str]) -> None:
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
+    for name, count in Counter(names).items():
+        if count == 1:
+            continue
         message = f"{count} models are called {name}, so requests could not tell them apart."
         raise usage_error(message, f"List it once, or give each a `name`. {EXAMPLE}")
 

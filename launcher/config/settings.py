@@ -54,6 +54,14 @@ class Settings(ServerSettings, Policy, ModelSettings):
             given["concurrency"] = self.concurrency
         return given | {"config": self._file}
 
+    def given_flags(self, *names: str) -> dict[str, Any]:
+        """Those of these flags that are on the command line, as JSON values that `with_flags` takes."""
+        given = self._layers[-1].values
+        values = {name: given[name] for name in names if name in given}
+        return values | {
+            name: str(getattr(self, name)) for name in values if isinstance(getattr(self, name), Path)
+        }
+
     def with_flags(self, **flags: object) -> "Settings":
         """The settings of the same command with these flags, to ask what that command would do."""
         checked = Settings.model_validate(flags)

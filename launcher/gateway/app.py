@@ -57,7 +57,7 @@ async def ready(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
     proxies = [router.find(request.query["model"])] if "model" in request.query else router.proxies
     if not proxies:
-        is_ready = router.on_demand and not router.is_draining
+        is_ready = router.on_demand and not (router.is_listing or router.is_draining)
         return web.json_response({"ok": is_ready, "stage": "no model"}, status=200 if is_ready else 503)
     is_decisive = "any" in request.query  # The first model with this readiness decides.
     deciding = next((proxy for proxy in proxies if proxy.accepts_requests == is_decisive), proxies[0])

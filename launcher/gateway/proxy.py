@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.backend.api import Api, Events, HttpError, Request
 from launcher.backend.api.request import CHAT
-from launcher.config import Task
+from launcher.config import Settings, Task
 from launcher.gateway.checks.features import adapt
 from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.engine_client import REQUEST_ID, EngineClient
@@ -24,6 +24,7 @@ from launcher.gateway.upstream import EMBEDDINGS, RERANK, Upstream
 from launcher.workspace import Workspace
 
 ROUTES = {"generate": CHAT, "embed": EMBEDDINGS, "rerank": RERANK}
+IDLE_SECONDS = 3600  # on demand, without --idle-unload
 SHORTEST_QUEUE = 256
 WAITING_FOR_EACH_RUNNING = 4
 
@@ -58,7 +59,6 @@ class EngineProxy:
         self.name = name
         self.apis = apis
         self.reporter = workspace.reporter
-        self.concurrency = workspace.settings.concurrency
         self.may_fetch = workspace.settings.allow_image_urls
         self.task: Task | None = None  # until the model's files are read
         self.card: ModelCard | None = None  # once it has a plan
@@ -69,15 +69,19 @@ class EngineProxy:
         self.upstream: Upstream | None = None  # of the latest start, even if that engine has ended
         self.is_draining = False
         self.state = ModelState.STARTING
-        self.is_pinned = workspace.settings.pin
         self.must_unload = False  # as soon as its running requests have ended
         self.ensure_ready: Callable[[], None] = lambda: None  # the runner's, which loads the model
         self.wake_runner: Callable[[], None] = lambda: None  # which then sees whether to unload it
-        self._usual_idle_limit = workspace.settings.idle_unload or math.inf
-        self._idle_limit = self._usual_idle_limit
         self._pipeline: Pipeline | None = None  # while it is ready
         self._loads_on_request = False  # so requests wait for it, and do not get 503
         self._last_used = time.monotonic()
+        self.use_settings(workspace.settings)
+
+    def use_settings(self, settings: Settings) -> None:
+        self.concurrency = settings.concurrency
+        self.is_pinned = settings.pin
+        self._usual_idle_limit = settings.idle_unload or (IDLE_SECONDS if settings.on_demand else math.inf)
+        self.idle_limit = self._usual_idle_limit
 
     @property
     def is_loaded(self) -> bool:
@@ -104,7 +108,7 @@ class EngineProxy:
     @property
     def seconds_to_expiry(self) -> float:
         """How much longer the model stays loaded if no request comes."""
-        return math.inf if self.is_pinned else self._idle_limit - self.idle_seconds
+        return math.inf if self.is_pinned else self.idle_limit - self.idle_seconds
 
     @property
     def is_expired(self) -> bool:
@@ -112,7 +116,7 @@ class EngineProxy:
 
     def keep_alive(self, seconds: float) -> None:
         """Replace --idle-unload until the model is unloaded. It may still leave to make room."""
-        self._idle_limit = seconds
+        self.idle_limit = seconds
 
     @property
     def queue_limit(self) -> int:
@@ -235,7 +239,7 @@ class EngineProxy:
         """End the waiting requests with this error. The next request tries again."""
         self.state = ModelState.FAILED
         self._loads_on_request = True
-        self._idle_limit = self._usual_idle_limit
+        self.idle_limit = self._usual_idle_limit
         self.queue.refuse_waiting(error)
 
     def oldest_arrival(self) -> float:
@@ -265,7 +269,7 @@ class EngineProxy:
         self.queue.hold()
         self.must_unload = False
         if not self.queue.waiting:
-            self._idle_limit = self._usual_idle_limit
+            self.idle_limit = self._usual_idle_limit
         if pipeline:
             await pipeline.client.close(message)
 

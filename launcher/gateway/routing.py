@@ -1,6 +1,5 @@
 """Finds the model that a request is for."""
 
-import operator
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,10 +17,12 @@ from launcher.gateway.limits import LARGEST_BODY, largest_body
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.model_admin import ModelAdmin
 from launcher.gateway.proxy import SHORTEST_QUEUE, EngineProxy, Exchange
+from launcher.model_names import best_matches
 from launcher.units import KIB, MIB
 
 SMALL_BODY = 512 * KIB  # always has room
 BODY_BYTES_FOR_EACH_RUNNING = 4 * MIB
+LONGEST_NAME = 1024
 NO_NAMES = (None, "", "tgi")  # TGI's clients send that word in place of a name.
 HOW_TO_ADD = "On its machine, `serve load MODEL` downloads and adds one."
 
@@ -30,6 +31,7 @@ class Router:
     def __init__(self, proxies: Sequence[EngineProxy] = (), on_demand: bool = False) -> None:
         self.on_demand = on_demand
         self.proxies = proxies  # replaced whole, by the manager's thread
+        self.is_listing = on_demand  # until the models that the command names are there
         self.admin = ModelAdmin()  # replaced by the manager's
         self.metrics = Metrics()
         self.is_draining = False
@@ -51,23 +53,30 @@ class Router:
         if not self.routes_by_name:
             return self.proxies[0]
         if name in NO_NAMES:
-            choices = [[each for each in self.proxies if task and each.task == task]]
+            found = [proxy for proxy in self.proxies if task and proxy.task == task]
         else:
-            likenesses = (operator.eq, _is_same_in_any_case, _is_same_without_owner)
-            choices = [[each for each in self.proxies if like(each.name, str(name))] for like in likenesses]
-        for found in choices:
-            if len(found) == 1:
-                return found[0]
-        if any(proxy.task is None and not proxy.accepts_requests for proxy in self.proxies):
-            # Its name is not final yet, either.
-            raise HttpError(503, "The server is not ready: plan.", "not_ready")
+            found = self._called(str(name))
+        if len(found) == 1:
+            return found[0]
+        if self.is_listing or any(not (proxy.task or proxy.accepts_requests) for proxy in self.proxies):
+            raise HttpError(503, "The server is not ready: plan.", "not_ready")  # No name is final yet.
         if not self.proxies:
             raise HttpError(404, f"This server has no model. {HOW_TO_ADD}", "model_not_found", "model")
         known = some_of([proxy.name for proxy in self.proxies])
         if name in NO_NAMES:
             raise HttpError(400, f"Say which `model` this is for: {known}.", "model_required", "model")
         message = f"There is no model {str(name)[:200]!r} here. This server has: {known}. {HOW_TO_ADD}"
+        if found:
+            message = (
+                f"Several models are called {name}: {some_of([proxy.name for proxy in found])}. Name one."
+            )
         raise HttpError(404, message, "model_not_found", "model")
+
+    def _called(self, name: str) -> list[EngineProxy]:
+        proxies = {proxy.name: proxy for proxy in self.proxies}
+        if name in proxies:
+            return [proxies[name]]
+        return [proxies[each] for each in best_matches(name, proxies)] if len(name) <= LONGEST_NAME else []
 
     @contextmanager
     def room_for_a_body(self) -> Iterator[Callable[[int], None]]:
@@ -171,13 +180,3 @@ async def exchange_for(
 
 def _body_limit(proxy: EngineProxy) -> int:
     return largest_body(proxy.upstream) if proxy.upstream else LARGEST_BODY
-
-
-def _is_same_in_any_case(ours: str, asked: str) -> bool:
-    return ours.casefold() == asked.casefold()
-
-
-def _is_same_without_owner(ours: str, asked: str) -> bool:
-    """Whether one name is the other with an owner or folder in front. Two owners are two models."""
-    names = {name.casefold().rstrip("/") for name in (ours, asked)}
-    return any(names <= {name, name.rpartition("/")[2]} for name in names)

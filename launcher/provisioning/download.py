@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.errors import during
+from launcher.errors import StokerError, during
 from launcher.models.contradictions import require_matching_tokenizer
 from launcher.models.model import Model
 from launcher.models.model_files import ModelFiles
@@ -30,6 +30,9 @@ def download(
     """Download these files. Each appears only once it has its checksum. `again` replaces cached ones."""
     snapshot = origin.snapshot
     assert snapshot is not None
+    if workspace.settings.offline:
+        message = f"Some files of {origin.name} are not on this machine, and --offline forbids a download."
+        raise StokerError("hub-unreachable", message, "Run it once without --offline.")
     cache = store_of(snapshot).cache(workspace.settings.home)
     unfinished = cache.unfinished_folder(snapshot.name)
 

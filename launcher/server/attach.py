@@ -8,6 +8,7 @@ from launcher.backend import Api
 from launcher.causes import ExitCode
 from launcher.errors import StokerError, during, suggest, usage_error
 from launcher.flags import flag_of
+from launcher.gateway.model_card import ModelCard
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.upstream import Upstream
 from launcher.server import readiness
@@ -28,7 +29,7 @@ class Attachment(ModelRunner):
     """Runs a model on an attached engine. We cannot watch it, so --start-timeout is the only deadline."""
 
     def __init__(self, model: str, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
-        super().__init__(proxy, server, workspace)
+        super().__init__(model, proxy, server, workspace)
         settings = workspace.settings
         backend = settings.backend
         if backend and backend not in proxy.apis:
@@ -38,6 +39,7 @@ class Attachment(ModelRunner):
                 flag = flag_of(key)
                 message = f"{flag} is for an engine that Stoker starts, and --attach names one that runs."
                 raise usage_error(message, f"Set that engine up yourself, and leave out {flag}.")
+        proxy.is_pinned = True
         proxy.task = settings.task or "generate"
         self._expected = Upstream(
             _checked_url(settings.attach or ""),
@@ -65,6 +67,7 @@ class Attachment(ModelRunner):
                 "concurrency": settings.asked_concurrency or 0,
                 "cache_tokens": settings.cache_tokens or 0,
             }
+            self.proxy.card = ModelCard.of_attached(upstream)
             self._open(Ready(None, None, doubt), upstream, described)
             failure = f"{upstream.url} {self._watch(upstream)}."
             self._close(failure)

@@ -1,53 +1,153 @@
-"""Which model holds which memory, and whose turn it is to load."""
+"""Which model holds which memory, which wait for some, and whose turn it is to load."""
 
 import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
 
+from launcher.config import Settings
+from launcher.errors import StokerError
+from launcher.facts.gather import find_machine
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.hardware.machine import Machine
 from launcher.planning.fit.shares import Amounts, free_in, taken_by
 from launcher.planning.plan import Plan
-from launcher.server.eviction import Resident, choose_evictions
+from launcher.server.budget import Budget
+from launcher.server.eviction import Resident, Schedule, Waiter, schedule
 from launcher.workspace import Workspace
+
+RESCHEDULE_SECONDS = 0.05
+
+
+class Tenant(Protocol):
+    """A model's runner, as the ledger sees it."""
+
+    proxy: EngineProxy
+    workspace: Workspace
+
+    @property
+    def is_pinned(self) -> bool: ...
+
+    def measure(self) -> Amounts:
+        """What its engine holds now, as far as that can be told."""
+
+    def raise_if_unwanted(self) -> None:
+        """End its wait for memory, if there is no reason to load it any more."""
+
+
+@dataclass
+class _Entry:
+    plan: Plan
+    memory: Amounts
+    asked: float = field(default_factory=time.monotonic)
+    admitted: float | None = None
+    ready: float | None = None
 
 
 class MemoryLedger:
     """Shared by the threads of all models."""
 
-    def __init__(self) -> None:
-        self._capacity: Amounts = Counter()  # the most that was ever seen free
-        self._plans: dict[EngineProxy, Plan] = {}  # of the models that are loaded or loading
-        self._waiting: set[EngineProxy] = set()  # for memory
+    def __init__(self, settings: Settings) -> None:
+        self._budget = Budget(settings)
+        self._entries: dict[Tenant, _Entry] = {}  # in the order in which they asked
+        self._changed = threading.Condition()
+        self._releases = 0
         self._turn = threading.Lock()
 
-    def note_machine(self, machine: Machine) -> None:
-        self._capacity = self._capacity | free_in(machine)
+    def machine_for(self, name: str, machine: Machine) -> Machine:
+        """From a fresh reading, the machine as it would be once every model that may leave had left."""
+        with self._changed:
+            self._note_machine(machine)
+            return self._without_evictable(name, machine)
 
-    def reserve(self, model: EngineProxy, plan: Plan, workspace: Workspace) -> None:
-        """Enter the plan's memory, and wait for the idle models that must leave for it."""
-        self.note_machine(plan.job.machine)
-        self._plans[model] = plan
-        self._waiting.add(model)
+    def has_room_for(self, tenant: Tenant, plan: Plan) -> bool:
+        """False if the plan counts on memory that another program or a pinned model has taken since."""
+        with self._changed:
+            machine = self._without_evictable(tenant.proxy.name, plan.job.machine)
+        return taken_by(plan) & free_in(plan.job.machine) <= free_in(machine)
+
+    def holds(self, tenant: Tenant) -> bool:
+        return tenant in self._entries
+
+    def is_alone(self, tenant: Tenant) -> bool:
+        with self._changed:
+            return all(other is tenant for other in self._residents())
+
+    def pinned_names(self) -> list[str]:
+        with self._changed:
+            return [tenant.proxy.name for tenant in self._residents() if tenant.is_pinned]
+
+    def must_leave(self, tenant: Tenant) -> bool:
+        with self._changed:
+            return tenant.proxy.name in self._schedule().leaving
+
+    def reserve(self, tenant: Tenant, plan: Plan, memory: Amounts) -> None:
+        """Wait until this much is the tenant's. Other models leave for it, if need be."""
+        self.release(tenant)
+        entry = _Entry(plan, memory)
+        with self._changed:
+            if not self._budget.is_known:
+                self._note_machine(plan.job.machine)
+            for other, theirs in self._residents().items():
+                theirs.memory |= other.measure()
+            self._entries[tenant] = entry
+            if self._admit(tenant, entry):
+                return
         try:
-            while self._shortfall() and self._evictions():
-                workspace.pause(0.1)
-        finally:
-            self._waiting.discard(model)
+            with tenant.workspace.reporter.stage("wait", "Waiting for other models to make room"):
+                self._wait(tenant, entry)
+        except BaseException:
+            self.release(tenant)
+            raise
 
-    def release(self, model: EngineProxy) -> None:
-        self._plans.pop(model, None)
-
-    def must_unload(self, model: EngineProxy) -> bool:
-        return model.name in self._evictions()
+    def release(self, tenant: Tenant) -> None:
+        with self._changed:
+            if self._entries.pop(tenant, None):
+                self._releases += 1
+                self._changed.notify_all()
 
     @contextmanager
-    def loading(self, model: EngineProxy, plan: Plan, workspace: Workspace) -> Iterator[None]:
+    def loading(self, tenant: Tenant, plan: Plan) -> Iterator[None]:
         """Reserve the memory. Models load on accelerators in turn: an engine sizes itself by what is free."""
-        self.reserve(model, plan, workspace)
+        self.reserve(tenant, plan, taken_by(plan))
+        with self._turn_on_accelerators(plan, tenant.workspace):
+            yield
+        self._entries[tenant].ready = time.monotonic()
+
+    def _wait(self, tenant: Tenant, entry: _Entry) -> None:
+        limit = tenant.workspace.settings.start_timeout
+        releases = self._releases
+        told: frozenset[str] = frozenset()
+        while True:
+            tenant.raise_if_unwanted()
+            machine = None
+            if releases != self._releases:  # Only now does it show how much the engine really held.
+                releases = self._releases
+                machine = find_machine(tenant.workspace.settings)
+            with self._changed:
+                if machine:
+                    self._note_machine(machine)
+                if releases != self._releases:
+                    continue
+                if self._admit(tenant, entry):
+                    return
+                leaving = self._schedule().leaving
+                for other in self._residents():
+                    if other.proxy.name in leaving ^ told:
+                        other.proxy.wake_runner()
+                told = leaving
+                if time.monotonic() - entry.asked > limit:
+                    message = f"After {limit:g} s, the models that must make room were still busy."
+                    raise StokerError("start-timeout", message, "Ask again, or raise --start-timeout.")
+                self._changed.wait(RESCHEDULE_SECONDS)
+
+    @contextmanager
+    def _turn_on_accelerators(self, plan: Plan, workspace: Workspace) -> Iterator[None]:
         if plan.setup.device.kind == "cpu":
             yield
             return
@@ -60,21 +160,47 @@ class MemoryLedger:
         finally:
             self._turn.release()
 
-    def _shortfall(self) -> Amounts:
-        """The memory that is missing. It is no reason to unload a model while none waits for it."""
-        if not self._waiting:
-            return Counter()
-        return sum(map(taken_by, self._plans.copy().values()), Counter[str]()) - self._capacity
+    # The methods below are called with `_changed` held.
 
-    def _evictions(self) -> set[str]:
-        residents = [
-            Resident(model.name, taken_by(plan), _idle_seconds(model), plan.job.settings.idle_unload)
-            for model, plan in self._plans.copy().items()
+    def _admit(self, tenant: Tenant, entry: _Entry) -> bool:
+        if tenant.proxy.name not in self._schedule().loading:
+            return False
+        entry.admitted = time.monotonic()
+        return True
+
+    def _residents(self) -> dict[Tenant, _Entry]:
+        return {tenant: entry for tenant, entry in self._entries.items() if entry.admitted is not None}
+
+    def _note_machine(self, machine: Machine) -> None:
+        claimed = sum((entry.memory for entry in self._residents().values()), Counter[str]())
+        self._budget.note_machine(machine, claimed)
+
+    def _without_evictable(self, name: str, machine: Machine) -> Machine:
+        others = [(other, entry) for other, entry in self._entries.items() if other.proxy.name != name]
+        return self._budget.beside([entry.plan for other, entry in others if other.is_pinned], machine)
+
+    def _schedule(self) -> Schedule:
+        now = time.monotonic()
+        waiters = [
+            Waiter(tenant.proxy.name, entry.memory, now - entry.asked)
+            for tenant, entry in self._entries.items()
+            if entry.admitted is None
         ]
-        return choose_evictions(residents, self._shortfall())
+        if not waiters:
+            return Schedule(frozenset(), frozenset())
+        residents = [_as_resident(tenant, entry, now) for tenant, entry in self._residents().items()]
+        budget = self._budget.for_plans([entry.plan for entry in self._entries.values()])
+        return schedule(residents, waiters, budget)
 
 
-def _idle_seconds(model: EngineProxy) -> float:
-    if model.state is ModelState.UNLOADED:  # Its engine is still ending, and is worth waiting for.
-        return math.inf
-    return model.idle_seconds if model.state is ModelState.READY else 0
+def _as_resident(tenant: Tenant, entry: _Entry, now: float) -> Resident:
+    proxy = tenant.proxy
+    if entry.ready is None or entry.admitted is None:
+        return Resident(proxy.name, entry.memory, tenant.is_pinned)
+    if proxy.state is ModelState.UNLOADED:  # Its engine is still ending, and is worth waiting for.
+        return Resident(proxy.name, entry.memory, idle_seconds=math.inf)
+    idle_seconds = None
+    if proxy.is_loaded and not proxy.queue.answering:
+        idle_seconds = now - max(proxy.queue.last_answer, entry.ready)
+    load_seconds = entry.ready - entry.admitted
+    return Resident(proxy.name, entry.memory, tenant.is_pinned, idle_seconds, load_seconds, now - entry.ready)

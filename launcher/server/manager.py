@@ -1,16 +1,17 @@
 """The set of models that one server has. One model is a list of one."""
 
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
-from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import psutil
 
 from launcher.config import Settings
+from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError
 from launcher.facts.gather import load_backends
 from launcher.gateway.model_state import ModelState
@@ -19,6 +20,8 @@ from launcher.gateway.server import Gateway
 from launcher.planning.plan import Facts
 from launcher.planning.together import share_out
 from launcher.server.attach import Attachment
+from launcher.server.ledger import MemoryLedger
+from launcher.server.on_demand import OnDemandRunner
 from launcher.server.runner import Clock, ModelRunner, ServerContext
 from launcher.server.supervisor import Supervisor
 from launcher.workspace import Workspace
@@ -26,29 +29,56 @@ from launcher.workspace import Workspace
 STEP_STOP_SECONDS = 5  # for a step that cannot be cancelled, such as a request to the Hub
 ENGINE_STOP_SECONDS = 45
 
+AnyRunner = TypeVar("AnyRunner", bound=ModelRunner)
+
 
 class ModelManager:
-    def __init__(self, gateway: Gateway, clock: Clock | None = None) -> None:
+    """Any thread may add and remove models. On the way out, every engine ends."""
+
+    def __init__(self, gateway: Gateway, settings: Settings, clock: Clock | None = None) -> None:
         self.runners: tuple[ModelRunner, ...] = ()
+        self.gateway = gateway
+        self.ledger = MemoryLedger(settings)
+        self._on_demand = settings.on_demand
         self._changes = queue.SimpleQueue[None]()
-        self._server = ServerContext(gateway, self._note_change, self._have_all_failed, clock or Clock())
+        self._listing = threading.Lock()
+        self._server = ServerContext(
+            gateway, self._note_change, self._have_all_failed, clock or Clock(), self.ledger
+        )
         self._apis = {backend.name: backend.api for backend in load_backends()[0]}
+
+    def __enter__(self) -> "ModelManager":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _stop(self.runners)
 
     def add(self, model: str, workspace: Workspace) -> ModelRunner:
         """List a model, with the settings in its own workspace. The gateway answers 503 until it is ready."""
         proxy = EngineProxy(workspace.settings.name or model, self._apis, workspace)
         kind = Attachment if workspace.settings.attach else Supervisor
-        runner = kind(model, proxy, self._server, workspace)
+        return self._list(kind(model, proxy, self._server, workspace))
+
+    def add_on_demand(self, name: str, listed: ListedModel, workspace: Workspace) -> OnDemandRunner:
+        """List a model that its first request loads."""
+        proxy = EngineProxy(name, self._apis, workspace)
+        runner = OnDemandRunner(listed, proxy, self._server, workspace)
+        self.gateway.run(proxy.stand_by(""))
+        return self._list(runner)
+
+    def _list(self, runner: AnyRunner) -> AnyRunner:
+        with self._listing:
+            self.runners = (*self.runners, runner)
+            self.gateway.add_model(runner.proxy)
         runner.ended.add_done_callback(lambda _: self._note_change())
-        proxy.ensure_ready = partial(self.ensure_ready, runner)
-        self.runners = (*self.runners, runner)
-        self._server.gateway.add_model(proxy)
+        self._note_change()
         return runner
 
     def remove(self, runner: ModelRunner) -> None:
         """End the model's requests and its engine, and unlist it."""
-        self.runners = tuple(other for other in self.runners if other is not runner)
-        self._server.gateway.remove_model(runner.proxy)
+        with self._listing:
+            self.runners = tuple(other for other in self.runners if other is not runner)
+            self.gateway.remove_model(runner.proxy)
         _stop([runner])
         self._note_change()
 
@@ -60,36 +90,37 @@ class ModelManager:
     def share_machine(self, gathered: Sequence[Facts], settings: Settings) -> None:
         """Plan the models to fit together. `gathered` has the facts of those that are not attached."""
         supervisors = [runner for runner in self.runners if isinstance(runner, Supervisor)]
-        for supervisor, whole, shared in zip(
-            supervisors, gathered, share_out(gathered, settings), strict=True
-        ):
-            self._server.ledger.note_machine(whole.machine)
+        for supervisor, shared in zip(supervisors, share_out(gathered, settings), strict=True):
             supervisor.use_facts(shared)
 
     def serve(self, on_change: Callable[[], None], on_stop: Callable[[], None]) -> NoReturn:
-        """Start every model, and keep them ready. The callbacks run on this thread.
+        """Start every model that does not wait for a request. The callbacks run on this thread.
 
         It raises KeyboardInterrupt once the requests have drained, or the error that ended a model.
         """
         try:
             for runner in self.runners:
-                self.ensure_ready(runner)
+                if not runner.has_started:
+                    self.ensure_ready(runner)
+            on_change()
             while True:
                 with suppress(queue.Empty):  # A signal may reach another thread, and wake only that.
                     self._changes.get(timeout=0.25)
+                    while not self._changes.empty():
+                        self._changes.get()
                     self._raise_failure()
                     on_change()
         except KeyboardInterrupt:
             on_stop()
-            self._server.gateway.drain()
+            self.gateway.drain()
             raise
-        finally:
-            _stop(self.runners)
 
     def _note_change(self) -> None:
         self._changes.put(None)
 
     def _have_all_failed(self) -> bool:
+        if self._on_demand:  # Another model may come at any time.
+            return False
         return all(runner.proxy.state is ModelState.FAILED for runner in self.runners)
 
     def _raise_failure(self) -> None:

@@ -7,18 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import psutil
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest, read_record, write_json
+from launcher.model_names import best_matches
 from launcher.process.probe import read
 from launcher.workspace import Workspace
 
 FORMAT = 1
 ENDED_KEPT = 30
+CONTROL_SUFFIX = ".control"
 STOP_TIMEOUT = 60  # besides the drain: the slowest engine takes 25 s to stop
 
 
@@ -31,10 +33,11 @@ class ServedModel:
     engine_log: str | None = None
     task: str | None = None
     earlier_logs: Sequence[str] = ()  # of the engines that it had before
-
-    @property
-    def known_as(self) -> tuple[str, ...]:
-        return self.name, self.name.rstrip("/").rpartition("/")[2]
+    # From its card; None until it has a plan.
+    context: int | None = None
+    calls_tools: bool | None = None
+    takes_images: bool | None = None
+    digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,27 +54,31 @@ class ServerRecord:
     host: str
     url: str
     drain_timeout: float
-    models: Annotated[tuple[ServedModel, ...], Field(min_length=1)]
+    models: tuple[ServedModel, ...]
     log: str | None = None  # the launcher's own
     started: float = 0
     ended: Ending | None = None
+    on_demand: bool = False
 
     @property
     def names(self) -> str:
-        return ", ".join(model.name for model in self.models)
+        return "models on demand" if self.on_demand else ", ".join(model.name for model in self.models)
 
     @property
     def port(self) -> str:
         return self.url.rpartition(":")[2]
 
-    @property
-    def known_as(self) -> tuple[str, ...]:
-        names = (name for model in self.models for name in model.known_as)
-        return *names, self.port, str(self.pid)
+    def is_called(self, which: str | None) -> bool:
+        """Whether this is its port, its pid, or the name of one of its models. None means any server."""
+        return which in (None, self.port, str(self.pid)) or bool(self._matching(which))
 
     def models_called(self, which: str | None) -> tuple[ServedModel, ...]:
         """The models with this name, or all of them if none has it."""
-        return tuple(model for model in self.models if which in model.known_as) or self.models
+        return self._matching(which) or self.models
+
+    def _matching(self, which: str | None) -> tuple[ServedModel, ...]:
+        names = best_matches(which, [model.name for model in self.models]) if which else []
+        return tuple(model for model in self.models if model.name in names)
 
     def logs(self, which: str | None) -> list[str]:
         engines = (log for m in self.models_called(which) for log in (*m.earlier_logs, m.engine_log))
@@ -106,14 +113,17 @@ class Registration:
     def __init__(self, server: ServerRecord, folder: Path) -> None:
         self._server = server
         self._path = folder / f"{server.host}-{server.pid}.json"
+        self.control_file = self._path.with_suffix(CONTROL_SUFFIX)
 
     def listens_at(self, url: str) -> None:
         self._server = replace(self._server, url=url)
         _write(self._path, self._server)
 
     def update(self, models: Sequence[ServedModel]) -> None:
-        self._server = replace(self._server, models=tuple(models))
-        _write(self._path, self._server)
+        changed = replace(self._server, models=tuple(models))
+        if changed != self._server:
+            _write(self._path, changed)
+            self._server = changed
 
     def end(self, ending: Ending) -> None:
         _retire(self._path, replace(self._server, ended=ending))
@@ -131,6 +141,7 @@ def registered(names: Sequence[str], log: Path, workspace: Workspace) -> Iterato
         log=str(log),
         models=tuple(map(ServedModel, names)),
         started=time.time(),
+        on_demand=settings.on_demand,
     )
     registration = Registration(server, workspace.folder("servers"))
     failure = None
@@ -165,12 +176,12 @@ def ended_servers(home: Path) -> list[ServerRecord]:
 
 def find_latest(home: Path, which: str | None) -> ServerRecord:
     """Find a server by name, port or pid: a running one, or else the last to end. None means any."""
-    running = [server for server in running_servers(home) if which is None or which in server.known_as]
+    running = [server for server in running_servers(home) if server.is_called(which)]
     if running:
         return find_server(home, which) if which else max(running, key=lambda server: server.started)
     ended = ended_servers(home)
     for server in ended:
-        if which is None or which in server.known_as:
+        if server.is_called(which):
             return server
     message = f"No server called {which} has run lately." if which else "No server has run lately."
     names = ", ".join(dict.fromkeys(server.names for server in (*running_servers(home), *ended)))
@@ -189,7 +200,9 @@ def as_it_is_now(home: Path, server: ServerRecord) -> ServerRecord:
 def find_server(home: Path, which: str | None) -> ServerRecord:
     """Find a running server by name, port or pid. None means the only one."""
     servers = running_servers(home)
-    matches = [server for server in servers if which is None or which in server.known_as]
+    matches = [server for server in servers if server.is_called(which)]
+    exact = [server for server in matches if any(model.name == which for model in server.models)]
+    matches = exact or matches
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -198,6 +211,11 @@ def find_server(home: Path, which: str | None) -> ServerRecord:
     message = f"No running server is called {which}." if which else "No server is running."
     fix = "`serve ps` lists them, `serve MODEL --detach` starts one, and `serve logs` tells how one ended."
     raise StokerError("server-not-found", message, fix)
+
+
+def control_file(home: Path, server: ServerRecord) -> Path:
+    """It holds the port and key of the server's channel for commands: see control.py."""
+    return home / "servers" / f"{server.host}-{server.pid}{CONTROL_SUFFIX}"
 
 
 def _write(path: Path, server: ServerRecord) -> None:
@@ -213,6 +231,7 @@ def _retire(path: Path, server: ServerRecord) -> None:
         for old in sorted(folder.glob("*.json"), key=os.path.getmtime)[:-ENDED_KEPT]:
             old.unlink()
     with suppress(OSError):
+        path.with_suffix(CONTROL_SUFFIX).unlink(missing_ok=True)
         path.unlink()
 
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import StokerError, during
@@ -42,7 +42,7 @@ class ServerContext:
     on_change: Callable[[], None]  # called from any thread, when a model's state or log has changed
     have_all_failed: Callable[[], bool]
     clock: Clock
-    ledger: MemoryLedger = field(default_factory=MemoryLedger)
+    ledger: MemoryLedger
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class ModelRunner(ABC):
     Other threads may read its public attributes. The model's state is `proxy.state`.
     """
 
-    def __init__(self, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
+    def __init__(self, model: str, proxy: EngineProxy, server: ServerContext, workspace: Workspace) -> None:
+        self.model = model  # as the user named it
         self.proxy = proxy
         self.server = server
         self.gateway = server.gateway
@@ -72,10 +73,32 @@ class ModelRunner(ABC):
         self.last_start: Ready | None = None  # the latest that succeeded
         self.logs: tuple[str, ...] = ()  # of its latest engines, oldest first
         self.wanted = threading.Event()  # set when the model is to be loaded
+        self.woken = threading.Event()  # set when it may have to be unloaded
+        self._opening = threading.Lock()
+        proxy.ensure_ready = self.wanted.set
+        proxy.wake_runner = self.woken.set
         self.ended: Future[None] = in_background(self._run_when_wanted)  # by `stop`, or by a final error
 
     def stop(self) -> None:
         self.workspace.cancelled.set()
+        self.wanted.set()
+        self.woken.set()
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the server's Ready need not wait for it any more."""
+        return self.last_start is not None
+
+    def to_json(self) -> dict[str, Any]:
+        """Of a model that has not been loaded yet, only the name is known."""
+        with self._opening:
+            ready = self.last_start
+        return {
+            "name": self.proxy.name,
+            "engine_pid": ready and ready.engine_pid,
+            "sanity": ready and ready.sanity,
+            "plan": ready and ready.plan and ready.plan.to_json(),
+        }
 
     @abstractmethod
     def run(self) -> None:
@@ -87,17 +110,20 @@ class ModelRunner(ABC):
             self.run()
 
     def _wait_until_wanted(self) -> None:
-        while not self.wanted.wait(0.1):
-            self.workspace.raise_if_cancelled()
+        self.workspace.raise_if_cancelled()
+        self.wanted.wait()
+        self.workspace.raise_if_cancelled()
 
     def _open(self, ready: Ready, upstream: Upstream, plan: Mapping[str, Any]) -> None:
         """Let clients reach the engine."""
-        self.gateway.open(self.proxy, upstream, plan, ready.sanity)
-        if ready.doubt:
-            self.workspace.reporter.warn(f"DOUBTFUL: {with_evidence(ready.doubt)}\n{DOUBT_ADVICE}")
-        if self.last_start:
+        is_first = self.last_start is None
+        with self._opening:  # A request that waited may ask for `to_json` at once.
+            self.gateway.open(self.proxy, upstream, plan, ready.sanity)
+            if ready.doubt:
+                self.workspace.reporter.warn(f"DOUBTFUL: {with_evidence(ready.doubt)}\n{DOUBT_ADVICE}")
+            self.last_start = ready
+        if not is_first:
             self.workspace.reporter.fact("Ready", "again (sanity: doubtful)" if ready.doubt else "again")
-        self.last_start = ready
         self.server.on_change()
 
     def _close(self, failure: str) -> None:

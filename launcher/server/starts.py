@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 
 from launcher.errors import StokerError, during
-from launcher.facts.gather import refresh_facts
 from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
@@ -19,6 +18,7 @@ class Starter:
 
     provisioner: Provisioner
     loading: Callable[[Plan], AbstractContextManager[None]]  # gets the plan its memory, and its turn
+    converting: Callable[[Plan], None]  # gets it the memory for its prepared copies
     on_log: Callable[[str], None]  # hears where each engine logs, before it is known to work
     _running: ExitStack = field(default_factory=ExitStack)
 
@@ -32,10 +32,8 @@ class Starter:
             engine = self._resolve_doubt(engine, engine.doubt)
         return self._accept(engine)
 
-    def restart(self) -> EngineProcess:
-        """Plan again for the memory that is free now, and start once, without remedies."""
-        self.stop_engine()
-        self.provisioner.facts = refresh_facts(self.provisioner.facts)
+    def start_once(self) -> EngineProcess:
+        """Plan and start a model that has started before, without remedies."""
         return self._accept(self._start(self.provisioner.plan_and_announce()))
 
     def warn(self, error: StokerError, intention: str) -> None:
@@ -90,6 +88,7 @@ class Starter:
         while True:
             self.stop_engine()  # The one before may be doubtful, and still run.
             try:
+                self.converting(plan)
                 plan = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self.loading(plan):

@@ -40,7 +40,7 @@ class SkippingClock(Clock):
 class Rig:
     def __init__(self, gateway):
         self.url, self.clock = gateway.url, SkippingClock()
-        self.manager = ModelManager(gateway, self.clock)
+        self.manager = ModelManager(gateway, load_settings({}), self.clock)
 
     def add(self, model, name, **flags):
         runner = self.manager.add(str(model), Workspace(load_settings({"name": name, **flags}), Reporter()))

@@ -29,7 +29,7 @@ def run(
     """Serve each MODEL on one port. The word `run` may be left out; arguments after `--` go to the engine."""
     from launcher.config.model_list import listed_models
 
-    listed = listed_models(model, session.settings)
+    listed = listed_models(model, session.settings, may_be_empty=session.settings.on_demand)
     require_node_settings(session.settings)
     if detach:
         from launcher.cli.detach import run_detached
@@ -68,23 +68,32 @@ def _serve(
     from launcher.process.probe import in_background
 
     # The Hub's round trips take as long as the imports below.
-    ours = [each for each in listed if not each.settings.attach]
+    at_the_start = [each for each in listed if not each.waits_for_a_request]
+    ours = [each for each in at_the_start if not each.settings.attach]
     gathering = in_background(partial(gather_each, ours, to_run=True))
 
     from launcher.cli.announce import Announcer
+    from launcher.server.admin import CatalogAdmin
+    from launcher.server.catalog import Catalog
+    from launcher.server.control_server import taking_commands
     from launcher.server.manager import ModelManager
 
     gateway = _gateway(session)
-    manager = ModelManager(gateway)
-    for each in listed:
+    manager = ModelManager(gateway, session.settings)
+    catalog = Catalog(manager, session.settings, session.for_model)
+    for each in at_the_start:
         manager.add(each.model, session.for_model(each))
-    with gateway:
+    with gateway, manager:
         entry.listens_at(gateway.url)
         session.describe_shared_machine(gathering.result())
         manager.share_machine(gathering.result(), session.settings)
+        catalog.add_listed([each for each in listed if each.waits_for_a_request])
+        catalog.discover()
+        gateway.router.admin = CatalogAdmin(catalog)
+        gateway.router.is_listing = False
         announcer = Announcer(session, gateway.url, entry, notifier, manager)
-        announcer.on_change()
-        manager.serve(announcer.on_change, notifier.stopping)
+        with taking_commands(catalog, entry.control_file):
+            manager.serve(announcer.on_change, notifier.stopping)
 
 
 def _gateway(session: Session) -> "Gateway":

@@ -28,7 +28,7 @@ def ps(session: Session) -> None:
     servers = list(map(_to_json, running_servers(session.settings.home)))
     rows = [[key.upper() for key in LISTED]]
     for server in servers:
-        rows += [[{**server, **model}[key] or "" for key in LISTED] for model in server["models"]]
+        rows += [[{**server, **model}[key] or "" for key in LISTED] for model in server["models"] or [{}]]
     session.answer(
         {"servers": servers}, lambda: show_table(rows) if servers else show("No server is running.")
     )
@@ -68,7 +68,7 @@ def logs(
     engines = {model.name: model.engine_log for model in found.models_called(server)}
     document = {
         "log": found.log,
-        "engine_log": next(iter(engines.values())),
+        "engine_log": next(iter(engines.values()), None),
         "engine_logs": engines,
         "ended": found.ended and asdict(found.ended),
     }
@@ -115,5 +115,6 @@ def _describe(ending: "Ending") -> str:
 
 def _to_json(server: "ServerRecord") -> dict[str, Any]:
     models = [{key: getattr(model, key) for key in OF_EACH_MODEL} for model in server.models]
-    fields = {"url": server.url, "pid": server.pid, **models[0]}  # The first model stands for the server.
-    return {**{key: fields[key] for key in LISTED}, "models": models}
+    first = models[0] if models else {"state": "no model"}  # It stands for the server.
+    fields = {"url": server.url, "pid": server.pid, **first}
+    return {**{key: fields.get(key) for key in LISTED}, "on_demand": server.on_demand, "models": models}

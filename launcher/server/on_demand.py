@@ -1,0 +1,213 @@
+"""A model that is loaded when a request asks for it, with the plan that it would get alone."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from launcher.backend.api import HttpError
+from launcher.config import Settings
+from launcher.config.model_list import ListedModel
+from launcher.errors import StokerError, during, some_of
+from launcher.facts.gather import gather_facts
+from launcher.gateway.model_state import ModelState
+from launcher.gateway.proxy import EngineProxy
+from launcher.planning.plan import Constraints, Facts, Plan
+from launcher.planning.planner import make_plan
+from launcher.planning.published import MEMORY_CAUSES
+from launcher.server import weights
+from launcher.server.cards import card_of
+from launcher.server.engine import EngineProcess
+from launcher.server.engine_runner import EngineRunner
+from launcher.server.own_settings import gather_with_own_settings
+from launcher.server.runner import ServerContext
+from launcher.workspace import Workspace
+
+# In place of messages about --offline, which keeps a request from the network, and is not the user's flag.
+OFFLINE_MESSAGES = {
+    "engine-not-installed": "No engine that can run it is installed.",
+    "hub-unreachable": "Not all of its files are on this machine.",
+}
+
+
+class _Unwanted(Exception):
+    """Every request that waited for the model has left."""
+
+
+class _PlanOutdated(Exception):
+    """Less memory is free than when the plan was made."""
+
+
+@contextmanager
+def _only_its_own_failure() -> Iterator[None]:
+    """Nobody chose the files of a discovered model, so a bug that they meet must not end the server."""
+    try:
+        with during("plan"):
+            yield
+    except (StokerError, CancelledError, _Unwanted, _PlanOutdated):
+        raise
+    except Exception as bug:
+        fix = "This is a bug. `serve plan MODEL` shows where."
+        raise StokerError("config-invalid", f"Stoker failed on it: {bug!r}.", fix) from bug
+
+
+class OnDemandRunner(EngineRunner):
+    """It works offline, so that no request starts a download or an install."""
+
+    def __init__(
+        self, listed: ListedModel, proxy: EngineProxy, server: ServerContext, workspace: Workspace
+    ) -> None:
+        super().__init__(listed.model, proxy, server, workspace)
+        self._describing = threading.Lock()
+        self._announced: Plan | None = None
+        self.use_settings(listed)
+
+    def use_settings(self, listed: ListedModel) -> None:
+        """They apply from the next load on. What earlier loads showed is forgotten."""
+        self.listed = listed
+        self.workspace = replace(self.workspace, settings=listed.settings.with_flags(offline=True))
+        self.proxy.use_settings(listed.settings)
+        self.is_described = False
+        self.failure: StokerError | None = None  # of its latest load
+        self._settings: Settings | None = None  # those that suit it, once its files have been read
+        self._constraints: Constraints | None = None  # with which its latest load succeeded
+        self._failures = 0
+        self._retry_time = 0.0
+
+    @property
+    def has_started(self) -> bool:
+        return True
+
+    def note_provided(self, plan: Plan) -> None:
+        """A command has put the model on the disk, and has shown this plan."""
+        self._announced = plan
+        self.proxy.task = plan.task
+        self.proxy.card = card_of(plan)
+        self.is_described = True
+        self.server.on_change()
+
+    def describe(self) -> None:
+        """Read and plan the model, unless that was done. If it cannot run, its requests are told why."""
+        with self._describing:
+            if not self.is_described:
+                with suppress(StokerError), _only_its_own_failure():
+                    self.proxy.card = card_of(make_plan(self._with_room(self._read())))
+                self.is_described = True
+                self.server.on_change()
+
+    def raise_if_unwanted(self) -> None:
+        super().raise_if_unwanted()
+        if not self.proxy.queue.waiting:
+            raise _Unwanted
+
+    def run(self) -> None:
+        while True:
+            self.wanted.clear()
+            if not self.proxy.queue.waiting:
+                self._wait_until_wanted()
+                continue
+            try:
+                self._load_and_serve()
+            finally:
+                self._stop_engine()
+
+    def _stop_engine(self) -> None:
+        """An unloaded model uses none of its files, so `serve rm` may remove them."""
+        if self._starter:
+            self._starter.stop_engine()
+        self._folders_in_use.close()
+        super()._stop_engine()
+
+    def _load_and_serve(self) -> None:
+        if self.failure and self.server.clock.now() < self._retry_time:
+            self._refuse_waiting(self.failure)
+            return
+        self._become(ModelState.STARTING)
+        try:
+            engine = self._load()
+        except _Unwanted:
+            self._become(ModelState.UNLOADED)
+            return
+        except StokerError as error:
+            self._stop_engine()
+            self._note_failed_load(error)
+            return
+        self.failure = None
+        with during("serve"):
+            crash = self._serve(engine)
+        if crash:
+            self.proxy.metrics.restarts.inc()
+            self._warn(crash, "The next request loads it again.")
+            if crash.cause == weights.CAUSE:
+                self._constraints = None
+
+    def _load(self) -> EngineProcess:
+        while True:
+            with suppress(_PlanOutdated), _only_its_own_failure():
+                return self._plan_and_start()
+            self._stop_engine()
+
+    def _plan_and_start(self) -> EngineProcess:
+        """Read it all again: the model, the engines and the free memory may have changed."""
+        constraints = self._constraints
+        self._constraints = None  # If this start fails, the next has remedies again.
+        facts = replace(self._with_room(self._read()), constraints=constraints or Constraints())
+        starter = self._new_starter(facts, self._announced)
+        try:
+            engine = starter.start_once() if constraints else starter.first_start()
+        except (_Unwanted, _PlanOutdated):
+            self._constraints = constraints
+            raise
+        if not constraints:
+            self._note_memory(engine, self.server.ledger.is_alone(self))
+        self._constraints = starter.provisioner.facts.constraints
+        self.is_described = True
+        self._announced = engine.plan
+        return engine
+
+    def _read(self) -> Facts:
+        if self._settings:
+            return gather_facts(self.listed.model, self._settings, to_run=True)
+        facts = gather_with_own_settings(self.listed.with_flags(offline=True))
+        self._settings = facts.settings
+        self.proxy.task = facts.models[0].task
+        return facts
+
+    @contextmanager
+    def _loading(self, plan: Plan) -> Iterator[None]:
+        with super()._loading(plan):
+            if not self.server.ledger.has_room_for(self, plan):
+                raise _PlanOutdated
+            yield
+
+    def _end_requests(self, failure: str) -> None:
+        self.gateway.run(self.proxy.stand_by(failure))
+
+    def _note_failed_load(self, error: StokerError) -> None:
+        """A failed start has cost other models their place, so the next has to wait. A refusal is free."""
+        self.failure = self._reworded(error)
+        self._settings = None
+        pause = 0 if error.phase == "plan" else self._next_pause()
+        self._retry_time = self.server.clock.now() + pause
+        self._warn(self.failure, f"Only its own requests fail. {self.failure.fix}")
+        self._refuse_waiting(self.failure)
+
+    def _refuse_waiting(self, error: StokerError) -> None:
+        status = 404 if error.cause == "model-not-found" else 500
+        message = f"{self.proxy.name} could not be loaded: {error.message} {error.fix}"
+        self.gateway.run(self.proxy.fail_load(HttpError(status, message, error.cause, "model")))
+
+    def _reworded(self, error: StokerError) -> StokerError:
+        if not self.listed.settings.offline:
+            error.commands = [command.replace(" --offline", "") for command in error.commands]
+            if error.cause in OFFLINE_MESSAGES or "without --offline" in error.fix:
+                error.message = OFFLINE_MESSAGES.get(error.cause, error.message)
+                error.fix = f"A request starts no download or install: run `serve load {self.listed.model}`."
+            error.fix = error.fix.replace(" --offline", "")
+        pinned = self.server.ledger.pinned_names()
+        if error.cause in MEMORY_CAUSES and pinned:
+            error.fix = (
+                f"`serve unload` frees the memory of {some_of(pinned)}, which does not leave by itself."
+            )
+        return error
