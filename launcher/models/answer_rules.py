@@ -80,7 +80,7 @@ class _TokenizerFile(TypedDict, total=False):
 def read_answer_rules(model: Model, prepared: Path | None = None) -> AnswerRules:
     """Read the rules of a model whose files are on the disk. `prepared` is the folder that is served."""
     if model.task != "generate":
-        return AnswerRules()
+        return AnswerRules(presets=model.presets)
     stated = _read_gguf(model) if model.weights.format == "gguf" else _read_pretrained(model)
     ids = {text: id for id, text in stated.markers.items()}
     template = _template(model, stated.special_tokens)
@@ -97,7 +97,7 @@ def read_answer_rules(model: Model, prepared: Path | None = None) -> AnswerRules
     return AnswerRules(
         template,
         end_tokens,
-        _sampling({**stated.sampling, **model.presets.defaults}),
+        _sampling(stated.sampling, model.presets.defaults),
         find_infill(ids, stated.special_tokens),
         ids,
         prepared / "tokenizer.json" if prepared and model.mistral_tokenizer else stated.tokenizer,
@@ -114,13 +114,14 @@ def _template(model: Model, named: Mapping[str, str]) -> PromptTemplate | None:
     return PromptTemplate(model.default_template, named, model.tool_template, model.vision)
 
 
-def _sampling(stated: Mapping[str, object]) -> dict[str, float]:
+def _sampling(in_files: Mapping[str, object], presets: Mapping[str, object]) -> dict[str, float]:
+    stated = {**in_files, **presets}
     sampling = dict(NEUTRAL_SAMPLING)
     for name, (least, most) in SAMPLING_RANGES.items():
         value = stated.get(name)
         if isinstance(value, int | float) and least <= value <= most:
             sampling[name] = int(value) if name == "top_k" else round(float(value), 6)  # GGUF has float32.
-    if stated.get("do_sample") is False:
+    if stated.get("do_sample") is False and "temperature" not in presets:
         sampling["temperature"] = 0.0
     return sampling
 

@@ -16,8 +16,11 @@ SPARE_TOKENS = 32  # Some of Code Llama's sizes lack the rows for 16 tokens that
 LIBRARY_DEFAULT_ENDS = {2, 50256}  # transformers writes one when it is given none; working models keep it.
 
 
-def require_consistent(model: Model, source: ModelFiles) -> None:
-    """Check the layer count, the chat template, and the tokenizer if it is on the disk already."""
+def require_consistent(model: Model, source: ModelFiles, has_started: bool = False) -> None:
+    """Check the layer count, the chat template, and the tokenizer if it is on the disk already.
+
+    Reading a vocabulary is slow, so that is left out for files with which an engine `has_started` before.
+    """
     name = model.origin.name
     stored = model.weights.layers
     used = model.shape.layers
@@ -31,7 +34,8 @@ def require_consistent(model: Model, source: ModelFiles) -> None:
         message = f"The chat template of {name} cannot render one user message: {why}."
         fix = f"Give a working one with --chat-template FILE. Or {ANYWAY}"
         raise StokerError("tokenizer-broken", message, fix)
-    require_matching_tokenizer(model, source)
+    if not has_started:
+        require_matching_tokenizer(model, source)
 
 
 def require_matching_tokenizer(model: Model, source: ModelFiles) -> None:

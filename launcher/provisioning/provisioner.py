@@ -49,7 +49,7 @@ class Provisioner:
     facts: Facts
     workspace: Workspace
     held: ExitStack
-    _announced: Plan | None = None
+    announced: Plan | None = None  # the latest plan that the user was shown
     _provided: dict[Path, tuple[Environment, Needs]] = field(default_factory=dict)  # by executable
     _held_folders: set[tuple[Path, int]] = field(default_factory=set)
     _checked: set[object] = field(default_factory=set)  # for damage, which is done once
@@ -57,13 +57,13 @@ class Provisioner:
     def plan_and_announce(self) -> Plan:
         plan = make_plan(self.facts)
         is_only_model = not self.facts.share
-        announce(plan, self._announced, self.workspace.reporter, with_machine=is_only_model)
-        self._announced = plan
+        announce(plan, self.announced, self.workspace.reporter, with_machine=is_only_model)
+        self.announced = plan
         return plan
 
     @property
     def latest_plan(self) -> Plan:
-        return self._announced or self.plan_and_announce()
+        return self.announced or self.plan_and_announce()
 
     def plan_for_preparing(self) -> Plan:
         """A plan for `serve prepare`. A downloaded model gets one even if this machine is too small."""

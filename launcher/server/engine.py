@@ -34,7 +34,7 @@ from launcher.report import Stage
 from launcher.server import readiness
 from launcher.server.liveness import Liveness
 from launcher.server.sanity import generation as sanity
-from launcher.server.sanity.sound_starts import check_start
+from launcher.server.sanity.start_check import check_start
 from launcher.server.site import build_folder, engine_variables, open_site
 from launcher.server.weights import overwritten, watch_weights
 from launcher.workers.importing import package_root
@@ -131,17 +131,12 @@ class EngineProcess:
         self.process.redact = self._output.redact
 
     def watch(
-        self,
-        traffic: Traffic,
-        liveness: Liveness,
-        is_done: Callable[[], bool],
-        woken: threading.Event | None = None,
+        self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool], woken: threading.Event
     ) -> None:
         """Return once `is_done`. Raise if the engine dies first, or stops working on its requests.
 
         Set `woken` to have `is_done` asked at once. Set it also after cancelling the workspace.
         """
-        woken = woken or threading.Event()
         self._traffic = traffic
         clock = Stopwatch()
         unanswered = unhealthy = 0.0  # in seconds

@@ -6,12 +6,13 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from launcher.errors import StokerError
+from launcher.files import file_stamp
 from launcher.models.config_values import as_list
 from launcher.models.formats.tensors import Tensor
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
@@ -227,17 +228,26 @@ def read_header(
 
     Lists whose size is in `array_sizes` are not read, and the sizes of the others are added to it.
     """
+    path = source.folder / parts[0]
+    own_sizes = _sizes_seen_in(file_stamp(path)) if path.is_file() else {}
     first = None
-    if array_sizes:
+    if known := own_sizes or array_sizes:
         with suppress(StokerError):  # This file has other tokens after all, or the next read says what else.
-            first = _read_part(source, parts[0], array_sizes, with_vocabulary)
+            first = _read_part(source, parts[0], known, with_vocabulary)
     if first is None:
         found: ArraySizes = {}
         first = _read_part(source, parts[0], found, with_vocabulary)
-        if array_sizes is not None:
-            array_sizes.update(found)
+        own_sizes.update(found)
+    if array_sizes is not None:
+        array_sizes.update(own_sizes)
     further = [tensor for name in parts[1:] for tensor in _read_part(source, name, {}, False).tensors]
     return replace(first, tensors=first.tensors + further)
+
+
+@lru_cache(maxsize=256)
+def _sizes_seen_in(stamp: object) -> ArraySizes:
+    """The table of one version of a file, which its first read fills. A model is read again at each load."""
+    return {}
 
 
 @contextmanager
