@@ -86,7 +86,7 @@ def _as_served(runner: ModelRunner) -> ServedModel:
         task=proxy.task,
         earlier_logs=runner.logs[:-1],
     )
-    if card := proxy.card:
+    if (card := proxy.card) and card.model:  # An attached engine does not say what its model can do.
         served = replace(served, context=card.context, digest=card.digest)
         served = replace(served, calls_tools=card.calls_tools, takes_images=card.takes_images)
     return served

@@ -29,11 +29,6 @@ class ListedModel:
         return self.settings.name or self.model
 
     @property
-    def waits_for_a_request(self) -> bool:
-        """Whether it is loaded on demand, and not at the start."""
-        return self.settings.on_demand and not (self.settings.pin or self.settings.attach)
-
-    @property
     def has_generation_options(self) -> bool:
         without = self.without_generation_options
         if self.settings.model_fields_set != without.model_fields_set:

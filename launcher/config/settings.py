@@ -41,6 +41,11 @@ class Settings(ServerSettings, Policy, ModelSettings):
         return self.engine_args != self._inherited.engine_args
 
     @property
+    def waits_for_a_request(self) -> bool:
+        """Whether the model is loaded on demand, and not at the start."""
+        return self.on_demand and not (self.pin or self.attach)
+
+    @property
     def _inherited(self) -> "Settings":
         return self._before_flags or Settings.model_construct()
 

@@ -16,8 +16,7 @@ def command_line(model: str | Sequence[str], settings: Settings) -> str:
     verb = ["run"] if models and models[0].isalpha() else []  # A bare word may be a command's name.
     if settings.profile or (settings.nodes > 1 and settings.node_rank is None):
         verb = ["plan"]
-        flags = {
-            name: value for name, value in flags.items() if name not in tagged(Tag.SERVING, Tag.DEADLINE)
-        }
+        for_serving = set(tagged(Tag.SERVING, Tag.DEADLINE)) - {"on_demand"}
+        flags = {name: value for name, value in flags.items() if name not in for_serving}
     engine_args = ("--", *settings.engine_args) if settings.engine_args else ()
     return SECRET.sub(r"\1SECRET", shlex.join(["serve", *verb, *models, *options(**flags), *engine_args]))

@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import islice
-from operator import itemgetter
+from operator import itemgetter, or_
 from typing import Any
 
 from launcher.config import Settings
@@ -21,6 +22,7 @@ from launcher.errors import StokerError
 from launcher.hardware.machine import Device, Machine
 from launcher.planning.commands import command_line
 from launcher.planning.fit import limit, margin, shares
+from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.shares import HOST, Amounts
 from launcher.planning.plan import SCHEMA, Facts, Plan
 from launcher.planning.planner import MOST_COMMANDS, make_plan
@@ -35,10 +37,18 @@ COSTLY_FLAGS = "context cache_tokens concurrency cache_bits dtype quantize devic
 class JointPlan:
     machine: Machine  # the whole of it
     plans: tuple[Plan, ...]
+    tip: str | None = None
+
+    @property
+    def taking_turns(self) -> list[Plan]:
+        """Those of models that are loaded on demand."""
+        return [plan for plan in self.plans if plan.job.settings.waits_for_a_request]
 
     def memory(self) -> list[tuple[Device, int]]:
-        """The bytes that the models take together, on each device that they use."""
-        taken = sum(map(shares.taken_by, self.plans), Counter[str]())
+        """The bytes that the models need at once, on each device that they use."""
+        always = [plan for plan in self.plans if not plan.job.settings.waits_for_a_request]
+        taken = sum(map(shares.taken_by, always), Counter[str]())
+        taken += reduce(or_, map(shares.taken_by, self.taking_turns), Counter[str]())
         return [(device, taken[pool]) for pool, device in shares.pools(self.machine).items() if taken[pool]]
 
     def to_json(self) -> dict[str, Any]:
@@ -56,8 +66,9 @@ class JointPlan:
 
 
 def plan_together(every: Sequence[Facts], settings: Settings, *, finds_larger: bool = True) -> JointPlan:
-    plans = (make_plan(facts, finds_larger=finds_larger) for facts in share_out(every, settings))
-    return JointPlan(every[0].machine, tuple(plans))
+    shared = share_out(every, settings)
+    plans = [make_plan(facts, finds_larger=finds_larger) for facts in shared]
+    return JointPlan(every[0].machine, tuple(plans), tip_to_take_turns(every, shared, settings))
 
 
 def share_out(every: Sequence[Facts], settings: Settings) -> list[Facts]:
@@ -66,11 +77,35 @@ def share_out(every: Sequence[Facts], settings: Settings) -> list[Facts]:
         return list(every)
     every = [replace(facts, machine=every[0].machine) for facts in every]
     require_distinct([facts.name for facts in every])
+    if any(facts.settings.waits_for_a_request for facts in every):
+        return _in_turns(every, settings)
     shared = _shared(every, settings.max_memory)
     if not shared:
         raise _refusal(every, settings)
     _require_disk(shared)
     return shared
+
+
+def tip_to_take_turns(every: Sequence[Facts], shared: Sequence[Facts], settings: Settings) -> str | None:
+    """Advice, if sharing the machine costs a model bits, or puts more of it on the CPU."""
+    if len(every) <= 1 or settings.on_demand or every[0].machine.in_cluster:
+        return None
+    for whole, share in zip(every, shared, strict=True):
+        plan = plan_with_published(share)
+        if plan.task == "generate" and plan.compromise > Compromise.THIN_MARGIN:
+            alone = plan_with_published(whole)
+            if alone.compromise < plan.compromise:
+                return f"With --on-demand they take turns, and {plan.name} gets {alone.describe()}."
+    return None
+
+
+def _in_turns(every: Sequence[Facts], settings: Settings) -> list[Facts]:
+    """The pinned models share the machine, and each of the others may have all that they leave."""
+    pinned = share_out([facts for facts in every if not facts.settings.waits_for_a_request], settings)
+    rest = limit.beside([make_plan(facts) for facts in pinned], every[0].machine, settings.max_memory)
+    return [
+        replace(facts, machine=rest) if facts.settings.waits_for_a_request else pinned.pop(0) for facts in every
+    ]
 
 
 def _shared(every: Sequence[Facts], max_memory: int | None) -> list[Facts] | None:
@@ -246,13 +281,15 @@ def _larger_limit(every: Sequence[Facts], settings: Settings) -> int | None:
 def _commands_that_plan(
     every: Sequence[Facts], settings: Settings, larger_limit: int | None
 ) -> Iterator[str]:
-    """Commands whose models fit together: with more memory, a flag left out, or else a model left out."""
+    """Commands whose models fit: with more memory, in turns, without a flag, or without a model."""
 
     def command(kept: Sequence[Facts], settings: Settings) -> str:
         return command_line([f.settings.name or f.models[0].origin.reference for f in kept], settings)
 
     if larger_limit:
         yield command(every, settings.with_flags(max_memory=larger_limit))
+    if not settings.on_demand and not every[0].machine.in_cluster:
+        yield command(every, settings.with_flags(on_demand=True))
     given = [flag for flag in COSTLY_FLAGS if flag in settings.flags()]
     choices = [[flag] for flag in given]
     if len(given) > 1:

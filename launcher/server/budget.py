@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 import psutil
 
 from launcher.config import Settings
-from launcher.hardware.machine import Device, Machine
+from launcher.hardware.machine import Machine
 from launcher.planning.fit import limit, shares
 from launcher.planning.fit.shares import HOST, Amounts
 from launcher.planning.plan import Plan
@@ -42,25 +41,13 @@ class Budget:
 
     def beside(self, pinned: Sequence[Plan], machine: Machine) -> Machine:
         """The machine as it would be with only these models loaded."""
-        held = sum(map(shares.taken_by, pinned), Counter[str]())
-        unused = self._capacity - held
-        allowed = self._within_limit(self._capacity, pinned) - held
-
-        def freed(device: Device) -> Device:
-            return replace(device, memory_free=unused[shares.pool_of(device)], memory_withheld=0)
-
-        cards = tuple(map(freed, machine.accelerators))
-        machine = replace(machine, memory_free=unused[HOST], memory_withheld=0, accelerators=cards)
-        return shares.limited(machine, {pool: allowed[pool] for pool in held})
+        return limit.beside(pinned, shares.with_free(machine, self._capacity), self._max_memory)
 
     def _within_limit(self, room: Amounts, plans: Sequence[Plan]) -> Amounts:
-        """Apply --max-memory. Beside a card, that is for main memory only if a model runs there."""
         if self._max_memory is None or not plans:
             return room
-        on_host = any(plan.setup.device.kind == "cpu" or plan.setup.device.integrated for plan in plans)
-        models = [plan.model for plan in plans]
-        limits = limit.amounts_within(self._max_memory, plans[0].job.machine, models, on_host)
-        if on_host:  # The gateway may have grown beyond its estimate.
+        limits = limit.amounts_for(self._max_memory, plans)
+        if HOST in limits:  # The gateway may have grown beyond its estimate.
             ours = psutil.Process().memory_info().rss + limit.KEEPER_BYTES * len(plans)
             limits[HOST] = min(limits[HOST], self._max_memory - ours)
         return room & Counter({**room, **limits})

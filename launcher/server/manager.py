@@ -18,7 +18,7 @@ from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
 from launcher.planning.plan import Facts
-from launcher.planning.together import share_out
+from launcher.planning.together import share_out, tip_to_take_turns
 from launcher.server.attach import Attachment
 from launcher.server.ledger import MemoryLedger
 from launcher.server.on_demand import OnDemandRunner
@@ -87,11 +87,14 @@ class ModelManager:
         if runner.proxy.state is not ModelState.READY:
             runner.wanted.set()
 
-    def share_machine(self, gathered: Sequence[Facts], settings: Settings) -> None:
+    def share_machine(self, gathered: Sequence[Facts], workspace: Workspace) -> None:
         """Plan the models to fit together. `gathered` has the facts of those that are not attached."""
         supervisors = [runner for runner in self.runners if isinstance(runner, Supervisor)]
-        for supervisor, shared in zip(supervisors, share_out(gathered, settings), strict=True):
-            supervisor.use_facts(shared)
+        shared = share_out(gathered, workspace.settings)
+        for supervisor, facts in zip(supervisors, shared, strict=True):
+            supervisor.use_facts(facts)
+        if tip := tip_to_take_turns(gathered, shared, workspace.settings):
+            workspace.reporter.fact("Tip", tip)
 
     def serve(self, on_change: Callable[[], None], on_stop: Callable[[], None]) -> NoReturn:
         """Start every model that does not wait for a request. The callbacks run on this thread.

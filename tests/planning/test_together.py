@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from support.commands import in_process
+from support.commands import in_process, run
 from support.models import OPT_1_3B, SEVEN_B, write_embedder, write_model
 
 from launcher.units import GIB
@@ -148,3 +148,20 @@ def test_a_template_given_for_all_replaces_a_broken_one(plan, tmp_path):
 def test_an_attached_model_needs_no_files_and_takes_no_share(plan):
     settings = LISTED + '[[models]]\nmodel = "elsewhere"\nattach = "http://127.0.0.1:8080"'
     assert plan(settings=settings)["models"] == plan(settings=LISTED)["models"]
+
+
+def test_on_demand_each_gets_the_plan_that_it_would_get_alone(plan):
+    laptop = ("--profile", "rtx-4060-laptop")
+    alone = plan("first", *laptop)
+    in_turns = plan("first", "second", "--on-demand", *laptop)
+    for key in ("backend", "quantization", "context", "cache_tokens", "cpu_layers"):
+        assert each(in_turns, key) == [alone[key]] * 2
+    assert in_turns["memory"][0]["total"] == alone["memory"]["total"]
+    assert "Tip      With --on-demand" in run("plan", "first", "second", *laptop).out
+
+
+def test_on_demand_the_others_get_what_a_pinned_model_leaves(plan):
+    tables = "[[models]]\nmodel='small'\npin=true\n[[models]]\nmodel='first'\n"
+    made = plan("--on-demand", "--profile", "rtx-3090", settings=tables)
+    pinned, other = each(made, "memory")
+    assert other["available"] == pinned["available"] - pinned["total"]

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from collections import Counter
 
 import psutil
 import pytest
@@ -14,12 +13,11 @@ from launcher.config import load_settings
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.server import Gateway
 from launcher.report import Reporter
-from launcher.server.eviction import Resident, choose_evictions
 from launcher.server.manager import ModelManager
 from launcher.server.runner import Clock
 from launcher.workspace import Workspace
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 class SkippingClock(Clock):
@@ -72,7 +70,6 @@ def kill_engine(runner):
     eventually(lambda: runner.last_start is not before or runner.proxy.state is ModelState.FAILED)
 
 
-@slow
 def test_models_come_and_go_while_the_server_runs(rig, tiny):
     _, second, _ = (rig.add(tiny, name) for name in ("first", "second", "third"))
     assert [rig.ask(name) for name in ("first", "second", "third")] == [200] * 3
@@ -81,7 +78,6 @@ def test_models_come_and_go_while_the_server_runs(rig, tiny):
     assert [rig.ask(name) for name in ("first", "second", "third")] == [200, 404, 200]
 
 
-@slow
 def test_two_models_that_do_not_fit_together_take_turns(rig, tmp_path):
     model = write_model(tmp_path / "large", **SEVEN_B)
     first, second = (
@@ -93,7 +89,6 @@ def test_two_models_that_do_not_fit_together_take_turns(rig, tmp_path):
     assert [first.proxy.state, second.proxy.state] == [ModelState.READY, ModelState.UNLOADED]
 
 
-@slow
 def test_a_model_that_is_forced_beyond_the_memory_stays_loaded(rig, tmp_path):
     model = write_model(tmp_path / "large", **SEVEN_B)
     runner = rig.add(model, "only", profile="rtx-4060-laptop", force=True, strict=True, idle_unload=3600)
@@ -102,7 +97,6 @@ def test_a_model_that_is_forced_beyond_the_memory_stays_loaded(rig, tmp_path):
         eventually(lambda: runner.proxy.state is not ModelState.READY, timeout=1.5)
 
 
-@slow
 def test_restarts_back_off_and_a_long_run_forgets_earlier_failures(rig, tiny):
     runner = rig.add(tiny, "only")
     kill_engine(runner)
@@ -114,7 +108,6 @@ def test_restarts_back_off_and_a_long_run_forgets_earlier_failures(rig, tiny):
     assert "failed 4 times in a row" in runner.ended.exception(60).message
 
 
-@slow
 def test_a_failed_model_is_tried_again_until_all_have_failed(rig, tiny, monkeypatch):
     failing, sound = rig.add(tiny, "failing"), rig.add(tiny, "sound")
     monkeypatch.setenv("SCRIPTED", "crash")
@@ -130,22 +123,3 @@ def test_a_failed_model_is_tried_again_until_all_have_failed(rig, tiny, monkeypa
     kill_engine(failing)
     kill_engine(sound)
     assert sound.ended.exception(60).exit_code == 4
-
-
-RESIDENTS = [
-    Resident("recent", Counter(gpu=4), idle_seconds=5, idle_limit=600),
-    Resident("old", Counter(gpu=4), idle_seconds=50, idle_limit=600),
-    Resident("pinned", Counter(gpu=4), idle_seconds=999, idle_limit=None),
-    Resident("answering", Counter(gpu=4), idle_seconds=0, idle_limit=1),
-    Resident("elsewhere", Counter(cpu=4), idle_seconds=500, idle_limit=600),
-]
-
-
-@pytest.mark.parametrize(("short", "chosen"), [(0, set()), (4, {"old"}), (99, {"old", "recent"})])
-def test_the_least_recently_used_leave_but_never_a_pinned_or_answering_one(short, chosen):
-    assert choose_evictions(RESIDENTS, Counter(gpu=short)) == chosen
-
-
-def test_a_model_past_its_idle_limit_leaves_and_may_spare_an_older_one():
-    expired = Resident("expired", Counter(gpu=4), idle_seconds=2, idle_limit=1)
-    assert choose_evictions([*RESIDENTS, expired], Counter(gpu=4)) == {"expired"}

@@ -74,6 +74,8 @@ def k8s(
     if not session.settings.profile:
         fix = "Give --profile: one from `serve profiles`, or from `serve doctor --save-profile` on a node."
         raise usage_error("Manifests are made for a kind of node, and none is named.", fix)
+    if session.settings.on_demand:
+        raise usage_error("A pod has no models to load on demand.", "Remove on_demand from the settings.")
     if prometheus and not max_replicas:
         raise usage_error("--prometheus is for the autoscaler.", "Give --max-replicas too, or neither.")
     in_a_pod = {"image": engine_image, "engine_python": None, "no_install": False}

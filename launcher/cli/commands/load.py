@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from launcher.cli.options import Session, with_settings
-from launcher.config import ServerSettings, Tag, tagged
+from launcher.config import FLAGS, ServerSettings
 from launcher.errors import during
 
 if TYPE_CHECKING:
     from launcher.server.registry import ServerRecord
 
-OF_A_MODEL = [name for name in tagged(Tag.PLANNING) if name not in ServerSettings.model_fields]
+OF_A_MODEL = [name for name in FLAGS if name not in ServerSettings.model_fields and name != "attach"]
 MAY_BE_A_PATH = ("draft", "base")
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", show_default=False)]
@@ -21,19 +21,12 @@ ServerOption = Annotated[
 ]
 
 
-@with_settings(*OF_A_MODEL, "pin", "idle_unload")
+@with_settings(*OF_A_MODEL)
 @during("serve")
 def load(session: Session, model: ModelArgument, server: ServerOption = None) -> None:
     """Have a running server load MODEL now. A new one is downloaded and added, with these options."""
-    from launcher.credentials import refuse_credential_in
-    from launcher.server.control import load_model
-
-    refuse_credential_in(model)
-    settings = session.settings
-    flags = settings.given_flags(*OF_A_MODEL, "pin", "idle_unload", "engine_args")
-    flags |= {name: _absolute(flags[name]) for name in MAY_BE_A_PATH if name in flags}
     found = _server_for(session, model, server)
-    loaded = load_model(found, _absolute(model), flags, settings.home, session.reporter)
+    loaded = load_on(found, model, session)
     if plan := loaded["plan"]:
         session.reporter.fact("Engine", _describe(plan))
         for warning in plan["warnings"]:
@@ -53,6 +46,17 @@ def unload(session: Session, model: ModelArgument, server: ServerOption = None) 
     unloaded = unload_model(found, _absolute(model), session.settings.home, session.reporter)
     session.reporter.fact("Unloaded", f"{unloaded['name']} at {found.url}")
     session.answer({"url": found.url, "pid": found.pid, **unloaded}, lambda: None)
+
+
+def load_on(server: "ServerRecord", model: str, session: Session, **more_flags: object) -> dict[str, Any]:
+    """Have a server load a model, with the flags of this command."""
+    from launcher.credentials import refuse_credential_in
+    from launcher.server.control import load_model
+
+    refuse_credential_in(model)
+    flags = session.settings.given_flags(*OF_A_MODEL, "engine_args")
+    flags |= {name: _absolute(flags[name]) for name in MAY_BE_A_PATH if name in flags}
+    return load_model(server, _absolute(model), flags | more_flags, session.settings.home, session.reporter)
 
 
 def _server_for(session: Session, model: str, asked: str | None) -> "ServerRecord":

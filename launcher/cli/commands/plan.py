@@ -61,12 +61,14 @@ def _show(made: "JointPlan", verbose: bool) -> None:
     for each in made.plans:
         if not is_one:
             show()
-        _show_plan(each, "free" if is_one else "in its share", verbose)
+        _show_plan(each, "free" if is_one or each in made.taking_turns else "in its share", verbose)
     if not is_one:
         lines = (
             f"{size(taken)} of {size(d.memory_free)} free {_place(d, machine)}" for d, taken in made.memory()
         )
-        show("\n" + labelled("Together", "\n".join(lines)))
+        show("\n" + labelled("In turns" if made.taking_turns else "Together", "\n".join(lines)))
+    if made.tip:
+        show(labelled("Tip", made.tip))
 
 
 def _place(device: "Device", machine: "Machine") -> str:

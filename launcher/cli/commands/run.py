@@ -68,7 +68,7 @@ def _serve(
     from launcher.process.probe import in_background
 
     # The Hub's round trips take as long as the imports below.
-    at_the_start = [each for each in listed if not each.waits_for_a_request]
+    at_the_start = [each for each in listed if not each.settings.waits_for_a_request]
     ours = [each for each in at_the_start if not each.settings.attach]
     gathering = in_background(partial(gather_each, ours, to_run=True))
 
@@ -86,8 +86,8 @@ def _serve(
     with gateway, manager:
         entry.listens_at(gateway.url)
         session.describe_shared_machine(gathering.result())
-        manager.share_machine(gathering.result(), session.settings)
-        catalog.add_listed([each for each in listed if each.waits_for_a_request])
+        manager.share_machine(gathering.result(), session)
+        catalog.add_listed([each for each in listed if each.settings.waits_for_a_request])
         catalog.discover()
         gateway.router.admin = CatalogAdmin(catalog)
         gateway.router.is_listing = False

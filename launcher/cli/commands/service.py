@@ -39,7 +39,8 @@ def service(
     from launcher.planning.together import plan_together
     from launcher.server.registry import STOP_TIMEOUT
 
-    settings, listed = session.settings, listed_models(model, session.settings)
+    settings = session.settings
+    listed = listed_models(model, settings, may_be_empty=settings.on_demand)
     if unit is not None and not UNIT_NAME.fullmatch(unit := unit.removesuffix(".service")):
         raise usage_error(f"{unit!r} cannot be a service's name.", f"Give --unit {slug(unit)}.")
     require_node_settings(settings)
@@ -50,9 +51,10 @@ def service(
     machine = every[0].machine if every else find_machine(settings)
 
     names = [plan.name for plan in plans] + [each.name for each in listed if each.settings.attach]
+    subject = "on-demand" if settings.on_demand else slug(names[0].rpartition("/")[2]).lower()
     made = describe_service(
-        name=unit or f"stoker-{slug(names[0].rpartition('/')[2]).lower()}",
-        description=f"Stoker serving {', '.join(names)}",
+        name=unit or f"stoker-{subject}",
+        description=f"Stoker serving {'models on demand' if settings.on_demand else ', '.join(names)}",
         models=model or (),
         origins=[origin for plan in plans for part in plan.parts for origin in part.model.origins],
         settings=settings,

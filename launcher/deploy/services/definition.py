@@ -20,7 +20,7 @@ from launcher.models.origin import Origin
 from launcher.planning.commands import SECRET
 from launcher.process.kept import python_module
 from launcher.stores.model_store import ModelStore
-from launcher.stores.table import STORES, access_tokens, remote_stores, stores_of
+from launcher.stores.table import HUBS, STORES, access_tokens, remote_stores, stores_of
 
 RESTART_SECONDS = 30
 MAY_BE_A_PATH = ("draft", "base", "profile")
@@ -85,6 +85,8 @@ def describe_service(
 
     # A shell often holds a cloud's keys for other work. The service gets them only if it needs them.
     unused = set(remote_stores()) - set(stores_of(origins))
+    if settings.on_demand:  # It serves whatever has been downloaded from a hub.
+        unused -= set(HUBS.values())
     stores = [store for store in STORES if store not in unused]
     carried = _carried_variables(stores)
     withheld = sorted(key for key, value in carried.items() if _is_secret(key, value))

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from launcher.backend import Job, Machine, Model
 from launcher.planning.fit import shares
 from launcher.planning.fit.shares import HOST, Amounts
+from launcher.planning.plan import Plan
 from launcher.units import MIB, Bytes
 
 # Stoker's own processes: the gateway, and a keeper and a tokenizer for each model. Measured.
@@ -24,6 +25,22 @@ def amounts_within(limit: int, machine: Machine, models: Iterable[Model], on_hos
         for_models = sum(KEEPER_BYTES + TOKENIZER_BYTES * model.shape.vocabulary for model in models)
         amounts[HOST] = max(0, limit - GATEWAY_BYTES - for_models)
     return amounts
+
+
+def amounts_for(limit: int, plans: Sequence[Plan]) -> dict[str, int]:
+    """The most that these may take together. Beside a card, main memory is limited only if one runs there."""
+    on_host = any(plan.setup.device.kind == "cpu" or plan.setup.device.integrated for plan in plans)
+    return amounts_within(limit, plans[0].job.machine, [plan.model for plan in plans], on_host)
+
+
+def beside(loaded: Sequence[Plan], machine: Machine, limit: int | None) -> Machine:
+    """What these models leave of a machine, and of --max-memory."""
+    held = sum(map(shares.taken_by, loaded), Counter[str]())
+    machine = shares.with_free(machine, shares.free_in(machine) - held)
+    if limit is None or not loaded:
+        return machine
+    allowed = amounts_for(limit, loaded)
+    return shares.limited(machine, {pool: allowed[pool] - held[pool] for pool in allowed if held[pool]})
 
 
 def within_limit(job: Job) -> Job:

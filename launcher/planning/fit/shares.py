@@ -34,6 +34,14 @@ def margins_in(machine: Machine) -> Amounts:
     return margins
 
 
+def with_free(machine: Machine, free: Amounts) -> Machine:
+    """The machine as it would be with this much free."""
+    cards = tuple(
+        replace(card, memory_free=free[pool_of(card)], memory_withheld=0) for card in machine.accelerators
+    )
+    return replace(machine, memory_free=free[HOST], memory_withheld=0, accelerators=cards)
+
+
 def limited(machine: Machine, share: Mapping[str, int]) -> Machine:
     """The machine as a model with this share sees it: no more is free, and the rest is withheld."""
 
