@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import commands, note, publish
-from support.faults import BREAK, STEPS, Round, play_round, play_round_in_step
+from support.faults import BREAK, STEPS, Round, play_round, play_round_in_step, play_round_of_swaps
 from support.models import write_model
 
-ROUNDS = 1000
+ROUNDS = 1200
 AT_ONCE = 4
 TIMED_ROUNDS = 20
-MOMENTS = ("start", "start", *STEPS)
+MOMENTS = ("start", "start", "swap", *STEPS)
 
 
 def play(seed):
@@ -24,6 +24,8 @@ def play(seed):
         with tempfile.TemporaryDirectory() as folder:
             if step in STEPS:
                 outcome = play_round_in_step(seed, step, Path(folder))
+            elif step == "swap":
+                outcome = play_round_of_swaps(seed, Path(folder))
             else:
                 env = {**commands.scripted("talk:0.4"), "STOKER_HOME": folder}
                 outcome = play_round(seed, write_model(Path(folder, "model")), env=env, latest=5)
@@ -58,7 +60,8 @@ each = ROUNDS // len(MOMENTS)
 publish(
     "faults",
     f"Of {ROUNDS:,} rounds, {failed} ended in a hang, an orphan, a half-written file or a failed next start. "
-    f"{each} each hit an install, a download and a conversion, and the rest a start or a server. "
+    f"{each} each hit an install, a download, a conversion, and the loads and evictions of a server on demand; "
+    "the rest hit a start or a server. "
     f"In {TIMED_ROUNDS} more, a broken engine was unready "
     f"{statistics.median(unready):.1f} s after a client's first error (at most {max(unready):.1f} s).",
 )

@@ -104,7 +104,8 @@ def _in_turns(every: Sequence[Facts], settings: Settings) -> list[Facts]:
     pinned = share_out([facts for facts in every if not facts.settings.waits_for_a_request], settings)
     rest = limit.beside([make_plan(facts) for facts in pinned], every[0].machine, settings.max_memory)
     return [
-        replace(facts, machine=rest) if facts.settings.waits_for_a_request else pinned.pop(0) for facts in every
+        replace(facts, machine=rest) if facts.settings.waits_for_a_request else pinned.pop(0)
+        for facts in every
     ]
 
 

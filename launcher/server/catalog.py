@@ -53,8 +53,9 @@ class Catalog:
                 if error.cause in MISTAKES_IN_THE_COMMAND or failures == len(listed):
                     raise
                 workspace.reporter.warn(f"{error.message}\nOnly its own requests will fail. {error.fix}")
-                require_distinct([each.name, *self._names()])
-                self._add(each.name, each)
+                name = _likely_name(each)
+                require_distinct([name, *self._names()])
+                self._add(name, each)
             else:
                 require_distinct([plan.name, *self._names()])
                 self._add(plan.name, each).note_provided(plan)
@@ -211,6 +212,13 @@ class Catalog:
         if len(found) > 1:
             raise usage_error(f"Several models are called {asked}.", f"Name one of them: {some_of(found)}.")
         return runners[found[0]] if found else None
+
+
+def _likely_name(listed: ListedModel) -> str:
+    """For a model whose files cannot be read. Clients do not know a folder or a file by its path."""
+    if listed.settings.name or not os.path.exists(listed.model):
+        return listed.name
+    return os.path.basename(os.path.abspath(listed.model)).removesuffix(".gguf")
 
 
 async def _loaded(proxy: EngineProxy) -> None:

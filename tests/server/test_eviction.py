@@ -60,7 +60,11 @@ def test_a_model_that_nobody_can_make_room_for_loads_as_it_is():
 
 
 def test_a_later_model_goes_first_only_if_it_takes_nothing_from_an_earlier_one():
-    waiters = [Waiter("large", Counter(gpu=14)), Waiter("small", Counter(gpu=2)), Waiter("host", Counter(cpu=2))]
+    waiters = [
+        Waiter("large", Counter(gpu=14)),
+        Waiter("small", Counter(gpu=2)),
+        Waiter("host", Counter(cpu=2)),
+    ]
     assert schedule([resident("busy", gpu=8)], waiters, CARD).loading == {"host"}
 
 
@@ -75,10 +79,17 @@ def test_clients_that_never_pause_are_all_served_within_the_budget_and_with_few_
     steps = 1200
     for now in range(steps):
         residents = [
-            resident(name, sizes[name], None if busy_until[name] > now else 0, ready_seconds=max(0, now - since) / 10)
+            resident(
+                name,
+                sizes[name],
+                None if busy_until[name] > now else 0,
+                ready_seconds=max(0, now - since) / 10,
+            )
             for name, since in ready.items()
         ]
-        waiters = [Waiter(name, Counter(gpu=sizes[name]), (now - since + 1) / 10) for name, since in waiting.items()]
+        waiters = [
+            Waiter(name, Counter(gpu=sizes[name]), (now - since + 1) / 10) for name, since in waiting.items()
+        ]
         made = schedule(residents, waiters, CARD)
         for name in [name for name in ready if busy_until[name] <= now]:
             if name in made.leaving:

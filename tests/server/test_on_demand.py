@@ -68,7 +68,9 @@ def test_the_least_recently_used_leaves_within_max_memory_and_a_pinned_one_never
     each = succeed("plan", model, *flags)["memory"]["total"]
     tables = "".join(f"[[models]]\nmodel='{model}'\nname='{name}'\n" for name in ("a", "b", "c", "pinned"))
     (tmp_path / "models.toml").write_text(f"on_demand=true\n{tables}pin=true")
-    server = serve("--config", tmp_path / "models.toml", *flags, "--max-memory", f"{int(3.5 * each) >> 20}MiB")
+    server = serve(
+        "--config", tmp_path / "models.toml", *flags, "--max-memory", f"{int(3.5 * each) >> 20}MiB"
+    )
     assert loaded(server) == {"pinned"}
     for name in "abac":
         server.answer(model=name)
@@ -82,7 +84,9 @@ def test_a_model_that_is_answering_is_not_stopped_and_the_waiting_streams_are_ke
         running = pool.submit(server.chat, model="a", stream=True, pause=0.1, max_tokens=50)
         eventually(lambda: server.metric("stoker_requests_running", "a"))
         waiting = pool.submit(server.chat, model="b", stream=True)
-        responses = pool.submit(server.request, "/v1/responses", {"model": "b", "input": "Hi", "stream": True})
+        responses = pool.submit(
+            server.request, "/v1/responses", {"model": "b", "input": "Hi", "stream": True}
+        )
         refused = pool.submit(server.request, "/v1/messages", message)
         whole = pool.submit(server.chat, model="b")
         sdk = list(server.client.chat.completions.create(messages=QUESTION, **message))
@@ -210,7 +214,11 @@ def test_only_the_servers_user_can_command_it(serve, home, tiny):
     server = serve("--on-demand")
     (file,) = home.glob("servers/*.control")
     assert file.stat().st_mode & 0o077 == 0
-    for line in (json.dumps({"action": "load", "model": str(tiny), "flags": {}, "key": "wrong"}), "[]", "\xff"):
+    for line in (
+        json.dumps({"action": "load", "model": str(tiny), "flags": {}, "key": "wrong"}),
+        "[]",
+        "\xff",
+    ):
         with socket.create_connection(("127.0.0.1", json.loads(file.read_text())["port"])) as connection:
             connection.sendall(f"{line}\n".encode())
             assert connection.recv(1) == b""

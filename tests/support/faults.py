@@ -15,7 +15,7 @@ import psutil
 from launcher.server.site import free_port
 from support.commands import Server, eventually, is_alive, scripted
 from support.hub import FakeHub
-from support.models import with_random_weights, write_model
+from support.models import SEVEN_B, with_random_weights, write_model
 from support.packages import wheelhouse
 
 BREAK = signal.SIGUSR1  # The scripted engine then lives on, and answers only errors.
@@ -57,16 +57,31 @@ def play_round_in_step(seed, step, folder):
     return outcome
 
 
-def play_round(seed, model, *arguments, env=None, latest=2.5, after=""):
-    """The fault comes up to `latest` seconds after these words in the launcher's output."""
+def play_round_of_swaps(seed, folder):
+    """Two models that do not fit together, with a client each, so that a load or an eviction is under way."""
+    models = [write_model(folder / name, **SEVEN_B) for name in ("a", "b")]
+    env = scripted("talk:0.3") | {"STOKER_HOME": str(folder / "home")}
+    env |= dict.fromkeys(("HF_HUB_CACHE", "OLLAMA_MODELS", "LMSTUDIO_HOME"), str(folder / "nothing"))
+    flags = ("--on-demand", "--profile", "rtx-3090", "--prefer", "quality")
+    return play_round(seed, *models, *flags, env=env, latest=1.5, after="make room", names=("a", "b"))
+
+
+def play_round(seed, model, *arguments, env=None, latest=2.5, after="", names=(None,)):
+    """The fault comes up to `latest` seconds after these words in the launcher's output.
+
+    Each of `names` is a model that a client keeps asking for.
+    """
     dice = random.Random(seed)
     (victim, number), moment = dice.choice(FAULTS), dice.uniform(0, latest)
     outcome, mark = Round(victim, number.name), uuid.uuid4().hex
     arguments = (model, "--stall-timeout", "2", "--drain-timeout", "1", "--lock-timeout", "20", *arguments)
     server = Server(*arguments, env={**(env or {}), "FAULT_ROUND": mark}, port=free_port())
     done = threading.Event()
-    client = threading.Thread(target=_keep_asking, args=(server, done), daemon=True)
-    client.start()
+    clients = [
+        threading.Thread(target=_keep_asking, args=(server, name, done), daemon=True) for name in names
+    ]
+    for client in clients:
+        client.start()
     try:
         eventually(lambda: after in server.log)
         time.sleep(moment)
@@ -74,13 +89,13 @@ def play_round(seed, model, *arguments, env=None, latest=2.5, after=""):
         _check(
             outcome,
             "neither served nor exited",
-            lambda: server.process.poll() is not None or _answers(server),
+            lambda: server.process.poll() is not None or _answers(server, names),
         )
         server.process.terminate()
         _check(outcome, "did not stop", lambda: server.process.poll() is not None)
         _check(outcome, "left an orphan", lambda: not _marked(mark), timeout=10)
         done.set()
-        _check(outcome, "left a client hanging", lambda: not client.is_alive())
+        _check(outcome, "left a client hanging", lambda: not any(client.is_alive() for client in clients))
         if "Traceback" in server.log and (after or moment > 0.2):
             outcome.problems.append(server.log)
     finally:
@@ -90,7 +105,7 @@ def play_round(seed, model, *arguments, env=None, latest=2.5, after=""):
         server.close()
     try:
         with Server(*arguments, env=env) as following:
-            assert _answers(following), following.log
+            assert _answers(following, names), following.log
     except AssertionError as failure:
         outcome.problems.append(f"the next start did not answer: {failure}")
     return outcome
@@ -115,15 +130,16 @@ def _send_signal(server, victim, number):
     eventually(was_sent)
 
 
-def _keep_asking(server, done):
-    while not done.wait(0.05):
+def _keep_asking(server, name, done):
+    """Beside another model's client, it pauses for longer than a load, or there would be few swaps."""
+    while not done.wait(0.6 if name else 0.05):
         with suppress(OSError, HTTPException):
-            server.chat(stream=True, max_tokens=8)
+            server.chat(model=name, stream=True, max_tokens=8)
 
 
-def _answers(server):
+def _answers(server, names):
     with suppress(OSError, HTTPException):
-        return server.chat(max_tokens=2).status == 200
+        return all(server.chat(model=name, max_tokens=2).status == 200 for name in names)
 
 
 def _marked(mark):

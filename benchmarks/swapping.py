@@ -1,0 +1,181 @@
+"""Eight clients send 200 seeded requests to four models, of which two fit: `serve --on-demand` and Ollama."""
+
+import os
+import random
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from harness import (
+    TOPICS,
+    commands,
+    launched,
+    note,
+    publish,
+    question,
+    ratio,
+    smollm,
+    summary,
+    table,
+    verdict,
+)
+from peer_servers import ollama, on_free_port
+
+REQUESTS = 200
+CLIENTS = 8
+RUNS = 3
+TOKENS = 16
+PRECISIONS = ("8bit", "6bit", "5bit", "4bit")  # of one model: four files that answer differently
+FLAGS = ("--context", "2048", "--cache-tokens", "4096")  # Ollama's default cache has 4096 tokens too.
+FORMS = ("Tell me about {}.", "Write one sentence about {}.", "What do you know of {}?")
+SAMPLE_SECONDS = 0.1
+SERVE, OLLAMA, TUNED_OLLAMA = "`serve --on-demand`", "Ollama", "Ollama, 4 at once"
+HEADERS = {"Content-Type": "application/json"}
+
+
+def gguf_files():
+    prepared = (
+        commands.succeed("prepare", smollm("135M"), "--backend", "llamacpp", "--quantize", bits)
+        for bits in PRECISIONS
+    )
+    return [Path(each["path"], "model.gguf") for each in prepared]
+
+
+def budget_for_two(files):
+    """Halfway between the two largest models and the three smallest, with Stoker's own processes."""
+    needs = sorted(commands.succeed("plan", file, *FLAGS)["memory"]["total"] for file in files)
+    return (sum(needs[-2:]) + sum(needs[:3])) // 2 + 200 * 2**20
+
+
+def contenders(files, budget, folder):
+    """Each server, and what it calls the four models."""
+    settings = folder / "models.toml"
+    tables = (
+        f"[[models]]\nmodel='{file}'\nname='{bits}'\n" for file, bits in zip(files, PRECISIONS, strict=True)
+    )
+    settings.write_text("".join(tables))
+    limit = f"{budget >> 20}MiB"
+    ours = on_free_port(commands.SERVE, "--on-demand", "--config", settings, "--max-memory", limit, *FLAGS)
+    found = {SERVE: (ours._replace(model=PRECISIONS[0]), PRECISIONS)}
+    for name, at_once in ((OLLAMA, "1"), (TUNED_OLLAMA, "4")):
+        servers = [ollama(file, OLLAMA_MAX_LOADED_MODELS="2", OLLAMA_NUM_PARALLEL=at_once) for file in files]
+        found[name] = servers[0], [server.model for server in servers]
+    return found
+
+
+def seeded_requests(seed):
+    """The number of a model, and a prompt."""
+    dice = random.Random(seed)
+    return [(dice.randrange(4), dice.choice(FORMS).format(dice.choice(TOPICS))) for _ in range(REQUESTS)]
+
+
+def ask(url, model, prompt):
+    """The text, or None for a request that was lost; and the seconds that it took."""
+    started = time.monotonic()
+    text = None
+    with suppress(OSError):
+        reply = commands.request(
+            f"{url}/v1/chat/completions", {"model": model, **question(prompt, TOKENS)}, HEADERS
+        )
+        if reply.status == 200:
+            text = reply.json["choices"][0]["message"]["content"]
+    return text, time.monotonic() - started
+
+
+def texts_alone(server, names):
+    """What each model says to each prompt, one request at a time."""
+    prompts = [form.format(topic) for form in FORMS for topic in TOPICS]
+    with launched(*server):
+        return {
+            (number, prompt): ask(server.url, name, prompt)[0]
+            for number, name in enumerate(names)
+            for prompt in prompts
+        }
+
+
+def memory_of(process):
+    """Resident bytes of a server's processes, and of the files in memory that it holds open."""
+    total = 0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += member.memory_info().rss
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(OSError):
+            if os.readlink(link).startswith("/memfd:"):
+                total += link.stat().st_size
+    return total
+
+
+@contextmanager
+def sampling_memory(process):
+    samples = []
+    done = threading.Event()
+
+    def sample():
+        while not done.wait(SAMPLE_SECONDS):
+            samples.append(memory_of(process))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        sampler.join()
+
+
+def one_run(server, names, alone, seed):
+    asked = seeded_requests(seed)
+    with launched(*server) as (process, _), sampling_memory(process) as samples:
+        started = time.monotonic()
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            replies = list(clients.map(lambda each: ask(server.url, names[each[0]], each[1]), asked))
+        seconds = time.monotonic() - started
+    texts = [text for text, _ in replies]
+    return {
+        "seconds": seconds,
+        "longest": max(took for _, took in replies),
+        "lost": texts.count(None),
+        "different": sum(text not in (None, alone[each]) for text, each in zip(texts, asked, strict=True)),
+        "memory": max(samples) / 2**20,
+    }
+
+
+def main():
+    files = gguf_files()
+    budget = budget_for_two(files)
+    with tempfile.TemporaryDirectory() as folder:
+        servers = contenders(files, budget, Path(folder))
+        alone = {name: texts_alone(*servers[name]) for name in servers}
+        runs = {name: [] for name in servers}
+        for seed in range(RUNS):
+            for name in servers:
+                runs[name].append(one_run(*servers[name], alone[name], seed))
+                note(name, runs[name][-1])
+
+    def column(name, key):
+        return [run[key] for run in runs[name]]
+
+    rows = [
+        ["All requests, seconds", *(summary(column(name, "seconds")) for name in runs)],
+        ["The longest wait, seconds", *(summary(column(name, "longest")) for name in runs)],
+        [f"Lost, of {REQUESTS * RUNS}", *(sum(column(name, "lost")) for name in runs)],
+        ["With another text than alone", *(sum(column(name, "different")) for name in runs)],
+        ["Peak memory, MiB", *(f"{max(column(name, 'memory')):.0f}" for name in runs)],
+    ]
+    worst = max(ratio(column(SERVE, "seconds"), column(peer, "seconds")) for peer in (OLLAMA, TUNED_OLLAMA))
+    over = max(column(SERVE, "memory")) * 2**20 / budget
+    publish(
+        "swapping",
+        table(["", *runs], *rows),
+        f"Time against the faster Ollama: {verdict(worst, 1, at_most=True)}. "
+        f"Peak against the budget of {budget >> 20} MiB: {verdict(over, 1, at_most=True)}.",
+    )
+
+
+if __name__ == "__main__":
+    main()
