@@ -42,6 +42,13 @@ def same_family(asked: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if family and family in _Traits.parse(_Name.parse(name).model).family]
 
 
+def search_words(asked: str) -> str:
+    """What to search a hub for: llama3.2:3b gives "llama 3.2 3b"."""
+    traits = _Traits.parse(_Name.parse(asked).model)
+    words = re.findall(r"[a-z]+|\d[\d.]*", " ".join(traits.words))
+    return " ".join([*words, traits.size]).strip()
+
+
 @dataclass(frozen=True)
 class _Name:
     text: str
@@ -63,19 +70,25 @@ class _Name:
 class _Traits:
     """What the words of a name say about the model."""
 
-    family: str  # without separators, so that llama3.2 is Llama-3.2
+    words: tuple[str, ...]  # of the family
     size: str
     tuning: str  # "instruct", "base", or "" if the name does not say
     details: frozenset[str]  # a format, a quantisation, a version
 
+    @property
+    def family(self) -> str:
+        """Without separators, so that llama3.2 is Llama-3.2."""
+        return "".join(self.words)
+
     @classmethod
     def parse(cls, model: str) -> "_Traits":
-        family = size = tuning = ""
+        family: list[str] = []
+        size = tuning = ""
         details = set()
         plain = re.sub(rf"\.(?={GGUF_TYPE}\b|gguf$)", "-", MAKER.sub("", model))
         for word in WORD.findall(plain):
             if not family:
-                family = word
+                family.append(word)
             elif SIZE.fullmatch(word) and not size:
                 size = word
             elif word in INSTRUCT_WORDS:
@@ -85,8 +98,8 @@ class _Traits:
             elif PACKAGING.fullmatch(word) or (size and DETAIL.fullmatch(word)):
                 details.add(word.replace("fp16", "f16"))
             else:
-                family += word
-        return cls(family, size, tuning, frozenset(details))
+                family.append(word)
+        return cls(tuple(family), size, tuning, frozenset(details))
 
 
 def _distance(asked: _Name, name: _Name) -> tuple[int, ...] | None:

@@ -34,6 +34,7 @@ def with_calibrations(facts: Facts) -> Facts:
 def remember(home: Path, model: Model, machine: Machine, engine: str, calibration: Calibration) -> None:
     path = _path(home, model, machine, engine)
     record = {"format": FORMAT, "model": model.origin.name, "engine": engine, "machine": chips(machine)}
+    record["source"] = model.origin.location
     with suppress(OSError):  # A full disk is no reason to stop a server.
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, record | asdict(calibration))

@@ -91,6 +91,7 @@ def _write(path: Path, plan: Plan, fields: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     executable = str(plan.environment.executable) if plan.environment else ""
     about = {"format": FORMAT, "model": plan.model.origin.name, "plan": plan.describe()}
+    about["source"] = plan.model.origin.location
     write_json(path, {**about, "executable": executable, "executable_time": _modified(executable), **fields})
 
 

@@ -17,6 +17,7 @@ from launcher.process.probe import in_background
 from launcher.stores.table import store_of
 
 FORMAT = 1  # of the records of replacements
+FOLDER = "replacements"
 SEARCH_SECONDS = 2
 SECONDS_IN_ALL = 6
 PATIENCE_IF_TRUSTING = 5  # times as long: that user would rather wait than download the original
@@ -59,7 +60,7 @@ def recall_replacement(home: Path, original: str) -> str | None:
 
 
 def _record_path(home: Path, original: str) -> Path:
-    return home / "replacements" / f"{slug(original)}-{digest(original)}.json"
+    return home / FOLDER / f"{slug(original)}-{digest(original)}.json"
 
 
 def _search(snapshot: Snapshot, publisher: str | None, trusted: Sequence[str]) -> list[str]:

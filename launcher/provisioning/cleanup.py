@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.backend.installs import RECORD
-from launcher.facts import calibrations, learned
+from launcher.facts import calibrations, learned, sound_starts
 from launcher.files import folder_size
 from launcher.provisioning.publishing import MANIFEST, remove_abandoned_drafts
 from launcher.stores.table import remote_stores
@@ -18,12 +18,14 @@ KINDS = {
     "engines/*": "engine",
     "builds/*/": "kernels",
     "packages": "downloads",
+    sound_starts.FOLDER: "checks",
     calibrations.FOLDER: "calibrations",
     f"{learned.TUNINGS}/*": "tunings",
     f"{learned.SPEEDS}/*": "speeds",
 }
 UNFINISHED = "partial"
 DOWNLOADED = "weights"  # in a cache that no other program manages
+SHARED = "hub"  # in a cache that other programs download into too; only `serve rm` tells whose they are
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,28 @@ def _folders(home: Path) -> Iterator[tuple[str, str, Path]]:
         for name in cache.model_names():
             label = name.replace("/", "--")
             yield UNFINISHED, label, cache.unfinished_folder(name)
-            if cache.is_ours and (cache.model_folder(name) / "snapshots").exists():
+            if not any(cache.model_folder(name).glob("snapshots/*")):
+                continue
+            if cache.is_ours:
                 yield DOWNLOADED, f"{store.name}--{label}", cache.model_folder(name)
+            else:
+                yield SHARED, name, cache.model_folder(name)
 
 
 def remove(folder: Path) -> bool:
     """Remove a folder, unless it is in use. Returns whether it was removed."""
     with exclusive_use(folder) as unused:
         if unused:
-            for record in (RECORD, MANIFEST):  # First, so that a half-removed folder is never used.
-                (folder / record).unlink(missing_ok=True)
-            shutil.rmtree(folder)
-            remove_abandoned_drafts(folder.parent)
+            remove_unused(folder)
     return unused
+
+
+def remove_unused(folder: Path) -> None:
+    """Remove a folder that the caller has locked. Of a link, only the link is removed."""
+    if folder.is_symlink():
+        folder.unlink()
+        return
+    for record in (RECORD, MANIFEST):  # First, so that a half-removed folder is never used.
+        (folder / record).unlink(missing_ok=True)
+    shutil.rmtree(folder)
+    remove_abandoned_drafts(folder.parent)

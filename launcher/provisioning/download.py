@@ -77,12 +77,12 @@ def record_revision(origin: Origin, workspace: Workspace) -> None:
 
 
 def own_download_folder(origin: Origin, home: Path) -> Path | None:
-    """The folder of a downloaded model, if `serve cache` could remove it."""
+    """The folder of a downloaded model, which `serve rm` removes unless it is held."""
     if not origin.snapshot:
         return None
     cache = store_of(origin.snapshot).cache(home)
     folder = cache.model_folder(origin.snapshot.name)
-    return folder if cache.is_ours and folder.exists() else None
+    return folder if folder.exists() else None
 
 
 def download_seconds_left(origins: Collection[Origin], fetching: Future[None], workspace: Workspace) -> float:

@@ -154,7 +154,7 @@ def _fill(plan: Plan, workspace: Workspace, provide: Provide, draft: Path) -> di
         converter.convert(repaired, draft, tools, provide(plan.support.needs), workspace)
         if plan.model.mistral_tokenizer:  # The gateway tokenizes with it.
             shutil.copyfile(repaired / "tokenizer.json", draft / "tokenizer.json")
-    return _describe(plan, found)
+    return {**_describe(plan, found), "source": plan.model.origin.location}
 
 
 def _write_from_mistral(plan: Plan, draft: Path, workspace: Workspace) -> None:

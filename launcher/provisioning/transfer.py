@@ -34,6 +34,7 @@ class Transfer:
         self, client: StoreClient, cache: DownloadCache, snapshot: Snapshot, name: str, patience: float
     ) -> None:
         self._client = client
+        self._cache = cache
         self._snapshot = snapshot
         self._name = name
         self._patience = patience
@@ -60,6 +61,7 @@ class Transfer:
             if self._has_its_checksum():
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
+                self._cache.note_arrival(self._snapshot, self._name, path)
                 path.replace(self._destination)
                 return self._partial.discard()
         self._partial.discard()

@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.files import digest, read_record, write_json
 from launcher.models.origin import Origin, RemoteFile, Snapshot
 from launcher.provisioning.checksums import Crc32, hash_files
+from launcher.stores.disk_files import stamp_of
 from launcher.stores.table import store_of
 from launcher.units import size
 from launcher.workspace import Workspace
@@ -30,13 +31,13 @@ def find_damaged(origin: Origin, snapshot: Snapshot, workspace: Workspace, every
     that another program fetched or that have changed since they were last hashed.
     """
     home = workspace.settings.home
-    record = _read(origin, home)
+    record = _read(_path(origin, home))
     files = {}
     for name, file in snapshot.files.items():
         path = origin.folder / name
         if not file.checksum or not path.exists():
             continue
-        is_unverified = file.is_large and record.stamps.get(file.checksum) != _stamp(path)
+        is_unverified = file.is_large and record.stamps.get(file.checksum) != stamp_of(path)
         is_new = not file.algorithm and file.checksum not in record.crc32
         if every_file or is_unverified or is_new or name in origin.damaged:
             files[name] = file
@@ -54,7 +55,7 @@ def find_damaged(origin: Origin, snapshot: Snapshot, workspace: Workspace, every
         actual = found[origin.folder / name]
         expected = file.checksum if file.algorithm else record.crc32.setdefault(file.checksum, actual)
         if actual == expected:
-            record.stamps[file.checksum] = _stamp(origin.folder / name)
+            record.stamps[file.checksum] = stamp_of(origin.folder / name)
         else:
             record.stamps.pop(file.checksum, None)
             damaged.append(name)
@@ -64,20 +65,29 @@ def find_damaged(origin: Origin, snapshot: Snapshot, workspace: Workspace, every
 
 def remember(origin: Origin, snapshot: Snapshot, arrived: Iterable[str], home: Path) -> None:
     """Note the files that were checked as they arrived."""
-    record = _read(origin, home)
+    record = _read(_path(origin, home))
     for name in arrived:
         checksum = snapshot.files[name].checksum
-        record.stamps[checksum] = _stamp(origin.folder / name)
+        record.stamps[checksum] = stamp_of(origin.folder / name)
         record.crc32.pop(checksum, None)
     _write(origin, home, record)
+
+
+def record_path(snapshots: Path, home: Path) -> Path:
+    """The record of the model that has this folder of snapshots."""
+    return home / "verified" / f"{digest(snapshots)}.json"
+
+
+def stamps_in(record: Path) -> dict[str, list[int]]:
+    return _read(record).stamps
 
 
 def _new_hash(file: RemoteFile) -> "Crc32 | hashlib._Hash":
     return file.new_hash() if file.algorithm else Crc32()
 
 
-def _read(origin: Origin, home: Path) -> _Record:
-    stored = read_record(_path(origin, home), FORMAT) or {}
+def _read(path: Path) -> _Record:
+    stored = read_record(path, FORMAT) or {}
     tables = {key: value for key, value in stored.items() if isinstance(value, dict)}
     return _Record(tables.get("blobs", {}), tables.get("crc32", {}))
 
@@ -89,9 +99,4 @@ def _write(origin: Origin, home: Path, record: _Record) -> None:
 
 
 def _path(origin: Origin, home: Path) -> Path:
-    return home / "verified" / f"{digest(origin.folder.parent)}.json"
-
-
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+    return record_path(origin.folder.parent, home)

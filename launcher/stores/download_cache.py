@@ -3,7 +3,7 @@
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +13,15 @@ from urllib.parse import quote, unquote
 from launcher.errors import usage_error
 from launcher.files import digest, write_atomically
 from launcher.models.origin import RemoteFile, Snapshot
+from launcher.stores.disk_files import files_under
 from launcher.units import MIB
 
 UNFINISHED = "stoker-partial-1"  # the folder of a model's partial files; the number is their format
 LONGEST_NAME = 255  # bytes, of a folder on the usual file systems
 PART_BYTES = 256 * MIB
 PART_PROGRESS = struct.Struct("<Q")
+
+Stamps = Mapping[str, list[int]]  # the `stamp_of` some files, by their checksums
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,19 @@ class PartialFile:
 
 
 @dataclass(frozen=True)
+class Foreign:
+    """Files of a model that are not Stoker's to remove."""
+
+    path: Path
+    reason: str
+    command: str | None = None  # that would remove them
+
+    @property
+    def advice(self) -> str:
+        return f"To remove it, run: {self.command}" if self.command else "Remove it yourself, if you wish."
+
+
+@dataclass(frozen=True)
 class DownloadCache:
     """Each model has a folder with snapshots/REVISION/PATH, and refs/BRANCH, which holds a revision.
 
@@ -53,7 +69,7 @@ class DownloadCache:
     """
 
     root: Path
-    is_ours: ClassVar[bool] = True  # False if another program lists and removes the finished downloads
+    is_ours: ClassVar[bool] = True  # False if other programs download into it too
 
     def model_folder(self, name: str) -> Path:
         """Letters beyond ASCII are not escaped, which would make them three times as long."""
@@ -75,6 +91,17 @@ class DownloadCache:
 
     def link(self, snapshot: Snapshot, path: str) -> None:
         """Make a file's `content` appear in the snapshot's folder. In this layout it is there already."""
+
+    def note_arrival(self, snapshot: Snapshot, path: str, arrived: Path) -> None:
+        """Record that Stoker fetched a file, which is about to become its `content`. Here it fetches all."""
+
+    def own_files(self, name: str, verified: Stamps) -> list[Path]:
+        """The model's files and links that Stoker wrote. `verified` has those that it has hashed."""
+        return files_under(self.model_folder(name))
+
+    def foreign_files(self, name: str, own: Collection[Path]) -> list[Foreign]:
+        """Where the model has files besides those of `own_files`."""
+        return []
 
     def partial_name(self, snapshot: Snapshot, path: str) -> str:
         return digest(snapshot.revision, path)

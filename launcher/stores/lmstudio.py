@@ -20,6 +20,7 @@ class LmStudioStore(ModelStore):
     """It keeps each model in PUBLISHER/NAME, as the hub that it came from names it."""
 
     name = "lmstudio"
+    owner = "LM Studio"
     scheme = "lmstudio://"
     variable_prefixes = ("LMSTUDIO_",)
 

@@ -62,6 +62,7 @@ class ModelStore(ABC):
     """A store whose files are read in place. One whose files are downloaded is a `RemoteStore`."""
 
     name: str  # in the JSON of `serve list`
+    owner = "you"  # of the files that are read in place, for messages
     scheme = ""  # written before a model's name, such as ollama://
     variable_prefixes: tuple[str, ...] = ()  # of the environment variables that it reads
     tokens: tuple[AccessToken, ...] = ()
@@ -78,6 +79,10 @@ class ModelStore(ABC):
     def list_models(self, home: Path) -> Iterable[Reference]:
         """The store's models that are on this machine."""
         return ()
+
+    def removal_command(self, reference: Reference) -> str | None:
+        """The other program's command that removes a model which is read in place."""
+        return None
 
     def service_variables(self) -> Mapping[str, str]:
         """Environment variables that a service needs to find the same files as this shell."""

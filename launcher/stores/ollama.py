@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,6 +40,7 @@ TEXT_LIMIT = 4 * MIB
 
 class OllamaStore(ModelStore):
     name = "ollama"
+    owner = "Ollama"
     scheme = "ollama://"
     variable_prefixes = ("OLLAMA_",)
 
@@ -53,6 +55,9 @@ class OllamaStore(ModelStore):
 
     def list_models(self, home: Path) -> list[Reference]:
         return [Reference(self, self.scheme + name, name) for name in _list_manifests()]
+
+    def removal_command(self, reference: Reference) -> str:
+        return shlex.join(["ollama", "rm", reference.name])
 
 
 class OllamaFiles(ModelFiles):

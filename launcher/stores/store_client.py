@@ -55,6 +55,10 @@ class StoreClient(ABC):
         """The names of published quantisations of a model, most used first: by one owner, or by anyone."""
         return []
 
+    def find_models(self, words: str) -> list[str]:
+        """The models whose names have these words, most used first."""
+        return []
+
     @property
     def capital_title(self) -> str:
         return self.title[0].upper() + self.title[1:]

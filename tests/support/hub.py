@@ -40,7 +40,7 @@ class Handler(LoopbackHandler):
         if path == "/api/models":
             return self.search(parse_qs(query, strict_parsing=True))
         found = re.fullmatch(
-            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
+            r"(?:/api/models)?/((?:[^/]+/)??[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
         )
         repo, action, revision, name = found.groups() if found else [None] * 4
         if repo not in hub.repos:
@@ -84,8 +84,12 @@ class Handler(LoopbackHandler):
         hub.searches += 1
         if hub.search_fault == "hangs":
             return self.rfile.read()
-        if hub.search_fault == "absent" or set(query) - {"filter", "author", "sort", "limit"}:
+        if hub.search_fault == "absent" or set(query) - {"filter", "author", "search", "sort", "limit"}:
             return self.reply(400, b"{}")
+        if "search" in query:
+            words = query["search"][0].split()
+            found = [{"id": repo} for repo in hub.repos if all(word in repo.lower() for word in words)]
+            return self.reply_json(200, found)
         found = [
             {"id": repo, "tags": tags, "downloads": 1}
             for repo, tags in hub.tags.items()

@@ -211,7 +211,10 @@ def test_a_damaged_file_is_harmless(facts_for, home, damage):
 
 def test_the_cache_lists_and_clears_them(facts_for):
     learned.remember_speeds(store(facts_for()), [1, 1, 1])
-    assert [entry["kind"] for entry in in_process("cache")["entries"]] == ["tunings", "speeds"]
+    assert [entry["kind"] for entry in in_process("cache")["entries"] if entry["kind"] != "hub"] == [
+        "tunings",
+        "speeds",
+    ]
     in_process("cache", "--clean", "tunings")
     assert make_plan(facts_for()).tuning is None
     assert facts_for().speeds

@@ -1,11 +1,21 @@
 """The standard Hub cache. A snapshot holds links to blobs, which are named after their checksums."""
 
+import math
 import os
 import re
+import shlex
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-from launcher.models.origin import RemoteFile
+from launcher.files import read_record, write_json
+from launcher.models.origin import RemoteFile, Snapshot
 from launcher.stores.blob_cache import SHA256, BlobCache
+from launcher.stores.disk_files import files_under, link_target, stamp_of
+from launcher.stores.download_cache import Foreign, Stamps
+
+FORMAT = 1  # of receipts
+NOTES = ("refs", ".no_exist")  # These folders name branches and absent files, and hold nothing of a model.
 
 
 def hub_cache() -> Path:
@@ -25,6 +35,8 @@ def describe_blob(size: int, blob: str) -> RemoteFile:
 
 
 class HubCache(BlobCache):
+    """Other programs download into it too, so Stoker keeps a receipt for each blob that it fetched."""
+
     is_ours = False
 
     def model_folder(self, name: str) -> Path:
@@ -36,3 +48,68 @@ class HubCache(BlobCache):
 
     def describe(self, file: Path) -> RemoteFile:
         return describe_blob(file.stat().st_size, self.blob_name(file))
+
+    def note_arrival(self, snapshot: Snapshot, path: str, arrived: Path) -> None:
+        blob = self.content(snapshot, path)
+        receipt = self._receipts(snapshot.name) / blob.name
+        repairs_foreign_blob = blob.exists() and not receipt.exists()
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        write_json(receipt, {"format": FORMAT, "stamp": None if repairs_foreign_blob else stamp_of(arrived)})
+
+    def own_files(self, name: str, verified: Stamps) -> list[Path]:
+        folder = self.model_folder(name)
+        if folder.is_symlink():
+            return []
+        stamps = self._fetched(name, verified)
+        blobs = [blob for blob in files_under(folder / "blobs") if _has_stamp(blob, [stamps.get(blob.name)])]
+        entries = [
+            entry
+            for entry in files_under(folder / "snapshots")
+            # On a disk without links, the blob itself lies in the snapshot.
+            if link_target(entry) in blobs or _has_stamp(entry, list(stamps.values()))
+        ]
+        own = [*entries, *blobs, *files_under(self.unfinished_folder(name))]
+        if own and not self.foreign_files(name, own):
+            notes = (*(folder / each for each in NOTES), self._receipts(name))
+            return own + [file for each in notes for file in files_under(each)]
+        # The Hub's client calls a cache damaged if a branch has no snapshot.
+        for branch in files_under(folder / "refs"):
+            files = files_under(folder / "snapshots" / branch.read_text(errors="replace").strip())
+            if files and set(files) <= set(own):
+                own.append(branch)
+        return own
+
+    def foreign_files(self, name: str, own: Collection[Path]) -> list[Foreign]:
+        folder = self.model_folder(name)
+        notes = [folder / each for each in NOTES]
+        files = [path for path in files_under(folder) if not any(map(path.is_relative_to, notes))]
+        if folder.is_symlink() or set(files) <= set(own):
+            return []
+        command = f"hf cache rm {shlex.quote(f'model/{name}')}"
+        return [Foreign(folder, "it has files that another program fetched, or that were edited", command)]
+
+    def _receipts(self, name: str) -> Path:
+        """They lie beside the locks, where the Hub's client does not take them for damage."""
+        return self.lock_file(name).with_name("stoker-receipts")
+
+    def _fetched(self, name: str, verified: Stamps) -> Stamps:
+        """The stamps of the blobs that Stoker fetched."""
+        receipts = {file: read_record(file, FORMAT) or {} for file in files_under(self._receipts(name))}
+        stamps = {file.name: receipt["stamp"] for file, receipt in receipts.items() if receipt.get("stamp")}
+        # Earlier releases wrote no receipts. Their blobs are verified, and newer than the lock of their
+        # first download, and lack the lock that the Hub's client leaves for each blob that it fetches.
+        lock = self.lock_file(name)
+        with suppress(OSError):
+            first_download = lock.stat().st_mtime_ns
+            first_receipt = min((file.lstat().st_mtime_ns for file in receipts), default=math.inf)
+            for blob in files_under(self.model_folder(name) / "blobs"):
+                is_early = first_download <= blob.lstat().st_mtime_ns < first_receipt
+                is_known = (self._receipts(name) / blob.name) in receipts
+                is_theirs = lock.with_name(f"{blob.name}.lock").exists()
+                if blob.name in verified and is_early and not (is_known or is_theirs):
+                    stamps[blob.name] = verified[blob.name]
+        return stamps
+
+
+def _has_stamp(path: Path, stamps: Collection[object]) -> bool:
+    return not path.is_symlink() and stamp_of(path) in stamps

@@ -60,9 +60,16 @@ class HubClient(HttpClient):
         return self.get_range(url, snapshot.name, snapshot.revision, span)
 
     def find_quantizations(self, name: str, owner: str | None) -> list[str]:
-        query = {"filter": f"base_model:quantized:{name}", "sort": "downloads", "limit": MOST_LISTED}
+        query = {"filter": f"base_model:quantized:{name}"}
         if owner:
             query["author"] = owner
+        return self._search(query, name)
+
+    def find_models(self, words: str) -> list[str]:
+        return self._search({"search": words}, words)
+
+    def _search(self, terms: Mapping[str, str], name: str) -> list[str]:
+        query = {**terms, "sort": "downloads", "limit": MOST_LISTED}
         with self.get(f"{self.endpoint}/api/models?{urlencode(query)}", name, "main") as reply:
             listed = json.loads(reply.read())
             return [entry["id"] for entry in listed if not OTHER_RUNTIMES & set(entry.get("tags") or ())]

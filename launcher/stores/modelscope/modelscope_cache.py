@@ -3,12 +3,14 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.models.origin import RemoteFile, Snapshot
 from launcher.stores.blob_cache import BlobCache
+from launcher.stores.download_cache import Foreign
 from launcher.stores.names import branch_of
 
 DEFAULT_BRANCH = "master"
@@ -59,6 +61,11 @@ class ModelScopeCache(BlobCache):
             if "--" not in folder.parent.name
         ]
         return iter(sorted({*super().model_names(), *new, *old}, key=str.lower))
+
+    def foreign_files(self, name: str, own: Collection[Path]) -> list[Foreign]:
+        folders = filter(os.path.isdir, [self._their_snapshots(name).parent, *self._old_folders(name)])
+        reason = "ModelScope's own client fetched it"
+        return [Foreign(folder, reason, f"rm -r {shlex.quote(str(folder))}") for folder in folders]
 
     def model_in(self, path: str) -> str | None:
         found = THEIR_PATH.search(path)
