@@ -144,7 +144,8 @@ def _as_error(document: Mapping[str, Any], code: int, log: str) -> StokerError:
 def _as_variables(settings: "Settings", names: set[str]) -> dict[str, str]:
     """Variables, so that the key stays out of the process list."""
     values = settings.model_dump(mode="json", exclude_none=True, include=names - {"api_key"})
-    values |= {key: ",".join(map(str, values[key])) for key in ("devices", "allow_origin") if key in values}
+    lists = values.keys() & {"devices", "allow_origin", "allow_host", "trusted_publishers"}
+    values |= {key: ",".join(map(str, values[key])) for key in lists}
     if settings.api_key:
         values["api_key"] = settings.api_key.get_secret_value()
     return {

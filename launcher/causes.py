@@ -99,6 +99,12 @@ _ALL = (
         rank=9,
     ),
     _engine(
+        "sampling-unsupported",
+        "The engine cannot follow one of the settings' defaults for requests.",
+        "Leave that setting out, or choose another engine with --backend.",
+        rank=9,
+    ),
+    _engine(
         "driver-too-old",
         "The GPU driver is older than the engine's runtime needs, or does not match its libraries.",
         "Upgrade the driver and reboot, or use an engine built for an older CUDA. "
@@ -380,7 +386,11 @@ _ALL = (
         "--out holds files that Stoker did not write, or that have changed since.",
         "Give --out a new folder.",
     ),
-    _host("request-refused", "The server refused a request from `serve chat`.", "Try again shortly."),
+    _host(
+        "request-refused",
+        "The server refused a request from `serve chat` or `serve launch`.",
+        "Try again shortly.",
+    ),
     _host(
         "model-in-use", "A running engine or download uses the model's files.", "Stop it with `serve stop`."
     ),
@@ -388,6 +398,12 @@ _ALL = (
         "model-not-ours",
         "The model's files belong to the user or to another program, so Stoker does not remove them.",
         "Remove them with the program that fetched them.",
+    ),
+    _host("agent-not-installed", "The coding agent is not on the PATH.", "Install it."),
+    _model(
+        "model-unsuitable",
+        "The model cannot chat or call tools, or its context cannot hold the agent's prompt.",
+        "Choose another model, or a larger --context.",
     ),
     _host("server-not-found", "No such server is running.", "`serve ps` lists the servers."),
     _host("usage", "A flag, setting or profile is wrong.", "See `serve --help`.", exit_code=ExitCode.USAGE),

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +13,7 @@ import typer
 
 from launcher.causes import ExitCode
 from launcher.cli import engine_flags
+from launcher.cli.command_words import with_command
 from launcher.cli.commands import (
     cache,
     chat,
@@ -26,10 +26,12 @@ from launcher.cli.commands import (
     locks,
     plan,
     prepare,
+    remove,
     run,
     servers,
     service,
     tune,
+    version,
 )
 from launcher.cli.init import act_as_init
 from launcher.cli.options import Invocation
@@ -39,8 +41,7 @@ from launcher.config import LAUNCHD_VARIABLE
 from launcher.errors import StokerError, during, usage_error
 
 TERMINATION_LOG = Path("/dev/termination-log")  # `kubectl describe` shows it
-OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
-WITH_A_MODEL = ("run", "plan", "tune", "prepare", "pull", "k8s", "service")
+WITH_A_MODEL = ("run", "plan", "tune", "prepare", "pull", "k8s", "service", "chat", "launch", "load")
 COMMANDS = {
     "run": run.run,
     "plan": plan.plan,
@@ -48,6 +49,7 @@ COMMANDS = {
     "prepare": prepare.prepare,
     "pull": prepare.prepare,
     "list": list_models.list_models,
+    "rm": remove.remove,
     "install": install.install,
     "k8s": k8s.k8s,
     "service": service.service,
@@ -63,6 +65,7 @@ COMMANDS = {
     "guard": locks.guard,
     "cache": cache.cache,
     "profiles": doctor.profiles,
+    "version": version.version,
 }
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
@@ -72,15 +75,13 @@ for name, function in COMMANDS.items():
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        show(f"stoker {version('stoker')}")
+        version.version()
         raise typer.Exit
 
 
 @app.callback()
 def _overview(
-    version: Annotated[
+    wants_version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
@@ -107,9 +108,8 @@ def _run(arguments: Sequence[str]) -> int:
     invocation = Invocation(arguments, arguments[dashes + 1 :], "--json" in ours)
     try:
         with during("plan"):
-            result = app(
-                _with_command(ours), standalone_mode=False, obj=invocation, prog_name=_program_name()
-            )
+            ours = with_command(ours, COMMANDS)
+            result = app(ours, standalone_mode=False, obj=invocation, prog_name=_program_name())
     except typer.TyperException as error:
         return _fail(_wrong_usage(error, ours), invocation)
     except StokerError as error:
@@ -117,18 +117,6 @@ def _run(arguments: Sequence[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
     return result if isinstance(result, int) else 0
-
-
-def _with_command(arguments: list[str]) -> list[str]:
-    """A first word that is not a command is a model."""
-    first = arguments[0]
-    if first in COMMANDS or first in OWN_OPTIONS:
-        return arguments
-    meant = get_close_matches(first, COMMANDS, 1, 0.75)
-    if meant and first.isalpha() and not os.path.exists(first):
-        fix = f"Did you mean {meant[0]}? For a model, write: serve run {first}"
-        raise usage_error(f"{first} is not a command.", fix)
-    return ["run", *arguments]
 
 
 def _wrong_usage(error: typer.TyperException, arguments: list[str]) -> StokerError:

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
@@ -12,6 +12,7 @@ import typer
 
 from launcher.cli.output import PlainReporter, make_reporter, show, show_logged_warnings
 from launcher.config import Settings, Tag, load_settings
+from launcher.errors import usage_error
 from launcher.flags import flag_of
 from launcher.report import ModelReporter
 from launcher.workspace import Workspace
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     from launcher.config.model_list import ListedModel
     from launcher.planning.plan import Facts
 
-HEADINGS = (Tag.PLANNING, Tag.SERVING, Tag.DEADLINE)
+HEADINGS = (Tag.PLANNING, Tag.DEFAULTS, Tag.SERVING, Tag.DEADLINE)
+OTHER_MODELS = ("draft", "base")
 METAVARS = {"attach": "URL", "draft": "MODEL", "base": "MODEL", "hub": "NAME", "max_memory": "SIZE"}
 METAVARS |= {"state_memory": "SIZE", "state_folder": "FOLDER", "state_folder_size": "SIZE"}
 METAVARS_BY_TYPE = {tuple: "LIST", float: "SECONDS", Path: "FILE", int: "N"}
@@ -30,7 +32,7 @@ ModelsArgument = Annotated[
     typer.Argument(
         metavar="MODEL...",
         help="A Hub id or URL, a folder, a GGUF file, or a name after modelscope://, s3://, gs://, az://, "
-        "ollama:// or lmstudio://. Several share one port.",
+        "ollama:// or lmstudio://. A model on this machine needs no owner: qwen3:8b. Several share one port.",
         show_default=False,
     ),
 ]
@@ -63,6 +65,24 @@ class Session(Workspace):
         prefix = "" if model.is_alone else f"{short_name}: "
         return Workspace(model.settings, ModelReporter(self.reporter, prefix))
 
+    def whole_name(self, model: str) -> str:
+        """The whole name of the model on this machine that `model` is short for, or else `model` itself."""
+        settings = self.settings
+        in_tables = [table.get(key) for table in settings.models for key in ("name", "model")]
+        if "/" in model or settings.attach or model in in_tables:
+            return model
+
+        from launcher.stores.short_names import find_on_this_machine, is_short
+
+        found = find_on_this_machine(model, settings) if is_short(model) else None
+        if not found or found.text == model:
+            return model
+        if found.revision and not settings.revision:
+            message = f"{model} is {found.text}, of which this machine has only revision {found.revision}."
+            raise usage_error(message, f"Give {found.text} --revision {found.revision}")
+        self.reporter.fact("Name", f"{model} is {found.text}, which is on this machine")
+        return found.text
+
     def describe_shared_machine(self, gathered: Sequence["Facts"]) -> None:
         """Show the whole machine, if several models will each know only their share of it."""
         if len(gathered) > 1:
@@ -82,7 +102,7 @@ class Session(Workspace):
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """The function takes a Session, then its own arguments."""
+    """The function takes a Session, then its own arguments. A `ModelsArgument` arrives with whole names."""
 
     names = tuple(dict.fromkeys([*names, "log_format"]))
 
@@ -93,10 +113,18 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
         ) -> None:
             invocation: Invocation = ctx.obj
             flags = {name: given.pop(name) for name in names}
-            settings = load_settings({**flags, "engine_args": tuple(invocation.after_dashes) or None}, config)
+            flags["engine_args"] = tuple(invocation.after_dashes) or None
+            settings = load_settings(flags, config)
             invocation.reporter = make_reporter(settings.log_format, verbose)
             show_logged_warnings(invocation.reporter)
-            function(Session(settings, invocation.reporter, invocation), **given)
+            session = Session(settings, invocation.reporter, invocation)
+            for parameter in own:
+                if parameter.annotation is ModelsArgument and given[parameter.name]:
+                    given[parameter.name] = list(map(session.whole_name, given[parameter.name]))
+            others = {name: session.whole_name(flags[name]) for name in OTHER_MODELS if flags.get(name)}
+            if others:
+                session = replace(session, settings=load_settings(flags | others, config))
+            function(session, **given)
 
         own = list(inspect.signature(function).parameters.values())[1:]
         parameters = [_keyword("ctx", typer.Context, inspect.Parameter.empty)]
@@ -113,10 +141,13 @@ def _option(name: str) -> inspect.Parameter:
     """The value stays text, and None when it is not given: the settings check it and supply the default."""
     setting = Settings.model_fields[name]
     is_switch = setting.annotation is bool
+    metavar = METAVARS.get(name) or _metavar(setting.annotation) or "TEXT"
+    if metavar == "SECONDS" and Tag.DEFAULTS in setting.metadata:
+        metavar = "X"
     option = typer.Option(
         flag_of(name),
         help=setting.description,
-        metavar=None if is_switch else METAVARS.get(name) or _metavar(setting.annotation) or "TEXT",
+        metavar=None if is_switch else metavar,
         show_default=str(setting.default) if setting.default else False,
         rich_help_panel=next((tag.value for tag in HEADINGS if tag in setting.metadata), None),
     )

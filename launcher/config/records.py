@@ -21,7 +21,8 @@ from pydantic_settings import NoDecode
 
 from launcher.errors import usage_error
 from launcher.files import read_user_text
-from launcher.units import MIB, Bytes, parse_size
+from launcher.model_names import GGUF_TYPE
+from launcher.units import KIB, MIB, Bytes, parse_size
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "rerank"]
@@ -29,14 +30,18 @@ Hub = Literal["huggingface", "modelscope"]
 Preference = Literal["balanced", "speed", "throughput", "quality"]
 
 LEAST_MAX_MEMORY = Bytes(16 * MIB)
+QUANTIZE_STEPS = ("8bit", "6bit", "5bit", "4bit", "none")
+TOKEN_COUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *([km])", re.I | re.A)
+NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "auto": None}
 DTYPE_ALIASES |= {"fp32": "float32", "float": "float32"}
 
 
 class Tag(Enum):
-    """Marks a setting. One with a tag of the first three has a flag, under that heading of --help."""
+    """Marks a setting. One with a tag of the first four has a flag, under that heading of --help."""
 
     PLANNING = "Planning"
+    DEFAULTS = "Defaults for requests"
     SERVING = "Serving"
     DEADLINE = "Deadlines"
     ONE_MODEL = "cannot be given for several models at once"
@@ -47,6 +52,11 @@ def _setting(default: object, description: str, *tags: Tag, **limits: Any) -> An
     field = Field(default, description=description, **limits)
     field.metadata.extend(tags)
     return field
+
+
+def _default(description: str, **limits: Any) -> Any:
+    """A setting that fills the field of the same name, in a request that leaves it out."""
+    return _setting(None, description, DEFAULTS, GENERATION, **limits)
 
 
 def _lower_case(value: object) -> object:
@@ -64,6 +74,33 @@ def _split_at_commas(value: object) -> object:
 
 def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _token_count(value: object) -> object:
+    """32k is 32768, and 1m is 1024k."""
+    if not isinstance(value, str) or not re.search(r"[a-z]", value, re.I):
+        return value
+    found = TOKEN_COUNT.fullmatch(value.strip())
+    if not found:
+        raise ValueError("Give a number of tokens, such as 8192 or 32k")
+    return round(float(found[1]) * (KIB if found[2] in "kK" else MIB))
+
+
+def _quantization(value: object) -> str | None:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return None
+    if text in QUANTIZE_STEPS:
+        return text
+    if re.fullmatch(GGUF_TYPE, text):
+        return text.upper().replace("FP16", "F16").replace("FP32", "F32")
+    raise ValueError(f"Give {', '.join(QUANTIZE_STEPS)}, or a GGUF type such as Q4_K_M")
+
+
+def _plain_text(text: str) -> str:
+    if NOT_TEXT.search(text):
+        raise ValueError("Give UTF-8 text without control characters")
+    return text
 
 
 def _memory_size(value: object) -> Bytes:
@@ -85,12 +122,13 @@ def _absolute(path: Path) -> Path:
 AnyCase = BeforeValidator(_lower_case)
 CommaSeparated = BeforeValidator(_split_at_commas)
 MayBePath = BeforeValidator(_path_as_text)
+MayHaveUnit = BeforeValidator(_token_count)
 OtherModel = Annotated[str, Field(min_length=1), MayBePath]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 MemorySize = Annotated[int, PlainValidator(_memory_size)]
 MemorySizeOrZero = Annotated[int, PlainValidator(_memory_size_or_zero)]
-PLANNING, SERVING, DEADLINE, ONE_MODEL, GENERATION = Tag
+PLANNING, DEFAULTS, SERVING, DEADLINE, ONE_MODEL, GENERATION = Tag
 
 
 class _Record(BaseModel):
@@ -108,21 +146,21 @@ class ModelSettings(_Record):
     )
     backend: Annotated[str | None, AnyCase] = _setting(None, "Use this engine, or refuse.", PLANNING)
     dtype: Annotated[Dtype | None, AnyCase] = _setting(None, "bfloat16, float16 or float32.", PLANNING)
-    context: int | None = _setting(
-        None, "The context length. Default: the model's, at most 32768.", PLANNING, GENERATION, ge=16
+    context: Annotated[int, Field(ge=16), MayHaveUnit] | None = _setting(
+        None, "The context length, such as 32k. Default: the model's, at most 32768.", PLANNING, GENERATION
     )
     concurrency: int = _setting(
         8, "Requests that generate at once. A large GPU gets more.", PLANNING, GENERATION, ge=1, le=1024
     )
-    cache_tokens: Annotated[int, Field(ge=16, le=2**31)] | None = _setting(
+    cache_tokens: Annotated[int, Field(ge=16, le=2**31), MayHaveUnit] | None = _setting(
         None,
         "Tokens in the shared KV cache. Default: concurrency x context, if it fits.",
         PLANNING,
         GENERATION,
     )
-    quantize: Annotated[Literal["8bit", "6bit", "5bit", "4bit", "none"] | None, AnyCase] = _setting(
+    quantize: Annotated[str, PlainValidator(_quantization)] | None = _setting(
         None,
-        "8bit, 6bit, 5bit, 4bit or none. Default: as --prefer and the memory decide.",
+        "8bit, 6bit, 5bit, 4bit, none, or a GGUF type such as Q4_K_M. Default: by --prefer and the memory.",
         PLANNING,
         GENERATION,
     )
@@ -158,6 +196,18 @@ class ModelSettings(_Record):
     engine_args: tuple[str, ...] = _setting(
         (), "Passed on to the engine: the arguments after `--`.", ONE_MODEL
     )
+    system_prompt: Annotated[str, AfterValidator(_plain_text)] | None = _setting(
+        None, "The system prompt of a chat that brings none.", DEFAULTS, GENERATION
+    )
+    temperature: float | None = _default("The sampling temperature; 0 is greedy.", ge=0, le=100)
+    top_p: float | None = _default("Sample from this share of the probability.", gt=0, le=1)
+    top_k: int | None = _default("Sample from this many tokens; 0 is all.", ge=0, lt=2**31)
+    min_p: float | None = _default("Skip tokens below this share of the likeliest.", ge=0, le=1)
+    repetition_penalty: float | None = _default("Over 1, repeated tokens are less likely.", ge=0.01, le=100)
+    presence_penalty: float | None = _default("OpenAI's presence penalty.", ge=-2, le=2)
+    frequency_penalty: float | None = _default("OpenAI's frequency penalty.", ge=-2, le=2)
+    max_tokens: Annotated[int, Field(ge=1, lt=2**31), MayHaveUnit] | None = _default("The longest reply.")
+    truncate: bool = _setting(False, "Cut an embedder's or a reranker's long input to the context.", DEFAULTS)
     idle_unload: Seconds | None = _setting(
         None, "Unload a model after this many seconds without a request. The next one loads it.", SERVING
     )
@@ -181,6 +231,11 @@ class ModelSettings(_Record):
         if value not in (None, 8, 16):
             raise ValueError("Give 8 or 16")
         return value
+
+    @property
+    def gguf_type(self) -> str | None:
+        """`quantize`, if it names a GGUF type and not a number of bits."""
+        return None if self.quantize in QUANTIZE_STEPS else self.quantize
 
     @property
     def asked_concurrency(self) -> int | None:

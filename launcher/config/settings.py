@@ -98,7 +98,7 @@ def tagged(*tags: Tag) -> tuple[str, ...]:
     return tuple(name for tag in tags for name, field in fields.items() if tag in field.metadata)
 
 
-FLAGS = (*tagged(Tag.PLANNING, Tag.SERVING, Tag.DEADLINE), "log_format")
+FLAGS = (*tagged(Tag.PLANNING, Tag.DEFAULTS, Tag.SERVING, Tag.DEADLINE), "log_format")
 
 
 def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:

@@ -9,6 +9,7 @@ from functools import partial
 
 from launcher.config import Hub, Settings
 from launcher.errors import StokerError, usage_error
+from launcher.facts.sound_starts import has_started
 from launcher.facts.template_file import read_template_file
 from launcher.models import file_selection
 from launcher.models.adapters.adapter import read_merged
@@ -16,10 +17,12 @@ from launcher.models.adapters.adapter_files import AdapterFiles, is_adapter, rea
 from launcher.models.contradictions import require_consistent
 from launcher.models.formats.drafter_checkpoints import drafter_kind, read_drafter
 from launcher.models.formats.gguf import gguf_names, has_gguf_model, read_gguf_models
+from launcher.models.formats.gguf_tags import names_with_tag, tag_in_name
 from launcher.models.formats.transformers_files import read_pretrained
 from launcher.models.missing_template import with_chat_format
 from launcher.models.model import ChatTemplate, Model
 from launcher.models.model_files import ModelFiles
+from launcher.stores import short_names
 from launcher.stores.model_store import Reference
 from launcher.stores.table import DEFAULT_STORE, hub_of, parse_reference, remote_stores
 
@@ -27,12 +30,27 @@ from launcher.stores.table import DEFAULT_STORE, hub_of, parse_reference, remote
 def inspect_model(text: str, settings: Settings, as_draft: bool = False) -> list[Model]:
     """Read the model that `text` names; or, from a collection of GGUF files, each of them, best first."""
     reference = parse_reference(text, settings.revision, settings.hub)
+    if not short_names.is_short(text):
+        return _inspect(reference, settings, as_draft)
+    if reference.variant:  # as in qwen3:8b
+        raise short_names.not_found(text, settings)
+    try:
+        return _inspect(reference, settings, as_draft)  # The Hub's oldest ids, such as gpt2, have no owner.
+    except StokerError as error:
+        is_about_the_name = not settings.revision and "base" not in error.details
+        if error.cause in ("model-not-found", "hub-unreachable") and is_about_the_name:
+            raise short_names.not_found(text, settings, error) from None
+        raise
+
+
+def _inspect(reference: Reference, settings: Settings, as_draft: bool) -> list[Model]:
+    gguf_type = None if as_draft else settings.gguf_type
     template = read_template_file(settings)
 
     def read_model_or_adapter(source: ModelFiles) -> list[Model] | AdapterFiles:
         with _reading_configs(source):
-            if reference.variant or _is_gguf(source):
-                models = read_gguf_models(source, reference.variant, settings.task, as_draft)
+            if reference.variant or _is_gguf(source, gguf_type):
+                models = read_gguf_models(source, reference.variant or gguf_type, settings.task, as_draft)
             elif is_adapter(source):
                 return read_adapter_files(source)
             elif source.find("config.json") and drafter_kind(source.read_json("config.json")):
@@ -42,12 +60,12 @@ def inspect_model(text: str, settings: Settings, as_draft: bool = False) -> list
         if settings.base or settings.base_revision:
             flag = "--base" if settings.base else "--base-revision"
             raise usage_error(f"{flag} is for adapters, and {source.name} is a whole model.", "Leave it out.")
-        return _checked(models, source, template, settings.force)
+        return _checked(models, source, template, settings, as_draft)
 
     def read_with_base(adapter: AdapterFiles, base: ModelFiles) -> list[Model]:
         with _reading_configs(adapter.source):
             model, files = read_merged(adapter, base, settings.task)
-        return _checked([model], files, template, settings.force)
+        return _checked([model], files, template, settings, as_draft)
 
     found = reference.store.read(reference, read_model_or_adapter, settings.home, settings.offline)
     if isinstance(found, list):
@@ -66,24 +84,28 @@ def for_another_model(settings: Settings, revision: str | None = None) -> Settin
     )
 
 
-def _is_gguf(source: ModelFiles) -> bool:
-    if not gguf_names(source) or file_selection.has_other_weights(source):
+def _is_gguf(source: ModelFiles, gguf_type: str | None) -> bool:
+    """Whether to read the source's GGUF files. Beside other weights, only for a type that is asked for."""
+    tags = {name: tag_in_name(name) or "" for name in gguf_names(source) if "mmproj" not in name.lower()}
+    is_asked_for = gguf_type and names_with_tag(tags, gguf_type)
+    if not gguf_names(source) or (file_selection.has_other_weights(source) and not is_asked_for):
         return False
     return not is_adapter(source) or has_gguf_model(source)  # An adapter may bring a GGUF copy of itself.
 
 
 def _checked(
-    models: list[Model], source: ModelFiles, template: ChatTemplate | None, force: bool
+    models: list[Model], source: ModelFiles, template: ChatTemplate | None, settings: Settings, as_draft: bool
 ) -> list[Model]:
-    """Apply the user's chat template, and refuse files that contradict each other."""
+    """Apply the user's chat template and presets, and refuse files that contradict each other."""
     if template and models[0].task != "generate":
         message = f"--chat-template is for models that generate, and {source.name} does not."
         raise usage_error(message, "Leave it out.")
-    models = [replace(model.with_template(template), presets=source.presets()) for model in models]
+    presets = source.presets() if as_draft else source.presets().with_settings(settings, models[0].task)
+    models = [replace(model.with_template(template), presets=presets) for model in models]
     with _reading_configs(source):
         models = with_chat_format(models, source)
-    if not force:
-        require_consistent(models[0], source)
+    if not settings.force:
+        require_consistent(models[0], source, has_started(settings.home, models[0]))
     return models
 
 

@@ -1,15 +1,18 @@
 """One backend's best plan for a model, or its reason for having none."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
 from launcher.backend import Backend, Change, Job, Needs, Overrides, Speculation, Support, require
+from launcher.backend.api import HttpError, Request
 from launcher.config import Settings
 from launcher.errors import StokerError, usage_error
 from launcher.files import digest
 from launcher.flags import flag_of
 from launcher.hardware.machine import Device, Machine
+from launcher.models.answer_rules import NEUTRAL_SAMPLING
 from launcher.models.model import Model
 from launcher.planning.calibration import Calibration
 from launcher.planning.dtype import UnusableDtype
@@ -111,6 +114,7 @@ def _plan_on(backend: Backend, job: Job, facts: Facts, aim: Aim | None) -> Plan:
     job, overridden = with_overrides(job, overrides)
     support, unheeded = speculation.as_asked(job, _support(backend, job), facts.constraints)
     support = replace(support, quantizes_cache=support.quantizes_cache or overrides.cache_bits == 8)
+    _check_defaults(backend, job)
     layouts = offered_layouts(backend, job, support)
     _check_sizes(job, support, overrides)
     calibration = calibration_for(job, facts)
@@ -169,6 +173,24 @@ def _check_task(backend: Backend, job: Job) -> None:
     if given and model.task != "generate":
         task = f"the task of {model.origin.name} is {model.task}"
         raise usage_error(f"{given[0]} is for models that generate, and {task}.", f"Leave out {given[0]}.")
+
+
+def _check_defaults(backend: Backend, job: Job) -> None:
+    """Refuse an engine that would refuse a default of the settings in a request."""
+    presets = job.model.presets
+    for name in sorted(presets.from_settings):
+        value = presets.defaults[name]
+        if value == NEUTRAL_SAMPLING.get(name, 0):
+            continue
+        api = backend.api_for(job)
+        with suppress(HttpError):
+            api.check(Request({"messages": [], name: value}))
+            if name not in api.missing:
+                continue
+        message = f"{job.engine} does not support {flag_of(name)}."
+        raise StokerError(
+            "sampling-unsupported", message, f"Leave out {flag_of(name)}, or choose another --backend."
+        )
 
 
 def _support(backend: Backend, job: Job) -> Support:

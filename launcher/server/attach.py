@@ -11,6 +11,8 @@ from launcher.flags import flag_of
 from launcher.gateway.model_card import ModelCard
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.upstream import Upstream
+from launcher.models.answer_rules import AnswerRules
+from launcher.models.presets import Presets
 from launcher.server import readiness
 from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.sanity import generation as sanity
@@ -51,6 +53,7 @@ class Attachment(ModelRunner):
             context=settings.context,
             tokenizer=folder_on_disk(model, settings.home, settings.hub) / TOKENIZER,
             task=proxy.task,
+            rules=AnswerRules(presets=Presets().with_settings(settings, proxy.task)),
         )
 
     def run(self) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.backend import (
@@ -55,8 +55,15 @@ class GgufConverter:
         return PythonNeeds.for_tool(self.job, extra, accepts), SourceDownload()
 
     @property
+    def _file_type(self) -> str:
+        if not self.setup.quantize:
+            return PLAIN_TYPES[self.setup.dtype].upper()
+        asked = None if self.job.drafts_for else self.job.settings.gguf_type
+        return asked or QUANTIZED_TYPES[self.setup.quantize]
+
+    @property
     def target(self) -> str:
-        kind = QUANTIZED_TYPES.get(self.setup.quantize or "") or PLAIN_TYPES[self.setup.dtype].upper()
+        kind = self._file_type
         model = self.job.model
         if kept := kept_format(model):
             kind = f"{kept.name} and {kind}"
@@ -119,12 +126,12 @@ class GgufConverter:
         yield (*converter, *options(outfile=first, outtype=outtype, no_mtp=lacks_heads))
         if has_second_pass(self.setup):
             quantizer = (*binary.without_driver(engine.executable), *binary.quantizer(engine.executable))
-            kind = QUANTIZED_TYPES[str(self.setup.quantize)]
-            yield (*quantizer, "--allow-requantize", str(first), str(out / CONVERTED), kind)
+            yield (*quantizer, "--allow-requantize", str(first), str(out / CONVERTED), self._file_type)
 
 
 def _rules_for_header(model: Model) -> str:
-    rules = read_answer_rules(model)
+    """What the model's own files say. The user's defaults must not stay in a copy that later starts use."""
+    rules = read_answer_rules(replace(model, presets=replace(model.presets, defaults={})))
     sampling = {GGUF_SAMPLING_KEYS.get(name, name): value for name, value in rules.sampling.items()}
     return json.dumps({"end_tokens": list(rules.end_tokens), "sampling": sampling})
 

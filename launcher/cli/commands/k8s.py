@@ -13,7 +13,7 @@ from launcher.errors import usage_error
 
 FOR_A_POD = [
     name
-    for name in tagged(Tag.PLANNING, Tag.DEADLINE)
+    for name in tagged(Tag.PLANNING, Tag.DEFAULTS, Tag.DEADLINE)
     if name not in ("image", "engine_python", "no_install")
 ]
 

@@ -45,7 +45,7 @@ def tune(
     from launcher.tuning.own_requests import read_requests
 
     seconds = _seconds(budget)
-    listed, *others = listed_models([model] if model else None, session.settings)
+    listed, *others = listed_models([session.whole_name(model)] if model else None, session.settings)
     if others:
         raise usage_error(
             "The settings list several models, and tuning is for one.", "Name it: serve tune MODEL"

@@ -18,7 +18,7 @@ PORT = 8000
 FOLDER = "/etc/stoker"
 PROFILE, SETTINGS = "profile.toml", "settings.toml"
 OF_THE_SERVER = (
-    *tagged(Tag.DEADLINE),
+    *tagged(Tag.DEFAULTS, Tag.DEADLINE),
     "allow_origin",
     "allow_image_urls",
     "log_prompts",
@@ -116,7 +116,7 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
         "backend": plan.backend_name,
         "dtype": setup.dtype,
         "context": setup.context,
-        "quantize": setup.quantize or "none",
+        "quantize": settings.gguf_type or setup.quantize or "none",
         "cache_bits": setup.cache_bits if plan.support.quantizes_cache else None,
         "concurrency": setup.concurrency,
         "cache_tokens": setup.cache_tokens if plan.support.sizes_cache else None,

@@ -45,14 +45,13 @@ def adapt(request: Request, upstream: Upstream, apis: Mapping[str, Api]) -> Requ
 
 
 def _with_presets(request: Request, upstream: Upstream) -> Request:
-    """Add the system prompt, messages and defaults that the model's store keeps for it."""
+    """Add the system prompt, messages and defaults of the model's store and settings."""
     presets = upstream.rules.presets
-    if not presets.place:
-        return request
-    left_out = {*upstream.rules.sampling, *upstream.api.missing}  # The rules hold the former already.
+    # The rules hold the sampling already. A store's defaults give way to the engine, and the user's do not.
+    left_out = {*upstream.rules.sampling, *upstream.api.missing} - presets.from_settings
     fields: dict[str, Any] = {name: value for name, value in presets.defaults.items() if name not in left_out}
     fields |= request.fields
-    if request.is_chat:
+    if request.is_chat and (presets.system or presets.messages):
         first, *later = fields["messages"]
         opening = list(map(dict, presets.messages))
         if first["role"] == "system":

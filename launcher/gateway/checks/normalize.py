@@ -57,6 +57,9 @@ def read_request(
     validate(fields)
     fields = without_hints(fields, upstream.api)
     _unify(fields)
+    if "prompt" in fields:
+        usual = upstream.rules.presets.defaults.get("max_tokens", DEFAULT_COMPLETION_TOKENS)
+        fields.setdefault("max_tokens", usual)
     request = Request(fields, request_id, media_parts)
     _require_consistency(request)
     if upstream.vocabulary:
@@ -83,8 +86,6 @@ def _unify(fields: dict[str, Any]) -> None:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
     if "messages" in fields:
         fields["messages"] = list(map(_unify_message, fields["messages"]))
-    else:
-        fields.setdefault("max_tokens", DEFAULT_COMPLETION_TOKENS)
     if (seed := fields.pop("seed", RANDOM)) != RANDOM:
         fields["seed"] = engine_seed(seed)
     if fields.get("top_k") == -1:

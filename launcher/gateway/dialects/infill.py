@@ -59,7 +59,8 @@ async def infill(request: web.Request) -> web.StreamResponse:
         fields = other_fields(body, InfillFields.__annotations__, REFUSED)
         most = body.get("n_predict", -1)
         if most < 0:
-            most = body.get("max_tokens", upstream.context or UNKNOWN_CONTEXT)
+            default = upstream.rules.presets.defaults.get("max_tokens")
+            most = body.get("max_tokens", default or upstream.context or UNKNOWN_CONTEXT)
         # With a limit of 0, an editor fills the cache.
         fields |= {"prompt": body["input_prefix"] + body.get("prompt", ""), "max_tokens": most or 1}
         asked = await exchange.parse_request(fields, "prompt")

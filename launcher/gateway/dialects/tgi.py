@@ -157,7 +157,12 @@ def _as_completion(generation: _Generation, upstream: Upstream) -> dict[str, Any
     parameters = generation.parameters
     samples = parameters.get("temperature", 1) != 1 or "top_k" in parameters or "top_p" in parameters
     body = {name: parameters[name] for name in PASSED_ON if name in parameters}
-    body["temperature"] = parameters.get("temperature", 1) if parameters.get("do_sample") or samples else 0
+    presets = upstream.rules.presets
+    has_default = "temperature" in presets.from_settings
+    if parameters.get("do_sample") or samples:
+        body.setdefault("temperature", presets.defaults["temperature"] if has_default else 1)
+    elif "do_sample" in parameters or "temperature" in parameters or not has_default:
+        body["temperature"] = 0
     if parameters.get("details") and "logprobs" not in upstream.api.lacks:
         body["logprobs"] = 1
     match parameters.get("grammar"):
@@ -188,7 +193,8 @@ async def _rest_of_context(request: Request, pipeline: Pipeline) -> int:
 async def _generate(generation: _Generation, exchange: Exchange) -> AsyncGenerator[Token, None]:
     """Yield each token as it comes. The last is held back until `generation` has its usage and reason."""
     request = await exchange.parse_request(_as_completion(generation, exchange.pipeline.upstream), "prompt")
-    if "max_new_tokens" not in generation.parameters:
+    has_default = "max_tokens" in exchange.pipeline.upstream.rules.presets.defaults
+    if "max_new_tokens" not in generation.parameters and not has_default:
         request = request.changed(max_tokens=await _rest_of_context(request, exchange.pipeline))
     # TGI keeps the stop text and says that it stopped there. OpenAI does neither, so we look for it.
     stop = MarkerSearch(generation.parameters["stop"])

@@ -70,7 +70,8 @@ def read_limit(body: Mapping[str, Any], upstream: Upstream) -> Limit:
     if False in switches and (True in switches or tokens):
         raise HttpError(400, "The request both asks for truncation and forbids it.", param="truncate")
     # Cohere's API truncates whatever is still too long after max_tokens_per_doc.
-    truncates = switches[0] if switches else "max_tokens_per_doc" in body
+    by_default = "max_tokens_per_doc" in body or upstream.rules.presets.truncates
+    truncates = switches[0] if switches else by_default
     return Limit.of(upstream, tokens or (-1 if truncates else None))
 
 

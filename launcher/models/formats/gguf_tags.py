@@ -14,6 +14,14 @@ TAG = re.compile(
 )
 # These words say how a file was quantised, not which model it holds.
 IMPORTANCE_MATRIX_WORD = re.compile(r"(?<![a-z0-9])(?:imatrix|imat|i1)(?![a-z0-9])")
+PLAIN_GGUF_TYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+# The types that a model can be converted to, and the value of --quantize whose memory is enough for each.
+BITS_OF_GGUF_TYPES = {
+    "Q8_0": "8bit",
+    "Q6_K": "6bit",
+    **dict.fromkeys(("Q5_K_M", "Q5_K_S", "Q5_0"), "5bit"),
+    **dict.fromkeys(("Q4_K_M", "Q4_K_S", "Q4_0", "IQ4_NL", "IQ4_XS"), "4bit"),
+}
 ANY_FILE = "latest"  # the tag that Ollama writes where none was given
 
 

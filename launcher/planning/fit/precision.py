@@ -7,6 +7,7 @@ from enum import IntEnum
 from launcher.backend import Job, Setup, Support
 from launcher.config import Dtype
 from launcher.errors import StokerError
+from launcher.models.formats.gguf_tags import BITS_OF_GGUF_TYPES, PLAIN_GGUF_TYPES, names_with_tag
 from launcher.planning.fit.memory_check import MemoryCheck
 
 
@@ -66,6 +67,9 @@ def _of_weights(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> Iterator[Preci
     job = check.job
     settings = job.settings
     stored = job.model.weights.quantization
+    if settings.gguf_type:
+        yield _as_gguf_type(check, settings.gguf_type, dtypes)
+        return
     if stored and (requantized := check.backend.requantizations(job, check.support)):
         yield from (Precision(Compromise.REQUANTIZED, dtypes[-1], bits) for bits in requantized)
         return
@@ -85,6 +89,33 @@ def _of_weights(check: MemoryCheck, dtypes: tuple[Dtype, ...]) -> Iterator[Preci
         yield Precision(Compromise.HALF_PRECISION, dtypes[1])
     if can_quantize and settings.quantize is None and settings.dtype is None:
         yield from (Precision(WEIGHT_STEPS[bits], dtypes[-1], bits) for bits in offered)
+
+
+def _as_gguf_type(check: MemoryCheck, asked: str, dtypes: tuple[Dtype, ...]) -> Precision:
+    """The precision for a --quantize that names a GGUF type: a file of that type, or a conversion to it."""
+    job = check.job
+    weights = job.model.weights
+    stored = weights.quantization
+    fix = f"Name a GGUF repository that has a {asked} file, or leave out --quantize."
+    if weights.format == "gguf":
+        actual = stored.label if stored else PLAIN_GGUF_TYPES[weights.dtype or "float16"]
+        if names_with_tag({actual: actual}, asked):
+            return Precision(Compromise.NONE, dtypes[0])
+        message = f"--quantize asks for {asked}, and the file of {job.model.origin.name} is {actual}."
+    elif "gguf" not in check.backend.formats:
+        message = f"{job.engine} does not support GGUF types, such as --quantize {asked}."
+        fix = "Give --quantize a number of bits, such as 4bit, or choose another --backend."
+        raise StokerError("format-unsupported", message, fix)
+    elif stored:
+        message = f"A {stored.label} checkpoint is quantised already, so it is not converted to {asked}."
+    else:
+        offered = [name for name, bits in BITS_OF_GGUF_TYPES.items() if bits in check.support.quantizes]
+        if asked in offered:
+            return Precision(Compromise.NONE, dtypes[-1], BITS_OF_GGUF_TYPES[asked])
+        message = f"{job.engine} does not convert this model to {asked}, only to {', '.join(offered)}."
+        if asked in PLAIN_GGUF_TYPES.values():
+            fix = "For weights that are not quantised, give --quantize none, and --dtype."
+    raise StokerError("quantization-unsupported", message, fix)
 
 
 def _objection(job: Job, support: Support, offered: list[str]) -> str | None:

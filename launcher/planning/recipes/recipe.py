@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.backend import Backend, Change, ConversionCost, Converter, Job, Setup, Support
+from launcher.config import Settings
 from launcher.files import digest, slug
 from launcher.models.chat_templates import template_for
 from launcher.models.formats.mistral_layout import PARAMS
 from launcher.models.model import Adapter, ChatTemplate, Model
+from launcher.models.presets import Presets
 from launcher.planning.recipes.config_edits import Edit, dtype_edits, flash_attention_edits
 from launcher.units import MIB, size
 from launcher.workers.conversion import SHARD_BYTES
@@ -73,7 +75,7 @@ def write_recipe(backend: Backend, job: Job, support: Support, setup: Setup) -> 
     template = _template(backend, job)
     before = "the model's" if job.settings.chat_template else None
     changes = [Change("chat template", before, template.name, template.why)] if template else []
-    changes += _preset_changes(model)
+    changes += _preset_changes(model, job.settings)
     if weights.format == "gguf":
         return Recipe(changes=tuple(changes))  # The engine is handed a template; the file stays as it is.
 
@@ -142,7 +144,7 @@ def _template(backend: Backend, job: Job) -> ChatTemplate | None:
     return template_for(model)
 
 
-def _preset_changes(model: Model) -> Iterator[Change]:
+def _preset_changes(model: Model, settings: Settings) -> Iterator[Change]:
     presets = model.presets
     for place, unused in model.origin.unused_settings.items():
         yield Change(place, unused, "not used", "Stoker has no such setting, or plans it itself")
@@ -150,8 +152,14 @@ def _preset_changes(model: Model) -> Iterator[Change]:
     if presets.is_for_chat and not is_used:
         why = "Stoker cannot read it" if model.supplied_template else "the model has a chat template"
         yield Change(presets.place, "its chat format", "not used", why)
+    given = Presets().with_settings(settings, model.task).describe()
     if described := presets.describe():
-        yield Change("defaults", None, described, f"from {presets.place}")
+        places = ["the settings"] if given else []
+        if described != given and presets.place:
+            places.append(presets.place)
+        yield Change("defaults", None, described, f"from {' and '.join(places)}")
+    if model.task != "generate" and (unused := Presets().with_settings(settings, "generate").describe()):
+        yield Change("defaults", unused, "not used", "this model does not generate")
     scoring = model.pooling.scoring if model.pooling else None
     if scoring:
         why = "assumed from the model's type" if scoring.is_assumed else "this model scores by its next token"
