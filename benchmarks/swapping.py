@@ -5,6 +5,7 @@ import random
 import tempfile
 import threading
 import time
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,7 @@ from peer_servers import ollama, on_free_port
 REQUESTS = 200
 CLIENTS = 8
 RUNS = 3
+ONE_CLIENT = 60  # requests, in a further run
 TOKENS = 16
 PRECISIONS = ("8bit", "6bit", "5bit", "4bit")  # of one model: four files that answer differently
 FLAGS = ("--context", "2048", "--cache-tokens", "4096")  # Ollama's default cache has 4096 tokens too.
@@ -35,6 +37,9 @@ FORMS = ("Tell me about {}.", "Write one sentence about {}.", "What do you know 
 SAMPLE_SECONDS = 0.1
 SERVE, OLLAMA, TUNED_OLLAMA = "`serve --on-demand`", "Ollama", "Ollama, 4 at once"
 HEADERS = {"Content-Type": "application/json"}
+
+# A server with all four models, what it calls them, and a server for each alone.
+Contender = namedtuple("Contender", "server names single_servers")
 
 
 def gguf_files():
@@ -52,7 +57,6 @@ def budget_for_two(files):
 
 
 def contenders(files, budget, folder):
-    """Each server, and what it calls the four models."""
     settings = folder / "models.toml"
     tables = (
         f"[[models]]\nmodel='{file}'\nname='{bits}'\n" for file, bits in zip(files, PRECISIONS, strict=True)
@@ -60,10 +64,11 @@ def contenders(files, budget, folder):
     settings.write_text("".join(tables))
     limit = f"{budget >> 20}MiB"
     ours = on_free_port(commands.SERVE, "--on-demand", "--config", settings, "--max-memory", limit, *FLAGS)
-    found = {SERVE: (ours._replace(model=PRECISIONS[0]), PRECISIONS)}
+    singles = [on_free_port(commands.SERVE, file, *FLAGS) for file in files]
+    found = {SERVE: Contender(ours._replace(model=PRECISIONS[0]), PRECISIONS, singles)}
     for name, at_once in ((OLLAMA, "1"), (TUNED_OLLAMA, "4")):
         servers = [ollama(file, OLLAMA_MAX_LOADED_MODELS="2", OLLAMA_NUM_PARALLEL=at_once) for file in files]
-        found[name] = servers[0], [server.model for server in servers]
+        found[name] = Contender(servers[0], [server.model for server in servers], servers)
     return found
 
 
@@ -86,15 +91,32 @@ def ask(url, model, prompt):
     return text, time.monotonic() - started
 
 
-def texts_alone(server, names):
-    """What each model says to each prompt, one request at a time."""
-    prompts = [form.format(topic) for form in FORMS for topic in TOPICS]
-    with launched(*server):
-        return {
-            (number, prompt): ask(server.url, name, prompt)[0]
-            for number, name in enumerate(names)
-            for prompt in prompts
-        }
+def texts_of(url, names, asked, clients):
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(lambda each: ask(url, names[each[0]], each[1]), asked))
+
+
+def count_different(replies, asked, alone):
+    return sum(text not in (None, alone[each]) for (text, _), each in zip(replies, asked, strict=True))
+
+
+def texts_alone(servers):
+    """What each model says to each prompt on a server of its own, one request at a time.
+
+    Also how many of those texts differ when eight clients ask at once, since an engine then rounds differently.
+    """
+    alone = {}
+    different = 0
+    for number, server in enumerate(servers):
+        asked = [(number, form.format(topic)) for form in FORMS for topic in TOPICS]
+        names = {number: server.model}
+        with launched(*server):
+            replies = texts_of(server.url, names, asked, clients=1)
+            alone |= {each: text for each, (text, _) in zip(asked, replies, strict=True)}
+            different += count_different(
+                texts_of(server.url, names, asked[::-1], CLIENTS), asked[::-1], alone
+            )
+    return alone, different
 
 
 def memory_of(process):
@@ -128,21 +150,22 @@ def sampling_memory(process):
         sampler.join()
 
 
-def one_run(server, names, alone, seed):
-    asked = seeded_requests(seed)
-    with launched(*server) as (process, _), sampling_memory(process) as samples:
+def one_run(contender, alone, asked, clients=CLIENTS):
+    with launched(*contender.server) as (process, _), sampling_memory(process) as samples:
         started = time.monotonic()
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            replies = list(clients.map(lambda each: ask(server.url, names[each[0]], each[1]), asked))
+        replies = texts_of(contender.server.url, contender.names, asked, clients)
         seconds = time.monotonic() - started
-    texts = [text for text, _ in replies]
     return {
         "seconds": seconds,
         "longest": max(took for _, took in replies),
-        "lost": texts.count(None),
-        "different": sum(text not in (None, alone[each]) for text, each in zip(texts, asked, strict=True)),
+        "lost": sum(text is None for text, _ in replies),
+        "different": count_different(replies, asked, alone),
         "memory": max(samples) / 2**20,
     }
+
+
+def percent(part, whole):
+    return f"{part / whole:.0%}"
 
 
 def main():
@@ -150,12 +173,13 @@ def main():
     budget = budget_for_two(files)
     with tempfile.TemporaryDirectory() as folder:
         servers = contenders(files, budget, Path(folder))
-        alone = {name: texts_alone(*servers[name]) for name in servers}
+        alone = {name: texts_alone(servers[name].single_servers) for name in servers}
         runs = {name: [] for name in servers}
         for seed in range(RUNS):
-            for name in servers:
-                runs[name].append(one_run(*servers[name], alone[name], seed))
+            for name, contender in servers.items():
+                runs[name].append(one_run(contender, alone[name][0], seeded_requests(seed)))
                 note(name, runs[name][-1])
+        one_client = one_run(servers[SERVE], alone[SERVE][0], seeded_requests(RUNS)[:ONE_CLIENT], clients=1)
 
     def column(name, key):
         return [run[key] for run in runs[name]]
@@ -164,7 +188,14 @@ def main():
         ["All requests, seconds", *(summary(column(name, "seconds")) for name in runs)],
         ["The longest wait, seconds", *(summary(column(name, "longest")) for name in runs)],
         [f"Lost, of {REQUESTS * RUNS}", *(sum(column(name, "lost")) for name in runs)],
-        ["With another text than alone", *(sum(column(name, "different")) for name in runs)],
+        [
+            "Another text than alone",
+            *(percent(sum(column(name, "different")), REQUESTS * RUNS) for name in runs),
+        ],
+        [
+            "The same for one model and no swap",
+            *(percent(count, len(texts)) for texts, count in alone.values()),
+        ],
         ["Peak memory, MiB", *(f"{max(column(name, 'memory')):.0f}" for name in runs)],
     ]
     worst = max(ratio(column(SERVE, "seconds"), column(peer, "seconds")) for peer in (OLLAMA, TUNED_OLLAMA))
@@ -173,7 +204,8 @@ def main():
         "swapping",
         table(["", *runs], *rows),
         f"Time against the faster Ollama: {verdict(worst, 1, at_most=True)}. "
-        f"Peak against the budget of {budget >> 20} MiB: {verdict(over, 1, at_most=True)}.",
+        f"Peak against the budget of {budget >> 20} MiB: {verdict(over, 1, at_most=True)}. "
+        f"With one client, {one_client['different']} of {ONE_CLIENT} texts differ from the model's alone.",
     )
 
 

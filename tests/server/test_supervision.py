@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support.commands import eventually, is_alive, run, scripted, succeed
-from support.faults import STEPS, play_round, play_round_in_step
+from support.faults import STEPS, play_round, play_round_in_step, play_round_of_swaps
 from support.models import SEVEN_B, write_model
 
 from launcher.server.site import free_port
@@ -248,6 +248,11 @@ def test_nothing_outlives_the_launcher(serve, tiny, number):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_faults_leave_no_hang_and_no_orphan(home, tiny, seed):
     assert play_round(seed, tiny, env=scripted("talk:0.4")).problems == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_faults_during_loads_and_evictions_leave_no_hang_and_no_orphan(tmp_path, seed):
+    assert play_round_of_swaps(seed, tmp_path).problems == []
 
 
 @pytest.mark.parametrize("seed", range(2))
