@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,9 @@ from launcher.stores.store_client import TIMEOUT, StoreClient, StoreUnavailable
 TIMEOUT_WHEN_CACHED = 3
 # The causes that reading a snapshot can end in, if only some of its files were downloaded.
 SIGNS_OF_A_PART = ("weights-missing", "weights-corrupt", "tokenizer-broken", "model-not-found")
+
+Listing = tuple[str, Mapping[str, RemoteFile]]
+_asked_ahead: dict[tuple[str, str], Future[Listing]] = {}  # by address and branch; each is used once
 
 
 class RemoteStore(ModelStore):
@@ -60,6 +64,13 @@ class RemoteStore(ModelStore):
             if not cache.branch_folder(name, self.default_branch).exists():
                 reference = replace(reference, revision=max(snapshots, key=os.path.getmtime).name)
             yield reference
+
+    def ask_ahead(self, reference: Reference, home: Path) -> None:
+        """Begin to ask what a downloaded model's branch stands for now. The next `read` takes the reply."""
+        if not self.is_offline() and self._cached_snapshot(reference, self.cache(home)):
+            branch = reference.revision or self.default_branch
+            listing = partial(self.connect().list_files, reference.name, branch)
+            _asked_ahead[reference.address, branch] = in_background(listing)
 
     def read(self, reference: Reference, reader: Callable[[ModelFiles], T], home: Path, offline: bool) -> T:
         """Read the current revision. A whole copy in the cache stands in for a slow or absent store."""
@@ -104,9 +115,11 @@ class RemoteStore(ModelStore):
 
     def _listed_snapshot(self, reference: Reference, seconds: float) -> Snapshot:
         client = self.connect()
-        listing = partial(client.list_files, reference.name, reference.revision or self.default_branch)
+        branch = reference.revision or self.default_branch
+        listing = _asked_ahead.pop((reference.address, branch), None)
+        listing = listing or in_background(partial(client.list_files, reference.name, branch))
         try:
-            revision, files = in_background(listing).result(seconds)
+            revision, files = listing.result(seconds)
         except NoAnswer as error:
             raise StoreUnavailable(client, "it did not answer in time", "never") from error
         # All of these may become paths in the cache.
