@@ -161,12 +161,15 @@ def api_for(job: Job, server: LlamaServer) -> api.Api:
     flags = UserFlags(job.settings.engine_args)
     has_own_template = flags.has("--chat-template", "--chat-template-file")
     lacks = API.lacks
-    if not server.has_flag(END_TOKENS_FLAG):  # Upstream's counts the prompt, and nothing can undo that.
+    extensions = {*(API.extensions or ()), "stop_token_ids"}
+    if server.has_flag(END_TOKENS_FLAG):
+        extensions.add("repeat_last_n")
+    else:  # Upstream's penalties count the prompt. A bias can undo only that of frequency, without a window.
         lacks |= {"presence_penalty"}
     planned = replace(
         API,
         lacks=lacks,
-        extensions=frozenset({*(API.extensions or ()), "stop_token_ids"}),
+        extensions=frozenset(extensions),
         sampling=defaults_to_send(flags),
     )
     return common.with_tools_if(planned, has_own_template or job.model.shows_tools)

@@ -65,6 +65,9 @@ class SampleAndStop(api.BackendStage):
         fields = dict(request.fields)
         if fields.get("temperature", 1) < GREEDY_BELOW:
             fields |= {"temperature": 0, "top_k": 1}
+        window = fields.get("repeat_last_n")
+        if isinstance(window, int | float) and not 0 <= window < (self.engine.context or 0):
+            del fields["repeat_last_n"]  # It means the whole context. The engine would allocate all of it.
         ignores_end = fields.pop("ignore_eos", False) and not request.is_constrained  # A grammar must end.
         stops = list(fields.pop("stop_token_ids", ()))
         if not ignores_end:

@@ -1,6 +1,16 @@
 """The APIs that clients speak. Each parses its requests, renders its replies and formats its errors."""
 
-from launcher.gateway.dialects import anthropic, embeddings, infill, openai, rerank, responses, tgi, tokenize
+from launcher.gateway.dialects import (
+    anthropic,
+    embeddings,
+    infill,
+    ollama,
+    openai,
+    rerank,
+    responses,
+    tgi,
+    tokenize,
+)
 from launcher.gateway.http.dialect import Dialect
 
 DIALECTS = (
@@ -10,6 +20,7 @@ DIALECTS = (
     anthropic.DIALECT,
     tgi.DIALECT,
     infill.DIALECT,
+    *ollama.DIALECTS,
 )
 
 

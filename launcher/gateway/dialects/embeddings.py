@@ -32,9 +32,9 @@ async def embed(request: web.Request) -> web.Response:
         if upstream.pooling is None:
             return await _pass_through(exchange)
         validate(body, EMBED_FIELDS)
-        _require_dimensions(body, upstream.pooling.dimensions)
+        require_dimensions(body, upstream.pooling.dimensions)
         found = await _vectors(exchange)
-        _require_dimensions(body, len(found.values[0]))
+        require_dimensions(body, len(found.values[0]))
         exchange.proxy.metrics.count_usage(Usage(found.tokens))
         data = await _render(found.values, body, upstream.pooling.normalize)
         rest = to_json({"object": "list", "model": exchange.proxy.name, "usage": found.usage})
@@ -62,7 +62,7 @@ async def _vectors(exchange: Exchange) -> Outputs[Vector]:
     return await pooler.embed_ids(inputs, limit)
 
 
-def _require_dimensions(body: Mapping[str, Any], most: int) -> None:
+def require_dimensions(body: Mapping[str, Any], most: int) -> None:
     if most and body.get("dimensions", 0) > most:
         raise HttpError(400, f"dimensions may be at most {most} for this model.", param="dimensions")
 
