@@ -11,20 +11,21 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from launcher.backend.api import HttpError
-from launcher.gateway import dialects
+from launcher.gateway import dialects, front_page
 from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.engine_client import REQUEST_ID
-from launcher.gateway.http.access import OPEN_ROUTES, Access
+from launcher.gateway.http.access import ACCESS, OPEN_ROUTES, Access
 from launcher.gateway.http.connections import Connections
 from launcher.gateway.http.dialect import ClientGone
 from launcher.gateway.metrics import NO_MODEL
+from launcher.gateway.refusal_log import RefusalLog
 from launcher.gateway.routing import ROUTED_TO, ROUTER, Router
 from launcher.report import Reporter
 
-ACCESS = web.AppKey("access", Access)
 CONNECTIONS = web.AppKey("connections", Connections)
 REPORTER = web.AppKey("reporter", Reporter)
+REFUSALS = web.AppKey("refusals", RefusalLog)
 USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.A)
 CLIENT_CLOSED = 499
 
@@ -37,7 +38,9 @@ def make_app(router: Router, access: Access, connections: Connections, reporter:
     app[ACCESS] = access
     app[REPORTER] = reporter
     app[CONNECTIONS] = connections
+    app[REFUSALS] = RefusalLog(reporter, access.key)
     app.add_routes(routes)
+    app.add_routes(front_page.routes)
     for dialect in dialects.DIALECTS:
         app.add_routes(dialect.routes)
     app[responses.STORE] = ResponseStore()
@@ -106,14 +109,16 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
     except HttpError as refused:
         error = refused
     except web.HTTPException as unknown:
-        error = HttpError(unknown.status, f"There is no route {request.method} {request.path}.")
+        error = HttpError(unknown.status, f"There is no route {request.method} {request.path}.", "no_route")
     except (ClientGone, ConnectionError):
         return web.Response(status=CLIENT_CLOSED)
     except Exception as bug:  # Its message may quote the prompt, so only its place is logged.
         frames = "".join(traceback.format_tb(bug.__traceback__))
         request.app[REPORTER].warn(f"A request failed inside Stoker:\n{frames}{type(bug).__name__}")
         error = HttpError(500, "The request failed inside Stoker; its log has the details.")
-    return await dialects.dialect_for(request.path).error_response(request, error)
+    dialect = dialects.dialect_for(request.path)
+    request.app[REFUSALS].note(request, dialect.format_error(error)[0], error)
+    return await dialect.error_response(request, error)
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

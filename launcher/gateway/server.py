@@ -50,7 +50,9 @@ class Gateway:
         self._socket = _listen(family, address)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
-        access = Access(key, settings.allow_origin, settings.host if is_private else None)
+        access = Access(
+            key, settings.allow_origin, settings.host if is_private else None, settings.allow_host
+        )
         raise_file_limit()
         self._clients = Connections()
         app = make_app(self.router, access, self._clients, workspace.reporter)

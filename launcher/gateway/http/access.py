@@ -2,7 +2,10 @@
 
 import hmac
 import ipaddress
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -10,6 +13,9 @@ from aiohttp import web
 from launcher.backend.api import HttpError
 
 OPEN_ROUTES = ("/livez", "/readyz", "/health", "/metrics")
+# What is safe to repeat in a command that the user will run.
+PLAIN_HOST = re.compile(r"[a-z0-9][a-z0-9._:-]{0,252}")
+PLAIN_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]{0,30}://[a-z0-9._:-]{1,260}", re.I)
 
 
 def is_loopback(host: str) -> bool:
@@ -24,17 +30,19 @@ class Access:
     key: str | None
     origins: tuple[str, ...]
     loopback_host: str | None  # the name that we listen on, if that is loopback
+    hosts: tuple[str, ...]  # other names that lead to it
 
     def check(self, request: web.Request) -> None:
         # A page can point its own name at 127.0.0.1, and then the browser sends that name as Host.
-        if self.loopback_host and not self._is_own_host(request.headers.get("Host", "localhost")):
-            message = "This server listens on loopback, and answers only to a loopback Host."
-            raise HttpError(403, message, "forbidden")
-        if (origin := request.headers.get("Origin")) and not self._allows(origin):
-            message = "Web pages may not use this server. List theirs with --allow-origin."
-            raise HttpError(403, message, "forbidden")
-        is_open = request.path in OPEN_ROUTES or request.method == "OPTIONS"
-        if self.key and not is_open and not self._has_key(request):
+        host = _name_in(request.headers.get("Host", "localhost"))
+        if self.loopback_host and not self._is_own_host(host):
+            raise _refused_host(host)
+        origin = request.headers.get("Origin")
+        if origin and not self._allows(origin):
+            raise _refused_origin(origin)
+        is_front_page = request.path == "/" and request.method in ("GET", "HEAD")
+        is_open = is_front_page or request.path in OPEN_ROUTES or request.method == "OPTIONS"
+        if not is_open and not self.trusts(request):
             message = "Send the key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise HttpError(401, message, "invalid_api_key")
 
@@ -51,17 +59,53 @@ class Access:
         }
 
     def _is_own_host(self, host: str) -> bool:
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
-            return False
-        return is_loopback(name) or name == (self.loopback_host or "").lower()
+        if is_loopback(host) or host == (self.loopback_host or "").lower():
+            return True
+        return any(_matches(_name_in(allowed), host) for allowed in self.hosts if allowed)
 
     def _allows(self, origin: str) -> bool:
-        return any(allowed.rstrip("/").lower() in ("*", origin.lower()) for allowed in self.origins)
+        return any(_matches(allowed.rstrip("/"), origin) for allowed in self.origins)
 
-    def _has_key(self, request: web.Request) -> bool:
+    def trusts(self, request: web.Request) -> bool:
+        """Whether the request has the key, or none is set."""
+        if not self.key:
+            return True
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        expected = (self.key or "").encode()
+        expected = self.key.encode()
         return any([hmac.compare_digest(key.encode(errors="replace"), expected) for key in offered])  # noqa: C419
+
+
+ACCESS = web.AppKey("access", Access)
+
+
+def _name_in(address: str) -> str:
+    """The host's name in HOST[:PORT] or in a URL, in lower case. Empty if it has none."""
+    with suppress(ValueError):
+        return str(ipaddress.IPv6Address(address))  # A flag may leave out the brackets.
+    with suppress(ValueError):
+        return urlsplit(address if "://" in address else f"//{address}").hostname or ""
+    return ""
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """In any letter case. A * in the pattern stands for any text."""
+    return fnmatchcase(text.lower(), pattern.lower().replace("[", "[[]"))
+
+
+def _refused_host(host: str) -> HttpError:
+    name = host if PLAIN_HOST.fullmatch(host) else "NAME"
+    message = (
+        "This server listens on loopback, and the request's Host is another name. "
+        f"If that is your container's or proxy's, start the server with --allow-host {name}"
+    )
+    return HttpError(403, message, "forbidden")
+
+
+def _refused_origin(origin: str) -> HttpError:
+    name = origin if PLAIN_ORIGIN.fullmatch(origin) else "ORIGIN"
+    message = (
+        "A web page may use this server only if its Origin is listed. "
+        f"If you trust that page, start the server with --allow-origin {name}"
+    )
+    return HttpError(403, message, "forbidden")
