@@ -236,4 +236,4 @@ def test_a_stop_signal_during_an_import_is_raised_after_it(tmp_path):
 def test_chat_keeps_the_thought_off_stdout(serve, tmp_path):
     server = serve(write_thinking_model(tmp_path / "model"), env=scripted("say:<think>Hm.</think>Yes."))
     result = run("chat", server.url, "--max-tokens", "1", input="hi\n")
-    assert (result.out, result.err) == ("Yes.\n", "Hm.\n")
+    assert (result.out, result.err.partition("Warning  The reply was cut")[0]) == ("Yes.\n", "Hm.\n")

@@ -1,124 +1,94 @@
 """serve chat"""
 
-import json
+import re
+import signal
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.causes import ExitCode
+from launcher.cli.connect import CLIENT_SETTINGS, ModelOrServer, OneOfSeveral
 from launcher.cli.options import Session, with_settings
-from launcher.cli.output import CONTROL_CODES, show
+from launcher.cli.output import write
 from launcher.errors import StokerError, during
-from launcher.units import MIB
 
-LONGEST_EVENT = 16 * MIB
-FIXES = {400: "/clear starts a new conversation.", 401: "Set STOKER_API_KEY, or give --api-key-file."}
+if TYPE_CHECKING:
+    from launcher.cli.chat.conversation import Conversation
+
+PIPED_MAX_TOKENS = 1024  # Nobody is there to interrupt a reply that does not end.
+HELP = '''\
+/clear      forget the conversation
+/exit       end the chat; so do /bye and Ctrl-D
+/help       show this
+
+Enter sends. Alt-Enter starts a new line, and so does Enter inside """ ... """.
+A pasted block is one turn. Up recalls earlier turns, and Ctrl-R searches them.
+Ctrl-C stops a reply. To send an image, write its path or drag the file in.'''
 
 
-@with_settings("api_key_file", "stall_timeout")
+@with_settings(*CLIENT_SETTINGS)
 @during("serve")
 def chat(
     session: Session,
-    server: Annotated[
-        str | None, typer.Argument(help="A name, port, pid or URL, if several are running.")
-    ] = None,
+    wanted: ModelOrServer = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
-    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = 1024,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One of a server's several models.")
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help=f"The longest reply. Default: {PIPED_MAX_TOKENS} if piped."),
+    ] = None,
+    model: OneOfSeveral = None,
+    history: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep what you type in this file, for later chats.")
     ] = None,
 ) -> None:
-    """Chat with a running server. /clear forgets the conversation, and Ctrl-D ends it."""
-    from launcher.server.registry import find_server
+    """Chat with a model, which is started if no server has it. /help lists the keys, and Ctrl-D ends it."""
+    from launcher.cli.chat.conversation import Conversation
+    from launcher.cli.connect.connect import connected
+    from launcher.cli.connect.requirements import Requirements
 
-    if server and "://" in server:
-        url = server.rstrip("/").removesuffix("/v1")
-    else:
-        found = find_server(session.settings.home, server)
-        models = found.models_called(server)
-        url = found.url
-        model = model or next((each for each in models if each.task == "generate"), models[0]).name
-    opening = [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
-    for line in _lines():
-        if line == "/clear":
-            messages = list(opening)
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
-        try:
-            reply = _print_reply(url, {"model": model, "max_tokens": max_tokens, "messages": asked}, session)
-        except StokerError as error:
-            if not sys.stdin.isatty():
-                raise
-            session.reporter.error(error)
+    is_interactive = sys.stdin.isatty()
+    if not is_interactive:
+        max_tokens = max_tokens or PIPED_MAX_TOKENS
+    with connected(session, wanted, model, Requirements("the chat", "chat")) as client:
+        conversation = Conversation(client, session.reporter, system, max_tokens, is_interactive)
+        if is_interactive:
+            session.reporter.fact("Chat", f"{client.model or client.url}; /help lists the keys")
+            _chat_on_the_terminal(session, conversation, history)
         else:
-            messages = [*asked, {"role": "assistant", "content": reply}]
+            sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+            for line in sys.stdin:
+                if not _take_turn(conversation, line.strip()):
+                    break
 
 
-def _lines() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
-    with suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/exit":
-            if line:
-                yield line
+def _chat_on_the_terminal(session: Session, conversation: "Conversation", history: Path | None) -> None:
+    from launcher.cli.chat.editor import typed_turns
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # They end the chat, where Ctrl-C ends only a turn.
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    for text in typed_turns(history):
+        try:
+            with during("serve"):
+                if not _take_turn(conversation, text):
+                    return
+        except StokerError as error:
+            session.reporter.error(error)
+        except KeyboardInterrupt:
+            write(sys.stderr, "")
 
 
-def _print_reply(url: str, body: dict[str, Any], session: Session) -> str:
-    """Print the answer as it comes, and return it. Reasoning goes to stderr, and not into a pipe."""
-    import asyncio
-
-    pieces = []
-
-    async def print_pieces() -> None:
-        was_thinking = False
-        async for delta in _stream(url, body, session):
-            thought = delta.get("reasoning_content")
-            if thought or was_thinking:
-                print(CONTROL_CODES.sub("", thought or "\n"), end="", file=sys.stderr, flush=True)
-            was_thinking = bool(thought)
-            pieces.append(delta.get("content") or "")
-            print(CONTROL_CODES.sub("", pieces[-1]), end="", flush=True)
-
-    with suppress(KeyboardInterrupt):  # Ctrl-C cuts the reply short, and the chat goes on.
-        asyncio.run(print_pieces())
-    show()
-    return "".join(pieces)
-
-
-async def _stream(url: str, body: dict[str, Any], session: Session) -> AsyncIterator[dict[str, Any]]:
-    """The deltas of a streamed chat completion."""
-    import aiohttp
-
-    key = session.settings.key()
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    seconds = session.settings.stall_timeout
-    timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
-    try:
-        async with aiohttp.request(
-            "POST",
-            f"{url}/v1/chat/completions",
-            json={**body, "stream": True},
-            headers=headers,
-            timeout=timeout,
-            read_bufsize=LONGEST_EVENT,
-        ) as response:
-            if response.status != 200:
-                text = await response.text("utf-8", errors="replace")
-                message = f"The server answered {response.status}: {text[:500]}"
-                raise StokerError("request-refused", message, FIXES.get(response.status))
-            async for line in response.content:
-                if not line.startswith(b"data: {"):
-                    continue
-                event = json.loads(line.removeprefix(b"data:"))
-                if "error" in event:
-                    message = event["error"]["message"]
-                    raise StokerError("engine-failed", message, "Try again.", ExitCode.ENGINE_FAILED)
-                for choice in event["choices"]:
-                    yield choice["delta"]
-    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-        raise StokerError("server-not-found", f"Cannot talk to {url}: {error}.") from error
+def _take_turn(conversation: "Conversation", text: str) -> bool:
+    """Run a command, or ask the model. False if the chat is to end."""
+    command = text.strip()
+    if command in ("/exit", "/bye", "/quit"):
+        return False
+    if command == "/clear":
+        conversation.turns.clear()
+    elif command in ("/help", "/?"):
+        write(sys.stderr, HELP)
+    elif conversation.is_interactive and re.fullmatch(r"/[a-z]+", command):
+        conversation.reporter.warn(f"{command} is not a command. /help lists them.")
+    elif command:
+        conversation.ask(text)
+    return True

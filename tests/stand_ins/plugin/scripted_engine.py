@@ -123,7 +123,7 @@ class Handler(BaseHTTPRequestHandler):
             word, count = f"{body['messages'][0]['content']} 5, 6, 7" if is_chat else "", 1
         elif act != "say" and (known := continuation(body.get("prompt"))):
             word, count = known, 1
-        if body.get("recite") is True:
+        if body.get("recite") is True or (act == "recite" and body.get("stream") and is_chat):
             word, count = " ".join(f"{it['role']}:{it['content']}" for it in body["messages"]), 1
         usage = {"prompt_tokens": 3, "completion_tokens": count}
         if act == "slow" and count > 8:
