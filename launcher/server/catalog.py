@@ -110,7 +110,7 @@ class Catalog:
         """Free a model's memory, once its running requests have ended. It stays listed."""
         runner = self._called(model)
         if runner is None:
-            fix = f"It has: {some_of(self._names()) or 'none'}."
+            fix = f"Name one of those that it has: {some_of(self._names()) or 'none'}."
             raise StokerError("model-not-found", f"The server has no model called {model}.", fix)
         if not isinstance(runner, EngineRunner):
             raise usage_error(f"{runner.proxy.name} is attached.", "Stop its engine yourself.")

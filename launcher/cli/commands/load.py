@@ -54,6 +54,8 @@ def load_on(server: "ServerRecord", model: str, session: Session, **more_flags: 
     from launcher.server.control import load_model
 
     refuse_credential_in(model)
+    if not server.is_called(model):
+        model = session.whole_name(model)
     flags = session.settings.given_flags(*OF_A_MODEL, "engine_args")
     flags |= {name: _absolute(flags[name]) for name in MAY_BE_A_PATH if name in flags}
     return load_model(server, _absolute(model), flags | more_flags, session.settings.home, session.reporter)
