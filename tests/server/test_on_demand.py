@@ -141,7 +141,7 @@ def test_a_model_that_fails_fails_only_its_own_requests_and_with_the_cause(serve
     script = "healthy;crash:No module named 'kernels';healthy"
     server = serve("--on-demand", tiny, broken, crashing, env=scripted(script))
     server.answer(model="tiny")
-    for name, cause in (("broken", "weights-corrupt"), ("crashing", "engine-failed")):
+    for name, cause in (("broken", "weights-corrupt"), ("crashing", "dependency-conflict")):
         reply = server.chat(model=name)
         assert (reply.status, reply.json["error"]["code"]) == (500, cause)
         assert reply.json["error"]["message"].startswith(f"{name} could not be loaded: ")
