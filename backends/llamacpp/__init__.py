@@ -28,7 +28,7 @@ from launcher.backend import (
 )
 from launcher.backend.api import Api
 
-from . import command, drafting, pooling_models, readable, request_limit
+from . import command, drafting, flag_hints, pooling_models, readable, request_limit
 from .api import API, api_for
 from .conversion import convertible, drafters, fidelity, packing
 from .conversion.converter import QUANTIZED_TYPES, GgufConverter
@@ -61,6 +61,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
     speed = 10
     api = API
     variable_prefixes = ("GGML_", "LLAMA_")
+    explain_flag = staticmethod(flag_hints.explain)
 
     def speed_for(self, job: Job) -> int:
         """On a CPU, torch multiplies a batch faster."""
@@ -167,7 +168,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
         return GgufConverter(job, setup, memory.conversion_cost(job, setup))
 
     def before_start(self, job: Job, support: LlamaCppSupport, setup: Setup, site: Site) -> None:
-        if sys.platform == "linux" and setup.device.kind == "cpu" and not command.is_quantized(job, setup):
+        if sys.platform == "linux" and setup.device.kind == "cpu" and not command.repacks_weights(job, setup):
             worker = worker_command(sys.executable, Path(__file__).parent / "workers" / "huge_pages.py")
             files = command.gguf_files(job.model, site.model)
             command_output(*worker, *files)  # For speed only; it may fail.

@@ -15,6 +15,7 @@ from .install import binary
 from .server_flags import prediction_layers
 from .sizing import memory
 from .sizing.kv_cache import KvCache
+from .slots import FOLDER_FLAG, slots_for
 from .threads import spin_variables
 
 ALL_LAYERS = 999
@@ -52,8 +53,10 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     task = pooling_models.task_flags(job) if model.pooling else ()
     devices = binary.device_ids(server, setup.devices, job.machine)
     draft = gguf_files(job.for_draft().model, site.draft)[0] if site.draft else None
+    slots = slots_for(cache, server)
+    slot_flags = {"--slots": True, FOLDER_FLAG: site.scratch} if slots else {"--no-slots": True}
     optional: list[str] = []
-    for flag, value in _optional_flags(cache, server, devices, draft).items():
+    for flag, value in {**_optional_flags(cache, server, devices, draft), **slot_flags}.items():
         if value is None or value is False or flags.has(flag) or not server.has_flag(flag):
             continue
         optional += [flag] if value is True else [flag, str(value)]
@@ -78,6 +81,7 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         parses_reasoning=True,
         fatal_output=drafting.FATAL_OUTPUT if draft else {},
         api=running_api(job, server, template, build, has_parsers),
+        conversations=slots,
     )
 
 
@@ -100,8 +104,17 @@ def gguf_files(model: Model, folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def is_quantized(job: Job, setup: Setup) -> bool:
-    return bool(setup.quantize or job.model.weights.quantization)
+def repacks_weights(job: Job, setup: Setup) -> bool:
+    """Whether the CPU's kernels copy the weights into a layout of their own."""
+    stored = job.model.weights.quantization
+    if setup.quantize:
+        bits = int(setup.quantize.removesuffix("bit"))
+    elif stored:
+        bits = stored.bits
+    else:
+        return False
+    is_plain_x86 = job.machine.arch == "x86_64" and "amx_int8" not in job.machine.cpu_flags
+    return bits <= 4 or not is_plain_x86
 
 
 def _optional_flags(
@@ -127,12 +140,11 @@ def _optional_flags(
         "--device": ",".join(devices) or None,
         "--no-mmproj-offload": on_cpu and has_projector(job.model),
         # Repacked weights would otherwise be in memory twice, once as the mapped file.
-        "--load-mode": "none" if on_cpu and is_quantized(job, setup) else None,
+        "--load-mode": "none" if on_cpu and repacks_weights(job, setup) else None,
         **sampling.sampling_flags(job, setup),
         "--jinja": True,
         "--no-warmup": True,  # Our first answer is the warm-up.
         "--no-webui": True,
-        "--no-slots": True,
         "--sse-ping-interval": -1,  # The watchdog would count a ping as progress.
     }
 

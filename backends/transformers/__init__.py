@@ -24,6 +24,7 @@ from launcher.backend import (
     Site,
     StokerError,
     Support,
+    keeps_conversations,
     options,
     parse_version,
     with_ascend_variables,
@@ -32,6 +33,7 @@ from launcher.backend import (
 
 from .. import common
 from .api import WORKER_API, api_for
+from .conversations import WorkerConversations
 from .knobs import knobs_for
 from .memory import batch_bytes, batches, cache_bytes, reads_in_chunks, step_bytes
 from .workers.sizes import KEPT_IMAGE_BYTES, STEP_TOKENS
@@ -186,7 +188,10 @@ class Transformers(Backend[TransformersSupport]):
             env |= WITHOUT_GROWTH
         if kind == "npu":
             command = with_ascend_variables(command)
-        return Launch(command, env, parses_reasoning=True)
+        has_prefixes = not (model.pooling or model.is_encoder_decoder)
+        keeps = has_prefixes and keeps_conversations(settings, job.machine)
+        conversations = WorkerConversations() if keeps else None
+        return Launch(command, env, parses_reasoning=True, conversations=conversations)
 
 
 def _most_concurrency(job: Job) -> int:

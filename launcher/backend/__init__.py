@@ -25,6 +25,15 @@ from launcher.backend.protocol import Backend, ContextLimit, Converter, Install,
 from launcher.backend.python.installer import download_source, make_venv
 from launcher.backend.python.needs import PythonNeeds
 from launcher.backend.python.pins import pins_of
+from launcher.backend.swapping import (
+    Conversation,
+    Conversations,
+    EngineCall,
+    EngineRefusal,
+    Sleep,
+    keeps_conversations,
+    may_be_unloaded,
+)
 from launcher.chat_formats.reasoning_parser import Markers, ReasoningParser, markers_of
 from launcher.config import Dtype, Settings, Task, as_dtype
 from launcher.errors import StokerError
@@ -59,6 +68,8 @@ __all__ = [
     "Backend",
     "Change",
     "ContextLimit",
+    "Conversation",
+    "Conversations",
     "ConversionCost",
     "Converter",
     "Dense",
@@ -66,6 +77,8 @@ __all__ = [
     "DeviceKind",
     "Dtype",
     "EngineArguments",
+    "EngineCall",
+    "EngineRefusal",
     "Environment",
     "GgufTask",
     "Install",
@@ -92,6 +105,7 @@ __all__ = [
     "Settings",
     "Setup",
     "Site",
+    "Sleep",
     "Speculation",
     "StokerError",
     "Support",
@@ -115,10 +129,12 @@ __all__ = [
     "in_use",
     "install_conda",
     "install_once",
+    "keeps_conversations",
     "list_tensors",
     "main_scheme",
     "make_venv",
     "markers_of",
+    "may_be_unloaded",
     "options",
     "parse_version",
     "pins_of",

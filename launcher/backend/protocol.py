@@ -14,6 +14,7 @@ from launcher.backend.arguments import Overrides
 from launcher.backend.job import Change, ConversionCost, Environment, Job, Memory, Pace, Setup, Speculation
 from launcher.backend.knobs import Knob
 from launcher.backend.parallelism import Layout, tensor_parallel_objection
+from launcher.backend.swapping import Conversations, Sleep
 from launcher.config import Dtype, Settings, Task
 from launcher.errors import StokerError
 from launcher.hardware.machine import DeviceKind, Machine
@@ -111,6 +112,7 @@ class Support:
     fast_quantize: str | None = None  # the one of `quantizes` that the device also computes in, as with FP8
     start_seconds: float = 10  # roughly what a first start takes, besides reading the weights
     offload_steps: tuple[int, ...] = ()  # values of `Setup.step_tokens` for experts on the CPU, best first
+    room_for_sleepers: int = 0  # of each device, which a cache beyond one context leaves to sleeping engines
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ class Launch:
     parses_reasoning: bool = False  # False: the gateway separates reasoning from the answer
     fatal_output: Mapping[str, str] = field(default_factory=dict)  # output that fails a start, and its cause
     api: Api | None = None  # if this start shows more of the engine than `Backend.api_for` could know
+    conversations: Conversations | None = None  # if they can be saved, and `keeps_conversations`
+    sleep: Sleep | None = None  # if it can sleep in place of a stop, and `may_be_unloaded`
 
 
 OwnSupport = TypeVar("OwnSupport", bound=Support, default=Support)

@@ -61,7 +61,7 @@ def test_the_inputs_of_a_client_that_left_are_dropped(monkeypatch):
     queue, port = BatchQueue(8, 8), free_port()
     options = SimpleNamespace(name="model", context=8, task="embed", pooling={"includes_prompt": True})
     builder = SimpleNamespace(tokenizer=SimpleNamespace(), vocabulary=10)
-    serve_in_background(PoolingService(options, builder, queue), port)
+    serve_in_background(PoolingService(options, builder, queue).routes(), port)
     client = http.client.HTTPConnection("127.0.0.1", port)
     client.request(
         "POST", "/v1/embeddings", json.dumps({"input": [[5] * 8] * 3}), {"Authorization": "Bearer key"}

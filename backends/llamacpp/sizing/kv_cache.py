@@ -56,6 +56,12 @@ class KvCache:
         return max((self._bytes(kind, self.cells * self.streams) for kind in self._kinds), default=0)
 
     @property
+    def token_bytes(self) -> int:
+        """What one token takes in the layers that keep every token."""
+        full = ((kind, layers) for kind, layers in self._kinds.items() if not kind.window)
+        return sum(len(layers) * self._bytes(kind, 1) for kind, layers in full)
+
+    @property
     def prompt_cache_bytes(self) -> int:
         """--cache-ram, for the prompts of earlier requests. Its default is 8 GiB on any machine."""
         if (asked := self.flags.integer("--cache-ram")) is not None and asked >= 0:

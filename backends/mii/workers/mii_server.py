@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     # Only now: while loading, Python must unwind to release a build lock.
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))
     service = service_setup.make_service(options, tokenizer, len(tokenizer))
-    serve_in_background(service, options.port)
+    serve_in_background(service.routes(), options.port)
     print(f"Listening on port {options.port}", flush=True)
     Scheduler(model, options.cache_tokens, options.concurrency).run(service.queue)
 

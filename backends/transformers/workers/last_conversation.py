@@ -1,11 +1,15 @@
 """Prefix caching without batching: the next request may reuse the KV cache of the last one."""
 
+import io
+import pkgutil
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
+import torch
 from transformers import cache_utils
 
 from .batching.prefixes import FEWEST_REUSED_TOKENS, common_length
+from .saved_state import Held
 
 # Past these lengths, such rope rescales every position, and keys that were cached before are wrong.
 RESCALED_FROM = {
@@ -35,6 +39,39 @@ class Past:
                 cache.crop(-surplus)
             del self.tokens[length:]
         return True
+
+
+class LastConversation:
+    """The one cache that is kept between requests. It can be written to a file, and read back."""
+
+    def __init__(self) -> None:
+        self.past = Past()
+        self.example = Past()  # a short one, which shows the classes that a file may name
+
+    def held(self) -> list[Held]:
+        tokens = self.past.tokens
+        return [Held(hash(tuple(tokens)), len(tokens), 0)] if len(tokens) >= FEWEST_REUSED_TOKENS else []
+
+    def save(self, held_id: int, file: BinaryIO) -> None:
+        torch.save([self.past.tokens, self.past.cache], file)
+
+    def clear(self) -> None:
+        self.past = Past()
+
+    def restore(self, file: BinaryIO) -> int | None:
+        if self.past.tokens:
+            return None
+        with torch.serialization.safe_globals(_classes_in(self.example.cache)):
+            self.past = Past(*torch.load(file, weights_only=True))
+        return self.held()[0].id
+
+
+def _classes_in(cache: dict[str, Any]) -> list[Any]:
+    """What a pickle of this cache names, besides tensors and plain values."""
+    pickled = io.BytesIO()
+    torch.save(cache, pickled)
+    pickled.seek(0)
+    return list(map(pkgutil.resolve_name, torch.serialization.get_unsafe_globals_in_checkpoint(pickled)))
 
 
 def cache_in(output: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from launcher.workers.openai_api.sequence import Sequence, WaitingQueue
 from .attention import widen_unmasked
 from .chunked_prefill import Abandoned, ChunkedPrefill
 from .image_features import ImageEncoder, PromptImages
-from .last_conversation import Past, continued
+from .last_conversation import LastConversation, Past, continued
 from .sampler import extend
 from .trial import are_alike, trial_tokens
 
@@ -77,7 +77,7 @@ class SerialRunner:
         model.generation_config = GenerationConfig()  # Its penalties would be applied on top of ours.
         _keep_only_windows()
         widen_unmasked(model)
-        self._last = Past()
+        self.last = LastConversation()
         self._prefill = ChunkedPrefill(model, step_tokens) if step_tokens else None
         self._continues = self._can_continue()
         if not self._continues:
@@ -95,8 +95,10 @@ class SerialRunner:
         past = Past()
         if keeps:
             marked = images.marked(tokens) if images else tokens
-            past = continued(self._last, marked, self._model.config.get_text_config(), bool(self._prefill))
-        self._last = Past()  # The plan has room for one cache.
+            past = continued(
+                self.last.past, marked, self._model.config.get_text_config(), bool(self._prefill)
+            )
+        self.last.past = Past()  # The plan has room for one cache.
         sequence.begin_at(len(past.tokens))
         steps = max(1, sequence.max_tokens) + len(sequence.tokens) - len(tokens)
         reading = Reading(prompt.image_inputs, images, is_wanted=lambda: not sequence.ended)
@@ -107,7 +109,7 @@ class SerialRunner:
         if not sequence.ended:
             sequence.finish("stop")
         if keeps and not sequence.failed:
-            self._last = Past(images.marked(past.tokens), past.cache) if images else past
+            self.last.past = Past(images.marked(past.tokens), past.cache) if images else past
 
     def _can_continue(self) -> bool:
         """Test whether a cache can be reused. Some recurrent layers lose their state on several tokens."""
@@ -117,6 +119,7 @@ class SerialRunner:
             self._logits_after(tokens[:4], past)
             past.cut(3)
             if are_alike(self._model, self._logits_after(tokens, past), expected):
+                self.last.example = past
                 return True
             reason = "a trial gave other logits than the whole prompt"
         except Exception as error:  # A model's own code may raise anything.

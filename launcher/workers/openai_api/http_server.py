@@ -13,15 +13,15 @@ from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from .generation_service import Route, TokenService
+from .generation_service import Route
 from .parameters import ApiError, Body, Json
 from .replies import Chunks
 
 KEY_VARIABLE = "STOKER_ENGINE_KEY"
 
 
-def serve_in_background(service: TokenService, port: int) -> None:
-    threading.Thread(target=_Server(service.routes(), port).serve_forever, daemon=True).start()
+def serve_in_background(routes: Mapping[str, Route], port: int) -> None:
+    threading.Thread(target=_Server(routes, port).serve_forever, daemon=True).start()
 
 
 class _Server(socketserver.ThreadingTCPServer):

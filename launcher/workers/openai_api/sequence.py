@@ -3,11 +3,12 @@
 import random
 import threading
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from launcher.chat_formats.markers import MarkerSearch
 from launcher.chat_formats.reasoning_parser import ReasoningParser
@@ -20,6 +21,8 @@ from .prompts import Prompt, PromptBuilder
 MOST_UNREAD_EVENTS = 256  # then a stream waits for its client
 UNREAD_POLL = 0.1
 CONTEXT_FOR_SPACING = 4
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -169,12 +172,21 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._waiting: deque[Sequence] = deque()
+        self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()
 
     def submit(self, sequences: list[Sequence]) -> None:
         with self._changed:
             self._waiting.extend(sequences)
             self._changed.notify()
+
+    def run_when_idle(self, chore: Callable[[], T]) -> T:
+        """Have the engine's thread call `chore` once it has no sequence, and return the result."""
+        outcome: Future[T] = Future()
+        with self._changed:
+            self._chores.append((chore, outcome))
+            self._changed.notify()
+        return outcome.result()
 
     def take(self, wait: bool) -> Sequence | None:
         """Remove and return the first sequence whose client is reading."""
@@ -185,6 +197,8 @@ class WaitingQueue:
                     self._waiting.remove(sequence)
                     if not sequence.ended:
                         return sequence
+                elif wait and self._chores:
+                    self._do_chore()
                 elif wait:
                     self._changed.wait(UNREAD_POLL if self._waiting else None)
                 else:
@@ -193,3 +207,10 @@ class WaitingQueue:
     def put_back(self, sequence: Sequence) -> None:
         with self._changed:
             self._waiting.appendleft(sequence)
+
+    def _do_chore(self) -> None:
+        chore, outcome = self._chores.popleft()
+        try:
+            outcome.set_result(chore())
+        except Exception as error:
+            outcome.set_exception(error)

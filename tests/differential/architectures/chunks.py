@@ -171,7 +171,7 @@ def verdict(name):
     for parts in turns:
         for is_later in (False, True):
             ours, theirs = conversation.request(*parts), conversation.request(*parts)
-            whole._last.tokens.clear()
+            whole.last.past.tokens.clear()
             whole.answer(theirs)
             with model.register_forward_pre_hook(note_length, with_kwargs=True):
                 chunked.answer(ours)

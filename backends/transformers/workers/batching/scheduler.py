@@ -19,7 +19,7 @@ from .prefixes import FEWEST_REUSED_TOKENS, IdlePrefixes, common_length
 RESERVED_TOKENS = 16  # tokens kept for each running sequence when another is admitted
 SLACK_SHARE = 8  # Idle sequences leave this share of the cache free, so that growing ones move few others.
 
-_sequence_ids = count()
+new_sequence_id = count().__next__
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ReusableCache(Protocol):
 @dataclass(eq=False)
 class _Running:
     sequence: Sequence
-    sequence_id: int = field(default_factory=lambda: next(_sequence_ids))
+    sequence_id: int = field(default_factory=new_sequence_id)
     cached: int = 0
     awaited: "tuple[_Running, int] | None" = None  # who is computing its first tokens, and how many
     is_finite: bool = True
@@ -81,7 +81,7 @@ class Scheduler:
         self._cache = cache
         self._step_tokens = step_tokens
         self._running: list[_Running] = []
-        self._idle = IdlePrefixes(cache.cut if cache else lambda sequence_id, _: model.release(sequence_id))
+        self.idle = IdlePrefixes(cache.cut if cache else lambda sequence_id, _: model.release(sequence_id))
 
     def run(self, queue: WaitingQueue) -> None:
         while True:
@@ -94,11 +94,11 @@ class Scheduler:
             for running in self._running:
                 if self._cache and not running.cached and not self._is_waiting(running):
                     self._reuse(running, self._cache)
-            self._idle.shrink_to(self._idle_room)
+            self.idle.shrink_to(self._idle_room)
             self._step()
         except torch.cuda.OutOfMemoryError as error:  # Any other error may have left the device unusable.
             traceback.print_exc()
-            self._idle.shrink_to(0)  # They may have been half moved.
+            self.idle.shrink_to(0)  # They may have been half moved.
             for running in self._running:
                 running.sequence.fail(str(error))
         for running in list(self._running):
@@ -133,7 +133,7 @@ class Scheduler:
     def _evict(self, running: _Running) -> None:
         self._running.remove(running)
         if self._cache and running.is_sound:
-            self._idle.add(running.sequence_id, running.sequence.tokens[: running.cached])
+            self.idle.add(running.sequence_id, running.sequence.tokens[: running.cached])
         else:
             self._model.release(running.sequence_id)
 
@@ -147,7 +147,7 @@ class Scheduler:
         """Begin with the longest prefix that the cache holds, or wait for a longer one that is on its way."""
         running.awaited = None
         wanted = running.sequence.reusable
-        length, source_id = self._idle.longest_match(wanted)
+        length, source_id = self.idle.longest_match(wanted)
         is_idle = True
         sound = [other for other in self._running if other.is_sound]
         alike = [(other, common_length(wanted, other.sequence.tokens)) for other in sound]
@@ -162,10 +162,10 @@ class Scheduler:
         if longest and longest[1] >= length + FEWEST_REUSED_TOKENS:
             running.awaited = longest
         elif length >= FEWEST_REUSED_TOKENS:
-            if is_idle and self._idle.take(source_id, length, self._idle_room):
+            if is_idle and self.idle.take(source_id, length, self._idle_room):
                 running.sequence_id = source_id
             else:
-                self._idle.shrink_to(self._idle_room)
+                self.idle.shrink_to(self._idle_room)
                 cache.copy(source_id, running.sequence_id, length)
             running.cached = length
 

@@ -53,6 +53,15 @@ class SlotCache:
     def copy(self, source_id: int, sequence_id: int, length: int) -> None:
         self._place(sequence_id, length, source_id, length)
 
+    def allocate(self, sequence_id: int, length: int) -> None:
+        """Give a new sequence its slots, to be filled through `tensors`."""
+        self._place(sequence_id, length, sequence_id, 0)
+
+    def tensors(self, sequence_id: int) -> list[Any]:
+        """Views of a sequence's keys and values, in each layer."""
+        slots = self._extents.slots[sequence_id]
+        return [_run(tensor, slots) for layer in self._layers for tensor in layer]
+
     def cut(self, sequence_id: int, length: int) -> None:
         self._extents.cut(sequence_id, length)
 
