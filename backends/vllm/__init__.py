@@ -37,6 +37,7 @@ from . import (
     quantization,
     releases,
     sizing,
+    sleep_mode,
     speculative_config,
 )
 from .api import API, api_for
@@ -101,6 +102,7 @@ class Vllm(Backend[VllmSupport]):
             quantizes_cache=kernels.quantizes_cache(job, release) and not needs_float32,
             needs_8bit_cache=release.needs_8bit_cache(job),
             speculations=speculative_config.choices(job, release, needs),
+            room_for_sleepers=sleep_mode.room_for_sleepers(job, release),
         )
 
     def split_objection(self, job: Job, support: VllmSupport, devices: int) -> str | None:
@@ -154,6 +156,9 @@ class Vllm(Backend[VllmSupport]):
         if version >= (0, 19):
             arguments += parallel.throughput_options(job, setup)
         arguments += parallel.node_options(job, setup)
+        sleep = sleep_mode.sleep_for(job, support.release, setup, memory)
+        if sleep:
+            arguments += sleep_mode.sleep_options(job)
         env = {"VLLM_API_KEY": site.key, **_variables(job, support.release, setup)}
         if job.device.kind == "cpu":
             env |= _cpu_variables(job, installed, memory)
@@ -164,6 +169,7 @@ class Vllm(Backend[VllmSupport]):
             stop_seconds=10,
             parses_reasoning=bool(reasoning_parser) or job.arguments.has("--reasoning-parser"),
             fatal_output=pooler_config.FATAL_OUTPUT,
+            sleep=sleep,
         )
 
     def before_start(self, job: Job, support: VllmSupport, setup: Setup, site: Site) -> None:

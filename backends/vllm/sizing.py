@@ -69,7 +69,7 @@ def serving_memory(job: Job, setup: Setup, release: releases.Release, dequantize
     cache = cache_bytes(_with_draft_layers(job, setup), setup, step, release)
     offloaded = (job.arguments.number("--cpu-offload-gb") or 0) * GIB
     weights = _weight_bytes(job.model, setup, dequantize)  # with those of its prediction heads
-    overhead = _runtime_bytes(job, setup) + _activation_bytes(job, setup, step)
+    overhead = runtime_bytes(job, setup) + _activation_bytes(job, setup, step)
     if job.draft and "draft" in setup.speculation.methods:
         weights += _weight_bytes(job.draft, setup.for_draft(), dequantize=False)
         overhead += GRAPHS_PER_LAYER * job.draft.shape.layers
@@ -159,7 +159,8 @@ def _expert_padding(model: Model) -> int:
     return int(model.weights.packed_bytes * (added / width))
 
 
-def _runtime_bytes(job: Job, setup: Setup) -> int:
+def runtime_bytes(job: Job, setup: Setup) -> int:
+    """The context, the graphs and the buffers for communication, which stay on a device even in sleep."""
     shape = job.model.shape
     graphs = GRAPHS + GRAPHS_PER_LAYER * shape.layers // setup.stages
     if shape.experts:

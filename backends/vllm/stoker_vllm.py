@@ -1,7 +1,10 @@
 """A plugin that vLLM loads in each of its processes. It cannot import the rest of Stoker."""
 
+import hmac
 import importlib
+import inspect
 import multiprocessing
+import os
 import socket
 from functools import cache
 from importlib.metadata import version
@@ -14,6 +17,38 @@ def register() -> None:
     if is_api_server and version("vllm").startswith("0.19."):
         give_logprobs_their_bytes()
         leave_answers_without_thinking_whole()
+
+
+class SleepRoutes:
+    """Middleware with a route to sleep, and one to wake.
+
+    vLLM's own need its development mode, which also lets any local program call into the workers without
+    the key. Sleep mode alone adds such routes too, so here every request that is not a GET needs the key.
+    """
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._authorization = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        handler = self._app
+        if scope["type"] == "http" and scope["method"] != "GET":
+            respond = importlib.import_module("starlette.responses").JSONResponse
+            given = dict(scope["headers"]).get(b"authorization", b"")
+            if not hmac.compare_digest(given, self._authorization):
+                handler = respond({"error": "Unauthorized"}, 401)
+            elif scope["path"] in ("/v1/stoker/sleep", "/v1/stoker/wake"):
+                engine = scope["app"].state.engine_client
+                must_sleep = scope["path"].endswith("sleep")
+                await (_sleep(engine) if must_sleep else engine.wake_up())
+                handler = respond({}, 200 if await engine.is_sleeping() == must_sleep else 500)
+        await handler(scope, receive, send)
+
+
+async def _sleep(engine: Any) -> None:
+    """The weights do not change, so what --kv-offloading-size holds in main memory stays valid."""
+    can_keep = "reset_connector" in inspect.signature(engine.sleep).parameters
+    await engine.sleep(1, **({"reset_connector": False} if can_keep else {}))
 
 
 def listen_on_loopback_only() -> None:

@@ -61,6 +61,7 @@ def commands_to_parse(release, folder):
     return [
         plan(release, thinking, profile="a10"),
         plan(release, text, profile="a10:2"),
+        plan(release, text, profile="a10", on_demand=True),
         plan(release, text, profile="rtx-2080ti", quantize="8bit"),
         plan(release, text, profile="a10", nodes=2, node_rank=1, leader="head"),
         plan(release, text, {"wsl": True}, profile="rtx-4090", cache_bits=8),
