@@ -1,7 +1,9 @@
 """A model on an engine that we start: serving until the engine fails, or until the model is unloaded."""
 
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from launcher.errors import StokerError
@@ -17,12 +19,19 @@ from launcher.server.engine import EngineProcess
 from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.speed_notes import SpeedNotes
 from launcher.server.starts import Starter, with_evidence
+from launcher.server.state.conversations import ConversationKeeper
+from launcher.server.state.sleeper import Sleeper
 from launcher.workspace import Workspace
 
 BACK_OFF = (0.5, 2, 8)  # seconds after each failure in a row
 RETRY_SECONDS = 60  # after any further one
 STABLE_SECONDS = 300  # after this long, earlier failures are forgotten
 ENGINE_LOGS_KEPT = len(BACK_OFF) + 1
+SLEEPER_POLL_SECONDS = 0.05
+
+
+class Unwanted(Exception):
+    """Ends a wait for memory: every request that waited has left, or the sleeping engine must stop."""
 
 
 class EngineRunner(ModelRunner):
@@ -35,6 +44,10 @@ class EngineRunner(ModelRunner):
         self._starter: Starter | None = None
         self._engine: EngineProcess | None = None  # while it serves
         self._stops = 0  # of its engines, so far
+        self._conversations = ConversationKeeper(proxy, server.saved_state, workspace)
+        self._sleeper: Sleeper | None = None
+        self._may_sleep = False  # after the latest unload
+        self.ended.add_done_callback(lambda _: self._conversations.free_memory())
 
     @property
     def is_pinned(self) -> bool:
@@ -47,7 +60,9 @@ class EngineRunner(ModelRunner):
             if self.proxy.is_loaded:
                 self.gateway.submit(self.proxy.request_unload()).result()
             self.workspace.pause(0.02)
-        while self._stops == stops and self.server.ledger.holds(self):
+        while self._stops == stops and (self.server.ledger.holds(self) or self._sleeper):
+            if sleeper := self._sleeper:
+                sleeper.must_end = True
             self.workspace.pause(0.02)
 
     def measure(self) -> shares.Amounts:
@@ -58,6 +73,8 @@ class EngineRunner(ModelRunner):
 
     def raise_if_unwanted(self) -> None:
         self.workspace.raise_if_cancelled()
+        if self._sleeper and self._sleeper.must_end:
+            raise Unwanted
 
     def _new_starter(self, facts: Facts, announced: Plan | None = None) -> Starter:
         provisioner = Provisioner(facts, self.workspace, self._folders_in_use, announced)
@@ -69,8 +86,10 @@ class EngineRunner(ModelRunner):
         machine = self.server.ledger.machine_for(self.proxy.name, facts.machine)
         return replace(facts, machine=shares.limited(machine, facts.share))
 
-    def _loading(self, plan: Plan) -> AbstractContextManager[None]:
-        return self.server.ledger.loading(self, plan)
+    @contextmanager
+    def _loading(self, plan: Plan) -> Iterator[None]:
+        with self._conversations.loading(), self.server.ledger.loading(self, plan):
+            yield
 
     def _make_room_to_convert(self, plan: Plan) -> None:
         needs = [part.recipe.memory_bytes for part in plan.parts if not part.model_folder.exists()]
@@ -81,14 +100,34 @@ class EngineRunner(ModelRunner):
         self.workspace.reporter.fact("Memory", measurements.note_start(engine, is_alone))
 
     def _serve(self, engine: EngineProcess) -> StokerError | None:
-        """Serve until the engine fails, and return why; or until the model is unloaded."""
+        """Serve until the engine fails, and return why; or until it is to be stopped for an unload."""
+        if not self._conversations.restore(engine):
+            self.gateway.run(self.proxy.stand_by(""))
+            self.wanted.set()  # The requests wait on for another engine, which starts empty.
+            return None
+        self._engine = engine
+        try:
+            while not (error := self._answer_requests(engine)):
+                if not self._sleep_until_wanted(engine):
+                    self.server.ledger.settle(self)
+                    self._conversations.save(engine)
+                    return None
+            self._conversations.note_failure()
+            return error
+        except CancelledError:
+            self._conversations.save_for_next_server(engine)
+            raise
+        finally:
+            self._engine = None
+
+    def _answer_requests(self, engine: EngineProcess) -> StokerError | None:
+        """Answer until the engine fails, and return why; or until the model is unloaded."""
         speeds = SpeedNotes(engine.plan, self.proxy.traffic.lone_replies, OtherLoad(engine.processes()))
 
         def is_done() -> bool:
             speeds.update()
             return self._try_to_unload()
 
-        self._engine = engine
         self.proxy.card = card_of(engine.plan)
         self._open(
             Ready(engine.plan, engine.process.pid, engine.doubt), engine.upstream, engine.plan.to_json()
@@ -103,10 +142,37 @@ class EngineRunner(ModelRunner):
                 self._failures = 0
             return error
         finally:
-            self._engine = None
             speeds.close()
         self._failures = 0
         return None
+
+    def _sleep_until_wanted(self, engine: EngineProcess) -> bool:
+        """Have the engine sleep in place of a stop, if it can. True once it is awake again."""
+        ledger = self.server.ledger
+        workspace = self.workspace  # New settings replace it, and need a new engine.
+        if not (engine.launch.sleep and self._may_sleep):
+            return False
+        sleeper = Sleeper(engine, engine.launch.sleep, workspace)
+        if not ledger.enlarge(self, sleeper.held()) or not sleeper.fall_asleep():
+            return False
+        self._sleeper = sleeper
+        ledger.add_spare(sleeper)
+        ledger.release(self)
+        workspace.reporter.fact("Asleep", "its weights wait in main memory")
+        self.server.on_change()
+        while sleeper.can_wake and not self.wanted.wait(SLEEPER_POLL_SECONDS):
+            pass
+        workspace.raise_if_cancelled()
+        if not sleeper.can_wake or self.workspace is not workspace:
+            return False
+        self._become(ModelState.STARTING)
+        with suppress(Unwanted, StokerError), ledger.loading(self, engine.plan, sleeper):
+            self._sleeper = None
+            with workspace.reporter.stage("start", f"Waking {engine.plan.backend_name}"):
+                if sleeper.wake():
+                    return True
+        self._become(ModelState.UNLOADED)
+        return False
 
     def _end_requests(self, failure: str) -> None:
         """What happens to the model's requests when its engine has failed."""
@@ -118,6 +184,7 @@ class EngineRunner(ModelRunner):
             if self.proxy.queue.is_held:
                 self.gateway.run(self.proxy.stay_loaded())
             return False
+        self._may_sleep = not self.proxy.must_unload  # Who asks for an unload wants the memory.
         self.wanted.clear()  # The proxy sets it again if requests wait.
         if not self.gateway.run(self.proxy.unload()):
             return False
@@ -136,6 +203,9 @@ class EngineRunner(ModelRunner):
     def _stop_engine(self) -> None:
         if self._starter:
             self._starter.stop_engine()
+        if self._sleeper:
+            self.server.ledger.remove_spare(self._sleeper)
+            self._sleeper = None
         self.server.ledger.release(self)
         self._stops += 1
         self.server.on_change()

@@ -15,10 +15,11 @@ from launcher.facts.gather import find_machine
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.hardware.machine import Machine
-from launcher.planning.fit.shares import Amounts, free_in, taken_by
+from launcher.planning.fit.shares import HOST, Amounts, free_in, taken_by
 from launcher.planning.plan import Plan
 from launcher.server.budget import Budget
 from launcher.server.eviction import Resident, Schedule, Waiter, schedule
+from launcher.server.spares import Spare, Spares
 from launcher.workspace import Workspace
 
 RESCHEDULE_SECONDS = 0.05
@@ -44,6 +45,8 @@ class Tenant(Protocol):
 class _Entry:
     plan: Plan
     memory: Amounts
+    settled: Amounts | None = None  # what it holds, once it takes no more requests
+    replaces: Spare | None = None  # its own sleeping engine
     asked: float = field(default_factory=time.monotonic)
     admitted: float | None = None
     ready: float | None = None
@@ -55,6 +58,7 @@ class MemoryLedger:
     def __init__(self, settings: Settings) -> None:
         self._budget = Budget(settings)
         self._entries: dict[Tenant, _Entry] = {}  # in the order in which they asked
+        self._spares = Spares()
         self._changed = threading.Condition()
         self._releases = 0
         self._turn = threading.Lock()
@@ -76,7 +80,8 @@ class MemoryLedger:
 
     def is_alone(self, tenant: Tenant) -> bool:
         with self._changed:
-            return all(other is tenant for other in self._residents())
+            has_sleepers = self._spares.held().keys() - {HOST}
+            return not has_sleepers and all(other is tenant for other in self._residents())
 
     def pinned_names(self) -> list[str]:
         with self._changed:
@@ -86,10 +91,40 @@ class MemoryLedger:
         with self._changed:
             return tenant.proxy.name in self._schedule().leaving
 
-    def reserve(self, tenant: Tenant, plan: Plan, memory: Amounts) -> None:
+    def add_spare(self, spare: Spare) -> None:
+        with self._changed:
+            self._spares.add(spare)
+
+    def remove_spare(self, spare: Spare) -> None:
+        with self._changed:
+            self._spares.remove(spare)
+            self._changed.notify_all()
+
+    def unclaimed(self) -> Amounts:
+        """What neither a loaded model nor a spare holds."""
+        with self._changed:
+            return self._room([entry.plan for entry in self._residents().values()]) - self._spares.held()
+
+    def enlarge(self, tenant: Tenant, memory: Amounts) -> bool:
+        """Let a loaded model hold this much. False if another would have to give way."""
+        with self._changed:
+            entry = self._entries[tenant]
+            fits = memory - entry.memory <= self.unclaimed()
+            if fits:
+                entry.memory |= memory
+            return fits
+
+    def settle(self, tenant: Tenant) -> None:
+        """A model takes no more requests, so spares may have what it has claimed and does not hold."""
+        measured = tenant.measure()
+        with self._changed:
+            if measured and tenant in self._entries:
+                self._entries[tenant].settled = measured
+
+    def reserve(self, tenant: Tenant, plan: Plan, memory: Amounts, replaces: Spare | None = None) -> None:
         """Wait until this much is the tenant's. Other models leave for it, if need be."""
         self.release(tenant)
-        entry = _Entry(plan, memory)
+        entry = _Entry(plan, memory, replaces=replaces)
         with self._changed:
             if not self._budget.is_known:
                 self._note_machine(plan.job.machine)
@@ -112,9 +147,10 @@ class MemoryLedger:
                 self._changed.notify_all()
 
     @contextmanager
-    def loading(self, tenant: Tenant, plan: Plan) -> Iterator[None]:
+    def loading(self, tenant: Tenant, plan: Plan, sleeper: Spare | None = None) -> Iterator[None]:
         """Reserve the memory. Models load on accelerators in turn: an engine sizes itself by what is free."""
-        self.reserve(tenant, plan, taken_by(plan))
+        memory = taken_by(plan) | sleeper.held() if sleeper else taken_by(plan)
+        self.reserve(tenant, plan, memory, sleeper)
         with self._turn_on_accelerators(plan, tenant.workspace):
             yield
         self._entries[tenant].ready = time.monotonic()
@@ -165,14 +201,22 @@ class MemoryLedger:
     def _admit(self, tenant: Tenant, entry: _Entry) -> bool:
         if tenant.proxy.name not in self._schedule().loading:
             return False
+        room = self._room([each.plan for each in (*self._residents().values(), entry)])
+        if not self._spares.shrink(entry.memory, room, besides=entry.replaces):
+            return False
+        self._spares.remove(entry.replaces)
         entry.admitted = time.monotonic()
         return True
+
+    def _room(self, plans: list[Plan]) -> Amounts:
+        taken = (entry.settled or entry.memory for entry in self._residents().values())
+        return self._budget.for_plans(plans) - sum(taken, Counter[str]())
 
     def _residents(self) -> dict[Tenant, _Entry]:
         return {tenant: entry for tenant, entry in self._entries.items() if entry.admitted is not None}
 
     def _note_machine(self, machine: Machine) -> None:
-        claimed = sum((entry.memory for entry in self._residents().values()), Counter[str]())
+        claimed = sum((entry.memory for entry in self._residents().values()), self._spares.held())
         self._budget.note_machine(machine, claimed)
 
     def _without_evictable(self, name: str, machine: Machine) -> Machine:

@@ -23,6 +23,7 @@ from launcher.server.attach import Attachment
 from launcher.server.ledger import MemoryLedger
 from launcher.server.on_demand import OnDemandRunner
 from launcher.server.runner import Clock, ModelRunner, ServerContext
+from launcher.server.state.store import open_store
 from launcher.server.supervisor import Supervisor
 from launcher.workspace import Workspace
 
@@ -42,8 +43,9 @@ class ModelManager:
         self._on_demand = settings.on_demand
         self._changes = queue.SimpleQueue[None]()
         self._listing = threading.Lock()
+        saved_state = open_store(settings, self.ledger)
         self._server = ServerContext(
-            gateway, self._note_change, self._have_all_failed, clock or Clock(), self.ledger
+            gateway, self._note_change, self._have_all_failed, clock or Clock(), self.ledger, saved_state
         )
         self._apis = {backend.name: backend.api for backend in load_backends()[0]}
 

@@ -19,7 +19,7 @@ from launcher.planning.published import MEMORY_CAUSES
 from launcher.server import weights
 from launcher.server.cards import card_of
 from launcher.server.engine import EngineProcess
-from launcher.server.engine_runner import EngineRunner
+from launcher.server.engine_runner import EngineRunner, Unwanted
 from launcher.server.own_settings import gather_with_own_settings
 from launcher.server.runner import ServerContext
 from launcher.workspace import Workspace
@@ -29,10 +29,6 @@ OFFLINE_MESSAGES = {
     "engine-not-installed": "No engine that can run it is installed.",
     "hub-unreachable": "Not all of its files are on this machine.",
 }
-
-
-class _Unwanted(Exception):
-    """Every request that waited for the model has left."""
 
 
 class _PlanOutdated(Exception):
@@ -45,7 +41,7 @@ def _only_its_own_failure() -> Iterator[None]:
     try:
         with during("plan"):
             yield
-    except (StokerError, CancelledError, _Unwanted, _PlanOutdated):
+    except (StokerError, CancelledError, Unwanted, _PlanOutdated):
         raise
     except Exception as bug:
         fix = "This is a bug. `serve plan MODEL` shows where."
@@ -99,7 +95,7 @@ class OnDemandRunner(EngineRunner):
     def raise_if_unwanted(self) -> None:
         super().raise_if_unwanted()
         if not self.proxy.queue.waiting:
-            raise _Unwanted
+            raise Unwanted
 
     def run(self) -> None:
         while True:
@@ -126,7 +122,7 @@ class OnDemandRunner(EngineRunner):
         self._become(ModelState.STARTING)
         try:
             engine = self._load()
-        except _Unwanted:
+        except Unwanted:
             self._become(ModelState.UNLOADED)
             return
         except StokerError as error:
@@ -156,7 +152,7 @@ class OnDemandRunner(EngineRunner):
         starter = self._new_starter(facts, self._announced)
         try:
             engine = starter.start_once() if constraints else starter.first_start()
-        except (_Unwanted, _PlanOutdated):
+        except (Unwanted, _PlanOutdated):
             self._constraints = constraints
             raise
         if not constraints:

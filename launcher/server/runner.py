@@ -19,6 +19,7 @@ from launcher.process.probe import in_background
 from launcher.server.ledger import MemoryLedger
 from launcher.server.liveness import Liveness
 from launcher.server.starts import with_evidence
+from launcher.server.state.store import StateStore
 from launcher.workspace import Workspace
 
 DOUBT_ADVICE = "Check that its config, tokenizer and weights belong together. --strict refuses such a model."
@@ -43,6 +44,7 @@ class ServerContext:
     have_all_failed: Callable[[], bool]
     clock: Clock
     ledger: MemoryLedger
+    saved_state: StateStore
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ SET_BY_ONE = {
     # The planner chooses among what these offer. So far only one engine has FP8 at load, and one offloads.
     "Support.fast_quantize",
     "Support.offload_steps",
+    # lmdeploy can sleep too, but none of that can be run without a card.
+    "Launch.sleep",
+    "Support.room_for_sleepers",
 }
 
 

@@ -79,6 +79,9 @@ def _place(device: "Device", machine: "Machine") -> str:
 
 
 def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
+    from launcher.planning.kept_state import describe_state
+
+    state = describe_state(plan)
     download, conversion = plan.download_bytes, plan.conversion
     step = plan.setup.step_tokens
     sections = {
@@ -89,6 +92,7 @@ def _show_plan(plan: "Plan", available: str, verbose: bool) -> None:
         "Capacity": [plan.describe_capacity()],
         "Drafting": [plan.describe_speculation()] if plan.setup.speculation.methods or verbose else [],
         "Memory": _memory_lines(plan, available),
+        "State": [state] if state else [],
         "Changes": list(map(str, plan.changes)),
         "Prompts": [f"are read {step} tokens at a time"] if step else [],
         "Lacks": [", ".join(plan.lacks)] if plan.lacks else [],

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.backend import Job, Setup, Support
+from launcher.backend import Job, Setup, Support, keeps_conversations
+from launcher.backend.swapping import state_memory_bound
 from launcher.planning.fit.memory_check import MemoryCheck
 from launcher.units import GIB
 
@@ -73,11 +74,25 @@ def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
             continue
         if check.support.sizes_cache and not job.settings.cache_tokens:
             wanted = MOST_CACHE_TOKENS if is_sized_by_engine else _wanted_cache(job, setup)
-            setup = _largest_cache(setup, wanted, check, spare)
+            set_aside = 0 if is_sized_by_engine else _room_for_state(fitted, check)
+            setup = _largest_cache(setup, wanted, replace(check, set_aside=set_aside), spare)
         has_enough = setup.cache_tokens >= concurrency * min(setup.context, TYPICAL_REQUEST_TOKENS)
         if has_enough or concurrency <= max(fitted.concurrency, PERSONAL_CONCURRENCY):
             return setup
     raise AssertionError("The last concurrency is the fitted one.")
+
+
+def _room_for_state(fitted: Setup, check: MemoryCheck) -> int:
+    """What the cache leaves of each device for the state of unloaded models. The context comes first."""
+    job = check.job
+    is_in_main_memory = fitted.device.kind == "cpu" or fitted.device.integrated
+    if not is_in_main_memory:
+        return check.support.room_for_sleepers
+    if not keeps_conversations(job.settings, job.machine):
+        return 0
+    bound = state_memory_bound(job.settings, job.machine.memory_total)
+    # Without --on-demand each model has a share of its own, and leaves room for one context in that.
+    return bound if job.settings.on_demand else min(bound, check.memory(fitted).kv_cache)
 
 
 def _wanted_cache(job: Job, setup: Setup) -> int:

@@ -21,6 +21,7 @@ class MemoryCheck:
     overrides: Overrides
     calibration: Calibration
     margin_part: float = 1  # the part of `Machine.margin` that stays free: see margin.py
+    set_aside: int = 0  # bytes of each device that the setup must leave to others, besides the margin
 
     def memory(self, setup: Setup) -> Memory:
         memory = self.backend.memory(self.job, self.support, setup)
@@ -29,6 +30,7 @@ class MemoryCheck:
     def fits(self, setup: Setup, spare: int = 0) -> bool:
         """Whether the setup leaves the margin free, and also `spare` bytes if that is more."""
         memory = self.memory(setup)
+        memory = replace(memory, overhead=memory.overhead + self.set_aside)
         host_holds = on_host(setup, memory) <= self.host_room(setup, spare)
         return host_holds and self._device_holds(setup, memory, spare)
 

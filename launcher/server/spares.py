@@ -1,0 +1,43 @@
+"""Memory that only saves time, such as saved conversations. A model that needs it gets it."""
+
+from collections import Counter
+from typing import Protocol
+
+from launcher.planning.fit.shares import Amounts
+
+
+class Spare(Protocol):
+    def held(self) -> Amounts: ...
+
+    def give_up(self, missing: Amounts) -> Amounts:
+        """Free some of what is missing, and return how much that will be. It may take a moment."""
+
+
+class Spares:
+    """The ledger's list of them. It is used under the ledger's lock."""
+
+    def __init__(self) -> None:
+        self._spares: list[Spare] = []  # in the order in which they give way
+
+    def add(self, spare: Spare) -> None:
+        self._spares.append(spare)
+
+    def remove(self, spare: Spare | None) -> None:
+        self._spares = [other for other in self._spares if other is not spare]
+
+    def held(self, besides: Spare | None = None) -> Amounts:
+        return sum((spare.held() for spare in self._spares if spare is not besides), Counter[str]())
+
+    def shrink(self, needed: Amounts, room: Amounts, besides: Spare | None) -> bool:
+        """Have them leave `needed` of the `room`, or else all that they can. False until they have."""
+
+        def in_the_way() -> Amounts:
+            left = room - needed
+            held = self.held(besides)
+            return Counter({pool: held[pool] for pool in needed}) - left
+
+        missing = in_the_way()
+        for spare in self._spares:
+            if spare is not besides and missing & spare.held():
+                missing -= spare.give_up(missing)
+        return not in_the_way()
