@@ -1,5 +1,6 @@
 """serve MODEL"""
 
+import gc
 import os
 from functools import partial
 from pathlib import Path
@@ -64,6 +65,7 @@ def require_node_settings(settings: Settings) -> None:
 def _serve(
     session: Session, listed: list["ListedModel"], entry: "Registration", notifier: "Notifier"
 ) -> None:
+    gc.disable()  # It would spend a sixth of the imports' time looking for garbage.
     from launcher.facts.gather import gather_each
     from launcher.process.probe import in_background
 
@@ -86,6 +88,8 @@ def _serve(
     with gateway, manager:
         entry.listens_at(gateway.url)
         session.describe_shared_machine(gathering.result())
+        gc.freeze()  # Or the first collection would search all that was imported.
+        gc.enable()
         manager.share_machine(gathering.result(), session)
         catalog.add_listed([each for each in listed if each.settings.waits_for_a_request])
         catalog.discover()
