@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +21,7 @@ from launcher.cli.commands import (
     explain,
     install,
     k8s,
+    launch,
     list_models,
     load,
     locks,
@@ -59,6 +60,7 @@ COMMANDS = {
     "logs": servers.logs,
     "stop": servers.stop,
     "chat": chat.chat,
+    "launch": launch.launch,
     "doctor": doctor.doctor,
     "explain": explain.explain,
     "locks": locks.locks,
@@ -68,10 +70,6 @@ COMMANDS = {
     "version": version.version,
 }
 
-app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
-for name, function in COMMANDS.items():
-    app.command(name, help="The same as prepare." if name == "pull" else None)(function)
-
 
 def _show_version(wanted: bool) -> None:
     if wanted:
@@ -79,7 +77,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _overview(
     wants_version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -91,6 +88,19 @@ def _overview(
 
     For its options: serve run --help
     """
+
+
+def _app_with(commands: Iterable[str]) -> typer.Typer:
+    made = typer.Typer(
+        pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]}
+    )
+    made.callback()(_overview)
+    for name in commands:
+        made.command(name, help="The same as prepare." if name == "pull" else None)(COMMANDS[name])
+    return made
+
+
+app = _app_with(COMMANDS)
 
 
 def main() -> None:
@@ -109,7 +119,9 @@ def _run(arguments: Sequence[str]) -> int:
     try:
         with during("plan"):
             ours = with_command(ours, COMMANDS)
-            result = app(ours, standalone_mode=False, obj=invocation, prog_name=_program_name())
+            # typer builds every command's options before it runs one, so it is given only that one.
+            needed = _app_with(ours[:1]) if ours[0] in COMMANDS else app
+            result = needed(ours, standalone_mode=False, obj=invocation, prog_name=_program_name())
     except typer.TyperException as error:
         return _fail(_wrong_usage(error, ours), invocation)
     except StokerError as error:

@@ -118,13 +118,15 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
             invocation.reporter = make_reporter(settings.log_format, verbose)
             show_logged_warnings(invocation.reporter)
             session = Session(settings, invocation.reporter, invocation)
+            if function.__name__ == "run" and given["detach"]:  # The detached process looks the names up.
+                return function(session, **given)
             for parameter in own:
                 if parameter.annotation is ModelsArgument and given[parameter.name]:
                     given[parameter.name] = list(map(session.whole_name, given[parameter.name]))
             others = {name: session.whole_name(flags[name]) for name in OTHER_MODELS if flags.get(name)}
             if others:
                 session = replace(session, settings=load_settings(flags | others, config))
-            function(session, **given)
+            return function(session, **given)
 
         own = list(inspect.signature(function).parameters.values())[1:]
         parameters = [_keyword("ctx", typer.Context, inspect.Parameter.empty)]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -66,12 +67,14 @@ def _serve(
     session: Session, listed: list["ListedModel"], entry: "Registration", notifier: "Notifier"
 ) -> None:
     gc.disable()  # It would spend a sixth of the imports' time looking for garbage.
+    at_the_start = [each for each in listed if not each.settings.waits_for_a_request]
+    ours = [each for each in at_the_start if not each.settings.attach]
+    for each in ours:
+        _ask_its_store_ahead(each)  # The Hub's round trips take as long as the imports below.
+
     from launcher.facts.gather import gather_each
     from launcher.process.probe import in_background
 
-    # The Hub's round trips take as long as the imports below.
-    at_the_start = [each for each in listed if not each.settings.waits_for_a_request]
-    ours = [each for each in at_the_start if not each.settings.attach]
     gathering = in_background(partial(gather_each, ours, to_run=True))
 
     from launcher.cli.announce import Announcer
@@ -98,6 +101,17 @@ def _serve(
         announcer = Announcer(session, gateway.url, entry, notifier, manager)
         with taking_commands(catalog, entry.control_file):
             manager.serve(announcer.on_change, notifier.stopping)
+
+
+def _ask_its_store_ahead(listed: "ListedModel") -> None:
+    from launcher.stores.remote_store import RemoteStore
+    from launcher.stores.table import parse_reference
+
+    settings = listed.settings
+    with suppress(StokerError):  # Reading the model reports it.
+        reference = parse_reference(listed.model, settings.revision, settings.hub)
+        if isinstance(reference.store, RemoteStore) and not settings.offline:
+            reference.store.ask_ahead(reference, settings.home)
 
 
 def _gateway(session: Session) -> "Gateway":
