@@ -116,6 +116,7 @@ class LlamaCpp(Backend[LlamaCppSupport]):
             offload_steps=() if given.has("--ubatch-size") else OFFLOAD_STEPS,
             offloads_on_recent_build=(_for_offloading(build) or build).server(job).has_flag(drafting.SINCE),
             start_seconds=2,
+            fills_cache_lazily=_fills_cache_lazily(job, server),
         )
 
     def requantizations(self, job: Job, support: LlamaCppSupport) -> Sequence[str]:
@@ -195,6 +196,11 @@ def _most_concurrency(job: Job, server: binary.LlamaServer) -> int | None:
     if not server.has_flag("--kv-unified"):  # Each slot would get only its share of the context.
         return 1
     return pooling_models.SLOTS if job.model.pooling else MOST_CONCURRENCY.get(job.device.kind)
+
+
+def _fills_cache_lazily(job: Job, server: binary.LlamaServer) -> bool:
+    """Our patch 0011 does that."""
+    return job.device.kind == "cpu" and job.machine.os == "linux" and server.has_flag(binary.END_TOKENS_FLAG)
 
 
 def _notes(job: Job, server: binary.LlamaServer) -> Iterator[Change]:

@@ -109,6 +109,7 @@ class Transformers(Backend[TransformersSupport]):
             dequantize=bool(stored and stored.legacy and not has_bitsandbytes),
             notes=notes,
             sizes_cache=batches(model),
+            fills_cache_lazily=job.device.kind == "cpu",
             most_concurrency=_most_concurrency(job),
             release=_release(needs, found),
         )

@@ -112,6 +112,7 @@ class Support:
     fast_quantize: str | None = None  # the one of `quantizes` that the device also computes in, as with FP8
     start_seconds: float = 10  # roughly what a first start takes, besides reading the weights
     offload_steps: tuple[int, ...] = ()  # values of `Setup.step_tokens` for experts on the CPU, best first
+    fills_cache_lazily: bool = False  # on a CPU, its KV cache takes memory only as tokens arrive
     room_for_sleepers: int = 0  # of each device, which a cache beyond one context leaves to sleeping engines
 
 

@@ -22,6 +22,13 @@ def state_as_json(plan: Plan) -> dict[str, Any] | None:
     return {"summary": summary, "memory": memory}
 
 
+def _room_beside(plan: Plan) -> int:
+    """The saved state that this model can load beside. In an unused cache, it needs its size again."""
+    left = limit.room_beside_margins(plan.job)[shares.HOST] - shares.taken_by(plan)[shares.HOST]
+    unused_cache = plan.memory.kv_cache if plan.support.fills_cache_lazily else 0
+    return max(0, left, (left + unused_cache) // 2)
+
+
 def describe_state(plan: Plan) -> str | None:
     """None if the model is never unloaded, or has nothing to keep."""
     settings = plan.job.settings
@@ -43,6 +50,6 @@ def describe_state(plan: Plan) -> str | None:
         bound = size(state_folder_bound(settings))
         return f"conversations are saved in {settings.state_folder}, up to {bound} for all models"
     most = state_memory_bound(settings, machine.memory_total)
-    spare = (limit.room_beside_margins(plan.job) - shares.taken_by(plan))[shares.HOST]
+    spare = _room_beside(plan)
     beside = f", of which {size(spare)} fits beside this one" if spare < most else ""
     return f"an unload keeps conversations in main memory: up to {size(most)} for all models{beside}"

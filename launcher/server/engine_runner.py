@@ -28,6 +28,7 @@ RETRY_SECONDS = 60  # after any further one
 STABLE_SECONDS = 300  # after this long, earlier failures are forgotten
 ENGINE_LOGS_KEPT = len(BACK_OFF) + 1
 SLEEPER_POLL_SECONDS = 0.05
+GROWTH_SECONDS = 1  # after a request, in which the engine is measured again
 
 
 class Unwanted(Exception):
@@ -126,6 +127,8 @@ class EngineRunner(ModelRunner):
 
         def is_done() -> bool:
             speeds.update()
+            if self.proxy.idle_seconds < GROWTH_SECONDS:
+                self.server.ledger.follow_growth()
             return self._try_to_unload()
 
         self.proxy.card = card_of(engine.plan)

@@ -19,7 +19,7 @@ from launcher.planning.fit.shares import HOST, Amounts, free_in, taken_by
 from launcher.planning.plan import Plan
 from launcher.server.budget import Budget
 from launcher.server.eviction import Resident, Schedule, Waiter, schedule
-from launcher.server.spares import Spare, Spares
+from launcher.server.spares import Spare, Spares, in_use_at_start, in_use_while_serving
 from launcher.workspace import Workspace
 
 RESCHEDULE_SECONDS = 0.05
@@ -45,7 +45,7 @@ class Tenant(Protocol):
 class _Entry:
     plan: Plan
     memory: Amounts
-    settled: Amounts | None = None  # what it holds, once it takes no more requests
+    in_use: Amounts  # The rest is cache that it has not filled yet, which spares may borrow.
     replaces: Spare | None = None  # its own sleeping engine
     asked: float = field(default_factory=time.monotonic)
     admitted: float | None = None
@@ -111,25 +111,33 @@ class MemoryLedger:
             entry = self._entries[tenant]
             fits = memory - entry.memory <= self.unclaimed()
             if fits:
-                entry.memory |= memory
+                entry.memory = entry.in_use = entry.memory | memory
             return fits
 
     def settle(self, tenant: Tenant) -> None:
         """A model takes no more requests, so spares may have what it has claimed and does not hold."""
-        measured = tenant.measure()
         with self._changed:
-            if measured and tenant in self._entries:
-                self._entries[tenant].settled = measured
+            self._measure_residents()
+            if tenant in self._entries:
+                entry = self._entries[tenant]
+                entry.in_use = tenant.measure() or entry.memory
+
+    def follow_growth(self) -> None:
+        """Take back from the spares what they have borrowed, as the engines fill their caches."""
+        with self._changed:
+            plans = [entry.plan for entry in self._residents().values()]
+            if self._spares.held()[HOST] and self._claimed()[HOST] > self._budget.for_plans(plans)[HOST]:
+                self._measure_residents()
+                self._spares.shrink(Counter({HOST: 0}), self._room(plans))
 
     def reserve(self, tenant: Tenant, plan: Plan, memory: Amounts, replaces: Spare | None = None) -> None:
         """Wait until this much is the tenant's. Other models leave for it, if need be."""
         self.release(tenant)
-        entry = _Entry(plan, memory, replaces=replaces)
+        entry = _Entry(plan, memory, memory, replaces)
         with self._changed:
             if not self._budget.is_known:
                 self._note_machine(plan.job.machine)
-            for other, theirs in self._residents().items():
-                theirs.memory |= other.measure()
+            self._measure_residents()
             self._entries[tenant] = entry
             if self._admit(tenant, entry):
                 return
@@ -202,22 +210,32 @@ class MemoryLedger:
         if tenant.proxy.name not in self._schedule().loading:
             return False
         room = self._room([each.plan for each in (*self._residents().values(), entry)])
-        if not self._spares.shrink(entry.memory, room, besides=entry.replaces):
+        entry.in_use = in_use_at_start(entry.plan, entry.memory, self._spares.held())
+        if not self._spares.shrink(entry.in_use, room, besides=entry.replaces):
             return False
         self._spares.remove(entry.replaces)
         entry.admitted = time.monotonic()
         return True
 
+    def _measure_residents(self) -> None:
+        for tenant, entry in self._residents().items():
+            if measured := tenant.measure():
+                entry.memory = entry.memory | measured
+                if tenant.proxy.is_loaded:
+                    entry.in_use = in_use_while_serving(entry.plan, entry.memory, measured)
+
+    def _claimed(self) -> Amounts:
+        return sum((entry.memory for entry in self._residents().values()), self._spares.held())
+
     def _room(self, plans: list[Plan]) -> Amounts:
-        taken = (entry.settled or entry.memory for entry in self._residents().values())
+        taken = (entry.in_use for entry in self._residents().values())
         return self._budget.for_plans(plans) - sum(taken, Counter[str]())
 
     def _residents(self) -> dict[Tenant, _Entry]:
         return {tenant: entry for tenant, entry in self._entries.items() if entry.admitted is not None}
 
     def _note_machine(self, machine: Machine) -> None:
-        claimed = sum((entry.memory for entry in self._residents().values()), self._spares.held())
-        self._budget.note_machine(machine, claimed)
+        self._budget.note_machine(machine, self._claimed())
 
     def _without_evictable(self, name: str, machine: Machine) -> Machine:
         others = [(other, entry) for other, entry in self._entries.items() if other.proxy.name != name]

@@ -83,12 +83,15 @@ def _with_cache(fitted: Setup, check: MemoryCheck) -> Setup:
 
 
 def _room_for_state(fitted: Setup, check: MemoryCheck) -> int:
-    """What the cache leaves of each device for the state of unloaded models. The context comes first."""
+    """What the cache leaves of each device for the state of unloaded models. The context comes first.
+
+    A cache that fills lazily leaves nothing, since the state can lie in its unused part.
+    """
     job = check.job
     is_in_main_memory = fitted.device.kind == "cpu" or fitted.device.integrated
     if not is_in_main_memory:
         return check.support.room_for_sleepers
-    if not keeps_conversations(job.settings, job.machine):
+    if check.support.fills_cache_lazily or not keeps_conversations(job.settings, job.machine):
         return 0
     bound = state_memory_bound(job.settings, job.machine.memory_total)
     # Without --on-demand each model has a share of its own, and leaves room for one context in that.
