@@ -73,8 +73,12 @@ def test_the_hubs_client_finds_a_sound_cache_afterwards(cache):
     assert (scanned.repos, scanned.warnings) == (frozenset(), [])
 
 
-@pytest.mark.parametrize("has_receipts", [True, False], ids=["this release", "earlier release"])
-def test_only_the_files_that_stoker_fetched_are_removed(hub, cache, tmp_path, has_receipts):
+@pytest.mark.parametrize(
+    "absent",
+    [(), ("stoker-receipts/*",), ("stoker-receipts/*", "*.lock")],
+    ids=["this release", "earlier release", "and a client without locks"],
+)
+def test_only_the_files_that_stoker_fetched_are_removed(hub, cache, tmp_path, absent):
     folder = hub.repos["org/tiny-GGUF"] = tmp_path / "gguf"
     folder.mkdir()
     for kind in ("Q8_0", "Q5_0", "Q4_0"):
@@ -88,8 +92,9 @@ def test_only_the_files_that_stoker_fetched_are_removed(hub, cache, tmp_path, ha
     theirs.append(their_download("Q5_0"))
     for kind in ("Q8_0", "Q5_0"):  # Stoker hashes these, and they are still not its own.
         pull(f"org/tiny-GGUF:{kind}", *ANY_MACHINE)
-    if not has_receipts:
-        shutil.rmtree(cache / ".locks/models--org--tiny-GGUF/stoker-receipts")
+    for pattern in absent:
+        for file in cache.glob(f".locks/*/{pattern}"):
+            file.unlink()
     (model,) = in_process("rm", "org/tiny-GGUF")["models"]
     assert [each["command"] for each in model["left"]] == ["hf cache rm model/org/tiny-GGUF"]
     assert sorted(theirs[0].parent.iterdir()) == sorted(theirs)

@@ -1,11 +1,9 @@
 """The standard Hub cache. A snapshot holds links to blobs, which are named after their checksums."""
 
-import math
 import os
 import re
 import shlex
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from launcher.files import read_record, write_json
@@ -52,7 +50,7 @@ class HubCache(BlobCache):
     def note_arrival(self, snapshot: Snapshot, path: str, arrived: Path) -> None:
         blob = self.content(snapshot, path)
         receipt = self._receipts(snapshot.name) / blob.name
-        repairs_foreign_blob = blob.exists() and not receipt.exists()
+        repairs_foreign_blob = blob.exists() and not (read_record(receipt, FORMAT) or {}).get("stamp")
         receipt.parent.mkdir(parents=True, exist_ok=True)
         write_json(receipt, {"format": FORMAT, "stamp": None if repairs_foreign_blob else stamp_of(arrived)})
 
@@ -70,8 +68,7 @@ class HubCache(BlobCache):
         ]
         own = [*entries, *blobs, *files_under(self.unfinished_folder(name))]
         if own and not self.foreign_files(name, own):
-            notes = (*(folder / each for each in NOTES), self._receipts(name))
-            return own + [file for each in notes for file in files_under(each)]
+            return own + [file for each in NOTES for file in files_under(folder / each)]
         # The Hub's client calls a cache damaged if a branch has no snapshot.
         for branch in files_under(folder / "refs"):
             files = files_under(folder / "snapshots" / branch.read_text(errors="replace").strip())
@@ -96,19 +93,31 @@ class HubCache(BlobCache):
         """The stamps of the blobs that Stoker fetched."""
         receipts = {file: read_record(file, FORMAT) or {} for file in files_under(self._receipts(name))}
         stamps = {file.name: receipt["stamp"] for file, receipt in receipts.items() if receipt.get("stamp")}
-        # Earlier releases wrote no receipts. Their blobs are verified, and newer than the lock of their
-        # first download, and lack the lock that the Hub's client leaves for each blob that it fetches.
+        without_receipts = {
+            blob: verified[blob] for blob in self._from_earlier_releases(name) if blob in verified
+        }
+        return without_receipts | stamps
+
+    def _from_earlier_releases(self, name: str) -> list[str]:
+        """The blobs that arrived during the downloads of a release that wrote no receipts.
+
+        The first download made our lock. The end of the last one changed the model's folder, by removing that
+        of the partial files. The Hub's client leaves a lock of its own for each blob that it fetches.
+        """
         lock = self.lock_file(name)
-        with suppress(OSError):
-            first_download = lock.stat().st_mtime_ns
-            first_receipt = min((file.lstat().st_mtime_ns for file in receipts), default=math.inf)
-            for blob in files_under(self.model_folder(name) / "blobs"):
-                is_early = first_download <= blob.lstat().st_mtime_ns < first_receipt
-                is_known = (self._receipts(name) / blob.name) in receipts
-                is_theirs = lock.with_name(f"{blob.name}.lock").exists()
-                if blob.name in verified and is_early and not (is_known or is_theirs):
-                    stamps[blob.name] = verified[blob.name]
-        return stamps
+        folder = self.model_folder(name)
+        if not (lock.exists() and folder.exists()):
+            return []
+        first = lock.stat().st_mtime_ns
+        receipts = files_under(self._receipts(name))
+        last = min(path.lstat().st_mtime_ns for path in (folder, *receipts))
+        return [
+            blob.name
+            for blob in files_under(folder / "blobs")
+            if first <= blob.lstat().st_mtime_ns <= last
+            and not lock.with_name(f"{blob.name}.lock").exists()
+            and not (self._receipts(name) / blob.name).exists()
+        ]
 
 
 def _has_stamp(path: Path, stamps: Collection[object]) -> bool:
