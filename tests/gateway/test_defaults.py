@@ -109,6 +109,11 @@ def test_a_real_engine_follows_them_in_every_dialect(engine, serve, request):
     assert (by_default, usage["prompt_tokens"], usage["completion_tokens"]) == (text, *counts)
     assert reply("/v1/messages", messages=ASKED, max_tokens=9)["content"][0]["text"] == text
     assert reply("/v1/responses", input=ASKED)["output"][0]["content"][0]["text"] == text
+    ollama = reply("/api/chat", messages=ASKED, stream=False)
+    assert (ollama["message"]["content"], ollama["prompt_eval_count"], ollama["eval_count"]) == (
+        text,
+        *counts,
+    )
     completion = reply("/v1/completions", prompt="Once upon a")
     assert completion["usage"]["completion_tokens"] == 9
     assert reply("/generate", inputs="Once upon a")["generated_text"] == completion["choices"][0]["text"]
