@@ -67,4 +67,5 @@ def _cause(error: HttpError) -> str:
     if error.status == HTTPStatus.REQUEST_TIMEOUT:
         return "The body did not arrive in time."
     what = f"The field {error.param}" if error.param else "The request"
-    return f"{what} is not valid. The client got the details, which may quote its prompt."
+    code = f" ({error.code})" if error.code else ""
+    return f"{what} is not valid{code}. The client got the details, which may quote its prompt."

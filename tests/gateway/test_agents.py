@@ -10,9 +10,12 @@ from typing import Literal
 
 import agents
 import anthropic
+import ollama
 import openai
 import pydantic_ai
 import pytest
+from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_ollama import ChatOllama, OllamaLLM
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
@@ -520,3 +523,69 @@ def test_every_client_raises_when_the_engine_dies_in_a_stream(server):
     assert [
         str(outcome.exception()) for outcome in outcomes if "engine" not in str(outcome.exception()).lower()
     ] == []
+
+
+def ollama_chat(server, stream, **fields):
+    """The whole message, and the last document."""
+    options = {**GREEDY, "num_predict": 60, **fields.pop("options", {})}
+    reply = ollama.Client(server.url).chat("m", stream=stream, options=options, **fields)
+    chunks = list(reply) if stream else [reply]
+    messages = [chunk.message for chunk in chunks]
+    whole = ollama.Message(
+        role="assistant",
+        content="".join(each.content for each in messages),
+        thinking="".join(each.thinking or "" for each in messages),
+        tool_calls=[call for each in messages for call in each.tool_calls or ()],
+    )
+    return whole, chunks[-1]
+
+
+@streamed_or_not
+def test_ollamas_client_runs_a_tool_loop(server, stream):
+    first, last = ollama_chat(server, stream, messages=WEATHER, tools=[get_weather])
+    (call,) = first.tool_calls
+    assert (first.thinking, first.content, last.done_reason) == ("I need a tool.", "", "stop")
+    assert (call.function.name, call.function.arguments) == ("get_weather", {"city": "Rome"})
+    turns = [*WEATHER, first, {"role": "tool", "content": "sunny"}]
+    assert ollama_chat(server, stream, messages=turns, tools=[get_weather])[0].content == REPORT
+
+
+@streamed_or_not
+def test_ollamas_client_gets_formats_thoughts_and_counts(server, stream):
+    answer, _ = ollama_chat(server, stream, messages=DESCRIBE, format=Place.model_json_schema())
+    assert Place.model_validate_json(answer.content) == ROME
+    answer, last = ollama_chat(server, stream, messages=DESCRIBE, think=False)
+    usage = server.chat(messages=DESCRIBE, reasoning_effort="none").json["usage"]
+    assert (answer.content, answer.thinking) == (PROSE, "")
+    assert (last.prompt_eval_count, last.eval_count) == (usage["prompt_tokens"], usage["completion_tokens"])
+    assert last.total_duration == last.load_duration + last.prompt_eval_duration + last.eval_duration
+    _, last = ollama_chat(server, stream, messages=SING, options={"num_predict": 9})
+    assert (last.done_reason, last.eval_count) == ("length", 9)
+
+
+def test_ollamas_client_truncates_a_chat_only_on_request(server):
+    context = server.plan["context"]
+    turns = [{"role": role, "content": "la " * 100} for role in ("user", "assistant") * (context // 150)]
+    asked = {"messages": turns + DESCRIBE, "stream": False, "options": {"num_predict": 2, "num_ctx": 131072}}
+    refused = server.request("/api/chat", asked)
+    assert (refused.status, "--context" in refused.json["error"]) == (400, True)
+    assert (
+        context - 120
+        < server.request("/api/chat", {**asked, "truncate": True}).json["prompt_eval_count"]
+        < context
+    )
+
+
+def test_langchain_calls_tools_and_gets_structured_output_as_from_ollama(server):
+    (name,) = [each.model for each in ollama.Client(server.url).list().models]
+    settings = {"model": name.removesuffix(":latest"), "base_url": server.url, "num_predict": 60, **GREEDY}
+    model = ChatOllama(**settings, reasoning=True, validate_model_on_init=True, num_ctx=2048)
+    question = HumanMessage(WEATHER[0]["content"])
+    first = model.bind_tools(CHAT_TOOLS[:1]).invoke([question])
+    (call,) = first.tool_calls
+    result = ToolMessage(get_weather(**call["args"]), tool_call_id=call["id"])
+    assert model.bind_tools(CHAT_TOOLS[:1]).invoke([question, first, result]).content == REPORT
+    assert first.additional_kwargs["reasoning_content"] == "I need a tool."
+    assert first.usage_metadata["output_tokens"] > 0
+    assert model.with_structured_output(Place).invoke("Describe Rome.") == ROME
+    assert OllamaLLM(**settings).invoke("Describe Rome.") == PROSE

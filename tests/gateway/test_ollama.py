@@ -86,6 +86,7 @@ def test_habitual_options_pass_and_only_those_that_matter_reach_the_engine(rig):
         ("generate", {"template": "{{ .System }}"}, '"raw": true'),
         ("generate", {"raw": True, "images": ["AAAA"]}, "images"),
         ("generate", {"context": [1, 2, 3]}, "earlier reply of this server"),
+        ("generate", {"raw": True, "options": {"messages": [1]}}, "messages"),
         ("generate", {"suffix": "}"}, "fill-in-the-middle"),
     ],
 )
@@ -163,6 +164,12 @@ def test_a_last_message_of_the_assistant_is_continued(rig):
     rig.add(API)
     assert sent(rig, messages=[*QUESTION, {"role": "assistant", "content": "It"}])["continue_final_message"]
     assert sent(rig, messages=[*QUESTION, {"role": "assistant", "content": ""}]) == {"messages": QUESTION}
+
+
+def test_a_chat_takes_the_fields_of_generate_that_clients_send_along(rig):
+    rig.add(API)
+    system, _ = sent(rig, system="Be brief.", raw=False, template="", context=[])["messages"]
+    assert system == {"role": "system", "content": "Be brief."}
 
 
 def test_an_image_gets_its_type_and_comes_before_the_text(rig):
@@ -347,3 +354,42 @@ def test_an_attached_engine_is_listed_and_answers(serve, tiny):
     assert "completion" in client.show("tiny:latest").capabilities
     assert client.generate("tiny", "Hi", keep_alive=0).response == "word word "
     assert client.ps().models[0].expires_at.year > 2100
+
+
+def with_one_value_replaced(value, odd):
+    """Each copy of the JSON that has `odd` in one place."""
+    yield odd
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from ({**value, key: changed} for changed in with_one_value_replaced(each, odd))
+    elif isinstance(value, list):
+        for at, each in enumerate(value):
+            yield from (
+                [*value[:at], changed, *value[at + 1 :]] for changed in with_one_value_replaced(each, odd)
+            )
+
+
+CALL = {"id": "1", "function": {"name": "a", "arguments": {}}}
+TURNS = [
+    {"role": "assistant", "content": "", "thinking": "Hm.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "1", "tool_name": "a", "tool_call_id": "1", "images": []},
+]
+SHARED = {"model": "tiny", "stream": False, "truncate": True, "think": False, "format": "", "keep_alive": 99}
+SHARED["options"] = {"num_ctx": 99, "num_predict": 2, "top_k": 1, "repeat_penalty": 1, "repeat_last_n": 9}
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("chat", {**SHARED, "messages": QUESTION + TURNS, "tools": []}),
+        ("generate", {**SHARED, "prompt": "Hi", "system": "Hm.", "context": [], "raw": False}),
+        ("show", {"name": "tiny", "verbose": True, "system": "Hm.", "options": {"stop": ["a"]}}),
+        ("pull", {"model": "tiny", "stream": False}),
+    ],
+)
+def test_no_odd_value_fails_inside_the_server(server, route, body):
+    assert server.request(f"/api/{route}", body).status == 200
+    for odd in (None, True, -7, 1.5, 10**400, "", "\ud800", [], [None], [{}], {"a": [1]}):
+        for changed in with_one_value_replaced(body, odd):
+            reply = server.request(f"/api/{route}", changed)
+            assert reply.status < 500, (changed, reply.text, server.log[-900:])

@@ -220,3 +220,21 @@ def test_the_sanity_check_wants_meaning_finite_values_and_the_right_size(engine)
         with pytest.raises(NotSane) as raised:
             find_doubts(upstream, 60, needs_chat=True)
         assert raised.value.cause == cause
+
+
+def test_ollamas_route_normalises_and_truncates_unless_told_not_to(engine, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(Reporter, "warn", lambda _, text: warnings.append(text))
+    engine.vector = [3, 4, 12]
+    with gateway(engine.upstream("embed", TOKEN_API, Pooling(dimensions=3))) as post:
+        assert post("/api/embed", input="a", dimensions=2).json["embeddings"] == [pytest.approx([0.6, 0.8])]
+        assert post("/api/embeddings", prompt="a").json == {"embedding": [3, 4, 12]}
+        assert (post("/api/embed", input="a", dimensions=4).status, warnings) == (400, [])
+        for _ in range(2):
+            assert post("/api/embed", input=["a", "b " * 20], options={"num_ctx": 4}).status == 200
+            assert list(map(len, engine.received[-1]["input"])) == [3, 8]
+        assert ["only its start" in text for text in warnings] == [True]
+        post("/api/embed", input="b " * 20, truncate=True, options={"num_ctx": 4})
+        assert len(engine.received[-1]["input"][0]) == 4
+        assert post("/api/embed", input="b " * 20, truncate=False).status == 400
+        assert post("/api/embeddings", prompt="b " * 20).status == 400

@@ -1,9 +1,12 @@
 """Describes one model in Ollama's terms."""
 
+import asyncio
 import hashlib
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from launcher.backend.api import Json
 from launcher.errors import StokerError
@@ -29,6 +32,10 @@ class FileFacts:
     rules: AnswerRules = field(default_factory=AnswerRules)
     metadata: Json = field(default_factory=dict)  # of a GGUF file, like the tensors
     tensors: list[Json] = field(default_factory=list)
+
+
+# Some clients ask about every model before every request, and a vocabulary is slow to read.
+_last_read: WeakKeyDictionary[EngineProxy, tuple[Model, FileFacts]] = WeakKeyDictionary()
 
 
 def card_or_blank(proxy: EngineProxy) -> ModelCard:
@@ -61,8 +68,18 @@ def capabilities(proxy: EngineProxy, rules: AnswerRules | None) -> list[str]:
     return [name for name, has_it in has.items() if has_it]
 
 
-def read_file_facts(model: Model, with_vocabulary: bool) -> FileFacts:
-    """This reads the vocabulary, so call it on a thread."""
+async def file_facts(proxy: EngineProxy, with_vocabulary: bool) -> FileFacts:
+    model = card_or_blank(proxy).model
+    if model is None:
+        return FileFacts()
+    if with_vocabulary:
+        return await asyncio.to_thread(_read_files, model, with_vocabulary=True)
+    if proxy not in _last_read or _last_read[proxy][0] != model:
+        _last_read[proxy] = model, await asyncio.to_thread(_read_files, model, with_vocabulary=False)
+    return _last_read[proxy][1]
+
+
+def _read_files(model: Model, with_vocabulary: bool) -> FileFacts:
     with suppress(StokerError, OSError):
         rules = read_answer_rules(model)
         if model.weights.format != "gguf":
@@ -70,7 +87,9 @@ def read_file_facts(model: Model, with_vocabulary: bool) -> FileFacts:
         origin = model.origin
         files = ModelFiles(origin.reference, origin.name, origin.folder, {})
         header = read_header(files, *model.weights.files, with_vocabulary=with_vocabulary)
-        metadata = {key: value for key, value in header.metadata.items() if "chat_template" not in key}
+        metadata = {
+            key: _rounded(value) for key, value in header.metadata.items() if "chat_template" not in key
+        }
         for key in (f"tokenizer.ggml.{name}" for name in VOCABULARY_LISTS):
             if key in metadata and not (with_vocabulary and isinstance(metadata[key], list)):
                 metadata[key] = None
@@ -80,6 +99,13 @@ def read_file_facts(model: Model, with_vocabulary: bool) -> FileFacts:
         ]
         return FileFacts(rules, metadata, tensors)
     return FileFacts()
+
+
+def _rounded(value: object) -> object:
+    """A header's floats have 32 bits, so 1e-05 is read as 9.999999747378752e-06."""
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.7g}") if math.isfinite(value) else None
 
 
 def show_document(proxy: EngineProxy, facts: FileFacts, body: Json) -> Json:

@@ -1,6 +1,5 @@
 """The routes that describe the server and its models. None of them loads a model."""
 
-import asyncio
 import time
 
 from aiohttp import web
@@ -73,8 +72,5 @@ async def show(request: web.Request) -> web.Response:
         proxy.card is None
     ):  # Clients remember the capabilities, so a model that is starting must not lack them.
         proxy.require_accepting()
-    facts = details.FileFacts()
-    if proxy.card and proxy.card.model:
-        facts = await asyncio.to_thread(details.read_file_facts, proxy.card.model, body.get("verbose", False))
-    document = details.show_document(proxy, facts, body)
-    return web.json_response(document)
+    facts = await details.file_facts(proxy, with_vocabulary=body.get("verbose", False))
+    return web.json_response(details.show_document(proxy, facts, body))

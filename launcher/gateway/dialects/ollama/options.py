@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from launcher.backend.api import HttpError, Json, Request
 from launcher.gateway.checks.schema import validate
+from launcher.gateway.dialects.parsing import other_fields
 from launcher.gateway.limits import UNKNOWN_CONTEXT
 from launcher.gateway.upstream import Upstream
 from launcher.models.answer_rules import NEUTRAL_SAMPLING
@@ -52,9 +53,8 @@ class Options:
     def read(cls, body: Json) -> "Options":
         validate(body, FIELDS)
         given: dict[str, Any] = {**body.get("options", {}), **FIELDS.validate_python(body).get("options", {})}
-        sampling = {name: value for name, value in given.items() if value is not None}
-        for name in WITHOUT_EFFECT:
-            sampling.pop(name, None)
+        not_null = {name: value for name, value in given.items() if value is not None}
+        sampling = other_fields(not_null, WITHOUT_EFFECT, refused=("messages", "prompt"))
         num_ctx = sampling.pop("num_ctx", 0)
         num_predict = sampling.pop("num_predict", None)
         repeat_last_n = sampling.pop("repeat_last_n", None)
@@ -64,8 +64,6 @@ class Options:
             sampling |= NEUTRAL_PENALTIES
         if sampling.get("top_k", 0) < 0:
             sampling["top_k"] = 0
-        if sampling.get("n", 1) != 1:
-            raise HttpError(400, "This route gives one reply.", "unsupported_parameter", "n")
         return cls(sampling, num_ctx if num_ctx > 0 else None, num_predict, repeat_last_n)
 
     def fields(self, upstream: Upstream, is_chat: bool) -> Json:

@@ -14,6 +14,7 @@ from launcher.gateway.dialects.ollama.context import unpack_context
 from launcher.gateway.dialects.ollama.messages import as_content, as_messages, as_tools
 from launcher.gateway.dialects.parsing import listed, other_fields
 
+ONLY_TO_GENERATE = ("prompt", "suffix", "template", "raw", "images", "context")
 ONLY_THE_PROMPT = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
 
 
@@ -53,6 +54,7 @@ class SharedFields(TypedDict, total=False):
 class ChatFields(SharedFields, total=False):
     messages: Items[Message]
     tools: Items[Tool]
+    system: str  # Some clients send it here too.
 
 
 @with_config(ConfigDict(strict=True))
@@ -74,12 +76,14 @@ def read_chat(body: Json) -> Json | None:
     """None for a request without messages, which only loads or unloads the model."""
     listed(body.get("messages", []), "messages")
     validate(body, CHAT_FIELDS)
-    fields = other_fields(body, ChatFields.__annotations__, ("prompt", "system", "template", "images"))
+    fields = other_fields(body, ChatFields.__annotations__, ONLY_TO_GENERATE)
     messages = as_messages(body.get("messages", []))
     if messages and messages[-1] == {"role": "assistant", "content": ""}:  # the place for the reply
         messages.pop()
     if not messages:
         return None
+    if body.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": body["system"]})
     last = messages[-1]
     if last["role"] == "assistant" and not last.get("tool_calls"):
         fields |= PREFILL

@@ -1,6 +1,7 @@
 """Shortens a prompt that is too long, for a request with `truncate: true`."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from launcher.backend.api import HttpError, Json, Request
@@ -88,8 +89,9 @@ async def _fits(exchange: Exchange, limit: int, fields: Json) -> bool:
 async def _count(request: Request, pipeline: Pipeline) -> int:
     """Count in the gateway where it can: some engines count only by reading the whole prompt."""
     tokenizer = pipeline.tokenizer
-    if request.is_chat and pipeline.upstream.rules.template and not request.media_parts:
-        return len(await tokenizer.encode_chat(request))
-    if not request.is_chat and tokenizer.can_encode:
-        return len(await tokenizer.encode(request.prompts[0]))
+    with suppress(HttpError):  # The model may have no tokenizer that the gateway can read.
+        if not request.is_chat:
+            return len(await tokenizer.encode(request.prompts[0]))
+        if pipeline.upstream.rules.template and not request.media_parts:
+            return len(await tokenizer.encode_chat(request))
     return await pipeline.count_prompt(request)
