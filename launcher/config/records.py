@@ -271,6 +271,7 @@ class ServerSettings(_Record):
     models: tuple[dict[str, Any], ...] = _setting(
         (), "Several models: a `[[models]]` table for each, with its `model` and its own settings."
     )
+    kubernetes: dict[str, Any] = _setting({}, "A `[kubernetes]` table with the options of `serve k8s`.")
     nodes: int = _setting(1, "Spread the model over this many machines.", PLANNING, ge=1, le=64)
     profile: Annotated[str | None, MayBePath] = _setting(
         None, "Plan for NAME[:COUNT] or a profile file, not this machine. `plan` also takes all.", PLANNING

@@ -24,7 +24,7 @@ def load_seconds(target: Target) -> int:
     kinds = [plan.setup.device.kind for plan in target.plans]
     seconds = sum(ENGINE_START_SECONDS.get(kind, ACCELERATOR_START_SECONDS) for kind in kinds)
     seconds += sum(plan.memory.weights * len(plan.setup.devices) for plan in target.plans) // LOADING_RATE
-    if not target.cache_claim:
+    if not target.options.cache_claim:
         seconds += target.download_bytes // DOWNLOAD_RATE
         seconds += sum(plan.conversion.disk for plan in target.plans) // CONVERSION_RATE
     return 30 * math.ceil(seconds / 30)
@@ -51,8 +51,8 @@ def scaled_object(target: Target, workload: Json) -> Json:
             "kind": workload["kind"],
             "name": target.name,
         },
-        "minReplicaCount": target.replicas,
-        "maxReplicaCount": target.max_replicas,
+        "minReplicaCount": target.options.replicas,
+        "maxReplicaCount": target.options.max_replicas,
         "advanced": {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
         "triggers": [trigger for plan in target.plans for trigger in _triggers(plan, target)],
     }
@@ -66,7 +66,7 @@ def _triggers(plan: Plan, target: Target) -> Iterator[Json]:
     def trigger(query: str, threshold: float) -> Json:
         # A missing metric is an error, and not a zero that would scale down.
         fields = {"query": query, "threshold": str(threshold), "ignoreNullValues": "false"}
-        return {"type": "prometheus", "metadata": {"serverAddress": target.prometheus, **fields}}
+        return {"type": "prometheus", "metadata": {"serverAddress": target.options.prometheus, **fields}}
 
     # By the waiting alone, the replicas that have just ended the wait would be removed again.
     slots = plan.setup.concurrency * plan.setup.copies

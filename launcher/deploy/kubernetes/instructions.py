@@ -22,24 +22,24 @@ def caveats(target: Target) -> Iterator[str]:
     plan, device = target.plan, target.plan.setup.device
     if sidecar_of(plan):
         yield f"{plan.backend_name}'s image runs only as root, so the namespace needs the `baseline` level."
-    if device.kind != "cpu" and not target.node_selector and not labels_of(device):
+    if device.kind != "cpu" and not target.options.node_selector and not labels_of(device):
         yield f"No label is known for the {device.name}: keep the pod on such nodes with --node-selector."
     if device.kind == "npu":
         yield "The nodes need Ascend Docker Runtime: mounting the driver here would break `restricted`."
     if target.spans_nodes:
         yield "This needs the LeaderWorkerSet controller. Its pods trust the network: add a NetworkPolicy."
-    if target.max_replicas:
-        scraped = "" if target.monitoring else ", which must scrape the Service as --monitoring would"
-        yield f"This needs KEDA, and the Prometheus at {target.prometheus}{scraped}."
+    if target.options.max_replicas:
+        scraped = "" if target.options.monitoring else ", which must scrape the Service as --monitoring would"
+        yield f"This needs KEDA, and the Prometheus at {target.options.prometheus}{scraped}."
         yield f"The autoscaler's windows allow a new pod {load_seconds(target)} s to load."
-    if target.monitoring:
+    if target.options.monitoring:
         yield "This needs the Prometheus operator. Its chart selects only objects with its `release` label."
-    if (target.max_replicas or target.monitoring) and not target.namespace:
+    if (target.options.max_replicas or target.options.monitoring) and not target.options.namespace:
         yield f"The queries count a Service called {target.service_name} in any namespace: give --namespace."
 
 
 def _about_the_files(target: Target) -> Iterator[str]:
-    for folder in () if target.model_claim else target.local_folders:
+    for folder in () if target.options.model_claim else target.local_folders:
         yield f"The pod must find the model at {folder}: put it in the image, or use --model-claim."
     for draft in (plan.draft.model.origin for plan in target.plans if plan.draft):
         if not draft.snapshot:
@@ -50,15 +50,15 @@ def _about_the_files(target: Target) -> Iterator[str]:
     held = _held_in_this_shell(target)
     for store in target.stores:
         keys = [token.key for token in store.tokens]
-        if store is not DEFAULT_STORE and not target.service_account and held.keys().isdisjoint(keys):
+        if store is not DEFAULT_STORE and not target.options.service_account and held.keys().isdisjoint(keys):
             yield f"For a private model in {store.title}, the Secret needs some of: {', '.join(keys)}."
-    if target.download_bytes and not target.cache_claim:
+    if target.download_bytes and not target.options.cache_claim:
         yield f"Each new pod downloads {size(target.download_bytes)} again. --cache-claim keeps it."
     if target.most_replicas * target.plan.setup.nodes > 1:
-        if target.cache_claim:
-            yield f"The claim {target.cache_claim} must be ReadWriteMany, on a file system with locks."
-        if target.model_claim and target.model_claim != target.cache_claim:
-            yield f"The claim {target.model_claim} must be ReadOnlyMany."
+        if target.options.cache_claim:
+            yield f"The claim {target.options.cache_claim} must be ReadWriteMany, with file locks."
+        if target.options.model_claim and target.options.model_claim != target.options.cache_claim:
+            yield f"The claim {target.options.model_claim} must be ReadOnlyMany."
 
 
 def _build_arguments(target: Target) -> dict[str, str | None]:
@@ -94,8 +94,8 @@ def setup_commands(target: Target) -> Iterator[str]:
     build, settings = _build_arguments(target), target.settings
     given = [f"{key}={value}" for key, value in build.items() if value is not None]
     flags = [word for pair in given for word in ("--build-arg", pair)]
-    yield shlex.join(["docker", "build", *flags, "-t", target.image, "."])
-    yield shlex.join(["docker", "push", target.image])
+    yield shlex.join(["docker", "build", *flags, "-t", target.options.image, "."])
+    yield shlex.join(["docker", "push", target.options.image])
     # As files, so that no secret is in the process list.
     printers = {key: f'printf %s "${variable}"' for key, variable in _held_in_this_shell(target).items()}
     if not settings.no_auth:
@@ -105,7 +105,7 @@ def setup_commands(target: Target) -> Iterator[str]:
             token.key: f'printf %s "${token.variables[0]}"',
         } | printers
     if printers:
-        namespace = ["-n", target.namespace] if target.namespace else []
+        namespace = ["-n", target.options.namespace] if target.options.namespace else []
         kubectl = shlex.join(["kubectl", *namespace, "create", "secret", "generic", target.secret_name])
         yield kubectl + "".join(f" --from-file={key}=<({printer})" for key, printer in printers.items())
 

@@ -5,6 +5,7 @@ from launcher.deploy.kubernetes.autoscaler import scaled_object
 from launcher.deploy.kubernetes.monitoring import alert_rules, service_monitor
 from launcher.deploy.kubernetes.placement import disruption_budget
 from launcher.deploy.kubernetes.pod import device_resource, pod_template, startup_seconds
+from launcher.deploy.kubernetes.router import router_objects
 from launcher.deploy.kubernetes.target import Json, Target
 
 DOWNLOAD_ALLOWANCE = 4 * 3600
@@ -17,9 +18,10 @@ def manifests(target: Target) -> list[Json]:
         *([target.resource("v1", "ConfigMap", {"data": files})] if files else []),
         workload,
         _service(target),
+        *(router_objects(target) if target.options.router else []),
         *([disruption_budget(target)] if target.most_replicas > 1 else []),
-        *([scaled_object(target, workload)] if target.max_replicas else []),
-        *([service_monitor(target), alert_rules(target)] if target.monitoring else []),
+        *([scaled_object(target, workload)] if target.options.max_replicas else []),
+        *([service_monitor(target), alert_rules(target)] if target.options.monitoring else []),
     ]
 
 
@@ -31,7 +33,7 @@ def _rollout(target: Target) -> Json:
 
 def _replicas(target: Target) -> Json:
     """The `replicas` field. It is left out with an autoscaler, whose work each apply would undo."""
-    return {} if target.max_replicas else {"replicas": target.replicas}
+    return {} if target.options.max_replicas else {"replicas": target.options.replicas}
 
 
 def _deployment(target: Target) -> Json:

@@ -82,8 +82,8 @@ def labels_of(device: Device) -> dict[str, list[str]]:
 
 def placement(target: Target) -> Json:
     """The scheduling fields of a pod's spec."""
-    fields: Json = {"nodeSelector": dict(target.node_selector)}
-    if not target.node_selector and (labels := labels_of(target.plan.setup.device)):
+    fields: Json = {"nodeSelector": dict(label.split("=") for label in target.options.node_selector)}
+    if not target.options.node_selector and (labels := labels_of(target.plan.setup.device)):
         # Terms are alternatives. The expressions inside one would all have to hold.
         terms = [
             {"matchExpressions": [{"key": key, "operator": "In", "values": values}]}

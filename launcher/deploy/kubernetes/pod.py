@@ -48,7 +48,7 @@ def pod_template(target: Target) -> Json:
             "seccompProfile": {"type": "RuntimeDefault"},
             **({"supplementalGroups": [ASCEND_DEVICE_GROUP]} if plan.setup.device.kind == "npu" else {}),
         },
-        **({"serviceAccountName": target.service_account} if target.service_account else {}),
+        **({"serviceAccountName": target.options.service_account} if target.options.service_account else {}),
         "automountServiceAccountToken": False,  # A cloud's workload identity mounts a token of its own.
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": math.ceil(
@@ -64,7 +64,7 @@ def pod_template(target: Target) -> Json:
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
     }
     metadata = {"labels": target.labels}
-    if target.service_account:
+    if target.options.service_account:
         for store in target.stores:
             metadata["labels"] |= store.identity_labels
     if files:  # With the digest, a change of the files replaces the pods.
@@ -110,12 +110,15 @@ def _volumes(target: Target) -> dict[str, tuple[str, Json]]:
 
     shared_memory = {"medium": "Memory", "sizeLimit": _quantity(_shared_memory(target))}
     volumes = {
-        "cache": ("/cache", claim(target.cache_claim) if target.cache_claim else {"emptyDir": {}}),
+        "cache": (
+            "/cache",
+            claim(target.options.cache_claim) if target.options.cache_claim else {"emptyDir": {}},
+        ),
         "tmp": ("/tmp", {"emptyDir": {}}),
         "shm": ("/dev/shm", {"emptyDir": shared_memory}),
     }
-    if target.model_claim and target.claimed_folder:
-        volumes["model"] = (target.claimed_folder, claim(target.model_claim))
+    if target.options.model_claim and target.claimed_folder:
+        volumes["model"] = (target.claimed_folder, claim(target.options.model_claim))
     if arguments.files(target):
         volumes["files"] = (arguments.FOLDER, {"configMap": {"name": target.name}})
     return volumes
@@ -132,7 +135,7 @@ def _stoker_container(
     env += [{"name": variable, "value": _literal([value])[0]} for variable, value in plain.items()]
     return {
         "name": name,
-        "image": target.image,
+        "image": target.options.image,
         "args": _literal(args),
         "env": env,
         "securityContext": {**RESTRICTED, "readOnlyRootFilesystem": True},
@@ -147,7 +150,7 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     memory = {"memory": _quantity(most)}
     stored = sum(part.model.weights.stored_bytes for part in parts)
     disk = stored * (2 if out else 1) + sum(part.recipe.disk_bytes for part in parts) + GIB
-    scratch = {} if target.cache_claim else {"ephemeral-storage": _quantity(disk)}
+    scratch = {} if target.options.cache_claim else {"ephemeral-storage": _quantity(disk)}
     args = arguments.prepare_arguments(target, out)
     return {
         **_stoker_container("prepare", target, args, mounts, _store_secrets(target)),

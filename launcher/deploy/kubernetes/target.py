@@ -3,12 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from launcher.config import Settings
+from launcher.config.kubernetes import LONGEST_NAME, KubernetesOptions
 from launcher.errors import usage_error
 from launcher.files import digest
 from launcher.planning.fit.shares import pool_of
@@ -19,47 +19,15 @@ from launcher.stores.table import stores_of
 
 Json = dict[str, Any]
 
-PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"  # where the operator's usual install answers
-LONGEST_NAME = 45  # controllers add suffixes, and a label ends at 63
 # A mount there would hide the pod's own files.
 SYSTEM_FOLDERS = ("/", "/cache", "/etc", "/opt", "/tmp", "/usr")
-OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-LABEL = re.compile(
-    r"([a-z0-9.-]+/)?[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?=([A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?)?", re.A
-)
 
 
 @dataclass(frozen=True)
 class Target:
     joint: JointPlan
     settings: Settings  # of the whole server
-    image: str
-    replicas: int = 1
-    namespace: str | None = None
-    node_selector: Mapping[str, str] = field(default_factory=dict)
-    cache_claim: str | None = None
-    model_claim: str | None = None
-    secret: str | None = None
-    service_account: str | None = None
-    max_replicas: int | None = None  # with an autoscaler
-    prometheus: str = PROMETHEUS
-    monitoring: bool = False
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w][\w./:@-]*", self.image, re.A):
-            raise usage_error(f"{self.image!r} is not an image's name.", "Write it like my-team/stoker:1.")
-        for name in filter(
-            None, (self.namespace, self.cache_claim, self.model_claim, self.secret, self.service_account)
-        ):
-            if not OBJECT_NAME.fullmatch(name):
-                fix = "Use lower-case letters, digits and dashes."
-                raise usage_error(f"{name!r} is not a Kubernetes name.", fix)
-        if self.max_replicas is not None and not 0 < self.replicas < self.max_replicas:
-            message = f"--replicas is {self.replicas}, and --max-replicas is {self.max_replicas}."
-            fix = "Scale from 1 or more to a larger number: with no pod, nothing is measured."
-            raise usage_error(message, fix)
-        if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", self.prometheus):
-            raise usage_error("--prometheus needs a URL without credentials.", f"Write it like {PROMETHEUS}.")
+    options: KubernetesOptions
 
     @property
     def plans(self) -> tuple[Plan, ...]:
@@ -78,7 +46,9 @@ class Target:
 
     @property
     def name(self) -> str:
-        """A DNS label for any model id."""
+        """The objects' name: a DNS label for any model id."""
+        if self.options.deployment_name:
+            return self.options.deployment_name
         last = self.plans[0].name.rpartition("/")[2]
         name = re.sub(r"[^a-z0-9]+", "-", last.lower()).strip("-")
         if not name[:1].isalpha():
@@ -93,7 +63,7 @@ class Target:
 
     @property
     def most_replicas(self) -> int:
-        return self.max_replicas or self.replicas
+        return self.options.max_replicas or self.options.replicas
 
     @property
     def service_name(self) -> str:
@@ -116,7 +86,7 @@ class Target:
     @property
     def store_variables(self) -> dict[str, str]:
         """What leads the pod to the same servers as this shell. A value may hold a login."""
-        has_identity = self.service_account is not None
+        has_identity = self.options.service_account is not None
         return {
             name: value for store in self.stores for name, value in store.pod_variables(has_identity).items()
         }
@@ -138,30 +108,32 @@ class Target:
 
     @property
     def secret_name(self) -> str:
-        return self.secret or self.name
+        return self.options.secret or self.name
 
     @property
     def labels(self) -> dict[str, str]:
         return {"app.kubernetes.io/name": "stoker", "app.kubernetes.io/instance": self.name}
 
+    @property
+    def router_name(self) -> str:
+        """The name of the router's objects. Its Service listens on the same port as the replicas'."""
+        return f"{self.name}-router"
+
+    @property
+    def router_labels(self) -> dict[str, str]:
+        """The labels of the router's pods, which no selector of the replicas matches."""
+        return self.labels | {"app.kubernetes.io/name": "stoker-router"}
+
     def resource(self, api_version: str, kind: str, body: Json, name: str | None = None) -> Json:
-        namespace = {"namespace": self.namespace} if self.namespace else {}
+        namespace = {"namespace": self.options.namespace} if self.options.namespace else {}
         metadata = {"name": name or self.name, **namespace, "labels": self.labels}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
     def selector(self, plan: Plan | None = None, also: str | None = None) -> str:
         """A PromQL selector for the labels that a ServiceMonitor adds. With a plan, only for that model."""
         model = plan.name if plan and len(self.plans) > 1 else None
-        labels = {"namespace": self.namespace, "service": self.service_name, "model": model}
+        labels = {"namespace": self.options.namespace, "service": self.service_name, "model": model}
         matchers = [
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items() if value
         ]
         return "{" + ",".join([*matchers, *filter(None, [also])]) + "}"
-
-
-def parse_labels(pairs: list[str]) -> dict[str, str]:
-    for pair in pairs:
-        if not LABEL.fullmatch(pair):
-            fix = "Write it like nvidia.com/gpu.product=NVIDIA-L4."
-            raise usage_error(f"{pair!r} is not a node's label.", fix)
-    return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}

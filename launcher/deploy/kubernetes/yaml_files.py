@@ -38,7 +38,12 @@ def to_yaml(objects: list[Json], notes: list[str]) -> str:
 
 def write_folder(folder: Path, objects: list[Json], notes: list[str]) -> list[Path]:
     """Write a folder for kustomize. It replaces only files that an earlier run wrote and nobody edited."""
-    files = {folder / f"{each['kind'].lower()}.yaml": to_yaml([each], [MARK]) for each in objects}
+    files: dict[Path, str] = {}
+    for each in objects:
+        path = folder / f"{each['kind'].lower()}.yaml"
+        if path in files:
+            path = path.with_stem(f"{path.stem}-{each['metadata']['name']}")
+        files[path] = to_yaml([each], [MARK])
     index = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}
     files[folder / KUSTOMIZATION] = to_yaml([{**index, "resources": [p.name for p in files]}], [MARK, *notes])
     earlier = set(filter(_is_ours, folder.glob("*.yaml")))
