@@ -8,8 +8,10 @@ USER root
 ARG COMPILER=
 # llama.cpp on an AMD or Intel GPU needs VULKAN=yes, for Mesa's drivers.
 ARG VULKAN=
+# `serve k8s --router` needs ROUTER=yes, for HAProxy. The release of BASE fixes its version.
+ARG ROUTER=
 ARG ENGINES=transformers
-RUN packages="${COMPILER:+g++ python3-dev}${VULKAN:+ mesa-vulkan-drivers}"; \
+RUN packages="${COMPILER:+g++ python3-dev}${VULKAN:+ mesa-vulkan-drivers}${ROUTER:+ haproxy}"; \
     case "$ENGINES" in *llamacpp*) packages="$packages libgomp1" ;; esac; \
     if [ -n "$packages" ]; then \
         apt-get update && apt-get install -y --no-install-recommends $packages && rm -rf /var/lib/apt/lists/*; \
