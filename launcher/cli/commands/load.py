@@ -1,6 +1,5 @@
 """serve load and serve unload"""
 
-import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,7 +12,6 @@ if TYPE_CHECKING:
     from launcher.server.registry import ServerRecord
 
 OF_A_MODEL = [name for name in FLAGS if name not in ServerSettings.model_fields and name != "attach"]
-MAY_BE_A_PATH = ("draft", "base")
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", show_default=False)]
 ServerOption = Annotated[
@@ -25,8 +23,10 @@ ServerOption = Annotated[
 @during("serve")
 def load(session: Session, model: ModelArgument, server: ServerOption = None) -> None:
     """Have a running server load MODEL now. A new one is downloaded and added, with these options."""
+    from launcher.cli.connect.loading import load_on
+
     found = _server_for(session, model, server)
-    loaded = load_on(found, model, session)
+    loaded = load_on(found, model, session.settings.given_flags(*OF_A_MODEL, "engine_args"), session)
     if plan := loaded["plan"]:
         session.reporter.fact("Engine", _describe(plan))
         for warning in plan["warnings"]:
@@ -40,25 +40,13 @@ def load(session: Session, model: ModelArgument, server: ServerOption = None) ->
 @during("serve")
 def unload(session: Session, model: ModelArgument, server: ServerOption = None) -> None:
     """Free the memory of a running server's MODEL, once it has answered. A request loads it again."""
+    from launcher.cli.connect.loading import absolute
     from launcher.server.control import unload_model
 
     found = _server_for(session, model, server)
-    unloaded = unload_model(found, _absolute(model), session.settings.home, session.reporter)
+    unloaded = unload_model(found, absolute(model), session.settings.home, session.reporter)
     session.reporter.fact("Unloaded", f"{unloaded['name']} at {found.url}")
     session.answer({"url": found.url, "pid": found.pid, **unloaded}, lambda: None)
-
-
-def load_on(server: "ServerRecord", model: str, session: Session, **more_flags: object) -> dict[str, Any]:
-    """Have a server load a model, with the flags of this command."""
-    from launcher.credentials import refuse_credential_in
-    from launcher.server.control import load_model
-
-    refuse_credential_in(model)
-    if not server.is_called(model):
-        model = session.whole_name(model)
-    flags = session.settings.given_flags(*OF_A_MODEL, "engine_args")
-    flags |= {name: _absolute(flags[name]) for name in MAY_BE_A_PATH if name in flags}
-    return load_model(server, _absolute(model), flags | more_flags, session.settings.home, session.reporter)
 
 
 def _server_for(session: Session, model: str, asked: str | None) -> "ServerRecord":
@@ -76,12 +64,6 @@ def _server_for(session: Session, model: str, asked: str | None) -> "ServerRecor
         return choices[0]
     ports = ", ".join(server.port for server in choices or running)
     raise usage_error(f"Several servers are running, on the ports {ports}.", "Name one with --server PORT.")
-
-
-def _absolute(text: str) -> str:
-    """The server has another working directory."""
-    path = os.path.expanduser(text)
-    return os.path.abspath(path) if os.path.exists(path) or text.startswith(".") else text
 
 
 def _describe(plan: dict[str, Any]) -> str:

@@ -14,6 +14,8 @@ MAY_BE_A_PATH = ("draft", "base")
 
 def load_on(server: ServerRecord, model: str, flags: Mapping[str, Any], session: Session) -> dict[str, Any]:
     refuse_credential_in(model)
+    if not server.is_called(model):
+        model = session.whole_name(model)
     paths = {name: absolute(flags[name]) for name in MAY_BE_A_PATH if name in flags}
     return load_model(server, absolute(model), {**flags, **paths}, session.settings.home, session.reporter)
 
