@@ -185,7 +185,9 @@ def test_ctrl_c_during_the_start_ends_the_server(home, tiny):
 
 def test_a_real_model_survives_ctrl_c_and_a_full_context(home, smollm_gguf):
     filler = "The sky is blue. " * 22
-    with Terminal("chat", smollm_gguf, "--context", "256", env=WITH_ENGINES, columns=200) as terminal:
+    with Terminal(
+        "chat", smollm_gguf, "--context", "256", "--temperature", "0", env=WITH_ENGINES, columns=200
+    ) as terminal:
         terminal.wait_until(lambda: terminal.is_at_the_prompt)
         before = len(terminal.lines)
         terminal.type("Write a very long story about a dragon.\r")

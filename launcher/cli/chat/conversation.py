@@ -20,7 +20,7 @@ class Conversation:
     client: Client
     reporter: Reporter
     system: str | None
-    max_tokens: int | None
+    fields: dict[str, Any]  # of each request, such as max_tokens
     is_interactive: bool  # Only a person can be told that old turns are forgotten, or interrupt a reply.
     turns: list[tuple[Message, Message]] = field(default_factory=list)
 
@@ -65,10 +65,9 @@ class Conversation:
     def _print_reply(self, turns: list[tuple[Message, Message]], question: Message) -> ReplyPrinter:
         messages: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
         messages += [message for turn in turns for message in turn]
-        limit = {"max_tokens": self.max_tokens} if self.max_tokens else {}
         reply = ReplyPrinter()
         try:
-            with closing(self.client.stream_chat(messages=[*messages, question], **limit)) as choices:
+            with closing(self.client.stream_chat(messages=[*messages, question], **self.fields)) as choices:
                 for choice in choices:
                     reply.add(choice)
         except KeyboardInterrupt:
@@ -83,9 +82,10 @@ class Conversation:
         return reply
 
     def _say_if_cut(self, reply: ReplyPrinter) -> None:
+        limit = self.fields.get("max_tokens")
         if reply.finish_reason == "interrupted":
             self.reporter.fact("Stopped", "The reply was cut by Ctrl-C.")
-        elif reply.finish_reason == "length" and self.max_tokens:
-            self.reporter.warn(f"The reply was cut, at --max-tokens {self.max_tokens} or the context's end.")
+        elif reply.finish_reason == "length" and limit:
+            self.reporter.warn(f"The reply was cut, at --max-tokens {limit} or the context's end.")
         elif reply.finish_reason == "length":
             self.reporter.warn("The reply was cut, at the context's end or the model's own limit.")

@@ -11,12 +11,14 @@ import typer
 from launcher.cli.connect import CLIENT_SETTINGS, ModelOrServer, OneOfSeveral
 from launcher.cli.options import Session, with_settings
 from launcher.cli.output import write
+from launcher.config import Tag, tagged
 from launcher.errors import StokerError, during
 
 if TYPE_CHECKING:
     from launcher.cli.chat.conversation import Conversation
 
 PIPED_MAX_TOKENS = 1024  # Nobody is there to interrupt a reply that does not end.
+SAMPLING = [name for name in tagged(Tag.DEFAULTS) if name not in ("system_prompt", "max_tokens", "truncate")]
 HELP = '''\
 /clear      forget the conversation
 /exit       end the chat; so do /bye and Ctrl-D
@@ -27,7 +29,7 @@ A pasted block is one turn. Up recalls earlier turns, and Ctrl-R searches them.
 Ctrl-C stops a reply. To send an image, write its path or drag the file in.'''
 
 
-@with_settings(*CLIENT_SETTINGS)
+@with_settings(*CLIENT_SETTINGS, *SAMPLING)
 @during("serve")
 def chat(
     session: Session,
@@ -50,8 +52,11 @@ def chat(
     is_interactive = sys.stdin.isatty()
     if not is_interactive:
         max_tokens = max_tokens or PIPED_MAX_TOKENS
+    fields = {name: getattr(session.settings, name) for name in session.settings.given_flags(*SAMPLING)}
+    if max_tokens:
+        fields["max_tokens"] = max_tokens
     with connected(session, wanted, model, Requirements("the chat", "chat")) as client:
-        conversation = Conversation(client, session.reporter, system, max_tokens, is_interactive)
+        conversation = Conversation(client, session.reporter, system, fields, is_interactive)
         if is_interactive:
             session.reporter.fact("Chat", f"{client.model or client.url}; /help lists the keys")
             _chat_on_the_terminal(session, conversation, history)
