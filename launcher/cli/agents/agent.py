@@ -16,6 +16,7 @@ class Endpoint:
     key: str = field(repr=False)  # never empty, or the agent would send one of the user's
     model: str
     context: int
+    takes_images: bool
 
     @property
     def reply_tokens(self) -> int:
@@ -27,6 +28,7 @@ class Endpoint:
 class AgentSetup:
     arguments: Sequence[str] = ()  # They come before the user's, and hold no key.
     variables: Mapping[str, str | None] = field(default_factory=dict, repr=False)  # None removes one.
+    note: str | None = None  # for the user
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ def _set_up(endpoint: Endpoint, folder: Path) -> AgentSetup:
     metadata = {
         "litellm_provider": "openai",
         "mode": "chat",
+        "supports_vision": endpoint.takes_images,
         "max_input_tokens": endpoint.context - endpoint.reply_tokens,
         "max_output_tokens": endpoint.reply_tokens,
         "input_cost_per_token": 0,

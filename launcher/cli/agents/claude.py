@@ -28,6 +28,8 @@ CLEARED_VARIABLES = (
     "CLAUDE_CODE_USE_MANTLE",
     "CLAUDE_CODE_USE_VERTEX",
 )
+# It compacts 13,000 tokens before the end. In a shorter context, that would be after nearly every step.
+LEAST_FOR_AUTO_COMPACT = 40960
 
 
 def _set_up(endpoint: Endpoint, folder: Path) -> AgentSetup:
@@ -40,13 +42,21 @@ def _set_up(endpoint: Endpoint, folder: Path) -> AgentSetup:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.reply_tokens),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
+    note = None
+    if endpoint.context < LEAST_FOR_AUTO_COMPACT:
+        variables["DISABLE_AUTO_COMPACT"] = "1"
+        note = (
+            f"Run /compact when the context fills. It is automatic from --context {LEAST_FOR_AUTO_COMPACT}."
+        )
     # This file wins over the user's files, unless the user gives --settings too.
     file = folder / "settings.json"
     env = {**variables, **dict.fromkeys(CLEARED_VARIABLES, "")}
     file.write_text(json.dumps({"model": endpoint.model, "apiKeyHelper": "", "env": env}))
     # With this, no file can change the address or the key.
     managed = {"CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1"}
-    return AgentSetup(["--settings", str(file)], {**variables, **managed, **dict.fromkeys(CLEARED_VARIABLES)})
+    return AgentSetup(
+        ["--settings", str(file)], {**variables, **managed, **dict.fromkeys(CLEARED_VARIABLES)}, note
+    )
 
 
-CLAUDE = Agent("Claude Code", "npm install -g @anthropic-ai/claude-code", 32768, 65536, _set_up)
+CLAUDE = Agent("Claude Code", "npm install -g @anthropic-ai/claude-code", 24576, 65536, _set_up)

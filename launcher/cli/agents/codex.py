@@ -7,6 +7,7 @@ from launcher.cli.agents.agent import TIMEOUT_SECONDS, Agent, AgentSetup, Endpoi
 
 PROVIDER = "stoker-launch"  # Codex would merge it with a provider of the same name in the user's settings.
 KEY_VARIABLE = "STOKER_API_KEY"
+EARLIEST_COMPACTION = 14336  # tokens; its own prompt takes most of them
 
 
 def _set_up(endpoint: Endpoint, folder: Path) -> AgentSetup:
@@ -20,7 +21,9 @@ def _set_up(endpoint: Endpoint, folder: Path) -> AgentSetup:
         "model": endpoint.model,
         "review_model": endpoint.model,
         "model_context_window": endpoint.context,
-        "model_auto_compact_token_limit": endpoint.context - 2 * endpoint.reply_tokens,
+        "model_auto_compact_token_limit": max(
+            endpoint.context - 2 * endpoint.reply_tokens, EARLIEST_COMPACTION
+        ),
     }
     arguments = []
     for name, value in settings.items():

@@ -16,11 +16,12 @@ BUILT_IN_AGENTS = ("build", "plan", "general", "explore", "title", "summary", "c
 def _set_up(endpoint: Endpoint, folder: Path) -> AgentSetup:
     model = f"{PROVIDER}/{endpoint.model}"
     limit = {"context": endpoint.context, "output": endpoint.reply_tokens}
+    modalities = {"input": ["text", "image"] if endpoint.takes_images else ["text"], "output": ["text"]}
     provider = {
         "name": "Stoker",
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{endpoint.url}/v1", "apiKey": endpoint.key, "timeout": False},
-        "models": {endpoint.model: {"limit": limit, "tool_call": True}},
+        "models": {endpoint.model: {"limit": limit, "tool_call": True, "modalities": modalities}},
     }
     settings = {
         "provider": {PROVIDER: provider},

@@ -11,15 +11,20 @@ from urllib.parse import urlsplit
 
 from launcher.cli.agents.agent import Agent, Endpoint
 from launcher.errors import StokerError
+from launcher.report import Reporter
 
 FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 PASSED_ON = (*FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run_agent(agent: Agent, program: str, endpoint: Endpoint, arguments: Sequence[str]) -> int:
+def run_agent(
+    agent: Agent, program: str, endpoint: Endpoint, arguments: Sequence[str], reporter: Reporter
+) -> int:
     """Return the agent's exit code, as a shell would give it."""
     with tempfile.TemporaryDirectory(prefix="stoker-launch-") as folder:
         setup = agent.set_up(endpoint, Path(folder))
+        if setup.note:
+            reporter.fact("Note", setup.note)
         variables = {**os.environ, **_without_proxy(endpoint.url), **setup.variables}
         env = {name: value for name, value in variables.items() if value is not None}
         code = _run([program, *setup.arguments, *arguments], env)

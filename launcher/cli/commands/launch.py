@@ -43,11 +43,13 @@ def launch(
     with connected(_without_engine_args(session), wanted, model, needs) as client:
         assert client.model is not None
         assert client.context is not None
-        endpoint = Endpoint(client.url, client.key or NO_KEY, client.model, client.context)
+        endpoint = Endpoint(
+            client.url, client.key or NO_KEY, client.model, client.context, bool(client.takes_images)
+        )
         session.reporter.fact(
             "Launch", f"{agent.title} on {client.model}, {client.context} tokens, at {client.url}"
         )
-        code = run_agent(agent, program, endpoint, session.invocation.after_dashes)
+        code = run_agent(agent, program, endpoint, session.invocation.after_dashes, session.reporter)
     raise typer.Exit(code)
 
 

@@ -17,7 +17,7 @@ CLIENT_SETTINGS = (
 ModelOrServer = Annotated[
     str | None,
     typer.Argument(
-        metavar="[MODEL]",
+        metavar="MODEL",
         help="A model, or a server's port, pid or URL. Default: the model that is running.",
         show_default=False,
     ),

@@ -70,7 +70,8 @@ class Client:
             if body is not None:
                 request.data = json.dumps(body).encode()
             if self.key:
-                request.add_unredirected_header("Authorization", f"Bearer {self.key}")
+                in_utf8 = self.key.encode().decode("latin-1")  # urllib writes a header as Latin-1.
+                request.add_unredirected_header("Authorization", f"Bearer {in_utf8}")
             try:
                 response = opener.open(request, timeout=self.timeout)
             except urllib.error.HTTPError as error:

@@ -11,8 +11,10 @@ from launcher.cli.connect.client import Client, Refusal, reachable
 from launcher.cli.connect.requirements import Requirements
 from launcher.cli.connect.running import Offer
 from launcher.cli.options import Session
+from launcher.config import Tag, tagged
 from launcher.errors import StokerError, some_of, usage_error
 from launcher.flags import options
+from launcher.model_names import best_matches
 from launcher.server.registry import ServerRecord, as_it_is_now, find_server, running_servers
 
 if TYPE_CHECKING:
@@ -69,7 +71,10 @@ def _find_or_start(
         if name and len(offers) > 1:  # Any name reaches an only model.
             offers = running.with_name(offers, name)
         if not offers:
-            raise StokerError("model-not-found", f"{server.url} has no {name}.", f"It has: {server.names}.")
+            message = f"The server at {server.url} has no {name or 'model'}."
+            raise StokerError(
+                "model-not-found", message, "`serve ps` lists its models, and `serve load` adds one."
+            )
         return _join(session, running.the_obvious_one(offers, needs, settings), needs, stack)
 
     servers = running_servers(settings.home)
@@ -117,14 +122,9 @@ def _for_model(
         if error := running.objection(offer, needs, settings):
             remedy = f"`serve stop {offer.server.port}` would free its memory."
             session.reporter.fact("Note", f"At {offer.server.url}, {error.message} {remedy}")
-    verbose = options(verbose=session.reporter.verbose)
-    arguments = [
-        whole_name(),
-        *verbose,
-        *options(**settings.flags() | flags),
-        "--",
-        *session.invocation.after_dashes,
-    ]
+    given = {name: value for name, value in settings.flags().items() if name not in tagged(Tag.DEFAULTS)}
+    given["verbose"] = session.reporter.verbose
+    arguments = [whole_name(), *options(**given | flags), "--", *session.invocation.after_dashes]
     server = stack.enter_context(temporary.started(session, arguments))
     note = f"This server ends with {needs.client}. `serve MODEL --detach` starts one that stays."
     session.reporter.fact("Note", note)
@@ -186,9 +186,9 @@ def _tried(session: Session, client: Client, needs: Requirements) -> Client:
         except Refusal as refusal:
             needs.check(name, calls_tools=refusal.param != "tools")
             raise
-    entries = client.models()
-    entry = next((entry for entry in entries if entry["id"] == name or len(entries) == 1), {})
-    context = entry.get("max_model_len") or session.settings.context
+    contexts = {entry["id"]: entry.get("max_model_len") for entry in client.models()}
+    listed_as = list(contexts) if len(contexts) == 1 else best_matches(name, contexts)
+    context = (contexts[listed_as[0]] if listed_as else None) or session.settings.context
     if not context:
         raise usage_error(f"{client.url} does not tell the context of {name}.", "Give it with --context.")
     needs.check(name, context=context)

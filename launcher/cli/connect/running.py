@@ -56,7 +56,7 @@ def objection(offer: Offer, needs: Requirements, settings: Settings) -> StokerEr
         unmet.append("the arguments after `--`")
     if not unmet:
         return None
-    message = f"{model.name} was not started with {', '.join(unmet)}."
+    message = f"{model.name} is running already, and may not follow {', '.join(unmet)}."
     return usage_error(message, "Leave that out, or name the model, so that a server is started for it.")
 
 
