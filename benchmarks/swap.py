@@ -28,11 +28,11 @@ Client = namedtuple("Client", "url model other messages")
 
 CASES = {
     "360M": Case(("360M", "--dtype", "float16"), ("135M", "--dtype", "float16"), "1536MiB", 5),
-    "1.7B": Case(("1.7B", "--quantize", "4bit"), ("360M", "--dtype", "float16"), "4GiB", 2),
+    "1.7B": Case(("1.7B", "--quantize", "4bit"), ("360M", "--dtype", "float16"), "4GiB", 3),
 }
 REPLY_TOKENS = 16
 TARGET = 0.1
-LOG = " ".join(f"On day {day} the ship sailed {3 * day + 7} miles." for day in range(1, 131))
+LOG = " ".join(f"On day {day} the ship sailed {3 * day + 7} miles." for day in range(1, 139))
 
 
 def as_gguf(size, *flags):
