@@ -28,7 +28,7 @@ Client = namedtuple("Client", "url model other messages")
 
 CASES = {
     "360M": Case(("360M", "--dtype", "float16"), ("135M", "--dtype", "float16"), "1536MiB", 5),
-    "1.7B": Case(("1.7B", "--quantize", "4bit"), ("360M", "--dtype", "float16"), "4GiB", 3),
+    "1.7B": Case(("1.7B", "--quantize", "4bit"), ("360M", "--dtype", "float16"), "4GiB", 2),
 }
 REPLY_TOKENS = 16
 TARGET = 0.1

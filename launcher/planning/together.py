@@ -24,6 +24,7 @@ from launcher.planning.commands import command_line
 from launcher.planning.fit import limit, margin, shares
 from launcher.planning.fit.precision import Compromise
 from launcher.planning.fit.shares import HOST, Amounts
+from launcher.planning.kept_state import state_as_json
 from launcher.planning.plan import SCHEMA, Facts, Plan
 from launcher.planning.planner import MOST_COMMANDS, make_plan
 from launcher.planning.published import plan_with_published
@@ -53,16 +54,21 @@ class JointPlan:
 
     def to_json(self) -> dict[str, Any]:
         if len(self.plans) == 1:
-            return self.plans[0].to_json()
+            return _as_json(self.plans[0])
         memory = [
             {"device": d.name, "total": taken, "available": d.memory_free} for d, taken in self.memory()
         ]
         return {
             "ok": True,
             "schema": SCHEMA,
-            "models": [plan.to_json() for plan in self.plans],
+            "models": [_as_json(plan) for plan in self.plans],
             "memory": memory,
         }
+
+
+def _as_json(plan: Plan) -> dict[str, Any]:
+    state = state_as_json(plan)
+    return {**plan.to_json(), "state": state} if state else plan.to_json()
 
 
 def plan_together(every: Sequence[Facts], settings: Settings, *, finds_larger: bool = True) -> JointPlan:

@@ -4,6 +4,8 @@ import os
 import stat
 
 import pytest
+from support.commands import in_process
+from support.models import SEVEN_B, write_model
 
 from launcher.errors import StokerError
 from launcher.planning.fit.shares import HOST
@@ -100,3 +102,18 @@ def test_a_folder_that_cannot_be_used_is_a_usage_error(tmp_path):
     for parent in (tmp_path / "file", tmp_path):
         with pytest.raises(StokerError, match="Cannot keep conversations"):
             FolderStorage(parent)
+
+
+def test_the_plan_shows_the_bound_only_where_it_applies(tmp_path):
+    model = write_model(tmp_path / "model", **SEVEN_B)
+
+    def state(profile, *flags):
+        return in_process("plan", model, "--backend", "llamacpp", "--profile", profile, *flags).get("state")
+
+    assert state("rtx-3090") is None
+    assert state("rtx-3090", "--on-demand", "--state-memory", 0) is None
+    assert state("rtx-3090", "--on-demand", "--max-memory", "16GiB")["memory"] == 2 * 2**30
+    assert state("rtx-3090", "--idle-unload", 60, "--state-memory", "3GiB")["memory"] == 3 * 2**30
+    on_a_mac = state("apple-m4-48gb", "--on-demand")
+    assert (on_a_mac["memory"], "--state-folder" in on_a_mac["summary"]) == (0, True)
+    assert str(tmp_path) in state("apple-m4-48gb", "--state-folder", tmp_path)["summary"]
