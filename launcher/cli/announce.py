@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.cli.options import Session
+from launcher.config.api_keys import ApiKey
 from launcher.errors import some_of
-from launcher.files import decode
+from launcher.files import BYTE_ORDER_MARKS
 from launcher.gateway.proxy import ROUTES
 from launcher.server.manager import ModelManager
 from launcher.server.notify import Notifier
@@ -59,12 +60,10 @@ class Announcer:
         self.session.answer({**document, "models": models}, lambda: None, one_line=True)
 
     def _curl(self, path: str) -> str:
-        settings = self.session.settings
         authorization = ""
-        if settings.api_key_file:
-            authorization = f' -H "Authorization: Bearer $({_key_reader(settings.api_key_file)})"'
-        elif settings.key():
-            authorization = ' -H "Authorization: Bearer $STOKER_API_KEY"'
+        if keys := self.manager.gateway.keyring.keys:
+            key = _in_a_shell(keys[0], self.session.settings.api_key_file)
+            authorization = f' -H "Authorization: Bearer {key}"'
         return f"curl {shlex.quote(self.url + path)}{authorization}"
 
     def _curl_line(self, runner: ModelRunner) -> str:
@@ -92,10 +91,21 @@ def _as_served(runner: ModelRunner) -> ServedModel:
     return served
 
 
-def _key_reader(file: Path) -> str:
-    """A command that prints the key, without the byte order mark and carriage return of a Windows editor."""
-    is_plain = (
-        file.is_file() and file.read_bytes().removesuffix(b"\n") == decode(file.read_bytes()).strip().encode()
-    )
+def _in_a_shell(key: ApiKey, file: Path | None) -> str:
+    """What a shell expands to the key, so that the key itself is not printed."""
+    if key.line is None:
+        return f"$({_file_reader(file)})" if file else "$STOKER_API_KEY"
+    reader = _file_reader(file) if file else "printenv STOKER_API_KEY | tr -d '\\r'"
+    if key.is_quoted:
+        return f"""$({reader} | awk -F'"' 'NR=={key.line} {{print $2}}')"""
+    return f"$({reader} | awk 'NR=={key.line} {{print $1}}')"
+
+
+def _file_reader(file: Path) -> str:
+    """A command that prints a file, without the byte order mark and carriage returns of a Windows editor."""
     path = shlex.quote(str(file))
-    return f"cat {path}" if is_plain else f"LC_ALL=C tr -cd '[:print:]' < {path}"
+    with suppress(OSError):
+        data = file.read_bytes() if file.is_file() else b""
+        if not data.startswith(BYTE_ORDER_MARKS) and b"\r" not in data:
+            return f"cat {path}"
+    return f"LC_ALL=C tr -cd '[:print:]\\t\\n' < {path}"

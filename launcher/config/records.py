@@ -19,8 +19,7 @@ from pydantic import (
 )
 from pydantic_settings import NoDecode
 
-from launcher.errors import usage_error
-from launcher.files import read_user_text
+from launcher.config.api_keys import ApiKey, parse_keys, read_keys
 from launcher.model_names import GGUF_TYPE
 from launcher.units import KIB, MIB, Bytes, parse_size
 
@@ -294,7 +293,7 @@ class ServerSettings(_Record):
     )
     api_key: SecretStr | None = _setting(None, "The key that clients must send.")
     api_key_file: AbsolutePath | None = _setting(
-        None, "Read the key that clients must send from here.", SERVING
+        None, "Read the keys that clients may send from here, again when it changes.", SERVING
     )
     no_auth: bool = _setting(False, "Listen beyond loopback without a key.", SERVING)
     allow_origin: Annotated[tuple[str, ...], NoDecode, CommaSeparated] = _setting(
@@ -331,17 +330,17 @@ class ServerSettings(_Record):
         """Whether this is a node that computes for the first one, and has no API of its own."""
         return self.nodes > 1 and bool(self.node_rank)
 
+    def api_keys(self) -> tuple[ApiKey, ...]:
+        """The keys that a server accepts."""
+        if self.api_key_file:
+            return read_keys(self.api_key_file)
+        text = self.api_key.get_secret_value() if self.api_key else ""
+        return parse_keys(text, "STOKER_API_KEY or api_key") if text.strip() else ()
+
     def key(self) -> str | None:
-        """The API key that clients must send."""
-        if self.api_key_file is None:
-            return self.api_key.get_secret_value().strip() if self.api_key else None
-        key = read_user_text(self.api_key_file, "key file").strip()
-        if "\n" in key:
-            message = f"The key file {self.api_key_file} has more than one line."
-            raise usage_error(message, "Keep only the key in it: a server has one.")
-        if not key:
-            raise usage_error(f"The key file {self.api_key_file} is empty.", "Put the key in it.")
-        return key
+        """The key that Stoker's own clients send, which is the first."""
+        keys = self.api_keys()
+        return keys[0].secret if keys else None
 
 
 def as_dtype(word: str | None) -> Dtype | None:

@@ -38,7 +38,7 @@ def make_app(router: Router, access: Access, connections: Connections, reporter:
     app[ACCESS] = access
     app[REPORTER] = reporter
     app[CONNECTIONS] = connections
-    app[REFUSALS] = RefusalLog(reporter, access.key)
+    app[REFUSALS] = RefusalLog(reporter, access.keyring)
     app.add_routes(routes)
     app.add_routes(front_page.routes)
     for dialect in dialects.DIALECTS:
@@ -104,7 +104,7 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
 
 async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        request.app[ACCESS].check(request)
+        await request.app[ACCESS].check(request)
         return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
     except HttpError as refused:
         error = refused

@@ -49,7 +49,7 @@ async def _page(request: web.Request) -> str:
         models = _models(router)
     url = f"http://{request.host}"
     clients = [f"OpenAI     {url}/v1", f"Anthropic  {url}", f"Ollama     {url}  (as in OLLAMA_HOST={url})"]
-    if access.key:
+    if access.keyring.keys:
         clients.append("Send the key as `Authorization: Bearer KEY`.")
     lines = [
         "Stoker is running.",

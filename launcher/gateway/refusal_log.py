@@ -10,6 +10,7 @@ from launcher.backend.api import HttpError
 from launcher.backend.api.http_error import CONTEXT_FULL
 from launcher.credentials import redact
 from launcher.gateway.http.access import OPEN_ROUTES
+from launcher.gateway.http.keyring import Keyring
 from launcher.report import Reporter
 
 WINDOW_SECONDS = 60
@@ -25,9 +26,9 @@ TOO_LONG = "The prompt is longer than the context. Send less, or start the serve
 
 
 class RefusalLog:
-    def __init__(self, reporter: Reporter, key: str | None) -> None:
+    def __init__(self, reporter: Reporter, keyring: Keyring) -> None:
         self._reporter = reporter
-        self._key = key
+        self._keyring = keyring
         self._counts: Counter[int] = Counter()  # by status, in this window
 
     def note(self, request: web.Request, status: int, error: HttpError) -> None:
@@ -54,8 +55,8 @@ class RefusalLog:
 
     def _printable(self, text: str, longest: int) -> str:
         """One line of ASCII without secrets, whatever a client has put into the text."""
-        if self._key:
-            text = text.replace(self._key, "KEY")
+        for key in self._keyring.keys:
+            text = text.replace(key.secret, "KEY")
         return redact(text[:longest]).encode("unicode_escape").decode()[:longest]
 
 

@@ -20,6 +20,7 @@ from launcher.errors import StokerError, usage_error
 from launcher.gateway.app import make_app
 from launcher.gateway.http.access import Access, is_loopback
 from launcher.gateway.http.connections import Connections, most_connections, raise_file_limit
+from launcher.gateway.http.keyring import Keyring
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
@@ -41,17 +42,17 @@ class Gateway:
         settings = workspace.settings
         self.router = Router(on_demand=settings.on_demand)
         self._workspace = workspace
-        key = settings.key()
+        self.keyring = Keyring(settings, workspace.reporter)
         family, address = _resolve(settings.host, settings.port)
         is_private = is_loopback(address[0])
-        if not is_private and not key and not settings.no_auth:
+        if not is_private and not self.keyring.keys and not settings.no_auth:
             message = f"--host {settings.host} would let anyone on the network use the model."
             raise StokerError("auth-required", message)
         self._socket = _listen(family, address)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
         access = Access(
-            key, settings.allow_origin, settings.host if is_private else None, settings.allow_host
+            self.keyring, settings.allow_origin, settings.host if is_private else None, settings.allow_host
         )
         raise_file_limit()
         self._clients = Connections()
@@ -62,9 +63,11 @@ class Gateway:
     def __enter__(self) -> "Gateway":
         threading.Thread(target=self._loop.run_forever, name="gateway", daemon=True).start()
         self._listener = self.run(self._start())
+        self._key_watch = self.submit(self.keyring.follow_file())
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._key_watch.cancel()
         self._close_all()
         self._loop.call_soon_threadsafe(self._listener.close)
         self.run(self._runner.cleanup())

@@ -67,19 +67,22 @@ def test_only_a_later_format_asks_for_an_upgrade(tmp_path, stated, fix):
     assert in_process("profiles", "--config", tmp_path / "settings.toml").get("error", {}).get("fix") == fix
 
 
-def test_a_key_file_holds_one_line(home, tiny, tmp_path):
-    (tmp_path / "key").write_text("first\r\nsecond\r\n")
-    error = run(tiny, "--port", "0", "--api-key-file", tmp_path / "key", "--json", env=scripted()).error
-    assert (error["cause"], "more than one line" in error["message"]) == ("usage", True)
-
-
 @slow
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-def test_the_printed_curl_line_works_with_any_key_file(serve, tiny, tmp_path, encoding, end):
-    (file := tmp_path / "my 密钥").write_bytes(f"sesame{end}".encode(encoding))
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("sesame\n", "utf-8"),
+        ("sesame\r\n", "utf-16"),
+        ("# ours\r\n[ann]\r\n  sesame\t# a laptop\r\n[bob]\r\nother", "utf-8-sig"),
+        ('[ann]\n"open sesame"\n', "utf-8"),
+    ],
+)
+def test_the_printed_curl_line_works_with_any_key_file(serve, tiny, tmp_path, text, encoding):
+    (file := tmp_path / "my 密钥").write_bytes(text.encode(encoding))
     server = serve(tiny, "--api-key-file", file, env=scripted())
     (line,) = [line[3:] for line in server.log.splitlines() if line.startswith("Try ")]
     assert "choices" in json.loads(subprocess.run(["sh", "-c", line], capture_output=True).stdout)
+    assert "sesame" not in server.log
 
 
 @slow

@@ -9,7 +9,9 @@ from aiohttp.test_utils import make_mocked_request
 from support.commands import QUESTION, Server, run, scripted
 
 from launcher.backend.api import HttpError
+from launcher.config import Settings
 from launcher.gateway import refusal_log
+from launcher.gateway.http.keyring import Keyring
 from launcher.report import Reporter
 
 KEY = {"Authorization": "Bearer open-sesame"}
@@ -92,7 +94,7 @@ def test_a_flood_is_counted_and_hides_no_other_status(monkeypatch):
 
     monkeypatch.setattr(refusal_log, "WINDOW_SECONDS", 0)
     lines = Lines()
-    log = refusal_log.RefusalLog(lines, None)
+    log = refusal_log.RefusalLog(lines, Keyring(Settings(), lines))
     asyncio.run(flood())
     assert [line[:3] for line in lines] == ["404"] * 10 + ["403", "404", "404"]
     assert ("990 more" in lines[-2], "/later" in lines[-1], max(map(len, lines)) < 200) == (True, True, True)

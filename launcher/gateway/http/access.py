@@ -1,6 +1,5 @@
 """Who may use the server."""
 
-import hmac
 import ipaddress
 import re
 from contextlib import suppress
@@ -11,7 +10,9 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from launcher.backend.api import HttpError
+from launcher.gateway.http.keyring import Keyring
 
+KEY_NAME = web.RequestKey("key_name", str)  # only in a request with a valid key
 OPEN_ROUTES = ("/livez", "/readyz", "/health", "/metrics")
 # What is safe to repeat in a command that the user will run.
 PLAIN_HOST = re.compile(r"[a-z0-9][a-z0-9._:-]{0,252}")
@@ -27,12 +28,12 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    key: str | None
+    keyring: Keyring
     origins: tuple[str, ...]
     loopback_host: str | None  # the name that we listen on, if that is loopback
     hosts: tuple[str, ...]  # other names that lead to it
 
-    def check(self, request: web.Request) -> None:
+    async def check(self, request: web.Request) -> None:
         # A page can point its own name at 127.0.0.1, and then the browser sends that name as Host.
         host = _name_in(request.headers.get("Host", "localhost"))
         if self.loopback_host and not self._is_own_host(host):
@@ -40,6 +41,7 @@ class Access:
         origin = request.headers.get("Origin")
         if origin and not self._allows(origin):
             raise _refused_origin(origin)
+        await self._identify(request)
         is_front_page = request.path == "/" and request.method in ("GET", "HEAD")
         is_open = is_front_page or request.path in OPEN_ROUTES or request.method == "OPTIONS"
         if not is_open and not self.trusts(request):
@@ -67,13 +69,19 @@ class Access:
         return any(_matches(allowed.rstrip("/"), origin) for allowed in self.origins)
 
     def trusts(self, request: web.Request) -> bool:
-        """Whether the request has the key, or none is set."""
-        if not self.key:
-            return True
+        """Whether the request has a valid key, or none is set."""
+        return not self.keyring.keys or KEY_NAME in request
+
+    async def _identify(self, request: web.Request) -> None:
+        """Note the name of the request's key. An unknown key may have just been put into the key file."""
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        expected = self.key.encode()
-        return any([hmac.compare_digest(key.encode(errors="replace"), expected) for key in offered])  # noqa: C419
+        if not self.keyring.keys or not any(offered):
+            return
+        if not self.keyring.name_of(offered):
+            await self.keyring.catch_up()
+        if name := self.keyring.name_of(offered):
+            request[KEY_NAME] = name
 
 
 ACCESS = web.AppKey("access", Access)
