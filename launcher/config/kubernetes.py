@@ -17,6 +17,18 @@ from launcher.validation import explain_invalid
 
 PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"  # where the operator's usual install answers
 LONGEST_NAME = 45  # controllers add suffixes, and a label ends at 63
+# The settings for serving that a pod takes over. Its address and its key are the manifests' own.
+SERVING_IN_A_POD = (
+    "allow_origin",
+    "allow_image_urls",
+    "log_prompts",
+    "no_auth",
+    "idle_unload",
+    "pin",
+    "state_memory",
+    "state_folder",
+    "state_folder_size",
+)
 
 DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 DNS_NAME = rf"(?=.{{1,253}}$){DNS_LABEL}(\.{DNS_LABEL})*"

@@ -82,6 +82,7 @@ def _detect_host(root: Path) -> Machine:
         compiler=any(map(shutil.which, (*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"))),
         python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
         vulkan_driver=_has_vulkan_driver(root),
+        is_pod=probe.in_pod(),
     )
 
 

@@ -110,6 +110,7 @@ class Machine:
     efficiency_cores: int = 0  # They help a compiler, and would slow a model down.
     memory_withheld: int = 0  # as for a `Device`
     in_cluster: bool = False  # a node that serves many people, whatever its cards are
+    is_pod: bool = False  # This process runs in one.
 
     @property
     def host(self) -> Device:

@@ -41,6 +41,11 @@ DEVICE_NAMES = {
 }
 ONLY_TO_GENERATE = ("cache_tokens", "cache_bits", "draft")
 SPARE_DISK = 2 * GIB  # A copy that is made only for speed must not fill the disk.
+NO_DEVICE_IN_A_POD = (
+    "Check that the node's device plugin and driver run. If so, print the manifests again: "
+    "with --runtime-class nvidia where that runtime is not the default, as on k3s, "
+    "or on AMD and Intel with --device-group and the node's id of the `render` group."
+)
 
 
 class OtherDevice(StokerError):
@@ -55,6 +60,10 @@ def usable_devices(machine: Machine, settings: Settings) -> tuple[Device, ...]:
         chip = attrgetter("kind", "capability", "gfx", "integrated")
         alike = [card for card in cards if chip(card) == chip(best)]
         return tuple(sorted(alike, key=lambda card: -card.memory_free)) or (machine.host,)
+    if not cards and machine.is_pod:
+        why = " ".join(problem.message for problem in machine.unusable)
+        message = f"This pod was planned for an accelerator, and sees none. {why}".strip()
+        raise StokerError("device-not-visible", message, NO_DEVICE_IN_A_POD)
     if max(settings.devices) >= len(cards):
         present = f"{machine.name} has {len(cards) or 'no'} usable accelerators"
         message = f"--devices names device {max(settings.devices)}, and {present}."

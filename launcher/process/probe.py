@@ -67,4 +67,8 @@ def read(path: Path) -> str:
 def in_container(root: Path = Path("/")) -> bool:
     """Whether we run in a container. A pod without a service account token has none of the marker files."""
     has_mark = any(os.path.exists(root / mark) for mark in CONTAINER_MARKS)
-    return has_mark or "KUBERNETES_SERVICE_HOST" in os.environ
+    return has_mark or in_pod()
+
+
+def in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ

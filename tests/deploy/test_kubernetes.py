@@ -33,7 +33,7 @@ def test_the_pod_cannot_decide_otherwise(seven):
     assert "--backend vllm --dtype float16 --context 4096 --quantize none" in " ".join(server["args"])
     assert {"--no-install", "--strict", "$$(STOKER_API_KEY) 模型"} <= set(server["args"])
     assert server["resources"]["limits"]["nvidia.com/gpu"] == made["plan"]["devices"] == 2
-    assert deployment["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
     assert re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", service["metadata"]["name"])
     assert "ENGINES=vllm" in made["commands"][0]
 
@@ -131,7 +131,7 @@ def test_replicas_are_kept_apart_and_their_download_is_named(hub, seven):
         succeed("k8s", "org/seven", "--profile", "l4", "--image", IMAGE, *more, env=hub.env)
         for more in ([], ["--replicas", "2"], ["--replicas", "2", "--cache-claim", "models"])
     )
-    assert [len(made["manifests"]) for made in (one, two)] == [2, 3]
+    assert [len(made["manifests"]) for made in (one, two)] == [3, 4]
     assert two["manifests"][2]["spec"]["selector"] == two["manifests"][0]["spec"]["selector"]
     assert len(two["manifests"][0]["spec"]["template"]["spec"]["topologySpreadConstraints"]) == 2
     assert ["downloads 12.3 GiB again" in str(made["notes"]) for made in (two, cached)] == [True, False]

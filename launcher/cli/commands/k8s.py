@@ -1,7 +1,6 @@
 """serve k8s MODEL"""
 
 import inspect
-import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, cast, get_origin
 
@@ -11,7 +10,7 @@ from pydantic.fields import FieldInfo
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
 from launcher.config import Tag, tagged
-from launcher.config.kubernetes import KubernetesOptions, load_kubernetes_options
+from launcher.config.kubernetes import SERVING_IN_A_POD, KubernetesOptions, load_kubernetes_options
 from launcher.errors import usage_error
 from launcher.flags import flag_of
 
@@ -50,24 +49,21 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=None)
 
 
-@with_settings(*FOR_A_POD, "no_auth", "allow_origin", "allow_image_urls", "log_prompts", "idle_unload")
+@with_settings(*FOR_A_POD, *SERVING_IN_A_POD)
 @_with_kubernetes_flags
 def k8s(session: Session, model: ModelsArgument = None, **flags: Any) -> None:
     """Print Kubernetes manifests that pin the plan for --profile."""
     from launcher.config.model_list import listed_models
-    from launcher.deploy.kubernetes.cluster_plan import plan_for_cluster
-    from launcher.deploy.kubernetes.instructions import caveats, setup_commands
+    from launcher.deploy.kubernetes.cluster_plan import check_settings, plan_for_cluster
+    from launcher.deploy.kubernetes.instructions import apply_command, setup_commands, wait_commands
     from launcher.deploy.kubernetes.manifests import manifests
+    from launcher.deploy.kubernetes.notes import notes_for, tips_for, warnings_for
     from launcher.deploy.kubernetes.target import Target
     from launcher.deploy.kubernetes.yaml_files import to_yaml, write_folder
     from launcher.facts.gather import gather_each
 
     options = load_kubernetes_options(flags, session.settings)
-    if not session.settings.profile:
-        fix = "Give --profile: one from `serve profiles`, or from `serve doctor --save-profile` on a node."
-        raise usage_error("Manifests are made for a kind of node, and none is named.", fix)
-    if session.settings.on_demand:
-        raise usage_error("A pod has no models to load on demand.", "Remove on_demand from the settings.")
+    check_settings(session.settings)
     in_a_pod = {"image": options.engine_image, "engine_python": None, "no_install": False}
     listed = [each.with_flags(**in_a_pod) for each in listed_models(model, session.settings)]
     listed = [each.with_flags(prefer=each.settings.prefer or "quality") for each in listed]
@@ -76,19 +72,36 @@ def k8s(session: Session, model: ModelsArgument = None, **flags: Any) -> None:
         raise usage_error(message, "Name the other models in the command, or remove its `attach`.")
     joint = plan_for_cluster(gather_each(listed, to_run=False), session.settings)
     target = Target(joint, session.settings, options)
-    objects, notes, commands = manifests(target), list(caveats(target)), list(setup_commands(target))
+    objects = manifests(target)
+    warnings = list(warnings_for(target))
+    notes = list(notes_for(target))
+    tips = list(tips_for(target))
+    comments = [*warnings, *notes, *tips]
+    commands = list(setup_commands(target))
+    after_apply = list(wait_commands(target, objects))
+    document = {
+        "manifests": objects,
+        "notes": comments,
+        "commands": commands,
+        "after_apply": after_apply,
+        "plan": joint.to_json(),
+    }
+    text = to_yaml(objects, comments).rstrip("\n")
+    if options.out:
+        files = list(map(str, write_folder(options.out, objects, comments)))
+        document["files"] = files
+        text = "\n".join(files)
+        commands = [*commands, apply_command(target)]
 
     for each, plan in zip(listed, joint.plans, strict=True):
         reporter = session.for_model(each).reporter
         reporter.fact("Engine", f"{plan.describe()} ({plan.reason})")
+        reporter.fact("Capacity", plan.describe_capacity())
         for change in plan.changes:
             reporter.fact("Change", str(change))
-    for label, lines in (("Note", notes), ("Run", commands)):
+    for warning in warnings:
+        session.reporter.warn(warning)
+    for label, lines in (("Note", notes), ("Tip", tips), ("Run", commands), ("Wait", after_apply)):
         for line in lines:
             session.reporter.fact(label, line)
-    document = {"manifests": objects, "notes": notes, "commands": commands, "plan": joint.to_json()}
-    if options.out is None:
-        return session.answer(document, lambda: show(to_yaml(objects, notes).rstrip("\n")))
-    files = list(map(str, write_folder(options.out, objects, notes)))
-    session.reporter.fact("Run", shlex.join(["kubectl", "apply", "-k", str(options.out)]))
-    return session.answer({**document, "files": files}, lambda: show("\n".join(files)))
+    session.answer(document, lambda: show(text))

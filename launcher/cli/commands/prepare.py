@@ -8,12 +8,12 @@ import typer
 
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
-from launcher.config import Tag, tagged
+from launcher.config import Settings, Tag, tagged
 from launcher.errors import StokerError, usage_error
 from launcher.workspace import Workspace
 
 if TYPE_CHECKING:
-    from launcher.planning.plan import Facts
+    from launcher.planning.plan import Facts, Plan
 
 
 @with_settings(*tagged(Tag.PLANNING), "lock_timeout", "stall_timeout")
@@ -59,6 +59,8 @@ def _prepare(facts: "Facts", out: Path | None, workspace: Workspace) -> dict[str
     with ExitStack() as held:
         provisioner = Provisioner(facts, workspace, held)
         plan = provisioner.plan_for_preparing()
+        if not out:
+            _require_engine_in_an_image(plan, workspace.settings)
         while True:
             try:
                 plan = provisioner.prepare(plan)
@@ -73,3 +75,14 @@ def _prepare(facts: "Facts", out: Path | None, workspace: Workspace) -> dict[str
         workspace.reporter.fact("Draft", draft)
     changes = [change.to_json() for change in plan.changes]
     return {"name": plan.name, "path": str(path), "draft_path": draft, "changes": changes}
+
+
+def _require_engine_in_an_image(plan: "Plan", settings: Settings) -> None:
+    """Refuse before the download, if the image's server could neither find the engine nor install it."""
+    if not (settings.shared_home and settings.no_install and plan.support.needs in plan.to_install):
+        return
+    # An install that was found may only seem unfit, since an init container sees no GPU.
+    if not list(plan.backend.discover(plan.job.machine, settings)):
+        message = f"This image lacks {plan.to_install[0].summary}, and --no-install forbids installing it."
+        fix = f"Build the image with ENGINES={plan.backend_name}: `serve k8s` prints the whole command."
+        raise StokerError("engine-not-installed", message, fix)

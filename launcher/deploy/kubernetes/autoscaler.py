@@ -1,33 +1,17 @@
 """A KEDA ScaledObject, which asks for (a query's value / its threshold) replicas."""
 
-import math
 from collections.abc import Iterator
 
+from launcher.deploy.kubernetes.rollout import load_seconds
 from launcher.deploy.kubernetes.target import Json, Target
 from launcher.planning.plan import Plan
-from launcher.units import MIB
 
 MOST_CACHE_USE = 0.8
 AVERAGED_OVER = "1m"
-# Rough, and on the slow side: a window that is too short adds pods while the last ones still load.
-DOWNLOAD_RATE, CONVERSION_RATE, LOADING_RATE = 100 * MIB, 100 * MIB, 300 * MIB  # bytes a second
-ENGINE_START_SECONDS = {"cpu": 30}
-ACCELERATOR_START_SECONDS = 180  # the image's pull, compiling and graph capture
 # Kubernetes allows no longer period and no longer window.
 LONGEST_PERIOD, LONGEST_WINDOW = 1800, 3600
 SHORTEST_WINDOW_DOWN = 300
 LOADS_BEFORE_SCALING_DOWN = 4
-
-
-def load_seconds(target: Target) -> int:
-    """An estimate of the time from a new pod to its first answer."""
-    kinds = [plan.setup.device.kind for plan in target.plans]
-    seconds = sum(ENGINE_START_SECONDS.get(kind, ACCELERATOR_START_SECONDS) for kind in kinds)
-    seconds += sum(plan.memory.weights * len(plan.setup.devices) for plan in target.plans) // LOADING_RATE
-    if not target.options.cache_claim:
-        seconds += target.download_bytes // DOWNLOAD_RATE
-        seconds += sum(plan.conversion.disk for plan in target.plans) // CONVERSION_RATE
-    return 30 * math.ceil(seconds / 30)
 
 
 def scaled_object(target: Target, workload: Json) -> Json:

@@ -5,14 +5,35 @@ from contextlib import suppress
 from dataclasses import replace
 
 from launcher.config import Settings
-from launcher.deploy.kubernetes.pod import sidecar_of
+from launcher.deploy.kubernetes.resources import (
+    engine_memory,
+    room_for_models,
+    schedulable_memory,
+    sidecar_of,
+)
+from launcher.deploy.kubernetes.storage import CACHE_FOLDER
 from launcher.errors import StokerError, usage_error
 from launcher.planning.fit.precision import Compromise
+from launcher.planning.fit.shares import HOST, limited
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.together import JointPlan, plan_together
 
 MOST_NODES = 16
+
+
+def check_settings(settings: Settings) -> None:
+    """Refuse the settings that a pod cannot follow."""
+    if not settings.profile:
+        fix = "Give --profile: one from `serve profiles`, or from `serve doctor --save-profile` on a node."
+        raise usage_error("Manifests are made for a kind of node, and none is named.", fix)
+    for name in ("on_demand", "allow_pull", "allow_delete"):
+        if getattr(settings, name):
+            message = "A pod serves the models of its manifest, and loads no others."
+            raise usage_error(message, f"Remove {name} from the settings.")
+    if settings.state_folder and CACHE_FOLDER not in map(str, settings.state_folder.parents):
+        message = f"--state-folder is {settings.state_folder}, and a pod keeps files only in {CACHE_FOLDER}."
+        raise usage_error(message, f"Give --state-folder {CACHE_FOLDER}/conversations.")
 
 
 def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
@@ -23,7 +44,7 @@ def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
         message = f"The profile {machine.name} is not a Linux machine."
         raise usage_error(message, "`serve profiles` lists others.")
     is_one = len(every) == 1
-    joint = JointPlan(machine, (_spread(every[0]),)) if is_one else plan_together(every, settings)
+    joint = _schedulable_plan(every, settings)
     apart = list(filter(sidecar_of, joint.plans))
     if not apart or (is_one and not every[0].settings.idle_unload):
         return joint
@@ -34,6 +55,22 @@ def plan_for_cluster(every: Sequence[Facts], settings: Settings) -> JointPlan:
         raise usage_error(message, f"{fix}, or choose another --backend.")
     others = tuple(backend for backend in every[0].backends if backend.name != apart[0].backend_name)
     return plan_for_cluster([replace(facts, backends=others) for facts in every], settings)
+
+
+def _schedulable_plan(every: Sequence[Facts], settings: Settings) -> JointPlan:
+    """A node gives its pods less memory than a machine has free, so a plan that needs more is made again."""
+    joint = _joint_plan(every, settings)
+    node = every[0].machine
+    if engine_memory(joint) <= schedulable_memory(node):
+        return joint
+    smaller = limited(node, {HOST: room_for_models(joint)})
+    return _joint_plan([replace(facts, machine=smaller) for facts in every], settings)
+
+
+def _joint_plan(every: Sequence[Facts], settings: Settings) -> JointPlan:
+    if len(every) == 1:
+        return JointPlan(every[0].machine, (_spread(every[0]),))
+    return plan_together(every, settings)
 
 
 def _spread(facts: Facts) -> Plan:

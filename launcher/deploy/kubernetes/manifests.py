@@ -1,34 +1,42 @@
-"""The Kubernetes objects around the pod: its workload, Service and ConfigMap."""
+"""All the Kubernetes objects of one deployment, and the workload among them."""
 
+from launcher.deploy.kubernetes import name_guard, network, rollout
 from launcher.deploy.kubernetes import pod_arguments as arguments
 from launcher.deploy.kubernetes.autoscaler import scaled_object
 from launcher.deploy.kubernetes.monitoring import alert_rules, service_monitor
+from launcher.deploy.kubernetes.patches import apply_patch_file
 from launcher.deploy.kubernetes.placement import disruption_budget
-from launcher.deploy.kubernetes.pod import device_resource, pod_template, startup_seconds
+from launcher.deploy.kubernetes.pod import pod_template
 from launcher.deploy.kubernetes.router import router_objects
+from launcher.deploy.kubernetes.storage import cache_claim
 from launcher.deploy.kubernetes.target import Json, Target
-
-DOWNLOAD_ALLOWANCE = 4 * 3600
 
 
 def manifests(target: Target) -> list[Json]:
+    options = target.options
     files = arguments.files(target)
     workload = _leader_worker_set(target) if target.spans_nodes else _deployment(target)
-    return [
-        *([target.resource("v1", "ConfigMap", {"data": files})] if files else []),
-        workload,
-        _service(target),
-        *(router_objects(target) if target.options.router else []),
-        *([disruption_budget(target)] if target.most_replicas > 1 else []),
-        *([scaled_object(target, workload)] if target.options.max_replicas else []),
-        *([service_monitor(target), alert_rules(target)] if target.options.monitoring else []),
-    ]
-
-
-def _rollout(target: Target) -> Json:
-    """The rolling update. On accelerators there is no surge: an extra pod might never find a free one."""
-    surge = 0 if device_resource(target.plan) else 1
-    return {"maxSurge": surge, "maxUnavailable": 1 - surge}
+    objects = [target.resource("v1", "ConfigMap", {"data": files})] if files else []
+    objects += [workload, network.service(target)]
+    if target.most_replicas > 1:
+        objects.append(disruption_budget(target))
+    if options.max_replicas:
+        objects.append(scaled_object(target, workload))
+    if options.monitoring:
+        objects += [service_monitor(target), alert_rules(target)]
+    if options.prints_cache_claim:
+        objects.append(cache_claim(target))
+    if options.router:
+        objects += router_objects(target)
+    if options.gateway:
+        objects.append(network.http_route(target))
+    if options.network_policy:
+        objects += network.network_policies(target)
+    if name_guard.is_guarded(target):
+        objects.append(name_guard.guard(target))
+    for path in options.patch:
+        objects = apply_patch_file(path, objects, workload["kind"])
+    return objects
 
 
 def _replicas(target: Target) -> Json:
@@ -39,8 +47,8 @@ def _replicas(target: Target) -> Json:
 def _deployment(target: Target) -> Json:
     spec = {
         **_replicas(target),
-        "progressDeadlineSeconds": startup_seconds(target) + DOWNLOAD_ALLOWANCE,
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": _rollout(target)},
+        "progressDeadlineSeconds": rollout.progress_deadline(target),
+        "strategy": rollout.strategy(target),
         "selector": {"matchLabels": target.labels},
         "template": pod_template(target),
     }
@@ -54,13 +62,6 @@ def _leader_worker_set(target: Target) -> Json:
         "restartPolicy": "RecreateGroupOnPodRestart",
         "workerTemplate": pod_template(target),
     }
-    rollout = {"type": "RollingUpdate", "rollingUpdateConfiguration": _rollout(target)}
-    spec = {**_replicas(target), "rolloutStrategy": rollout, "leaderWorkerTemplate": group}
+    strategy = {"type": "RollingUpdate", "rollingUpdateConfiguration": rollout.rolling_update(target)}
+    spec = {**_replicas(target), "rolloutStrategy": strategy, "leaderWorkerTemplate": group}
     return target.resource("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", {"spec": spec})
-
-
-def _service(target: Target) -> Json:
-    leader = {"leaderworkerset.sigs.k8s.io/worker-index": "0"} if target.spans_nodes else {}
-    ports = [{"name": "http", "port": arguments.PORT, "targetPort": "http"}]
-    spec = {"selector": target.labels | leader, "ports": ports}
-    return target.resource("v1", "Service", {"spec": spec}, target.service_name)

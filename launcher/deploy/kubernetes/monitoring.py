@@ -1,6 +1,6 @@
 """The Prometheus operator's objects: a ServiceMonitor, and alert rules."""
 
-from launcher.deploy.kubernetes.autoscaler import load_seconds
+from launcher.deploy.kubernetes.rollout import load_seconds
 from launcher.deploy.kubernetes.target import Json, Target
 
 SCRAPE_INTERVAL = "15s"

@@ -3,6 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from launcher.deploy.kubernetes.resources import device_resource
+from launcher.deploy.kubernetes.rollout import surges
+from launcher.deploy.kubernetes.storage import has_cache_on_one_node
 from launcher.deploy.kubernetes.target import Json, Target
 from launcher.hardware.machine import Device
 
@@ -10,7 +13,8 @@ NVIDIA_PRODUCT = "nvidia.com/gpu.product"  # from NVIDIA's feature discovery
 AMD_PRODUCT = "amd.com/gpu.product-name"  # from AMD's node labeller
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"  # on AWS and Azure it implies the card
-SPREAD_OVER = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+HOSTNAME = "kubernetes.io/hostname"
+SPREAD_OVER = (HOSTNAME, "topology.kubernetes.io/zone")
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,11 @@ def labels_of(device: Device) -> dict[str, list[str]]:
 
 def placement(target: Target) -> Json:
     """The scheduling fields of a pod's spec."""
-    fields: Json = {"nodeSelector": dict(label.split("=") for label in target.options.node_selector)}
+    fields: Json = {
+        "nodeSelector": dict(label.split("=") for label in target.options.node_selector),
+        "affinity": {},
+        "tolerations": _tolerations(target),
+    }
     if not target.options.node_selector and (labels := labels_of(target.plan.setup.device)):
         # Terms are alternatives. The expressions inside one would all have to hold.
         terms = [
@@ -90,8 +98,13 @@ def placement(target: Target) -> Json:
             for key, values in labels.items()
         ]
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-        fields["affinity"] = {"nodeAffinity": required}
-    if target.most_replicas > 1 and not target.spans_nodes:  # The nodes of one model belong close together.
+        fields["affinity"]["nodeAffinity"] = required
+    if _shares_a_claim_on_one_node(target):
+        # Only preferred: a pod on a node that has failed must not hold the next one there.
+        beside = {"labelSelector": {"matchLabels": target.labels}, "topologyKey": HOSTNAME}
+        preferred = [{"weight": 100, "podAffinityTerm": beside}]
+        fields["affinity"]["podAffinity"] = {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
+    elif target.most_replicas > 1 and not target.spans_nodes:  # The nodes of one model belong close together.
         fields["topologySpreadConstraints"] = [
             {
                 "maxSkew": 1,
@@ -103,6 +116,30 @@ def placement(target: Target) -> Json:
             for key in SPREAD_OVER
         ]
     return fields
+
+
+def _shares_a_claim_on_one_node(target: Target) -> bool:
+    """Whether two pods run at once with a claim that is, or may be, ReadWriteOnce."""
+    if target.most_pods > 1:
+        return has_cache_on_one_node(target)
+    has_own_claim = bool(target.options.cache_claim or target.options.model_claim)
+    return surges(target) and (has_cache_on_one_node(target) or has_own_claim)
+
+
+def _tolerations(target: Target) -> list[Json]:
+    resource = device_resource(target.plan)
+    usual = [f"{resource}:NoSchedule"] if resource else []
+    return list(map(toleration, dict.fromkeys([*usual, *target.options.toleration])))
+
+
+def toleration(taint: str) -> Json:
+    """From KEY[=VALUE][:EFFECT]. What is left out matches anything."""
+    pair, _, effect = taint.partition(":")
+    key, has_value, value = pair.partition("=")
+    fields = (
+        {"key": key, "operator": "Equal", "value": value} if has_value else {"key": key, "operator": "Exists"}
+    )
+    return fields | {"effect": effect} if effect else fields
 
 
 def disruption_budget(target: Target) -> Json:

@@ -6,6 +6,9 @@ from typing import Any
 import tomli_w
 
 from launcher.config import FORMAT, ModelSettings, Settings, Tag, tagged
+from launcher.config.kubernetes import SERVING_IN_A_POD
+from launcher.deploy.kubernetes.model_places import location_in_the_pod, model_reference, revision_in_the_pod
+from launcher.deploy.kubernetes.rollout import drain_seconds
 from launcher.deploy.kubernetes.target import Target
 from launcher.files import digest
 from launcher.flags import options
@@ -16,15 +19,11 @@ from launcher.planning.plan import Plan
 
 PORT = 8000
 FOLDER = "/etc/stoker"
+KEY_FOLDER = "/etc/stoker-key"
+API_KEY = "api-key"  # its key in the Secret
+KEY_FILE = f"{KEY_FOLDER}/{API_KEY}"
 PROFILE, SETTINGS = "profile.toml", "settings.toml"
-OF_THE_SERVER = (
-    *tagged(Tag.DEFAULTS, Tag.DEADLINE),
-    "allow_origin",
-    "allow_image_urls",
-    "log_prompts",
-    "no_auth",
-    "idle_unload",
-)
+OF_THE_SERVER = (*tagged(Tag.DEFAULTS, Tag.DEADLINE), *SERVING_IN_A_POD)
 OF_A_MODEL = [name for name in OF_THE_SERVER if name in ModelSettings.model_fields]
 
 
@@ -63,17 +62,12 @@ def attach_arguments(target: Target, port: int) -> list[str]:
         cache_tokens=plan.setup.cache_tokens,
         log_format="json",
     )
-    return ["run", model_reference(plan), *flags, *_serving(target, attach=f"http://127.0.0.1:{port}")]
-
-
-def model_reference(plan: Plan) -> str:
-    origin = plan.model.origin
-    if plan.model.weights.format != "gguf":
-        return origin.location
-    file = plan.model.weights.files[0]
-    if not origin.snapshot:
-        return str(origin.folder / file)
-    return origin.location if origin.location.endswith(f"/{file}") else f"{origin.location}:{file}"
+    return [
+        "run",
+        model_reference(plan, target),
+        *flags,
+        *_serving(target, attach=f"http://127.0.0.1:{port}"),
+    ]
 
 
 def _has_own_profile(target: Target) -> bool:
@@ -90,12 +84,18 @@ def _command(verb: str, target: Target, flags: Iterable[str]) -> list[str]:
         return [verb, *options(config=f"{FOLDER}/{SETTINGS}"), *flags]
     plan, engine_args = target.plan, target.plan.job.settings.engine_args
     pinned = options(**_pinned(plan, target))
-    return [verb, model_reference(plan), *pinned, *flags, *(("--", *engine_args) if engine_args else ())]
+    return [
+        verb,
+        model_reference(plan, target),
+        *pinned,
+        *flags,
+        *(("--", *engine_args) if engine_args else ()),
+    ]
 
 
 def _table(plan: Plan, target: Target) -> dict[str, Any]:
     own = _changed(plan.job.settings, (*OF_A_MODEL, "engine_args"))
-    table = {"model": model_reference(plan), **_pinned(plan, target), **own}
+    table = {"model": model_reference(plan, target), **_pinned(plan, target), **own}
     return {key: value for key, value in table.items() if value is not None and value is not False}
 
 
@@ -104,13 +104,13 @@ def _pinned(plan: Plan, target: Target) -> dict[str, Any]:
     used = set(map(pool_of, setup.devices))
     base = plan.model.adapter and plan.model.adapter.base
     return {
-        "revision": plan.model.origin.revision,
+        "revision": revision_in_the_pod(plan.model.origin, target),
         "task": settings.task,
-        "base": base and base.location,
-        "base_revision": base and base.revision,
+        "base": base and location_in_the_pod(base, target),
+        "base_revision": base and revision_in_the_pod(base, target),
         "chat_template": template and f"{FOLDER}/{_template_file(template.jinja)}",
-        "draft": plan.draft and model_reference(plan.draft),
-        "draft_revision": plan.draft and plan.draft.model.origin.revision,
+        "draft": plan.draft and model_reference(plan.draft, target),
+        "draft_revision": plan.draft and revision_in_the_pod(plan.draft.model.origin, target),
         "no_speculation": settings.no_speculation,
         "prefer": plan.job.preference,
         "backend": plan.backend_name,
@@ -136,7 +136,9 @@ def _serving(target: Target, **more: object) -> tuple[str, ...]:
         changed = _changed(target.plan.job.settings, OF_THE_SERVER)
     else:
         changed = _changed(target.settings, [key for key in OF_THE_SERVER if key not in OF_A_MODEL])
-    return options(host="0.0.0.0", port=PORT, **changed, **more)
+    changed["drain_timeout"] = drain_seconds(target)
+    key_file = None if target.settings.no_auth else KEY_FILE
+    return options(host="0.0.0.0", port=PORT, api_key_file=key_file, **changed, **more)
 
 
 def _changed(settings: Settings, keys: Iterable[str]) -> dict[str, Any]:

@@ -1,26 +1,18 @@
 """What to deploy: the plans, and the choices that only a cluster has."""
 
 import json
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from launcher.config import Settings
 from launcher.config.kubernetes import LONGEST_NAME, KubernetesOptions
-from launcher.errors import usage_error
 from launcher.files import digest
 from launcher.planning.fit.shares import pool_of
 from launcher.planning.plan import Plan
 from launcher.planning.together import JointPlan
-from launcher.stores.remote_store import RemoteStore
-from launcher.stores.table import stores_of
 
 Json = dict[str, Any]
-
-# A mount there would hide the pod's own files.
-SYSTEM_FOLDERS = ("/", "/cache", "/etc", "/opt", "/tmp", "/usr")
 
 
 @dataclass(frozen=True)
@@ -62,6 +54,10 @@ class Target:
         return self.plan.setup.nodes > 1
 
     @property
+    def is_on_cpu(self) -> bool:
+        return self.plan.setup.device.kind == "cpu"
+
+    @property
     def most_replicas(self) -> int:
         return self.options.max_replicas or self.options.replicas
 
@@ -71,40 +67,17 @@ class Target:
         return f"{self.name}-api" if self.spans_nodes else self.name
 
     @property
-    def download_bytes(self) -> int:
-        """What a pod with an empty cache downloads."""
-        models = [part.model for plan in self.plans for part in plan.parts]
-        return sum(model.weights.stored_bytes for model in models if model.origins[-1].snapshot)
+    def most_pods(self) -> int:
+        return self.most_replicas * self.plan.setup.nodes
 
     @property
-    def stores(self) -> list[RemoteStore]:
-        """Those that the pod may download from."""
-        return stores_of(
-            origin for plan in self.plans for part in plan.parts for origin in part.model.origins
-        )
+    def parts(self) -> list[Plan]:
+        """A plan for each model that must be on the pod's disk, drafts included."""
+        return [part for plan in self.plans for part in plan.parts]
 
     @property
-    def store_variables(self) -> dict[str, str]:
-        """What leads the pod to the same servers as this shell. A value may hold a login."""
-        has_identity = self.options.service_account is not None
-        return {
-            name: value for store in self.stores for name, value in store.pod_variables(has_identity).items()
-        }
-
-    @property
-    def local_folders(self) -> list[Path]:
-        return [origin.folder for plan in self.plans for origin in plan.model.origins if not origin.snapshot]
-
-    @property
-    def claimed_folder(self) -> str | None:
-        """Where --model-claim is mounted: the folder that holds all the models that are not downloaded."""
-        if not self.local_folders:
-            return None
-        root = os.path.commonpath(self.local_folders)
-        if root in SYSTEM_FOLDERS:
-            message = f"--model-claim is mounted at one folder, and these models have only {root} in common."
-            raise usage_error(message, "Put them side by side, in a folder such as /models.")
-        return root
+    def has_cache_claim(self) -> bool:
+        return bool(self.options.cache_claim or self.options.prints_cache_claim)
 
     @property
     def secret_name(self) -> str:

@@ -31,7 +31,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def to_yaml(objects: list[Json], notes: list[str]) -> str:
+def to_yaml(objects: list[Any], notes: list[str]) -> str:
     comments = "".join(f"# {line}\n" for note in notes for line in note.splitlines())
     return comments + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=200)
 
