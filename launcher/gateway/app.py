@@ -15,6 +15,7 @@ from launcher.gateway import dialects, front_page
 from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStore
 from launcher.gateway.engine_client import REQUEST_ID
+from launcher.gateway.http import replica_tag
 from launcher.gateway.http.access import ACCESS, OPEN_ROUTES, Access
 from launcher.gateway.http.connections import Connections
 from launcher.gateway.http.dialect import ClientGone
@@ -123,6 +124,7 @@ async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update({"X-Request-Id": REQUEST_ID.get(), "Server": "stoker"})
+    response.headers[replica_tag.HEADER] = replica_tag.TAG
     response.headers.update(request.app[ACCESS].cors_headers(request))
     # A load balancer moves only new connections, so the client's next request can go to another replica.
     if request.app[ROUTER].is_draining or response.status == 503:

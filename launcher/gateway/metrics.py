@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, Metric, generate_latest
 
 from launcher.backend.api import Usage
+from launcher.gateway.picker_gauges import picker_gauges
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -58,6 +59,7 @@ class ModelMetrics:
         self._waiting = series(Gauge, "requests_waiting", "Requests for which the engine has no room yet.")
         self._running = series(Gauge, "requests_running", "Requests that the engine is working on.")
         self._cache_use = series(Gauge, "cache_usage_ratio", "The part of the KV cache that they hold.")
+        self._cache_size = series(Gauge, "cache_size_tokens", "What the KV cache holds; 0 if not known.")
         self._ready = series(Gauge, "ready", "1 while the model takes requests.")
         self._loaded = series(Gauge, "loaded", "1 while the model is in memory.")
         self._plan = series(Info, "plan", "What is being served, and how.")
@@ -75,6 +77,7 @@ class ModelMetrics:
     def describe_start(self, plan: Mapping[str, Any], sanity: str) -> None:
         self._plan.info({label: str(plan.get(label) or "") for label in PLAN_LABELS})
         self._sanity.info({"sanity": sanity})
+        self._cache_size.set(plan.get("cache_tokens", 0) * plan.get("data_parallel", 1))
 
     def describe_load(self, running: int, waiting: int, cache_use: float) -> None:
         self._running.set(running)
@@ -98,7 +101,8 @@ class _Page:
     shows_names: bool
 
     def collect(self) -> Iterator[Metric]:
-        for family in self.registry.collect():
+        families = list(self.registry.collect())
+        for family in families:
             shows_model = self.shows_names or family.name == "stoker_plan"
             family.samples = [
                 each for each in family.samples if each.labels["model"] in (NO_MODEL, *self.models)
@@ -106,4 +110,5 @@ class _Page:
             for sample in family.samples:
                 if sample.labels["model"] == NO_MODEL or not shows_model:
                     del sample.labels["model"]
-            yield family
+        yield from families
+        yield from picker_gauges(families)

@@ -17,6 +17,7 @@ ENGINE_NAME = re.compile(
 MAY_NAME = {
     "diagnosis/signatures/": ".*",  # what their logs say
     "gateway/": "tgi",  # a dialect that clients speak
+    "gateway/picker_gauges.py": "vllm",  # the names that Kubernetes' endpoint picker reads
     "hardware/": "mindie",  # a key of profiles
     "cli/commands/doctor.py": "mindie",  # shows that key
 }

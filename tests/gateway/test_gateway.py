@@ -1,6 +1,7 @@
 """The gateway, in front of a scripted engine."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -208,7 +209,9 @@ def test_metrics_satisfy_promtool(server):
     assert 'stoker_plan_info{backend="scripted"' in page
     assert 'stoker_stage_duration_seconds{stage="start"}' in page
     checked = subprocess.run(["promtool", "check", "metrics"], input=page, capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stderr
+    # The endpoint picker's names are not ours to choose.
+    remarks = [re.sub(r"^vllm:\w+ ", "", line) for line in checked.stderr.splitlines()]
+    assert remarks == ["metric names should not contain ':'"] * 5
 
 
 def test_the_key_guards_everything_but_probes_and_metrics(locked):

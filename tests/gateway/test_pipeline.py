@@ -203,6 +203,29 @@ def test_metrics_name_the_model_only_while_there_are_several(rig):
     assert generated() == ["stoker_generated_tokens_total 2.0"]
 
 
+def test_the_endpoint_picker_finds_one_series_for_all_models(rig):
+    def series():
+        return [line for line in rig.get("/metrics").text.splitlines() if line.startswith("vllm:")]
+
+    def running(requests, waiting, cache_use, cache_tokens, name):
+        async def update_gauges(metrics):
+            metrics.describe_start({"cache_tokens": cache_tokens}, "ok")
+            metrics.describe_load(requests, waiting, cache_use)
+
+        rig.add(Api(), name=name).update_gauges = update_gauges
+
+    assert len(series()) == 5
+    running(2, 1, 0.25, 1600, "ours")
+    running(3, 4, 0.5, 320, "other")
+    assert series() == [
+        "vllm:num_requests_waiting 5.0",
+        "vllm:num_requests_running 5.0",
+        "vllm:kv_cache_usage_perc 0.5",
+        'vllm:cache_config_info{block_size="16",num_gpu_blocks="120"} 1.0',
+        'vllm:lora_requests_info{max_lora="0",running_lora_adapters="",waiting_lora_adapters=""} 1.0',
+    ]
+
+
 def test_a_server_without_models_says_so(rig):
     assert (rig.get("/readyz").status, rig.get("/metrics").status) == (503, 200)
     assert rig.get("/v1/models").json["data"] == []

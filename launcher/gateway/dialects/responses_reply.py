@@ -12,6 +12,7 @@ from launcher.gateway.dialects.blocks import BlockKind, BlockReply
 from launcher.gateway.dialects.client_tools import ClientTool, ClientTools
 from launcher.gateway.dialects.openai import format_error
 from launcher.gateway.dialects.responses_tools import call_item
+from launcher.gateway.http import replica_tag
 
 # The request's fields that a response repeats, with their defaults.
 REPEATED: Json = {
@@ -40,7 +41,7 @@ class ResponsesReply(BlockReply):
         self._tools = tools
         self._called = ClientTool("")  # by the open block
         self._store = store
-        self._key = uuid.uuid4().hex
+        self._key = replica_tag.TAG + uuid.uuid4().hex
         self._numbers = count()
         self._items: list[Json] = []
         self._logprobs: list[Any] = []
