@@ -23,7 +23,9 @@ pytest_plugins = [
     "support.gpu_engines",
     "support.playback",
     "support.rigs",
-    "support.object_servers",  # Each comes after the plugins that it imports.
+    "support.product_image",  # Each comes after the plugins that it imports.
+    "support.cluster",
+    "support.object_servers",
     "support.remote_stores",
     "support.sentence_transformers_reference",
     "support.vulkan",

@@ -1,49 +1,18 @@
 """The real Dockerfile, run as its manifest says."""
 
 import json
-import os
 import subprocess
 
 import pynvml
 import pytest
 from support.commands import QUESTION, ROOT, eventually, succeed
 from support.engines import SMOLLM
-from support.rigs import BASE_IMAGE, sh
+from support.rigs import sh
 
-from launcher.backend.python.pip_settings import pip_settings
 from launcher.stores.huggingface.hub_cache import hub_cache
 
-IMAGE = "localhost/stoker-test:1"
 ISOLATED = ("--network=none", "--cgroup-parent=stoker-test", "--cgroups=no-conmon")
 DRIVER = "/usr/local/nvidia/lib64"
-
-
-@pytest.fixture(scope="module")
-def image(podman, tmp_path_factory):
-    """Built with this machine's pip settings, as a company's build would be."""
-    settings = pip_settings()
-    config = tmp_path_factory.mktemp("pip") / "pip.conf"
-    kept = {key: value for key, value in settings.items() if key in ("index-url", "find-links", "cert")}
-    config.write_text("[global]\n" + "".join(f"{key} = {value}\n" for key, value in kept.items()))
-    paths = [path for value in kept.values() for path in value.split() if os.path.exists(path)]
-    mounts = [
-        f"--volume={source}:{target}:ro"
-        for source, target in [(config, "/etc/pip.conf"), *zip(paths, paths, strict=True)]
-    ]
-    sh(
-        "podman",
-        "build",
-        "--pull=never",
-        "--format=docker",
-        "--network=host",
-        "--layers=false",
-        f"--build-arg=BASE={BASE_IMAGE}",
-        *mounts,
-        "-t",
-        IMAGE,
-        ROOT,
-    )
-    return IMAGE
 
 
 def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):

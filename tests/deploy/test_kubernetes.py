@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.cluster import KUBERNETES
 from support.commands import ROOT, in_process, run, succeed
 from support.models import SEVEN_B, SEVENTY_B, write_embedder, write_model
-from support.rigs import KUBERNETES
 
 IMAGE = "localhost/stoker-test:1"
 

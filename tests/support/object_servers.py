@@ -64,8 +64,13 @@ def running(command, folder, env=None):
 
 @pytest.fixture(scope="session")
 def seaweedfs(tmp_path_factory):
+    with seaweedfs_running(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server
+
+
+@contextmanager
+def seaweedfs_running(folder, address="127.0.0.1"):
     require_rig(WEED)
-    folder = tmp_path_factory.mktemp("seaweedfs")
     user = {
         "name": "user",
         "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET_KEY}],
@@ -77,11 +82,11 @@ def seaweedfs(tmp_path_factory):
         f"{part}.{port}" for part in ("s3", "master", "volume", "filer") for port in ("port", "port.grpc")
     ]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    flags = """-dir=. -ip=127.0.0.1 -master.peers=none -master.telemetry=false -master.volumeSizeLimitMB=1024
+    flags = f"""-dir=. -ip={address} -master.peers=none -master.telemetry=false -master.volumeSizeLimitMB=1024
         -volume.max=100 -volume.minFreeSpace=100MiB -s3 -s3.config=s3.json -s3.port.iceberg=0
         -s3.localSocket=s3.sock -filer.localSocket=filer.sock""".split()
     config = {
-        "endpoint": f"http://127.0.0.1:{ports['s3.port']}",
+        "endpoint": f"http://{address}:{ports['s3.port']}",
         "access_key_id": KEY_ID,
         "secret_access_key": SECRET_KEY,
     }
