@@ -46,6 +46,7 @@ ONLY_WITH_ALL = {
     "differential/test_architectures.py": ["test_the_table_of_lost_keys"],
     "differential/test_same_requests.py": ["[vllm", "[lmdeploy", "[mii"],
     "gateway/test_coding_agents.py": [EVERY_TEST],
+    "gateway/test_ollama_peer.py": [EVERY_TEST],
     "gateway/test_schemas.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
     "gateway/test_agents.py": ["[vllm", "[lmdeploy", "[mii", "[llamacpp_"],
     # Further starts and conversions of real models.
@@ -99,6 +100,12 @@ ONLY_WITH_ALL = {
         "in_the_old_layout",
         "test_a_hub_without_ranges",
     ],
+    "backends/test_saved_conversations.py": [
+        *("[gemma2", "[mamba", "[deepseek", "[ready_server"),
+        *("test_an_image", "test_transformers_keeps_several", "test_a_draft"),
+    ],
+    "server/test_sleep.py": ["test_the_real_vllm"],
+    "cli/test_chat.py": ["test_a_real_model_survives"],
     "tuning/test_tune.py": ["test_on_real_engines"],
     "server/test_retrieval.py": [EVERY_TEST],
     "server/test_sanity.py": ["test_a_damaged_copy"],

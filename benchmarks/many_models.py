@@ -201,7 +201,7 @@ def main():
     worst = max(ratio(column(SERVE, "seconds"), column(peer, "seconds")) for peer in (OLLAMA, TUNED_OLLAMA))
     over = max(column(SERVE, "memory")) * 2**20 / budget
     publish(
-        "swapping",
+        "many models",
         table(["", *runs], *rows),
         f"Time against the faster Ollama: {verdict(worst, 1, at_most=True)}. "
         f"Peak against the budget of {budget >> 20} MiB: {verdict(over, 1, at_most=True)}. "
