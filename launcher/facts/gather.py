@@ -60,6 +60,38 @@ def gather_facts(model: str, settings: Settings, *, to_run: bool) -> Facts:
 
 
 def gather_each(listed: Sequence[ListedModel], *, to_run: bool) -> list[Facts]:
+    on_demand = {
+        index: in_background(partial(gather_with_own_settings, each, to_run=to_run))
+        for index, each in enumerate(listed)
+        if each.settings.waits_for_a_request
+    }
+    at_the_start = [each for each in listed if not each.settings.waits_for_a_request]
+    others = iter(_gather_together(at_the_start, to_run))
+    return [on_demand[index].result() if index in on_demand else next(others) for index in range(len(listed))]
+
+
+def gather_with_own_settings(listed: ListedModel, *, to_run: bool = True) -> Facts:
+    """Read a model that is served on demand, with those of the server's settings that suit it.
+
+    Only the model's files show whether it generates, and how long its context can be.
+    """
+    facts = gather_facts(listed.model, listed.without_generation_options, to_run=to_run)
+    model = facts.models[0]
+    if model.task != "generate" or not listed.has_generation_options:
+        return facts
+    return gather_facts(listed.model, _within_its_context(listed, model), to_run=to_run)
+
+
+def _within_its_context(listed: ListedModel, model: Model) -> Settings:
+    """A --context that is given for all models is no reason to refuse one whose own is shorter."""
+    settings = listed.settings
+    is_its_own = listed.without_generation_options.context is not None
+    if settings.context and settings.context > model.shape.context and not is_its_own:
+        return settings.with_flags(context=model.shape.context)
+    return settings
+
+
+def _gather_together(listed: Sequence[ListedModel], to_run: bool) -> list[Facts]:
     if len(listed) <= 1:
         return [gather_facts(each.model, each.settings, to_run=to_run) for each in listed]
 

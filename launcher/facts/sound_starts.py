@@ -1,32 +1,16 @@
 """Stores the latest start of a model that passed the sanity check, so that an equal one can skip checks."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from launcher.facts.calibrations import chips
 from launcher.files import digest, file_stamp, read_record, slug, write_json
 from launcher.models.model import Model
-from launcher.planning.measured import engine_digest
 from launcher.planning.plan import Plan
 
 FORMAT = 1
 FOLDER = "starts"
-
-
-def conditions_of(plan: Plan, *details: object) -> str:
-    """A digest of the model, the engine, the settings, the machine and Stoker's version."""
-    settings = plan.job.settings
-    models = [_files_digest(part.model) for part in plan.parts]
-    engine = (engine_digest(plan), plan.environment and file_stamp(plan.environment.executable))
-    setup = replace(
-        plan.setup, devices=(), cache_size=0
-    )  # These follow the free memory, which always varies.
-    return digest(
-        models, engine, setup, settings.engine_args, settings.force, chips(plan.job.machine), details
-    )
 
 
 def recall_answer(plan: Plan, conditions: str) -> object:
@@ -38,13 +22,13 @@ def recall_answer(plan: Plan, conditions: str) -> object:
 def has_started(home: Path, model: Model) -> bool:
     """Whether these very files have passed every check of a start."""
     record = read_record(_path(home, model), FORMAT) or {}
-    return record.get("checked_files") == _files_digest(model)
+    return record.get("checked_files") == files_digest(model)
 
 
 def remember(plan: Plan, conditions: str, answer: str | None) -> None:
     settings = plan.job.settings
     path = _path(settings.home, plan.model)
-    checked = None if settings.force else _files_digest(plan.model)
+    checked = None if settings.force else files_digest(plan.model)
     with suppress(OSError):  # A full disk is no reason to stop a server.
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(
@@ -57,7 +41,7 @@ def forget(plan: Plan) -> None:
         _path(plan.job.settings.home, plan.model).unlink()
 
 
-def _files_digest(model: Model) -> str:
+def files_digest(model: Model) -> str:
     """By their stamps: people also edit the small files of a download, whose revision then stays the same."""
     paths = sorted(origin.folder / name for origin in model.origins for name in origin.files.values())
     return digest([file_stamp(path) for path in paths], model.task, _stoker_version())

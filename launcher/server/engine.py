@@ -1,4 +1,7 @@
-"""Starts one engine process, waits for its first sane answer, and then watches it."""
+"""Starts one engine process, waits for its first sane answer, and then watches it.
+
+What needs aiohttp is imported where it is used, so that an engine can be launched before that slow import.
+"""
 
 import inspect
 import signal
@@ -7,17 +10,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import psutil
 
 from launcher import workers
 from launcher.backend import Environment, Launch, Site
 from launcher.errors import StokerError
-from launcher.gateway.tokens import read_tokenizer
 from launcher.gateway.traffic import Traffic
 from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
@@ -31,27 +33,25 @@ from launcher.process.serving_output import ServingOutput
 from launcher.process.stacks import StackDumper
 from launcher.process.watchdog import Watchdog
 from launcher.report import Stage
-from launcher.server import readiness
-from launcher.server.liveness import Liveness
-from launcher.server.sanity import generation as sanity
-from launcher.server.sanity.start_check import check_start
 from launcher.server.site import build_folder, engine_variables, open_site
 from launcher.server.weights import overwritten, watch_weights
 from launcher.workers.importing import package_root
 from launcher.workspace import Workspace, in_use
+
+if TYPE_CHECKING:
+    from launcher.server.liveness import Liveness
 
 HEALTH_EVERY = 2.0
 UNWATCHED_SECONDS = 5.0
 HEALTH_TIMEOUT = 5.0
 
 T = TypeVar("T")
+Launcher = Callable[[Plan, Environment, Workspace], AbstractContextManager["EngineProcess"]]
 
 
 @contextmanager
-def running_engine(
-    plan: Plan, environment: Environment, workspace: Workspace, on_log: Callable[[str], None]
-) -> Iterator["EngineProcess"]:
-    """Yields once the engine has generated. On the way out, every process that it started is ended."""
+def launched_engine(plan: Plan, environment: Environment, workspace: Workspace) -> Iterator["EngineProcess"]:
+    """Yields an engine that has begun to load. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
     with ExitStack() as running:
         site = running.enter_context(open_site(plan, environment, workspace))
@@ -62,9 +62,23 @@ def running_engine(
             builder = running.enter_context(Builder(builds))
             with workspace.lock(builds / "repairing", "clearing dead build locks"):
                 repair(builds, workspace.reporter, builder.is_disowned)
+        engine = EngineProcess(plan, site, builds, builder, workspace)
+        running.enter_context(engine.process)
+        yield engine
+
+
+@contextmanager
+def running_engine(
+    plan: Plan,
+    environment: Environment,
+    workspace: Workspace,
+    on_log: Callable[[str], None],
+    launch: Launcher = launched_engine,
+) -> Iterator["EngineProcess"]:
+    """Yields once the engine has generated."""
+    with ExitStack() as running:
         with workspace.reporter.stage("start", f"Starting {plan.backend_name}") as stage:
-            engine = EngineProcess(plan, site, builds, builder, workspace)
-            running.enter_context(engine.process)
+            engine = running.enter_context(launch(plan, environment, workspace))
             on_log(str(engine.process.log))
             engine.await_ready(stage)
         engine.protect_prompts()
@@ -106,6 +120,10 @@ class EngineProcess:
         )
 
     def await_ready(self, stage: Stage) -> None:
+        from launcher.gateway.tokens import read_tokenizer
+        from launcher.server.sanity import generation as sanity
+        from launcher.server.sanity.start_check import check_start
+
         if self._settings.is_follower:
             return  # Only the first node has a port; it answers once all the others have joined.
         if self.upstream.api.gets_rendered_chats and self.upstream.rules.tokenizer:
@@ -131,7 +149,7 @@ class EngineProcess:
         self.process.redact = self._output.redact
 
     def watch(
-        self, traffic: Traffic, liveness: Liveness, is_done: Callable[[], bool], woken: threading.Event
+        self, traffic: Traffic, liveness: "Liveness", is_done: Callable[[], bool], woken: threading.Event
     ) -> None:
         """Return once `is_done`. Raise if the engine dies first, or stops working on its requests.
 
@@ -213,7 +231,7 @@ class EngineProcess:
 
     def _poll_health_while_starting(self) -> bool:
         started = time.monotonic()
-        if readiness.is_healthy(self.upstream, HEALTH_TIMEOUT):
+        if self._is_healthy():
             return True
         # Poll slowly once the engine is idle, or its replies would count as progress.
         pause = 0.01 if self._watchdog.idle_seconds < 0.6 else 0.5
@@ -222,7 +240,12 @@ class EngineProcess:
 
     def _poll_health_while_serving(self) -> bool:
         time.sleep(HEALTH_EVERY / 2)
-        return self._settings.is_follower or readiness.is_healthy(self.upstream, HEALTH_TIMEOUT)
+        return self._settings.is_follower or self._is_healthy()
+
+    def _is_healthy(self) -> bool:
+        from launcher.server import readiness
+
+        return readiness.is_healthy(self.upstream, HEALTH_TIMEOUT)
 
     def _require_alive(self, wait: float) -> None:
         if (code := self.process.wait(wait)) is not None:

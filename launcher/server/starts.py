@@ -9,6 +9,7 @@ from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
 from launcher.server.engine import EngineProcess, running_engine
+from launcher.server.head_start import taken_or_launched
 from launcher.server.remedies import Remedies, after_doubt
 
 
@@ -92,7 +93,9 @@ class Starter:
                 plan = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self.loading(plan):
-                    starting = running_engine(plan, environment, provisioner.workspace, self.on_log)
+                    starting = running_engine(
+                        plan, environment, provisioner.workspace, self.on_log, taken_or_launched
+                    )
                     engine = self._running.enter_context(starting)
             except StokerError as error:
                 measurements.note_failure(error, provisioner.latest_plan)

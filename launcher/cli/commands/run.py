@@ -2,6 +2,7 @@
 
 import gc
 import os
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from launcher.gateway.server import Gateway
     from launcher.server.notify import Notifier
     from launcher.server.registry import Registration
+
+HEAD_START_SECONDS = 0.25  # the longest that opening the port waits for the facts
 
 
 @with_settings(*FLAGS)
@@ -68,14 +71,18 @@ def _serve(
 ) -> None:
     gc.disable()  # It would spend a sixth of the imports' time looking for garbage.
     at_the_start = [each for each in listed if not each.settings.waits_for_a_request]
-    ours = [each for each in at_the_start if not each.settings.attach]
-    for each in ours:
+    workspaces = [(each, session.for_model(each)) for each in at_the_start]
+    ours = [(each, workspace) for each, workspace in workspaces if not each.settings.attach]
+    for each, _ in ours:
         _ask_its_store_ahead(each)  # The Hub's round trips take as long as the imports below.
 
     from launcher.facts.gather import gather_each
     from launcher.process.probe import in_background
+    from launcher.server import head_start
 
-    gathering = in_background(partial(gather_each, ours, to_run=True))
+    gathering = in_background(partial(gather_each, [each for each, _ in ours], to_run=True))
+    launching = in_background(partial(head_start.begin, gathering, [workspace for _, workspace in ours]))
+    wait([gathering], HEAD_START_SECONDS)  # Importing the gateway would slow it, and so delay the engine.
 
     from launcher.cli.announce import Announcer
     from launcher.server.admin import CatalogAdmin
@@ -86,11 +93,12 @@ def _serve(
     gateway = _gateway(session)
     manager = ModelManager(gateway, session.settings)
     catalog = Catalog(manager, session.settings, session.for_model)
-    for each in at_the_start:
-        manager.add(each.model, session.for_model(each))
+    for each, workspace in workspaces:
+        manager.add(each.model, workspace)
     with gateway, manager:
         entry.listens_at(gateway.url)
         session.describe_shared_machine(gathering.result())
+        launching.result()
         gc.freeze()  # Or the first collection would search all that was imported.
         gc.enable()
         manager.share_machine(gathering.result(), session)

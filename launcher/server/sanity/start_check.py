@@ -1,19 +1,16 @@
 """Checks a started engine: by one answer if nothing has changed since a sound start, else by the trials."""
 
 from launcher.facts import sound_starts
-from launcher.files import file_stamp
 from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
-from launcher.provisioning.prepare import served_files
+from launcher.server.sanity.conditions import conditions_of
 from launcher.server.sanity.generation import find_doubts, short_answer
 
 
 def check_start(plan: Plan, upstream: Upstream) -> list[str]:
     """What the model failed at; nothing if it is sound."""
     settings = plan.job.settings
-    served = [file_stamp(path) for part in plan.parts for path in sorted(served_files(part).values())]
-    template = upstream.rules.template
-    conditions = sound_starts.conditions_of(plan, served, template and template.jinja)
+    conditions = conditions_of(plan)
     answer = None
     if expected := sound_starts.recall_answer(plan, conditions):
         answer = short_answer(upstream, settings.start_timeout)
