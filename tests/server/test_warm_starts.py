@@ -25,7 +25,7 @@ def test_an_unchanged_start_generates_once_and_any_change_brings_back_the_trials
 ):
     file = shutil.copy(smollm_gguf, tmp_path / "copy.gguf")
     usual = (serve, home, file, "--context", 512)
-    assert generations_before_ready(*usual) > 2
+    assert generations_before_ready(*usual) == 3  # None is repeated: some builds would abort.
     assert generations_before_ready(*usual) == 1
 
     os.utime(file)

@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,6 @@ from launcher.server.sanity.embedding import find_pooling_doubts
 LEAST_PROBABILITY = 0.08
 ALTERNATIVES = 5
 NOT_A_NUMBER = re.compile(r"\bnan\b", re.I)
-GREETING = "Hello"
 CHAT_TOKENS = 96
 NOT_IMPLEMENTED = 501
 
@@ -89,14 +88,18 @@ class _Refused(NotSane):
         self.is_failure = status >= 500 and status != NOT_IMPLEMENTED
 
 
-def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
-    """What the model failed at; nothing if it is sound."""
+@dataclass(frozen=True)
+class Greeting:
+    """The outcome of the first request. It is sent only once: some builds abort on a repeated prompt."""
+
+    text: str = ""
+    refusal: _Refused | None = None  # one that is no fault, such as for a context shorter than the template
+
+
+@contextmanager
+def _failures_as_not_sane() -> Iterator[None]:
     try:
-        if upstream.task != "generate":
-            return find_pooling_doubts(upstream, timeout)
-        if upstream.is_encoder_decoder:
-            return _find_doubts_in_rewriting(upstream, timeout, needs_chat)
-        return _find_doubts(upstream, timeout, needs_chat)
+        yield
     except HttpError as error:
         is_nan = error.code == NOT_FINITE or NOT_A_NUMBER.search(error.message)
         raise NotSane("dtype-overflow" if is_nan else "engine-failed", error.message[:400]) from error
@@ -104,14 +107,39 @@ def find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[st
         raise NotSane("engine-failed", f"no valid reply: {type(error).__name__}: {error}") from error
 
 
-def short_answer(upstream: Upstream, timeout: float) -> str | None:
-    """The shortest greedy text that the model gives. None if that fails: `find_doubts` then says why."""
+@_failures_as_not_sane()
+def find_doubts(
+    upstream: Upstream, timeout: float, needs_chat: bool, greeting: Greeting | None = None
+) -> list[str]:
+    """What the model failed at; nothing if it is sound. Give the `greeting` if it has been sent."""
     if upstream.task != "generate":
-        return None
-    with suppress(NotSane, HttpError, *BAD_REPLY):
-        # A reply's first token may have no text, as the one that opens the reasoning.
-        text = _chat(upstream, GREETING, 1, timeout)
-        return text if text.strip() else _complete(upstream, TRIALS[-1], timeout).get("text")
+        return find_pooling_doubts(upstream, timeout)
+    greeting = greeting or greet(upstream, timeout, needs_chat)
+    if upstream.is_encoder_decoder:
+        return _find_doubts_in_rewriting(upstream, timeout)
+    return _find_doubts(upstream, timeout, needs_chat, greeting.refusal)
+
+
+@_failures_as_not_sane()
+def greet(upstream: Upstream, timeout: float, needs_chat: bool, text: str = "Hello") -> Greeting:
+    if upstream.task != "generate":
+        return Greeting()
+    try:
+        return Greeting(_chat(upstream, text, 1, timeout))
+    except _Refused as refusal:
+        is_template = "template" in str(refusal).lower()
+        if needs_chat if is_template else refusal.is_failure:
+            raise NotSane("tokenizer-broken" if is_template else "engine-failed", str(refusal)) from None
+        return Greeting(refusal=refusal)
+
+
+def short_answer(upstream: Upstream, timeout: float, greeting: Greeting) -> str | None:
+    """A greedy text that a later start can be compared by. None if there is none to be had."""
+    if greeting.text.strip():
+        return greeting.text
+    if upstream.task == "generate":  # A first token may have no text, as the one that opens the reasoning.
+        with suppress(NotSane, HttpError, *BAD_REPLY):  # The trials then say why.
+            return _generate(upstream, {"prompt": "a b c d", "max_tokens": 2}, timeout).get("text")
     return None
 
 
@@ -120,8 +148,9 @@ def doubtful(message: str, doubts: list[str], **details: str) -> StokerError:
     return StokerError("sanity-doubtful", message, None, ExitCode.ENGINE_FAILED, evidence, phase="start")
 
 
-def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
-    chat_refusal = _greet(upstream, timeout, needs_chat)
+def _find_doubts(
+    upstream: Upstream, timeout: float, needs_chat: bool, chat_refusal: _Refused | None
+) -> list[str]:
     doubts: list[str] = []
     choices = []
     replies = []
@@ -140,8 +169,10 @@ def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[s
         doubts += [doubt] if doubt else []
     if chat_refusal and not choices:
         raise chat_refusal
-    if doubts and not chat_refusal and (later_refusal := _greet(upstream, timeout, needs_chat)):
-        raise NotSane("engine-failed", f"it stopped answering during the trials: {later_refusal}")
+    if doubts and not chat_refusal:
+        later_refusal = greet(upstream, timeout, needs_chat, "Hi").refusal
+        if later_refusal:
+            raise NotSane("engine-failed", f"it stopped answering during the trials: {later_refusal}")
     # Without log-probabilities, NaN shows only as one and the same token, whatever the prompt.
     texts = [*(choice.get("text") or "" for choice in choices), *replies]
     if doubts and len(texts) > 1 and not any(map(_steps, choices)) and len(set("".join(texts))) <= 1:
@@ -149,9 +180,8 @@ def _find_doubts(upstream: Upstream, timeout: float, needs_chat: bool) -> list[s
     return doubts
 
 
-def _find_doubts_in_rewriting(upstream: Upstream, timeout: float, needs_chat: bool) -> list[str]:
+def _find_doubts_in_rewriting(upstream: Upstream, timeout: float) -> list[str]:
     """An encoder-decoder answers a text, and does not continue it. One right answer shows that it reads."""
-    _greet(upstream, timeout, needs_chat)
     doubts = []
     for trial in REWRITING_TRIALS:
         choice = _complete(upstream, trial, timeout)
@@ -160,18 +190,6 @@ def _find_doubts_in_rewriting(upstream: Upstream, timeout: float, needs_chat: bo
             return []
         doubts.append(f"asked to {trial.task}, it wrote {text!r}, without {trial.expected!r}")
     return doubts
-
-
-def _greet(upstream: Upstream, timeout: float, needs_chat: bool) -> _Refused | None:
-    """Returns a refusal that is no fault, such as for a context shorter than the template."""
-    try:
-        _chat(upstream, GREETING, 1, timeout)
-    except _Refused as refusal:
-        is_template = "template" in str(refusal).lower()
-        if needs_chat if is_template else refusal.is_failure:
-            raise NotSane("tokenizer-broken" if is_template else "engine-failed", str(refusal)) from None
-        return refusal
-    return None
 
 
 def judge(trial: TextTrial, choice: Mapping[str, Any]) -> str | None:

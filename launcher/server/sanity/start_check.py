@@ -4,21 +4,21 @@ from launcher.facts import sound_starts
 from launcher.gateway.upstream import Upstream
 from launcher.planning.plan import Plan
 from launcher.server.sanity.conditions import conditions_of
-from launcher.server.sanity.generation import find_doubts, short_answer
+from launcher.server.sanity.generation import find_doubts, greet, short_answer
 
 
 def check_start(plan: Plan, upstream: Upstream) -> list[str]:
     """What the model failed at; nothing if it is sound."""
-    settings = plan.job.settings
+    timeout = plan.job.settings.start_timeout
+    needs_chat = not plan.job.settings.force
     conditions = conditions_of(plan)
-    answer = None
-    if expected := sound_starts.recall_answer(plan, conditions):
-        answer = short_answer(upstream, settings.start_timeout)
-        if answer == expected:
-            return []
+    greeting = greet(upstream, timeout, needs_chat)
+    answer = short_answer(upstream, timeout, greeting)
+    if answer and answer == sound_starts.recall_answer(plan, conditions):
+        return []
 
     sound_starts.forget(plan)
-    doubts = find_doubts(upstream, settings.start_timeout, needs_chat=not settings.force)
+    doubts = find_doubts(upstream, timeout, needs_chat, greeting)
     if not doubts:
-        sound_starts.remember(plan, conditions, answer or short_answer(upstream, settings.start_timeout))
+        sound_starts.remember(plan, conditions, answer)
     return doubts
