@@ -11,7 +11,6 @@ from launcher.backend.api import HttpError
 from launcher.config import Settings
 from launcher.config.model_list import ListedModel, added_model, require_distinct
 from launcher.errors import StokerError, during, some_of, usage_error
-from launcher.facts.gather import gather_with_own_settings
 from launcher.gateway.proxy import EngineProxy
 from launcher.model_names import best_matches
 from launcher.planning.plan import Plan
@@ -20,6 +19,7 @@ from launcher.provisioning.removal import remove_model
 from launcher.server.engine_runner import EngineRunner
 from launcher.server.manager import ModelManager
 from launcher.server.on_demand import OnDemandRunner
+from launcher.server.own_settings import gather_with_own_settings
 from launcher.server.runner import ModelRunner
 from launcher.stores.table import list_local_models
 from launcher.workspace import Workspace
