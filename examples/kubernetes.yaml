@@ -1,3 +1,6 @@
+# With one replica, each restart is an outage of about 4 min: the old pod stops first. Give --replicas 2, or --surge if the cluster has spare cards for a second pod.
+# The claim models must hold the files of /home/me/my-7b in my-7b.
+# Where NVIDIA's runtime is not the nodes' default, as on k3s, give --runtime-class nvidia.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,12 +10,9 @@ metadata:
     app.kubernetes.io/instance: my-7b
 spec:
   replicas: 1
-  progressDeadlineSeconds: 18600
+  progressDeadlineSeconds: 780
   strategy:
-    type: RollingUpdate
-    rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+    type: Recreate
   selector:
     matchLabels:
       app.kubernetes.io/name: stoker
@@ -31,9 +31,9 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
-      automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 50
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 680
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -120,15 +120,15 @@ spec:
         - name: shm
           mountPath: /dev/shm
         - name: model
-          mountPath: /models/my-7b
+          mountPath: /models
           readOnly: true
         resources:
           requests:
             cpu: "1"
-            memory: "1024Mi"
-            ephemeral-storage: "13632Mi"
+            memory: "1Gi"
+            ephemeral-storage: "1Gi"
           limits:
-            memory: "1024Mi"
+            memory: "1Gi"
       containers:
       - name: server
         image: my-team/stoker:1
@@ -163,14 +163,14 @@ spec:
         - "0.0.0.0"
         - --port
         - "8000"
+        - --api-key-file
+        - /etc/stoker-key/api-key
+        - --drain-timeout
+        - "660"
         - --offline
         env:
-        - name: STOKER_API_KEY
-          valueFrom:
-            secretKeyRef:
-              name: my-7b
-              key: api-key
-              optional: false
+        - name: HOME
+          value: /cache
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -186,16 +186,19 @@ spec:
         - name: shm
           mountPath: /dev/shm
         - name: model
-          mountPath: /models/my-7b
+          mountPath: /models
+          readOnly: true
+        - name: key
+          mountPath: /etc/stoker-key
           readOnly: true
         ports:
         - name: http
           containerPort: 8000
         resources:
           requests:
-            cpu: "2"
             memory: "6080Mi"
             nvidia.com/gpu: 1
+            cpu: "2"
           limits:
             memory: "6080Mi"
             nvidia.com/gpu: 1
@@ -220,22 +223,31 @@ spec:
           periodSeconds: 5
           timeoutSeconds: 3
           failureThreshold: 6
+          terminationGracePeriodSeconds: 30
         lifecycle:
           preStop:
             sleep:
               seconds: 5
       volumes:
       - name: cache
-        emptyDir: {}
+        persistentVolumeClaim:
+          claimName: my-7b-cache-8gi
       - name: tmp
         emptyDir: {}
       - name: shm
         emptyDir:
           medium: Memory
-          sizeLimit: "1024Mi"
+          sizeLimit: "1Gi"
       - name: model
         persistentVolumeClaim:
           claimName: models
+      - name: key
+        secret:
+          secretName: my-7b
+          items:
+          - key: api-key
+            path: api-key
+          defaultMode: 288
 ---
 apiVersion: v1
 kind: Service
@@ -252,3 +264,17 @@ spec:
   - name: http
     port: 8000
     targetPort: http
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: my-7b-cache-8gi
+  labels:
+    app.kubernetes.io/name: stoker
+    app.kubernetes.io/instance: my-7b
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: "8Gi"

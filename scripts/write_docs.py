@@ -135,8 +135,9 @@ def manifests(scratch):
     from support.models import SEVEN_B, write_model
 
     model = write_model(scratch / "my-7b", **SEVEN_B)
-    flags = ["--profile", "l4", "--image", "my-team/stoker:1", "--model-claim", "models"]
-    return serve("k8s", model, *flags, cwd=scratch).replace(str(scratch), "/models")
+    flags = ["--profile", "l4", "--image", "my-team/stoker:1", "--keep-cache"]
+    flags += ["--model-claim", "models", "--model-path", "my-7b"]
+    return serve("k8s", model, *flags, cwd=scratch).replace(str(scratch), "/home/me")
 
 
 def between_markers(path, **sections):

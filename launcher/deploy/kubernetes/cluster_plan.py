@@ -64,7 +64,9 @@ def _schedulable_plan(every: Sequence[Facts], settings: Settings) -> JointPlan:
     if engine_memory(joint) <= schedulable_memory(node):
         return joint
     smaller = limited(node, {HOST: room_for_models(joint)})
-    return _joint_plan([replace(facts, machine=smaller) for facts in every], settings)
+    with suppress(StokerError):  # Otherwise the first plan stays, with a warning.
+        joint = _joint_plan([replace(facts, machine=smaller) for facts in every], settings)
+    return joint
 
 
 def _joint_plan(every: Sequence[Facts], settings: Settings) -> JointPlan:

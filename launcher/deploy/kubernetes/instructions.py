@@ -72,7 +72,7 @@ def wait_commands(target: Target, objects: list[Json]) -> Iterator[str]:
     """Each succeeds once the new pods are ready. `Available` is already true while old pods serve."""
     for each in objects:
         name = f"{each['kind'].lower()}/{each['metadata']['name']}"
-        if each["kind"] == "Deployment":
+        if each["kind"] in ("Deployment", "StatefulSet"):
             yield _kubectl(target, "rollout", "status", name)
         elif each["kind"] == "LeaderWorkerSet":
             timeout = f"--timeout={progress_deadline(target) * max(1, target.options.replicas)}s"

@@ -27,10 +27,13 @@ def http_route(target: Target) -> Json:
         "backendRefs": [{"name": backend, "port": PORT}],
         "timeouts": {"request": "0s"},  # None. A gateway's own default, such as 15 s, would cut a stream.
     }
+    # It needs no key, and shows the keys' names. A rule without a backend makes the gateway answer 500.
+    metrics = {"matches": [{"path": {"type": "PathPrefix", "value": "/metrics"}}]}
     spec: Json = {"parentRefs": [_gateway(target)]}
     if target.options.hostname:
         spec["hostnames"] = list(dict.fromkeys(target.options.hostname))
-    return target.resource("gateway.networking.k8s.io/v1", "HTTPRoute", {"spec": {**spec, "rules": [rule]}})
+    spec["rules"] = [rule, metrics]
+    return target.resource("gateway.networking.k8s.io/v1", "HTTPRoute", {"spec": spec})
 
 
 def admitted_clients(target: Target) -> list[str]:

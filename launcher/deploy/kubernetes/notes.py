@@ -24,6 +24,13 @@ def warnings_for(target: Target) -> Iterator[str]:
             f"With one replica, each restart is an outage of about {duration(load_seconds(target))}: "
             f"the old pod stops first. Give --replicas 2, or --surge if the cluster has {spare}."
         )
+    asked = resources.engine_memory(target.joint)
+    schedulable = resources.schedulable_memory(target.joint.machine)
+    if asked > schedulable:
+        yield (
+            f"The pod may use {size(asked)}, and reserves only the {size(schedulable)} that such a node "
+            "can schedule. It may be evicted: take a larger node, or a smaller plan."
+        )
     if options.cache_size and options.cache_size < storage.least_cache_bytes(target):
         yield f"--cache-size is less than the {size(storage.least_cache_bytes(target))} that a pod writes."
     if options.gateway and target.settings.no_auth:

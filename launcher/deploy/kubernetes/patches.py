@@ -81,11 +81,9 @@ def _find(wanted: Json, objects: list[Json], where: str) -> int:
     """Without a name, it is the first of its kind: the replicas' objects come before the router's."""
     for index, each in enumerate(objects):
         actual = {"kind": each["kind"], **each["metadata"]}
-        if all(
-            wanted[key] == actual[key]
-            for key in ("kind", "name", "namespace")
-            if key in wanted and key in actual
-        ):
+        # An object without a namespace may be applied in any.
+        keys = {"kind", "name", "namespace"} & wanted.keys() & actual.keys()
+        if all(wanted[key] == actual[key] for key in keys):
             return index
     described = "/".join(str(wanted[key]) for key in ("namespace", "kind", "name") if key in wanted)
     printed = ", ".join(f"{each['kind']}/{each['metadata']['name']}" for each in objects)

@@ -12,6 +12,7 @@ from launcher.units import GIB, MIB
 
 SIDECAR_PORT = 8080
 LAUNCHER_MEMORY = 400 * MIB  # with the tokenizer of a large vocabulary
+LEAST_MEMORY = GIB
 CONVERSION_MEMORY = 2 * GIB
 MEMORY_MARGIN = 1.1
 MEMORY_STEP = 64 * MIB
@@ -64,7 +65,8 @@ def _besides_models(joint: JointPlan) -> int:
 def engine_memory(joint: JointPlan) -> int:
     """The memory limit of the container that runs the engines."""
     needed = sum(taken_by(plan)[HOST] for plan in joint.plans) + _besides_models(joint)
-    return MEMORY_STEP * math.ceil((needed * MEMORY_MARGIN + LAUNCHER_MEMORY) / MEMORY_STEP)
+    limit = max(LEAST_MEMORY, needed * MEMORY_MARGIN + LAUNCHER_MEMORY)
+    return MEMORY_STEP * math.ceil(limit / MEMORY_STEP)
 
 
 def room_for_models(joint: JointPlan) -> int:
@@ -100,7 +102,8 @@ def engine_resources(target: Target) -> Json:
     else:  # The limit sets the number of threads.
         limits["cpu"] = str(math.ceil(target.options.cpus or target.joint.machine.cores))
     cpus = pod_cpus(target) - _gateway_cpus(target)
-    return {"requests": {**limits, "cpu": _cpu_quantity(cpus)}, "limits": limits}
+    memory = _memory_request(engine_memory(target.joint), target)
+    return {"requests": limits | {"cpu": _cpu_quantity(cpus), "memory": memory}, "limits": limits}
 
 
 def gateway_resources(target: Target) -> Json:
@@ -114,16 +117,25 @@ def preparer_resources(target: Target, disk_bytes: int) -> Json:
     memory = max(max(part.recipe.memory_bytes, _preparing_bytes(part)) for part in target.parts)
     requests = {
         "cpu": _cpu_quantity(min(1, pod_cpus(target))),
-        "memory": quantity(min(memory, schedulable_memory(target.joint.machine) - MEMORY_STEP)),
+        "memory": _memory_request(memory, target),
         "ephemeral-storage": quantity(disk_bytes),
     }
     return {"requests": requests, "limits": {"memory": quantity(memory)}}
 
 
+def _memory_request(limit: int, target: Target) -> str:
+    most = schedulable_memory(target.joint.machine) // MEMORY_STEP * MEMORY_STEP
+    return quantity(min(limit, most))
+
+
 def _preparing_bytes(plan: Plan) -> int:
     weights = plan.model.weights
     converts = plan.recipe.unpickle or plan.recipe.converter
-    return CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values if converts else GIB
+    return (
+        CONVERSION_MEMORY + weights.unmappable_bytes + 8 * weights.largest_values
+        if converts
+        else LEAST_MEMORY
+    )
 
 
 def quantity(amount: int) -> str:
