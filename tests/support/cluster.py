@@ -34,8 +34,16 @@ IMAGE_STORE = CACHE / "containerd"  # kept between runs, since an import takes l
 CONTROL_PLANE = [KUBERNETES / name for name in ("etcd", "kube-apiserver", "kubectl")]
 NODE_PROGRAMS = [
     *(KUBERNETES / name for name in ("kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy")),
+    KUBERNETES / "coredns",
     *("containerd", "ctr", "runc", "catatonit", "iptables", "conntrack", "/usr/lib/cni/bridge"),
 ]
+COREFILE = """cluster.local {{
+    bind {address}
+    kubernetes cluster.local {{
+        kubeconfig {folder}/kubeconfig
+    }}
+}}
+"""
 
 
 class Cluster:
@@ -77,7 +85,7 @@ class Cluster:
         self.kubectl("rollout", "status", f"deployment/{deployment}", "--timeout=300s")
 
     def url(self, service):
-        """There is no DNS, so this has the Service's address."""
+        """With the Service's address, since only pods use the cluster's DNS."""
         spec = self.get("service", service)["spec"]
         return f"http://{spec['clusterIP']}:{spec['ports'][0]['port']}"
 
@@ -155,6 +163,8 @@ def cluster_running(logs):
             --service-account-private-key-file={folder}/accounts.key"""
         stack.enter_context(_component(cluster, "kube-controller-manager", controllers))
         stack.enter_context(_component(cluster, "kube-scheduler", client))
+        (folder / "Corefile").write_text(COREFILE.format(address=NODE_ADDRESS, folder=folder))
+        stack.enter_context(_component(cluster, "coredns", f"-conf {folder}/Corefile"))
         stack.enter_context(_node(cluster))
 
         def is_ready():

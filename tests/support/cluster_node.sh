@@ -83,6 +83,8 @@ authorization: {mode: AlwaysAllow}
 containerRuntimeEndpoint: unix://$CONTAINERD_ADDRESS
 podLogsDir: $work/logs/pods
 volumePluginDir: /run/volume-plugins
+clusterDNS: [$address]
+clusterDomain: cluster.local
 resolvConf: ""
 kubeReserved: {cpu: 100m}  # as on any real node, a pod cannot have every core
 syncFrequency: 3s  # a changed Secret reaches its pods this soon, and not within a minute
