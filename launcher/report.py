@@ -44,8 +44,8 @@ class Reporter:
     def engine_output(self, line: str) -> None:
         """One line from an engine or an installer."""
 
-    def request(self, id: str, route: str, status: int, seconds: float) -> None:
-        """A client's request has ended. Never its prompt."""
+    def request(self, id: str, route: str, status: int, seconds: float, key_name: str) -> None:
+        """A client's request has ended. Never its prompt, or its key."""
 
     def stage_started(self, stage: Stage) -> None:
         pass

@@ -24,6 +24,7 @@ from .install.binary import END_TOKENS_FLAG, LlamaServer
 from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
 from .server_flags import UserFlags
+from .slot_owners import SlotOwners, UseOwnSlot, separation_for
 
 # It answers these mistakes of the client, or of the model, with the status 500.
 CLIENT_ERRORS = re.compile(
@@ -154,6 +155,7 @@ API = LlamaCppApi(
     token_routes=LlamaCppTokenRoutes(),
     pooling=LlamaCppPoolingApi(raw={"embd_normalize": -1}, normalized={"embd_normalize": 2}),
     owner="llamacpp",
+    without_reuse={"cache_prompt": False},
 )
 
 
@@ -171,12 +173,18 @@ def api_for(job: Job, server: LlamaServer) -> api.Api:
         lacks=lacks,
         extensions=frozenset(extensions),
         sampling=defaults_to_send(flags),
+        separates_caches=separation_for(job, server),
     )
     return common.with_tools_if(planned, has_own_template or job.model.shows_tools)
 
 
 def running_api(
-    job: Job, server: LlamaServer, template: PromptTemplate | None, build: RunningBuild, has_parsers: bool
+    job: Job,
+    server: LlamaServer,
+    template: PromptTemplate | None,
+    build: RunningBuild,
+    has_parsers: bool,
+    owners: SlotOwners | None,
 ) -> api.Api:
     """The routes of an engine that we start, which is told what the model's files say."""
     planned = api_for(job, server)
@@ -187,6 +195,8 @@ def running_api(
     sample = partial(SampleAndStop, build=build)
     stages: tuple[Callable[[api.Stage, api.RunningEngine], api.Stage], ...]
     stages = (constrain, *middle, prompt, *tools, echo, sample)
+    if owners:
+        stages = (*stages, partial(UseOwnSlot, owners=owners))
     if build.speculates and drafting.is_by_request(server):
         stages = (*stages, SkipDrafts)
     elif build.speculates and not server.has_flag(drafting.SINCE):

@@ -15,6 +15,7 @@ from .install import binary
 from .server_flags import prediction_layers
 from .sizing import memory
 from .sizing.kv_cache import KvCache
+from .slot_owners import SlotOwners, separation_for
 from .slots import FOLDER_FLAG, slots_for
 from .threads import spin_variables
 
@@ -53,8 +54,15 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
     task = pooling_models.task_flags(job) if model.pooling else ()
     devices = binary.device_ids(server, setup.devices, job.machine)
     draft = gguf_files(job.for_draft().model, site.draft)[0] if site.draft else None
-    slots = slots_for(cache, server)
-    slot_flags = {"--slots": True, FOLDER_FLAG: site.scratch} if slots else {"--no-slots": True}
+    owners = None
+    if site.has_several_key_names and not model.pooling and separation_for(job, server) == "if told":
+        owners = SlotOwners(setup.concurrency)
+    slots = slots_for(cache, server, owners)
+    slot_flags: dict[str, object] = {"--no-slots": True}
+    if slots:
+        slot_flags = {"--slots": True, FOLDER_FLAG: site.scratch}
+    if owners:  # Any slot could take a prompt from there.
+        slot_flags["--cache-ram"] = 0
     optional: list[str] = []
     for flag, value in {**_optional_flags(cache, server, devices, draft), **slot_flags}.items():
         if value is None or value is False or flags.has(flag) or not server.has_flag(flag):
@@ -80,7 +88,7 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         model_name=alias,
         parses_reasoning=True,
         fatal_output=drafting.FATAL_OUTPUT if draft else {},
-        api=running_api(job, server, template, build, has_parsers),
+        api=running_api(job, server, template, build, has_parsers, owners),
         conversations=slots,
     )
 

@@ -1,7 +1,10 @@
 """Saves the conversations in llama-server's slots to files, and puts them into the slots of a later start."""
 
+import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +13,15 @@ from launcher.backend import Conversation, EngineCall, EngineRefusal, keeps_conv
 from .conversion.convertible import has_projector
 from .install import binary
 from .sizing.kv_cache import KvCache
+from .slot_owners import Held, SlotOwners
 
 FOLDER_FLAG = "--slot-save-path"
 FEWEST_TOKENS = 16  # Fewer are read again about as quickly as they are restored.
 NO_TASK = -1
+LENGTH_BYTES = 4
 
 
-def slots_for(cache: KvCache, server: binary.LlamaServer) -> "Slots | None":
+def slots_for(cache: KvCache, server: binary.LlamaServer, owners: SlotOwners | None) -> "Slots | None":
     """None if the server keeps no conversations, or this build cannot save those of this model."""
     job = cache.job
     if job.model.pooling or not keeps_conversations(job.settings, job.machine):
@@ -27,7 +32,7 @@ def slots_for(cache: KvCache, server: binary.LlamaServer) -> "Slots | None":
     has_second_model = has_projector(job.model) or set(cache.setup.speculation.methods) - {"ngram"}
     if has_second_model and not server.has_flag(binary.END_TOKENS_FLAG):
         return None
-    return Slots(cache.token_bytes)
+    return OwnedSlots(cache.token_bytes, owners) if owners else Slots(cache.token_bytes)
 
 
 class Slots:
@@ -67,6 +72,37 @@ class Slots:
     def _describe(self, slot: dict[str, Any]) -> Conversation:
         least_bytes = slot.get("n_prompt_tokens", 0) * self._token_bytes  # Older releases do not count them.
         return Conversation(slot["id"], _last_task(slot), least_bytes)
+
+
+class OwnedSlots(Slots):
+    """Each file also says whose conversation it is: after the engine's data come JSON, and its length."""
+
+    def __init__(self, token_bytes: int, owners: SlotOwners) -> None:
+        super().__init__(token_bytes)
+        self._owners = owners
+
+    def save(self, call: EngineCall, conversation: Conversation, file: Path) -> bool:
+        held = self._owners.held.get(conversation.id)
+        if held is None or not super().save(call, conversation, file):
+            return False
+        note = json.dumps(asdict(held)).encode()
+        try:
+            with open(file, "ab") as opened:
+                opened.write(note + len(note).to_bytes(LENGTH_BYTES, "little"))
+        except OSError:
+            return False
+        return True
+
+    def restore(self, call: EngineCall, files: Sequence[Path]) -> Sequence[Conversation | None]:
+        restored = super().restore(call, files)
+        for file, conversation in zip(files, restored, strict=True):
+            if conversation:
+                with open(file, "rb") as opened:
+                    end = opened.seek(-LENGTH_BYTES, os.SEEK_END)
+                    length = int.from_bytes(opened.read(), "little")
+                    opened.seek(end - length)
+                    self._owners.held[conversation.id] = Held(**json.loads(opened.read(length)))
+        return restored
 
 
 def _last_task(slot: dict[str, Any]) -> int:

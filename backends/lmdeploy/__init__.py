@@ -132,7 +132,8 @@ class Lmdeploy(Backend):
             max_batch_size=setup.concurrency,
             max_prefill_token_num=STEP_TOKENS,
             # For recurrent layers it would keep copies of their states, which the plan has no room for.
-            enable_prefix_caching=not job.model.shape.hybrid,
+            # It cannot keep one key's prompts from another's.
+            enable_prefix_caching=not (job.model.shape.hybrid or site.has_several_key_names),
             # It would otherwise guess a template from words in the folder's path.
             chat_template="hf" if parsers.uses_models_template(job) else None,
             tool_call_parser=parsers.for_tools(job.model),

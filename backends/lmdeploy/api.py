@@ -47,6 +47,8 @@ def with_our_worker(job: Job) -> Api:
     has_own_defaults = job.arguments.has("--generation-config")
     sampling = frozenset() if has_own_defaults else ALL_SAMPLING
     api = replace(AS_PUBLISHED, stages=(TrimStopText,), extensions=frozenset(extensions), sampling=sampling)
+    if not job.arguments.has("--enable-prefix-caching"):
+        api = replace(api, separates_caches="if told")
     if job.model.text_type == "gpt_oss":  # It has a parser of its own for everything, which stays as it is.
         return api
     extensions |= {"guided_grammar", "stop_token_ids", "add_special_tokens"}

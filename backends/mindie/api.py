@@ -31,4 +31,5 @@ API = MindIeApi(
     sampling=ALL_SAMPLING - {"min_p"},
     stages=(StopAtEndTokens,),
     reads_named_tool=False,
+    separates_caches="if told",
 )

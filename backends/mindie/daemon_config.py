@@ -40,6 +40,10 @@ def fill(document: dict[str, Any], job: Job, setup: Setup, site: Site, cache_gb:
     weights |= {"modelName": slug(site.name), "worldSize": count, "npuMemSize": cache_gb}
     weights["modelWeightPath"] = str(staging.folder_for(site) / staging.MODEL)
     _where_present(weights, trustRemoteCode=job.settings.trust_remote_code)
+    if site.has_several_key_names:
+        _where_present(schedule, enablePrefixCache=False)
+        if "prefix_cache" in str(weights.get("plugin_params")):  # It may go with other plugins' settings.
+            del weights["plugin_params"]
     schedule |= {
         "maxIterTimes": setup.context,  # The stock 512 cuts every reply short, and says nothing.
         "maxPrefillTokens": setup.context,

@@ -53,6 +53,7 @@ GIVEN_QUANTIZERS |= {"bitsandbytes-fp4": "4bit", "eetq": "8bit", "fp8": "8bit"}
 BITSANDBYTES_SECONDS_PER_LAYER = 1e-3
 # Old images reject unknown flags, but ignore unknown variables.
 SERVER_VARIABLES = {"USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "HF_HUB_OFFLINE": "1"}
+NO_PREFIX_CACHE = {"PREFIX_CACHING": "0"}
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,8 @@ class Tgi(Backend[TgiSupport]):
         name = container.name_of(site)
         image = found.image if isinstance(found, container.PulledImage) else support.needs.name
         arguments = self._arguments(job, support, setup, container.MODEL)
-        run = container.run_command(runtime, image, setup.devices, site, SERVER_VARIABLES)
+        variables = SERVER_VARIABLES | (NO_PREFIX_CACHE if site.has_several_key_names else {})
+        run = container.run_command(runtime, image, setup.devices, site, variables)
         return Launch(
             (*run, *arguments, *options(hostname="0.0.0.0", port=80), *job.settings.engine_args),
             stop_signal=signal.SIGTERM,

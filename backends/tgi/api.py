@@ -52,4 +52,5 @@ API = TgiApi(
     extensions=frozenset({"guided_regex"}),
     rewrite=_rewrite,
     stages=(TrimStopText, DropEndToken),
+    separates_caches="if told",
 )

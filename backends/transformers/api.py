@@ -8,12 +8,13 @@ from .. import common
 WORKER_API = Api(
     extensions=frozenset(
         """guided_choice guided_regex guided_grammar constrained_completions chat_template_kwargs
-        continue_final_message ignore_eos stop_token_ids add_special_tokens""".split()
+        continue_final_message ignore_eos stop_token_ids add_special_tokens cache_salt""".split()
     ),
     sampling=ALL_SAMPLING,
     joins_tools_and_schema=True,
     strict_tools="all",
     token_routes=TokenRoutes(),
+    separates_caches="always",
 )
 
 

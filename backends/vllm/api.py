@@ -41,6 +41,7 @@ API = VllmApi(
     token_routes=TokenRoutes(),
     pooling=VllmPoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),
     owner="vllm",
+    separates_caches="always",
 )
 
 

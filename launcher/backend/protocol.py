@@ -128,6 +128,12 @@ class Site:
     scratch: Path  # a private, writable folder, and the working directory
     draft: Path | None = None  # the folder of `Job.draft`, if the setup uses it
     rules: AnswerRules = field(default_factory=AnswerRules)  # what the model's files say; empty in a preview
+    key_names: tuple[str, ...] = ()  # of the clients' API keys, at this start
+
+    @property
+    def has_several_key_names(self) -> bool:
+        """If so, no name may reuse another's cached prompts: see `Api.separates_caches`."""
+        return len(self.key_names) > 1
 
 
 @dataclass(frozen=True)

@@ -127,8 +127,9 @@ class JsonReporter(PlainReporter):
     def error(self, error: StokerError) -> None:
         self._emit("error", "error", **error.to_json()["error"], **error.details)
 
-    def request(self, id: str, route: str, status: int, seconds: float) -> None:
-        self._emit("info", "request", id=id, route=route, status=status, seconds=round(seconds, 4))
+    def request(self, id: str, route: str, status: int, seconds: float, key_name: str) -> None:
+        named = {"key": key_name} if key_name else {}
+        self._emit("info", "request", id=id, route=route, status=status, seconds=round(seconds, 4), **named)
 
     def _emit(self, level: str, event: str, **fields: Any) -> None:
         time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")

@@ -5,6 +5,7 @@ or a `[name]` for the keys below it. A named key so takes two lines, and is neve
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from launcher.errors import StokerError, usage_error
 from launcher.files import read_user_text
 
 DEFAULT_NAME = "default"  # of the keys above the first name
+METRICS_NAME = "metrics"  # of a key that reads the usage of all, and can do nothing else
 COMMENT = r"(?:\s+#.*)?"
 NAME_LINE = re.compile(rf"\[\s*(\w[\w .@-]{{0,63}}?)\s*\]{COMMENT}")
 QUOTED_KEY = re.compile(rf'"([^"\s](?:[^"]*[^"\s])?)"{COMMENT}')
@@ -36,12 +38,17 @@ class ApiKey:
         return self.line is None and self.secret.startswith(("#", "["))
 
 
+def names_of(keys: Iterable[ApiKey]) -> tuple[str, ...]:
+    """The names that may use the API, each once."""
+    return tuple(dict.fromkeys(key.name for key in keys if key.name != METRICS_NAME))
+
+
 def read_keys(path: Path) -> tuple[ApiKey, ...]:
     return parse_keys(read_user_text(path, "key file"), f"the key file {path}")
 
 
 def parse_keys(text: str, where: str) -> tuple[ApiKey, ...]:
-    """The keys, of which there is at least one. An error names the line, and never quotes it."""
+    """At least one key; those for /metrics come last. An error names the line, and never quotes it."""
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text.replace("\ufeff", ""))]
     filled = [(number, line) for number, line in enumerate(lines, start=1) if line]
     if len(filled) == 1:
@@ -68,7 +75,7 @@ def parse_keys(text: str, where: str) -> tuple[ApiKey, ...]:
             raise usage_error(message, "Give each name a key of its own.")
     if not keys:
         raise usage_error(f"There is no key in {where}.", "Put one there: `openssl rand -hex 24` makes it.")
-    return tuple(keys.values())
+    return tuple(sorted(keys.values(), key=lambda key: key.name == METRICS_NAME))
 
 
 def _unreadable(line: str, where: str) -> StokerError:

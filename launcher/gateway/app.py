@@ -12,8 +12,9 @@ from aiohttp.typedefs import Handler
 
 from launcher.backend.api import HttpError
 from launcher.gateway import dialects, front_page
+from launcher.gateway.caller import CALLER, Caller, current_caller
 from launcher.gateway.dialects import responses
-from launcher.gateway.dialects.response_store import ResponseStore
+from launcher.gateway.dialects.response_store import ResponseStores
 from launcher.gateway.engine_client import REQUEST_ID
 from launcher.gateway.http import replica_tag
 from launcher.gateway.http.access import ACCESS, OPEN_ROUTES, Access
@@ -44,7 +45,7 @@ def make_app(router: Router, access: Access, connections: Connections, reporter:
     app.add_routes(front_page.routes)
     for dialect in dialects.DIALECTS:
         app.add_routes(dialect.routes)
-    app[responses.STORE] = ResponseStore()
+    app[responses.STORES] = ResponseStores()
     app.on_response_prepare.append(_add_headers)
     return app
 
@@ -77,7 +78,8 @@ async def ready(request: web.Request) -> web.Response:
 async def metrics(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
     await asyncio.gather(*(proxy.update_gauges(router.metrics.of(proxy.name)) for proxy in router.proxies))
-    page = router.metrics.render([proxy.name for proxy in router.proxies], router.routes_by_name)
+    key_names = request.app[ACCESS].keyring.names_shown_to(current_caller().key_name)
+    page = router.metrics.render([proxy.name for proxy in router.proxies], router.routes_by_name, key_names)
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
@@ -85,6 +87,8 @@ async def metrics(request: web.Request) -> web.Response:
 async def _track_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     offered = request.headers.get("X-Request-Id", "")
     REQUEST_ID.set(offered if USABLE_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex)
+    caller = Caller()
+    CALLER.set(caller)
     started = time.monotonic()
     status = CLIENT_CLOSED
     try:
@@ -100,7 +104,13 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
             # An only model's series have no label, so its requests and the unrouted ones are one series.
             model = request[ROUTED_TO].name if ROUTED_TO in request and router.routes_by_name else NO_MODEL
             router.metrics.requests.labels(model, route, status).inc()
-            request.app[REPORTER].request(REQUEST_ID.get(), route, status, time.monotonic() - started)
+            if caller.key_name:
+                router.metrics.by_key.count_request(model, caller.key_name, status)
+                # A client that leaves has used tokens too. After a stop string they are counted already.
+                for usage in caller.unfinished if status == CLIENT_CLOSED else ():
+                    router.metrics.by_key.count_usage(request[ROUTED_TO].name, caller.key_name, usage)
+            seconds = time.monotonic() - started
+            request.app[REPORTER].request(REQUEST_ID.get(), route, status, seconds, caller.key_name)
 
 
 async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -44,7 +44,7 @@ async def _page(request: web.Request) -> str:
     access = request.app[ACCESS]
     router = request.app[ROUTER]
     models = ["They are shown only to a client that sends the API key."]
-    if access.trusts(request):
+    if access.trusts_caller():
         await router.admin.discover()
         models = _models(router)
     url = f"http://{request.host}"

@@ -94,10 +94,14 @@ class Load:
         self._free_slots -= change * run.sequences
 
     def _held(self, run: RequestProgress) -> float:
+        return sum(self.estimate(run))
+
+    def estimate(self, run: RequestProgress) -> tuple[float, float]:
+        """The tokens of a running request so far: in its prompt, and written."""
         if run.started is None:
-            return 0
+            return 0, 0
         prompt = run.prompt_tokens or run.characters * self._tokens_per_character
         if run.written is not None:
-            return prompt + run.written
+            return prompt, run.written
         by_time = (time.monotonic() - run.started) * self._tokens_per_second
-        return prompt + run.sequences * min(by_time, run.most_written)
+        return prompt, run.sequences * min(by_time, run.most_written)

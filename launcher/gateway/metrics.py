@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, Metric, generate_latest
 
 from launcher.backend.api import Usage
+from launcher.gateway.caller import current_caller
 from launcher.gateway.picker_gauges import picker_gauges
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -23,6 +24,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._families: dict[str, Any] = {}
         self.requests = self.family(Counter, "requests", "Requests answered.", "route", "status")
+        self.by_key = KeyMetrics(self)
         self.of = cache(partial(ModelMetrics, self))  # `of(name)` gives one model's series
 
     def family(self, kind: type, name: str, text: str, *labels: str, **options: Any) -> Any:
@@ -33,8 +35,29 @@ class Metrics:
             )
         return self._families[name]
 
-    def render(self, models: Collection[str], shows_names: bool) -> bytes:
-        return generate_latest(_Page(self._registry, models, shows_names))
+    def render(self, models: Collection[str], shows_names: bool, key_names: Collection[str]) -> bytes:
+        return generate_latest(_Page(self._registry, models, shows_names, set(key_names)))
+
+
+class KeyMetrics:
+    """Usage by the API key's name, in series of their own, so that the others keep their labels."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        def family(name: str, text: str, *labels: str) -> Any:
+            return metrics.family(Counter, f"key_{name}", f"{text}, by the key's name.", "key", *labels)
+
+        self._requests = family("requests", "Requests answered", "status")
+        self._prompt = family("prompt_tokens", "Tokens read")
+        self._cached = family("cached_prompt_tokens", "Prompt tokens that were found in the cache")
+        self._generated = family("generated_tokens", "Tokens written")
+
+    def count_request(self, model: str, key_name: str, status: int) -> None:
+        self._requests.labels(model, key_name, status).inc()
+
+    def count_usage(self, model: str, key_name: str, usage: Usage) -> None:
+        self._prompt.labels(model, key_name).inc(usage.prompt)
+        self._cached.labels(model, key_name).inc(usage.cached)
+        self._generated.labels(model, key_name).inc(usage.generated)
 
 
 class ModelMetrics:
@@ -68,11 +91,14 @@ class ModelMetrics:
             Gauge, "stage_duration_seconds", "How long each stage of the start took.", "stage"
         )
         self._stage = partial(stages.labels, model)
+        self._count_for_key = partial(metrics.by_key.count_usage, model)
 
     def count_usage(self, usage: Usage) -> None:
         self._prompt.inc(usage.prompt)
         self._cached.inc(usage.cached)
         self._generated.inc(usage.generated)
+        if key_name := current_caller().key_name:
+            self._count_for_key(key_name, usage)
 
     def describe_start(self, plan: Mapping[str, Any], sanity: str) -> None:
         self._plan.info({label: str(plan.get(label) or "") for label in PLAN_LABELS})
@@ -99,16 +125,19 @@ class _Page:
     registry: CollectorRegistry
     models: Collection[str]
     shows_names: bool
+    key_names: Collection[str]  # whose usage is shown
 
     def collect(self) -> Iterator[Metric]:
         families = list(self.registry.collect())
         for family in families:
             shows_model = self.shows_names or family.name == "stoker_plan"
-            family.samples = [
-                each for each in family.samples if each.labels["model"] in (NO_MODEL, *self.models)
-            ]
+            family.samples = [each for each in family.samples if self._is_shown(each.labels)]
             for sample in family.samples:
                 if sample.labels["model"] == NO_MODEL or not shows_model:
                     del sample.labels["model"]
         yield from families
         yield from picker_gauges(families)
+
+    def _is_shown(self, labels: Mapping[str, str]) -> bool:
+        is_hidden_key = "key" in labels and labels["key"] not in self.key_names
+        return labels["model"] in (NO_MODEL, *self.models) and not is_hidden_key

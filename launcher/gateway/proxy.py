@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from launcher.backend.api import Api, Events, HttpError, Request
 from launcher.backend.api.request import CHAT
 from launcher.config import Settings, Task
+from launcher.gateway.cache_separation import CacheSeparation
 from launcher.gateway.checks.features import adapt
 from launcher.gateway.checks.normalize import read_request
 from launcher.gateway.engine_client import REQUEST_ID, EngineClient
@@ -67,6 +68,7 @@ class EngineProxy:
         self.created = int(time.time())
         self.plan: Mapping[str, Any] = {}
         self.upstream: Upstream | None = None  # of the latest start, even if that engine has ended
+        self.caches: CacheSeparation | None = None  # of that start
         self.is_draining = False
         self.state = ModelState.STARTING
         self.must_unload = False  # as soon as its running requests have ended
@@ -113,6 +115,11 @@ class EngineProxy:
     @property
     def is_expired(self) -> bool:
         return not self.traffic.in_flight and self.seconds_to_expiry <= 0
+
+    @property
+    def must_restart(self) -> bool:
+        """Whether it is idle, and only a new engine can keep the keys' caches apart."""
+        return bool(self.caches and self.caches.needs_restart) and not self.traffic.in_flight
 
     def keep_alive(self, seconds: float) -> None:
         """Replace --idle-unload until the model is unloaded. It may still leave to make room."""
@@ -185,7 +192,7 @@ class EngineProxy:
             self.traffic.in_flight -= 1
             if self.upstream:
                 self.metrics.duration.observe(self._last_used - started)
-            if self.is_expired:
+            if self.is_expired or self.must_restart:
                 self.wake_runner()
 
     async def update_gauges(self, metrics: ModelMetrics) -> None:
@@ -203,14 +210,21 @@ class EngineProxy:
         metrics.describe_load(load.running - held_back, load.waiting + held_back, cache_use)
 
     async def open(
-        self, upstream: Upstream, plan: Mapping[str, Any], most_connections: int, metrics: ModelMetrics
+        self,
+        upstream: Upstream,
+        plan: Mapping[str, Any],
+        most_connections: int,
+        metrics: ModelMetrics,
+        key_names: Collection[str],
     ) -> None:
         self.metrics = metrics
         if self.state in (ModelState.RESTARTING, ModelState.FAILED):
             metrics.restarts.inc()
         self.traffic.note_success(time.monotonic())  # The sanity check has just passed.
         client = EngineClient(upstream, self.traffic, most_connections)
-        self._pipeline = Pipeline(client, plan, self.apis, metrics)
+        self.caches = CacheSeparation(upstream, self.reporter)
+        self.caches.note_names(key_names)
+        self._pipeline = Pipeline(client, plan, self.apis, metrics, self.caches)
         self.plan = plan
         self.upstream = upstream
         self.task = upstream.task

@@ -9,6 +9,7 @@ from aiohttp import web
 from launcher.backend.api import HttpError
 from launcher.backend.api.http_error import CONTEXT_FULL
 from launcher.credentials import redact
+from launcher.gateway.caller import current_caller
 from launcher.gateway.http.access import OPEN_ROUTES
 from launcher.gateway.http.keyring import Keyring
 from launcher.report import Reporter
@@ -44,7 +45,11 @@ class RefusalLog:
             return
         path = self._printable(request.path, LONGEST_PATH)
         cause = self._printable(_cause(error), LONGEST_CAUSE)
-        self._reporter.fact("Refused", f"{status} {request.method} {path} from {request.remote}: {cause}")
+        key_name = current_caller().key_name
+        client = (
+            f"{request.remote} [{key_name}]" if key_name and len(self._keyring.names) > 1 else request.remote
+        )
+        self._reporter.fact("Refused", f"{status} {request.method} {path} from {client}: {cause}")
 
     def _end_window(self) -> None:
         for status, count in self._counts.items():

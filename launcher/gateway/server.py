@@ -63,7 +63,7 @@ class Gateway:
     def __enter__(self) -> "Gateway":
         threading.Thread(target=self._loop.run_forever, name="gateway", daemon=True).start()
         self._listener = self.run(self._start())
-        self._key_watch = self.submit(self.keyring.follow_file())
+        self._key_watch = self.submit(self.keyring.follow_file(self._note_key_names))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,7 +86,7 @@ class Gateway:
             metrics.describe_start(plan, sanity)
             others = [other for other in self.router.proxies if other is not proxy]
             connections = most_connections() // (1 + sum(map(_holds_memory, others))) or 1
-            await proxy.open(upstream, plan, connections, metrics)
+            await proxy.open(upstream, plan, connections, metrics, self.keyring.names)
 
         self.run(on_our_thread())
 
@@ -114,6 +114,11 @@ class Gateway:
                     time.sleep(0.02)
         self.run(self._close_idle_connections())
         self._close_all()
+
+    def _note_key_names(self) -> None:
+        for proxy in self.router.proxies:
+            if proxy.caches and proxy.is_loaded:
+                proxy.caches.note_names(self.keyring.names)
 
     async def _begin_drain(self) -> None:
         self.router.connected_before_drain = set(self._connections())

@@ -34,6 +34,7 @@ class Upstream:
     pooling: Pooling | None = None
     is_encoder_decoder: bool = False
     weights: WatchedFiles = field(default_factory=WatchedFiles)
+    key_names: tuple[str, ...] = ()  # of the API keys when we started it
 
     def serves(self, task: Task) -> bool:
         """Some engines also embed with a model that generates, if the user starts them so."""

@@ -50,11 +50,13 @@ Launcher = Callable[[Plan, Environment, Workspace], AbstractContextManager["Engi
 
 
 @contextmanager
-def launched_engine(plan: Plan, environment: Environment, workspace: Workspace) -> Iterator["EngineProcess"]:
+def launched_engine(
+    plan: Plan, environment: Environment, workspace: Workspace, key_names: tuple[str, ...] = ()
+) -> Iterator["EngineProcess"]:
     """Yields an engine that has begun to load. On the way out, every process that it started is ended."""
     builds = build_folder(plan, environment)
     with ExitStack() as running:
-        site = running.enter_context(open_site(plan, environment, workspace))
+        site = running.enter_context(open_site(plan, environment, workspace, key_names))
         builder = None
         if "torch" in environment.packages:
             builds.mkdir(parents=True, exist_ok=True)
@@ -309,4 +311,5 @@ def _upstream(plan: Plan, site: Site, launch: Launch) -> Upstream:
         pooling=plan.model.pooling,
         is_encoder_decoder=plan.model.is_encoder_decoder,
         weights=watch_weights(plan),
+        key_names=site.key_names,
     )

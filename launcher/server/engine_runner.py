@@ -79,7 +79,13 @@ class EngineRunner(ModelRunner):
 
     def _new_starter(self, facts: Facts, announced: Plan | None = None) -> Starter:
         provisioner = Provisioner(facts, self.workspace, self._folders_in_use, announced)
-        self._starter = Starter(provisioner, self._loading, self._make_room_to_convert, self._note_log)
+        self._starter = Starter(
+            provisioner,
+            self._loading,
+            self._make_room_to_convert,
+            self._note_log,
+            lambda: self.gateway.keyring.names,
+        )
         return self._starter
 
     def _with_room(self, facts: Facts) -> Facts:
@@ -187,16 +193,23 @@ class EngineRunner(ModelRunner):
             if self.proxy.queue.is_held:
                 self.gateway.run(self.proxy.stay_loaded())
             return False
-        self._may_sleep = not self.proxy.must_unload  # Who asks for an unload wants the memory.
+        comes_back = self.proxy.must_restart and not self.proxy.must_unload
+        # Who asks for an unload wants the memory.
+        self._may_sleep = not (self.proxy.must_unload or comes_back)
         self.wanted.clear()  # The proxy sets it again if requests wait.
         if not self.gateway.run(self.proxy.unload()):
             return False
-        self.workspace.reporter.fact("Unloaded", f"{why}; the next request loads it")
+        if comes_back:
+            self.wanted.set()
+        when = "it is loaded again now" if comes_back else "the next request loads it"
+        self.workspace.reporter.fact("Unloaded", f"{why}; {when}")
         return True
 
     def _reason_to_unload(self) -> str | None:
         if self.proxy.must_unload:
             return "on request"
+        if self.proxy.must_restart:
+            return "to keep the keys' caches apart"
         if self.proxy.is_expired:
             return f"after {self.proxy.idle_limit:g} s without a request"
         if self.server.ledger.must_leave(self):

@@ -13,6 +13,7 @@ from itertools import chain
 from pathlib import Path
 
 from launcher.backend import Environment
+from launcher.config.api_keys import names_of
 from launcher.errors import StokerError
 from launcher.facts import sound_starts
 from launcher.planning.plan import Facts, Plan
@@ -38,6 +39,9 @@ def begin(gathering: Future[list[Facts]], workspaces: Sequence[Workspace]) -> No
         return
     (facts,) = gathering.result()
     (workspace,) = workspaces
+    key_file = workspace.settings.api_key_file
+    if key_file and not key_file.is_file():  # A pipe can be read only once, by the gateway.
+        return
     models = chain(facts.models, *facts.published)
     if not any(sound_starts.has_started(facts.settings.home, model) for model in models):
         return
@@ -46,20 +50,24 @@ def begin(gathering: Future[list[Facts]], workspaces: Sequence[Workspace]) -> No
         conditions = conditions_of(plan)
         if sound_starts.recall_answer(plan, conditions):
             environment = plan.environment or Environment(Path())
-            engine = resources.enter_context(launched_engine(plan, environment, workspace))
+            key_names = names_of(workspace.settings.api_keys())
+            engine = resources.enter_context(launched_engine(plan, environment, workspace, key_names))
             _untaken[id(workspace)] = _HeadStart(engine, conditions, resources.pop_all())
 
 
 @contextmanager
-def taken_or_launched(plan: Plan, environment: Environment, workspace: Workspace) -> Iterator[EngineProcess]:
+def taken_or_launched(
+    plan: Plan, environment: Environment, workspace: Workspace, key_names: tuple[str, ...]
+) -> Iterator[EngineProcess]:
     """The engine that has had a head start, if the plan is still the same; or else a new one."""
     if early := _untaken.pop(id(workspace), None):
         with early.resources:
-            if early.engine.plan.setup == plan.setup and early.conditions == conditions_of(plan):
+            is_same_plan = early.engine.plan.setup == plan.setup and early.conditions == conditions_of(plan)
+            if is_same_plan and early.engine.site.key_names == key_names:
                 early.engine.plan = plan  # It lists the changes that were found on the disk.
                 yield early.engine
                 return
-    with launched_engine(plan, environment, workspace) as engine:
+    with launched_engine(plan, environment, workspace, key_names) as engine:
         yield engine
 
 

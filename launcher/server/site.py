@@ -35,7 +35,9 @@ def free_port() -> int:
 
 
 @contextmanager
-def open_site(plan: Plan, environment: Environment, workspace: Workspace) -> Iterator[Site]:
+def open_site(
+    plan: Plan, environment: Environment, workspace: Workspace, key_names: tuple[str, ...]
+) -> Iterator[Site]:
     runs = workspace.folder("run")
     for old in runs.glob("engine-*"):
         with suppress(OSError), exclusive_use(old) as abandoned:
@@ -47,7 +49,14 @@ def open_site(plan: Plan, environment: Environment, workspace: Workspace) -> Ite
         with in_use(scratch):
             key = secrets.token_hex(24)
             yield Site(
-                environment, plan.model_folder, plan.name, free_port(), key, scratch, rules=_rules(plan)
+                environment,
+                plan.model_folder,
+                plan.name,
+                free_port(),
+                key,
+                scratch,
+                rules=_rules(plan),
+                key_names=key_names,
             )
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 from launcher.errors import StokerError, during
 from launcher.planning.plan import Plan
@@ -21,6 +22,7 @@ class Starter:
     loading: Callable[[Plan], AbstractContextManager[None]]  # gets the plan its memory, and its turn
     converting: Callable[[Plan], None]  # gets it the memory for its prepared copies
     on_log: Callable[[str], None]  # hears where each engine logs, before it is known to work
+    key_names: Callable[[], tuple[str, ...]]  # of the API keys that are valid now
     _running: ExitStack = field(default_factory=ExitStack)
 
     def stop_engine(self) -> None:
@@ -93,9 +95,8 @@ class Starter:
                 plan = provisioner.prepare(plan, with_engine=True)
                 environment = provisioner.install_engine(plan)
                 with during("start"), self.loading(plan):
-                    starting = running_engine(
-                        plan, environment, provisioner.workspace, self.on_log, taken_or_launched
-                    )
+                    launch = partial(taken_or_launched, key_names=self.key_names())
+                    starting = running_engine(plan, environment, provisioner.workspace, self.on_log, launch)
                     engine = self._running.enter_context(starting)
             except StokerError as error:
                 measurements.note_failure(error, provisioner.latest_plan)

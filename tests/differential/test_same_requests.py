@@ -192,13 +192,14 @@ def test_cache_salt_keeps_clients_apart_or_is_refused(engine):
     def ask(salt):
         return engine.ask({"prompt": "word " * 200, "max_tokens": 1, "cache_salt": salt})
 
-    if engine.server.plan["backend"] != "vllm":
+    backend = engine.server.plan["backend"]
+    if backend in ("llamacpp", "lmdeploy"):
         assert ask("a").json["error"]["param"] == "cache_salt"
         return
     cached = [
         (ask(salt).json["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") for salt in "aab"
     ]
-    assert list(map(bool, cached)) == [False, True, False]
+    assert list(map(bool, cached)) == [False, backend != "mii", False]
 
 
 def test_hints_change_nothing(engine):

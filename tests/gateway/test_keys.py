@@ -6,12 +6,15 @@ import json
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support.commands import eventually, run, scripted
 
 from launcher.config import load_settings
 from launcher.errors import StokerError
+from launcher.gateway.dialects.response_store import ResponseStores
 from launcher.gateway.http import keyring
 from launcher.report import Reporter
 
@@ -126,7 +129,7 @@ class Warnings(Reporter, list):
 def while_following(file, check):
     async def both():
         ring = keyring.Keyring(load_settings({"api_key_file": file}), warnings := Warnings())
-        following = asyncio.create_task(ring.follow_file())
+        following = asyncio.create_task(ring.follow_file(lambda: None))
         await check(ring, warnings)
         following.cancel()
 
@@ -164,3 +167,104 @@ def test_a_file_that_is_being_written_is_used_only_when_it_is_whole(home, tmp_pa
     monkeypatch.setattr(keyring, "read_user_text", lambda *_: texts.pop(0))
     (file := tmp_path / "keys").write_text("old")
     while_following(file, check)
+
+
+@pytest.fixture
+def team(serve, tiny, tmp_path):
+    """A server for two names, and a function that replaces its key file and waits until that is read."""
+
+    def change(text):
+        reads = server.log.count(str(file))
+        file.write_text(text)
+        eventually(lambda: server.log.count(str(file)) > reads)
+
+    (file := tmp_path / "keys").write_text("[ann]\nsecret-a\n[bob]\nsecret-b\n")
+    server = serve(tiny, "--api-key-file", file, "--log-format", "json", env=scripted())
+    return server, change
+
+
+def by_key(server, name, key=None):
+    page = server.request("/metrics", headers=bearer(key) if key else {}).text
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    return {
+        sample.labels["key"]: sample.value for sample in samples if sample.name == f"stoker_key_{name}_total"
+    }
+
+
+def test_usage_is_counted_and_logged_by_name(team):
+    server, change = team
+    for key, tokens in (("secret-a", 2), ("secret-a", 3), ("secret-b", 4), ("wrong", 5)):
+        server.request(
+            "/api/generate", {"prompt": "a", "options": {"num_predict": tokens}}, headers=bearer(key)
+        )
+    assert by_key(server, "requests") == {"ann": 2, "bob": 1}
+    assert by_key(server, "prompt_tokens") == {"ann": 6, "bob": 3}
+    assert by_key(server, "generated_tokens") == {"ann": 5, "bob": 4}
+    assert (server.metric("stoker_generated_tokens_total"), server.metric("stoker_requests_total")) == (9, 4)
+    events = [json.loads(line) for line in server.log.splitlines()]
+    assert [event.get("key") for event in events if event["event"] == "request"] == [
+        "ann",
+        "ann",
+        "bob",
+        None,
+    ]
+    assert "secret-" not in server.log + server.request("/metrics").text
+    assert "cannot divide the prefix cache of scripted" in server.log
+
+    change("[ann]\nsecret-a\n[bob]\nsecret-b\n[metrics]\nscraper")
+    seen = [sorted(by_key(server, "requests", key)) for key in (None, "secret-b", "scraper")]
+    assert seen == [[], ["bob"], ["ann", "bob"]]
+    assert server.metric("stoker_ready") == 1
+    assert server.request("/v1/models", headers=bearer("scraper")).status == 401
+    change("[ann]\nnewer")
+    assert by_key(server, "requests") == {"ann": 2}
+
+
+def test_a_revoked_key_finishes_its_stream_and_a_dropped_stream_is_counted(team):
+    def stream(key, tokens):
+        body = json.dumps({"prompt": "a" * 400, "max_tokens": tokens, "stream": True}).encode()
+        return urlopen(Request(f"{server.url}/v1/completions", body, bearer(key)))
+
+    server, change = team
+    with stream("secret-a", 10**6) as dropped:
+        dropped.read(10_000)
+    assert eventually(lambda: by_key(server, "generated_tokens"))["ann"] > 10
+    assert by_key(server, "prompt_tokens") == {"ann": 100}
+    with stream("secret-b", 100_000) as running:  # more than the sockets hold
+        change("[ann]\nsecret-a\n")
+        assert server.request("/v1/models", headers=bearer("secret-b")).status == 401
+        assert server.metric("stoker_requests_in_flight") == 1
+        assert running.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_stored_responses_belong_to_the_name_and_outlive_its_key(team):
+    def statuses(key):
+        reference = [{"type": "item_reference", "id": stored["output"][0]["id"]}]
+        continued = {"input": "Go on.", "previous_response_id": stored["id"]}
+        return [
+            server.request(route, body, headers=bearer(key), method=method).status
+            for method, route, body in (
+                ("GET", f"/v1/responses/{stored['id']}", None),
+                ("POST", "/v1/responses", continued),
+                ("POST", "/v1/responses", {"input": reference}),
+                ("DELETE", f"/v1/responses/{stored['id']}", None),
+            )
+        ]
+
+    server, change = team
+    stored = server.request("/v1/responses", {"input": "Hello"}, headers=bearer("secret-a")).json
+    assert statuses("secret-b") == [404, 400, 404, 404]
+    change("[ann]\nnewer\n[bob]\nsecret-b\n")
+    assert statuses("newer") == [200] * 4
+
+
+def test_a_flood_of_responses_pushes_out_only_its_own():
+    def add(name, number):
+        stores.add(name, {"id": f"{name}-{number}", "previous_response_id": None, "output": [1]}, ["x" * 100])
+
+    stores = ResponseStores(capacity=2000)
+    add("ann", 0)
+    for number in range(100):
+        add("bob", number)
+    kept = [stores.of(each[:3]).output(each) for each in ("ann-0", "bob-0", "bob-99")]
+    assert kept == [[1], [], [1]]

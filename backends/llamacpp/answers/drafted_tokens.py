@@ -114,6 +114,7 @@ class _Reply:
             "n_probs": listed,
             "temperature": 0,
             "logit_bias": [[picked, CERTAIN]],  # It reports probabilities from before the bias.
+            "id_slot": self._request.fields.get("id_slot", -1),  # The others may be another key's.
         }
         (scored,) = await self._engine.ask("/completion", body, "completion_probabilities")
         found = [each for each in (scored, *scored["top_logprobs"]) if each["id"] == token]

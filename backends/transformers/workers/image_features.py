@@ -33,7 +33,7 @@ class ImageEncoder:
         self._encode = model.base_model.get_image_features
         self._accepted = inspect.signature(self._encode).parameters
         self._moved = moved
-        self._kept: dict[bytes, Features] = {}  # the last used comes last
+        self._kept: dict[tuple[str, bytes], Features] = {}  # by salt and digest; the last used comes last
 
     @staticmethod
     def is_possible(model: Any) -> bool:
@@ -42,9 +42,10 @@ class ImageEncoder:
         has_token = getattr(model.config, "image_token_id", None) is not None
         return takes_features and has_token and hasattr(model.base_model, "get_image_features")
 
-    def features_of(self, image: ProcessedImage) -> Features:
-        features = self._kept.pop(image.digest, None) or self._compute(image)
-        self._kept[image.digest] = features
+    def features_of(self, image: ProcessedImage, cache_salt: str) -> Features:
+        key = (cache_salt, image.digest)
+        features = self._kept.pop(key, None) or self._compute(image)
+        self._kept[key] = features
         while len(self._kept) > 1 and sum(f.rows.nbytes for f in self._kept.values()) > KEPT_IMAGE_BYTES:
             del self._kept[next(iter(self._kept))]
         return features
@@ -61,7 +62,8 @@ class ImageEncoder:
 class PromptImages:
     """The images of one prompt, and the positions of their tokens."""
 
-    def __init__(self, encoder: ImageEncoder, prompt: Prompt) -> None:
+    def __init__(self, encoder: ImageEncoder, prompt: Prompt, cache_salt: str) -> None:
+        self._cache_salt = cache_salt
         self._encoder = encoder
         self._placed: list[tuple[ProcessedImage, list[int]]] = []
         positions = [position for position, token in enumerate(prompt.tokens) if token == encoder.token]
@@ -87,7 +89,7 @@ class PromptImages:
         for image, positions in self._placed:
             rows = [row for row, position in enumerate(positions) if start <= position < end]
             if rows:
-                features = self._encoder.features_of(image)
+                features = self._encoder.features_of(image, self._cache_salt)
                 if features.rows.shape[1] != len(positions):
                     raise ValueError("The prompt's image tokens do not match its images.")
                 parts.append(features.rows[:, rows[0] : rows[-1] + 1])

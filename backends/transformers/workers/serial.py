@@ -89,14 +89,21 @@ class SerialRunner:
         prompt = sequence.prompt
         # A prompt that is being scored is shown one token at a time.
         tokens = sequence.tokens[: sequence.known]
-        images = PromptImages(self._encoder, prompt) if self._encoder and prompt.images else None
+        images = (
+            PromptImages(self._encoder, prompt, sequence.cache_salt)
+            if self._encoder and prompt.images
+            else None
+        )
+
+        def as_cached(tokens: list[int]) -> list[int]:
+            return sequence.salted(images.marked(tokens) if images else tokens)
+
         is_whole = bool(prompt.image_inputs) and images is None
         keeps = self._continues and not is_whole
         past = Past()
         if keeps:
-            marked = images.marked(tokens) if images else tokens
             past = continued(
-                self.last.past, marked, self._model.config.get_text_config(), bool(self._prefill)
+                self.last.past, as_cached(tokens), self._model.config.get_text_config(), bool(self._prefill)
             )
         self.last.past = Past()  # The plan has room for one cache.
         sequence.begin_at(len(past.tokens))
@@ -109,7 +116,7 @@ class SerialRunner:
         if not sequence.ended:
             sequence.finish("stop")
         if keeps and not sequence.failed:
-            self.last.past = Past(images.marked(past.tokens), past.cache) if images else past
+            self.last.past = Past(as_cached(past.tokens), past.cache)
 
     def _can_continue(self) -> bool:
         """Test whether a cache can be reused. Some recurrent layers lose their state on several tokens."""

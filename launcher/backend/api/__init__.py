@@ -1,6 +1,6 @@
 """How a backend describes its engine's HTTP routes, and adds stages to the gateway's request pipeline."""
 
-from launcher.backend.api.description import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad
+from launcher.backend.api.description import ALL_SAMPLING, EXTENSIONS, Api, EngineLoad, SeparatesCaches
 from launcher.backend.api.events import (
     Delta,
     Event,
@@ -37,6 +37,7 @@ __all__ = [
     "RawText",
     "Request",
     "RunningEngine",
+    "SeparatesCaches",
     "Stage",
     "TokenLayout",
     "TokenRoutes",

@@ -20,6 +20,7 @@ EXTENSIONS = frozenset(
     best_of suffix functions add_special_tokens cache_salt""".split()
 )
 ALL_SAMPLING = frozenset(NEUTRAL_SAMPLING)
+SeparatesCaches = Literal["always", "if told", "never"]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Api:
     token_routes: TokenRoutes | None = None  # None: the gateway reads the model's tokenizer.json
     pooling: PoolingApi | None = None  # None: it truncates, normalises and activates as the model says
     owner: str | None = None  # `owned_by` in its list of models, by which --attach recognises it
+    # Whether one API key's cached prompts are kept from another's. "always": it takes `cache_salt`, or has
+    # no prefix cache. "if told": `launch` sees to it when `Site.has_several_key_names`.
+    separates_caches: SeparatesCaches = "never"
+    without_reuse: Json = field(default_factory=dict)  # the fields that make a request read all its prompt
 
     @cached_property
     def missing(self) -> frozenset[str]:

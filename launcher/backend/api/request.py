@@ -43,6 +43,7 @@ class Request:
     is_resumed: bool = False  # its last message is what the model has written of this reply
     expects_call: bool = False  # the client demands a call, although this pass leaves the model free
     progress: RequestProgress = field(default_factory=RequestProgress)  # a stage may set its `prompt_tokens`
+    key_name: str = ""  # of the client's API key, for a backend's stages
 
     @property
     def is_chat(self) -> bool:

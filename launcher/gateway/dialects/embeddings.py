@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from launcher.backend.api import HttpError, Usage
 from launcher.backend.api.http_error import NOT_IMPLEMENTED
+from launcher.gateway.cache_separation import salted
 from launcher.gateway.checks.media import check_content
 from launcher.gateway.checks.schema import validate
 from launcher.gateway.pooling import vectors
@@ -86,7 +87,7 @@ async def _pass_through(exchange: Exchange) -> web.Response:
     proxy = exchange.proxy
     upstream = exchange.pipeline.upstream
     check_content(exchange.body, upstream, proxy.may_fetch)
-    body = {**exchange.body, "model": upstream.model_name}
+    body = {**salted(exchange.body, upstream.api), "model": upstream.model_name}
     try:
         reply = await exchange.pipeline.client.ask(EMBEDDINGS, body)
     except HttpError as error:

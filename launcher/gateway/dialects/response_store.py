@@ -1,13 +1,14 @@
 """The latest responses, in memory, for `previous_response_id`."""
 
 import json
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
 from launcher.backend.api import HttpError, Json
 from launcher.units import MIB
 
-STORE_BYTES = 32 * MIB
+STORE_BYTES = 32 * MIB  # for each key name
+ALL_STORES_BYTES = 4 * STORE_BYTES
 
 
 class _Turn(NamedTuple):
@@ -27,19 +28,23 @@ class ResponseStore:
 
     def __init__(self, capacity: int = STORE_BYTES) -> None:
         self._turns: OrderedDict[str, _Turn] = OrderedDict()
-        self._free = self._capacity = capacity
+        self._capacity = capacity
+        self.size = 0
 
     def add(self, response: Json, items: list[Any]) -> None:
         encoded = (json.dumps(part).encode() for part in ([*items, *response["output"]], response))
         turn = _Turn(response["previous_response_id"], *encoded)
         if turn.size <= self._capacity // 2:  # One client's turn must not push out everyone's.
             self._turns[response["id"]] = turn
-            self._free -= turn.size
-        while self._free < 0:
-            self.remove(next(iter(self._turns)))
+            self.size += turn.size
+        while self.size > self._capacity:
+            self.drop_oldest()
+
+    def drop_oldest(self) -> None:
+        self.remove(next(iter(self._turns)))
 
     def remove(self, response_id: str) -> None:
-        self._free += self._turn(response_id).size
+        self.size -= self._turn(response_id).size
         del self._turns[response_id]
 
     def response(self, response_id: str) -> Json:
@@ -65,3 +70,20 @@ class ResponseStore:
             raise HttpError(status, message, "previous_response_not_found", "previous_response_id")
         self._turns.move_to_end(response_id)
         return self._turns[response_id]
+
+
+class ResponseStores:
+    """A store for each key name. When all together are too large, the largest gives way."""
+
+    def __init__(self, capacity: int = ALL_STORES_BYTES) -> None:
+        self._capacity = capacity
+        self._stores: dict[str, ResponseStore] = defaultdict(ResponseStore)
+
+    def of(self, key_name: str) -> ResponseStore:
+        return self._stores[key_name]
+
+    def add(self, key_name: str, response: Json, items: list[Any]) -> None:
+        self.of(key_name).add(response, items)
+        stores = self._stores.values()
+        while sum(store.size for store in stores) > self._capacity:
+            max(stores, key=lambda store: store.size).drop_oldest()

@@ -1,16 +1,18 @@
 """OpenAI's Responses."""
 
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from launcher.backend.api import HttpError, Json, Request
 from launcher.backend.api.http_error import CONTEXT_FULL
+from launcher.gateway.caller import current_caller
 from launcher.gateway.checks.history import too_many_messages
 from launcher.gateway.checks.schema import validate
 from launcher.gateway.dialects.client_tools import ClientTools
 from launcher.gateway.dialects.openai import format_error
-from launcher.gateway.dialects.response_store import ResponseStore
+from launcher.gateway.dialects.response_store import ResponseStore, ResponseStores
 from launcher.gateway.dialects.responses_reply import ResponsesReply, response_of
 from launcher.gateway.dialects.responses_request import FIELDS, as_chat
 from launcher.gateway.http.dialect import Dialect, named_sse_event
@@ -21,7 +23,7 @@ from launcher.gateway.routing import exchange_for
 PATH = "/v1/responses"
 FORGOTTEN = {"role": "assistant", "content": "[This part of the conversation is no longer stored.]"}
 REFERENCE_TYPES = ("item_reference", None)
-STORE = web.AppKey("responses", ResponseStore)
+STORES = web.AppKey("responses", ResponseStores)
 
 
 def _failed(error: HttpError) -> Json:
@@ -35,12 +37,13 @@ DIALECT = Dialect(routes, format_error, named_sse_event, stream_error=_failed)
 
 @routes.post(PATH)
 async def create(request: web.Request) -> web.StreamResponse:
-    store = request.app[STORE]
+    store = _own_store(request)
     async with exchange_for(request, streams_in=DIALECT) as exchange:
         body = exchange.body
         items = _items(body, store)
         tools = ClientTools()
-        reply = ResponsesReply(exchange.proxy.name, body, tools, lambda done: store.add(done, items))
+        keep = partial(request.app[STORES].add, current_caller().key_name, items=items)
+        reply = ResponsesReply(exchange.proxy.name, body, tools, keep)
         try:
             asked = await _request(exchange, store, items, tools)
             events = exchange.generate_with_usage(asked)
@@ -56,7 +59,7 @@ async def create(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{PATH}/input_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     async with exchange_for(request) as exchange:
-        store = request.app[STORE]
+        store = _own_store(request)
         asked = await _request(exchange, store, _items(exchange.body, store), ClientTools())
         count = await exchange.pipeline.count_prompt(asked)
     return web.json_response({"object": "response.input_tokens", "input_tokens": count})
@@ -64,13 +67,17 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 @routes.get(PATH + "/{id}")
 async def retrieve(request: web.Request) -> web.Response:
-    return web.json_response(request.app[STORE].response(request.match_info["id"]))
+    return web.json_response(_own_store(request).response(request.match_info["id"]))
 
 
 @routes.delete(PATH + "/{id}")
 async def delete(request: web.Request) -> web.Response:
-    request.app[STORE].remove(request.match_info["id"])
+    _own_store(request).remove(request.match_info["id"])
     return web.json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
+
+
+def _own_store(request: web.Request) -> ResponseStore:
+    return request.app[STORES].of(current_caller().key_name)
 
 
 def _items(body: Json, store: ResponseStore) -> list[Any]:

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from launcher.backend.api import HttpError
+from launcher.gateway.caller import current_caller
 from launcher.gateway.http.keyring import Keyring
 
-KEY_NAME = web.RequestKey("key_name", str)  # only in a request with a valid key
 OPEN_ROUTES = ("/livez", "/readyz", "/health", "/metrics")
 # What is safe to repeat in a command that the user will run.
 PLAIN_HOST = re.compile(r"[a-z0-9][a-z0-9._:-]{0,252}")
@@ -44,7 +44,7 @@ class Access:
         await self._identify(request)
         is_front_page = request.path == "/" and request.method in ("GET", "HEAD")
         is_open = is_front_page or request.path in OPEN_ROUTES or request.method == "OPTIONS"
-        if not is_open and not self.trusts(request):
+        if not is_open and not self.trusts_caller():
             message = "Send the key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise HttpError(401, message, "invalid_api_key")
 
@@ -68,9 +68,9 @@ class Access:
     def _allows(self, origin: str) -> bool:
         return any(_matches(allowed.rstrip("/"), origin) for allowed in self.origins)
 
-    def trusts(self, request: web.Request) -> bool:
-        """Whether the request has a valid key, or none is set."""
-        return not self.keyring.keys or KEY_NAME in request
+    def trusts_caller(self) -> bool:
+        """Whether the request has a key for the API, or none is set."""
+        return not self.keyring.keys or current_caller().key_name in self.keyring.names
 
     async def _identify(self, request: web.Request) -> None:
         """Note the name of the request's key. An unknown key may have just been put into the key file."""
@@ -80,8 +80,7 @@ class Access:
             return
         if not self.keyring.name_of(offered):
             await self.keyring.catch_up()
-        if name := self.keyring.name_of(offered):
-            request[KEY_NAME] = name
+        current_caller().key_name = self.keyring.name_of(offered) or ""
 
 
 ACCESS = web.AppKey("access", Access)

@@ -2,12 +2,12 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.config import Settings
-from launcher.config.api_keys import ApiKey, parse_keys
+from launcher.config.api_keys import METRICS_NAME, ApiKey, names_of, parse_keys
 from launcher.errors import StokerError, some_of, usage_error
 from launcher.files import read_user_text
 from launcher.report import Reporter
@@ -24,6 +24,9 @@ class Keyring:
         self._use(settings.api_keys())
         if any(key.looks_like_no_key for key in self.keys):
             reporter.warn("The API key begins like a comment or a name. An only line is the key, all of it.")
+        if len(self.names) > 1:
+            readers = f"the key [{METRICS_NAME}]" if self._guards_usage else "anyone"
+            reporter.fact("Keys", f"{some_of(self.names)}; /metrics shows their names and usage to {readers}")
         file = settings.api_key_file
         self._file = file if file and file.is_file() else None  # A pipe can be read only once.
         self._problem: str | None = None  # the last one that was reported
@@ -35,6 +38,12 @@ class Keyring:
         names = (self._names_by_digest.get(_digest(secret)) for secret in offered)
         return next(filter(None, names), None)
 
+    def names_shown_to(self, name: str) -> tuple[str, ...]:
+        """The names whose usage /metrics shows to a client. Without a key for that page, it shows all."""
+        if name == METRICS_NAME or not self._guards_usage:
+            return self.names
+        return (name,) if name else ()
+
     async def catch_up(self) -> None:
         """Wait until the key file has been read once more."""
         if self._file:
@@ -42,7 +51,7 @@ class Keyring:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._next_read.wait(), LONGEST_WAIT_SECONDS)
 
-    async def follow_file(self) -> None:
+    async def follow_file(self, on_change: Callable[[], None]) -> None:
         """Keep the keys up to date, until cancelled. Reading by path also follows a link that was swapped."""
         while self._file:
             with suppress(asyncio.TimeoutError):
@@ -50,11 +59,13 @@ class Keyring:
             self._is_read_wanted.clear()
             this_read = self._next_read
             self._next_read = asyncio.Event()
-            await self._reload(self._file)
+            if await self._reload(self._file):
+                on_change()
             this_read.set()
             await asyncio.sleep(LEAST_SECONDS_BETWEEN_READS)
 
-    async def _reload(self, file: Path) -> None:
+    async def _reload(self, file: Path) -> bool:
+        """Returns whether it has taken new keys."""
         known = self._problem or self.keys
         found = await asyncio.to_thread(self._read, file)
         while found != known:
@@ -62,21 +73,22 @@ class Keyring:
             await asyncio.sleep(SETTLE_SECONDS)
             found = await asyncio.to_thread(self._read, file)
         if found == (self._problem or self.keys):
-            return
+            return False
         if isinstance(found, str):
             self._problem = found
             self._reporter.warn(f"{found} Until then, the last good keys stay valid.")
-        else:
-            self._problem = None
-            self._use(found)
-            self._reporter.fact("Keys", f"read {len(found)} from {file}, for {some_of(self.names)}")
+            return False
+        self._problem = None
+        self._use(found)
+        self._reporter.fact("Keys", f"read {len(found)} from {file}, for {some_of(self.names)}")
+        return True
 
     def _read(self, file: Path) -> tuple[ApiKey, ...] | str:
         """The file's keys, or what is wrong with it."""
         try:
             text = read_user_text(file, "key file")
             keys = parse_keys(text, f"the key file {file}")
-            if self._is_cut_short(text, keys[-1]):
+            if self._is_cut_short(text, max(keys, key=lambda key: key.line or 0)):
                 raise usage_error(f"The key file {file} looks half written.", "Write all of it.")
         except StokerError as error:
             return f"{error.message} {error.fix}"
@@ -92,7 +104,8 @@ class Keyring:
 
     def _use(self, keys: tuple[ApiKey, ...]) -> None:
         self.keys = keys
-        self.names = list(dict.fromkeys(key.name for key in keys))
+        self.names = names_of(keys)
+        self._guards_usage = any(key.name == METRICS_NAME for key in keys)
         # By digest, so that the time of a look-up says nothing about a key.
         self._names_by_digest = {_digest(key.secret): key.name for key in keys}
 

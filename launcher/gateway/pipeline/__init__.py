@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request, RunningEngine, Stage, Usage
 from launcher.backend.api.request import RequestProgress
+from launcher.gateway.cache_separation import CacheSeparation
 from launcher.gateway.checks.conversation import ConversationFitter
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.limits import MOST_REPLIES
@@ -32,7 +33,12 @@ class Pipeline:
     """Answers requests with one start of an engine. `generate` is the outermost stage."""
 
     def __init__(
-        self, client: EngineClient, plan: Mapping[str, Any], apis: Mapping[str, Api], metrics: ModelMetrics
+        self,
+        client: EngineClient,
+        plan: Mapping[str, Any],
+        apis: Mapping[str, Api],
+        metrics: ModelMetrics,
+        caches: CacheSeparation,
     ) -> None:
         self.client = client
         self.upstream = upstream = client.upstream
@@ -61,6 +67,7 @@ class Pipeline:
         stage: Stage = SendToEngine(client, self.load, metrics)
         for backend_stage in reversed(upstream.api.stages):
             stage = backend_stage(stage, engine)
+        stage = caches.wrap(stage)
         stage = ReportFullContext(stage, upstream, tokenizer)
         stage = CleanUpChat(stage, upstream)
         self._without_token_metrics = Track(stage, client, self.load, None)

@@ -1,5 +1,6 @@
 """The stages that count requests, for the metrics and for the supervisor."""
 
+import asyncio
 import math
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from launcher.backend.api import Events, HttpError, Request, Stage, Usage
 from launcher.backend.api.request import RequestProgress
+from launcher.gateway.caller import current_caller
 from launcher.gateway.engine_client import EngineClient
 from launcher.gateway.load import Load
 from launcher.gateway.metrics import ModelMetrics
@@ -27,11 +29,16 @@ class Track:
         progress = RequestProgress(request.choices, request.characters, most, 0 if request.streams else None)
         usage = Usage()
         with self.tracking(progress):
-            async with aclosing(self.inner(replace(request, progress=progress))) as events:
-                async for event in events:
-                    if isinstance(event, Usage):
-                        usage = event
-                    yield event
+            try:
+                async with aclosing(self.inner(replace(request, progress=progress))) as events:
+                    async for event in events:
+                        if isinstance(event, Usage):
+                            usage = event
+                        yield event
+            except (GeneratorExit, asyncio.CancelledError):
+                prompt, written = self.load.estimate(progress)
+                current_caller().unfinished.append(Usage.of(round(prompt), round(written), {}))
+                raise
             self.load.learn(progress, usage)
             self.client.traffic.lone_replies.note_success(request, usage)
             if self.metrics:

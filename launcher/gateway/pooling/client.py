@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from launcher.backend.api import BATCH_INPUTS, Batcher, HttpError, Json, TokenLayout
+from launcher.gateway.cache_separation import salted
 from launcher.gateway.engine_client import EngineClient, encode
 from launcher.gateway.limits import most_characters
 from launcher.gateway.pooling import vectors
@@ -194,12 +195,14 @@ class PoolingClient:
         if route == EMBEDDINGS:
             key = "embedding"
             fields = {**fields, "encoding_format": "base64"}
+        fields = salted(fields, self._upstream.api)
         reply = await self._client.ask(route, {**fields, "input": inputs})
         found = _read(reply, "data", lambda entry: vectors.decode(entry[key]), len(inputs))
         _require_finite(sum(map(sum, found.values)))
         return found
 
     async def _scores(self, query: str, documents: Sequence[str], fields: Json) -> Outputs[float]:
+        fields = salted(fields, self._upstream.api)
         reply = await self._client.ask(RERANK, {**fields, "query": query, "documents": documents})
         found = _read(reply, "results", _score, len(documents))
         _require_finite(sum(found.values))

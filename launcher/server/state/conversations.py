@@ -49,7 +49,7 @@ class ConversationKeeper:
         conversations = engine.launch.conversations
         if conversations is None:
             return True
-        self._key = state_key(engine.plan, engine.site.environment)
+        self._key = state_key(engine.plan, engine.site)
         self._restored = {}
         key = "none" if self._has_failed else self._key
         self._has_failed = False
@@ -73,6 +73,8 @@ class ConversationKeeper:
         """Save the conversations of an engine that has no requests, and is about to stop."""
         conversations = engine.launch.conversations
         if conversations is None or engine.upstream.weights.have_changed():
+            return
+        if self._proxy.caches and self._proxy.caches.is_mixed:  # Nobody knows whose each one is.
             return
         try:
             self._save(engine, conversations)

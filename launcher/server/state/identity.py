@@ -5,18 +5,19 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from launcher.backend import Environment
+from launcher.backend import Site
 from launcher.files import digest
 from launcher.planning.plan import Plan
 from launcher.provisioning.prepare import served_files
 
 
-def state_key(plan: Plan, environment: Environment) -> str:
+def state_key(plan: Plan, site: Site) -> str:
     """A digest that changes with all that can change the KV cache's values or layout.
 
     The cache's size and the concurrency are left out: they follow the free memory, and change neither.
     """
     setup = plan.setup
+    environment = site.environment
     arguments = plan.job.settings.engine_args
     files = [path for part in plan.parts for path in served_files(part).values()]
     files.append(environment.executable)
@@ -30,6 +31,8 @@ def state_key(plan: Plan, environment: Environment) -> str:
         [setup.dtype, setup.quantize, setup.cache_bits, setup.context, setup.speculation.methods],
         [setup.device.kind, len(setup.devices)],
         arguments,
+        # With several names each conversation says whose it is. Otherwise all are the only name's.
+        site.has_several_key_names or site.key_names,
         {name: value for name, value in os.environ.items() if name.startswith(prefixes)},
     )
 

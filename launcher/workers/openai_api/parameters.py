@@ -50,6 +50,7 @@ class Parameters:
     stream_options: Json = field(default_factory=dict)
     response_format: Json = field(default_factory=dict)
     structured_outputs: Json = field(default_factory=dict)
+    cache_salt: str = ""
 
 
 class Body:

@@ -1,5 +1,6 @@
 """One reply in progress. The engine's thread extends it; the request's thread reads its events."""
 
+import hashlib
 import random
 import threading
 from collections import deque
@@ -62,6 +63,7 @@ class Sequence:
         self.prompt = prompt
         self.tokens = list(prompt.tokens)
         self.max_tokens = max_tokens
+        self.cache_salt = parameters.cache_salt
         self.sampling = parameters.sampling
         self.matcher = matcher  # llguidance's, if the reply is constrained
         self.random = random.Random(None if self.sampling.seed is None else f"{self.sampling.seed} {index}")
@@ -107,11 +109,18 @@ class Sequence:
     @property
     def reusable(self) -> list[int]:
         """The tokens that may come from a cache, which holds no logits."""
-        return self.tokens[: self.known - 1]
+        return self.salted(self.tokens[: self.known - 1])
 
     @property
     def is_unread(self) -> bool:
         return self._events.qsize() >= MOST_UNREAD_EVENTS
+
+    def salted(self, tokens: list[int]) -> list[int]:
+        """The tokens as a cache compares them. A salt changes the first, so no prefix of another matches."""
+        if not self.cache_salt or not tokens:
+            return tokens
+        digest = hashlib.sha256(ascii((self.cache_salt, tokens[0])).encode()).digest()
+        return [-1 - int.from_bytes(digest[:16], "big"), *tokens[1:]]
 
     def begin_at(self, position: int) -> None:
         if self.cached_tokens is None:  # What it finds of its own after a pause is no saving.

@@ -133,7 +133,8 @@ class Scheduler:
     def _evict(self, running: _Running) -> None:
         self._running.remove(running)
         if self._cache and running.is_sound:
-            self.idle.add(running.sequence_id, running.sequence.tokens[: running.cached])
+            sequence = running.sequence
+            self.idle.add(running.sequence_id, sequence.salted(sequence.tokens[: running.cached]))
         else:
             self._model.release(running.sequence_id)
 
@@ -150,7 +151,9 @@ class Scheduler:
         length, source_id = self.idle.longest_match(wanted)
         is_idle = True
         sound = [other for other in self._running if other.is_sound]
-        alike = [(other, common_length(wanted, other.sequence.tokens)) for other in sound]
+        alike = [
+            (other, common_length(wanted, other.sequence.salted(other.sequence.tokens))) for other in sound
+        ]
         for other, common in alike:
             if min(common, other.cached) > length:
                 length = min(common, other.cached)
