@@ -12,7 +12,7 @@ from harness import commands, note, publish
 from support.faults import BREAK, STEPS, Round, play_round, play_round_in_step, play_round_of_swaps
 from support.models import write_model
 
-ROUNDS = 1200
+ROUNDS = 300
 AT_ONCE = 4
 TIMED_ROUNDS = 20
 MOMENTS = ("start", "start", "swap", *STEPS)
