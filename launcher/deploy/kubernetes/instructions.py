@@ -30,6 +30,7 @@ def _build_arguments(target: Target) -> dict[str, str | None]:
         "INSTALL_OPTIONS": install_options or None,
         "COMPILER": "yes" if kind in ("cuda", "rocm") and any(is_python) else None,
         "VULKAN": "yes" if kind in ("vulkan", "rocm") and not all(is_python) and not has_sidecar else None,
+        "ROUTER": "yes" if target.options.router else None,
         "ADAPTERS": "yes" if any(plan.model.adapter for plan in plans) else None,
         "CONVERTER": "yes" if unpickles and (has_sidecar or kind == "npu") else None,
     }

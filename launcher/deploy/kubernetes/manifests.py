@@ -19,7 +19,7 @@ def manifests(target: Target) -> list[Json]:
     objects = [target.resource("v1", "ConfigMap", {"data": files})] if files else []
     objects += [workload, network.service(target)]
     if target.most_replicas > 1:
-        objects.append(disruption_budget(target))
+        objects.append(disruption_budget(target, target.name, target.labels))
     if options.max_replicas:
         objects.append(scaled_object(target, workload))
     if options.monitoring:

@@ -136,6 +136,8 @@ def _nodes(target: Target) -> Iterator[str]:
 
 def _traffic(target: Target) -> Iterator[str]:
     options = target.options
+    if options.router and not options.gateway:
+        yield f"Send requests to the Service {target.router_name}. {target.service_name} bypasses the router."
     if target.spans_nodes and not options.network_policy:
         yield "The pods of one model trust the network: give --network-policy."
     if options.gateway and not options.hostname:

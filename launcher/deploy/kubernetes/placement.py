@@ -105,17 +105,23 @@ def placement(target: Target) -> Json:
         preferred = [{"weight": 100, "podAffinityTerm": beside}]
         fields["affinity"]["podAffinity"] = {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
     elif target.most_replicas > 1 and not target.spans_nodes:  # The nodes of one model belong close together.
-        fields["topologySpreadConstraints"] = [
-            {
-                "maxSkew": 1,
-                "topologyKey": key,
-                "whenUnsatisfiable": "ScheduleAnyway",  # A free card anywhere is better than none.
-                "labelSelector": {"matchLabels": target.labels},
-                "matchLabelKeys": ["pod-template-hash"],
-            }
-            for key in SPREAD_OVER
-        ]
+        fields["topologySpreadConstraints"] = spread(target.labels, "pod-template-hash")
     return fields
+
+
+def spread(pods: dict[str, str], *revision_labels: str) -> list[Json]:
+    """Constraints that spread pods over nodes and zones; with such labels, each revision by itself."""
+    by_revision = {"matchLabelKeys": list(revision_labels)} if revision_labels else {}
+    return [
+        {
+            "maxSkew": 1,
+            "topologyKey": key,
+            "whenUnsatisfiable": "ScheduleAnyway",  # A free card anywhere is better than none.
+            "labelSelector": {"matchLabels": pods},
+            **by_revision,
+        }
+        for key in SPREAD_OVER
+    ]
 
 
 def _shares_a_claim_on_one_node(target: Target) -> bool:
@@ -142,10 +148,10 @@ def toleration(taint: str) -> Json:
     return fields | {"effect": effect} if effect else fields
 
 
-def disruption_budget(target: Target) -> Json:
+def disruption_budget(target: Target, name: str, pods: dict[str, str]) -> Json:
     spec = {
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",  # A pod that cannot start must not block a node's drain.
-        "selector": {"matchLabels": target.labels},
+        "selector": {"matchLabels": pods},
     }
-    return target.resource("policy/v1", "PodDisruptionBudget", {"spec": spec})
+    return target.resource("policy/v1", "PodDisruptionBudget", {"spec": spec}, name)

@@ -146,6 +146,11 @@ def _preparer(target: Target, mounts: list[Json], out: str | None) -> Json:
     }
 
 
+def readiness_path(target: Target) -> str:
+    """With no other replica to turn to, one model's restart must not cut the others off."""
+    return "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
+
+
 def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
     def probe(path: str, failures: int) -> Json:
         return {
@@ -160,15 +165,13 @@ def _server(target: Target, mounts: list[Json], sidecar: Launch | None) -> Json:
     if target.has_cache_claim and not target.is_on_cpu:
         # The drivers keep their compiled kernels and shaders in the home folder.
         env += variables.as_env({"HOME": storage.CACHE_FOLDER})
-    # With no other replica to turn to, one model's restart must not cut the others off.
-    readiness = "/readyz?any" if len(target.plans) > 1 and target.most_replicas <= 1 else "/readyz"
     return {
         **_container("server", target.options.image, args, env, target),
         "volumeMounts": mounts,
         "ports": [{"name": "http", "containerPort": arguments.PORT}],
         "resources": resources.gateway_resources(target) if sidecar else resources.engine_resources(target),
         "startupProbe": probe("/readyz", math.ceil(startup_seconds(target) / PROBE_PERIOD)),
-        "readinessProbe": probe(readiness, 1),
+        "readinessProbe": probe(readiness_path(target), 1),
         # A dead engine is restarted by the launcher, which exits if that keeps failing.
         "livenessProbe": probe("/livez", 6) | KILL_A_HUNG_ONE,
         "lifecycle": {"preStop": {"sleep": {"seconds": ENDPOINT_REMOVAL}}},
