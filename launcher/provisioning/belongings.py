@@ -13,6 +13,7 @@ from launcher.files import read_record, slug
 from launcher.model_names import best_matches, same_family
 from launcher.models.formats.gguf_tags import ANY_FILE, names_with_tag, tag_in_name
 from launcher.provisioning import publishing, verified
+from launcher.stores.blob_cache import holds_weights
 from launcher.stores.disk_files import files_under, link_target
 from launcher.stores.download_cache import DownloadCache, Foreign
 from launcher.stores.model_store import Reference
@@ -141,7 +142,8 @@ def _of_download(reference: Reference, cache: DownloadCache, home: Path) -> Belo
 def _one_of_several_files(reference: Reference, folder: Path) -> set[Path]:
     """The links and blobs of the GGUF file that a tag names. Empty if no other file of the model is here."""
     snapshots = folder / "snapshots"
-    gguf_files = [path for path in files_under(snapshots) if path.suffix.lower() == ".gguf"]
+    files = files_under(snapshots)
+    gguf_files = [path for path in files if path.suffix.lower() == ".gguf"]
     # Without its revision, a file has the name that it has in the repository.
     names = {path: "/".join(path.relative_to(snapshots).parts[1:]) for path in gguf_files}
     tags = {name: tag_in_name(name) or "" for name in names.values() if "mmproj" not in name.lower()}
@@ -150,7 +152,8 @@ def _one_of_several_files(reference: Reference, folder: Path) -> set[Path]:
         here = {tag or name for name, tag in tags.items()}
         fix = suggest(reference.variant or "", here) if here else "`serve list` shows the models."
         raise StokerError("model-not-found", f"{reference.text} is not on this machine.", fix)
-    if len(chosen) == len(tags):
+    other_formats = [path for path in files if holds_weights(path.name) and path not in names]
+    if len(chosen) == len(tags) and not other_formats:
         return set()
     entries = {path for path, name in names.items() if name in chosen}
     still_needed = {link_target(path) for path in names if path not in entries}

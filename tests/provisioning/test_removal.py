@@ -135,6 +135,15 @@ def test_a_tag_removes_one_file_of_several(hub, cache, tmp_path):
     assert list(cache.glob("models--*")) == []
 
 
+def test_a_tag_leaves_the_weights_in_another_format(hub, cache):
+    write_model_file(hub.repos["org/tiny"] / "tiny-Q8_0.gguf", layers=2, hidden=512)
+    pull("org/tiny:Q8_0", *ANY_MACHINE)
+    pull("org/tiny", *ONE_ENGINE)
+    in_process("rm", "org/tiny:Q8_0")
+    left = {file.name for file in cache.glob("*/snapshots/*/*") if file.exists()}
+    assert (WEIGHTS in left, "tiny-Q8_0.gguf" in left) == (True, False)
+
+
 def test_an_unfinished_download_is_removed(cache):
     partial = cache / "models--org--tiny/stoker-partial-1/abc"
     partial.parent.mkdir(parents=True)
