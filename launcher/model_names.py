@@ -115,6 +115,9 @@ def _distance(asked: _Name, name: _Name) -> tuple[int, ...] | None:
             return (3,)
         if not asked.owner or not (name.owner or name.store):
             return (4,)
+    is_whole_id = asked.owner and ":" not in asked.model
+    if is_whole_id and asked.model != name.model.partition(":")[0]:
+        return None  # Qwen/Qwen3-8B and Qwen/Qwen3-8B-AWQ are two repositories.
     is_in_store = asked.store == name.store or asked.store in ("", "hf://")
     if is_in_store and asked.owner in ("", name.owner):
         rank = _rank_in_ollama_style(asked, name)
