@@ -60,7 +60,13 @@ async def alive(request: web.Request) -> web.Response:
 async def ready(request: web.Request) -> web.Response:
     """200 if every model is ready; with ?model=NAME if that one is, and with ?any if at least one is."""
     router = request.app[ROUTER]
-    proxies = [router.find(request.query["model"])] if "model" in request.query else router.proxies
+    hides_names = router.on_demand and not request.app[ACCESS].trusts_caller()
+    proxies = router.proxies
+    if "model" in request.query:
+        name = request.query["model"]
+        if hides_names and not router.is_listing and len(router.called(name)) != 1:
+            raise HttpError(404, "There is no model of that name here.", "model_not_found", "model")
+        proxies = [router.find(name)]
     if not proxies:
         is_ready = router.on_demand and not (router.is_listing or router.is_draining)
         return web.json_response({"ok": is_ready, "stage": "no model"}, status=200 if is_ready else 503)
@@ -68,8 +74,9 @@ async def ready(request: web.Request) -> web.Response:
     deciding = next((proxy for proxy in proxies if proxy.accepts_requests == is_decisive), proxies[0])
     document: dict[str, Any] = {"ok": deciding.accepts_requests, "stage": deciding.stage}
     if router.routes_by_name and "model" not in request.query:
+        shown = router.in_use if hides_names else proxies
         document["models"] = {
-            proxy.name: {"ok": proxy.accepts_requests, "stage": proxy.stage} for proxy in proxies
+            proxy.name: {"ok": proxy.accepts_requests, "stage": proxy.stage} for proxy in shown
         }
     return web.json_response(document, status=200 if deciding.accepts_requests else 503)
 
@@ -77,9 +84,10 @@ async def ready(request: web.Request) -> web.Response:
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
-    await asyncio.gather(*(proxy.update_gauges(router.metrics.of(proxy.name)) for proxy in router.proxies))
+    proxies = router.in_use
+    await asyncio.gather(*(proxy.update_gauges(router.metrics.of(proxy.name)) for proxy in proxies))
     key_names = request.app[ACCESS].keyring.names_shown_to(current_caller().key_name)
-    page = router.metrics.render([proxy.name for proxy in router.proxies], router.routes_by_name, key_names)
+    page = router.metrics.render([proxy.name for proxy in proxies], router.routes_by_name, key_names)
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 

@@ -14,7 +14,7 @@ class ModelAdmin:
         """On demand, list the models that have come to this machine, and unlist those that have gone."""
 
     async def describe(self, proxy: EngineProxy) -> None:
-        """Read the model's files, if nothing has yet. It then has a `task`, and a `card` if it can run."""
+        """Read the model's files, if they are new. It then has a `task`, and a `card` if it can run."""
 
     async def refresh(self) -> None:
         """Discover the models, and describe each."""

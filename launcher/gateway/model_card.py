@@ -21,6 +21,7 @@ class ModelCard:
     family: str = ""  # its architecture, such as llama
     parameters: int = 0
     precision: str = ""  # such as Q4_K_M, 4bit or bfloat16
+    tag: str | None = None  # in the name of its GGUF file
     stored_bytes: int = 0
     memory_bytes: int = 0  # while it is loaded: on its devices, and what is offloaded from them
     accelerator_bytes: int = 0  # the part of that which is on accelerators

@@ -90,6 +90,11 @@ class EngineProxy:
         return self.state is ModelState.READY
 
     @property
+    def is_at_rest(self) -> bool:
+        """Whether it has no engine that answers, and none is being started."""
+        return self.state in (ModelState.UNLOADED, ModelState.FAILED)
+
+    @property
     def context(self) -> int | None:
         if self.upstream:
             return self.upstream.context
@@ -183,6 +188,8 @@ class EngineProxy:
         """Count a request until it ends, or raise 429 if there are too many. This never waits."""
         if self.traffic.in_flight >= self.concurrency + self.queue_limit:
             raise HttpError(429, f"The queue of {self.queue_limit} requests is full.", "overloaded")
+        if self.is_at_rest and not self.traffic.in_flight:
+            self.idle_limit = self._usual_idle_limit  # An earlier request's keep_alive led to no load.
         started = time.monotonic()
         self.traffic.in_flight += 1
         try:
@@ -253,8 +260,14 @@ class EngineProxy:
         """End the waiting requests with this error. The next request tries again."""
         self.state = ModelState.FAILED
         self._loads_on_request = True
-        self.idle_limit = self._usual_idle_limit
         self.queue.refuse_waiting(error)
+
+    async def forget_model(self) -> None:
+        """Drop what is known of a model whose files or settings have changed, unless it is in use."""
+        if self.is_at_rest:
+            self.task = None
+            self.card = None
+            self.upstream = None
 
     def oldest_arrival(self) -> float:
         pipeline = self._pipeline

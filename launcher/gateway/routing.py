@@ -18,6 +18,7 @@ from launcher.gateway.metrics import Metrics
 from launcher.gateway.model_admin import ModelAdmin
 from launcher.gateway.proxy import SHORTEST_QUEUE, EngineProxy, Exchange
 from launcher.model_names import best_matches
+from launcher.models.formats.gguf_tags import tag_in_name
 from launcher.units import KIB, MIB
 
 SMALL_BODY = 512 * KIB  # always has room
@@ -44,6 +45,11 @@ class Router:
         return self.unrouted + sum(proxy.traffic.in_flight for proxy in self.proxies)
 
     @property
+    def in_use(self) -> list[EngineProxy]:
+        """The models without those that are only listed on demand, which may be hundreds."""
+        return [each for each in self.proxies if not self.on_demand or each.plan or not each.is_at_rest]
+
+    @property
     def routes_by_name(self) -> bool:
         """False if the server is for one model, which answers to any name."""
         return self.on_demand or len(self.proxies) != 1
@@ -55,7 +61,7 @@ class Router:
         if name in NO_NAMES:
             found = [proxy for proxy in self.proxies if task and proxy.task == task]
         else:
-            found = self._called(str(name))
+            found = self.called(str(name))
         if len(found) == 1:
             return found[0]
         if self.is_listing or any(not (proxy.task or proxy.accepts_requests) for proxy in self.proxies):
@@ -72,11 +78,18 @@ class Router:
             )
         raise HttpError(404, message, "model_not_found", "model")
 
-    def _called(self, name: str) -> list[EngineProxy]:
+    def called(self, name: str) -> list[EngineProxy]:
+        """The models that a name may mean. A GGUF model also answers to its name with its file's tag."""
         proxies = {proxy.name: proxy for proxy in self.proxies}
         if name in proxies:
             return [proxies[name]]
-        return [proxies[each] for each in best_matches(name, proxies)] if len(name) <= LONGEST_NAME else []
+        if len(name) > LONGEST_NAME:
+            return []
+        for proxy in self.proxies:
+            card = proxy.card
+            if card and card.tag and ":" not in proxy.name:
+                proxies.setdefault(f"{proxy.name}:{card.tag}", proxy)
+        return list(dict.fromkeys(proxies[each] for each in best_matches(name, proxies)))
 
     @contextmanager
     def room_for_a_body(self) -> Iterator[Callable[[int], None]]:
@@ -125,6 +138,8 @@ async def find_model(request: web.Request, name: object, task: Task | None = Non
         await admin.refresh()
     elif not any(proxy.name == name for proxy in router.proxies):
         await admin.discover()
+        if tag_in_name(str(name)[:LONGEST_NAME]) and not router.called(str(name)):
+            await admin.refresh()  # Only a card shows which file a model has.
     proxy = router.find(name, task)
     await admin.describe(proxy)
     return proxy

@@ -21,7 +21,6 @@ from launcher.gateway.app import make_app
 from launcher.gateway.http.access import Access, is_loopback
 from launcher.gateway.http.connections import Connections, most_connections, raise_file_limit
 from launcher.gateway.http.keyring import Keyring
-from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import Router
 from launcher.gateway.upstream import Upstream
@@ -85,7 +84,7 @@ class Gateway:
             metrics = self.router.metrics.of(proxy.name)
             metrics.describe_start(plan, sanity)
             others = [other for other in self.router.proxies if other is not proxy]
-            connections = most_connections() // (1 + sum(map(_holds_memory, others))) or 1
+            connections = most_connections() // (1 + sum(not other.is_at_rest for other in others)) or 1
             await proxy.open(upstream, plan, connections, metrics, self.keyring.names)
 
         self.run(on_our_thread())
@@ -148,10 +147,6 @@ class Gateway:
         assert self._runner.server is not None
         accept = partial(self._clients.accept, self._runner.server)
         return await self._loop.create_server(accept, sock=self._socket, backlog=socket.SOMAXCONN)
-
-
-def _holds_memory(proxy: EngineProxy) -> bool:
-    return proxy.state not in (ModelState.UNLOADED, ModelState.FAILED)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

@@ -40,15 +40,13 @@ class CatalogAdmin(ModelAdmin):
 
     async def describe(self, proxy: EngineProxy) -> None:
         for runner in self._catalog.on_demand_runners:
-            if runner.proxy is proxy and not runner.is_described:
-                await _in_thread(runner.describe)
+            if runner.proxy is proxy and runner.may_need_describing:
+                await _in_thread(partial(self._catalog.describe, [runner]))
 
     async def refresh(self) -> None:
         await self.discover()
         async with self._describing:
-            for runner in self._catalog.on_demand_runners:
-                if not runner.is_described:
-                    await _in_thread(runner.describe)
+            await _in_thread(partial(self._catalog.describe, self._catalog.on_demand_runners))
 
     def pull(self, name: str) -> AsyncGenerator[Stage, None]:
         if not self._catalog.settings.allow_pull:

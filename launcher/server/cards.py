@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from launcher.gateway.model_card import ModelCard
+from launcher.models.formats.gguf_tags import tags_in_names
 from launcher.models.model import Model
 from launcher.planning.plan import Plan
 
@@ -28,6 +29,7 @@ def card_of(plan: Plan) -> ModelCard:
         family=model.model_type,
         parameters=weights.parameters,
         precision=plan.quantization or (weights.dtype if weights.format == "gguf" else setup.dtype),
+        tag=next(iter(tags_in_names(weights.files)), None),
         stored_bytes=weights.stored_bytes + weights.projector_bytes,
         memory_bytes=on_devices + offloaded,
         accelerator_bytes=0 if setup.device.kind == "cpu" else on_devices,

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -13,14 +13,17 @@ from launcher.config.model_list import ListedModel, added_model, require_distinc
 from launcher.errors import StokerError, during, some_of, usage_error
 from launcher.gateway.proxy import EngineProxy
 from launcher.model_names import best_matches
+from launcher.models.formats.gguf_tags import tags_in_names
 from launcher.planning.plan import Plan
 from launcher.provisioning.provisioner import Provisioner
 from launcher.provisioning.removal import remove_model
+from launcher.server.cards import card_of
 from launcher.server.engine_runner import EngineRunner
 from launcher.server.manager import ModelManager
 from launcher.server.on_demand import OnDemandRunner
 from launcher.server.own_settings import gather_with_own_settings
 from launcher.server.runner import ModelRunner
+from launcher.stores.model_store import Reference
 from launcher.stores.table import list_local_models
 from launcher.workspace import Workspace
 
@@ -65,24 +68,32 @@ class Catalog:
         if not self.settings.on_demand:
             return
         with self._listing:
-            references = list_local_models(self.settings.home, self.settings.hub)
-            found = {(reference.text, reference.revision): reference for reference in references}
+            found = {(reference.text, reference.revision): reference for reference in self._on_this_machine()}
             for key, runner in list(self._discovered.items()):
                 if key not in found and not (runner.proxy.is_loaded or runner.proxy.traffic.in_flight):
                     self._manager.remove(self._discovered.pop(key))
-            named = [runner for runner in self._manager.runners if runner not in self._discovered.values()]
-            listed_already = {runner.proxy.name for runner in named}
+            taken = set(self._names())
+            named = taken - {runner.proxy.name for runner in self._discovered.values()}
             for key, reference in found.items():
+                if key in self._discovered:
+                    continue
                 listed = self._unasked(reference.text)
                 name = listed.settings.name or reference.name
-                if key in self._discovered or name in listed_already:
+                if name in named:
                     continue
-                if name in self._names():  # Two stores have a model of this name.
+                if name in taken:  # Two stores have a model of this name.
                     name = reference.text
                 if reference.revision and not listed.settings.revision:
                     listed = listed.with_flags(revision=reference.revision)
-                if name not in self._names():
+                if name not in taken:
+                    taken.add(name)
                     self._discovered[key] = self._add(name, listed)
+
+    def describe(self, runners: Sequence[OnDemandRunner]) -> None:
+        """Give these models their cards. The server's record, which lists every model, is written once."""
+        described = [runner for runner in runners if runner.describe()]
+        if described:
+            described[0].server.on_change()
 
     def load(self, model: str, flags: Mapping[str, Any], watch: Callable[[Workspace], None]) -> ModelRunner:
         """Add a model unless the server has it, download it, and wait until it has answered.
@@ -123,10 +134,11 @@ class Catalog:
         plan = self._provide(listed, self._watched(listed, watch))
         with self._listing:
             self.discover()
-            if plan.name not in self._names():
-                self._add(plan.name, listed)
+            name = self._name_for(plan)
+            if name not in self._names():
+                self._add(name, listed)
             for runner in self.on_demand_runners:
-                if runner.proxy.name == plan.name and not runner.proxy.is_loaded:
+                if runner.proxy.name == name and not runner.proxy.is_loaded:
                     runner.note_provided(plan)
 
     def delete(self, proxy: EngineProxy) -> None:
@@ -144,15 +156,20 @@ class Catalog:
     def _add_new(self, listed: ListedModel, watch: Callable[[Workspace], None]) -> ModelRunner:
         plan = self._provide(listed, self._watched(listed, watch))
         with self._listing:
-            keys = [key for key, runner in self._discovered.items() if runner.proxy.name == plan.name]
-            if keys:  # A request has found the download first.
-                runner = self._discovered.pop(keys[0])
+            self.discover()
+            name = self._name_for(plan)
+            keys = [key for key, runner in self._discovered.items() if runner.proxy.name == name]
+            if keys:
+                runner = self._discovered[keys[0]]
                 runner.use_settings(listed)
-            elif plan.name in self._names():
-                message = f"The server has another model called {plan.name}."
+                if listed.settings.revision:  # No other revision may take its place.
+                    del self._discovered[keys[0]]
+            elif name in self._names():
+                message = f"The server has another model called {name}."
                 raise usage_error(message, "Give this one a --name.")
             else:
-                runner = self._add(plan.name, listed)
+                runner = self._add(name, listed)
+        runner.unload()  # A request may have loaded it with other settings.
         runner.note_provided(plan)
         return runner
 
@@ -167,11 +184,12 @@ class Catalog:
         changes = {
             key for key in flags if getattr(listed.settings, key) != getattr(runner.listed.settings, key)
         }
-        needs_reload = bool(changes - {"pin", "idle_unload", "name"})
+        needs_reload = bool(changes - {"pin", "idle_unload", "name"}) or runner.have_files_changed()
         plan = None
         if needs_reload or not runner.proxy.is_loaded:
-            plan = self._provide(listed, self._watched(listed, watch))
-        if changes or runner.failure:
+            provided = listed if "quantize" in changes else _with_its_file(listed, runner)
+            plan = self._provide(provided, self._watched(listed, watch))
+        if changes or needs_reload or runner.failure:
             runner.use_settings(listed)
         if plan:
             runner.note_provided(plan)
@@ -191,6 +209,21 @@ class Catalog:
         watch(workspace)
         return workspace
 
+    def _on_this_machine(self) -> Iterator[Reference]:
+        """The models of `serve list`. One with several GGUF files also comes once with each file's tag."""
+        home = self.settings.home
+        for reference in list_local_models(home, self.settings.hub):
+            yield reference
+            tags = tags_in_names(reference.store.weights_here(reference, home))
+            if len(tags) > 1:
+                for tag in tags:
+                    yield replace(reference, text=f"{reference.text}:{tag}", name=f"{reference.name}:{tag}")
+
+    def _name_for(self, plan: Plan) -> str:
+        """The name of a new download, which may be one of a repository's several files."""
+        tagged = f"{plan.name}:{card_of(plan).tag}"
+        return tagged if tagged in self._names() else plan.name
+
     def _unasked(self, model: str) -> ListedModel:
         """A model that no command named. If a client may have pulled it, its code is not trusted."""
         return added_model(model, self.settings, distrusts=self.settings.allow_pull)
@@ -203,15 +236,24 @@ class Catalog:
 
     def _called(self, asked: str) -> ModelRunner | None:
         """The model with this name, or the one that was added by this path."""
-        runners = {runner.proxy.name: runner for runner in self._manager.runners}
+        runners = self._manager.runners
         if os.path.isabs(asked):
-            return next(
-                (runner for runner in runners.values() if os.path.abspath(runner.model) == asked), None
-            )
-        found = best_matches(asked, runners)
+            return next((runner for runner in runners if os.path.abspath(runner.model) == asked), None)
+        found = self._manager.gateway.router.called(asked)
         if len(found) > 1:
-            raise usage_error(f"Several models are called {asked}.", f"Name one of them: {some_of(found)}.")
-        return runners[found[0]] if found else None
+            names = some_of([proxy.name for proxy in found])
+            raise usage_error(f"Several models are called {asked}.", f"Name one of them: {names}.")
+        return next((runner for runner in runners if runner.proxy in found), None)
+
+
+def _with_its_file(listed: ListedModel, runner: OnDemandRunner) -> ListedModel:
+    """Name the GGUF file of a download. Left to choose, a plan might download another one."""
+    runner.describe()
+    card = runner.proxy.card
+    snapshot = card.model.origin.snapshot if card and card.model else None
+    return (
+        replace(listed, model=f"{snapshot.address}:{card.tag}") if card and card.tag and snapshot else listed
+    )
 
 
 def _likely_name(listed: ListedModel) -> str:

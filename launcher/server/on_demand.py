@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from launcher.backend.api import HttpError
 from launcher.config import Settings
@@ -20,6 +20,7 @@ from launcher.server import weights
 from launcher.server.cards import card_of
 from launcher.server.engine import EngineProcess
 from launcher.server.engine_runner import EngineRunner, Unwanted
+from launcher.server.model_watch import ModelWatch
 from launcher.server.own_settings import gather_with_own_settings
 from launcher.server.runner import ServerContext
 from launcher.workspace import Workspace
@@ -33,6 +34,17 @@ OFFLINE_MESSAGES = {
 
 class _PlanOutdated(Exception):
     """Less memory is free than when the plan was made."""
+
+
+@dataclass
+class _Findings:
+    """What reading and loading a model have shown. They hold only for these settings and files."""
+
+    listed: ListedModel
+    files: ModelWatch | None = None  # from just before they were first read
+    settings: Settings | None = None  # those that suit the model
+    constraints: Constraints | None = None  # with which its latest load succeeded
+    is_described: bool = False
 
 
 @contextmanager
@@ -61,15 +73,25 @@ class OnDemandRunner(EngineRunner):
 
     def use_settings(self, listed: ListedModel) -> None:
         """They apply from the next load on. What earlier loads showed is forgotten."""
-        self.listed = listed
+        self._findings = _Findings(listed)  # A load that is under way keeps the old ones to itself.
         self.workspace = replace(self.workspace, settings=listed.settings.with_flags(offline=True))
         self.proxy.use_settings(listed.settings)
-        self.is_described = False
         self.failure: StokerError | None = None  # of its latest load
-        self._settings: Settings | None = None  # those that suit it, once its files have been read
-        self._constraints: Constraints | None = None  # with which its latest load succeeded
         self._failures = 0
         self._retry_time = 0.0
+
+    @property
+    def listed(self) -> ListedModel:
+        return self._findings.listed
+
+    @property
+    def may_need_describing(self) -> bool:
+        """A model that is loading or loaded keeps the description of the files that it was loaded from."""
+        return not self._findings.is_described or self.proxy.is_at_rest
+
+    def have_files_changed(self) -> bool:
+        files = self._findings.files
+        return files is not None and files.has_changed()
 
     @property
     def has_started(self) -> bool:
@@ -78,19 +100,26 @@ class OnDemandRunner(EngineRunner):
     def note_provided(self, plan: Plan) -> None:
         """A command has put the model on the disk, and has shown this plan."""
         self._announced = plan
+        self.gateway.run(self.proxy.forget_model())
         self.proxy.task = plan.task
         self.proxy.card = card_of(plan)
-        self.is_described = True
+        self._findings.files = ModelWatch(self.listed)
+        self._findings.is_described = True
         self.server.on_change()
 
-    def describe(self) -> None:
-        """Read and plan the model, unless that was done. If it cannot run, its requests are told why."""
+    def describe(self) -> bool:
+        """Read and plan the model, and give it a card if it can run. False if these files had been read."""
         with self._describing:
-            if not self.is_described:
-                with suppress(StokerError), _only_its_own_failure():
-                    self.proxy.card = card_of(make_plan(self._with_room(self._read())))
-                self.is_described = True
-                self.server.on_change()
+            if self.proxy.is_at_rest and self.have_files_changed():
+                self.use_settings(self.listed)
+                self.gateway.run(self.proxy.forget_model())
+            findings = self._findings
+            if findings.is_described:
+                return False
+            with suppress(StokerError), _only_its_own_failure():
+                self.proxy.card = card_of(make_plan(self._with_room(self._read(findings))))
+            findings.is_described = True
+            return True
 
     def raise_if_unwanted(self) -> None:
         super().raise_if_unwanted()
@@ -136,7 +165,7 @@ class OnDemandRunner(EngineRunner):
             self.proxy.metrics.restarts.inc()
             self._warn(crash, "The next request loads it again.")
             if crash.cause == weights.CAUSE:
-                self._constraints = None
+                self._findings = _Findings(self.listed)
 
     def _load(self) -> EngineProcess:
         while True:
@@ -146,27 +175,30 @@ class OnDemandRunner(EngineRunner):
 
     def _plan_and_start(self) -> EngineProcess:
         """Read it all again: the model, the engines and the free memory may have changed."""
-        constraints = self._constraints
-        self._constraints = None  # If this start fails, the next has remedies again.
-        facts = replace(self._with_room(self._read()), constraints=constraints or Constraints())
+        findings = self._findings
+        constraints = findings.constraints
+        findings.constraints = None  # If this start fails, the next has remedies again.
+        facts = replace(self._with_room(self._read(findings)), constraints=constraints or Constraints())
         starter = self._new_starter(facts, self._announced)
         try:
             engine = starter.start_once() if constraints else starter.first_start()
         except (Unwanted, _PlanOutdated):
-            self._constraints = constraints
+            findings.constraints = constraints
             raise
         if not constraints:
             self._note_memory(engine, self.server.ledger.is_alone(self))
-        self._constraints = starter.provisioner.facts.constraints
-        self.is_described = True
+        findings.constraints = starter.provisioner.facts.constraints
+        findings.is_described = True
         self._announced = engine.plan
         return engine
 
-    def _read(self) -> Facts:
-        if self._settings:
-            return gather_facts(self.listed.model, self._settings, to_run=True)
-        facts = gather_with_own_settings(self.listed.with_flags(offline=True))
-        self._settings = facts.settings
+    def _read(self, findings: _Findings) -> Facts:
+        listed = findings.listed
+        if findings.settings:
+            return gather_facts(listed.model, findings.settings, to_run=True)
+        findings.files = findings.files or ModelWatch(listed)
+        facts = gather_with_own_settings(listed.with_flags(offline=True))
+        findings.settings = facts.settings
         self.proxy.task = facts.models[0].task
         return facts
 
@@ -183,7 +215,7 @@ class OnDemandRunner(EngineRunner):
     def _note_failed_load(self, error: StokerError) -> None:
         """A failed start has cost other models their place, so the next has to wait. A refusal is free."""
         self.failure = self._reworded(error)
-        self._settings = None
+        self._findings.settings = None
         pause = 0 if error.phase == "plan" else self._next_pause()
         self._retry_time = self.server.clock.now() + pause
         self._warn(self.failure, f"Only its own requests fail. {self.failure.fix}")

@@ -26,3 +26,7 @@ class FolderStore(ModelStore):
 
     def read(self, reference: Reference, reader: Callable[[ModelFiles], T], home: Path, offline: bool) -> T:
         return reader(ModelFiles.from_folder(reference.text, Path(reference.name)))
+
+    def location(self, reference: Reference, home: Path) -> Path:
+        named = Path(reference.name, reference.variant or "")
+        return named if named.exists() else Path(reference.name)  # The variant may be a tag.

@@ -31,7 +31,7 @@ class LmStudioStore(ModelStore):
         return Reference(self, text, _find_model(address["name"]), variant=address["tag"] or address["file"])
 
     def read(self, reference: Reference, reader: Callable[[ModelFiles], T], home: Path, offline: bool) -> T:
-        files = ModelFiles.from_folder(reference.text, _models_folder() / reference.name)
+        files = ModelFiles.from_folder(reference.text, self.location(reference, home))
         files.name = reference.name
         files.fix_for_damage = (
             "Let LM Studio finish its download, or delete the model there and get it again."
@@ -40,6 +40,14 @@ class LmStudioStore(ModelStore):
 
     def list_models(self, home: Path) -> list[Reference]:
         return [Reference(self, self.scheme + name, name) for name in _model_names()]
+
+    def weights_here(self, reference: Reference, home: Path) -> list[str]:
+        with suppress(OSError):
+            return list(filter(holds_weights, os.listdir(self.location(reference, home))))
+        return []
+
+    def location(self, reference: Reference, home: Path) -> Path:
+        return _models_folder() / reference.name
 
 
 def _find_model(asked: str) -> str:

@@ -80,6 +80,14 @@ class ModelStore(ABC):
         """The store's models that are on this machine."""
         return ()
 
+    def weights_here(self, reference: Reference, home: Path) -> list[str]:
+        """The names of a listed model's weight files on this machine, if a tag may choose among them."""
+        return []
+
+    @abstractmethod
+    def location(self, reference: Reference, home: Path) -> Path:
+        """The folder or file on this machine that changes when the model does. It need not exist."""
+
     def removal_command(self, reference: Reference) -> str | None:
         """The other program's command that removes a model which is read in place."""
         return None

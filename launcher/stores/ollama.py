@@ -56,6 +56,9 @@ class OllamaStore(ModelStore):
     def list_models(self, home: Path) -> list[Reference]:
         return [Reference(self, self.scheme + name, name) for name in _list_manifests()]
 
+    def location(self, reference: Reference, home: Path) -> Path:
+        return _find_model(reference.text, reference.name).manifest
+
     def removal_command(self, reference: Reference) -> str:
         return shlex.join(["ollama", "rm", reference.name])
 
@@ -65,6 +68,7 @@ class OllamaFiles(ModelFiles):
 
     def __init__(self, reference: str, name: str, manifest: Path) -> None:
         super().__init__(reference, name, manifest.parents[4] / "blobs", {})
+        self.manifest = manifest
         self.fix_for_damage = f"Run `ollama rm {name}`, then pull or create it again."
         with self._reading(f"{manifest} is not a valid manifest"):
             listed = _read_layers(manifest, self.folder)

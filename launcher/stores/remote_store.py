@@ -65,6 +65,14 @@ class RemoteStore(ModelStore):
                 reference = replace(reference, revision=max(snapshots, key=os.path.getmtime).name)
             yield reference
 
+    def weights_here(self, reference: Reference, home: Path) -> list[str]:
+        cache = self.cache(home)
+        folder = cache.branch_folder(reference.name, reference.revision or self.default_branch)
+        return list(filter(holds_weights, cache.downloaded_files(folder)))
+
+    def location(self, reference: Reference, home: Path) -> Path:
+        return self.cache(home).model_folder(reference.name)
+
     def ask_ahead(self, reference: Reference, home: Path) -> None:
         """Begin to ask what a downloaded model's branch stands for now. The next `read` takes the reply."""
         if not self.is_offline() and self._cached_snapshot(reference, self.cache(home)):

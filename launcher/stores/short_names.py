@@ -11,9 +11,8 @@ from urllib.parse import quote_plus
 from launcher.config import Settings
 from launcher.errors import StokerError, some_of, usage_error
 from launcher.model_names import best_matches, same_family, search_words
-from launcher.models.formats.gguf_tags import tag_in_name
+from launcher.models.formats.gguf_tags import tags_in_names
 from launcher.process.probe import in_background
-from launcher.stores.blob_cache import holds_weights
 from launcher.stores.model_store import Reference
 from launcher.stores.remote_store import RemoteStore
 from launcher.stores.table import DEFAULT_STORE, HUBS, list_local_models
@@ -69,14 +68,11 @@ def _models_with_weights(settings: Settings) -> dict[str, Reference]:
         if not isinstance(reference.store, RemoteStore):
             models[reference.text] = reference
             continue
-        cache = reference.store.cache(settings.home)
-        folder = cache.branch_folder(reference.name, reference.revision or reference.store.default_branch)
-        weights = list(filter(holds_weights, cache.downloaded_files(folder)))
+        weights = reference.store.weights_here(reference, settings.home)
         if not weights:
             continue
         models[reference.text] = reference
-        gguf_files = [name for name in weights if name.lower().endswith(".gguf") and "mmproj" not in name]
-        tags = set(filter(None, map(tag_in_name, gguf_files)))
+        tags = tags_in_names(weights)
         for tag in tags:
             models[f"{reference.text}:{tag}"] = replace(reference, text=f"{reference.text}:{tag}")
         if len(tags) == 1 and not settings.quantize:  # Left to choose, a plan might download another file.

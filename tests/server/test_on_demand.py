@@ -3,16 +3,20 @@
 import http.client
 import json
 import os
+import shutil
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timezone
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 from support.commands import QUESTION, eventually, run, scripted, succeed
-from support.models import OPT_1_3B, SEVEN_B, write_model
+from support.gguf_files import write_model_file
+from support.models import OPT_1_3B, SEVEN_B, write_embedder, write_model
 
 pytestmark = pytest.mark.slow
 
@@ -155,6 +159,16 @@ def test_a_model_that_fails_fails_only_its_own_requests_and_with_the_cause(serve
     assert server.metric("stoker_engine_restarts_total", "tiny") == 1
 
 
+def test_a_keep_alive_that_loads_nothing_is_not_left_for_the_next_client(serve, tiny):
+    server = serve("--on-demand", tiny)
+    assert server.request("/api/generate", {"model": "tiny", "keep_alive": 0}).json["done_reason"] == "unload"
+    server.answer(model="tiny")
+    (running,) = server.request("/api/ps").json["models"]
+    assert datetime.fromisoformat(running["expires_at"][:19]) > datetime.now(timezone.utc).replace(
+        tzinfo=None
+    )
+
+
 def test_a_mistake_in_the_command_is_still_refused(tiny):
     result = run("--on-demand", tiny, "./typo", "--port", "0", "--json")
     assert result.error["cause"] == "model-not-found"
@@ -176,6 +190,49 @@ def test_it_serves_what_is_on_this_machine_and_a_request_neither_downloads_nor_n
     succeed("unload", "here")
     succeed("rm", "org/here")
     assert server.request("/v1/models").json["data"] == []
+
+
+def test_a_whole_id_is_not_taken_for_another_repository(serve, hub, tiny):
+    hub.repos |= {"org/tiny-8B-AWQ": tiny, "org/tiny-8B": tiny}
+    succeed("pull", "org/tiny-8B-AWQ")
+    server = serve("--on-demand")
+    assert server.chat(model="org/tiny-8B").status == 404
+    assert succeed("load", "org/tiny-8B")["name"] == "org/tiny-8B"
+    succeed("unload", "org/tiny-8B")
+    succeed("rm", "org/tiny-8B")
+    assert [model["id"] for model in server.request("/v1/models").json["data"]] == ["org/tiny-8B-AWQ"]
+
+
+def test_a_tag_chooses_among_the_gguf_files_of_a_repository(serve, hub, tmp_path):
+    hub.repos["org/m-GGUF"] = folder = tmp_path / "files"
+    folder.mkdir()
+    for tag in ("Q4_0", "Q8_0"):
+        write_model_file(folder / f"m-{tag}.gguf", weights=tag, layers=1, hidden=512)
+    succeed("pull", "org/m-GGUF:Q4_0")
+    server = serve("--on-demand", "--allow-pull")
+    assert server.chat(model="hf.co/org/m-GGUF:Q4_0").status == 200
+    assert server.chat(model="org/m-GGUF:Q8_0").status == 404
+    succeed("unload", "org/m-GGUF:Q4_0")
+    succeed("load", "org/m-GGUF:Q4_0")
+    assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*Q8_0.gguf"))
+
+    assert succeed("load", "org/m-GGUF:Q8_0")["name"] == "org/m-GGUF:Q8_0"
+    running = server.request("/api/ps").json["models"]
+    assert [model["details"]["quantization_level"] for model in running] == ["Q4_0", "Q8_0"]
+    assert server.chat(model="m:q8_0").json["model"] == "org/m-GGUF:Q8_0"
+
+
+def test_a_model_that_is_replaced_while_listed_is_read_again(serve, tiny, tmp_path):
+    model = write_embedder(tmp_path / "model")
+    server = serve("--on-demand", tiny, model)
+    assert server.chat(model="model").json["error"]["code"] == "wrong_task"
+    shutil.rmtree(model)
+    write_model(model, max_position_embeddings=512)
+    server.answer(model="model")
+
+    succeed("unload", "model")
+    write_model(model, max_position_embeddings=1024)
+    assert server.request("/v1/models").json["data"][1]["max_model_len"] == 1024
 
 
 def test_a_request_installs_no_engine(serve, hub, tiny, home):
@@ -208,6 +265,16 @@ def test_load_adds_a_model_to_any_server_and_unload_frees_it(serve, hub, tiny, t
     refusals = [("load", "org/absent"), ("unload", "absent"), ("load", "tiny", "--context", "32")]
     causes = [run(*command, "--json").error["cause"] for command in refusals]
     assert causes == ["model-not-found", "model-not-found", "usage"]
+
+
+def test_the_routes_without_a_key_do_not_list_the_machines_models(serve, tiny):
+    key = "a-key-for-this-test"
+    server = serve("--on-demand", tiny, env={"STOKER_API_KEY": key})
+    for route in ("/", "/readyz", "/readyz?model=other", "/metrics"):
+        assert "tiny" not in server.request(route).text
+    assert "tiny" in server.request("/readyz", headers={"x-api-key": key}).json["models"]
+    succeed("load", "tiny")
+    assert server.metric("stoker_loaded", "tiny") == 1
 
 
 def test_only_the_servers_user_can_command_it(serve, home, tiny):

@@ -1,7 +1,7 @@
 """The tags of GGUF files, such as Q4_K_M or UD-Q4_K_XL. As on the Hub, they come from the files' names."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from launcher.models.file_selection import SHARD
@@ -29,6 +29,12 @@ def tag_in_name(name: str) -> str | None:
     """The last tag in a file's path."""
     found = TAG.findall(name)
     return found[-1].upper() if found else None
+
+
+def tags_in_names(names: Iterable[str]) -> list[str]:
+    """The tags that choose a model among these files."""
+    models = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted(set(filter(None, map(tag_in_name, models))))
 
 
 def stem_of(name: str) -> str:

@@ -10,7 +10,6 @@ from launcher.backend.api import HttpError, Json
 from launcher.gateway.dialects.ollama.wire import dialect_of, read_named, tagged
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.routing import ROUTER, Router
-from launcher.model_names import best_matches
 from launcher.report import Stage
 
 routes = web.RouteTableDef()
@@ -63,7 +62,7 @@ async def push(request: web.Request) -> web.Response:
 
 async def _pull(name: str, router: Router) -> AsyncGenerator[Json, None]:
     is_short_name = "/" not in name  # It names nothing on a hub.
-    is_here = is_short_name and len(best_matches(name, [proxy.name for proxy in router.proxies])) == 1
+    is_here = is_short_name and len(router.called(name)) == 1
     if not is_here and _listed_as(name, router) is None:
         async with aclosing(router.admin.pull(name)) as stages:
             async for stage in stages:
