@@ -6,31 +6,23 @@ Numbered tokens stand in for it here, so that the model may be a GGUF file.
 
 import argparse
 import importlib
-import logging
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .gguf_generator import FILE_TYPES
+from .gguf_generator import file_type, start
 
 
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser()
-    for name in ("tree", "source", "target", "outfile"):
-        parser.add_argument(f"--{name}", type=Path)
-    parser.add_argument("--outtype")
-    parser.add_argument("--no-mtp", action="store_true")
-    given = parser.parse_args(words)
-    logging.basicConfig(level=logging.INFO)
-    sys.path[:0] = [str(given.tree), str(given.tree / "gguf-py")]
+    parser.add_argument("--target", type=Path)
+    given = start(parser, words)
     upstream = importlib.import_module("conversion")
-    file_type = importlib.import_module("gguf").LlamaFileType[FILE_TYPES[given.outtype]]
     config = upstream.ModelBase.load_hparams(given.source, False)
     base = upstream.get_model_class(config["architectures"][0])
     with torch.inference_mode():
-        converter = base(given.source, file_type, given.outfile, target_model_dir=given.target)
+        converter = base(given.source, file_type(given.outtype), given.outfile, target_model_dir=given.target)
         converter.set_vocab = lambda: _add_numbered_tokens(converter.gguf_writer, config)
         converter.write()
 

@@ -22,33 +22,52 @@ END_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "e
 
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser()
+    parser.add_argument("--window", action="store_true")
+    parser.add_argument("--rules", type=json.loads)
+    given = start(parser, words)
+    with torch.inference_mode():
+        converter = open_converter(given.source, given.outfile, given.outtype, given.no_mtp, given.window)
+        write(converter, given.rules)
+
+
+def start(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Parse a worker's own options and those of every conversion, and put upstream's tree on the path."""
     for name in ("tree", "source", "outfile"):
         parser.add_argument(f"--{name}", type=Path)
     parser.add_argument("--outtype")
     parser.add_argument("--no-mtp", action="store_true")
-    parser.add_argument("--window", action="store_true")
-    parser.add_argument("--rules", type=json.loads)
     given = parser.parse_args(words)
     logging.basicConfig(level=logging.INFO)
     sys.path[:0] = [str(given.tree), str(given.tree / "gguf-py")]
-    with torch.inference_mode():
-        converter = open_converter(given.source, given.outfile, given.outtype, given.no_mtp, given.window)
-        write(converter, given.rules)
+    return given
+
+
+def read_config(source: Path) -> Any:
+    config = importlib.import_module("conversion").ModelBase.load_hparams(source, False)
+    add_spellings(config.get("text_config") or config)
+    return config
+
+
+def converter_class(config: dict[str, Any], no_mtp: bool) -> Any:
+    upstream = importlib.import_module("conversion")
+    base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
+    base.no_mtp = no_mtp and base.supports_mtp_export
+    return base
+
+
+def file_type(outtype: str) -> Any:
+    return importlib.import_module("gguf").LlamaFileType[FILE_TYPES[outtype]]
 
 
 def open_converter(
     source: Path, outfile: Path, outtype: str, no_mtp: bool, window: bool = False, eager: bool = False
 ) -> Any:
     """Upstream's converter for this model. Its source tree must be on the path."""
-    upstream = importlib.import_module("conversion")
-    gguf = importlib.import_module("gguf")
-    config = upstream.ModelBase.load_hparams(source, False)
-    add_spellings(config.get("text_config") or config)
-    base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
-    base.no_mtp = no_mtp and base.supports_mtp_export
+    config = read_config(source)
+    base = converter_class(config, no_mtp)
     if window:
-        base = with_window(base, gguf)
-    converter = base(source, gguf.LlamaFileType[FILE_TYPES[outtype]], outfile, hparams=config, eager=eager)
+        base = with_window(base, importlib.import_module("gguf"))
+    converter = base(source, file_type(outtype), outfile, hparams=config, eager=eager)
     converter = getattr(converter, "impl", converter)  # Mistral 3's class only chooses another.
     adapt_scales(converter)
     return converter

@@ -8,8 +8,6 @@ half, in which each token already has the second text's type; the gateway sends 
 import argparse
 import importlib
 import json
-import logging
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from .config_spellings import add_spellings
-from .gguf_generator import FILE_TYPES, write
+from .gguf_generator import converter_class, file_type, read_config, start, write
 
 POOLING_TYPES = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
 TYPES = "embeddings.token_type_embeddings.weight"
@@ -29,29 +26,20 @@ Named = tuple[str, Any]
 
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser()
-    for name in ("tree", "source", "outfile", "tokenizer"):
-        parser.add_argument(f"--{name}", type=Path)
-    parser.add_argument("--outtype")
-    parser.add_argument("--no-mtp", action="store_true")
+    parser.add_argument("--tokenizer", type=Path)
     parser.add_argument("--facts", type=json.loads)
     parser.add_argument("--facts-key")
-    given = parser.parse_args(words)
-    logging.basicConfig(level=logging.INFO)
-    sys.path[:0] = [str(given.tree), str(given.tree / "gguf-py")]
-    upstream = importlib.import_module("conversion")
-    gguf = importlib.import_module("gguf")
-    config = upstream.ModelBase.load_hparams(given.source, False)
-    add_spellings(config.get("text_config") or config)
+    given = start(parser, words)
+    config = read_config(given.source)
     if given.facts["pooling"].get("scoring"):  # It is a language model, whatever head it was saved with.
         config["architectures"] = [config["architectures"][0].replace("SequenceClassification", "CausalLM")]
-    base = upstream.get_model_class(upstream.get_model_architecture(config, upstream.ModelType.TEXT))
-    base.no_mtp = given.no_mtp and base.supports_mtp_export
+    base = converter_class(config, given.no_mtp)
     tokenizer = AutoTokenizer.from_pretrained(given.source, trust_remote_code=False)
     tokenizer.backend_tokenizer.save(str(given.tokenizer))
     with torch.inference_mode():
-        converter = _extended(base, gguf, given.facts, tokenizer)(
+        converter = _extended(base, given.facts, tokenizer)(
             given.source,
-            gguf.LlamaFileType[FILE_TYPES[given.outtype]],
+            file_type(given.outtype),
             given.outfile,
             hparams=config,
             sentence_transformers_dense_modules=True,
@@ -71,7 +59,8 @@ def _own_head(folder: Path) -> list[list[float]]:
     return []
 
 
-def _extended(base: Any, gguf: Any, facts: dict[str, Any], tokenizer: Any) -> Any:
+def _extended(base: Any, facts: dict[str, Any], tokenizer: Any) -> Any:
+    gguf = importlib.import_module("gguf")
     pooling = facts["pooling"]
     reranks = not pooling["modes"]
     dense = pooling["dense"] if base.model_arch == gguf.MODEL_ARCH.BERT else []  # Others have their own way.
