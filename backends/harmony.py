@@ -4,7 +4,6 @@ The model's own tokenizer.json holds the same tokens, so the library's cache is 
 """
 
 import sys
-from pathlib import Path
 
 from launcher.backend import Job, Site, command_output, worker_command
 
@@ -21,7 +20,7 @@ def supply_vocabulary(job: Job, site: Site) -> None:
     """Fill the library's cache. If the tokenizer has other tokens, the library downloads as usual."""
     cached = job.settings.home / CACHE / CACHED_NAME
     if _is_needed(job) and not cached.exists():
-        worker = worker_command(sys.executable, Path(__file__).with_name("harmony_vocabulary.py"))
+        worker = worker_command(sys.executable, "harmony_vocabulary")
         command_output(*worker, site.model / "tokenizer.json", cached, timeout=TIMEOUT)
 
 

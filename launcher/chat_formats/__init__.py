@@ -1,1 +1,1 @@
-"""Parsers for reasoning and tool calls, for the gateway and the workers. Standard library only."""
+"""The forms of a chat's text, for the gateway and the workers alike. Standard library only."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.chat_formats.byte_level import LETTER_OF_BYTE
 from launcher.errors import StokerError
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.templates.mistral import ChatVersion
@@ -90,16 +91,10 @@ def _read_tekken(path: Path) -> Vocabulary:
     special = [entry["token_str"] for entry in listed] or list(FIRST_SPECIAL_TOKENS)
     special += [f"<SPECIAL_{id}>" for id in range(len(special), config["default_num_special_tokens"])]
     entries = document["vocab"][: config["default_vocab_size"] - len(special)]
-    printable = _printable_bytes()
-    words = [base64.b64decode(each["token_bytes"]).decode("latin-1").translate(printable) for each in entries]
+    tokens = (base64.b64decode(each["token_bytes"]) for each in entries)
+    words = [token.decode("latin-1").translate(LETTER_OF_BYTE) for token in tokens]
     ranks = {word: rank for rank, word in enumerate(words)}
     return Vocabulary([*special, *words], dict(enumerate(special)), ranks, config["pattern"])
-
-
-def _printable_bytes() -> dict[int, int]:
-    """Byte-level BPE spells each byte that is not a printable character as one from U+0100 on."""
-    hidden = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
-    return {byte: 256 + place for place, byte in enumerate(hidden)}
 
 
 def _read_sentencepiece(path: Path) -> Vocabulary:

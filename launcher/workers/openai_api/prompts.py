@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from launcher.chat_formats.byte_level import BYTE_OF_LETTER
 from launcher.chat_formats.reasoning_parser import Markers, markers_of
 from launcher.chat_formats.tool_formats import ToolFormat, tool_format_of
 from launcher.grammars.compiler import arguments_schema
@@ -20,12 +21,6 @@ TEMPLATE_ARGUMENTS = frozenset(
 )
 PIECE_CHARACTERS = 2**16
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's
-# Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.
-PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-BYTE_OF_LETTER = {chr(byte): byte for byte in PRINTABLE}
-BYTE_OF_LETTER |= {
-    chr(letter): byte for letter, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)), 256)
-}
 
 
 @dataclass(frozen=True)
