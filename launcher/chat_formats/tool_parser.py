@@ -19,6 +19,15 @@ def new_call_id() -> str:
     return uuid.uuid4().hex[:9]  # Mistral's templates accept only nine letters and digits.
 
 
+def is_json(arguments: str) -> bool:
+    """False for a call's arguments that are unfinished, or broken."""
+    try:
+        json.loads(arguments)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def join_calls(pieces: list[Json]) -> list[Json]:
     """Whole tool calls, from the pieces that a stream has."""
     calls: dict[int, Json] = {}

@@ -12,7 +12,7 @@ from support.images import plain_png
 from support.models import write_embedder, write_model, write_thinking_model
 from support.terminal import CTRL_C, CTRL_D, UP, Terminal
 
-from launcher.cli.chat.images import find_images, image_part
+from launcher.cli.chat.images import data_url, find_images
 from launcher.errors import StokerError
 
 slow = pytest.mark.slow
@@ -128,10 +128,10 @@ def test_other_words_are_no_images(tmp_path, monkeypatch):
 
 def test_an_images_type_comes_from_its_bytes(tmp_path):
     (tmp_path / "red.jpg").write_bytes(RED)
-    assert image_part(tmp_path / "red.jpg")["image_url"]["url"] == plain_png(255, 0, 0)
+    assert data_url(tmp_path / "red.jpg") == plain_png(255, 0, 0)
     (tmp_path / "red.jpg").write_text("words")
     with pytest.raises(StokerError, match="is not an image"):
-        image_part(tmp_path / "red.jpg")
+        data_url(tmp_path / "red.jpg")
 
 
 @slow

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.causes import ExitCode
-from launcher.cli.chat.images import find_images, image_part
+from launcher.chat_formats.parts import image_part, text_part
+from launcher.cli.chat.images import data_url, find_images
 from launcher.cli.chat.reply import ReplyPrinter
 from launcher.cli.connect.client import Client, Refusal
 from launcher.errors import StokerError
@@ -33,7 +34,7 @@ class Conversation:
         if named.files and self.client.takes_images is False:
             self.reporter.warn(f"{self.client.model} takes no images, so only the text is sent.")
         elif named.files:
-            content = [*map(image_part, named.files), {"type": "text", "text": named.text}]
+            content = [*(image_part(data_url(file)) for file in named.files), text_part(named.text)]
             self.reporter.fact("Image", "\n".join(map(str, named.files)))
         self._ask_within_the_context({"role": "user", "content": content})
 

@@ -1,4 +1,4 @@
-"""Finds the image files that a turn names, and makes the message that holds them."""
+"""Finds the image files that a turn names, and reads them."""
 
 import base64
 import io
@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from launcher.errors import usage_error
@@ -51,7 +50,7 @@ def find_images(text: str) -> NamedImages:
     return NamedImages("".join(pieces) + text[position:], list(dict.fromkeys(files)), missing)
 
 
-def image_part(file: Path) -> dict[str, Any]:
+def data_url(file: Path) -> str:
     from PIL import Image
 
     fix = f"Name a file of one of these formats, of at most {size(MOST_BYTES)}: {', '.join(FORMATS)}."
@@ -63,10 +62,7 @@ def image_part(file: Path) -> dict[str, Any]:
             kind = image.get_format_mimetype()
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise usage_error(f"{file} is not an image that a model can read.", fix) from error
-    return {
-        "type": "image_url",
-        "image_url": {"url": f"data:{kind};base64,{base64.b64encode(data).decode()}"},
-    }
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _files_ending_at(text: str, earliest: int, end: int) -> Iterator[tuple[int, Path]]:

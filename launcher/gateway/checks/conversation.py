@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from launcher.backend.api import Json, Request
+from launcher.chat_formats.parts import text_part, tool_call
 from launcher.gateway.checks import rewrites
 from launcher.gateway.checks.rewrites import Messages, Rewrite, as_parts
 from launcher.models.templates.prompt import PromptTemplate, TemplateRefusal
@@ -22,8 +23,7 @@ MARKS = re.compile(rf"{MARK}(\d+)x")
 
 
 def _calls(*ids: str) -> Json:
-    function = {"name": "look", "arguments": "{}"}
-    calls = [{"id": id, "type": "function", "function": function} for id in ids]
+    calls = [tool_call(id, "look", "{}") for id in ids]
     return {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": calls}
 
 
@@ -184,6 +184,6 @@ def _marked(message: Json, numbers: Iterator[int]) -> Json:
     parts = list(as_parts(message["content"]))
     for place in reversed(range(len(parts))):
         if parts[place]["type"] == "text":
-            parts[place] = {"type": "text", "text": parts[place]["text"] + mark}
+            parts[place] = text_part(parts[place]["text"] + mark)
             return {**message, "content": parts}
-    return {**message, "content": [*parts, *as_parts(mark)]}
+    return {**message, "content": [*parts, text_part(mark)]}

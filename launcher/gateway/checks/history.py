@@ -14,6 +14,7 @@ from pydantic_core import from_json
 
 from launcher.backend.api import HttpError, Json
 from launcher.backend.api.http_error import too_long
+from launcher.chat_formats.parts import text_part, tool_call
 from launcher.gateway.checks.media import count_pixels, too_many_images
 from launcher.gateway.limits import MOST_IMAGES, MOST_MESSAGES
 from launcher.gateway.upstream import Upstream
@@ -55,7 +56,7 @@ def repair_history(fields: Json, upstream: Upstream, may_fetch: bool) -> Any:
             parts = [_part(part, upstream, may_fetch, is_question) for part in content]
             if role == "tool" and any(map(_is_image, parts)):
                 shown += filter(_is_image, parts)
-                parts = [_text("[An image follows.]") if _is_image(part) else part for part in parts]
+                parts = [text_part("[An image follows.]") if _is_image(part) else part for part in parts]
             message["content"] = parts or ""
         for key in ("content", "reasoning", "reasoning_content"):
             if isinstance(message.get(key), str) and not is_question:
@@ -129,8 +130,8 @@ def _call(call: Any, position: int, number: int) -> Any:
     arguments = _unicode(arguments)
     if read_object(arguments) is None:
         arguments = json.dumps({"unparsed_arguments": arguments}, ensure_ascii=False)
-    function = {"name": call["function"].get("name") or "unnamed", "arguments": arguments}
-    return {"id": call.get("id") or _call_id(position, number), "type": "function", "function": function}
+    call_id = call.get("id") or _call_id(position, number)
+    return tool_call(call_id, call["function"].get("name") or "unnamed", arguments)
 
 
 def _part(part: Any, upstream: Upstream, may_fetch: bool, is_question: bool) -> Any:
@@ -141,11 +142,11 @@ def _part(part: Any, upstream: Upstream, may_fetch: bool, is_question: bool) -> 
             "type": "input_text" | "output_text",
             "text": str(text),
         }:
-            return _text(_unicode(text))
+            return text_part(_unicode(text))
         case {"type": "file", "file": dict(file)}:
             decoded = _file_text(file.get("file_data"))
             if decoded is not None:
-                return _text(decoded)
+                return text_part(decoded)
             name = _unicode(str(file.get("filename") or file.get("file_id") or "")[:LONGEST_FILE_NAME])
             what = f"The file {name}".rstrip()
             problem = "only text files and images in the request itself can be read"
@@ -163,7 +164,7 @@ def _part(part: Any, upstream: Upstream, may_fetch: bool, is_question: bool) -> 
         return part
     if is_question:
         raise HttpError(400, f"{what} cannot be sent: {problem}. Send its content as text.", param="messages")
-    return _text(f"[{what} is left out: {problem}.]")
+    return text_part(f"[{what} is left out: {problem}.]")
 
 
 def _may_take(kind: str, upstream: Upstream) -> bool:
@@ -199,10 +200,6 @@ def _is_image(part: Any) -> bool:
 
 def _is_of_type(part: Any, *kinds: str) -> bool:
     return isinstance(part, dict) and part.get("type") in kinds
-
-
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
 
 
 def _unicode(text: str) -> str:

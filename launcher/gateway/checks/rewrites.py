@@ -10,6 +10,7 @@ from itertools import groupby, pairwise, takewhile
 
 from launcher.backend.api import Json
 from launcher.chat_formats.call_text import write_calls
+from launcher.chat_formats.parts import text_part
 from launcher.gateway.limits import LONGEST_NAME
 
 Messages = list[Json]
@@ -215,7 +216,7 @@ def _joined(messages: Messages) -> Json:
 
 
 def as_parts(content: str | list[Json]) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [text_part(content)] if isinstance(content, str) else content
 
 
 def _without(message: Json, key: str) -> Json:

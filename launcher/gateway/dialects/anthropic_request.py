@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import Required, TypedDict
 
 from launcher.backend.api import PREFILL, HttpError, Json
+from launcher.chat_formats.parts import image_part, text_part, tool_call
 from launcher.gateway.checks.normalize import schema_format
 from launcher.gateway.checks.schema import Count, Items, Object, Stop, validate
 from launcher.gateway.dialects import typed_tools
@@ -17,11 +18,8 @@ from launcher.gateway.dialects.parsing import (
     as_content,
     described,
     file_part,
-    image_part,
     listed,
     other_fields,
-    text_part,
-    tool_call,
     tool_result,
     unreadable,
     with_one_system_message,

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 from launcher.backend.api import Delta, Events, Json, Usage, parsed
+from launcher.chat_formats.tool_parser import is_json
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -85,12 +86,7 @@ class BlockReply(ABC):
                 yield from self._write(piece)
 
     def _awaits_arguments(self) -> bool:
-        if self._open and self._open.kind == "call":
-            try:
-                json.loads("".join(self._texts))
-            except (ValueError, RecursionError):
-                return True
-        return False
+        return self._open is not None and self._open.kind == "call" and not is_json("".join(self._texts))
 
     def _write(self, piece: _Piece) -> Iterator[Json]:
         if self._open is None or piece.block != self._open.block:

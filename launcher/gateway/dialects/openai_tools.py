@@ -3,6 +3,7 @@
 from typing import Any
 
 from launcher.backend.api import Delta, Events, Json, edit_deltas
+from launcher.chat_formats.parts import tool_call
 from launcher.gateway.dialects.client_tools import ClientTool, ClientTools, custom_arguments, custom_input
 
 
@@ -48,8 +49,7 @@ def _with_function_calls(message: Any) -> Any:
 def _as_function_call(call: Any) -> Any:
     match call:
         case {"custom": {"name": str(name), "input": str(text)}}:
-            function = {"name": name, "arguments": custom_arguments(text)}
-            return {"id": call.get("id"), "type": "function", "function": function}
+            return tool_call(call.get("id") or "", name, custom_arguments(text))
     return call
 
 

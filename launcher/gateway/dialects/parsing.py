@@ -45,14 +45,6 @@ def as_content(parts: list[Json]) -> str | list[Json]:
     return "\n".join(part["text"] for part in parts) if is_text else parts
 
 
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
 def file_part(name: Any, data: Any = None) -> Json:
     """A file, with its `data:` URL unless it is stored elsewhere."""
     return {"type": "file", "file": {"filename": name, "file_data": data}}
@@ -74,10 +66,6 @@ def _readable(value: Any) -> Any:
     return {
         key: _readable(each) for key, each in value.items() if key not in OPAQUE_KEYS and each is not None
     }
-
-
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def tool_result(call_id: str, parts: list[Json]) -> Json:

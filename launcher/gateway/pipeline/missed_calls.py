@@ -3,11 +3,9 @@
 vLLM's parser gives up on a call whose arguments quote the marker that ends a call.
 """
 
-import json
-
 from launcher.backend.api import Delta, Request
 from launcher.chat_formats.tool_formats import ToolFormat
-from launcher.chat_formats.tool_parser import ToolCallParser, join_calls
+from launcher.chat_formats.tool_parser import ToolCallParser, is_json, join_calls
 
 
 def find_missed_calls(reply: Delta, request: Request, tool_format: ToolFormat) -> None:
@@ -22,14 +20,6 @@ def find_missed_calls(reply: Delta, request: Request, tool_format: ToolFormat) -
     prose, pieces = parser.add(reply.text)
     rest, last_pieces = parser.finish()
     calls = join_calls(pieces + last_pieces)
-    if calls and all(_is_json(call["function"]["arguments"]) for call in calls):
+    if calls and all(is_json(call["function"]["arguments"]) for call in calls):
         reply.text = (prose + rest).rstrip()
         reply.calls = [{**call, "index": index} for index, call in enumerate(calls)]
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

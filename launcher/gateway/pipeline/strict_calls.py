@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from launcher.backend.api import Delta, Events, Json, Request, Stage, Usage, parsed
 from launcher.backend.api.constraints import on_schema_thread
+from launcher.chat_formats.parts import tool_call
 from launcher.chat_formats.tool_parser import join_calls, new_call_id
 from launcher.gateway.checks.constraints import read_constraints
 from launcher.gateway.checks.normalize import schema_format
@@ -103,7 +104,7 @@ def _correction(request: Request, call: Json, fault: str) -> Request:
     shown = json.dumps(schema, ensure_ascii=False)
     result = CORRECTION.format(fault=fault, arguments=call["function"]["arguments"], schema=shown)
     # The arguments may not even be JSON, which a template needs.
-    called = {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": "{}"}}
+    called = tool_call(new_call_id(), name, "{}")
     messages = request.fields["messages"]
     if request.fields.get("continue_final_message"):
         messages = messages[:-1]

@@ -10,6 +10,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
 from launcher.backend.api import Api, Delta, Event, Events, HttpError, Request, Stage, parsed
+from launcher.chat_formats.parts import tool_call
 from launcher.chat_formats.tool_formats import tool_format_of
 from launcher.gateway.tokens import Tokenizer
 
@@ -69,8 +70,7 @@ class TwoPasses:
     async def _call_opener(self, request: Request) -> str | None:
         """The text with which this model begins a call, as a rendered conversation shows it."""
         tool = request.fields["tools"][0]
-        function = {"name": tool["function"]["name"], "arguments": "{}"}
-        call = {"id": "call00001", "type": "function", "function": function}
+        call = tool_call("call00001", tool["function"]["name"], "{}")
         messages = [
             {"role": "user", "content": "Go."},
             {"role": "assistant", "content": "", "tool_calls": [call]},

@@ -3,7 +3,7 @@
 from typing import Any
 
 from launcher.backend.api import Json
-from launcher.gateway.dialects.parsing import image_part, text_part
+from launcher.chat_formats.parts import image_part, text_part
 
 # By how a file begins, in base64. Any other is sent as a PNG, and its bytes decide.
 IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp", "Qk": "bmp"}
