@@ -18,9 +18,9 @@ from launcher.process.logs import LOG_VARIABLE, LogReader
 
 
 def run_detached(session: Session) -> None:
-    invocation, log = session.invocation, session.new_log("server")
-    ours = invocation.arguments[: len(invocation.arguments) - len(invocation.after_dashes)]
-    arguments = [word for word in ours if word not in ("--detach", "--json", "--")]
+    invocation = session.invocation
+    log = session.new_log("server")
+    arguments = [word for word in invocation.ours if word not in ("--detach", "--json", "--")]
     with open(log, "ab") as writing, closing(LogReader(log)) as reading:
         server = subprocess.Popen(
             [*python_module("launcher"), *arguments, "--json", "--", *invocation.after_dashes],
@@ -40,10 +40,20 @@ def run_detached(session: Session) -> None:
         except KeyboardInterrupt:
             server.terminate()
             raise
-    if not (answer := server.stdout.readline().decode().strip()):
-        message = f"The server ended with code {server.wait()} before it was ready."
-        raise StokerError("engine-failed", message, f"See {log}.", ExitCode.ENGINE_FAILED, phase="start")
+    answer = require_ready(server, session, f"See {log}.")
     if invocation.wants_json:
         show(answer)
-    if not json.loads(answer)["ok"]:
+
+
+def require_ready(server: "subprocess.Popen[bytes]", session: Session, how_to_see_its_log: str) -> str:
+    """Return the answer of a child that runs `serve run --json`, or end the command as the child ended."""
+    assert server.stdout is not None
+    answer = server.stdout.readline().decode().strip()
+    if not answer:
+        message = f"The server ended with code {server.wait()} before it was ready."
+        raise StokerError("engine-failed", message, how_to_see_its_log, ExitCode.ENGINE_FAILED, phase="start")
+    if not json.loads(answer)["ok"]:  # It has printed its error.
+        if session.invocation.wants_json:
+            show(answer)
         raise typer.Exit(server.wait())
+    return answer

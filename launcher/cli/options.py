@@ -48,10 +48,14 @@ class Invocation:
     reporter: PlainReporter = field(default_factory=lambda: make_reporter("text"))
     has_answered: bool = False
 
+    @property
+    def ours(self) -> Sequence[str]:
+        """The arguments up to the engine's, with the two dashes."""
+        return self.arguments[: len(self.arguments) - len(self.after_dashes)]
+
     def without(self, *switches: str) -> list[str]:
         """The arguments, less these switches of ours. The engine's are left alone."""
-        ours = self.arguments[: len(self.arguments) - len(self.after_dashes)]
-        return [*(word for word in ours if word not in switches), *self.after_dashes]
+        return [*(word for word in self.ours if word not in switches), *self.after_dashes]
 
 
 @dataclass(frozen=True)

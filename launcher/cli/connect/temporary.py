@@ -5,7 +5,6 @@ a lock however its owner ends, so a client that is killed leaves no server behin
 """
 
 import fcntl
-import json
 import os
 import runpy
 import signal
@@ -16,11 +15,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import typer
-
-from launcher.causes import ExitCode
+from launcher.cli.detach import require_ready
 from launcher.cli.options import Session
-from launcher.cli.output import show
 from launcher.errors import StokerError
 from launcher.process.kept import python_module
 from launcher.server.registry import ServerRecord, find_server
@@ -46,7 +42,7 @@ def started(session: Session, arguments: Sequence[str]) -> Iterator[ServerRecord
     with open(lock, "ab") as held:
         fcntl.flock(held, fcntl.LOCK_SH)
         try:
-            _require_ready(session, process, process.stdout.readline().decode())
+            require_ready(process, session, "See `serve logs`.")
         except BaseException:
             process.terminate()
             process.wait()
@@ -84,18 +80,6 @@ def _stopped_if_last(server: ServerRecord, lock: int) -> Iterator[ServerRecord]:
     finally:
         if _try_lock(lock, fcntl.LOCK_EX):
             server.stop()
-
-
-def _require_ready(session: Session, process: "subprocess.Popen[bytes]", answer: str) -> None:
-    if not answer:
-        message = f"The server ended with code {process.wait()} before it was ready."
-        raise StokerError(
-            "engine-failed", message, "See `serve logs`.", ExitCode.ENGINE_FAILED, phase="start"
-        )
-    if not json.loads(answer)["ok"]:  # It has printed its error.
-        if session.invocation.wants_json:
-            show(answer.strip())
-        raise typer.Exit(process.wait())
 
 
 def _lock_file(folder: Path, pid: int) -> Path:
