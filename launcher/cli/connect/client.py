@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
 from typing import Any
-from urllib.parse import urlsplit
 
 from launcher.causes import ExitCode
 from launcher.credentials import redact
@@ -17,7 +16,6 @@ from launcher.units import MIB
 
 CHAT = "/v1/chat/completions"
 LONGEST_EVENT = 16 * MIB
-LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 FIXES = {401: "Set STOKER_API_KEY, or give --api-key-file.", 404: "Check the address, and the model's name."}
 
 
@@ -85,10 +83,3 @@ class Client:
         except (HTTPException, OSError, ValueError, KeyError, TypeError) as error:
             reason = error.reason if isinstance(error, urllib.error.URLError) else error
             raise StokerError("server-not-found", redact(f"Cannot talk to {self.url}: {reason}.")) from error
-
-
-def reachable(url: str) -> str:
-    """A server that listens on every address is reached on loopback."""
-    parts = urlsplit(url)
-    loopback = LOOPBACK_FOR.get(parts.hostname or "")
-    return f"http://{loopback}:{parts.port}" if loopback else url

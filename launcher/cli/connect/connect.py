@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from launcher.cli.connect import on_demand, running, temporary
-from launcher.cli.connect.client import Client, Refusal, reachable
+from launcher.cli.connect.client import Client, Refusal
 from launcher.cli.connect.requirements import Requirements
 from launcher.cli.connect.running import Offer
 from launcher.cli.options import Session
@@ -40,8 +40,9 @@ def connected(
         else:
             server, model = _find_or_start(session, wanted, name, needs, stack)
             needs.check(model.name, model.task, model.context, model.calls_tools)
-            url = reachable(server.url)
-            client = Client(url, key, settings.stall_timeout, model.name, model.context, model.takes_images)
+            client = Client(
+                server.url, key, settings.stall_timeout, model.name, model.context, model.takes_images
+            )
         if needs.least_context:
             client = _tried(session, client, needs)
         yield client

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.cli.connect.client import Client, reachable
+from launcher.cli.connect.client import Client
 from launcher.cli.connect.loading import load_on
 from launcher.cli.connect.requirements import Requirements
 from launcher.cli.connect.running import Offer
@@ -19,7 +19,7 @@ def described(session: Session, server: ServerRecord) -> ServerRecord:
     if not server.on_demand or all(model.digest for model in server.models):
         return server
     with suppress(StokerError):  # It may not be the server that is chosen.
-        Client(reachable(server.url), settings.key(), settings.stall_timeout).models()
+        Client(server.url, settings.key(), settings.stall_timeout).models()
     return as_it_is_now(settings.home, server)
 
 
