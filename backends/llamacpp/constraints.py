@@ -60,7 +60,7 @@ class SendConstraint(SendGbnf):
             return lead_of(thought(HARMONY_THOUGHT, is_open=False, has_gap=False), HARMONY_ANSWER)
         if not self._has_plain_replies:
             return None
-        markers = self.markers
+        markers = self.engine.rules.thought_markers
         if markers is None or markers.is_closed(prompt):
             return lead_of()
         return thought(markers, markers.is_open(prompt))
@@ -76,8 +76,7 @@ class SendTools(SendPlainTools):
     """It holds every call to its tool's schema. Other engines hold only a strict or a demanded one."""
 
     def with_tools(self, request: Request, tools: list[Json]) -> Request:
-        template = self.engine.rules.template
-        tool_format = template.tool_format if template else None
+        tool_format = self.engine.rules.tool_format
         is_held = request.forces_tool or request.expects_call or request.strict_functions
         if tool_format and not tool_format.is_xml and not is_held:  # Its parser of XML needs the properties.
             tools = [

@@ -22,7 +22,7 @@ class SendConstraint(SendGbnf):
             return request  # Those are settings of its own converter, or the client's own grammar.
         is_attached = self.engine.rules.template is None
         # Its grammar begins right after the marker that ends a thought.
-        may_think = request.is_chat and (is_attached or self.markers is not None)
+        may_think = request.is_chat and (is_attached or self.engine.rules.thought_markers is not None)
         changed = with_gbnf(request, GAP if may_think and "response_format" in request.fields else lead_of())
         if is_attached and changed is not request:  # Releases before 0.11 read only this field.
             return changed.changed(guided_grammar=changed.fields["structured_outputs"]["grammar"])

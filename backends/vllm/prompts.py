@@ -9,7 +9,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.backend import Job, Model, Site, StokerError, api, markers_of, options, template_for
+from launcher.backend import Job, Model, Site, StokerError, api, options, template_for
 from launcher.backend.api import Events, HttpError, Request
 
 VARIABLE = "stoker_prompt"
@@ -131,7 +131,7 @@ class SendRenderedChat(api.BackendStage):
     def _hides_thought_markers(self) -> bool:
         """Whether they are special tokens, as Mistral's are, which vLLM would leave out of the reply."""
         rules = self.engine.rules
-        markers = markers_of(rules.template.jinja) if rules.template else None
+        markers = rules.thought_markers
         return bool(markers and markers.closer in rules.markers and markers.closer not in rules.plain_markers)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
 
+from launcher.chat_formats.reasoning_parser import Markers, markers_of
+from launcher.chat_formats.tool_formats import ToolFormat
 from launcher.errors import StokerError
 from launcher.files import decode, file_stamp
 from launcher.models.chat_templates import template_for
@@ -53,6 +55,16 @@ class AnswerRules:
     tokenizer: Path | None = None  # the model's tokenizer.json
     plain_markers: Collection[str] = ()  # those that it does not call special, so that a reply shows them
     presets: Presets = field(default_factory=Presets)
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        """How the model writes a call, if its template is known and has one of the common formats."""
+        return self.template.tool_format if self.template else None
+
+    @property
+    def thought_markers(self) -> Markers | None:
+        """Those around the model's thought, if its template is known and has some."""
+        return markers_of(self.template.jinja) if self.template else None
 
 
 @dataclass(frozen=True)

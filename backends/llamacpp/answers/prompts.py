@@ -9,7 +9,7 @@ import re
 from contextlib import aclosing
 from dataclasses import replace
 
-from launcher.backend import Markers, PromptTemplate, ReasoningParser, api, markers_of
+from launcher.backend import Markers, PromptTemplate, ReasoningParser, api
 from launcher.backend.api import Delta, Events, HttpError, Request, Usage, edit_deltas, expand, parsed
 
 from .build import RunningBuild
@@ -28,7 +28,7 @@ class SendPrompt(api.BackendStage):
         self._build = build
         rules = engine.rules
         jinja = rules.template.jinja if rules.template else ""
-        self._markers = markers_of(jinja)
+        self._markers = rules.thought_markers
         plain = sorted(text for text in rules.plain_markers if text.startswith(LOOKS_SPECIAL))
         self._always_shown = plain[:MOST_SHOWN_TOKENS]
         special = [text for text, id in rules.markers.items() if id not in rules.end_tokens]

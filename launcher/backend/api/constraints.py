@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from launcher.backend.api.events import Events
 from launcher.backend.api.request import Json, Request
 from launcher.backend.api.stages import BackendStage
-from launcher.chat_formats.reasoning_parser import Markers, markers_of
+from launcher.chat_formats.reasoning_parser import Markers
 from launcher.grammars import expressions as ex
 from launcher.grammars.compiler import answer_schema, compile_answer, compile_text
 from launcher.grammars.limits import Unenforceable
@@ -51,12 +51,6 @@ class SendGbnf(BackendStage):
     async def constrained(self, request: Request) -> Events:
         """Send a request whose answer is constrained."""
         return self.inner(await on_schema_thread(with_gbnf, request))
-
-    @property
-    def markers(self) -> Markers | None:
-        """Those around the model's thought, if its template is known and has some."""
-        template = self.engine.rules.template
-        return markers_of(template.jinja) if template else None
 
 
 class SendPlainTools(BackendStage):

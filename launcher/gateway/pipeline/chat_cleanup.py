@@ -40,7 +40,7 @@ class _ChatReply:
     def __init__(self, request: Request, upstream: Upstream) -> None:
         self._request = request
         self._backend = upstream.backend
-        self._template = upstream.rules.template
+        self._tool_format = upstream.rules.tool_format
         self._parser = _reasoning_parser(request, upstream)
         self._is_all_answer = _continues_an_answer(request, upstream)
         # A grammar allows new lines after a thought, and an engine's parser leaves no sign of an empty one.
@@ -65,8 +65,8 @@ class _ChatReply:
             self._parser = None  # The engine has a parser of its own.
         if self._parser:
             delta.reasoning, delta.text = self._parser.add(delta.text, is_last)
-        if self._template and self._template.tool_format and not self._request.streams:
-            find_missed_calls(delta, self._request, self._template.tool_format)
+        if not self._request.streams:
+            find_missed_calls(delta, self._request, self._tool_format)
         self._check_calls(delta)
         delta.reasoning = self._trim_thought(delta.reasoning)
         delta.text = self._trim_text(delta.text, is_last)

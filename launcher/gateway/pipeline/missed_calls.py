@@ -8,9 +8,9 @@ from launcher.chat_formats.tool_formats import ToolFormat
 from launcher.chat_formats.tool_parser import ToolCallParser, is_json, join_calls
 
 
-def find_missed_calls(reply: Delta, request: Request, tool_format: ToolFormat) -> None:
+def find_missed_calls(reply: Delta, request: Request, tool_format: ToolFormat | None) -> None:
     """Move calls from the reply's text to its calls, if all of them are complete."""
-    if reply.calls or reply.finish_reason != "stop":
+    if tool_format is None or reply.calls or reply.finish_reason != "stop":
         return
     if not request.offers_tools or request.has_constraint:  # A constrained answer may quote a call.
         return

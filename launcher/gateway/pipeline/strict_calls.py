@@ -68,10 +68,9 @@ class StrictCalls:
     def _doubtful_tools(self, functions: list[Json]) -> set[str]:
         """The names of the tools whose calls the engine's grammar may let break their schemas."""
         held = self.upstream.api.strict_tools
-        template = self.upstream.rules.template
-        tool_format = template.tool_format if template else None
-        is_json = tool_format is not None and not tool_format.is_xml
-        if held == "all" and (is_json or template is None):
+        rules = self.upstream.rules
+        is_json = rules.tool_format is not None and not rules.tool_format.is_xml
+        if held == "all" and (is_json or rules.template is None):
             return set()
         doubtful = set()
         for function, plain in zip(functions, plain_arguments(functions), strict=True):

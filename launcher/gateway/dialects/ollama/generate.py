@@ -6,7 +6,7 @@ from functools import partial
 
 from aiohttp import web
 
-from launcher.backend.api import Delta, HttpError, Json, Request
+from launcher.backend.api import HttpError, Json
 from launcher.gateway.dialects.ollama.keep_alive import apply_keep_alive
 from launcher.gateway.dialects.ollama.options import Options
 from launcher.gateway.dialects.ollama.reply import Piece, Reply, document
@@ -62,7 +62,8 @@ async def generate(request: web.Request) -> web.StreamResponse:
             reply = Reply(name_in_reply(body, proxy), is_chat, arrived, loaded, history)
             if body.get("stream", True):
                 return await DIALECT.stream(request, reply.stream(events))
-            return web.json_response(await reply.whole(events, partial(_find_calls, asked, upstream)))
+            find_calls = partial(find_missed_calls, request=asked, tool_format=upstream.rules.tool_format)
+            return web.json_response(await reply.whole(events, find_calls))
 
 
 async def _load_or_unload(routed: Routed) -> str:
@@ -110,9 +111,3 @@ def _effort(think: bool | str | None, upstream: Upstream) -> str | None:
         return "medium" if think else None
     can_switch = "chat_template_kwargs" not in upstream.api.missing
     return "medium" if reasoning.is_off_by_default and (think or can_switch) else None
-
-
-def _find_calls(asked: Request, upstream: Upstream, reply: Delta) -> None:
-    template = upstream.rules.template
-    if template and template.tool_format:
-        find_missed_calls(reply, asked, template.tool_format)
