@@ -81,7 +81,7 @@ class _Reply:
         limit = request.fields.get("max_tokens", stage.context)
         # Only a stream shows its length, and stops at once when its connection closes.
         is_short = limit <= stage.margin
-        has_logprobs = request.fields.get("logprobs", False) is not False or "n_probs" in request.fields
+        has_logprobs = request.wants_logprobs or "n_probs" in request.fields
         streams = request.streams or not (is_short or has_logprobs)
         self._request = request
         if streams:

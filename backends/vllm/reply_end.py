@@ -24,7 +24,7 @@ class DropEndLogprob(api.BackendStage):
     """vLLM gives the end token a log-probability. Only a client that scores a prompt counts on that."""
 
     def __call__(self, request: Request) -> Events:
-        if request.fields.get("logprobs", False) is False or request.fields.get("echo"):
+        if not request.wants_logprobs or request.fields.get("echo"):
             return self.inner(request)
         return edit_deltas(self.inner(request), self._drop)
 

@@ -9,11 +9,10 @@ import time
 from collections.abc import Callable
 
 from launcher.backend.api import Usage
-from launcher.backend.api.request import RequestProgress
+from launcher.backend.api.request import CHARACTERS_PER_TOKEN, RequestProgress
 
 FEWEST_TELLING_CHARACTERS = 1000  # In a shorter prompt, the template makes most of the tokens.
 NEWEST_WEIGHT = 0.1  # of one request, in a running average
-USUAL_TOKENS_PER_CHARACTER = 0.25
 USUAL_TOKENS_PER_SECOND = 20.0
 
 
@@ -25,7 +24,7 @@ class Load:
         self._on_end = on_end
         self._runs: set[RequestProgress] = set()
         self._sent: dict[RequestProgress, None] = {}  # in the engine's queue, in order
-        self._tokens_per_character = USUAL_TOKENS_PER_CHARACTER
+        self._tokens_per_character = 1 / CHARACTERS_PER_TOKEN
         self._tokens_per_second = USUAL_TOKENS_PER_SECOND
         self.running = 0
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from launcher.backend.api import Request, Usage
+from launcher.backend.api.request import CHARACTERS_PER_TOKEN
 
 FEWEST_TOKENS = 24
 SHORT_PROMPT = 64  # in tokens; most of it is the chat template
 LONGEST_CONTEXT = 4096  # in tokens; attention over more slows a reply
-CHARACTERS_PER_TOKEN = 4
 MOST_READS = 1024  # that are timed, of one stream
 LONGEST_USUAL_BURST = 8  # tokens from one step; more come only where speculation copies text
 MOST_COPIED_SHARE = 0.1

@@ -119,6 +119,14 @@ class Tokenizer:
                 return await asyncio.to_thread(render, request.fields)
         return await self._routes.render_chat(self.ask, self._prompt_fields(request)) if self._routes else ""
 
+    async def count_text(self, request: Request) -> int | None:
+        """The tokens of a first prompt that is plain text, or a chat that we can render. Otherwise None."""
+        if request.is_chat:
+            can_render = self._upstream.rules.template and not request.media_parts
+            return len(await self.encode_chat(request)) if can_render else None
+        prompt = request.prompts[0]
+        return len(await self.encode(prompt)) if isinstance(prompt, str) else None
+
     async def count(self, request: Request) -> int | None:
         """The tokens of a request's first prompt. None if only generating would show them."""
         if self._routes is None:

@@ -4,7 +4,6 @@ Upstream reports a log-probability of 0, and no alternatives, for each token of 
 """
 
 from contextlib import aclosing
-from dataclasses import replace
 
 from launcher.backend import api
 from launcher.backend.api import Delta, Events, HttpError, Json, Request, parsed
@@ -33,13 +32,12 @@ class JoinScoredStreams(api.BackendStage):
     """For `RescoreDrafts`. A stream does not even name the drafted tokens, so ask for a whole reply."""
 
     def __call__(self, request: Request) -> Events:
-        if request.streams and request.fields.get("logprobs", False) is not False:
+        if request.streams and request.wants_logprobs:
             return self._in_one_piece(request)
         return self.inner(request)
 
     async def _in_one_piece(self, request: Request) -> Events:
-        fields = {name: value for name, value in request.fields.items() if not name.startswith("stream")}
-        async with aclosing(parsed(self.inner(replace(request, fields=fields)))) as events:
+        async with aclosing(parsed(self.inner(request.without_stream()))) as events:
             async for event in events:
                 if request.is_chat:
                     event.envelope["object"] = "chat.completion.chunk"

@@ -10,6 +10,7 @@ Json = dict[str, Any]
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+CHARACTERS_PER_TOKEN = 4  # in prose; for estimates
 # The fields that make the model continue the last message, instead of answering it.
 PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 # The fields that constrain an answer, in all their spellings.
@@ -62,6 +63,11 @@ class Request:
         return bool(self.fields.get("stream_options", {}).get("include_usage"))
 
     @property
+    def wants_logprobs(self) -> bool:
+        """In a completion, `logprobs: 0` asks for them without alternatives."""
+        return self.fields.get("logprobs", False) is not False
+
+    @property
     def prompts(self) -> list[Any]:
         """The prompts of a completion. Each is text or token ids."""
         given = self.fields["prompt"]
@@ -75,9 +81,12 @@ class Request:
 
     @property
     def characters(self) -> int:
-        """The length of the prompt's text, without images. A token id counts as four."""
+        """The length of the prompt's text, without images. Token ids count as text of the usual length."""
         if not self.is_chat:
-            return sum(len(prompt) * (1 if isinstance(prompt, str) else 4) for prompt in self.prompts)
+            return sum(
+                len(prompt) * (1 if isinstance(prompt, str) else CHARACTERS_PER_TOKEN)
+                for prompt in self.prompts
+            )
         length = len(str(self.fields.get("tools", "")))
         for message in self.fields["messages"]:
             content = message.get("content") or ""
@@ -127,6 +136,10 @@ class Request:
 
     def changed(self, **fields: Any) -> "Request":
         return replace(self, fields={**self.fields, **fields})
+
+    def without_stream(self) -> "Request":
+        fields = {name: value for name, value in self.fields.items() if not name.startswith("stream")}
+        return replace(self, fields=fields)
 
     def without_constraint(self) -> "Request":
         return replace(

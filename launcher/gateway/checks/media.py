@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.backend.api import HttpError
 from launcher.backend.api.http_error import context_full, too_long
+from launcher.backend.api.request import CHARACTERS_PER_TOKEN
 from launcher.gateway.limits import MOST_IMAGES, MOST_PIXELS_IN_ALL, most_characters
 from launcher.gateway.upstream import Upstream
 from launcher.workers.openai_api.images import FORMATS, MOST_PIXELS
@@ -19,7 +20,6 @@ INLINE_KEYS = ("data", "file_data", "image_embeds", "audio_embeds")
 FIELDS_WITH_MEDIA = ("messages", "prompt", "input", "content", "image_url", "image_data")
 NOT_MEDIA = ("tool_calls", "tools", "annotations", "metadata", "provider_specific_fields")  # no engine's keys
 CHARACTERS_FOR_EACH_VALUE = 4  # so that many empty values count too
-USUAL_TOKEN_LENGTH = 4  # characters
 PNG_START = b"\x89PNG\r\n\x1a\n"
 MOST_READS = 4096  # of an image's header. A camera's file takes about a hundred.
 
@@ -68,7 +68,7 @@ class _Scan:
         self.characters += characters
         if self.characters > self._most:
             if self._context:
-                raise context_full(self.characters // USUAL_TOKEN_LENGTH, self._context, is_estimate=True)
+                raise context_full(self.characters // CHARACTERS_PER_TOKEN, self._context, is_estimate=True)
             raise too_long(f"the request has over {self._most} characters of text.")
 
     def _check_media(self, key: str, value: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from launcher.backend.api import Api, HttpError, Request, RunningEngine, Stage, Usage
@@ -92,8 +91,7 @@ class Pipeline:
         counted = await self.tokenizer.count(request)
         if counted is not None:
             return counted
-        fields = {name: value for name, value in request.fields.items() if not name.startswith("stream")}
-        return (await self._generate_one_token(replace(request, fields=fields))).prompt
+        return (await self._generate_one_token(request.without_stream())).prompt
 
     async def probe(self) -> None:
         """Ask the engine for as little as shows that it works. Raises HttpError if it does not."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.backend.api import Events, HttpError, Request, Stage
 from launcher.backend.api.http_error import CONTEXT_FULL, context_full, too_long
-from launcher.gateway.load import USUAL_TOKENS_PER_CHARACTER
+from launcher.backend.api.request import CHARACTERS_PER_TOKEN
 from launcher.gateway.tokens import LONG_TEXT, Tokenizer
 from launcher.gateway.upstream import Upstream
 
@@ -49,7 +49,7 @@ class ReportFullContext:
         rules = self.upstream.rules
         if not context or not rules.tokenizer or "truncate_prompt_tokens" in request.fields:
             return
-        if request.characters <= max(LONG_TEXT, context / USUAL_TOKENS_PER_CHARACTER):
+        if request.characters <= max(LONG_TEXT, context * CHARACTERS_PER_TOKEN):
             return
         if not request.is_chat:
             texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]
@@ -77,9 +77,5 @@ class ReportFullContext:
     async def _count(self, request: Request) -> int:
         """The first prompt's tokens, or 0 if they cannot be counted."""
         with suppress(HttpError):
-            if request.is_chat and self.upstream.rules.template and not request.media_parts:
-                return len(await self.tokenizer.encode_chat(request))
-            if not request.is_chat and isinstance(request.prompts[0], str):
-                return len(await self.tokenizer.encode(request.prompts[0]))
-            return await self.tokenizer.count(request) or 0
+            return await self.tokenizer.count_text(request) or await self.tokenizer.count(request) or 0
         return 0

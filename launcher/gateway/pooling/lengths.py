@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.backend.api import HttpError
+from launcher.backend.api.http_error import CONTEXT_FULL
 from launcher.gateway.limits import CHARACTERS_FOR_EACH_TOKEN, UNKNOWN_CONTEXT
 from launcher.gateway.tokens import Tokenizer
 from launcher.gateway.upstream import Upstream
@@ -71,4 +72,4 @@ class Limit:
     def _too_long(self, place: str, amount: str) -> HttpError:
         message = f"This model's maximum context length is {self.tokens} tokens, and {place} has {amount}."
         fix = "Send less." if self.truncates else HOW_TO_TRUNCATE
-        return HttpError(400, f"{message} {fix}", "context_length_exceeded")
+        return HttpError(400, f"{message} {fix}", CONTEXT_FULL)

@@ -88,10 +88,8 @@ async def _fits(exchange: Exchange, limit: int, fields: Json) -> bool:
 
 async def _count(request: Request, pipeline: Pipeline) -> int:
     """Count in the gateway where it can: some engines count only by reading the whole prompt."""
-    tokenizer = pipeline.tokenizer
     with suppress(HttpError):  # The model may have no tokenizer that the gateway can read.
-        if not request.is_chat:
-            return len(await tokenizer.encode(request.prompts[0]))
-        if pipeline.upstream.rules.template and not request.media_parts:
-            return len(await tokenizer.encode_chat(request))
+        counted = await pipeline.tokenizer.count_text(request)
+        if counted is not None:
+            return counted
     return await pipeline.count_prompt(request)
