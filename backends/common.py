@@ -1,4 +1,4 @@
-"""Facts and estimates that several of the built-in backends share."""
+"""Facts, estimates and stages that several of the built-in backends share."""
 
 import importlib.util
 import json
@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from launcher.backend import MIB, Api, Device, Job, Model, Pace, Setup, Site, StokerError, parse_version
+from launcher.backend.api import BackendStage, Events, Request
 
 SAMPLER_BYTES = 15.3  # for each sequence and each token of the vocabulary; measured on vLLM
 VISION_ENCODER = 768 * MIB
@@ -27,6 +28,16 @@ def worker_variables(site: Site) -> dict[str, str]:
 def end_tokens(site: Site) -> str | None:
     """The ids of the model's end tokens, as a JSON list."""
     return json.dumps(list(site.rules.end_tokens)) if site.rules.end_tokens else None
+
+
+class SendEndTokens(BackendStage):
+    """For an engine that knows only some of the model's end tokens, and takes `stop_token_ids`."""
+
+    def __call__(self, request: Request) -> Events:
+        ends = self.engine.rules.end_tokens
+        if not ends or request.fields.get("ignore_eos"):
+            return self.inner(request)
+        return self.inner(request.changed(stop_token_ids=[*request.fields.get("stop_token_ids", ()), *ends]))
 
 
 def with_tools_if(api: Api, has_tools: bool) -> Api:

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher.backend import Job, Scheme, Version, dotted, parse_version
+from launcher.backend import Job, Matrix, Scheme, Version, dotted, parse_version
 
-from .quantized_layers import Kernel, parse_tiles
+from .quantized_layers import Kernel, QuantizedLayers, parse_tiles
 
 SPLITS = ("whole", "rows", "columns", "parts")
 
@@ -34,6 +34,14 @@ class KernelTable:
                 tiles = {split: parse_tiles(row[split]) for split in SPLITS if split in row}
                 return Kernel(row["kernel"], tiles, row.get("option"))
         return None
+
+    def layers(self, job: Job, matrices: tuple[Matrix, ...]) -> QuantizedLayers:
+        """These matrices, with the table's kernels for the job's card."""
+
+        def find_kernel(scheme: Scheme, layer: str, dtype: str) -> Kernel | None:
+            return self.kernel(job.device.capability, scheme.name, layer, dtype)
+
+        return QuantizedLayers(job, matrices, find_kernel)
 
     def where_else(self, scheme: Scheme, layer: str) -> str:
         """The cards that have a kernel for the scheme, in words. Empty if none has."""

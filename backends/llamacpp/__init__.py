@@ -200,7 +200,7 @@ def _most_concurrency(job: Job, server: binary.LlamaServer) -> int | None:
 
 def _fills_cache_lazily(job: Job, server: binary.LlamaServer) -> bool:
     """Our patch 0011 does that."""
-    return job.device.kind == "cpu" and job.machine.os == "linux" and server.has_flag(binary.END_TOKENS_FLAG)
+    return job.device.kind == "cpu" and job.machine.os == "linux" and server.is_patched
 
 
 def _notes(job: Job, server: binary.LlamaServer) -> Iterator[Change]:

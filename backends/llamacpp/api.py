@@ -20,7 +20,7 @@ from .answers.logprobs import ShapeLogprobs
 from .answers.prompts import DropEcho, SendPrompt
 from .answers.sampling import SampleAndStop, defaults_to_send
 from .constraints import SendConstraint, SendTools, with_constraint
-from .install.binary import END_TOKENS_FLAG, LlamaServer
+from .install.binary import LlamaServer
 from .overflow import DEFAULT_SLOTS, AdmitAndRetry
 from .pooling_models import BATCH_TOKENS
 from .server_flags import UserFlags
@@ -164,7 +164,7 @@ def api_for(job: Job, server: LlamaServer) -> api.Api:
     has_own_template = flags.has("--chat-template", "--chat-template-file")
     lacks = API.lacks
     extensions = {*(API.extensions or ()), "stop_token_ids"}
-    if server.has_flag(END_TOKENS_FLAG):
+    if server.is_patched:
         extensions.add("repeat_last_n")
     else:  # Upstream's penalties count the prompt. A bias can undo only that of frequency, without a window.
         lacks |= {"presence_penalty"}

@@ -68,9 +68,8 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         if value is None or value is False or flags.has(flag) or not server.has_flag(flag):
             continue
         optional += [flag] if value is True else [flag, str(value)]
-    is_patched = server.has_flag(binary.END_TOKENS_FLAG)
     # A GGUF file has lost its generation config, so the tokens that the engine knows by name must stay.
-    guesses_end_tokens = not is_patched or model.weights.format == "gguf"
+    guesses_end_tokens = not server.is_patched or model.weights.format == "gguf"
     optional += sampling.end_token_flags(site.rules, not guesses_end_tokens, flags)
     optional += readable.missing_key_flags(job)
     template = site.rules.template
@@ -78,7 +77,9 @@ def launch(job: Job, setup: Setup, site: Site, server: binary.LlamaServer) -> La
         optional.append(NO_PREFILL)
     parses_replies = has_parsers and not (template and chat_template.has_plain_replies(template))
     speculates = bool(setup.speculation.methods)
-    build = RunningBuild(is_patched, guesses_end_tokens, has_projector(model), parses_replies, speculates)
+    build = RunningBuild(
+        server.is_patched, guesses_end_tokens, has_projector(model), parses_replies, speculates
+    )
     env = {"LLAMA_API_KEY": site.key, **spin_variables(job, setup)}
     if devices and not devices[0].startswith("Vulkan") and not flags.has("--device"):
         env["GGML_DISABLE_VULKAN"] = "1"  # A build may have Vulkan too, which sees every card.

@@ -9,7 +9,6 @@ from .install import features
 from .install.binary import LlamaServer
 from .install.inventory import OLDEST_READY_RELEASE
 from .install.source_build import SourceBuild
-from .server_flags import UserFlags
 
 # For the models that Ollama stores in a layout of its own: where to get them in llama.cpp's.
 PUBLISHED_FILES = {"gptoss": "ggml-org/gpt-oss-20b-GGUF or ggml-org/gpt-oss-120b-GGUF"}
@@ -64,6 +63,6 @@ def notes(job: Job) -> Iterator[Change]:
 
 def _missing_keys(job: Job) -> dict[str, str | float]:
     """Those that the user's arguments do not set."""
-    given = " ".join(UserFlags(job.settings.engine_args).words)
+    given = " ".join(job.arguments.words)
     missing = job.model.config.get("missing_keys", {}) if job.model.weights.format == "gguf" else {}
     return {key: value for key, value in missing.items() if f"{key}=" not in given}

@@ -15,7 +15,7 @@ from itertools import takewhile
 from launcher.backend import Job, api
 from launcher.backend.api import Events, Request
 
-from .install.binary import END_TOKENS_FLAG, LlamaServer
+from .install.binary import LlamaServer
 from .server_flags import UserFlags
 
 BLOCK_CHARACTERS = 64  # of a prompt's JSON: about ten token ids
@@ -27,7 +27,7 @@ def separation_for(job: Job, server: LlamaServer) -> api.SeparatesCaches:
     if pooling := job.model.pooling:
         # Older releases reuse a prefix for a model that embeds by its last token, whatever a request says.
         may_reuse = "lasttoken" in pooling.modes or bool(pooling.scoring)
-        return "never" if may_reuse and not server.has_flag(END_TOKENS_FLAG) else "always"
+        return "never" if may_reuse and not server.is_patched else "always"
     flags = UserFlags(job.settings.engine_args)
     knows_slots = (
         bool(flags.count("--parallel")) if flags.has("--parallel") else server.has_flag("--kv-unified")

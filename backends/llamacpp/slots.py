@@ -30,7 +30,7 @@ def slots_for(cache: KvCache, server: binary.LlamaServer, owners: SlotOwners | N
         return None
     # Older releases refuse to save beside a projector, and would restore a model's cache without its draft's.
     has_second_model = has_projector(job.model) or set(cache.setup.speculation.methods) - {"ngram"}
-    if has_second_model and not server.has_flag(binary.END_TOKENS_FLAG):
+    if has_second_model and not server.is_patched:
         return None
     return OwnedSlots(cache.token_bytes, owners) if owners else Slots(cache.token_bytes)
 

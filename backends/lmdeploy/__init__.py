@@ -9,7 +9,6 @@ from launcher.backend import (
     GIB,
     Api,
     Backend,
-    Dtype,
     Job,
     Knob,
     Launch,
@@ -18,7 +17,6 @@ from launcher.backend import (
     Overrides,
     Pace,
     PythonNeeds,
-    Scheme,
     Setup,
     Site,
     Support,
@@ -30,7 +28,7 @@ from launcher.backend import (
 
 from .. import common, harmony
 from ..kernel_tables import kernel_table
-from ..quantized_layers import SIXTEEN_BITS, Kernel, QuantizedLayers, stored_matrices
+from ..quantized_layers import SIXTEEN_BITS, QuantizedLayers, stored_matrices
 from . import parsers
 from .api import AS_PUBLISHED, with_our_worker
 from .config_overrides import hf_overrides
@@ -179,10 +177,7 @@ def _require_architecture(job: Job, name: str) -> None:
 
 
 def _quantized_layers(job: Job) -> QuantizedLayers:
-    def find_kernel(scheme: Scheme, layer: str, dtype: Dtype) -> Kernel | None:
-        return kernel_table("lmdeploy").kernel(job.device.capability, scheme.name, layer, dtype)
-
-    return QuantizedLayers(job, stored_matrices(job.model), find_kernel)
+    return kernel_table("lmdeploy").layers(job, stored_matrices(job.model))
 
 
 def _reads_description(model: Model) -> bool:

@@ -1,6 +1,8 @@
 """How MindIE's routes differ from OpenAI's."""
 
-from launcher.backend.api import ALL_SAMPLING, Api, BackendStage, Events, Json, Request
+from launcher.backend.api import ALL_SAMPLING, Api, Json, Request
+
+from ..common import SendEndTokens
 
 
 class MindIeApi(Api):
@@ -14,22 +16,12 @@ class MindIeApi(Api):
         return body
 
 
-class StopAtEndTokens(BackendStage):
-    """It knows only the end tokens of the model's config."""
-
-    def __call__(self, request: Request) -> Events:
-        if request.fields.get("ignore_eos") or not self.engine.rules.end_tokens:
-            return self.inner(request)
-        ids = [*request.fields.get("stop_token_ids", ()), *self.engine.rules.end_tokens]
-        return self.inner(request.changed(stop_token_ids=ids))
-
-
 API = MindIeApi(
     lacks=frozenset({"response_format", "logit_bias", "echo", "min_p", "logprobs", "top_logprobs"}),
     finish_reasons={"eos_token": "stop", "stop_sequence": "stop"},
     extensions=frozenset({"chat_template_kwargs", "ignore_eos", "stop_token_ids"}),
     sampling=ALL_SAMPLING - {"min_p"},
-    stages=(StopAtEndTokens,),
+    stages=(SendEndTokens,),
     reads_named_tool=False,
     separates_caches="if told",
 )

@@ -10,7 +10,7 @@ from .. import common
 from . import parsers, prompts
 from .constraints import SendConstraint, SendTools
 from .pooler_config import VllmPoolingApi
-from .reply_end import DropEndLogprob, LimitToContext, SendEndTokens
+from .reply_end import DropEndLogprob, LimitToContext
 
 WAITING = "vllm:num_requests_waiting"
 CACHE_USE = "vllm:kv_cache_usage_perc"
@@ -36,7 +36,7 @@ class VllmApi(Api):
 
 API = VllmApi(
     extensions=(EXTENSIONS - {"best_of", "functions", "suffix"}) | {"priority"},
-    stages=(SendConstraint, SendTools, SendEndTokens, DropEndLogprob, LimitToContext),
+    stages=(SendConstraint, SendTools, common.SendEndTokens, DropEndLogprob, LimitToContext),
     gets_rendered_chats=True,
     token_routes=TokenRoutes(),
     pooling=VllmPoolingApi(raw={"use_activation": False}, normalized={"use_activation": True}),

@@ -2,10 +2,10 @@
 
 import re
 
-from launcher.backend import Dtype, Job, Matrix, Model, Scheme, cache_scheme, require
+from launcher.backend import Job, Matrix, Model, Scheme, cache_scheme, require
 
 from ..kernel_tables import KernelTable
-from ..quantized_layers import Kernel, QuantizedLayers, matrices_at_load, stored_matrices
+from ..quantized_layers import QuantizedLayers, matrices_at_load, stored_matrices
 
 AT_LOAD = Scheme("fp8 at load")
 PLAIN = Scheme("16-bit", bits=16)
@@ -15,14 +15,10 @@ NUMBERED_LAYER = re.compile(r"\.\d+(\.|$)")
 
 def layers(job: Job, table: KernelTable, quantize: str | None = None) -> QuantizedLayers:
     """The layers for which it chooses a kernel on an NVIDIA card. `quantize` is as in `Setup`."""
-
-    def find_kernel(scheme: Scheme, layer: str, dtype: Dtype) -> Kernel | None:
-        return table.kernel(job.device.capability, scheme.name, layer, dtype)
-
     matrices = stored_matrices(job.model)
     if quantize == "8bit" and not matrices:
         matrices = matrices_at_load(job.model, AT_LOAD)
-    return QuantizedLayers(job, matrices if job.device.kind == "cuda" else (), find_kernel)
+    return table.layers(job, matrices if job.device.kind == "cuda" else ())
 
 
 def require_kernels(job: Job, table: KernelTable) -> None:
@@ -69,7 +65,7 @@ def experts_option(job: Job, table: KernelTable, quantize: str | None) -> str | 
         return None
     experts = layers(job, table, quantize).only_experts()
     if not experts.matrices:
-        experts = QuantizedLayers(job, (Matrix("experts", "experts", scheme=PLAIN),), experts.find_kernel)
+        experts = table.layers(job, (Matrix("experts", "experts", scheme=PLAIN),))
     if listed := [kernel.option for kernel in experts.kernels if kernel.option]:
         return listed[0]
     # The tables are for one way of routing, and FlashInfer has floating-point kernels for others.

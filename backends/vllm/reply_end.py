@@ -10,16 +10,6 @@ from launcher.backend.api import Delta, Events, HttpError, Request, Usage, edit_
 LIMIT_TOO_LARGE = re.compile(r"max_tokens=\d+ ?cannot be greater|requested [1-9]\d* output tokens")
 
 
-class SendEndTokens(api.BackendStage):
-    """vLLM knows only the end tokens of the tokenizer and of generation_config.json."""
-
-    def __call__(self, request: Request) -> Events:
-        ends = self.engine.rules.end_tokens
-        if not ends or request.fields.get("ignore_eos"):
-            return self.inner(request)
-        return self.inner(request.changed(stop_token_ids=[*request.fields.get("stop_token_ids", ()), *ends]))
-
-
 class DropEndLogprob(api.BackendStage):
     """vLLM gives the end token a log-probability. Only a client that scores a prompt counts on that."""
 

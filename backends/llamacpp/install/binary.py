@@ -20,7 +20,7 @@ LISTED_DEVICE = re.compile(rf"^\s*(({'|'.join(DEVICE_KINDS)})\d*): (.*) \((\d+) 
 VENDORS = {"cuda": "NVIDIA", "rocm": "AMD|Radeon"}
 # The newest of these that the CPU has, as the server names it in its report on the system.
 VECTOR_FLAGS = {"avx2": "AVX2 = 1", "asimd": "NEON = 1"}
-END_TOKENS_FLAG = "--end-tokens"  # It stands for patches 0007 to 0010, whose request fields no --help lists.
+END_TOKENS_FLAG = "--end-tokens"  # from patch 0008
 NOT_IN_READY_BUILDS = ("--kv-unified-per-slot", "--spec-draft-sampling", END_TOKENS_FLAG)
 NEW_SPECULATION_RELEASE = 9222  # the first of conda-forge's with flags such as --spec-draft-n-max
 _template_answers: dict[object, bool] = {}  # for a model that is loaded again
@@ -48,6 +48,11 @@ class LlamaServer(Environment):
     def is_ready(self) -> bool:
         """Whether it is conda-forge's build."""
         return self.release is not None
+
+    @property
+    def is_patched(self) -> bool:
+        """Whether it has our patches, whose request fields no --help lists."""
+        return self.has_flag(END_TOKENS_FLAG)
 
     def has_flag(self, flag: str) -> bool:
         return flag in self.flags
