@@ -47,9 +47,7 @@ def _unloadable_bitsandbytes(model: Model) -> str | None:
     if storage != "uint8":
         return f"that are stored as {storage}"
     has_packed_experts = any(matrix.split == "experts" and matrix.scheme for matrix in model.weights.matrices)
-    if (
-        model.shape.experts and not has_packed_experts
-    ):  # It never leaves experts out, whatever the config says.
+    if model.shape.experts and not has_packed_experts:  # It expects that, whatever the config says.
         return "whose experts are not quantised one by one"
     skipped = options.get("llm_int8_skip_modules")
     for name in map(str, skipped if isinstance(skipped, list) else ()):

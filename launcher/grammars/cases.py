@@ -209,9 +209,8 @@ class Cases:
     def _exactly_one(self, outer: list[Case], branches: list[Schema]) -> list[Case]:
         inner = [case for branch in branches for case in self._of(branch)]
         listed = [_identity(value) for case in inner for value in case.values or ()]
-        if all(case.values for case in inner) and len(set(listed)) == len(
-            listed
-        ):  # as in an enum with titles
+        are_distinct = len(set(listed)) == len(listed)
+        if are_distinct and all(case.values for case in inner):  # as in an enum with titles
             return self._product(outer, inner, "oneOf")
         found = []
         for position, branch in enumerate(branches):

@@ -248,6 +248,5 @@ def _contained(case: Case) -> tuple[list[Schema], int]:
     parts = [part for part in case.parts if "contains" in part]
     if any("maxContains" in part for part in parts):
         raise Unenforceable("maxContains is not supported")
-    return [part["contains"] for part in parts], max(
-        (part.get("minContains", 1) for part in parts), default=0
-    )
+    fewest = max((part.get("minContains", 1) for part in parts), default=0)
+    return [part["contains"] for part in parts], fewest

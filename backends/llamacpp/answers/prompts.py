@@ -110,9 +110,8 @@ class SendPrompt(api.BackendStage):
         elif markers and request.is_resumed and not request.fields["messages"][-1]["content"]:
             parser = ReasoningParser(markers, is_open=True)
         shown = self._shown_in_thoughts if parser else self._always_shown
-        if (
-            markers and parser and request.has_constraint
-        ):  # A grammar may end at any token that it knows as an end.
+        if markers and parser and request.has_constraint:
+            # A grammar may end at any token that the engine knows as an end.
             in_markers = [token for token in shown if token in markers.opener + markers.closer]
             shown = [*in_markers, *self._always_shown]
         fields["preserved_tokens"] = shown

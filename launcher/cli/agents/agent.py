@@ -37,7 +37,5 @@ class Agent:
     install: str  # the command that installs it
     least_context: int  # its own prompt, a reply, and room to work
     wanted_context: int
-    set_up: Callable[
-        [Endpoint, Path], AgentSetup
-    ]  # may write into the folder, which is private and temporary
+    set_up: Callable[[Endpoint, Path], AgentSetup]  # may write into the folder, a private temporary one
     uses_tools: bool = True

@@ -50,12 +50,10 @@ def plan(
 
 
 def _show(made: "JointPlan", verbose: bool) -> None:
-    machine, is_one = made.machine, len(made.plans) == 1
-    show(
-        labelled(
-            "Machine", f"{machine.name}: {machine.describe()}" if machine.is_profile else machine.describe()
-        )
-    )
+    machine = made.machine
+    is_one = len(made.plans) == 1
+    profile = f"{machine.name}: " if machine.is_profile else ""
+    show(labelled("Machine", profile + machine.describe()))
     for problem in machine.unusable:
         show(labelled("Warning", f"{problem.message} {problem.fix}"))
     for each in made.plans:

@@ -68,9 +68,7 @@ async def show(request: web.Request) -> web.Response:
     name, body = await read_named(request)
     validate(body, SHOW_FIELDS)
     proxy = await find_model(request, name)
-    if (
-        proxy.card is None
-    ):  # Clients remember the capabilities, so a model that is starting must not lack them.
+    if proxy.card is None:  # Clients remember the capabilities, so a starting model must not lack them.
         proxy.require_accepting()
     facts = await details.file_facts(proxy, with_vocabulary=body.get("verbose", False))
     return web.json_response(details.show_document(proxy, facts, body))

@@ -83,9 +83,8 @@ class Reply:
                     continue
                 piece = Piece(event.text, event.reasoning, logprobs=_logprobs(event.logprobs))
                 has_content = bool(piece.text or piece.thinking or piece.logprobs)
-                is_opening = (
-                    event.message.get("role") and not has_content
-                )  # It may precede the prompt's pass.
+                # The chunk with only the role may come before the prompt is read.
+                is_opening = event.message.get("role") and not has_content
                 if self._first_token is None and not is_opening:
                     self._first_token = time.monotonic_ns()
                 if event.finish_reason == "length":
