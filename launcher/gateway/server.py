@@ -18,7 +18,7 @@ from aiohttp import web
 
 from launcher.errors import StokerError, usage_error
 from launcher.gateway.app import make_app
-from launcher.gateway.http.access import Access, is_loopback
+from launcher.gateway.http.access import Access, is_loopback, require_key_beyond_loopback
 from launcher.gateway.http.connections import Connections, most_connections, raise_file_limit
 from launcher.gateway.http.keyring import Keyring
 from launcher.gateway.proxy import EngineProxy
@@ -44,9 +44,7 @@ class Gateway:
         self.keyring = Keyring(settings, workspace.reporter)
         family, address = _resolve(settings.host, settings.port)
         is_private = is_loopback(address[0])
-        if not is_private and not self.keyring.keys and not settings.no_auth:
-            message = f"--host {settings.host} would let anyone on the network use the model."
-            raise StokerError("auth-required", message)
+        require_key_beyond_loopback(settings, address[0], bool(self.keyring.keys))
         self._socket = _listen(family, address)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"

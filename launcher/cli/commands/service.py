@@ -11,8 +11,8 @@ import typer
 from launcher.cli.commands.run import require_node_settings
 from launcher.cli.options import ModelsArgument, Session, with_settings
 from launcher.cli.output import show
-from launcher.config import FLAGS, Settings
-from launcher.errors import StokerError, usage_error
+from launcher.config import FLAGS
+from launcher.errors import usage_error
 from launcher.files import slug
 
 UNIT_NAME = re.compile(r"\w[\w.-]{0,99}", re.A)
@@ -36,6 +36,7 @@ def service(
     from launcher.deploy.services import launchd, systemd
     from launcher.deploy.services.definition import describe_service, program
     from launcher.facts.gather import find_machine, gather_each
+    from launcher.gateway.http.access import require_key_beyond_loopback
     from launcher.planning.together import plan_together
     from launcher.server.registry import STOP_TIMEOUT
 
@@ -44,7 +45,7 @@ def service(
     if unit is not None and not UNIT_NAME.fullmatch(unit := unit.removesuffix(".service")):
         raise usage_error(f"{unit!r} cannot be a service's name.", f"Give --unit {slug(unit)}.")
     require_node_settings(settings)
-    _require_key(settings)
+    require_key_beyond_loopback(settings, settings.host, bool(settings.key()))
     ours = [each for each in listed if not each.settings.attach]
     every = gather_each(ours, to_run=False)
     plans = plan_together(every, settings).plans if every else ()
@@ -77,11 +78,3 @@ def service(
             session.reporter.fact(label, line)
     document = {"name": made.name, "path": str(manager.path(made)), "text": text}
     session.answer({**document, "notes": notes, "commands": commands}, lambda: show(text))
-
-
-def _require_key(settings: Settings) -> None:
-    from launcher.gateway.http.access import is_loopback
-
-    if not (settings.key() or settings.no_auth or is_loopback(settings.host)):
-        message = f"--host {settings.host} would let anyone on the network use the model."
-        raise StokerError("auth-required", message)

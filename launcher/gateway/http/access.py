@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from launcher.backend.api import HttpError
+from launcher.config import Settings
+from launcher.errors import StokerError
 from launcher.gateway.caller import current_caller
 from launcher.gateway.http.keyring import Keyring
 
@@ -24,6 +26,13 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost" or host.lower().endswith(".localhost")
+
+
+def require_key_beyond_loopback(settings: Settings, address: str, has_key: bool) -> None:
+    """Refuse to listen at an address that others can reach, unless a key or --no-auth is set."""
+    if not (has_key or settings.no_auth or is_loopback(address)):
+        message = f"--host {settings.host} would let anyone on the network use the model."
+        raise StokerError("auth-required", message)
 
 
 @dataclass(frozen=True)
