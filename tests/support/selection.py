@@ -110,7 +110,6 @@ ONLY_WITH_ALL = {
     "server/test_retrieval.py": [EVERY_TEST],
     "server/test_sanity.py": ["test_a_damaged_copy"],
     "gateway/test_clients.py": ["[transformers"],
-    "cli/test_chat.py": ["test_a_real_model_survives"],
     # Large files, long waits for a slow Hub, long sweeps, and faults at random moments.
     "planning/test_founding_cases.py": ["test_2080_ti"],
     "planning/test_small_gpus.py": ["test_every_refusal_for_memory"],
