@@ -146,7 +146,7 @@ def _no_model(session: Session, needs: Requirements) -> StokerError:
     local = [reference.text for reference in list_local_models(session.settings.home, session.settings.hub)]
     fix = f"Name a model: serve {needs.command} MODEL."
     fix += f" These are on this machine: {some_of(local)}." if local else " For example, Qwen/Qwen3-8B."
-    return StokerError("server-not-found", "No model is being served, and none is named.", fix)
+    return StokerError("server-not-found", "No server has a model, and no model is named.", fix)
 
 
 def _join(session: Session, offer: Offer, needs: Requirements, stack: ExitStack) -> Offer:
