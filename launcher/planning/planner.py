@@ -9,6 +9,7 @@ from launcher.errors import StokerError
 from launcher.hardware.machine import Machine
 from launcher.hardware.profiles import built_in, load_profile
 from launcher.planning import published
+from launcher.planning.advice import with_tip_to_skip_the_build
 from launcher.planning.calibrated import best_plan
 from launcher.planning.commands import command_line
 from launcher.planning.fit.limit import least_that_works
@@ -26,6 +27,7 @@ def make_plan(facts: Facts, *, finds_larger: bool = True) -> Plan:
         _add_commands(error, facts, finds_larger)
         error.details = {"model": facts.models[-1].to_json(), "rejected": [], **error.details}
         raise
+    plan = with_tip_to_skip_the_build(plan, facts)
     return published.as_replacement(plan, facts.replaces) if facts.replaces else plan
 
 

@@ -9,16 +9,13 @@ from launcher.causes import ExitCode, find_cause
 from launcher.config import Settings
 from launcher.errors import StokerError, suggest, usage_error
 from launcher.models.model import Model
+from launcher.planning.advice import tips_for
 from launcher.planning.candidate import OtherDevice, plan_with, usable_devices
-from launcher.planning.first_answer import duration
-from launcher.planning.fit.capacity import usual_concurrency
 from launcher.planning.fit.memory_check import DoesNotFit
 from launcher.planning.fit.precision import Compromise
-from launcher.planning.fit.search import LONGEST_DEFAULT_CONTEXT
 from launcher.planning.plan import Facts, Plan, Rejection
 from launcher.planning.preference import READABLE_SPEED, preferred_plan, rate, serves_many
 from launcher.planning.variants import OBSTACLES, Variants
-from launcher.units import size
 
 FEWEST_GOOD_BITS = 4
 MUCH_FASTER = 2
@@ -150,7 +147,7 @@ def _explained(plan: Plan, ranking: _Ranking, facts: Facts) -> Plan:
     return replace(
         plan,
         reason=reason,
-        advice=tuple(_advice(plan, fastest, facts)),
+        advice=tuple(tips_for(plan, fastest, facts)),
         fallbacks=() if facts.settings.strict else tuple(other.backend_name for other in others),
         rejected=tuple(rejection for rejection in ranking.rejected if rejection.backend != plan.backend_name),
     )
@@ -247,54 +244,6 @@ def _reason(best: Plan, others: list[Plan], settings: Settings) -> str:
     return "the fastest engine that suits it"
 
 
-def _idle_devices(plan: Plan) -> str | None:
-    """A tip, if the same engine would gain from the other cards."""
-    job = plan.job
-    used = len(plan.setup.devices)
-    if job.settings.devices or job.settings.engine_args or used == len(job.devices):
-        return None
-    numbers = tuple(sorted(map(job.machine.accelerators.index, job.devices)))
-    idle = f"{len(numbers)} cards are here, and the plan uses {used}"
-    settings = job.settings.with_flags(devices=numbers, backend=plan.backend_name)
-    facts = Facts((plan.model,), job.machine, settings, (), job.environments, draft=job.draft)
-    with suppress(StokerError):
-        wider = plan_with(plan.backend, plan.model, facts, plan.aim).setup
-        gain = f"{wider.copies} copies" if wider.copies > 1 else f"a cache of {wider.cache_tokens} tokens"
-        if wider.copies > 1 or wider.cache_tokens > plan.setup.cache_tokens:
-            return f"{idle}: --devices {','.join(map(str, numbers))} gives {gain}."
-    return f"{idle}: the others can serve another model, with --devices."
-
-
 def _fastest_installable(best: Plan, others: list[Plan]) -> Plan:
     installable = [other for other in others if other.compromise <= best.compromise and other.to_install]
     return min([best, *installable], key=lambda plan: _slowness(plan, [best, *others]))
-
-
-def _advice(best: Plan, fastest: Plan, facts: Facts) -> Iterator[str]:
-    if fastest.backend_name != best.backend_name:
-        yield f"{fastest.backend_name} would be faster: serve install {fastest.backend_name}"
-    if best.first_answer.build and not facts.settings.no_speculation:
-        with suppress(StokerError):
-            plain = plan_with(best.backend, best.model, facts.with_flags(no_speculation=True), best.aim)
-            if not plain.first_answer.build:
-                saved = duration(best.first_answer.build)
-                yield f"The engine is built only for speculative decoding: --no-speculation saves {saved}."
-    if best.install.tip:
-        yield best.install.tip
-    if best.faster:
-        length = f"{best.faster.install.least_download_seconds:.0f} s"
-        yield f"If the download takes {length} or more, `serve` installs {fastest.backend_name} meanwhile."
-    usual = usual_concurrency(best.support)
-    if best.setup.concurrency < usual and not best.job.settings.asked_concurrency:
-        yield f"--concurrency {usual} would serve more requests at once, at a cost in context or bits."
-    if idle := _idle_devices(best):
-        yield idle
-    if best.calibration.most_memory:
-        forget = "`serve cache --clean calibrations` forgets that"
-        yield f"An earlier start needed more memory than planned, so this one takes less. {forget}."
-    elif excess := best.calibration.unpredicted_bytes:
-        yield f"The last start took {size(excess)} more than estimated, so this plan allows for that."
-    limit = best.support.context_limit
-    longest = limit.tokens if limit else best.model.shape.context
-    if longest > best.setup.context == LONGEST_DEFAULT_CONTEXT and not facts.settings.context:
-        yield f"The model takes up to {longest} tokens: ask for them with --context."

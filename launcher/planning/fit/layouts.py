@@ -29,7 +29,7 @@ def layouts_if_quantized(check: MemoryCheck, quantize: str) -> Layouts:
     job = replace(check.job, settings=check.job.settings.with_flags(quantize=quantize))
     offered = offered_layouts(check.backend, job, check.support)
     try:
-        return layouts_for(replace(check, job=job), offered)
+        return layouts_for(replace(check, job=job, estimates={}), offered)
     except StokerError:
         return Layouts([], [])
 

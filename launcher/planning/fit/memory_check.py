@@ -1,7 +1,7 @@
 """Whether a setup fits in memory, and why not. Earlier starts correct the engine's own estimate."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from launcher.backend import Backend, Device, Job, Memory, Overrides, Setup, Support
 from launcher.errors import StokerError
@@ -22,15 +22,22 @@ class MemoryCheck:
     calibration: Calibration
     margin_part: float = 1  # the part of `Machine.margin` that stays free: see margin.py
     set_aside: int = 0  # bytes of each device that the setup must leave to others, besides the margin
+    # Checks that differ only in the two fields above share these: each margin tries the same setups.
+    estimates: dict[Setup, Memory] = field(default_factory=dict, repr=False, compare=False)
 
     def memory(self, setup: Setup) -> Memory:
-        memory = self.backend.memory(self.job, self.support, setup)
-        return replace(memory, overhead=memory.overhead + self.calibration.unpredicted_bytes)
+        memory = self.estimates.get(setup)
+        if memory is None:
+            memory = self.backend.memory(self.job, self.support, setup)
+            memory = replace(memory, overhead=memory.overhead + self.calibration.unpredicted_bytes)
+            self.estimates[setup] = memory
+        return memory
 
     def fits(self, setup: Setup, spare: int = 0) -> bool:
         """Whether the setup leaves the margin free, and also `spare` bytes if that is more."""
         memory = self.memory(setup)
-        memory = replace(memory, overhead=memory.overhead + self.set_aside)
+        if self.set_aside:
+            memory = replace(memory, overhead=memory.overhead + self.set_aside)
         host_holds = on_host(setup, memory) <= self.host_room(setup, spare)
         return host_holds and self._device_holds(setup, memory, spare)
 

@@ -8,7 +8,7 @@ It then gives what is left of the memory to capacity.py and speculation.py.
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from launcher.backend import Change, Job, Layout, Setup
 from launcher.errors import StokerError
@@ -65,8 +65,9 @@ class Fitter:
 
     def _fit_memory(self) -> tuple[Setup, Compromise]:
         offered = precisions(self._check, self._dtypes)
+        layouts_at = cache(self._layouts_at)
         layouts = {
-            step: self._layouts_at(step) for step in offered if self._aim.quantize in (None, step.quantize)
+            step: layouts_at(step.quantize) for step in offered if self._aim.quantize in (None, step.quantize)
         }
         steps = [step for step in layouts if layouts[step].single]
         if not steps:
@@ -99,11 +100,11 @@ class Fitter:
             return smallest, Compromise.LAYERS_ON_THE_CPU
         raise does_not_fit(self._check, smallest)
 
-    def _layouts_at(self, step: Precision) -> Layouts:
+    def _layouts_at(self, quantize: str | None) -> Layouts:
         """Weights that the plan quantises get kernels that may take fewer splits."""
         layouts = self._layouts
-        if step.quantize and not self._job.settings.quantize and not self._job.model.weights.quantization:
-            layouts = layouts_if_quantized(self._check, step.quantize)
+        if quantize and not self._job.settings.quantize and not self._job.model.weights.quantization:
+            layouts = layouts_if_quantized(self._check, quantize)
         counts = range(self._aim.least_devices, (self._aim.most_devices or len(self._job.devices)) + 1)
         return layouts._replace(single=[layout for layout in layouts.single if layout.devices in counts])
 
@@ -141,8 +142,8 @@ class Fitter:
             return self._check.fits(replace(setup, context=context))
 
         for setup in reversed(setups):
-            position = bisect_left(contexts, True, key=partial(fits, setup))
-            if position < len(contexts):
+            if fits(setup, least):
+                position = bisect_left(contexts, True, key=partial(fits, setup))
                 return replace(setup, context=contexts[position])
         return None
 
