@@ -46,6 +46,11 @@ class Settings(ServerSettings, Policy, ModelSettings):
         return self.on_demand and not (self.pin or self.attach)
 
     @property
+    def fixes_precision(self) -> bool:
+        """Whether the user has ruled out other bits for the sake of speed or a smaller download."""
+        return bool(self.strict or self.quantize or self.dtype)
+
+    @property
     def _inherited(self) -> "Settings":
         return self._before_flags or Settings.model_construct()
 

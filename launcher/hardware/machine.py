@@ -53,6 +53,10 @@ class Device:
         return self.memory_free + self.memory_withheld
 
     @property
+    def uses_main_memory(self) -> bool:
+        return self.kind == "cpu" or self.integrated
+
+    @property
     def is_integrated_chip(self) -> bool:
         is_apu = bool(INTEGRATED_GFX.fullmatch(self.gfx))
         return self.kind == "mps" or is_apu or self.capability in INTEGRATED_CAPABILITIES
@@ -119,7 +123,7 @@ class Machine:
 
     def shares_with_desktop(self, device: Device) -> bool:
         """Whether a desktop and its programs probably have no other memory than this device's."""
-        return device.kind == "cpu" or device.integrated or self.wsl or bool(LAPTOP_CHIP.search(device.name))
+        return device.uses_main_memory or self.wsl or bool(LAPTOP_CHIP.search(device.name))
 
     def margin(self, device: Device) -> int:
         """The memory to leave free on this device, for other programs and for errors of the estimate."""

@@ -90,9 +90,8 @@ class Facts:
     prepared: frozenset[str] = frozenset()  # the names of the prepared copies that exist
     published: tuple[tuple[Model, ...], ...] = ()  # quantisations of the model on the Hub, by repository
     replaces: str | None = None  # the model that was asked for, if `models` are a quantisation of it
-    calibrations: Mapping[tuple[str, str], Calibration] = field(
-        default_factory=dict
-    )  # by model identity and backend
+    # By model identity and backend.
+    calibrations: Mapping[tuple[str, str], Calibration] = field(default_factory=dict)
     draft: Model | None = None  # the one that --draft names
     share: Mapping[str, int] = field(default_factory=dict)  # among several models: see shares.py
     process_limits: tuple[int, ...] = ()  # a condition of the calibrations

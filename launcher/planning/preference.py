@@ -1,8 +1,9 @@
 """The rules of --prefer: when a plan gives up bits, or changes its engine, to be faster.
 
-They use the speed estimate alone, never a measurement, so that a plan is the same at each start.
+A plan goes by the speed estimate alone, so that it is the same at each start. Only `serve tune` measures.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -143,3 +144,22 @@ def may_stand_in(copy: Plan, own: Plan) -> bool:
     if preference != "speed" and not copy.download_bytes:  # It has been served before.
         return 2 * rate(copy) >= rate(own)
     return rate(copy) * CLEARLY_FASTER >= rate(own)
+
+
+def lead_worth_fewer_bits(precise: Plan, measured_rate: float, fewer_bits: int) -> float:
+    """For `serve tune`: how many times as fast fewer bits must be, to replace a plan with this rate.
+
+    It compares two measured plans, so it cannot ask, as `_balanced_bits` does, what 4 bits would give.
+    """
+    preference = precise.job.preference
+    if preference == "quality":
+        return math.inf
+    if preference == "speed" or (preference == "throughput" and fewer_bits >= 8):
+        return NOTICEABLY_FASTER
+    if precise.model.weights.parameters < SMALLEST_TO_QUANTIZE:
+        return math.inf
+    if measured_rate < READABLE_SPEED:
+        return NOTICEABLY_FASTER
+    if fewer_bits >= 8 and measured_rate < FAST_BY_ANY_MEASURE:
+        return CLEARLY_FASTER
+    return math.inf

@@ -35,7 +35,7 @@ def could_help(facts: Facts) -> bool:
 
 
 def may_replace(settings: Settings) -> bool:
-    return not (settings.strict or settings.revision or settings.quantize or settings.dtype)
+    return not (settings.fixes_precision or settings.revision)
 
 
 def is_trusted(copy: Model, original: str, settings: Settings) -> bool:

@@ -48,7 +48,7 @@ class JointPlan:
     def memory(self) -> list[tuple[Device, int]]:
         """The bytes that the models need at once, on each device that they use."""
         always = [plan for plan in self.plans if not plan.job.settings.waits_for_a_request]
-        taken = sum(map(shares.taken_by, always), Counter[str]())
+        taken = shares.taken_by_all(always)
         taken += reduce(or_, map(shares.taken_by, self.taking_turns), Counter[str]())
         return [(device, taken[pool]) for pool, device in shares.pools(self.machine).items() if taken[pool]]
 
@@ -133,9 +133,9 @@ def _divide_within(max_memory: int, small_first: list[Facts]) -> list[Facts] | N
     if not all(card.integrated for card in machine.accelerators):
         on_cards = limit.amounts_within(max_memory, machine, models, on_host=False)
         shared = _divide(small_first, shares.free_in(shares.limited(machine, on_cards)))
-        devices = [(plan.setup.device, plan) for plan in map(plan_with_published, shared or ())]
-        in_main_memory = (plan for device, plan in devices if device.kind == "cpu" or device.integrated)
-        if sum(shares.taken_by(plan)[HOST] for plan in in_main_memory) <= everywhere[HOST]:
+        plans = map(plan_with_published, shared or ())
+        in_main_memory = (plan for plan in plans if plan.setup.device.uses_main_memory)
+        if shares.taken_by_all(in_main_memory)[HOST] <= everywhere[HOST]:
             return shared
     return _divide(small_first, shares.free_in(shares.limited(machine, everywhere)))
 

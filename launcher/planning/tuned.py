@@ -7,6 +7,7 @@ from dataclasses import replace
 from launcher.backend import Change, EngineArguments
 from launcher.errors import StokerError
 from launcher.files import digest
+from launcher.flags import flag_of
 from launcher.planning.measured import engine_digest, knobs_of, precision_digest
 from launcher.planning.plan import Facts, Plan
 from launcher.planning.preference import serves_many
@@ -95,7 +96,7 @@ def _as_tuned(plan: Plan, untuned: Plan, tuning: Tuning, facts: Facts) -> Plan:
     if knobs != tuning.choice.knobs:
         rest = replace(tuning.choice, knobs=knobs)
         tuning = replace(tuning, choice=rest, summary="all but what you set yourself")
-    flags = [f"--{name.replace('_', '-')} " for name in tuning.choice.flags]
+    flags = [f"{flag_of(name)} " for name in tuning.choice.flags]
 
     def credited(change: Change) -> Change:
         return replace(change, why=WHY) if change.why.startswith(tuple(flags)) else change

@@ -60,7 +60,7 @@ class Variants:
             yield from self._attempts(backend, model, self._other_splits(own, Aim()))
             if model.weights.format != "gguf":
                 return
-        if not self._may_lower_precision():
+        if self._facts.settings.fixes_precision:
             return
         if model.weights.format == "gguf":
             if file := self._smaller_file(bits):
@@ -76,10 +76,6 @@ class Variants:
         if own is None:
             return bits < AS_PUBLISHED
         return f"{bits}bit" in own.support.quantizes and self.bits_of(own) >= bits
-
-    def _may_lower_precision(self) -> bool:
-        settings = self._facts.settings
-        return not (settings.strict or settings.quantize or settings.dtype)
 
     def _attempts(self, backend: Backend, model: Model, aims: Sequence[Aim]) -> Iterator[Plan]:
         for aim in aims:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from launcher.models.file_selection import SAFETENSORS_INDEX
 from launcher.models.formats import mistral_layout
 from launcher.models.formats.mistral_tokenizer import TEKKEN
 from launcher.models.model import Model
+from launcher.planning.fit.shares import HOST, Amounts
 from launcher.planning.plan import Plan
 from launcher.planning.recipes.config_edits import Edit, apply_edits
 from launcher.planning.recipes.preparation_tools import conversion_needs
@@ -45,6 +47,12 @@ def prepare(plan: Plan, workspace: Workspace, provide: Provide) -> None:
                 fill = partial(_fill, plan, workspace, provide)
                 publishing.publish(folder, fill, workspace.raise_if_cancelled)
     publishing.remove_abandoned_drafts(folder.parent)
+
+
+def memory_to_convert(plan: Plan) -> Amounts:
+    """The memory for the copies that are still to be made. Empty if they need none."""
+    most = max((part.recipe.memory_bytes for part in plan.parts if not part.model_folder.exists()), default=0)
+    return Counter({HOST: most} if most else {})
 
 
 def found_changes(plan: Plan) -> tuple[Change, ...]:

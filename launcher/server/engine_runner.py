@@ -12,6 +12,7 @@ from launcher.gateway.proxy import EngineProxy
 from launcher.planning.fit import shares
 from launcher.planning.plan import Facts, Plan
 from launcher.process.other_load import OtherLoad
+from launcher.provisioning.prepare import memory_to_convert
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server import measurements
 from launcher.server.cards import card_of
@@ -99,9 +100,8 @@ class EngineRunner(ModelRunner):
             yield
 
     def _make_room_to_convert(self, plan: Plan) -> None:
-        needs = [part.recipe.memory_bytes for part in plan.parts if not part.model_folder.exists()]
-        if any(needs):
-            self.server.ledger.reserve(self, plan, Counter({shares.HOST: max(needs)}))
+        if needed := memory_to_convert(plan):
+            self.server.ledger.reserve(self, plan, needed)
 
     def _note_memory(self, engine: EngineProcess, is_alone: bool) -> None:
         self.workspace.reporter.fact("Memory", measurements.note_start(engine, is_alone))

@@ -7,17 +7,17 @@ from functools import partial
 from launcher.backend.api.request import Json
 from launcher.errors import usage_error
 from launcher.planning.measured import FEWEST_SAMPLES
-from launcher.planning.preference import serves_many
+from launcher.planning.preference import lead_worth_fewer_bits, serves_many
 from launcher.planning.tuned import gives_up_room
 from launcher.process.other_load import OtherLoad
 from launcher.report import Reporter, Stage
-from launcher.tuning import answers, precision_rule, workloads
+from launcher.tuning import answers, workloads
 from launcher.tuning.candidates import Candidate, Candidates
 from launcher.tuning.client import Refused, Timing
 from launcher.tuning.copies import PreparedCopies
 from launcher.tuning.engines import Engines
 from launcher.tuning.own_requests import OwnRequest
-from launcher.tuning.search import Unusable
+from launcher.tuning.search import LEAST_LEAD, Unusable
 from launcher.tuning.workloads import PROSE, Sizes, Workload
 from launcher.units import GIB
 
@@ -94,7 +94,13 @@ class Bench:
     def needed_lead(self, champion: Candidate, challenger: Candidate) -> float:
         if gives_up_room(challenger.plan, self._first.plan):
             return math.inf
-        return precision_rule.needed_lead(champion, challenger)
+        ours = challenger.plan
+        theirs = champion.plan
+        if ours.bits < theirs.bits:
+            return lead_worth_fewer_bits(theirs, champion.speed(PROSE) or 0, ours.bits)
+        if ours.bits > theirs.bits:  # More bits win wherever fewer would not have, though they are slower.
+            return 1 / lead_worth_fewer_bits(ours, challenger.speed(PROSE) or 0, theirs.bits)
+        return LEAST_LEAD
 
     def objection(self, champion: Candidate, challenger: Candidate) -> str | None:
         for candidate in (challenger, champion):

@@ -148,8 +148,7 @@ class Candidates:
                 yield Choice(champion.choice.model, {"backend": backend.name})
 
     def _precisions(self, champion: Candidate) -> Iterator[Choice]:
-        settings = self._facts.settings
-        if settings.strict or settings.quantize or settings.dtype:
+        if self._facts.settings.fixes_precision:
             return
         choice = champion.choice
         plan = champion.plan

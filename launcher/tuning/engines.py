@@ -19,6 +19,7 @@ from launcher.gateway.server import Gateway
 from launcher.planning.fit import shares
 from launcher.planning.fit.limit import room_beside_margins
 from launcher.planning.plan import Plan
+from launcher.provisioning.prepare import memory_to_convert
 from launcher.provisioning.provisioner import Provisioner
 from launcher.server.engine import EngineProcess, running_engine
 from launcher.tuning import client
@@ -76,7 +77,7 @@ class Engines:
         return self._running[candidate].engine.doubt
 
     def fit_together(self, candidates: Sequence[Candidate]) -> bool:
-        return _taken_by(each.plan for each in candidates) <= self._room
+        return shares.taken_by_all(each.plan for each in candidates) <= self._room
 
     def ensure_running(self, candidate: Candidate, warm_up: Callable[[Candidate], None]) -> bool:
         """Start its engine, unless that runs. Returns whether it did. The warm-up shows its peak memory."""
@@ -173,10 +174,5 @@ class Engines:
 
 def can_start_beside(plan: Plan, running: Iterable[Plan], room: shares.Amounts) -> bool:
     """A conversion ends before its engine starts, but it may need more memory than the engine."""
-    conversions = [part.recipe.memory_bytes for part in plan.parts if not part.model_folder.exists()]
-    needed = shares.taken_by(plan) | Counter({shares.HOST: max(conversions, default=0)})
-    return _taken_by(running) + needed <= room
-
-
-def _taken_by(plans: Iterable[Plan]) -> shares.Amounts:
-    return sum(map(shares.taken_by, plans), Counter[str]())
+    needed = shares.taken_by(plan) | memory_to_convert(plan)
+    return shares.taken_by_all(running) + needed <= room

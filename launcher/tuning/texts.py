@@ -45,9 +45,8 @@ def edit(seed: str, tokens: int) -> tuple[str, str]:
     code = "".join(next(functions) for _ in range(tokens // TOKENS_PER_FUNCTION + 1))
     begun = code[: code.index("    found")]
     header = f"{seed} The file before the change:\n```python\nLIMIT = 10\n\n{code}```\n"
-    return f"{header}The same file, with a limit of 20:\n```python\nLIMIT = 20\n\n{begun}   ", code[
-        len(begun) + 3 :
-    ]
+    prompt = f"{header}The same file, with a limit of 20:\n```python\nLIMIT = 20\n\n{begun}   "
+    return prompt, code[len(begun) + 3 :]
 
 
 def beginnings(number: int) -> list[str]:

@@ -88,8 +88,7 @@ def _room_for_state(fitted: Setup, check: MemoryCheck) -> int:
     A cache that fills lazily leaves nothing, since the state can lie in its unused part.
     """
     job = check.job
-    is_in_main_memory = fitted.device.kind == "cpu" or fitted.device.integrated
-    if not is_in_main_memory:
+    if not fitted.device.uses_main_memory:
         return check.support.room_for_sleepers
     if check.support.fills_cache_lazily or not keeps_conversations(job.settings, job.machine):
         return 0

@@ -29,13 +29,13 @@ def amounts_within(limit: int, machine: Machine, models: Iterable[Model], on_hos
 
 def amounts_for(limit: int, plans: Sequence[Plan]) -> dict[str, int]:
     """The most that these may take together. Beside a card, main memory is limited only if one runs there."""
-    on_host = any(plan.setup.device.kind == "cpu" or plan.setup.device.integrated for plan in plans)
+    on_host = any(plan.setup.device.uses_main_memory for plan in plans)
     return amounts_within(limit, plans[0].job.machine, [plan.model for plan in plans], on_host)
 
 
 def beside(loaded: Sequence[Plan], machine: Machine, limit: int | None) -> Machine:
     """What these models leave of a machine, and of --max-memory."""
-    held = sum(map(shares.taken_by, loaded), Counter[str]())
+    held = shares.taken_by_all(loaded)
     machine = shares.with_free(machine, shares.free_in(machine) - held)
     if limit is None or not loaded:
         return machine
@@ -48,7 +48,7 @@ def within_limit(job: Job) -> Job:
     limit = job.settings.max_memory
     if limit is None:
         return job
-    on_host = job.device.kind == "cpu" or job.device.integrated
+    on_host = job.device.uses_main_memory
     machine = shares.limited(job.machine, amounts_within(limit, job.machine, [job.model], on_host))
     by_pool = shares.pools(machine)
     return replace(job, machine=machine, devices=tuple(by_pool[shares.pool_of(d)] for d in job.devices))

@@ -1,7 +1,7 @@
 """Amounts of a machine's memory, by pool: main memory is one pool, and each accelerator is another."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from launcher.backend import Device, Machine, Memory
@@ -58,6 +58,10 @@ def limited(machine: Machine, share: Mapping[str, int]) -> Machine:
 
 def taken_by(plan: Plan) -> Amounts:
     return _amounts(plan, plan.memory)
+
+
+def taken_by_all(plans: Iterable[Plan]) -> Amounts:
+    return sum(map(taken_by, plans), Counter[str]())
 
 
 def needed_by(plan: Plan) -> Amounts:

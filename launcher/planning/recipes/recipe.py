@@ -35,9 +35,7 @@ class Recipe:
     disk_bytes: int = 0
     memory_bytes: int = 0  # that a converter needs
     merge_dtype: str | None = None  # of the tensors that an adapter changes; None without one
-    from_mistral: tuple[
-        str, ...
-    ] = ()  # which of "tokenizer" and "weights" are written from Mistral's formats
+    from_mistral: tuple[str, ...] = ()  # "tokenizer" and "weights", if written from Mistral's formats
 
     @property
     def needs_copy(self) -> bool:
