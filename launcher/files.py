@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,12 @@ def read_record(path: Path, version: int) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and record.get("format") == version else None
 
 
+def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
+    """Write a record for `read_record`, and make its folder if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"format": version, **fields})
+
+
 def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
     """Write the whole file, or leave it as it was."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
@@ -107,6 +114,11 @@ def file_stamp(path: Path) -> tuple[object, ...]:
 def slug(text: str) -> str:
     """A name that is safe in any path, command line or engine config."""
     return re.sub(r"[^A-Za-z0-9_.]+", "-", text)[-60:].strip("-._") or "model"
+
+
+def absolute_path(path: str | Path) -> Path:
+    """Expand `~`, and follow no link: a virtual environment's python is a link to another environment's."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def nearest_existing(path: Path) -> Path:

@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_settings import NoDecode
 
 from launcher.config.api_keys import ApiKey, parse_keys, read_keys
+from launcher.files import absolute_path
 from launcher.model_names import GGUF_TYPE
 from launcher.units import KIB, MIB, Bytes, parse_size
 
@@ -113,17 +114,12 @@ def _memory_size_or_zero(value: object) -> Bytes:
     return Bytes(0) if parse_size(str(value)) == 0 else _memory_size(value)
 
 
-def _absolute(path: Path) -> Path:
-    # Not resolved: a virtual environment's python is a link, and its target is another environment.
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
 AnyCase = BeforeValidator(_lower_case)
 CommaSeparated = BeforeValidator(_split_at_commas)
 MayBePath = BeforeValidator(_path_as_text)
 MayHaveUnit = BeforeValidator(_token_count)
 OtherModel = Annotated[str, Field(min_length=1), MayBePath]
-AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+AbsolutePath = Annotated[Path, AfterValidator(absolute_path)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 MemorySize = Annotated[int, PlainValidator(_memory_size)]
 MemorySizeOrZero = Annotated[int, PlainValidator(_memory_size_or_zero)]

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import chain, product
 from pathlib import Path
 
-from launcher.files import digest, read_record, slug, write_json
+from launcher.files import digest, read_record, slug, write_record
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
 from launcher.planning.calibration import Calibration
@@ -32,12 +32,10 @@ def with_calibrations(facts: Facts) -> Facts:
 
 
 def remember(home: Path, model: Model, machine: Machine, engine: str, calibration: Calibration) -> None:
-    path = _path(home, model, machine, engine)
-    record = {"format": FORMAT, "model": model.origin.name, "engine": engine, "machine": chips(machine)}
+    record = {"model": model.origin.name, "engine": engine, "machine": chips(machine)}
     record["source"] = model.origin.location
     with suppress(OSError):  # A full disk is no reason to stop a server.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, record | asdict(calibration))
+        write_record(_path(home, model, machine, engine), FORMAT, record | asdict(calibration))
 
 
 def recall(home: Path, model: Model, machine: Machine, engine: str) -> Calibration | None:

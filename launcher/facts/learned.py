@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from launcher.config import Settings
 from launcher.facts.calibrations import chips
-from launcher.files import digest, read_record, slug, write_json
+from launcher.files import digest, read_record, slug, write_record
 from launcher.hardware.machine import Machine
 from launcher.models.model import Model
 from launcher.planning.measured import FEWEST_SAMPLES, measurement_of
@@ -88,11 +88,11 @@ def _modified(executable: str) -> int | None:
 
 
 def _write(path: Path, plan: Plan, fields: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     executable = str(plan.environment.executable) if plan.environment else ""
-    about = {"format": FORMAT, "model": plan.model.origin.name, "plan": plan.describe()}
+    about = {"model": plan.model.origin.name, "plan": plan.describe()}
     about["source"] = plan.model.origin.location
-    write_json(path, {**about, "executable": executable, "executable_time": _modified(executable), **fields})
+    engine = {"executable": executable, "executable_time": _modified(executable)}
+    write_record(path, FORMAT, {**about, **engine, **fields})
 
 
 def _files_in(folder: Path) -> Iterator[Path]:

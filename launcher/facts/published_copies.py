@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from launcher.config import Settings
 from launcher.facts.read_model import for_another_model, inspect_model
-from launcher.files import digest, read_record, slug, write_json
+from launcher.files import digest, read_record, slug, write_record
 from launcher.models.model import Model
 from launcher.models.origin import Origin, Snapshot, is_published_by, owner_of
 from launcher.process.probe import in_background
@@ -49,8 +49,7 @@ def record_replacement(home: Path, asked: Origin, served: Origin) -> None:
     """Remember what is served, if it is not what was asked for, so that later starts need no search."""
     if served.location != asked.location:
         path = _record_path(home, asked.location)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"format": FORMAT, "model": asked.location, "replacement": served.location})
+        write_record(path, FORMAT, {"model": asked.location, "replacement": served.location})
 
 
 def recall_replacement(home: Path, original: str) -> str | None:

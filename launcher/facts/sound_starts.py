@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from launcher.files import digest, file_stamp, read_record, slug, write_json
+from launcher.files import digest, file_stamp, read_record, slug, write_record
 from launcher.models.model import Model
 from launcher.planning.plan import Plan
 
@@ -30,10 +30,7 @@ def remember(plan: Plan, conditions: str, answer: str | None) -> None:
     path = _path(settings.home, plan.model)
     checked = None if settings.force else files_digest(plan.model)
     with suppress(OSError):  # A full disk is no reason to stop a server.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(
-            path, {"format": FORMAT, "checked_files": checked, "conditions": conditions, "answer": answer}
-        )
+        write_record(path, FORMAT, {"checked_files": checked, "conditions": conditions, "answer": answer})
 
 
 def forget(plan: Plan) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.config import Settings
 from launcher.errors import StokerError, some_of, suggest, usage_error
 from launcher.facts import calibrations, learned, published_copies, sound_starts
-from launcher.files import read_record, slug
+from launcher.files import absolute_path, read_record, slug
 from launcher.model_names import best_matches, same_family
 from launcher.models.formats.gguf_tags import ANY_FILE, names_with_tag, tag_in_name
 from launcher.provisioning import publishing, verified
@@ -54,7 +54,7 @@ def find_belongings(text: str, settings: Settings) -> Belongings:
     try:
         reference = parse_reference(name, hub=settings.hub)
     except StokerError:  # Our copy may outlast a folder that the user has deleted.
-        folder = Path(os.path.abspath(os.path.expanduser(name)))
+        folder = absolute_path(name)
         found = _made_from_folder(name, folder.name, folder, settings.home)
         if found.copies:
             return found

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.files import digest, read_record, write_json
+from launcher.files import digest, read_record, write_record
 from launcher.models.origin import Origin, RemoteFile, Snapshot
 from launcher.provisioning.checksums import Crc32, hash_files
 from launcher.stores.disk_files import stamp_of
@@ -94,8 +94,7 @@ def _read(path: Path) -> _Record:
 
 def _write(origin: Origin, home: Path, record: _Record) -> None:
     path = _path(origin, home)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, {"format": FORMAT, "model": origin.name, "blobs": record.stamps, "crc32": record.crc32})
+    write_record(path, FORMAT, {"model": origin.name, "blobs": record.stamps, "crc32": record.crc32})
 
 
 def _path(origin: Origin, home: Path) -> Path:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import StokerError, some_of, suggest
-from launcher.files import decode
+from launcher.files import absolute_path, decode
 from launcher.models.model_files import ModelFiles
 from launcher.stores.blob_cache import holds_weights
 from launcher.stores.model_store import ModelStore, Reference, T
@@ -106,7 +106,7 @@ def _models_folder() -> Path:
 def _home() -> Path:
     """LM Studio's own folder, found in the order in which its `lms` command looks."""
     if given := os.environ.get("LMSTUDIO_HOME"):
-        return Path(os.path.abspath(os.path.expanduser(given)))
+        return absolute_path(given)
     user = Path(os.path.expanduser("~"))
     with suppress(OSError, ValueError):
         if pointed := decode((user / ".lmstudio-home-pointer").read_bytes()).strip():

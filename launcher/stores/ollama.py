@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from launcher.errors import StokerError, suggest
+from launcher.files import absolute_path
 from launcher.models.model_files import ModelFiles
 from launcher.models.modelfile import PLACE, TEXT_LAYERS, Modelfile, read_modelfile
 from launcher.models.origin import Origin
@@ -144,7 +145,7 @@ def _find_model(reference: str, asked: str) -> OllamaFiles:
 
 def _stores() -> list[Path]:
     named = os.environ.get("OLLAMA_MODELS", "").strip(" \"'")  # as Ollama reads it
-    stores = [Path(os.path.abspath(os.path.expanduser(store))) for store in ([named] if named else FOLDERS)]
+    stores = [absolute_path(store) for store in ([named] if named else FOLDERS)]
     return [store for store in stores if os.path.isdir(store / "blobs")] or stores[:1]
 
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection
 from pathlib import Path
 
-from launcher.files import read_record, write_json
+from launcher.files import read_record, write_record
 from launcher.models.origin import RemoteFile, Snapshot
 from launcher.stores.blob_cache import SHA256, BlobCache
 from launcher.stores.disk_files import files_under, link_target, stamp_of
@@ -51,8 +51,7 @@ class HubCache(BlobCache):
         blob = self.content(snapshot, path)
         receipt = self._receipts(snapshot.name) / blob.name
         repairs_foreign_blob = blob.exists() and not (read_record(receipt, FORMAT) or {}).get("stamp")
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        write_json(receipt, {"format": FORMAT, "stamp": None if repairs_foreign_blob else stamp_of(arrived)})
+        write_record(receipt, FORMAT, {"stamp": None if repairs_foreign_blob else stamp_of(arrived)})
 
     def own_files(self, name: str, verified: Stamps) -> list[Path]:
         folder = self.model_folder(name)

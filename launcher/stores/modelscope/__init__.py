@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, unquote
 
 from launcher.credentials import redact
 from launcher.errors import StokerError
+from launcher.files import absolute_path
 from launcher.stores.model_store import Reference, given_variables
 from launcher.stores.modelscope.login import TOKEN
 from launcher.stores.modelscope.modelscope_cache import DEFAULT_BRANCH, ModelScopeCache
@@ -63,7 +64,7 @@ class ModelScopeStore(RemoteStore):
     def cache(self, home: Path) -> ModelScopeCache:
         """Downloads go to MODELSCOPE_CACHE if that is set, since it usually names a larger disk."""
         given = os.environ.get("MODELSCOPE_CACHE")
-        theirs = Path(os.path.abspath(os.path.expanduser(given or "~/.cache/modelscope")))
+        theirs = absolute_path(given or "~/.cache/modelscope")
         ours = theirs / "stoker" if given else home / "stores"
         return ModelScopeCache(ours / self.name, theirs)
 
