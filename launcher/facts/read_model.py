@@ -16,8 +16,9 @@ from launcher.models.adapters.adapter import read_merged
 from launcher.models.adapters.adapter_files import AdapterFiles, is_adapter, read_adapter_files
 from launcher.models.contradictions import require_consistent
 from launcher.models.formats.drafter_checkpoints import drafter_kind, read_drafter
-from launcher.models.formats.gguf import gguf_names, has_gguf_model, read_gguf_models
-from launcher.models.formats.gguf_tags import names_with_tag, tag_in_name
+from launcher.models.formats.gguf import has_gguf_model, read_gguf_models
+from launcher.models.formats.gguf_files import gguf_names
+from launcher.models.formats.gguf_tags import names_with_tag, tags_of_models
 from launcher.models.formats.transformers_files import read_pretrained
 from launcher.models.missing_template import with_chat_format
 from launcher.models.model import ChatTemplate, Model
@@ -86,9 +87,9 @@ def for_another_model(settings: Settings, revision: str | None = None) -> Settin
 
 def _is_gguf(source: ModelFiles, gguf_type: str | None) -> bool:
     """Whether to read the source's GGUF files. Beside other weights, only for a type that is asked for."""
-    tags = {name: tag_in_name(name) or "" for name in gguf_names(source) if "mmproj" not in name.lower()}
-    is_asked_for = gguf_type and names_with_tag(tags, gguf_type)
-    if not gguf_names(source) or (file_selection.has_other_weights(source) and not is_asked_for):
+    names = gguf_names(source)
+    is_asked_for = gguf_type and names_with_tag(tags_of_models(names), gguf_type)
+    if not names or (file_selection.has_other_weights(source) and not is_asked_for):
         return False
     return not is_adapter(source) or has_gguf_model(source)  # An adapter may bring a GGUF copy of itself.
 

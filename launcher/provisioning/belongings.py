@@ -11,7 +11,7 @@ from launcher.errors import StokerError, some_of, suggest, usage_error
 from launcher.facts import calibrations, learned, published_copies, sound_starts
 from launcher.files import absolute_path, read_record, slug
 from launcher.model_names import best_matches, same_family
-from launcher.models.formats.gguf_tags import ANY_FILE, names_with_tag, tag_in_name
+from launcher.models.formats.gguf_tags import ANY_FILE, names_with_tag, tags_of_models
 from launcher.provisioning import publishing, verified
 from launcher.stores.blob_cache import holds_weights
 from launcher.stores.disk_files import files_under, link_target
@@ -146,7 +146,7 @@ def _one_of_several_files(reference: Reference, folder: Path) -> set[Path]:
     gguf_files = [path for path in files if path.suffix.lower() == ".gguf"]
     # Without its revision, a file has the name that it has in the repository.
     names = {path: "/".join(path.relative_to(snapshots).parts[1:]) for path in gguf_files}
-    tags = {name: tag_in_name(name) or "" for name in names.values() if "mmproj" not in name.lower()}
+    tags = tags_of_models(names.values())
     chosen = names_with_tag(tags, reference.variant or "")
     if not chosen:
         here = {tag or name for name, tag in tags.items()}

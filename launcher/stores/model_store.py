@@ -107,3 +107,13 @@ class ModelStore(ABC):
 def given_variables(*names: str) -> dict[str, str]:
     """Those of these environment variables that have a value."""
     return {name: os.environ[name].strip() for name in names if os.environ.get(name, "").strip()}
+
+
+def first_given(*names: str) -> str:
+    """The value of the first of these environment variables that has one, or else an empty text."""
+    return next(iter(given_variables(*names).values()), "")
+
+
+def is_true(*names: str) -> bool:
+    """Whether the first of these environment variables that has a value turns something on."""
+    return first_given(*names).lower() in ("1", "true", "yes", "on")

@@ -31,10 +31,7 @@ FOLDERS = (
 )
 DEFAULT_PLACE = re.compile(r"^(registry\.ollama\.ai/|ollama\.com/)?(library/)?", re.I)
 LAYER_TYPE = "application/vnd.ollama.image."
-MANIFEST_FOLDERS = (
-    "manifests-v2",
-    "manifests",
-)  # The older one may hold a stale copy of a name in the newer.
+MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # The older may hold a stale copy of a name in the newer.
 OWN_RUNNER = "ggml"  # Its files may be in a layout that only Ollama reads.
 TEXT_LIMIT = 4 * MIB
 

@@ -54,6 +54,9 @@ class RemoteStore(ModelStore):
         """Whether the store's own configuration forbids the network."""
         return False
 
+    def asked_branch(self, reference: Reference) -> str:
+        return reference.revision or self.default_branch
+
     def list_models(self, home: Path) -> Iterator[Reference]:
         cache = self.cache(home)
         for name in cache.model_names():
@@ -67,7 +70,7 @@ class RemoteStore(ModelStore):
 
     def weights_here(self, reference: Reference, home: Path) -> list[str]:
         cache = self.cache(home)
-        folder = cache.branch_folder(reference.name, reference.revision or self.default_branch)
+        folder = cache.branch_folder(reference.name, self.asked_branch(reference))
         return list(filter(holds_weights, cache.downloaded_files(folder)))
 
     def location(self, reference: Reference, home: Path) -> Path:
@@ -76,7 +79,7 @@ class RemoteStore(ModelStore):
     def ask_ahead(self, reference: Reference, home: Path) -> None:
         """Begin to ask what a downloaded model's branch stands for now. The next `read` takes the reply."""
         if not self.is_offline() and self._cached_snapshot(reference, self.cache(home)):
-            branch = reference.revision or self.default_branch
+            branch = self.asked_branch(reference)
             listing = partial(self.connect().list_files, reference.name, branch)
             _asked_ahead[reference.address, branch] = in_background(listing)
 
@@ -115,7 +118,7 @@ class RemoteStore(ModelStore):
         return reader(files)
 
     def _cached_snapshot(self, reference: Reference, cache: DownloadCache) -> Snapshot | None:
-        branch = reference.revision or self.default_branch
+        branch = self.asked_branch(reference)
         files = cache.downloaded_files(cache.branch_folder(reference.name, branch))
         if not any(map(holds_weights, files)):
             return None
@@ -123,7 +126,7 @@ class RemoteStore(ModelStore):
 
     def _listed_snapshot(self, reference: Reference, seconds: float) -> Snapshot:
         client = self.connect()
-        branch = reference.revision or self.default_branch
+        branch = self.asked_branch(reference)
         listing = _asked_ahead.pop((reference.address, branch), None)
         listing = listing or in_background(partial(client.list_files, reference.name, branch))
         try:
@@ -137,5 +140,5 @@ class RemoteStore(ModelStore):
         return self._snapshot(reference, revision, files)
 
     def _snapshot(self, reference: Reference, revision: str, files: Mapping[str, RemoteFile]) -> Snapshot:
-        branch = reference.revision or self.default_branch
+        branch = self.asked_branch(reference)
         return Snapshot(self.name, reference.name, reference.address, branch, revision, files)

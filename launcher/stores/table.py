@@ -22,10 +22,7 @@ from launcher.stores.remote_store import RemoteStore
 
 DEFAULT_STORE = HuggingFaceStore()
 MODELSCOPE = ModelScopeStore()
-HUBS: dict[Hub, RemoteStore] = {
-    "huggingface": DEFAULT_STORE,
-    "modelscope": MODELSCOPE,
-}  # for a plain OWNER/NAME
+HUBS: dict[Hub, RemoteStore] = {"huggingface": DEFAULT_STORE, "modelscope": MODELSCOPE}  # for OWNER/NAME
 HUGGING_FACE_PREFIX = "hf.co/"
 # They are asked in this order. The default comes last, because it refuses every URL that is not its own.
 STORES: list[ModelStore] = [

@@ -19,8 +19,6 @@ from launcher.models.formats.gguf_task import GgufTask, read_gguf_task
 from launcher.models.model import Model, Quantization, Weights
 from launcher.models.model_files import ModelFiles
 
-__all__ = ["best_draft", "gguf_names", "has_gguf_model", "read_gguf_models"]
-
 PLAIN = {"F32": "float32", "FP32": "float32", "F16": "float16", "FP16": "float16", "BF16": "bfloat16"}
 F32 = "0"  # the tensor type that every engine reads; it stands for one that was not read
 FEWEST_PLAIN_BITS = 12  # A file with fewer is quantised, as gpt-oss's experts are in its "F16" file.

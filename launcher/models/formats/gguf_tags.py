@@ -33,8 +33,13 @@ def tag_in_name(name: str) -> str | None:
 
 def tags_in_names(names: Iterable[str]) -> list[str]:
     """The tags that choose a model among these files."""
-    models = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted(set(filter(None, map(tag_in_name, models))))
+    gguf_files = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted(set(filter(None, tags_of_models(gguf_files).values())))
+
+
+def tags_of_models(names: Iterable[str]) -> dict[str, str]:
+    """Each file's tag, which is empty if it has none. Projectors are left out: they have tags too."""
+    return {name: tag_in_name(name) or "" for name in names if "mmproj" not in name.lower()}
 
 
 def stem_of(name: str) -> str:

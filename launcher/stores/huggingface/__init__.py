@@ -1,6 +1,5 @@
 """The Hugging Face Hub, and its mirrors."""
 
-import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -9,7 +8,7 @@ from launcher.config import FORMS
 from launcher.credentials import redact
 from launcher.errors import StokerError
 from launcher.stores.huggingface.hub_cache import HubCache, hub_cache
-from launcher.stores.model_store import AccessToken, Reference, given_variables
+from launcher.stores.model_store import AccessToken, Reference, first_given, given_variables, is_true
 from launcher.stores.names import REPO_ID, one_revision, split_url, with_scheme
 from launcher.stores.remote_store import RemoteStore
 from launcher.stores.store_client import StoreClient
@@ -46,8 +45,7 @@ class HuggingFaceStore(RemoteStore):
         return HubCache(hub_cache())
 
     def is_offline(self) -> bool:
-        value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-        return value.upper() in ("1", "ON", "YES", "TRUE")
+        return is_true("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
     def service_variables(self) -> dict[str, str]:
         return {"HF_HUB_CACHE": str(hub_cache())}
@@ -73,4 +71,4 @@ class HuggingFaceStore(RemoteStore):
 
 
 def _endpoint() -> str:
-    return with_scheme(os.environ.get("HF_ENDPOINT", "").strip() or ENDPOINT).rstrip("/")
+    return with_scheme(first_given("HF_ENDPOINT") or ENDPOINT).rstrip("/")

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, unquote
 from launcher.credentials import redact
 from launcher.errors import StokerError
 from launcher.files import absolute_path
-from launcher.stores.model_store import Reference, given_variables
+from launcher.stores.model_store import Reference, first_given, given_variables, is_true
 from launcher.stores.modelscope.login import TOKEN
 from launcher.stores.modelscope.modelscope_cache import DEFAULT_BRANCH, ModelScopeCache
 from launcher.stores.names import REPO_ID, one_revision, split_url, with_scheme
@@ -72,8 +72,7 @@ class ModelScopeStore(RemoteStore):
         return given_variables(*ENDPOINT_VARIABLES, PREFERS_INTERNATIONAL)
 
     def _site(self) -> str:
-        is_preferred = os.environ.get(PREFERS_INTERNATIONAL, "").strip().lower() in ("1", "true", "yes", "on")
-        return INTERNATIONAL_SITE if is_preferred else CHINESE_SITE
+        return INTERNATIONAL_SITE if is_true(PREFERS_INTERNATIONAL) else CHINESE_SITE
 
     def _has_page(self, address: str) -> bool:
         sites = (CHINESE_SITE, redact(_given_endpoint()) or CHINESE_SITE)
@@ -99,7 +98,7 @@ class InternationalStore(ModelScopeStore):
 
 
 def _given_endpoint() -> str:
-    given = next(iter(given_variables(*ENDPOINT_VARIABLES).values()), "")
+    given = first_given(*ENDPOINT_VARIABLES)
     return given and with_scheme(given).rstrip("/")
 
 

@@ -66,10 +66,8 @@ class ModelScopeClient(HttpClient):
         token = find_token()
         if not token:
             return {}
-        return {
-            "Authorization": f"Bearer {token}",
-            "Cookie": f"{COOKIE}={token}",
-        }  # Older routes read the cookie.
+        # Older routes read the cookie.
+        return {"Authorization": f"Bearer {token}", "Cookie": f"{COOKIE}={token}"}
 
     def check(self, reply: httpx.Response, name: str, revision: str) -> None:
         status = reply.status_code

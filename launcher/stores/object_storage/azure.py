@@ -6,10 +6,10 @@ from types import MappingProxyType
 from urllib.parse import quote
 
 from launcher.errors import usage_error
-from launcher.stores.model_store import AccessToken, given_variables
+from launcher.stores.model_store import AccessToken, first_given, given_variables, is_true
 from launcher.stores.names import with_scheme
 from launcher.stores.object_storage.bucket import SIGNATURE_LIFETIME, Bucket
-from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore, is_true
+from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore
 
 CONNECTION_STRING = AccessToken.held_by("AZURE_STORAGE_CONNECTION_STRING")
 ACCOUNT_KEY = AccessToken.held_by(
@@ -36,8 +36,7 @@ class AzureStore(BucketStore):
 
     def endpoint(self) -> str:
         suffix = _connection().get("endpointsuffix", "core.windows.net")
-        given = given_variables("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")
-        url = next(iter(given.values()), "") or _connection().get("blobendpoint")
+        url = first_given("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT") or _connection().get("blobendpoint")
         return with_scheme(url or f"{_account()}.blob.{suffix}").rstrip("/")
 
     def open_bucket(self, name: str) -> Bucket:
@@ -83,9 +82,9 @@ def _connection() -> dict[str, str]:
 
 
 def _account() -> str:
-    given = given_variables("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
+    given = first_given("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
     host = _connection().get("blobendpoint", "").split("://")[-1]
-    account = next(iter(given.values()), "") or _connection().get("accountname") or host.partition(".")[0]
+    account = given or _connection().get("accountname") or host.partition(".")[0]
     if not account:
         fix = "Set AZURE_STORAGE_ACCOUNT, or AZURE_STORAGE_CONNECTION_STRING."
         raise usage_error("An az:// address names a container, and no storage account is given.", fix)
@@ -101,6 +100,4 @@ def _obstore_finds_credentials(has_client: bool) -> bool:
     if has_client and os.environ.get("AZURE_FEDERATED_TOKEN_FILE"):
         return True
     is_chosen = os.environ.get("AZURE_CREDENTIAL_TYPE", "auto") != "auto" or is_true("AZURE_USE_AZURE_CLI")
-    return is_chosen or bool(
-        given_variables("AZURE_STORAGE_TOKEN", "AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT")
-    )
+    return is_chosen or bool(first_given("AZURE_STORAGE_TOKEN", "AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT"))

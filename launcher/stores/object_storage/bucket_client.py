@@ -42,20 +42,17 @@ class BucketClient(StoreClient):
     fix_for_outage = "Check the network, HTTPS_PROXY and the endpoint, or give a model's folder."
     _buckets: dict[str, Bucket] = field(default_factory=dict)
     _opening: threading.Lock = field(default_factory=threading.Lock)
-    _mismatches: set[tuple[str, str]] = field(
-        default_factory=set
-    )  # each file's path, and the MD5 that it had
+    _mismatches: set[tuple[str, str]] = field(default_factory=set)  # a file's path, and the MD5 that it had
 
     def list_files(self, name: str, branch: str) -> tuple[str, dict[str, RemoteFile]]:
         bucket, folder, file = _split(name)
         with self._translate_errors(name):
             objects, subfolders = self._list(bucket, folder)
             names = {PurePosixPath(each["path"]).name.lower() for each in objects}
+            may_have_parts = "modules.json" in names or "config.json" not in names
             if file:
                 objects = [each for each in objects if _belongs_to(file, PurePosixPath(each["path"]).name)]
-            elif ("modules.json" in names or "config.json" not in names) and len(
-                subfolders
-            ) <= MOST_SUBFOLDERS:
+            elif may_have_parts and len(subfolders) <= MOST_SUBFOLDERS:
                 # The modules of an embedder, or a GGUF file's shards. Beside a config they are checkpoints.
                 objects += [each for subfolder in subfolders for each in self._list(bucket, subfolder)[0]]
         files = {each["path"].removeprefix(folder).lstrip("/"): _describe(each) for each in objects}

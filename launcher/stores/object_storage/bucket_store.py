@@ -87,7 +87,3 @@ class BucketStore(RemoteStore):
             "read_timeout": f"{TIMEOUT}s",
             "timeout": "1day",
         }
-
-
-def is_true(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")

@@ -2,7 +2,7 @@
 
 import os
 
-from launcher.stores.model_store import AccessToken, given_variables
+from launcher.stores.model_store import AccessToken, first_given, given_variables
 from launcher.stores.object_storage.bucket import Bucket
 from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore
 
@@ -32,7 +32,7 @@ class GcsStore(BucketStore):
     )
 
     def endpoint(self) -> str:
-        url = next(iter(given_variables(*ENDPOINT_VARIABLES).values()), "https://storage.googleapis.com")
+        url = first_given(*ENDPOINT_VARIABLES) or "https://storage.googleapis.com"
         return (url if "://" in url else f"http://{url}").rstrip("/")  # An emulator is given as HOST:PORT.
 
     def open_bucket(self, name: str) -> Bucket:

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from launcher.files import read_user_text
-from launcher.stores.model_store import AccessToken, given_variables
+from launcher.stores.model_store import AccessToken, first_given, given_variables, is_true
 from launcher.stores.names import with_scheme
 from launcher.stores.object_storage.aws_profile import has_credentials, profile_credentials, read_profile
 from launcher.stores.object_storage.bucket import SIGNATURE_LIFETIME, Bucket
-from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore, is_true
+from launcher.stores.object_storage.bucket_store import NO_RETRIES, BucketStore
 
 KEY_ID = AccessToken.held_by("AWS_ACCESS_KEY_ID")
 SECRET_KEY = AccessToken.held_by("AWS_SECRET_ACCESS_KEY")
@@ -90,15 +90,12 @@ class S3Store(BucketStore):
 
 
 def _given_endpoint() -> str:
-    given = next(iter(given_variables(*ENDPOINT_VARIABLES).values()), "") or read_profile().get(
-        "endpoint_url", ""
-    )
+    given = first_given(*ENDPOINT_VARIABLES) or read_profile().get("endpoint_url", "")
     return given and with_scheme(given).rstrip("/")
 
 
 def _region() -> str:
-    given = given_variables("AWS_REGION", "AWS_DEFAULT_REGION")
-    return next(iter(given.values()), "") or read_profile().get("region", "")
+    return first_given("AWS_REGION", "AWS_DEFAULT_REGION") or read_profile().get("region", "")
 
 
 def _has_bucket_in_host() -> bool:
