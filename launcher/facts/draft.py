@@ -73,8 +73,7 @@ def _tokens(model: Model, settings: Settings) -> dict[int, str]:
 
 def _read_tokens(model: Model, source: ModelFiles) -> dict[int, str]:
     if model.weights.format == "gguf":
-        header = read_header(source, model.weights.files[0], with_vocabulary=True)
-        return dict(enumerate(header.metadata["tokenizer.ggml.tokens"]))
+        return read_header(source, model.weights.files[0], with_vocabulary=True).tokens
     document = source.read_json("tokenizer.json", HEADER_LIMIT, "tokenizer-broken")
     tokens = {id: token for token, id in ids_by_token(document["model"]["vocab"]).items()}
     tokens |= {entry["id"]: entry["content"] for entry in document.get("added_tokens", ())}

@@ -14,6 +14,7 @@ from launcher.chat_formats.tool_formats import ToolFormat
 from launcher.errors import StokerError
 from launcher.files import decode, file_stamp
 from launcher.models.chat_templates import template_for
+from launcher.models.config_values import as_list
 from launcher.models.formats.gguf_header import read_header
 from launcher.models.formats.mistral_tokenizer import NAMED_TOKENS, read_vocabulary
 from launcher.models.infill import Infill, find_infill
@@ -22,7 +23,7 @@ from launcher.models.model_files import ModelFiles
 from launcher.models.presets import Presets
 from launcher.models.templates.prompt import PromptTemplate
 from launcher.models.templates.turn_end import unlisted_turn_end
-from launcher.models.vocabulary import GGUF_MARKER_TYPES, declared_tokens, special_tokens
+from launcher.models.vocabulary import declared_tokens, end_token_ids, special_tokens
 
 # What holds where the model says nothing: its own distribution, unchanged.
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -38,9 +39,7 @@ CALL_ENDS = ("<|call|>", "<|calls|>", "<|eom_id|>", "<|observation|>", "<|tool_r
 GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 GGUF_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
 GGUF_TOKEN_KEYS |= {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
-FILES_KEPT = (
-    32  # What was read from a vocabulary is kept by its file's stamp, for a model that is loaded again.
-)
+FILES_KEPT = 32  # What a vocabulary gave is kept by its file's stamp, for a model that is loaded again.
 
 
 @dataclass(frozen=True)
@@ -147,17 +146,16 @@ def _read_gguf(model: Model) -> _Stated:
 @lru_cache(maxsize=FILES_KEPT)
 def _read_gguf_file(model_name: str, folder: Path, file: str, stamp: object) -> _Stated:
     source = ModelFiles(model_name, model_name, folder, {})
-    metadata = read_header(source, file, with_vocabulary=True).metadata
-    texts = dict(enumerate(_as_list(metadata.get("tokenizer.ggml.tokens"))))
-    types = _as_list(metadata.get("tokenizer.ggml.token_type"))
-    markers = {id: texts[id] for id, kind in enumerate(types) if kind in GGUF_MARKER_TYPES and id in texts}
+    header = read_header(source, file, with_vocabulary=True)
+    metadata = header.metadata
+    markers = header.markers
     named = {}
     for name, key in GGUF_TOKEN_KEYS.items():
         id = metadata.get(f"tokenizer.ggml.{key}_token_id")
-        if isinstance(id, int) and id in texts:
-            named[f"{name}_token"] = markers[id] = texts[id]
+        if isinstance(id, int) and id in header.tokens:
+            named[f"{name}_token"] = markers[id] = header.tokens[id]
     end_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-    end_ids += _as_list(metadata.get("tokenizer.ggml.eos_token_ids"))  # as Ollama writes them
+    end_ids += as_list(metadata.get("tokenizer.ggml.eos_token_ids"))  # as Ollama writes them
     sampling = {
         name: metadata.get(f"general.sampling.{GGUF_SAMPLING_KEYS.get(name, name)}")
         for name in SAMPLING_RANGES
@@ -187,11 +185,7 @@ def _read_pretrained(model: Model) -> _Stated:
     if model.mistral_tokenizer:
         markers = dict(read_vocabulary(paths[model.mistral_tokenizer]).special)
         settings |= NAMED_TOKENS
-    end_ids = [
-        id
-        for table in (generation, model.text_config, model.config)
-        for id in _as_list(table.get("eos_token_id"))
-    ]
+    end_ids = end_token_ids(generation, model.text_config, model.config)
     return _Stated(markers, special_tokens(settings), end_ids, generation, tokenizer, plain)
 
 
@@ -203,7 +197,3 @@ def _added_tokens(path: Path, stamp: object) -> list[_AddedToken]:
     except (ValidationError, UnicodeError) as error:
         raise StokerError("tokenizer-broken", f"{path} is not a tokenizer's JSON.") from error
     return document.get("added_tokens", [])
-
-
-def _as_list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]

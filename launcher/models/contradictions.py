@@ -1,14 +1,21 @@
 """Refuses a model whose files contradict each other. An engine would load them, and write nonsense."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.errors import StokerError
-from launcher.models.config_values import ConfigValues, as_list
+from launcher.models.config_values import ConfigValues
 from launcher.models.model import Model
 from launcher.models.model_files import HEADER_LIMIT, ModelFiles
 from launcher.models.templates.rendering import LEFT_OUT, why_not_rendered
-from launcher.models.vocabulary import UNKNOWN_LAYOUT, declared_tokens, ids_by_token
+from launcher.models.vocabulary import (
+    UNKNOWN_LAYOUT,
+    declared_tokens,
+    end_token_ids,
+    ids_by_token,
+    read_tokenizer_config,
+    token_text,
+)
 
 ANYWAY = "--force serves it as it is."
 FEWEST_TOKENS = 256  # With fewer than there are bytes, it is a placeholder.
@@ -57,7 +64,7 @@ def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, n
     vocabulary = ids_by_token(document["model"]["vocab"] if name == "tokenizer.json" else document)
     if len(vocabulary) < FEWEST_TOKENS:
         return
-    settings = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+    settings = read_tokenizer_config(source)
     declared = declared_tokens(settings)
     added = {entry["id"] for entry in document.get("added_tokens", ())} if name == "tokenizer.json" else set()
     ordinary = {id: token for token, id in vocabulary.items() if id not in added and not _is_markup(token)}
@@ -69,9 +76,9 @@ def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, n
     for id, token in declared.items():
         if ordinary.get(id, token) != token:
             yield f"tokenizer_config.json has {token!r} as token {id}, which is {ordinary[id]!r} in {name}"
-    ends = _end_ids(model.config, model.text_config, source.read_json("generation_config.json"))
+    ends = set(end_token_ids(model.config, model.text_config, source.read_json("generation_config.json")))
     special = (added | declared.keys() | set(vocabulary.values())) - ordinary.keys()
-    special |= {vocabulary.get(_content(settings.get("eos_token")))}
+    special |= {vocabulary.get(token_text(settings.get("eos_token")))}
     has_same_size = len(vocabulary) > 0.9 * rows
     is_excused = has_same_size and (ends <= LIBRARY_DEFAULT_ENDS or model.is_for_tests)
     if name == "tokenizer.json" and model.task == "generate" and ends and not (ends & special or is_excused):
@@ -79,15 +86,6 @@ def _tokenizer_contradictions(model: Model, source: ModelFiles, document: Any, n
         yield f"the model ends its text with token {min(ends)}, which in {name} is {found}"
 
 
-def _end_ids(*configs: Mapping[str, Any]) -> set[int]:
-    ids = [id for config in configs for id in as_list(config.get("eos_token_id"))]
-    return {id for id in ids if isinstance(id, int) and id >= 0}
-
-
 def _is_markup(token: str) -> bool:
     """Whether a token looks like </s> or [SEP], which older tokenizers do not list as special."""
     return len(token) > 2 and token[0] + token[-1] in ("<>", "[]")
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token

@@ -13,7 +13,14 @@ from launcher.models.model_files import ModelFiles
 from launcher.models.templates.family_formats import FORMATS, FamilyFormat
 from launcher.models.templates.mistral import VERSIONS, mistral_template
 from launcher.models.templates.rendering import why_not_rendered
-from launcher.models.vocabulary import GGUF_MARKER_TYPES, UNKNOWN_LAYOUT, added_tokens, declared_tokens
+from launcher.models.vocabulary import (
+    UNKNOWN_LAYOUT,
+    added_tokens,
+    declared_tokens,
+    end_token_ids,
+    read_tokenizer_config,
+    token_text,
+)
 
 CHAT_NAME = re.compile(
     r"(?<![a-z])(instruct|chat|sft|dpo|orpo|rlhf|thinking|hermes|dolphin|orca|tulu|guanaco)(?![a-z])"
@@ -131,21 +138,20 @@ def _name(*names: object) -> str:
 
 
 def _read_gguf(model: Model, source: ModelFiles) -> _Clues:
-    metadata = read_header(source, model.origin.files[model.weights.files[0]], with_vocabulary=True).metadata
-    tokens = dict(enumerate(as_list(metadata.get("tokenizer.ggml.tokens"))))
-    kinds = enumerate(as_list(metadata.get("tokenizer.ggml.token_type")))
-    markers = {tokens[id] for id, kind in kinds if kind in GGUF_MARKER_TYPES and id in tokens}
+    header = read_header(source, model.origin.files[model.weights.files[0]], with_vocabulary=True)
+    metadata = header.metadata
     end_ids = as_list(metadata.get("tokenizer.ggml.eos_token_id"))
     end_ids += as_list(metadata.get("tokenizer.ggml.eos_token_ids"))
     tokenizer = (metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre"))
     usually_adds = any(kind in ADD_FIRST_TOKEN for kind in tokenizer)
     adds_first = metadata.get("tokenizer.ggml.add_bos_token", usually_adds)
     name = _name(model.origin.name, metadata.get("general.name"), metadata.get("general.finetune"))
-    return _Clues(name, markers, [tokens[id] for id in end_ids if id in tokens], bool(adds_first))
+    end_tokens = [header.tokens[id] for id in end_ids if id in header.tokens]
+    return _Clues(name, set(header.markers.values()), end_tokens, bool(adds_first))
 
 
 def _read_pretrained(model: Model, source: ModelFiles) -> _Clues:
-    settings = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+    settings = read_tokenizer_config(source)
     try:
         tokens = declared_tokens(settings)
     except UNKNOWN_LAYOUT:
@@ -153,10 +159,8 @@ def _read_pretrained(model: Model, source: ModelFiles) -> _Clues:
     if not tokens and (file := source.find("tokenizer.json")):
         tokens = added_tokens(source, file)
     defaults = source.read_json("generation_config.json")
-    tables = (defaults, model.text_config, model.config)
-    end_ids = [id for table in tables for id in as_list(table.get("eos_token_id")) if isinstance(id, int)]
-    named = settings.get("eos_token")
-    ends = [named.get("content") if isinstance(named, dict) else named, *map(tokens.get, end_ids)]
+    end_ids = end_token_ids(defaults, model.text_config, model.config)
+    ends = [token_text(settings.get("eos_token")), *map(tokens.get, end_ids)]
     name = _name(model.origin.name, model.adapter and model.adapter.base.name)
     end_tokens = [end for end in ends if isinstance(end, str)]
     adds_first = settings.get("add_bos_token") is True

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from launcher.models.config_values import as_list
 
 GROUP_KEYS = ("group_size", "q_group_size", "weight_block_size", "block_structure")
+Scales = Literal["", "tensor", "channel", "group", "block"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Scheme:
     method: str
     values: str = ""  # of the weights, such as int4 or fp8; empty if the method has only one kind
     bits: int = 8
-    scales: Literal["", "tensor", "channel", "group", "block"] = ""  # what shares one scale
+    scales: Scales = ""  # what shares one scale
     group: int = 0  # the inputs in a group or a block
     traits: tuple[str, ...] = ()  # such as asymmetric, act-order or activations=fp8/token
 

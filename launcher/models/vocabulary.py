@@ -5,12 +5,27 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from launcher.models.config_values import as_list
 from launcher.models.model_files import ModelFiles
 from launcher.units import KIB
 
 UNKNOWN_LAYOUT = (TypeError, AttributeError, LookupError, ValueError)
-GGUF_MARKER_TYPES = (3, 4)  # control tokens, and those that were added
 ADDED_TOKEN = re.compile(r'"id":\s*(\d+),\s*"content":\s*("(?:\\.|[^"\\])*")')
+
+
+def read_tokenizer_config(source: ModelFiles) -> dict[str, Any]:
+    return source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+
+
+def end_token_ids(*configs: Mapping[str, Any]) -> list[int]:
+    """The `eos_token_id`s of these configs, in their order."""
+    ids = (id for config in configs for id in as_list(config.get("eos_token_id")))
+    return [id for id in ids if type(id) is int and id >= 0]
+
+
+def token_text(token: Any) -> Any:
+    """The text of a token, which tokenizer_config.json may give as a table."""
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def ids_by_token(vocabulary: Any) -> Mapping[str, int]:
@@ -38,7 +53,7 @@ def special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     named = {**settings, **extra} if isinstance(extra, dict) else settings
     tokens = {}
     for name, value in named.items():
-        text = value.get("content") if isinstance(value, dict) else value
+        text = token_text(value)
         if name.endswith("_token") and isinstance(text, str):
             tokens[name] = text
     return tokens

@@ -8,6 +8,7 @@ from launcher.errors import StokerError
 from launcher.models import file_selection
 from launcher.models.model_files import ModelFiles
 from launcher.models.origin import Origin
+from launcher.models.vocabulary import read_tokenizer_config
 
 TOKENIZER = re.compile(
     r"(tokenizer|tekken|vocab|merges|special_tokens_map|added_tokens)[^/]*|[^/]+\.(model|tiktoken|spm)"
@@ -57,4 +58,4 @@ def _matches(name: str, *patterns: re.Pattern[str]) -> bool:
 
 
 def template_in_config(source: ModelFiles) -> object:
-    return source.read_json("tokenizer_config.json", cause="tokenizer-broken").get("chat_template")
+    return read_tokenizer_config(source).get("chat_template")

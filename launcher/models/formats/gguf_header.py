@@ -21,14 +21,14 @@ from launcher.units import KIB, MIB, size
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
+MARKER_TYPES = (3, 4)  # control tokens, and those that were added
 LONGEST_ARRAY_KEPT = 1024  # of longer ones, such as the vocabulary, only the length is kept
 USUAL_ALIGNMENT = 32
 LONGEST_KEY = 2**16
 SMALLEST_READ = 32 * KIB
 LARGEST_READ = MIB // 2
-_TYPES = json.loads(
-    Path(__file__).with_name("gguf_types.json").read_text()
-)  # from scripts/list_gguf_tables.py
+# scripts/list_gguf_tables.py writes this file.
+_TYPES = json.loads(Path(__file__).with_name("gguf_types.json").read_text())
 # By the number of a tensor type: its name, the values in a block, and that block's bytes.
 TENSOR_TYPES: dict[str, tuple[str, int, int]] = _TYPES["tensor types"]
 UNKNOWN_TYPE = ("", 8, 1)  # No type takes less than one bit for a value.
@@ -61,9 +61,20 @@ class Header:
         tokens = self.metadata.get("tokenizer.ggml.tokens")
         if isinstance(tokens, list):
             return len(tokens)
-        return (
-            max(0, tokens) if isinstance(tokens, int) else self.number("vocab_size")
-        )  # A long list's length.
+        if isinstance(tokens, int):  # a long list's length
+            return max(0, tokens)
+        return self.number("vocab_size")
+
+    @cached_property
+    def tokens(self) -> dict[int, str]:
+        """The vocabulary by id, if the header was read `with_vocabulary`."""
+        return dict(enumerate(as_list(self.metadata.get("tokenizer.ggml.tokens"))))
+
+    @property
+    def markers(self) -> dict[int, str]:
+        """Those of `tokens` that are special or were added."""
+        kinds = enumerate(as_list(self.metadata.get("tokenizer.ggml.token_type")))
+        return {id: self.tokens[id] for id, kind in kinds if kind in MARKER_TYPES and id in self.tokens}
 
     @property
     def kind(self) -> str:

@@ -60,8 +60,8 @@ def _weights(
         if expert and expert[1] not in (None, "0"):
             continue
         if weight := WEIGHT.fullmatch(tensor.name):
-            is_plain = scheme_of is None or tensor.dtype in FLOAT_DTYPES
-            yield weight[1], tensor, None if is_plain or not scheme_of else scheme_of(weight[1])
+            scheme = scheme_of(weight[1]) if scheme_of and tensor.dtype not in FLOAT_DTYPES else None
+            yield weight[1], tensor, scheme
 
 
 def _unpacked_shape(tensor: Tensor, scheme: Scheme | None) -> tuple[int, int]:

@@ -13,9 +13,8 @@ from launcher.models.model_files import ModelFiles
 OWN_HEAD = "score.weight"
 # The first that a model has gives its scores. Without an output layer, the embedding serves as one.
 NAMES = (OWN_HEAD, "lm_head.weight", "output.weight", "embed_tokens.weight", "token_embd.weight")
-OWN_HEAD_KEY = (
-    "stoker.score_weights"  # Our conversions keep it in the header: llama.cpp has no tensor for it.
-)
+# Our conversions keep that head in the header: llama.cpp has no tensor for it.
+OWN_HEAD_KEY = "stoker.score_weights"
 
 
 def _bfloat16(block: bytes) -> Sequence[float]:

@@ -4,15 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from launcher.models.quantization import Quantization, Scheme
+from launcher.models.quantization import Quantization, Scales, Scheme
 
 Options = Mapping[str, Any]
 # A regular expression for the names of layers, and their scheme. The first that matches holds.
 Rule = tuple[str, Scheme]
 EVERY_LAYER = ""
-Scales = Literal["", "tensor", "channel", "group", "block"]
 STRATEGIES: dict[str, Scales] = {
     "tensor": "tensor",
     "channel": "channel",

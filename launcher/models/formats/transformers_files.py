@@ -19,7 +19,7 @@ from launcher.models.sentence_modules import SentenceModules
 from launcher.models.shape import read_shape, text_config
 from launcher.models.task_choice import choose_task, count_labels, is_decoder
 from launcher.models.token_rerankers import PLAIN_OUTPUT, as_pooling, find_scoring
-from launcher.models.vocabulary import special_tokens
+from launcher.models.vocabulary import read_tokenizer_config, special_tokens
 
 BASE_MODEL = re.compile(r"^base_model:[\s'\"[-]*([\w.-]+/[\w.-]+)", re.M)
 UNLIMITED = 10**9  # A tokenizer without a limit is saved with a huge one.
@@ -48,7 +48,7 @@ def read_pretrained(source: ModelFiles, asked_task: Task | None) -> Model:
 
     if (defaults := source.find("generation_config.json")) and source.is_on_disk(defaults):
         source.read_json(defaults)  # Only to catch damage before an engine does.
-    tokenizer = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+    tokenizer = read_tokenizer_config(source)
     pooling = None
     if task != "generate":
         decodes = is_decoder(config, architecture, known)
@@ -129,7 +129,7 @@ def _token_scoring(
             raise StokerError(
                 "architecture-unsupported", message, f"Choose one of: {', '.join(PLAIN_OUTPUT)}."
             )
-        tokenizer = source.read_json("tokenizer_config.json", cause="tokenizer-broken")
+        tokenizer = read_tokenizer_config(source)
         template = _chat_templates(source, tokenizer).get("default", "")
         return modules.token_scoring(template, special_tokens(tokenizer))
     if modules.task == "embed" and not asked:
