@@ -71,8 +71,7 @@ class LimitToContext(api.BackendStage):
                         yield replace(event, index=place * request.fields.get("n", 1) + event.index)
                     else:
                         usages[place] = event
-        prompt_tokens = sum(usage.prompt for usage in usages.values())
-        yield Usage.of(prompt_tokens, sum(usage.generated for usage in usages.values()), {})
+        yield Usage.total(usages, replies_to_each=1, envelope={})
 
 
 def _is_about_limit(error: HttpError) -> bool:

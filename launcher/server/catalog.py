@@ -11,6 +11,7 @@ from launcher.backend.api import HttpError
 from launcher.config import Settings
 from launcher.config.model_list import ListedModel, added_model, require_distinct
 from launcher.errors import StokerError, during, some_of, usage_error
+from launcher.facts.gather import gather_with_own_settings
 from launcher.gateway.proxy import EngineProxy
 from launcher.model_names import best_matches
 from launcher.models.formats.gguf_tags import tags_in_names
@@ -21,7 +22,6 @@ from launcher.server.cards import card_of
 from launcher.server.engine_runner import EngineRunner
 from launcher.server.manager import ModelManager
 from launcher.server.on_demand import OnDemandRunner
-from launcher.server.own_settings import gather_with_own_settings
 from launcher.server.runner import ModelRunner
 from launcher.stores.model_store import Reference
 from launcher.stores.table import list_local_models

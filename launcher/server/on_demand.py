@@ -10,7 +10,7 @@ from launcher.backend.api import HttpError
 from launcher.config import Settings
 from launcher.config.model_list import ListedModel
 from launcher.errors import StokerError, during, some_of
-from launcher.facts.gather import gather_facts
+from launcher.facts.gather import gather_facts, gather_with_own_settings
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.planning.plan import Constraints, Facts, Plan
@@ -21,7 +21,6 @@ from launcher.server.cards import card_of
 from launcher.server.engine import EngineProcess
 from launcher.server.engine_runner import EngineRunner, Unwanted
 from launcher.server.model_watch import ModelWatch
-from launcher.server.own_settings import gather_with_own_settings
 from launcher.server.runner import ServerContext
 from launcher.workspace import Workspace
 

@@ -13,7 +13,7 @@ from support.playback import OVERFLOW, Engine, texts
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from launcher.backend import AnswerRules, PromptTemplate
-from launcher.backend.api import Api, BackendStage, RawText, edit_deltas
+from launcher.backend.api import Api, BackendStage, RawText, Usage, edit_deltas
 from launcher.gateway import tokens
 from launcher.gateway.metrics import Metrics
 from launcher.gateway.upstream import Upstream
@@ -289,3 +289,11 @@ def test_a_reply_that_is_not_http_does_not_reveal_the_engines_key(rig, monkeypat
     with pytest.raises(NotSane, match="ClientResponseError") as failure:
         find_doubts(upstream, 10, needs_chat=False)
     assert "sesame" not in str(failure.value)
+
+
+def test_the_parts_of_a_request_count_each_prompt_and_its_cached_tokens_once():
+    parts = {
+        number: Usage(prompt=10, generated=3, cached=cached) for number, cached in enumerate((4, 9, 0, 9))
+    }
+    total = Usage.total(parts, replies_to_each=2, envelope={}).reported
+    assert (total["total_tokens"], total["prompt_tokens_details"]) == (32, {"cached_tokens": 4})

@@ -1,6 +1,6 @@
 """The events that an engine's reply is parsed into, whether it is streamed or whole."""
 
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -50,6 +50,15 @@ class Usage:
         reasoning = _count(reported.get("completion_tokens_details"), "reasoning_tokens")
         prompt = _count(reported, "prompt_tokens")
         return cls(prompt, _count(reported, "completion_tokens"), cached, reasoning, reported, envelope)
+
+    @classmethod
+    def total(cls, usages: Mapping[int, "Usage"], replies_to_each: int, envelope: Json) -> "Usage":
+        """Add up a request's numbered parts. A prompt counts once, however many replies it gets."""
+        firsts = [usage for number, usage in usages.items() if number % replies_to_each == 0]
+        generated = sum(usage.generated for usage in usages.values())
+        counts = cls.of(sum(usage.prompt for usage in firsts), generated, envelope).reported
+        details = {"cached_tokens": sum(usage.cached for usage in firsts)}
+        return cls.read({**counts, "prompt_tokens_details": details}, envelope)
 
     @classmethod
     def of(cls, prompt: int, generated: int, envelope: Json) -> "Usage":

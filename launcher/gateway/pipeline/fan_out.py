@@ -55,9 +55,7 @@ class FanOut:
         finally:
             for worker in workers:
                 worker.cancel()
-        repeats = request.fields.get("n", 1)  # A prompt counts once, however many replies it gets.
-        prompt = sum(usage.prompt for index, usage in usages.items() if index % repeats == 0)
-        yield Usage.of(prompt, sum(usage.generated for usage in usages.values()), envelope)
+        yield Usage.total(usages, request.fields.get("n", 1), envelope)
 
 
 def _parts(request: Request) -> Iterator[Request]:
