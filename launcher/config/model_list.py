@@ -52,7 +52,10 @@ def listed_models(
     if named:
         entries = [_entry_for(text, entries) for text in named]
     if not entries and not may_be_empty:
-        raise usage_error("MODEL is missing.", f"{FORMS} A settings file can name it too, as `model`.")
+        fix = f"{FORMS} A settings file can name it too, as `model`."
+        if settings.on_demand:
+            fix += " `serve list` shows the plan of each model that --on-demand would find."
+        raise usage_error("MODEL is missing.", fix)
     if len(entries) != 1:
         _check_shared(settings, len(entries))
     if settings.on_demand and settings.nodes > 1:

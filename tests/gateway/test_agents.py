@@ -411,7 +411,9 @@ def test_many_replies_are_one_reply(server):
         **asked, stream=True, stream_options={"include_usage": True}
     )
     texts = ["".join(c.choices[0].text for c in chunks if c.choices[0].index == index) for index in range(10)]
-    assert (texts, last.usage) == ([choice.text for choice in reply.choices], reply.usage)
+    assert texts == [choice.text for choice in reply.choices]
+    counts = {"prompt_tokens", "completion_tokens", "total_tokens"}  # The second finds more in the cache.
+    assert last.usage.model_dump(include=counts) == reply.usage.model_dump(include=counts)
     assert reply.usage.prompt_tokens == 5 * sum(
         server.request("/tokenize", {"prompt": p}).json["count"] for p in prompts
     )
