@@ -454,6 +454,40 @@ def test_the_policy_admits_the_gateway_and_prometheus_and_lets_a_download_out(on
     assert {"to": group} in spread["NetworkPolicy"]["spec"]["egress"]
 
 
+def test_the_route_and_the_policies_lead_through_the_router(cluster, models):
+    made = Printed(
+        models / "tiny", "l4", "--replicas", "2", "--router", "--gateway", "public", "--network-policy"
+    )
+    (backend,) = made["HTTPRoute"]["spec"]["rules"][0]["backendRefs"]
+    by_name = {(each["kind"], each["metadata"]["name"]): each.get("spec") for each in made.objects}
+    service, policy = by_name["Service", backend["name"]], by_name["NetworkPolicy", backend["name"]]
+    routers = made["StatefulSet"]["spec"]["template"]
+    assert service["selector"] == policy["podSelector"]["matchLabels"] == routers["metadata"]["labels"]
+    ports = {port["name"]: port["containerPort"] for port in routers["spec"]["containers"][0]["ports"]}
+    clients, peers = policy["ingress"]
+    assert backend["port"] == service["ports"][0]["port"]
+    assert [port["port"] for port in clients["ports"]] == [ports["http"], ports["status"]]
+    assert peers == {"from": [{"podSelector": policy["podSelector"]}]}
+    built_in = yaml.safe_dump_all(each for each in made.objects if each["kind"] != "HTTPRoute")
+    assert cluster(*CHECK, input=built_in).returncode == 0
+
+
+@pytest.mark.slow
+def test_an_engines_own_container_stops_only_after_the_server(models, serve):
+    require_rig("curl")
+    sidecar = Printed(models / "seven", "l4", "--backend", "tgi").pod["containers"][1]
+    server = serve(models / "tiny", env=scripted())
+    hook = sidecar["lifecycle"]["preStop"]["exec"]["command"]
+    with subprocess.Popen([word.replace("http://127.0.0.1:8000", server.url) for word in hook]) as waiting:
+        try:
+            with pytest.raises(subprocess.TimeoutExpired):
+                waiting.wait(2)
+            server.stop()
+            assert waiting.wait(60) == 0
+        finally:
+            waiting.kill()
+
+
 @pytest.mark.skipif("CRDS" not in os.environ, reason="docs/architecture.md says which files CRDS must hold")
 def test_the_route_and_a_patched_group_fit_their_crds(cluster, models, patched):
     cluster("apply", "--server-side", "-f", Path(os.environ["CRDS"]), check=True)

@@ -8,7 +8,7 @@ from launcher.backend import PythonNeeds
 from launcher.deploy.kubernetes.name_guard import is_guarded
 from launcher.deploy.kubernetes.pod_arguments import API_KEY
 from launcher.deploy.kubernetes.resources import sidecar_of
-from launcher.deploy.kubernetes.rollout import progress_deadline
+from launcher.deploy.kubernetes.rollout import SCHEDULING_SECONDS, grace_seconds, progress_deadline
 from launcher.deploy.kubernetes.target import Json, Target
 from launcher.deploy.kubernetes.variables import secret_tokens
 from launcher.planning.plan import Plan
@@ -73,8 +73,11 @@ def wait_commands(target: Target, objects: list[Json]) -> Iterator[str]:
     """Each succeeds once the new pods are ready. `Available` is already true while old pods serve."""
     for each in objects:
         name = f"{each['kind'].lower()}/{each['metadata']['name']}"
-        if each["kind"] in ("Deployment", "StatefulSet"):
+        if each["kind"] == "Deployment":
             yield _kubectl(target, "rollout", "status", name)
+        elif each["kind"] == "StatefulSet":  # It has no deadline of its own.
+            timeout = f"--timeout={SCHEDULING_SECONDS + 2 * grace_seconds(target)}s"
+            yield _kubectl(target, "rollout", "status", name, timeout)
         elif each["kind"] == "LeaderWorkerSet":
             timeout = f"--timeout={progress_deadline(target) * max(1, target.options.replicas)}s"
             yield _kubectl(target, "wait", "--for=condition=Available", name, timeout)

@@ -6,6 +6,7 @@ from launcher.deploy.kubernetes.model_places import pod_uses_network
 from launcher.deploy.kubernetes.pod_arguments import PORT
 from launcher.deploy.kubernetes.target import Json, Target
 
+ROUTER_STATUS_PORT = 8404  # its probes and metrics
 DNS_PORTS = [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]
 
 
@@ -66,15 +67,17 @@ def network_policies(target: Target) -> list[Json]:
         group = [{"podSelector": {"matchLabels": target.labels}}]
         ingress.append({"from": group})
         egress.append({"to": group})
-    # A policy cannot name hosts, and neither a store's addresses nor the API server's are known here.
+    # A policy cannot name hosts, and a store's addresses are not known here.
     anywhere: list[Json] = [{}]
     policies = [
         _policy(target, target.name, target.labels, ingress, anywhere if pod_uses_network(target) else egress)
     ]
     if target.options.router:
-        policies.append(
-            _policy(target, target.router_name, target.router_labels, [{"from": clients}], anywhere)
-        )
+        # Only the routers may reach the port on which they share their tables.
+        public = [{"protocol": "TCP", "port": port} for port in (PORT, ROUTER_STATUS_PORT)]
+        peers = [{"podSelector": {"matchLabels": target.router_labels}}]
+        ingress = [{"from": clients, "ports": public}, {"from": peers}]
+        policies.append(_policy(target, target.router_name, target.router_labels, ingress, anywhere))
     return policies
 
 

@@ -12,7 +12,7 @@ from launcher.files import digest
 
 FILES = ("router.sh", "router.cfg")
 FOLDER = "/etc/stoker-router"
-STATUS_PORT = 8404
+STATUS_PORT = network.ROUTER_STATUS_PORT
 PEER_PORT = 10000
 COPY_SECONDS = 5  # for a new router to copy the other's tables, before it takes requests
 FEWEST_SLOTS = 64  # for replicas, whose number `kubectl scale` may raise
