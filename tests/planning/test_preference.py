@@ -1,5 +1,7 @@
 """--prefer: when a plan gives up bits or changes its engine for speed, and what it says about that."""
 
+import math
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +17,11 @@ from launcher.config import Settings
 from launcher.errors import StokerError
 from launcher.facts.gather import gather_facts
 from launcher.hardware.profiles import built_in, load_profile
+from launcher.planning.candidate import plan_with
+from launcher.planning.fit.precision import Compromise
 from launcher.planning.planner import make_plan
+from launcher.planning.preference import lead_worth_fewer_bits
+from launcher.planning.ranking import require_known_backend
 from launcher.server.remedies import Remedies
 from launcher.units import GIB
 
@@ -361,3 +367,38 @@ def test_a_build_that_only_a_drafter_needs_is_pointed_out(tmp_path):
     plain = in_process("plan", tmp_path, "--profile", "rtx-3090", "--no-speculation")
     assert made["first_answer"]["build_seconds"] > plain["first_answer"]["build_seconds"] == 0
     assert ["--no-speculation saves" in str(each["advice"]) for each in (made, plain)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "prefer", "rate", "bits", "lead"),
+    [
+        ("8B", "balanced", 10, 4, 1.05),
+        ("8B", "balanced", 40, 8, 1.3),
+        ("8B", "balanced", 40, 4, math.inf),
+        ("8B", "balanced", 120, 8, math.inf),
+        ("0.5B", "balanced", 10, 8, math.inf),
+        ("0.5B", "speed", 120, 4, 1.05),
+        ("8B", "quality", 1, 8, math.inf),
+    ],
+)
+def test_the_tuner_gives_up_bits_only_for_the_lead_that_the_manual_names(
+    plan, name, prefer, rate, bits, lead
+):
+    precise = plan(name, "rtx-3090", prefer=prefer, strict=True)
+    assert lead_worth_fewer_bits(precise, rate, bits) == lead
+
+
+def test_a_setup_is_estimated_once_however_many_margins_are_tried(facts, monkeypatch):
+    asked = facts("8B", "rtx-3060-laptop", backend="llamacpp")
+    backend = require_known_backend("llamacpp", asked)
+    estimate = backend.memory
+    estimated = Counter()
+
+    def counting(job, support, setup):
+        estimated[setup] += 1
+        return estimate(job, support, setup)
+
+    monkeypatch.setattr(backend, "memory", counting)
+    made = plan_with(backend, asked.models[0], asked)
+    assert made.compromise >= Compromise.THIN_MARGIN
+    assert max(estimated.values()) <= 2  # The speed estimate asks for one of them again.
