@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from launcher.process.kept import worker_command
 from launcher.process.task import run_task
 from launcher.units import MIB, Version, dotted, size
 from launcher.workspace import Workspace
+
+_parse_pin = cache(Requirement)  # Planning several models asks for the same pins thousands of times.
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class PythonNeeds:
         """Install the requirements of a distribution's `extras`, unless an environment meets `accepts`."""
 
         def requirements(python: Version) -> list[Requirement]:
-            return [Requirement(pin) for extra in extras for pin in pins_of(extra, python, distribution)]
+            return [_parse_pin(pin) for extra in extras for pin in pins_of(extra, python, distribution)]
 
         python = job.machine.python
         if job.settings.engine_python:
