@@ -17,7 +17,7 @@ from launcher.gateway.dialects import responses
 from launcher.gateway.dialects.response_store import ResponseStores
 from launcher.gateway.engine_client import REQUEST_ID
 from launcher.gateway.http import replica_tag
-from launcher.gateway.http.access import ACCESS, OPEN_ROUTES, Access
+from launcher.gateway.http.access import ACCESS, OPEN_ROUTES, Access, is_loopback
 from launcher.gateway.http.connections import Connections
 from launcher.gateway.http.dialect import ClientGone
 from launcher.gateway.metrics import NO_MODEL
@@ -60,6 +60,8 @@ async def alive(request: web.Request) -> web.Response:
 async def ready(request: web.Request) -> web.Response:
     """200 if every model is ready; with ?model=NAME if that one is, and with ?any if at least one is."""
     router = request.app[ROUTER]
+    if not is_loopback(request.remote or "localhost"):
+        router.last_probe = time.monotonic()
     hides_names = router.on_demand and not request.app[ACCESS].trusts_caller()
     proxies = router.proxies
     if "model" in request.query:
@@ -145,6 +147,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     response.headers[replica_tag.HEADER] = replica_tag.TAG
     response.headers.update(request.app[ACCESS].cors_headers(request))
     # A load balancer moves only new connections, so the client's next request can go to another replica.
-    if request.app[ROUTER].is_draining or response.status == 503:
+    router = request.app[ROUTER]
+    if router.is_draining or router.is_down or response.status == 503:
         response.headers["Connection"] = "close"
         response.force_close()

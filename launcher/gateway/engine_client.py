@@ -35,9 +35,9 @@ class EngineClient:
             skip_auto_headers=("Accept-Encoding",),
         )
         self._waiting: set[asyncio.Task[Any] | None] = set()
-        self._failure: str | None = None
+        self._failure: HttpError | None = None
 
-    async def close(self, failure: str) -> None:
+    async def close(self, failure: HttpError) -> None:
         """Fails every request that waits for the engine, now or later."""
         self._failure = failure
         if waiting := [task for task in self._waiting if task]:
@@ -107,7 +107,11 @@ class EngineClient:
         finally:
             self.traffic.waiting -= 1
             self._waiting.discard(task)
-        raise HttpError(503, f"The engine failed: {self._failure}", "engine_failed")
+        raise self._failure
+
+
+def engine_failure(reason: str) -> HttpError:
+    return HttpError(503, f"The engine failed: {reason}", "engine_failed")
 
 
 def encode(body: dict[str, Any]) -> bytes:

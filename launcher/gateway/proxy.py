@@ -14,7 +14,7 @@ from launcher.config import Settings, Task
 from launcher.gateway.cache_separation import CacheSeparation
 from launcher.gateway.checks.features import adapt
 from launcher.gateway.checks.normalize import read_request
-from launcher.gateway.engine_client import REQUEST_ID, EngineClient
+from launcher.gateway.engine_client import REQUEST_ID, EngineClient, engine_failure
 from launcher.gateway.load_queue import Heartbeat, LoadQueue
 from launcher.gateway.metrics import ModelMetrics
 from launcher.gateway.model_card import ModelCard
@@ -26,6 +26,7 @@ from launcher.workspace import Workspace
 
 ROUTES = {"generate": CHAT, "embed": EMBEDDINGS, "rerank": RERANK}
 IDLE_SECONDS = 3600  # on demand, without --idle-unload
+STOPPING = "The server is stopping."
 SHORTEST_QUEUE = 256
 WAITING_FOR_EACH_RUNNING = 4
 
@@ -241,12 +242,12 @@ class EngineProxy:
         self._loads_on_request = False
         self.queue.open(self._pipeline)
 
-    async def close(self, failure: str) -> None:
-        """End the running and the waiting requests with this message, and refuse new ones."""
+    async def close(self, error: HttpError) -> None:
+        """End the running requests with this error and the waiting with its message, and refuse new ones."""
         self.state = ModelState.RESTARTING
         self._loads_on_request = False
-        self.queue.refuse_waiting(HttpError(503, failure, "not_ready"))
-        await self._disconnect(failure)
+        self.queue.refuse_waiting(HttpError(503, error.message, "not_ready"))
+        await self._disconnect(error)
 
     async def stand_by(self, failure: str) -> None:
         """End the running requests with this message. The others wait, and have the model loaded."""
@@ -254,7 +255,7 @@ class EngineProxy:
         self._loads_on_request = True
         if self.queue.waiting:
             self.ensure_ready()
-        await self._disconnect(failure)
+        await self._disconnect(engine_failure(failure))
 
     async def fail_load(self, error: HttpError) -> None:
         """End the waiting requests with this error. The next request tries again."""
@@ -290,7 +291,7 @@ class EngineProxy:
         if self._pipeline:
             self.queue.open(self._pipeline)
 
-    async def _disconnect(self, message: str) -> None:
+    async def _disconnect(self, error: HttpError) -> None:
         pipeline = self._pipeline
         self._pipeline = None
         self.queue.hold()
@@ -298,8 +299,10 @@ class EngineProxy:
         if not self.queue.waiting:
             self.idle_limit = self._usual_idle_limit
         if pipeline:
-            await pipeline.client.close(message)
+            await pipeline.client.close(error)
 
     def _not_ready(self) -> HttpError:
+        if self.is_draining:
+            return HttpError(503, STOPPING, "not_ready")
         doing = self.reporter.current.title if self.reporter.current else self.stage
         return HttpError(503, f"{self.name} is not ready: {doing}.", "not_ready")

@@ -1,5 +1,7 @@
 """Finds the model that a request is for."""
 
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -38,6 +40,8 @@ class Router:
         self.is_draining = False
         self.unrouted = 0  # requests whose body, which names the model, is still arriving
         self.connected_before_drain: Collection[object] = ()
+        self.last_probe = -math.inf  # when another host last asked for /readyz
+        self.admits_all_until = -math.inf  # in a drain
         self._body_bytes = 0
 
     @property
@@ -48,6 +52,14 @@ class Router:
     def in_use(self) -> list[EngineProxy]:
         """The models without those that are only listed on demand, which may be hundreds."""
         return [each for each in self.proxies if not self.on_demand or each.plan or not each.is_at_rest]
+
+    @property
+    def is_down(self) -> bool:
+        """Whether it has models, and none of them takes requests."""
+        return bool(self.proxies) and not any(proxy.accepts_requests for proxy in self.proxies)
+
+    def admits_in_a_drain(self, connection: object) -> bool:
+        return connection in self.connected_before_drain or time.monotonic() < self.admits_all_until
 
     @property
     def routes_by_name(self) -> bool:
@@ -175,7 +187,7 @@ async def route(request: web.Request, task: Task | None = "generate") -> AsyncIt
         # With one model, a request is refused before its body costs anything.
         body = await router.read_unrouted(request, hold) if router.routes_by_name else None
         request[ROUTED_TO] = proxy = await find_model(request, body.get("model") if body else None, task)
-        proxy.require_accepting(even_in_a_drain=request.protocol in router.connected_before_drain)
+        proxy.require_accepting(even_in_a_drain=router.admits_in_a_drain(request.protocol))
         if task:
             proxy.require_task(task)
         with proxy.count_in_flight():

@@ -16,17 +16,20 @@ import psutil
 import uvloop
 from aiohttp import web
 
+from launcher.backend.api import HttpError
 from launcher.errors import StokerError, usage_error
 from launcher.gateway.app import make_app
 from launcher.gateway.http.access import Access, is_loopback, require_key_beyond_loopback
 from launcher.gateway.http.connections import Connections, most_connections, raise_file_limit
 from launcher.gateway.http.keyring import Keyring
-from launcher.gateway.proxy import EngineProxy
+from launcher.gateway.proxy import STOPPING, EngineProxy
 from launcher.gateway.routing import Router
 from launcher.gateway.upstream import Upstream
 from launcher.workspace import Workspace
 
 NEXT_REQUEST_SECONDS = 1  # A client that has just been answered may be about to ask again.
+NOTICE_SECONDS = 2  # for a load balancer that probes /readyz, to see that the server is stopping
+LONGEST_PROBE_PERIOD = 10
 
 T = TypeVar("T")
 
@@ -75,7 +78,7 @@ class Gateway:
 
     def remove_model(self, proxy: EngineProxy) -> None:
         self.router.proxies = tuple(other for other in self.router.proxies if other is not proxy)
-        self.close(proxy, f"{proxy.name} was removed from the server.")
+        self.close(proxy, HttpError(503, f"{proxy.name} was removed from the server.", "model_removed"))
 
     def open(self, proxy: EngineProxy, upstream: Upstream, plan: Mapping[str, Any], sanity: str) -> None:
         async def on_our_thread() -> None:  # Metrics are registered on first use, without a lock.
@@ -87,8 +90,15 @@ class Gateway:
 
         self.run(on_our_thread())
 
-    def close(self, proxy: EngineProxy, failure: str) -> None:
-        self.run(proxy.close(failure))
+    def close(self, proxy: EngineProxy, error: HttpError) -> None:
+        """End the model's requests with this error, and refuse new ones."""
+
+        async def on_our_thread() -> None:
+            await proxy.close(error)
+            if self.router.is_down:  # A kept connection would bring its client here, past the load balancer.
+                self._clients.close_idle()
+
+        self.run(on_our_thread())
 
     def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
         """Run a coroutine, such as a proxy's, on the gateway's thread."""
@@ -104,13 +114,23 @@ class Gateway:
         A load balancer moves only new connections, so one that is open already gets one more request.
         """
         self.run(self._begin_drain())
-        if not self._is_drained():
-            title = f"Finishing {self.router.in_flight} requests (Ctrl-C again stops at once)"
-            with self._workspace.reporter.stage("drain", title) as stage:
-                while not self._is_drained() and stage.elapsed < self._workspace.settings.drain_timeout:
-                    time.sleep(0.02)
-        self.run(self._close_idle_connections())
-        self._close_all()
+        try:
+            self._wait_until_drained()
+        finally:  # Also after a second Ctrl-C, or the requests would end as if the engine had failed.
+            self._close_all()
+
+    def _wait_until_drained(self) -> None:
+        if self._is_drained():
+            return
+        reporter = self._workspace.reporter
+        timeout = self._workspace.settings.drain_timeout
+        title = f"Finishing {self.router.in_flight} requests (Ctrl-C again stops at once)"
+        with reporter.stage("drain", title) as stage:
+            while not self._is_drained() and stage.elapsed < timeout:
+                time.sleep(0.02)
+        if self.router.in_flight:
+            cut = f"Requests that were still running after {timeout:g} s are cut: {self.router.in_flight}."
+            reporter.warn(f"{cut} --drain-timeout gives them longer.")
 
     def _note_key_names(self) -> None:
         for proxy in self.router.proxies:
@@ -119,17 +139,16 @@ class Gateway:
 
     async def _begin_drain(self) -> None:
         self.router.connected_before_drain = set(self._connections())
+        now = time.monotonic()
+        if now - self.router.last_probe < LONGEST_PROBE_PERIOD:
+            self.router.admits_all_until = now + NOTICE_SECONDS
         self.router.is_draining = True
         for proxy in self.router.proxies:
             proxy.is_draining = True
 
-    async def _close_idle_connections(self) -> None:
-        """The engines take seconds to end, and meanwhile a request on one of these would be refused."""
-        if not self.router.in_flight:
-            for connection in self._connections():
-                connection.force_close()
-
     def _is_drained(self) -> bool:
+        if time.monotonic() < self.router.admits_all_until:
+            return False
         is_quiet = all(proxy.idle_seconds > NEXT_REQUEST_SECONDS for proxy in self.router.proxies)
         return not self.router.in_flight and (is_quiet or not self._connections())
 
@@ -138,7 +157,7 @@ class Gateway:
 
     def _close_all(self) -> None:
         for proxy in self.router.proxies:
-            self.close(proxy, "The server is stopping.")
+            self.close(proxy, HttpError(503, STOPPING, "server_stopping"))
 
     async def _start(self) -> asyncio.AbstractServer:
         await self._runner.setup()

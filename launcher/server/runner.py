@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import StokerError, during
+from launcher.gateway.engine_client import engine_failure
 from launcher.gateway.model_state import ModelState
 from launcher.gateway.proxy import EngineProxy
 from launcher.gateway.server import Gateway
@@ -130,7 +131,7 @@ class ModelRunner(ABC):
 
     def _close(self, failure: str) -> None:
         """End the model's requests with this message, and refuse new ones."""
-        self.gateway.close(self.proxy, failure)
+        self.gateway.close(self.proxy, engine_failure(failure))
         self.server.on_change()
 
     def _become(self, state: ModelState) -> None:

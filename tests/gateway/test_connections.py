@@ -2,13 +2,16 @@
 
 import http.client
 import json
+import os
 import resource
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
 from support.commands import QUESTION, eventually, scripted
+from support.models import write_model
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +56,7 @@ def test_a_server_whose_connections_are_all_busy_refuses_with_503_and_is_alive(s
 
 def test_a_server_that_is_not_ready_closes_a_kept_connection(serve, tiny):
     server = serve(tiny, env=scripted("healthy;hang"))
-    with closing(http.client.HTTPConnection("127.0.0.1", port_of(server))) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", port_of(server), timeout=30)) as connection:
 
         def ask():
             connection.request("POST", "/v1/chat/completions", json.dumps({"messages": QUESTION}))
@@ -63,5 +66,24 @@ def test_a_server_that_is_not_ready_closes_a_kept_connection(serve, tiny):
 
         assert ask() == (200, False)
         server.engine.kill()
-        eventually(lambda: server.status() == 503)
+        assert connection.sock.recv(1) == b""
+        connection.close()
         assert ask() == (503, True)
+        connection.request("GET", "/livez")
+        assert connection.getresponse().will_close
+
+
+def test_a_kept_connection_stays_while_another_model_answers(serve, tiny, tmp_path):
+    server = serve(tiny, write_model(tmp_path / "other"), env=scripted("healthy;healthy;hang"))
+    with closing(http.client.HTTPConnection("127.0.0.1", port_of(server))) as connection:
+
+        def ask():
+            connection.request("GET", "/livez")
+            reply = connection.getresponse()
+            reply.read()
+            return reply.will_close
+
+        assert not ask()
+        os.kill(server.ready["models"][0]["engine_pid"], signal.SIGKILL)
+        eventually(lambda: server.status() == 503)
+        assert not ask()

@@ -57,6 +57,12 @@ class Connections:
         self._idle[connection] = now + REQUEST_SECONDS
         return connection
 
+    def close_idle(self) -> None:
+        """Close those that wait for another request, so that their clients connect anew."""
+        now = time.monotonic()
+        for connection in [connection for connection, time_up in self._idle.items() if time_up <= now]:
+            connection.force_close()
+
     def forget(self, connection: web.RequestHandler) -> None:
         self._idle.pop(connection, None)
         self._busy.discard(connection)

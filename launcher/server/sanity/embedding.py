@@ -84,7 +84,7 @@ def find_pooling_doubts(upstream: Upstream, timeout: float) -> list[str]:
         except asyncio.TimeoutError:
             raise HttpError(504, f"no reply in {timeout:g} s") from None
         finally:
-            await client.close("The check is over.")
+            await client.close(HttpError(503, "The check is over."))
 
     return asyncio.run(check())
 
