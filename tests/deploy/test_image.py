@@ -20,10 +20,11 @@ def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
     made = succeed("k8s", SMOLLM, "--profile", tmp_path / "node.toml", "--image", image, "--context", "2048")
     pod = made["manifests"][1]["spec"]["template"]["spec"]
     (prepare,), (server,) = pod["initContainers"], pod["containers"]
-    for name in ("cache", "profile"):
+    for name in ("cache", "profile", "key"):
         (tmp_path / name).mkdir()
         (tmp_path / name).chmod(0o777)
     (tmp_path / "profile/profile.toml").write_text((tmp_path / "node.toml").read_text())
+    (tmp_path / "key/api-key").write_text("sesame")
     (tmp_path / "ending").touch(0o666)
     (tmp_path / "ending").chmod(0o666)
 
@@ -31,6 +32,7 @@ def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
         volumes = {
             tmp_path / "cache": "/cache",
             tmp_path / "profile": "/etc/stoker:ro",
+            tmp_path / "key": "/etc/stoker-key:ro",
             hub_cache(): "/hub:ro",
             tmp_path / "ending": "/dev/termination-log",
         }
@@ -44,7 +46,6 @@ def test_the_image_serves_as_its_manifest_says(image, smollm, tmp_path):
         variables = [
             "HF_HUB_CACHE=/hub",
             "HF_HUB_OFFLINE=1",
-            "STOKER_API_KEY=sesame",
             "STOKER_PORT=tcp://127.0.0.1:1",
         ]
         limit = container["resources"]["limits"]["memory"].replace("Mi", "m")

@@ -16,7 +16,9 @@ from pathlib import Path
 
 import psutil
 from support.commands import Server, scripted
+from support.engines import SMOLLM, snapshot
 from support.hub import FakeHub
+from support.product_image import IMAGE
 from support.stored import HUB_CACHE, PARTIAL, VULKAN_MACHINE, publish_large, publish_tiny, received_parts
 
 CLONE, OUT = (Path(word).resolve() for word in sys.argv[1:])
@@ -104,8 +106,19 @@ def record_engine():
     keep("home/engines/llamacpp-*-ready-*/stoker-*.json")
 
 
+def record_manifests():
+    """The model must lie where the pod will have it, so the release runs with a /srv of its own. Needs root."""
+    Path("node.toml").write_text('cores = 1\nmemory = "8 GiB"')
+    place = 'mount -t tmpfs tmpfs /srv && cp -rL "$0" /srv/older && exec "$@"'
+    flags = f"--profile node.toml --image {IMAGE} --replicas 2 --model-claim older --context 2048".split()
+    command = ["unshare", "--mount", "sh", "-c", place, snapshot(SMOLLM), SERVE, "k8s", "/srv/older", *flags]
+    Path("manifests.yaml").write_bytes(subprocess.check_output(command))
+    keep("manifests.yaml")
+
+
 with tempfile.TemporaryDirectory() as scratch, FakeHub(HUB_CACHE) as hub:
     os.chdir(scratch)
+    record_manifests()
     os.environ |= hub.env | scripted() | {"STOKER_HOME": str(HOME.resolve())}
     os.environ["PYTHONPATH"] = str(CLONE / "tests/stand_ins/plugin")
     record_model(hub)

@@ -81,8 +81,10 @@ class Cluster:
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
         self.apply(json.dumps(secret))
 
-    def wait_for_rollout(self, deployment):
-        self.kubectl("rollout", "status", f"deployment/{deployment}", "--timeout=300s")
+    def wait_for_rollout(self, workload):
+        self.kubectl(
+            "rollout", "status", workload if "/" in workload else f"deployment/{workload}", "--timeout=300s"
+        )
 
     def url(self, service):
         """With the Service's address, since only pods use the cluster's DNS."""
@@ -91,7 +93,11 @@ class Cluster:
 
     def processes(self, pod):
         descendants = psutil.Process(self.node.pid).children(recursive=True)
-        return [each for each in descendants if _variables_of(each).get("HOSTNAME") == pod]
+        first = min(
+            (each for each in descendants if _variables_of(each).get("HOSTNAME") == pod),
+            key=psutil.Process.create_time,
+        )
+        return [first, *first.children(recursive=True)]
 
     def describe(self):
         """What to read when a test fails."""

@@ -65,6 +65,10 @@ cat > /run/containerd.toml << END
 version = 2
 root = "$store"
 grpc.address = "$CONTAINERD_ADDRESS"
+# It collects garbage only at its start and when asked. During an import, that can take a layer that is needed.
+[plugins."io.containerd.gc.v1.scheduler"]
+deletion_threshold = 1000000
+mutation_threshold = 0
 [plugins."io.containerd.internal.v1.opt"]
 path = "/run/opt"
 [plugins."io.containerd.grpc.v1.cri"]

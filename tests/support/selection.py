@@ -7,6 +7,7 @@ The default run keeps the scripted engine, and one server of transformers and of
 RIGS = {
     "podman",
     "cluster",
+    "node",
     "prometheus",
     "old_engine_python",
     "ready_server",
