@@ -155,7 +155,6 @@ API = LlamaCppApi(
     token_routes=LlamaCppTokenRoutes(),
     pooling=LlamaCppPoolingApi(raw={"embd_normalize": -1}, normalized={"embd_normalize": 2}),
     owner="llamacpp",
-    without_reuse={"cache_prompt": False},
 )
 
 

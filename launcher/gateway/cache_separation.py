@@ -55,16 +55,20 @@ class CacheSeparation:
 
         def stage(request: Request) -> Events:
             fields = salted(request.fields, api)
-            if self.is_mixed:
-                fields |= api.without_reuse
+            if self.is_mixed and self._can_refuse_reuse:
+                fields["cache_prompt"] = False
             return inner(replace(request, fields=fields, key_name=current_caller().key_name))
 
         return stage
 
+    @property
+    def _can_refuse_reuse(self) -> bool:
+        return self._upstream.task == "generate" and "cache_prompt" in (self._upstream.api.extensions or ())
+
     def _warning(self) -> str:
         upstream = self._upstream
         effect = "one key can detect another's prompts"
-        if upstream.api.without_reuse and upstream.task == "generate":
+        if self._can_refuse_reuse:
             effect = "no prompt is reused"
         if self.needs_restart:
             return (

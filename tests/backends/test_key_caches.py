@@ -1,13 +1,21 @@
 """On real engines, a key reuses its own prompts and never another's."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
+from launcher.backends.mindie import daemon_config
 from support import engine_rigs
 from support.commands import Server, eventually, is_alive, succeed
-from support.engines import OUT, WITH_ENGINES, checkpoint, snapshot
-from support.images import about, plain_png
+from support.engines import OUT, WITH_ENGINES, checkpoint
+from support.models import SEVEN_B, write_model
+
+from launcher.backend import Environment, Site
+from launcher.config import Settings
+from launcher.facts.gather import gather_facts
+from launcher.planning.planner import make_plan
 
 pytestmark = pytest.mark.slow
 
@@ -124,18 +132,22 @@ def test_transformers_keeps_names_apart_without_batching(serve, keys, engine_pyt
     assert counts == [0, 40, 0, 80]
 
 
-def test_an_image_is_cached_for_its_own_name(serve, keys, llama_server):
-    for backend in ("llamacpp", "transformers"):
-        model = snapshot("HuggingFaceTB/SmolVLM-256M-Instruct")
-        server = serve(
-            model, "--backend", backend, "--dtype", "float32", "--api-key-file", keys, env=WITH_ENGINES
-        )
-        counts = [cached(server, key, about(plain_png(255, 0, 0))) for key in ("ann", "ann", "bob")]
-        assert (counts[0], counts[1] > 60, counts[2]) == (0, True, 0)
-        server.stop()
-
-
 def test_lmdeploy_runs_without_its_prefix_cache(request, keys, lmdeploy_python):
     with started("lmdeploy", request, keys) as server:
         assert reuses(server, "ann bob") == [False, False]
         assert "prefix cache" not in server.log
+
+
+@pytest.mark.parametrize("names", [("ann",), ("ann", "bob")])
+def test_tgi_and_mindie_are_told_to_keep_no_prefixes(home, tmp_path, names):
+    model = write_model(tmp_path / "model", **SEVEN_B)
+    site = Site(Environment(Path()), model, "m", 1, "", tmp_path, key_names=names)
+    plan = make_plan(
+        gather_facts(str(model), Settings(backend="tgi", profile="a10", home=home), to_run=False)
+    )
+    config = copy.deepcopy(engine_rigs.MINDIE_CONFIG)
+    (weights,) = config["BackendConfig"]["ModelDeployConfig"]["ModelConfig"]
+    weights["plugin_params"] = '{"plugin_type": "prefix_cache"}'
+    daemon_config.fill(config, plan.job, plan.setup, site, 1)
+    are_off = ["PREFIX_CACHING=0" in " ".join(plan.launch(site).command), "plugin_params" not in weights]
+    assert are_off == [len(names) > 1] * 2

@@ -58,7 +58,6 @@ class Api:
     # Whether one API key's cached prompts are kept from another's. "always": it takes `cache_salt`, or has
     # no prefix cache. "if told": `launch` sees to it when `Site.has_several_key_names`.
     separates_caches: SeparatesCaches = "never"
-    without_reuse: Json = field(default_factory=dict)  # the fields that make a request read all its prompt
 
     @cached_property
     def missing(self) -> frozenset[str]:
