@@ -5,7 +5,7 @@ import random
 import tempfile
 import threading
 import time
-from collections import namedtuple
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,7 +29,6 @@ from peer_servers import ollama, on_free_port
 REQUESTS = 200
 CLIENTS = 8
 RUNS = 3
-ONE_CLIENT = 60  # requests, in a further run
 TOKENS = 16
 PRECISIONS = ("8bit", "6bit", "5bit", "4bit")  # of one model: four files that answer differently
 FLAGS = ("--context", "2048", "--cache-tokens", "4096")  # Ollama's default cache has 4096 tokens too.
@@ -91,32 +90,23 @@ def ask(url, model, prompt):
     return text, time.monotonic() - started
 
 
-def texts_of(url, names, asked, clients):
-    with ThreadPoolExecutor(clients) as pool:
+def texts_of(url, names, asked):
+    with ThreadPoolExecutor(CLIENTS) as pool:
         return list(pool.map(lambda each: ask(url, names[each[0]], each[1]), asked))
 
 
-def count_different(replies, asked, alone):
-    return sum(text not in (None, alone[each]) for (text, _), each in zip(replies, asked, strict=True))
+def different_texts(replies, asked, alone):
+    return [each for (text, _), each in zip(replies, asked, strict=True) if text not in (None, alone[each])]
 
 
 def texts_alone(servers):
-    """What each model says to each prompt on a server of its own, one request at a time.
-
-    Also how many of those texts differ when eight clients ask at once, since an engine then rounds differently.
-    """
+    """What each model says to each prompt on a server of its own, one request at a time."""
     alone = {}
-    different = 0
     for number, server in enumerate(servers):
-        asked = [(number, form.format(topic)) for form in FORMS for topic in TOPICS]
-        names = {number: server.model}
         with launched(*server):
-            replies = texts_of(server.url, names, asked, clients=1)
-            alone |= {each: text for each, (text, _) in zip(asked, replies, strict=True)}
-            different += count_different(
-                texts_of(server.url, names, asked[::-1], CLIENTS), asked[::-1], alone
-            )
-    return alone, different
+            for prompt in (form.format(topic) for form in FORMS for topic in TOPICS):
+                alone[number, prompt] = ask(server.url, server.model, prompt)[0]
+    return alone
 
 
 def memory_of(process):
@@ -150,22 +140,18 @@ def sampling_memory(process):
         sampler.join()
 
 
-def one_run(contender, alone, asked, clients=CLIENTS):
+def one_run(contender, alone, asked):
     with launched(*contender.server) as (process, _), sampling_memory(process) as samples:
         started = time.monotonic()
-        replies = texts_of(contender.server.url, contender.names, asked, clients)
+        replies = texts_of(contender.server.url, contender.names, asked)
         seconds = time.monotonic() - started
     return {
         "seconds": seconds,
         "longest": max(took for _, took in replies),
         "lost": sum(text is None for text, _ in replies),
-        "different": count_different(replies, asked, alone),
+        "different": Counter(each[0] for each in different_texts(replies, asked, alone)),
         "memory": max(samples) / 2**20,
     }
-
-
-def percent(part, whole):
-    return f"{part / whole:.0%}"
 
 
 def main():
@@ -177,25 +163,22 @@ def main():
         runs = {name: [] for name in servers}
         for seed in range(RUNS):
             for name, contender in servers.items():
-                runs[name].append(one_run(contender, alone[name][0], seeded_requests(seed)))
+                runs[name].append(one_run(contender, alone[name], seeded_requests(seed)))
                 note(name, runs[name][-1])
-        one_client = one_run(servers[SERVE], alone[SERVE][0], seeded_requests(RUNS)[:ONE_CLIENT], clients=1)
 
     def column(name, key):
         return [run[key] for run in runs[name]]
 
+    asked = Counter(number for seed in range(RUNS) for number, _ in seeded_requests(seed))
+    different = [sum(column(name, "different"), Counter()) for name in runs]
     rows = [
         ["All requests, seconds", *(summary(column(name, "seconds")) for name in runs)],
         ["The longest wait, seconds", *(summary(column(name, "longest")) for name in runs)],
         [f"Lost, of {REQUESTS * RUNS}", *(sum(column(name, "lost")) for name in runs)],
-        [
-            "Another text than alone",
-            *(percent(sum(column(name, "different")), REQUESTS * RUNS) for name in runs),
-        ],
-        [
-            "The same for one model and no swap",
-            *(percent(count, len(texts)) for texts, count in alone.values()),
-        ],
+        *(
+            [f"Another text than alone, of {asked[number]} at {bits}", *(each[number] for each in different)]
+            for number, bits in enumerate(PRECISIONS)
+        ),
         ["Peak memory, MiB", *(f"{max(column(name, 'memory')):.0f}" for name in runs)],
     ]
     worst = max(ratio(column(SERVE, "seconds"), column(peer, "seconds")) for peer in (OLLAMA, TUNED_OLLAMA))
@@ -204,8 +187,7 @@ def main():
         "many models",
         table(["", *runs], *rows),
         f"Time against the faster Ollama: {verdict(worst, 1, at_most=True)}. "
-        f"Peak against the budget of {budget >> 20} MiB: {verdict(over, 1, at_most=True)}. "
-        f"With one client, {one_client['different']} of {ONE_CLIENT} texts differ from the model's alone.",
+        f"Peak against the budget of {budget >> 20} MiB: {verdict(over, 1, at_most=True)}.",
     )
 
 

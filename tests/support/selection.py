@@ -105,6 +105,7 @@ ONLY_WITH_ALL = {
         *("[gemma2", "[mamba", "[deepseek", "[ready_server"),
         *("test_an_image", "test_transformers_keeps_several", "test_a_draft"),
     ],
+    "backends/test_key_caches.py": ["[vllm", "[llamacpp_ready", "attached", "without_batching"],
     "server/test_sleep.py": ["test_the_real_vllm"],
     "cli/test_chat.py": ["test_a_real_model_survives"],
     "tuning/test_tune.py": ["test_on_real_engines"],
