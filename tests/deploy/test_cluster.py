@@ -14,6 +14,7 @@ import pytest
 from support.cluster import KUBERNETES, NODE_ADDRESS
 from support.cluster_load import ask, kept_connection, under_load
 from support.commands import QUESTION, ROOT, eventually, request, run
+from support.conversations import Conversation, cached_share
 from support.object_servers import KEY_ID, PRIVATE, SECRET_KEY, seaweedfs_running
 from support.product_image import IMAGE
 
@@ -31,16 +32,6 @@ def printed(*arguments, env=None):
     result = run("k8s", *arguments, "--image", IMAGE, env=env)
     assert result.code == 0, result.err
     return result.out
-
-
-def offer_volume(node, name, folder, access, with_claim=True):
-    """A folder of the node as a volume. Without a claim of ours, it waits for a printed one."""
-    common = {"accessModes": [access], "storageClassName": ""}
-    volume = {**common, "capacity": {"storage": "100Gi"}, "hostPath": {"path": str(folder)}}
-    claim = {**common, "volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
-    specs = {"PersistentVolume": volume} | ({"PersistentVolumeClaim": claim} if with_claim else {})
-    for kind, spec in specs.items():
-        node.apply(json.dumps({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}))
 
 
 @contextmanager
@@ -112,8 +103,8 @@ def models(smollm, node, tmp_path_factory):
     (folder / "another").mkdir()
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o755)
-    offer_volume(node, "models", folder, "ReadOnlyMany")
-    offer_volume(node, "older", folder / "team/older", "ReadOnlyMany")
+    node.offer_volume("models", folder, "ReadOnlyMany")
+    node.offer_volume("older", folder / "team/older", "ReadOnlyMany")
     yield folder
     shutil.rmtree(folder)
 
@@ -122,7 +113,7 @@ def models(smollm, node, tmp_path_factory):
 def cache(node, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.chown(folder, USER, USER)  # The kubelet applies no fsGroup to a folder of the node.
-    offer_volume(node, "cache", folder, "ReadWriteMany", with_claim=False)
+    node.offer_volume("cache", folder, "ReadWriteMany", with_claim=False)
     yield folder
     shutil.rmtree(folder)
 
@@ -183,6 +174,21 @@ class TestTwoReplicasBehindTheRouter:
         assert len({outcome.replica for outcome in load.outcomes}) == 4
         assert len(downloaded) == 1
         assert weights() == downloaded
+
+    def test_a_restart_of_the_routers_loses_no_request_and_moves_no_conversation(self, node, urls):
+        _, router = urls
+        conversations = [Conversation(router, KEY, document_tokens=100) for _ in range(5)]
+        for conversation in conversations:
+            conversation.take_turn()
+        with under_load([router], KEY) as load:
+            node.kubectl("rollout", "restart", "statefulset/smol-router")
+            node.wait_for_rollout("statefulset/smol-router")
+        for conversation in conversations * 2:
+            conversation.take_turn()
+        assert load.lost == []
+        assert [len(conversation.replicas) for conversation in conversations] == [1] * 5
+        assert len(set.union(*(conversation.replicas for conversation in conversations))) == 2
+        assert cached_share(conversations) > 0.5
 
     def test_a_key_rotation_loses_no_request_and_needs_no_restart(self, node, urls):
         pods = pods_of(node, "smol")

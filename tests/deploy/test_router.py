@@ -2,13 +2,15 @@
 
 import http.client
 import json
+import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support.commands import QUESTION, eventually, in_process, request, scripted
+import yaml
+from support.commands import QUESTION, ROOT, eventually, in_process, request, scripted
 from support.routers import Routers
 
 pytestmark = pytest.mark.slow
@@ -323,3 +325,18 @@ def test_only_the_routers_own_services_select_its_pods(tiny):
     services = [each["metadata"] for each in made["manifests"] if each["kind"] == "Service"]
     assert [each["name"] for each in services if scraped.items() <= each["labels"].items()] == [name]
     assert "--build-arg ROUTER=yes" in made["commands"][0]
+
+
+@pytest.mark.skipif("CRDS" not in os.environ, reason="docs/architecture.md says which files CRDS must hold")
+def test_the_example_of_an_inference_pool_fits_the_crds_and_the_replicas(cluster):
+    cluster("apply", "--server-side", "-f", os.environ["CRDS"], check=True)
+    cluster("wait", "--for=condition=Established", "crd", "--all", check=True)
+    text = (ROOT / "examples/inference-pool.yaml").read_text()
+    check = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
+    checked = cluster(*check, input=text)
+    assert checked.returncode == 0, checked.stderr
+    assert cluster(*check, input=text.replace("FailOpen", "Open")).returncode
+    pool = next(yaml.safe_load_all(text))["spec"]
+    examples = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
+    (service,) = [each["spec"] for each in examples if each["kind"] == "Service"]
+    assert pool["selector"]["matchLabels"] == service["selector"]

@@ -91,6 +91,16 @@ class Cluster:
         spec = self.get("service", service)["spec"]
         return f"http://{spec['clusterIP']}:{spec['ports'][0]['port']}"
 
+    def offer_volume(self, name, folder, access, with_claim=True):
+        """A folder of the node as a volume. Without a claim of ours, it waits for a printed one."""
+        common = {"accessModes": [access], "storageClassName": ""}
+        volume = {**common, "capacity": {"storage": "100Gi"}, "hostPath": {"path": str(folder)}}
+        claim = {**common, "volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
+        specs = {"PersistentVolume": volume} | ({"PersistentVolumeClaim": claim} if with_claim else {})
+        for kind, spec in specs.items():
+            document = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+            self.apply(json.dumps(document))
+
     def processes(self, pod):
         descendants = psutil.Process(self.node.pid).children(recursive=True)
         first = min(
