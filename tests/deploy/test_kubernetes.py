@@ -64,36 +64,38 @@ def test_a_model_too_large_for_one_node_is_spread(tmp_path):
     ],
     ids=["cpu", "nvidia", "ascend", "own-profile", "several"],
 )
-def test_a_real_api_server_accepts_them_as_restricted(cluster, seven, tiny, arguments):
+def test_a_real_api_server_accepts_them_as_restricted(api_server, seven, tiny, arguments):
     text = printed(seven, *(tiny if word == "ANOTHER" else word for word in arguments))
-    checked = cluster("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=text)
+    checked = api_server("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=text)
     assert checked.returncode == 0, checked.stderr
     weakened = text.replace("runAsNonRoot: true", "runAsNonRoot: false")
-    assert cluster("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=weakened).returncode
+    assert api_server(
+        "apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=weakened
+    ).returncode
 
 
-def test_tgi_runs_as_root_and_needs_the_baseline_level(cluster, seven):
+def test_tgi_runs_as_root_and_needs_the_baseline_level(api_server, seven):
     text = printed(seven, "a100-80gb", "--backend", "tgi", "--name", "Very_Long." * 9)
     check = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
-    assert "runAsUser=0" in cluster(*check, input=text).stderr
-    cluster("create", "namespace", "baseline", check=True)
-    cluster("label", "namespace", "baseline", "pod-security.kubernetes.io/warn=baseline", check=True)
-    assert cluster("-n", "baseline", *check, input=text).returncode == 0
+    assert "runAsUser=0" in api_server(*check, input=text).stderr
+    api_server("create", "namespace", "baseline", check=True)
+    api_server("label", "namespace", "baseline", "pod-security.kubernetes.io/warn=baseline", check=True)
+    assert api_server("-n", "baseline", *check, input=text).returncode == 0
     assert "needs the `baseline` level" in text
 
 
 @pytest.mark.skipif("CRDS" not in os.environ, reason="docs/architecture.md says which files CRDS must hold")
 @pytest.mark.parametrize("arguments", [["l4"], ["h100", "ANOTHER"], ["h100:8", "--nodes", "2"]])
-def test_the_custom_objects_fit_their_crds(cluster, seven, tiny, arguments):
-    cluster("apply", "--server-side", "-f", Path(os.environ["CRDS"]), check=True)
-    cluster("wait", "--for=condition=Established", "crd", "--all", check=True)
+def test_the_custom_objects_fit_their_crds(api_server, seven, tiny, arguments):
+    api_server("apply", "--server-side", "-f", Path(os.environ["CRDS"]), check=True)
+    api_server("wait", "--for=condition=Established", "crd", "--all", check=True)
     arguments = [tiny if word == "ANOTHER" else word for word in arguments]
     text = printed(seven, *arguments, "--max-replicas", "4", "--monitoring", "--namespace", "test")
     check = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
-    checked = cluster(*check, input=text)
+    checked = api_server(*check, input=text)
     assert checked.returncode == 0, checked.stderr
     for field in ("maxReplicaCount", "endpoints", "groups"):
-        assert cluster(*check, input=text.replace(f"{field}:", f"{field}X:")).returncode
+        assert api_server(*check, input=text.replace(f"{field}:", f"{field}X:")).returncode
 
 
 def objects(model, profile, *arguments):
@@ -162,7 +164,7 @@ def test_an_autoscaler_that_cannot_work_is_refused(tiny, arguments):
     )
 
 
-def test_a_folder_is_read_by_kustomize_and_replaced_by_the_next_run(cluster, tiny, tmp_path):
+def test_a_folder_is_read_by_kustomize_and_replaced_by_the_next_run(api_server, tiny, tmp_path):
     out, everything = tmp_path / "清单 dir", ("--max-replicas", "3", "--monitoring")
 
     def built():

@@ -80,17 +80,17 @@ def mebibytes(quantity):
 
 
 @pytest.fixture(scope="module")
-def control_plane(cluster, tmp_path_factory):
+def control_plane(api_server, tmp_path_factory):
     """The API server, with the real scheduler and the controllers of a Deployment. No pod ever starts."""
     require_rig(KUBERNETES / "kube-scheduler", KUBERNETES / "kube-controller-manager")
     folder = tmp_path_factory.mktemp("control-plane")
-    (folder / "config").write_text(cluster("config", "view", "--raw", check=True).stdout)
+    (folder / "config").write_text(api_server("config", "view", "--raw", check=True).stdout)
     common = [f"--kubeconfig={folder}/config", "--leader-elect=false", "--secure-port=0"]
     controllers = ["--controllers=deployment,replicaset", f"--flex-volume-plugin-dir={folder}"]
     commands = [["kube-scheduler"], ["kube-controller-manager", *controllers]]
     with open(folder / "log", "w") as log:
         started = [subprocess.Popen([KUBERNETES / c[0], *c[1:], *common], stderr=log) for c in commands]
-    yield cluster
+    yield api_server
     for process in started:
         process.kill()
         process.wait()
@@ -259,12 +259,12 @@ def test_the_key_is_a_file_that_the_kubelet_updates_and_only_the_server_has(mode
     assert "api-key" not in Printed(models / "seven", "l4", "--no-auth").text
 
 
-def test_every_option_comes_from_the_settings_file_and_is_accepted(cluster, models, tmp_path):
+def test_every_option_comes_from_the_settings_file_and_is_accepted(api_server, models, tmp_path):
     (settings := tmp_path / "settings.toml").write_text(EVERY_OPTION)
     command = ("k8s", models / "seven", "--profile", "l4", "--config", settings, "--replicas", "3")
     text = run(*command).out
     assert run(*command, env={"PYTHONHASHSEED": "7"}).out == text
-    checked = cluster(*CHECK, "-o", "json", input=text)
+    checked = api_server(*CHECK, "-o", "json", input=text)
     assert checked.returncode == 0, checked.stderr
     stored = {each["kind"]: each["spec"] for each in json.loads(checked.stdout)["items"]}
     pod = stored["Deployment"]["template"]["spec"]
@@ -350,29 +350,29 @@ def pod_in(made):
     return made["manifests"][0]["spec"]["template"]["spec"]
 
 
-def test_another_owners_model_does_not_take_the_name(cluster, on_the_hub, tmp_path):
+def test_another_owners_model_does_not_take_the_name(api_server, on_the_hub, tmp_path):
     first, other = on_the_hub("acme/smol"), on_the_hub("other/smol")
     assert first["manifests"][0]["metadata"]["name"] == "smol"
     for _ in range(2):
-        cluster("apply", "-f", "-", input=yaml.safe_dump_all(first["manifests"]), check=True)
-    refused = cluster(*CHECK, input=yaml.safe_dump_all(other["manifests"]))
+        api_server("apply", "-f", "-", input=yaml.safe_dump_all(first["manifests"]), check=True)
+    refused = api_server(*CHECK, input=yaml.safe_dump_all(other["manifests"]))
     assert (refused.returncode, "smol-name-owner" in refused.stderr) == (1, True)
     (wanted,) = (each["configMap"] for each in pod_in(other)["volumes"] if "configMap" in each)
-    stored = json.loads(cluster("get", "configmap", wanted["name"], "-o", "json").stdout)
+    stored = json.loads(api_server("get", "configmap", wanted["name"], "-o", "json").stdout)
     assert wanted["items"][0]["key"] not in stored["data"]
     for name in ("other-smol", "smol"):  # beside it, and in its place
         chosen = on_the_hub("other/smol", "--deployment-name", name)
-        assert cluster(*CHECK, input=yaml.safe_dump_all(chosen["manifests"])).returncode == 0
+        assert api_server(*CHECK, input=yaml.safe_dump_all(chosen["manifests"])).returncode == 0
 
 
-def test_the_caches_claim_is_sized_by_the_plan_and_never_has_to_change(cluster, on_the_hub):
+def test_the_caches_claim_is_sized_by_the_plan_and_never_has_to_change(api_server, on_the_hub):
     names = set()
     for model, flags, least in (("smol", [], 1), ("seven", [], 25), ("seven", ["--replicas", "2"], 25)):
         made = on_the_hub(f"acme/{model}", "--keep-cache", "--deployment-name", "kept", *flags)
         (claim,) = (each for each in made["manifests"] if each["kind"] == "PersistentVolumeClaim")
         assert least <= mebibytes(claim["spec"]["resources"]["requests"]["storage"]) / 1024 <= least + 8
         assert pod_in(made)["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
-        cluster("apply", "-f", "-", input=json.dumps(claim), check=True)
+        api_server("apply", "-f", "-", input=json.dumps(claim), check=True)
         names.add(claim["metadata"]["name"])
     assert len(names) == 3
 
@@ -454,7 +454,7 @@ def test_the_policy_admits_the_gateway_and_prometheus_and_lets_a_download_out(on
     assert {"to": group} in spread["NetworkPolicy"]["spec"]["egress"]
 
 
-def test_the_route_and_the_policies_lead_through_the_router(cluster, models):
+def test_the_route_and_the_policies_lead_through_the_router(api_server, models):
     made = Printed(
         models / "tiny", "l4", "--replicas", "2", "--router", "--gateway", "public", "--network-policy"
     )
@@ -469,7 +469,7 @@ def test_the_route_and_the_policies_lead_through_the_router(cluster, models):
     assert [port["port"] for port in clients["ports"]] == [ports["http"], ports["status"]]
     assert peers == {"from": [{"podSelector": policy["podSelector"]}]}
     built_in = yaml.safe_dump_all(each for each in made.objects if each["kind"] != "HTTPRoute")
-    assert cluster(*CHECK, input=built_in).returncode == 0
+    assert api_server(*CHECK, input=built_in).returncode == 0
 
 
 @pytest.mark.slow
@@ -489,17 +489,17 @@ def test_an_engines_own_container_stops_only_after_the_server(models, serve):
 
 
 @pytest.mark.skipif("CRDS" not in os.environ, reason="docs/architecture.md says which files CRDS must hold")
-def test_the_route_and_a_patched_group_fit_their_crds(cluster, models, patched):
-    cluster("apply", "--server-side", "-f", Path(os.environ["CRDS"]), check=True)
-    cluster("wait", "--for=condition=Established", "crd", "--all", check=True)
+def test_the_route_and_a_patched_group_fit_their_crds(api_server, models, patched):
+    api_server("apply", "--server-side", "-f", Path(os.environ["CRDS"]), check=True)
+    api_server("wait", "--for=condition=Established", "crd", "--all", check=True)
     flags = ("--gateway", "edge/public", "--hostname", "*.example.com", "--network-policy", "--surge")
     made = Printed(models / "seventy", "l4:2", *flags, "--patch", patched(GROUP_PATCH))
-    checked = cluster(*CHECK, input=made.text)
+    checked = api_server(*CHECK, input=made.text)
     assert checked.returncode == 0, checked.stderr
     assert (
         made["HTTPRoute"]["spec"]["rules"][0]["backendRefs"][0]["name"] == made["Service"]["metadata"]["name"]
     )
-    assert cluster(*CHECK, input=made.text.replace("request: 0s", "request: never")).returncode
+    assert api_server(*CHECK, input=made.text.replace("request: 0s", "request: never")).returncode
 
 
 PATCHES = """
@@ -549,7 +549,7 @@ def patched(tmp_path, monkeypatch):
     return write
 
 
-def test_a_patch_file_changes_what_is_printed_and_what_is_written(cluster, models, patched, tmp_path):
+def test_a_patch_file_changes_what_is_printed_and_what_is_written(api_server, models, patched, tmp_path):
     plain = Printed(models / "tiny", "l4", "--replicas", "2")
     made = Printed(
         models / "tiny", "l4", "--replicas", "2", "--patch", patched(PATCHES), "--out", tmp_path / "out"
@@ -561,7 +561,7 @@ def test_a_patch_file_changes_what_is_printed_and_what_is_written(cluster, model
         *plain.server.items(),
         ("env", [{"name": "NOTE", "value": "on: 1e3 模型"}]),
     ]
-    checked = cluster(
+    checked = api_server(
         "apply", "--dry-run=server", "--warnings-as-errors", "-k", tmp_path / "out", "-o", "json"
     )
     assert checked.returncode == 0, checked.stderr
@@ -572,7 +572,7 @@ def test_a_patch_file_changes_what_is_printed_and_what_is_written(cluster, model
     )
 
 
-def test_a_patch_merges_into_the_containers_of_several_nodes_too(cluster, models, patched):
+def test_a_patch_merges_into_the_containers_of_several_nodes_too(api_server, models, patched):
     group = Printed(models / "seventy", "l4:2", "--patch", patched(GROUP_PATCH))["LeaderWorkerSet"]["spec"]
     (server,) = group["leaderWorkerTemplate"]["workerTemplate"]["spec"]["containers"]
     assert (server["image"], server["env"][0]["name"], group["startupPolicy"]) == (
@@ -600,7 +600,7 @@ def test_a_patch_merges_into_the_containers_of_several_nodes_too(cluster, models
         ("# nothing", "is empty"),
     ],
 )
-def test_a_patch_that_matches_nothing_is_refused(cluster, models, patched, patch, said):
+def test_a_patch_that_matches_nothing_is_refused(api_server, models, patched, patch, said):
     error = answer(models / "tiny", "l4", "--patch", patched(patch))["error"]
     assert (error["cause"], said in f"{error['message']} {error['fix']}") == ("usage", True), error
 

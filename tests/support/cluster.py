@@ -130,7 +130,7 @@ def _variables_of(process):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def api_server(tmp_path_factory):
     """Yields kubectl, for an API server with no node."""
     with api_server_running(tmp_path_factory.mktemp("logs")) as started:
         yield started.run

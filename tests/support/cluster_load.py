@@ -30,7 +30,7 @@ def kept_connection():
 
 
 def ask(client, url, key, tokens=4, stream=True, on_line=lambda: False):
-    """Have a story of so many tokens written. If `on_line` returns true, hang up content with it."""
+    """Have a story of so many tokens written. If `on_line` returns true, hang up, which is no failure."""
     story = [{"role": "user", "content": f"Tell story {time.monotonic_ns() % 1000}."}]
     body = {"messages": story, "max_tokens": tokens, "ignore_eos": True, "stream": stream}
     outcome = Outcome(url, time.monotonic())

@@ -6,7 +6,7 @@ The default run keeps the scripted engine, and one server of transformers and of
 # A test that names one of these fixtures needs a rig, or an install besides transformers and our build of llama.cpp.
 RIGS = {
     "podman",
-    "cluster",
+    "api_server",
     "node",
     "prometheus",
     "old_engine_python",
@@ -37,7 +37,6 @@ ONLY_WITH_ALL = {
     "process/test_locks.py": ["test_killed_mid_build", "test_a_live_build"],
     # Deployments.
     "deploy/test_monitoring.py": [EVERY_TEST],
-    "deploy/test_rolling_restart.py": [EVERY_TEST],
     "deploy/test_services.py": ["test_systemd_accepts", "test_compose_accepts"],
     # The other engines. These two files run every test on transformers and llama.cpp too.
     "backends/test_conformance.py": [
@@ -126,6 +125,7 @@ ONLY_WITH_ALL = {
 # A worker takes a whole file at a time. With the long ones first, both workers end together.
 LONGEST_FILES = [
     "backends/test_conformance.py",
+    "deploy/test_cluster.py",
     "gateway/test_agents.py",
     "backends/test_hardware_check.py",
     "backends/test_transformers_engine.py",
