@@ -241,8 +241,11 @@ def _node(cluster):
     command = [*unshare, script, cluster.folder, IMAGE_STORE, NODE_ADDRESS, str(NODE_CORES)]
     with open(cluster.folder / "logs/node", "w") as log:
         options = {"stdout": log, "stderr": log, "env": cluster.variables, "start_new_session": True}
-        with subprocess.Popen(command, stdin=subprocess.PIPE, **options) as cluster.node:
-            yield
+        cluster.node = subprocess.Popen(command, stdin=subprocess.PIPE, **options)
+    try:
+        yield
+    finally:
+        cluster.node.communicate()  # After Ctrl-C, Popen's `with` would not wait, and the node needs its folder.
 
 
 def _make_pause_image(folder):

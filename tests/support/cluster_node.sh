@@ -121,8 +121,13 @@ cat > /dev/null
 # The namespaces take the rest with them, but not the containers' cgroups, nor their layers in the store.
 set +e
 kill -KILL $kubelet
-for container in $(ctr containers list --quiet); do
+containers=$(ctr containers list --quiet)
+for container in $containers; do
   (ctr tasks delete --force "$container"; ctr containers delete --keep-snapshot "$container"
    ctr snapshots delete "$container") &> /dev/null
+done
+# A container that was just starting may have had no task yet.
+for container in $containers; do
+  find /sys/fs/cgroup -type d -name "$container" -delete
 done
 rm -rf "$store/io.containerd.grpc.v1.cri"
