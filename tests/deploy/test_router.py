@@ -328,14 +328,14 @@ def test_only_the_routers_own_services_select_its_pods(tiny):
 
 
 @pytest.mark.skipif("CRDS" not in os.environ, reason="docs/architecture.md says which files CRDS must hold")
-def test_the_example_of_an_inference_pool_fits_the_crds_and_the_replicas(cluster):
-    cluster("apply", "--server-side", "-f", os.environ["CRDS"], check=True)
-    cluster("wait", "--for=condition=Established", "crd", "--all", check=True)
+def test_the_example_of_an_inference_pool_fits_the_crds_and_the_replicas(api_server):
+    api_server("apply", "--server-side", "-f", os.environ["CRDS"], check=True)
+    api_server("wait", "--for=condition=Established", "crd", "--all", check=True)
     text = (ROOT / "examples/inference-pool.yaml").read_text()
     check = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
-    checked = cluster(*check, input=text)
+    checked = api_server(*check, input=text)
     assert checked.returncode == 0, checked.stderr
-    assert cluster(*check, input=text.replace("FailOpen", "Open")).returncode
+    assert api_server(*check, input=text.replace("FailOpen", "Open")).returncode
     pool = next(yaml.safe_load_all(text))["spec"]
     examples = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
     (service,) = [each["spec"] for each in examples if each["kind"] == "Service"]
