@@ -485,48 +485,6 @@ def test_attaching_gives_the_same(server, serve, agent_model):
     )
 
 
-def test_every_client_raises_when_the_engine_dies_in_a_stream(server):
-    """The last test: it leaves the engine restarting."""
-    endless, client = (
-        {"model": "m", "stream": True, "extra_body": {**GREEDY, "ignore_eos": True}},
-        server.client,
-    )
-
-    def read(events, has_begun):
-        for _ in events:
-            has_begun.set()
-
-    async def read_agent(has_begun):
-        agent = openai_agent(server, agents.OpenAIResponsesModel)
-        agent.model_settings.extra_body = endless["extra_body"]
-        async for event in agents.Runner.run_streamed(agent, SING).stream_events():
-            if event.type == "raw_response_event":
-                has_begun.set()
-
-    async def read_pydantic(has_begun):
-        agent = pydantic_agent(server, AnthropicModel)
-        settings = {"extra_body": {**LIKELIEST, "ignore_eos": True}, "max_tokens": 8000}
-        async with agent.run_stream("Sing.", model_settings=settings) as result:
-            has_begun.set()
-            await result.get_output()
-
-    readers = [
-        lambda begun: read(client.chat.completions.create(messages=SING, **endless), begun),
-        lambda begun: read(client.responses.create(input=SING, **endless), begun),
-        lambda begun: read(claude(server).messages.create(messages=SING, max_tokens=8000, **endless), begun),
-        lambda begun: asyncio.run(read_agent(begun)),
-        lambda begun: asyncio.run(read_pydantic(begun)),
-    ]
-    with ThreadPoolExecutor(len(readers)) as pool:
-        begun = [threading.Event() for _ in readers]
-        outcomes = [pool.submit(reader, event) for reader, event in zip(readers, begun, strict=True)]
-        assert all(event.wait(TIMEOUT) for event in begun)
-        server.engine.kill()
-    assert [
-        str(outcome.exception()) for outcome in outcomes if "engine" not in str(outcome.exception()).lower()
-    ] == []
-
-
 def ollama_chat(server, stream, **fields):
     """The whole message, and the last document."""
     options = {**GREEDY, "num_predict": 60, **fields.pop("options", {})}
@@ -591,3 +549,45 @@ def test_langchain_calls_tools_and_gets_structured_output_as_from_ollama(server)
     assert first.usage_metadata["output_tokens"] > 0
     assert model.with_structured_output(Place).invoke("Describe Rome.") == ROME
     assert OllamaLLM(**settings).invoke("Describe Rome.") == PROSE
+
+
+def test_every_client_raises_when_the_engine_dies_in_a_stream(server):
+    """The last test: it leaves the engine restarting."""
+    endless, client = (
+        {"model": "m", "stream": True, "extra_body": {**GREEDY, "ignore_eos": True}},
+        server.client,
+    )
+
+    def read(events, has_begun):
+        for _ in events:
+            has_begun.set()
+
+    async def read_agent(has_begun):
+        agent = openai_agent(server, agents.OpenAIResponsesModel)
+        agent.model_settings.extra_body = endless["extra_body"]
+        async for event in agents.Runner.run_streamed(agent, SING).stream_events():
+            if event.type == "raw_response_event":
+                has_begun.set()
+
+    async def read_pydantic(has_begun):
+        agent = pydantic_agent(server, AnthropicModel)
+        settings = {"extra_body": {**LIKELIEST, "ignore_eos": True}, "max_tokens": 8000}
+        async with agent.run_stream("Sing.", model_settings=settings) as result:
+            has_begun.set()
+            await result.get_output()
+
+    readers = [
+        lambda begun: read(client.chat.completions.create(messages=SING, **endless), begun),
+        lambda begun: read(client.responses.create(input=SING, **endless), begun),
+        lambda begun: read(claude(server).messages.create(messages=SING, max_tokens=8000, **endless), begun),
+        lambda begun: asyncio.run(read_agent(begun)),
+        lambda begun: asyncio.run(read_pydantic(begun)),
+    ]
+    with ThreadPoolExecutor(len(readers)) as pool:
+        begun = [threading.Event() for _ in readers]
+        outcomes = [pool.submit(reader, event) for reader, event in zip(readers, begun, strict=True)]
+        assert all(event.wait(TIMEOUT) for event in begun)
+        server.engine.kill()
+    assert [
+        str(outcome.exception()) for outcome in outcomes if "engine" not in str(outcome.exception()).lower()
+    ] == []
