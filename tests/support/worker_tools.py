@@ -67,6 +67,7 @@ def request(tokens, max_tokens=4, scores=False):
         stream=False,
         stop=(),
         stop_token_ids=(),
+        cache_salt="",
     )
     return Sequence(
         0,
