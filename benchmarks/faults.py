@@ -1,6 +1,7 @@
 """Seeded rounds that kill or stop the launcher, a keeper or its child at a random moment, or break the engine."""
 
 import statistics
+import sys
 import tempfile
 import time
 import traceback
@@ -12,9 +13,9 @@ from harness import commands, note, publish
 from support.faults import BREAK, STEPS, Round, play_round, play_round_in_step, play_round_of_swaps
 from support.models import write_model
 
-ROUNDS = 300
+ROUNDS = 120 if "--short" in sys.argv else 1200
 AT_ONCE = 4
-TIMED_ROUNDS = 20
+TIMED_ROUNDS = 10
 MOMENTS = ("start", "start", "swap", *STEPS)
 
 
