@@ -69,6 +69,9 @@ def only_these_stores(folder):
 
 
 def both(pair, route, body=None):
+    if isinstance(body, dict) and route in ("/api/chat", "/api/generate", "/api/embed", "/api/embeddings"):
+        # Ollama counts the machine's cores, and its threads would spin against each other on this worker's.
+        body = {**body, "options": {"num_thread": 1, **(body.get("options") or {})}}
     ours, theirs = (request(url + route, body) for url in pair)
     assert ours.status == theirs.status, (ours.text, theirs.text)
     assert ours.headers.get_content_type() == theirs.headers.get_content_type()
