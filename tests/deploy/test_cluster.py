@@ -15,7 +15,7 @@ from support.cluster import KUBERNETES, NODE_ADDRESS
 from support.cluster_load import ask, kept_connection, under_load
 from support.commands import QUESTION, ROOT, eventually, request, run
 from support.conversations import Conversation, cached_share
-from support.object_servers import KEY_ID, PRIVATE, SECRET_KEY, seaweedfs_running
+from support.object_servers import KEY_ID, PRIVATE, SECRET_KEY, seaweedfs_running, upload_from_a_child
 from support.product_image import IMAGE
 
 from launcher.config import Settings
@@ -123,8 +123,8 @@ def urls(smollm, node, one_core, cache, tmp_path_factory):
     """Two replicas of a private model in S3, behind the router. Yields the Service's and the router's address."""
     folder = tmp_path_factory.mktemp("s3")
     with seaweedfs_running(folder, NODE_ADDRESS) as s3:
-        s3.upload(smollm, PRIVATE, "team/smol")
-        shell = S3_LOGIN | {"AWS_ENDPOINT_URL": f"http://{NODE_ADDRESS}:{s3.port}", "NO_PROXY": "*"}
+        upload_from_a_child(s3, smollm, "team/smol")
+        shell = S3_LOGIN | {"AWS_ENDPOINT_URL": s3["endpoint"], "NO_PROXY": "*"}
         flags = ("--replicas", "2", "--router", "--keep-cache", "--context", "4096", *one_core)
         manifests = printed(f"s3://{PRIVATE}/team/smol", *flags, env=shell)
         assert SECRET_KEY not in manifests

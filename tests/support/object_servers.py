@@ -9,6 +9,7 @@ import re
 import secrets
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,12 +65,33 @@ def running(command, folder, env=None):
 
 @pytest.fixture(scope="session")
 def seaweedfs(tmp_path_factory):
-    with seaweedfs_running(tmp_path_factory.mktemp("seaweedfs")) as server:
-        yield server
+    with seaweedfs_running(tmp_path_factory.mktemp("seaweedfs")) as config:
+        yield connect_to_s3(config)
+
+
+def connect_to_s3(config):
+    buckets = {name: S3Store(name, **config, **OPTIONS) for name in (PRIVATE, PUBLIC)}
+
+    def accepts_uploads():
+        with suppress(BaseError, OSError):
+            return [bucket.put("first", b"An upload makes the bucket.") for bucket in buckets.values()]
+
+    eventually(accepts_uploads, timeout=180)
+    return ObjectServer(int(config["endpoint"].rpartition(":")[2]), buckets)
+
+
+def upload_from_a_child(config, folder, prefix):
+    """For a private network: obstore's threads would stay in it for as long as this process runs."""
+    code = (
+        "import json, pathlib, sys; from support.object_servers import PRIVATE, connect_to_s3; "
+        "connect_to_s3(json.load(sys.stdin)).upload(pathlib.Path(sys.argv[1]), PRIVATE, sys.argv[2])"
+    )
+    sh(sys.executable, "-c", code, folder, prefix, input=json.dumps(config), cwd=Path(__file__).parents[1])
 
 
 @contextmanager
 def seaweedfs_running(folder, address="127.0.0.1"):
+    """Yields the endpoint and the login."""
     require_rig(WEED)
     user = {
         "name": "user",
@@ -90,18 +112,8 @@ def seaweedfs_running(folder, address="127.0.0.1"):
         "access_key_id": KEY_ID,
         "secret_access_key": SECRET_KEY,
     }
-    buckets = {name: S3Store(name, **config, **OPTIONS) for name in (PRIVATE, PUBLIC)}
-
-    def accepts_uploads():
-        assert process.poll() is None, (folder / "log").read_text()
-        with suppress(BaseError, OSError):
-            return [bucket.put("first", b"An upload makes the bucket.") for bucket in buckets.values()]
-
-    with running(
-        [WEED, "server", *flags, *(f"-{name}={port}" for name, port in ports.items())], folder
-    ) as process:
-        eventually(accepts_uploads, timeout=180)
-        yield ObjectServer(ports["s3.port"], buckets)
+    with running([WEED, "server", *flags, *(f"-{name}={port}" for name, port in ports.items())], folder):
+        yield config
     for name, port in ports.items():  # It has no flag to put these elsewhere.
         Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
