@@ -19,7 +19,7 @@ SOURCES = [
     if "signatures" not in path.parts
 ]
 COMMANDS = {
-    name: {flag for parameter in command.params for flag in parameter.opts}
+    name: {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
     for name, command in get_command(app).commands.items()
 }
 
@@ -46,7 +46,8 @@ def test_fixes_name_only_commands_and_flags_that_exist():
         for name, rest in re.findall(r"`serve ([a-z]+)([^`]*)`", text):
             flags = re.findall(r"--[a-z-]+", rest)
             unknown += [(name, flag) for flag in flags if flag not in COMMANDS[name]]
-        outside_quotes = re.sub(r"`[^`]*`|container with --shm-size", "", text)  # Other programs' flags.
+        of_other_programs = r"`[^`]*`|container with --shm-size|uv tool install --python"
+        outside_quotes = re.sub(of_other_programs, "", text)
         unknown += [
             flag for flag in re.findall(r" (--[a-z][a-z-]+)", outside_quotes) if flag not in every_flag
         ]
