@@ -46,7 +46,7 @@ def test_fixes_name_only_commands_and_flags_that_exist():
         for name, rest in re.findall(r"`serve ([a-z]+)([^`]*)`", text):
             flags = re.findall(r"--[a-z-]+", rest)
             unknown += [(name, flag) for flag in flags if flag not in COMMANDS[name]]
-        of_other_programs = r"`[^`]*`|container with --shm-size|uv tool install --python"
+        of_other_programs = r"`[^`]*`|container with --shm-size|uv tool install --python|curl .* --noproxy"
         outside_quotes = re.sub(of_other_programs, "", text)
         unknown += [
             flag for flag in re.findall(r" (--[a-z][a-z-]+)", outside_quotes) if flag not in every_flag
