@@ -13,7 +13,7 @@ from harness import commands, note, publish
 from support.faults import BREAK, STEPS, Round, play_round, play_round_in_step, play_round_of_swaps
 from support.models import write_model
 
-ROUNDS = 120 if "--short" in sys.argv else 1200
+ROUNDS = 90 if "--short" in sys.argv else 1200
 AT_ONCE = 4
 TIMED_ROUNDS = 10
 MOMENTS = ("start", "start", "swap", *STEPS)
