@@ -19,7 +19,7 @@ from launcher.server.cards import card_of
 from launcher.server.engine import EngineProcess
 from launcher.server.runner import ModelRunner, Ready, ServerContext
 from launcher.server.speed_notes import SpeedNotes
-from launcher.server.starts import Starter, with_evidence
+from launcher.server.starts import Starter
 from launcher.server.state.conversations import ConversationKeeper
 from launcher.server.state.sleeper import Sleeper
 from launcher.workspace import Workspace
@@ -225,9 +225,6 @@ class EngineRunner(ModelRunner):
         self.server.ledger.release(self)
         self._stops += 1
         self.server.on_change()
-
-    def _warn(self, error: StokerError, intention: str) -> None:
-        self.workspace.reporter.warn(f"{with_evidence(error)}\n{intention}")
 
     def _next_pause(self) -> float:
         """Count a failure, and return the seconds until the next try."""

@@ -22,6 +22,7 @@ from launcher.server.engine import EngineProcess
 from launcher.server.engine_runner import EngineRunner, Unwanted
 from launcher.server.model_watch import ModelWatch
 from launcher.server.runner import ServerContext
+from launcher.server.starts import warn
 from launcher.workspace import Workspace
 
 # In place of messages about --offline, which keeps a request from the network, and is not the user's flag.
@@ -162,7 +163,7 @@ class OnDemandRunner(EngineRunner):
             crash = self._serve(engine)
         if crash:
             self.proxy.metrics.restarts.inc()
-            self._warn(crash, "The next request loads it again.")
+            warn(self.workspace, crash, "The next request loads it again.")
             if crash.cause == weights.CAUSE:
                 self._findings = _Findings(self.listed)
 
@@ -217,7 +218,7 @@ class OnDemandRunner(EngineRunner):
         self._findings.settings = None
         pause = 0 if error.phase == "plan" else self._next_pause()
         self._retry_time = self.server.clock.now() + pause
-        self._warn(self.failure, f"Only its own requests fail. {self.failure.fix}")
+        warn(self.workspace, self.failure, f"Only its own requests fail. {self.failure.fix}")
         self._refuse_waiting(self.failure)
 
     def _refuse_waiting(self, error: StokerError) -> None:

@@ -12,6 +12,7 @@ from launcher.server import measurements
 from launcher.server.engine import EngineProcess, running_engine
 from launcher.server.head_start import taken_or_launched
 from launcher.server.remedies import Remedies, after_doubt
+from launcher.workspace import Workspace
 
 
 @dataclass
@@ -39,9 +40,6 @@ class Starter:
         """Plan and start a model that has started before, without remedies."""
         return self._accept(self._start(self.provisioner.plan_and_announce()))
 
-    def warn(self, error: StokerError, intention: str) -> None:
-        self.provisioner.workspace.reporter.warn(f"{with_evidence(error)}\n{intention}")
-
     def _accept(self, engine: EngineProcess) -> EngineProcess:
         if engine.doubt and self.provisioner.facts.settings.strict:
             self.stop_engine()
@@ -60,7 +58,7 @@ class Starter:
                 if not next_step:
                     raise
                 self.provisioner.facts, intention = next_step
-                self.warn(error, intention)
+                warn(self.provisioner.workspace, error, intention)
 
     def _resolve_doubt(self, first: EngineProcess, failure: StokerError) -> EngineProcess:
         """Try other plans after a failed sanity check. If none passes, go back to the first."""
@@ -69,7 +67,7 @@ class Starter:
         if not remedies:
             return first
         for changed, intention in remedies:
-            self.warn(failure, intention)
+            warn(self.provisioner.workspace, failure, intention)
             self.provisioner.facts = changed
             try:
                 engine = self._start(self.provisioner.plan_and_announce())
@@ -81,7 +79,7 @@ class Starter:
             failure = engine.doubt
         if facts.settings.strict:
             return first
-        self.warn(failure, f"Going back to {first.plan.describe()}.")
+        warn(self.provisioner.workspace, failure, f"Going back to {first.plan.describe()}.")
         self.provisioner.facts = facts
         return self._with_fallback()
 
@@ -107,6 +105,11 @@ class Starter:
                 if not engine.doubt or not provisioner.repair(engine.doubt):
                     return engine
             plan = provisioner.plan_and_announce()
+
+
+def warn(workspace: Workspace, error: StokerError, intention: str) -> None:
+    """Report a failure, and what is done about it."""
+    workspace.reporter.warn(f"{with_evidence(error)}\n{intention}")
 
 
 def with_evidence(error: StokerError) -> str:

@@ -10,6 +10,7 @@ from launcher.server import weights
 from launcher.server.engine import EngineProcess
 from launcher.server.engine_runner import RETRY_SECONDS, EngineRunner
 from launcher.server.runner import ServerContext
+from launcher.server.starts import warn
 from launcher.workspace import Workspace
 
 
@@ -52,7 +53,7 @@ class Supervisor(EngineRunner):
                 return self._restart()
             if error.cause == weights.CAUSE:
                 self._failures = 0
-                self._warn(error, "Restarting it with the new weights.")
+                warn(self.workspace, error, "Restarting it with the new weights.")
                 return weights.start_when_written(last, self._restart, self.workspace)
         except StokerError as again:
             error = again
@@ -81,7 +82,7 @@ class Supervisor(EngineRunner):
             self._become(ModelState.FAILED)
             if self.server.have_all_failed():
                 raise self._as_final(error)
-        self._warn(error, f"Restarting it in {pause:g} s.")
+        warn(self.workspace, error, f"Restarting it in {pause:g} s.")
         self.server.clock.pause(pause, self.workspace)
 
     def _as_final(self, error: StokerError) -> StokerError:
