@@ -32,6 +32,11 @@ def smollm(size):
     return engines.snapshot(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
 
 
+def prepared_gguf(model, *flags):
+    """The file that llama.cpp would serve with these flags."""
+    return Path(commands.succeed("prepare", model, "--backend", "llamacpp", *flags)["path"], "model.gguf")
+
+
 def question(text, tokens=TOKENS):
     return {"messages": [{"role": "user", "content": text}], "max_tokens": tokens, "temperature": 0}
 

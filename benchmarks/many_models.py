@@ -17,6 +17,7 @@ from harness import (
     commands,
     launched,
     note,
+    prepared_gguf,
     publish,
     question,
     ratio,
@@ -43,11 +44,7 @@ Contender = namedtuple("Contender", "server names single_servers")
 
 
 def gguf_files():
-    prepared = (
-        commands.succeed("prepare", smollm("135M"), "--backend", "llamacpp", "--quantize", bits)
-        for bits in PRECISIONS
-    )
-    return [Path(each["path"], "model.gguf") for each in prepared]
+    return [prepared_gguf(smollm("135M"), "--quantize", bits) for bits in PRECISIONS]
 
 
 def budget_for_two(files):

@@ -7,7 +7,6 @@ import statistics
 import sys
 from collections import defaultdict, namedtuple
 from contextlib import ExitStack
-from pathlib import Path
 
 import workloads
 from harness import (
@@ -17,6 +16,7 @@ from harness import (
     launched,
     note,
     peak_of_tree,
+    prepared_gguf,
     publish,
     ratio,
     smollm,
@@ -86,8 +86,7 @@ TARGETS = {
 def servers(case):
     engines.install("llamacpp", "--from-source")
     folder, upstream = smollm(case.size), upstream_llama_server()
-    prepared = commands.succeed("prepare", folder, "--backend", "llamacpp", *case.flags)["path"]
-    gguf = Path(prepared, "model.gguf")
+    gguf = prepared_gguf(folder, *case.flags)
     found = {
         "serve": on_free_port(commands.SERVE, folder, *case.flags),
         BARE: on_free_port(upstream, "--model", gguf),

@@ -8,10 +8,9 @@ import statistics
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 import route_requests
-from harness import commands, engines, launched, note, publish, smollm, table
+from harness import commands, engines, launched, note, prepared_gguf, publish, smollm, table
 from peer_servers import on_free_port, upstream_llama_server
 from support.sentence_transformers_reference import MINILM, MS_MARCO
 
@@ -52,7 +51,7 @@ def rows(model, cases, *peers_flags):
     cases = [case for case in cases if any(word in case.route for word in wanted)]
     if not cases:
         return []
-    gguf = Path(commands.succeed("prepare", model, "--backend", "llamacpp")["path"], "model.gguf")
+    gguf = prepared_gguf(model)
     with ExitStack() as running:
         urls = {}
         for engine in ENGINES:

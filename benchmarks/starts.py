@@ -9,7 +9,6 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack
-from pathlib import Path
 
 from harness import (
     ROOT,
@@ -18,6 +17,7 @@ from harness import (
     launched,
     note,
     post_all,
+    prepared_gguf,
     publish,
     question,
     ratio,
@@ -42,7 +42,7 @@ def servers(size, flags):
     """Those that load the model at their start, and those that load it for a request."""
     smollm(size)
     hub_id = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    gguf = Path(commands.succeed("prepare", hub_id, "--backend", "llamacpp", *flags)["path"], "model.gguf")
+    gguf = prepared_gguf(hub_id, *flags)
     ours = {FILE: (gguf,), HUB: (hub_id, *flags)}
     starting = {name: on_free_port(commands.SERVE, *arguments) for name, arguments in ours.items()}
     starting[OLLAMA] = ollama(gguf)

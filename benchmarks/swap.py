@@ -6,13 +6,13 @@ Both serve the same two GGUF files, with room for one. Needs `ollama` on PATH. N
 import sys
 import time
 from collections import namedtuple
-from pathlib import Path
 
 from harness import (
     commands,
     engines,
     launched,
     note,
+    prepared_gguf,
     publish,
     question,
     ratio,
@@ -36,9 +36,7 @@ LOG = " ".join(f"On day {day} the ship sailed {3 * day + 7} miles." for day in r
 
 
 def as_gguf(size, *flags):
-    return Path(
-        commands.succeed("prepare", smollm(size), "--backend", "llamacpp", *flags)["path"], "model.gguf"
-    )
+    return prepared_gguf(smollm(size), *flags)
 
 
 def chat(url, body):
