@@ -124,6 +124,14 @@ def hub(tmp_path):
         yield fake
 
 
+@pytest.fixture
+def own_stores(hub, home, tmp_path, monkeypatch):
+    """Every store is empty and the test's own, so the models of this machine are not found."""
+    stores = {"OLLAMA_MODELS": "ollama", "LMSTUDIO_HOME": "lmstudio", "MODELSCOPE_CACHE": "modelscope"}
+    for name, value in {**hub.env, **{name: str(tmp_path / each) for name, each in stores.items()}}.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = commands.ROOT.parent / "shared"

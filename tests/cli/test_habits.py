@@ -16,10 +16,7 @@ ONE_ENGINE = ("--backend", "transformers")
 
 
 @pytest.fixture(autouse=True)
-def _own_stores(hub, home, tmp_path, monkeypatch):
-    stores = {"OLLAMA_MODELS": "ollama", "LMSTUDIO_HOME": "lmstudio", "MODELSCOPE_CACHE": "modelscope"}
-    for name, value in {**hub.env, **{name: str(tmp_path / each) for name, each in stores.items()}}.items():
-        monkeypatch.setenv(name, value)
+def _in_an_empty_folder(own_stores, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

@@ -19,10 +19,7 @@ ANY_MACHINE = ("--profile", "rtx-3090")
 
 
 @pytest.fixture(autouse=True)
-def _own_stores(hub, home, tmp_path, monkeypatch):
-    stores = {"OLLAMA_MODELS": "ollama", "LMSTUDIO_HOME": "lmstudio", "MODELSCOPE_CACHE": "modelscope"}
-    for name, value in {**hub.env, **{name: str(tmp_path / each) for name, each in stores.items()}}.items():
-        monkeypatch.setenv(name, value)
+def _published(own_stores, hub, tmp_path):
     hub.repos["org/tiny"] = with_random_weights(write_model(tmp_path / "tiny"), 2)
 
 

@@ -24,9 +24,8 @@ ONE_FITS = ("--profile", "rtx-3090", "--prefer", "quality")  # of SEVEN_B's size
 
 
 @pytest.fixture(autouse=True)
-def _with_no_other_models(hub, home, monkeypatch, tmp_path):
-    stores = dict.fromkeys(("OLLAMA_MODELS", "LMSTUDIO_HOME", "MODELSCOPE_CACHE"), str(tmp_path / "nothing"))
-    for name, value in (hub.env | stores | scripted()).items():
+def _with_no_other_models(own_stores, monkeypatch):
+    for name, value in scripted().items():
         monkeypatch.setenv(name, value)
 
 

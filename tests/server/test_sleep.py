@@ -21,13 +21,10 @@ def large(tmp_path_factory):
 
 
 @pytest.fixture
-def two_models(serve, large, hub, tmp_path):
+def two_models(serve, large, own_stores):
     def start(sleeper_gib=1, copy_gib=2, backend="sleepy"):
-        stores = dict.fromkeys(
-            ("OLLAMA_MODELS", "LMSTUDIO_HOME", "MODELSCOPE_CACHE"), str(tmp_path / "nothing")
-        )
         sizes = {"SLEEPER_GIB": str(sleeper_gib), "COPY_GIB": str(copy_gib), backend.upper(): "healthy"}
-        env = hub.env | stores | scripted() | PLUGINS | ABSENT | sizes
+        env = scripted() | PLUGINS | ABSENT | sizes
         return serve("--on-demand", *large, *ONE_FITS, "--backend", backend, env=env)
 
     return start
